@@ -1,0 +1,14 @@
+"""The instruction set, one family to a module. Importing a module registers its decoders."""
+
+from fuser.emulator.instructions import (  # noqa: F401
+    arithmetic,
+    barriers,
+    bits,
+    conversion,
+    copies,
+    loads,
+    mbarriers,
+    mma,
+    warp,
+    wgmma,
+)

@@ -1,0 +1,61 @@
+"""Matrix descriptors: how wgmma and tcgen05.mma find an operand of K = 16 in shared memory."""
+
+import functools
+
+import numpy as np
+
+from fuser.emulator.faults import Fault
+from fuser.emulator.formats import Array, widen
+from fuser.emulator.machine import Machine
+from fuser.emulator.ordering import Accessor
+from fuser.emulator.shared import RANK_SHIFT, swizzled
+
+# By the descriptor's top three bits.
+_SWIZZLES = {0: 0, 2: 128, 4: 64, 6: 32}
+
+
+@functools.lru_cache(maxsize=1024)
+def _piece_addresses(descriptor: int, rows: int, k_major: bool, version: int) -> Array:
+    """The operand's 16-byte pieces: [row, k // 8] if K-major, else [k, row // 8]."""
+    start, leading, stride = (16 * (descriptor >> shift & 0x3FFF) for shift in (0, 16, 32))
+    width = _SWIZZLES.get(descriptor >> 61)
+    if width is None or descriptor >> 46 & 0x7F != version:
+        raise Fault(
+            f"Bad matrix descriptor {descriptor:#018x}: the emulator needs {version} in bits 46 to "
+            "48, no base offset, relative strides, and a swizzle of 16-byte pieces"
+        )
+    if k_major:
+        row, half = np.indices((rows, 2))
+        offsets = (
+            (width or 16) * (row % 8) + stride * (row // 8) + (16 if width else leading) * half
+        )
+    else:
+        k, piece = np.indices((16, rows // 8))
+        if width:
+            atom, within = np.divmod(piece, width // 16)
+            offsets = 16 * within + leading * atom + width * (k % 8) + stride * (k // 8)
+        else:
+            offsets = stride * piece + 16 * (k % 8) + leading * (k // 8)
+    return swizzled(start + offsets.ravel(), width)
+
+
+def read_operands(
+    machine: Machine,
+    descriptors: list[int],
+    who: Accessor,
+    rows: int,
+    type_: str,
+    k_major: bool,
+    version: int = 0,
+) -> Array:
+    """Each issuer's operand, as float32 [issuer, M or N, K]."""
+    addresses = np.array([_piece_addresses(each, rows, k_major, version) for each in descriptors])
+    blocks = who.threads[:, None] // machine.block_threads
+    places = machine.shared.locate(
+        blocks, addresses | blocks % machine.cluster_size << RANK_SHIFT, 16
+    )
+    halves = machine.shared.load(places.ravel(), 16, who.repeated(2 * rows)).view(np.uint16)
+    numbers = widen(halves, type_)
+    if k_major:
+        return numbers.reshape(-1, rows, 16)
+    return numbers.reshape(-1, 16, rows).transpose(0, 2, 1)
