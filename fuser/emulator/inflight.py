@@ -1,4 +1,4 @@
-"""Registers that asynchronous work still owns: those of a wgmma or tcgen05.ld before its wait."""
+"""The registers that a wgmma owns until its wait."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -66,7 +66,7 @@ class RegistersInFlight(Unit):
                 if step.reads:
                     continue
             if group.results.intersection(step.reads + step.writes):
-                raise Fault("Missing wait: this uses the result of a wgmma or tcgen05.ld too early")
+                raise Fault("Missing wait: this uses the result of a wgmma before its wait_group")
             if group.inputs.intersection(step.writes):
                 raise Fault("Missing wait: this overwrites a register that a wgmma still reads")
 

@@ -146,7 +146,7 @@ class Machine:
 
     def exit(self) -> None:
         self.alive = self.alive & ~self.active.mask
-        self.shared.exited = ~self.alive.reshape(self.block_count, -1).any(axis=1)
+        self.shared.exited = self.alive.reshape(self.block_count, -1).sum(axis=1) == 0
         self.events += 1
         for unit in list(self.units.values()):
             unit.on_exit()

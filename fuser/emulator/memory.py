@@ -81,7 +81,8 @@ class Span:
         self.start, self.end = allocation.address, allocation.address + allocation.size
         self.base = self.start // 32 * 32
         size = -(-(self.end - self.base) // 32) * 32
-        self.bytes: Array = np.frombuffer((ctypes.c_char * size).from_address(self.base), np.uint8)
+        host = (ctypes.c_char * size).from_address(self.base)
+        self.bytes = np.frombuffer(memoryview(host), np.uint8)
         # The system maps these zeros only where they are touched.
         self.written = None if allocation.initialized else np.zeros(size, np.uint8)
 

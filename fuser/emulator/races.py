@@ -2,7 +2,7 @@
 
 Each access size has its own history, with cells of that size. An access is recorded in one and
 checked against all that have touched the same 16 bytes, so wide accesses stay cheap and narrow
-ones exact. An entry that another size has overwritten does no harm: it happened earlier still.
+ones exact. A write erases the narrower writes that it covers.
 """
 
 from collections.abc import Collection, Iterator
@@ -56,6 +56,10 @@ class RaceDetector:
         for history, cells in self._overlapping(addresses, size):
             self._check_writes(history, cells, who, "overwrites", unchanged)
             self._check_reads(history, cells, who, unchanged)
+            if history.cell_bytes < size:
+                history.writes[cells] = 0
+        if size == 16:
+            self.sizes_seen[addresses >> 4] = 0
         history, cells = self._history(addresses, size), addresses // size
         stamps = self.ordering.now << _TIME_SHIFT | (who.line & 0xFFFF) << _LINE_SHIFT
         stamped = stamps | who.agents << 5 | who.threads & 31
@@ -132,7 +136,7 @@ class RaceDetector:
                     unseen &= ~unchanged[:, None]
             if unseen.any():
                 agent = kind * warps + int(unseen.any(axis=(0, 1)).argmax())
-                self._report(who, unseen.any(axis=(0, 2)), "overwrites", agent, "reads")
+                self._report(who, np.asarray(unseen.any(axis=(0, 2))), "overwrites", agent, "reads")
 
     def _report(self, who: Accessor, guilty: Array, verb: str, agent: int, deed: str) -> None:
         ordering = self.ordering

@@ -9,6 +9,7 @@ from fuser.emulator.instructions import (  # noqa: F401
     loads,
     mbarriers,
     mma,
+    tcgen05,
     warp,
     wgmma,
 )

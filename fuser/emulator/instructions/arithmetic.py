@@ -192,7 +192,11 @@ def _set(op: Operation) -> Run:
 @decodes("selp")
 def _select(op: Operation) -> Run:
     type_ = op.need_type()
-    return op.elementwise(lambda a, b, first: np.where(first, a, b), type_, type_, type_, "pred")
+
+    def select(a: Array, b: Array, first: Array) -> Array:
+        return np.where(first, a, b)
+
+    return op.elementwise(select, type_, type_, type_, "pred")
 
 
 @decodes("testp")

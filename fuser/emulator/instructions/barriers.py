@@ -33,7 +33,7 @@ class _Barriers(Unit):
         self.on_exit()
 
     def on_exit(self) -> None:
-        self.living = self.machine.alive.reshape(-1, 32).any(axis=1).tolist()
+        self.living = (self.machine.alive.reshape(-1, 32).sum(axis=1) > 0).tolist()
         for key in list(self.open):
             self._close_if_complete(key)
 

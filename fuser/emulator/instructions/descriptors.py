@@ -19,7 +19,8 @@ def _piece_addresses(descriptor: int, rows: int, k_major: bool, version: int) ->
     """The operand's 16-byte pieces: [row, k // 8] if K-major, else [k, row // 8]."""
     start, leading, stride = (16 * (descriptor >> shift & 0x3FFF) for shift in (0, 16, 32))
     width = _SWIZZLES.get(descriptor >> 61)
-    if width is None or descriptor >> 46 & 0x7F != version:
+    base_offset, absolute = descriptor >> 49 & 7, descriptor >> 52 & 1
+    if width is None or descriptor >> 46 & 7 != version or (width and base_offset) or absolute:
         raise Fault(
             f"Bad matrix descriptor {descriptor:#018x}: the emulator needs {version} in bits 46 to "
             "48, no base offset, relative strides, and a swizzle of 16-byte pieces"

@@ -118,7 +118,7 @@ _UPDATES: dict[str, Callable[..., Array]] = {
     "exch": lambda old, new: new,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": lambda old, expected, new: np.asarray(np.where(old == expected, new, old)),
 }
 
 

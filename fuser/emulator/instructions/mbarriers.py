@@ -18,7 +18,7 @@ _COUNT_LIMIT = 1 << 20
 
 @dataclass
 class Mbarrier:
-    """`gathering` joins the clocks of all who arrived; `published` is it at the last phase's end."""
+    """`gathering` joins the clocks of all who arrived; `published` is it when a phase ended."""
 
     expected: int
     pending: int
@@ -60,21 +60,17 @@ class Mbarriers(Unit):
             self.machine.events += 1
 
 
-def barrier_places(op: Operation, operand: str, generic: bool) -> Callable[[Machine], Array]:
-    address = op.address(operand)
-    window = generic * WINDOWS["shared"] << WINDOW_SHIFT
+def barrier_places(op: Operation, operand: str) -> Callable[[Machine], Array]:
+    op.ignore_ordering()
+    op.need("b64")
+    take_space(op)
+    address, window = op.address(operand), WINDOWS["shared"] << WINDOW_SHIFT
     return lambda machine: machine.shared_places(
-        machine.active.threads, address(machine) - window, 8
+        machine.active.threads, address(machine) & ~window, 8
     )
 
 
-def _places(op: Operation, operand: str) -> Callable[[Machine], Array]:
-    op.ignore_ordering()
-    op.need("b64")
-    return barrier_places(op, operand, generic=take_space(op) is None)
-
-
-def by_barrier(machine: Machine, places: Array) -> Iterator[tuple[Mbarrier, Array, Array]]:
+def _by_barrier(machine: Machine, places: Array) -> Iterator[tuple[Mbarrier, Array, Array]]:
     """Each barrier named, which of the active threads name it, and their warps."""
     unit, warps = machine.unit(Mbarriers), machine.active.threads >> 5
     order = np.argsort(places, kind="stable")
@@ -89,7 +85,7 @@ def by_barrier(machine: Machine, places: Array) -> Iterator[tuple[Mbarrier, Arra
 
 @decodes("mbarrier.init")
 def _initialize(op: Operation) -> Run:
-    places, counts = _places(op, op.operands[0]), op.picked(op.operands[1], "u32")
+    places, counts = barrier_places(op, op.operands[0]), op.picked(op.operands[1], "u32")
 
     def run(machine: Machine) -> None:
         ordering, threads = machine.ordering, machine.active.threads
@@ -107,7 +103,7 @@ def _initialize(op: Operation) -> Run:
 
 @decodes("mbarrier.inval")
 def _invalidate(op: Operation) -> Run:
-    places = _places(op, op.operands[0])
+    places = barrier_places(op, op.operands[0])
 
     def run(machine: Machine) -> None:
         for place in places(machine).tolist():
@@ -121,13 +117,13 @@ def _arrive(op: Operation) -> Run:
     arrives = op.name == "mbarrier.arrive"
     expects = not arrives or op.take("expect_tx")
     state, address, *rest = op.operands if arrives else ["_", *op.operands]
-    places, amounts = _places(op, address), op.picked(rest[0] if rest else "1", "u32")
+    places, amounts = barrier_places(op, address), op.picked(rest[0] if rest else "1", "u32")
     write = op.target(state, "b64") if state != "_" else None
 
     def run(machine: Machine) -> None:
         unit, amount = machine.unit(Mbarriers), amounts(machine)
         phases = np.zeros(machine.active.count, np.uint64)
-        for barrier, chosen, warps in by_barrier(machine, places(machine)):
+        for barrier, chosen, warps in _by_barrier(machine, places(machine)):
             phases[chosen], total = barrier.phase, int(amount[chosen].sum())
             clock = machine.ordering.release(warps).max(axis=0) if arrives else barrier.gathering
             if expects:
@@ -142,11 +138,11 @@ def _arrive(op: Operation) -> Run:
 
 @decodes("cp.async.mbarrier.arrive")
 def _arrive_after_copies(op: Operation) -> Run:
-    counted, places = bool(op.take("noinc")), _places(op, op.operands[0])
+    counted, places = bool(op.take("noinc")), barrier_places(op, op.operands[0])
 
     def run(machine: Machine) -> None:
         ordering = machine.ordering
-        for barrier, chosen, warps in by_barrier(machine, places(machine)):
+        for barrier, chosen, warps in _by_barrier(machine, places(machine)):
             clock = np.zeros_like(barrier.gathering)
             clock[FINISHED, ordering.agents(Kind.CP_ASYNC, warps)] = ordering.tick()
             machine.unit(Mbarriers).signal(barrier, clock, counted * len(chosen))
@@ -158,12 +154,12 @@ def _arrive_after_copies(op: Operation) -> Run:
 def _wait(op: Operation) -> Run:
     """try_wait may suspend a thread until the phase completes, and here always does."""
     awaited = op.picked(op.operands[2], "u32" if op.take("parity") else "b64")
-    write, places = op.target(op.operands[0], "pred"), _places(op, op.operands[1])
+    write, places = op.target(op.operands[0], "pred"), barrier_places(op, op.operands[1])
 
     def poll(machine: Machine, acquires: bool) -> Array:
         parities = awaited(machine) & 1
         passed = np.zeros(machine.active.count, bool)
-        for barrier, chosen, warps in by_barrier(machine, places(machine)):
+        for barrier, chosen, warps in _by_barrier(machine, places(machine)):
             passed[chosen] = outcome = parities[chosen] != barrier.phase & 1
             if acquires and outcome.any():
                 machine.ordering.acquire(warps, barrier.published)

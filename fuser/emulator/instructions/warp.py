@@ -106,7 +106,7 @@ def _elect(op: Operation) -> Run:
     def run(machine: Machine) -> None:
         _require_members(machine, members(machine.registers))
         present = _lane_bits(machine.active.mask) & members(machine.registers)
-        lane = np.frexp(present & -present)[1] - 1
+        lane = np.frexp(present & ~(present - 1))[1] - 1
         write_lane(machine.registers, lane)
         write_flag(machine.registers, lane == machine.special_registers["%laneid"].view(np.int32))
 
