@@ -1,0 +1,34 @@
+"""A scheduling compiler for matmul and attention fusions on NVIDIA tensor cores."""
+
+from fuser import ops
+from fuser.arch.mma import MmaLayout, MmaMacro, Operand
+from fuser.errors import (
+    CompileError,
+    DefinitionError,
+    EmulationError,
+    FuserError,
+    InputError,
+    ScheduleError,
+)
+from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
+from fuser.ir.fragments import MmaOptions
+from fuser.ir.fusion import Fusion
+
+__all__ = [
+    "CompileError",
+    "DefinitionError",
+    "EmulationError",
+    "FuserError",
+    "Fusion",
+    "InputError",
+    "LoadStoreOp",
+    "MemoryType",
+    "MmaLayout",
+    "MmaMacro",
+    "MmaOptions",
+    "Operand",
+    "ParallelType",
+    "ScheduleError",
+    "Swizzle",
+    "ops",
+]

@@ -1,0 +1,59 @@
+"""What each GPU generation offers to a kernel."""
+
+from dataclasses import dataclass
+
+from fuser.errors import InputError
+
+KIB = 1024
+MAX_THREADS = 1024
+MAX_GRID = (2**31 - 1, 65535, 65535)
+REGISTERS_PER_PROCESSOR = 65536
+TENSOR_MEMORY_COLUMNS = 512
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    capability: int  # 10 * major + minor
+    shared_bytes: int  # the most that one block can have
+    processors: int  # of the generation's flagship; used where no GPU is at hand
+    families: tuple[str, ...]  # of the MMA macros that it runs, the best last
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.capability >= 80
+
+    @property
+    def has_ldmatrix(self) -> bool:
+        return self.capability >= 75
+
+    @property
+    def has_cp_async(self) -> bool:
+        return self.capability >= 80
+
+    @property
+    def has_tma(self) -> bool:
+        """TMA came with stmatrix, mbarrier transactions and clusters."""
+        return self.capability >= 90
+
+
+_WARP_LEVEL = ("Volta", "Turing", "Ampere")
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_70", 70, 96 * KIB, 80, ("Volta",)),
+        Target("sm_75", 75, 64 * KIB, 40, ("Volta", "Turing")),
+        Target("sm_80", 80, 163 * KIB, 108, _WARP_LEVEL),
+        Target("sm_86", 86, 99 * KIB, 84, _WARP_LEVEL),
+        Target("sm_89", 89, 99 * KIB, 128, _WARP_LEVEL),
+        Target("sm_90a", 90, 227 * KIB, 132, (*_WARP_LEVEL, "Hopper")),
+        Target("sm_100a", 100, 227 * KIB, 148, (*_WARP_LEVEL, "Blackwell")),
+        Target("sm_120", 120, 99 * KIB, 170, _WARP_LEVEL),
+    )
+}
+
+
+def target_named(arch: object) -> Target:
+    if not isinstance(arch, str) or arch not in TARGETS:
+        raise InputError(f"arch={arch!r} is not a target. Choose one of: {', '.join(TARGETS)}.")
+    return TARGETS[arch]

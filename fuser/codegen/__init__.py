@@ -1,0 +1,1 @@
+"""The one lowering: from a scheduled fusion, through the kernel IR, to CUDA."""

@@ -1,0 +1,1 @@
+"""Fusions, tensors, axes, operations, the schedule primitives and integer expressions."""

@@ -1,0 +1,44 @@
+"""The choices that a schedule records, spelled as nvFuser's users know them."""
+
+from enum import Enum, auto
+
+
+class ParallelType(Enum):
+    Serial = auto()
+    BIDx = auto()
+    BIDy = auto()
+    BIDz = auto()
+    TIDx = auto()
+    TIDy = auto()
+    TIDz = auto()
+    Vectorize = auto()
+    Unroll = auto()
+    Mma = auto()  # inside one MMA instruction
+    Bulk = auto()  # inside one TMA copy
+    Persistent = auto()  # shared out, by stride, among as many blocks as the GPU holds at once
+    Queue = auto()  # as Persistent, but a block takes its next value from an atomic counter
+
+
+THREAD_TYPES = (ParallelType.TIDx, ParallelType.TIDy, ParallelType.TIDz)
+BLOCK_TYPES = (ParallelType.BIDx, ParallelType.BIDy, ParallelType.BIDz)
+PERSISTENT_TYPES = (ParallelType.Persistent, ParallelType.Queue)
+INSTRUCTION_TYPES = (ParallelType.Vectorize, ParallelType.Mma, ParallelType.Bulk)
+
+
+class MemoryType(Enum):
+    Local = auto()
+    Shared = auto()
+    Global = auto()
+    Tensor = auto()
+
+
+class LoadStoreOp(Enum):
+    CpAsync = auto()
+    LdMatrix = auto()
+    LdMatrixTranspose = auto()
+    StMatrix = auto()
+    Tma = auto()
+
+
+class Swizzle(Enum):
+    XOR = auto()

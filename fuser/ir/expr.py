@@ -1,0 +1,610 @@
+"""Integer expressions in one normal form, each knowing its range.
+
+An expression is a sum of products of atoms. Division is floor division, and it simplifies by
+range: with 0 <= i < 128, `(o * 128 + i) // 128` is `o`. Conditions are expressions worth 0 or 1.
+What cannot be proved is left as it is, so a failed proof costs a guard, never a wrong index.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+UNBOUNDED = 2**62
+MAX_EXTENT = 2**31 - 2**16  # leaves room for a tile's overhang in a 32-bit index
+
+
+class _Keyed:
+    """Equal when spelled alike. The spelling also orders terms, so output is repeatable."""
+
+    @cached_property
+    def key(self) -> str:
+        raise NotImplementedError
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, _Keyed) and self.key == other.key)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return self.key
+
+
+class Atom(_Keyed):
+    @property
+    def arguments(self) -> tuple[Expr, ...]:
+        return ()
+
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        """The same operation on other arguments, simplified."""
+        raise NotImplementedError
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*(argument.variables for argument in self.arguments))
+
+    @cached_property
+    def expr(self) -> Expr:
+        return Expr((((self,), 1),), 0)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Var(Atom):
+    """low <= value < limit. Deeper variables change more often, and come last in a sum."""
+
+    name: str
+    limit: Expr
+    low: int = 0
+    depth: int = 0
+
+    @cached_property
+    def key(self) -> str:
+        return f"{self.name}<{self.low}:{self.limit.key}>"
+
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        return self.low, max(self.low, self.limit.high - 1)
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset([self])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Pair(Atom):
+    left: Expr
+    right: Expr
+
+    @cached_property
+    def key(self) -> str:
+        return f"{type(self).__name__}({self.left.key},{self.right.key})"
+
+    @property
+    def arguments(self) -> tuple[Expr, ...]:
+        return self.left, self.right
+
+
+class Quotient(_Pair):
+    """left // right, for right >= 1."""
+
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        divisors = max(self.right.low, 1), max(self.right.high, 1)
+        ends = [x // d for x in self.left.range for d in divisors]
+        return min(ends), max(ends)
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return arguments[0] // arguments[1]
+
+
+class Remainder(_Pair):
+    """left % right, for right >= 1."""
+
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        top = max(self.right.high - 1, 0)
+        return 0, min(top, self.left.high) if self.left.low >= 0 else top
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return arguments[0] % arguments[1]
+
+
+class Guarded(_Pair):
+    """`left`, in a statement that runs only where left < right."""
+
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        return self.left.low, max(self.left.low, min(self.left.high, self.right.high - 1))
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return guarded(*arguments)
+
+
+class Xor(_Pair):
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        return 0, 2 ** max(self.left.high, self.right.high).bit_length() - 1
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return arguments[0] ^ arguments[1]
+
+
+class Minimum(_Pair):
+    """The lesser of two. Of two conditions it is their `and`."""
+
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        return min(self.left.low, self.right.low), min(self.left.high, self.right.high)
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return minimum(*arguments)
+
+
+class Maximum(_Pair):
+    """The greater of two. Of two conditions it is their `or`."""
+
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        return max(self.left.low, self.right.low), max(self.left.high, self.right.high)
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return maximum(*arguments)
+
+
+class Less(_Pair):
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        return 0, 1
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return less(*arguments)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fetch(Atom):
+    """An integer read on the device: `pointer[offset]` where `valid`, else 0."""
+
+    pointer: str
+    offset: Expr
+    valid: Expr
+    low: int
+    high: int
+
+    @cached_property
+    def key(self) -> str:
+        return f"{self.pointer}[{self.offset.key}?{self.valid.key}]"
+
+    @property
+    def arguments(self) -> tuple[Expr, ...]:
+        return self.offset, self.valid
+
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        return self.low, self.high
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return Fetch(self.pointer, arguments[0], arguments[1], self.low, self.high).expr
+
+
+Product = tuple[Atom, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr(_Keyed):
+    """constant + the sum of coefficient * product."""
+
+    terms: tuple[tuple[Product, int], ...]
+    constant: int
+
+    @cached_property
+    def key(self) -> str:
+        parts = [f"{scale}*{'*'.join(a.key for a in product)}" for product, scale in self.terms]
+        return "+".join([*parts, str(self.constant)])
+
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        low = high = self.constant
+        for product, scale in self.terms:
+            ends = [scale]
+            for atom in product:
+                ends = [end * x for end in (min(ends), max(ends)) for x in atom.range]
+            low, high = low + min(ends), high + max(ends)
+        return low, high
+
+    @property
+    def low(self) -> int:
+        return self.range[0]
+
+    @property
+    def high(self) -> int:
+        return self.range[1]
+
+    @property
+    def value(self) -> int | None:
+        """The number, if it is one."""
+        return None if self.terms else self.constant
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom, if it is exactly one."""
+        match self.terms, self.constant:
+            case (((atom,), 1),), 0:
+                return atom
+        return None
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        return frozenset().union(*(a.variables for product, _ in self.terms for a in product))
+
+    def atoms(self) -> Iterator[Atom]:
+        """Every atom, however deep."""
+        for product, _ in self.terms:
+            for atom in product:
+                yield atom
+                for argument in atom.arguments:
+                    yield from argument.atoms()
+
+    def __add__(self, other: Expr | int) -> Expr:
+        other = expr(other)
+        if not other.terms:
+            return Expr(self.terms, self.constant + other.constant) if other.constant else self
+        return _collect([*self.terms, *other.terms], self.constant + other.constant)
+
+    def __mul__(self, other: Expr | int) -> Expr:
+        other = expr(other)
+        if other.value == 1:
+            return self
+        return _collect(
+            (tuple(sorted(p + q, key=lambda atom: atom.key)), a * b)
+            for p, a in (*self.terms, ((), self.constant))
+            for q, b in (*other.terms, ((), other.constant))
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Expr:
+        return Expr(tuple((product, -scale) for product, scale in self.terms), -self.constant)
+
+    def __sub__(self, other: Expr | int) -> Expr:
+        return self + -expr(other)
+
+    def __rsub__(self, other: int) -> Expr:
+        return -self + other
+
+    def __floordiv__(self, other: Expr | int) -> Expr:
+        return _divide(self, expr(other))[0]
+
+    def __mod__(self, other: Expr | int) -> Expr:
+        return _divide(self, expr(other))[1]
+
+    def __xor__(self, other: Expr) -> Expr:
+        if self.value is not None and other.value is not None:
+            return expr(self.value ^ other.value)
+        return self + other if 0 in (self.value, other.value) else Xor(self, other).expr
+
+    def substitute(self, values: Mapping[Var, Expr]) -> Expr:
+        if self.variables.isdisjoint(values):
+            return self
+        return total(
+            math.prod((_substitute(atom, values) for atom in product), start=expr(scale))
+            for product, scale in self.terms
+        ) + self.constant  # fmt: skip
+
+    def evaluate(self, values: Mapping[str, int]) -> int:
+        """The value on the host, given every variable's by name."""
+        return self.constant + sum(
+            scale * math.prod(_evaluate(atom, values) for atom in product)
+            for product, scale in self.terms
+        )
+
+    def is_multiple_of(self, factor: int) -> bool:
+        return self.constant % factor == 0 and all(s % factor == 0 for _, s in self.terms)
+
+
+def expr(value: Expr | int) -> Expr:
+    return value if isinstance(value, Expr) else Expr((), value)
+
+
+ZERO, ONE = expr(0), expr(1)
+FALSE, TRUE = ZERO, ONE
+
+
+def variable(name: str, limit: Expr | int, low: int = 0, depth: int = 0) -> Var:
+    return Var(name, expr(limit), low, depth)
+
+
+def total(parts: Iterable[Expr]) -> Expr:
+    return _collect(term for part in parts for term in (*part.terms, ((), part.constant)))
+
+
+def product_of(parts: Iterable[Expr]) -> Expr:
+    return math.prod(parts, start=ONE)
+
+
+def ceil_divide(a: Expr, b: Expr | int) -> Expr:
+    return (a + b - 1) // b
+
+
+def _collect(terms: Iterable[tuple[Product, int]], constant: int = 0) -> Expr:
+    scales: dict[Product, int] = {}
+    for product, scale in terms:
+        scales[product] = scales.get(product, 0) + scale
+    constant += scales.pop((), 0)
+    kept = [term for term in scales.items() if term[1]]
+    kept.sort(key=lambda term: [atom.key for atom in term[0]])
+    return Expr(tuple(kept), constant)
+
+
+def _substitute(atom: Atom, values: Mapping[Var, Expr]) -> Expr:
+    if isinstance(atom, Var):
+        return values.get(atom, atom.expr)
+    if atom.variables.isdisjoint(values):
+        return atom.expr
+    return atom.rebuild([argument.substitute(values) for argument in atom.arguments])
+
+
+def _evaluate(atom: Atom, values: Mapping[str, int]) -> int:
+    if isinstance(atom, Var):
+        return values[atom.name]
+    a, b = (argument.evaluate(values) for argument in atom.arguments)
+    match atom:
+        case Quotient():
+            return a // b
+        case Remainder():
+            return a % b
+        case Xor():
+            return a ^ b
+        case Minimum():
+            return min(a, b)
+        case Maximum():
+            return max(a, b)
+        case Less():
+            return int(a < b)
+    assert isinstance(atom, Guarded), f"{atom} has no value on the host"
+    return a
+
+
+def rewrite(whole: Expr, kind: type[Atom]) -> Expr:
+    """Spell out every Remainder as `a - b * (a // b)`, or drop every Guarded's promise."""
+
+    def spell(atom: Atom) -> Expr:
+        if not atom.arguments:
+            return atom.expr
+        parts = [rewrite(argument, kind) for argument in atom.arguments]
+        if not isinstance(atom, kind):
+            return atom.rebuild(parts)
+        return parts[0] - parts[1] * (parts[0] // parts[1]) if kind is Remainder else parts[0]
+
+    if not any(isinstance(atom, kind) for atom in whole.atoms()):
+        return whole
+    return total(product_of(map(spell, p)) * scale for p, scale in whole.terms) + whole.constant
+
+
+# ---- Division ----
+
+
+def _multiples(whole: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    """(q, r) with whole = q * divisor + r, q holding the terms that visibly divide."""
+    if whole == divisor:
+        return ONE, ZERO
+    if divisor.terms and (divisor.constant or len(divisor.terms) > 1):
+        return ZERO, whole
+    factors, size = divisor.terms[0] if divisor.terms else ((), divisor.constant)
+    quotient, rest = [], []
+    for product, scale in whole.terms:
+        remaining = list(product)
+        for factor in factors:
+            if factor in remaining:
+                remaining.remove(factor)
+        if scale % size == 0 and len(remaining) == len(product) - len(factors):
+            quotient.append((tuple(remaining), scale // size))
+        else:
+            rest.append((product, scale))
+    carried, left = (0, whole.constant) if factors else divmod(whole.constant, size)
+    return _collect(quotient, carried), Expr(tuple(rest), left)
+
+
+def _small_remainder(whole: Expr, size: int) -> tuple[int, Expr, Expr] | None:
+    """The largest g > 1 dividing `size` with whole = g * q + r and 0 <= r < g, as (g, q, r)."""
+    for factor in sorted({math.gcd(scale, size) for _, scale in whole.terms}, reverse=True):
+        if factor > 1:
+            quotient, rest = _multiples(whole, expr(factor))
+            if rest.low >= 0 and rest.high < factor:
+                return factor, quotient, rest
+    return None
+
+
+@lru_cache(maxsize=1 << 14)
+def _divide(whole: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    if divisor.high <= 0:  # only an empty tensor has such an extent, and it is never indexed
+        return ZERO, ZERO
+    quotient, rest = _multiples(whole, divisor)
+    more, remainder = _divide_rest(rest, divisor)
+    return quotient + more, remainder
+
+
+def _divide_rest(rest: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    if rest.low >= 0 and proves_less(rest, divisor):
+        return ZERO, rest
+    if (size := divisor.value) and rest.low // size == rest.high // size:
+        return expr(rest.low // size), rest - rest.low // size * size
+    if rest.high < 0 <= rest.low + divisor.low:
+        return -ONE, rest + divisor
+    common = math.gcd(divisor.constant, *(scale for _, scale in divisor.terms))
+    if found := _small_remainder(rest, common):  # (g q + r) // (g d) = q // d
+        factor, coarse, fine = found
+        quotient, remainder = _divide(coarse, _multiples(divisor, expr(factor))[0])
+        return quotient, remainder * factor + fine
+    if (bare := rewrite(rest, Guarded)) is not rest:
+        return _divide(bare, divisor)
+    match (rest - rest.constant).atom:
+        case Quotient(left, right):  # (x // a + c) // d = (x + c a) // (a d)
+            return (left + right * rest.constant) // (right * divisor), Remainder(
+                rest, divisor
+            ).expr
+        case Remainder(left, right) if not rest.constant:
+            times, uneven = _multiples(right, divisor)
+            if uneven == ZERO:  # x % (t d) // d = x // d % t
+                return left // divisor % times, left % divisor
+    return Quotient(rest, divisor).expr, Remainder(rest, divisor).expr
+
+
+def join_digits(outer: Expr, size: Expr, inner: Expr) -> Expr:
+    """outer * size + inner, putting together again the digits of one number."""
+    whole = outer * size + inner
+    for product, scale in whole.terms:
+        if len(product) == 1 and isinstance(low := product[0], Remainder):
+            above = low.left // low.right
+            joined = [(above, low.left)] + [
+                (high.expr, low.left % (low.right * high.right))
+                for factors, _ in whole.terms
+                for high in factors
+                if isinstance(high, Remainder) and high.left == above
+            ]
+            for digit, number in joined:
+                wanted = (digit * low.right * scale).terms
+                if wanted and set(wanted) <= set(whole.terms):
+                    rest = whole + (number - digit * low.right - low.expr) * scale
+                    return join_digits(ZERO, ONE, rest)
+    return whole
+
+
+# ---- Comparison ----
+
+
+def _ceiling(atom: Atom) -> Expr:
+    """An expression that the atom never exceeds."""
+    match atom:
+        case Var(limit=limit) | Remainder(right=limit) | Guarded(right=limit) if limit.terms:
+            return limit - 1
+        case Quotient(left, right) if (top := _raised(left)) != left:
+            return top // right
+    return atom.expr
+
+
+def _raised(whole: Expr) -> Expr:
+    return total(
+        product_of(map(_ceiling, product)) * scale
+        if scale > 0 and all(atom.range[0] >= 0 for atom in product)
+        else Expr(((product, scale),), 0)
+        for product, scale in whole.terms
+    ) + whole.constant  # fmt: skip
+
+
+def proves_less(a: Expr, b: Expr) -> bool:
+    excess = a - b
+    while excess.high >= 0:
+        if excess.low >= 0 or (raised := _raised(excess)) == excess:
+            return False
+        excess = raised
+    return True
+
+
+def proves_equal(a: Expr, b: Expr) -> bool:
+    if a == b:
+        return True
+    excess = rewrite(a - b, Guarded)
+    return excess.range == (0, 0) or rewrite(excess, Remainder).range == (0, 0)
+
+
+@lru_cache(maxsize=1 << 14)
+def less(a: Expr | int, b: Expr | int) -> Expr:
+    excess = expr(a) - b
+    if excess.low >= 0:
+        return FALSE
+    if proves_less(excess, ZERO):
+        return TRUE
+    if found := _small_remainder(excess, 0):  # g q + r < 0 exactly when q < 0
+        return less(found[1], 0)
+    right = _collect(((p, -s) for p, s in excess.terms if s < 0), max(-excess.constant, 0))
+    return Less(excess + right, right).expr
+
+
+def equal(a: Expr, b: Expr | int) -> Expr:
+    return minimum(less(a, expr(b) + 1), less(b, a + 1))
+
+
+def guarded(value: Expr, limit: Expr) -> Expr:
+    return value if proves_less(value, limit) else Guarded(value, limit).expr
+
+
+def guards_in(values: Iterable[Expr]) -> Expr:
+    """The condition that makes every Guarded in these values keep its promise."""
+    found = [atom for value in values for atom in value.atoms() if isinstance(atom, Guarded)]
+    return all_of(less(rewrite(atom.left, Guarded), atom.right) for atom in found)
+
+
+def minimum(a: Expr, b: Expr) -> Expr:
+    if proves_less(a, b + 1):
+        return a
+    return b if proves_less(b, a + 1) else Minimum(a, b).expr
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    if proves_less(a, b + 1):
+        return b
+    return a if proves_less(b, a + 1) else Maximum(a, b).expr
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    if isinstance(both := condition.atom, Minimum):
+        return conjuncts(both.left) + conjuncts(both.right)
+    return [] if condition == TRUE else [condition]
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    result = TRUE
+    for condition in dict.fromkeys(part for whole in conditions for part in conjuncts(whole)):
+        result = minimum(result, condition)
+    return result
+
+
+def negation(condition: Expr) -> Expr:
+    match condition.atom:
+        case Less(left, right):
+            return less(right, left + 1)
+        case Minimum(left, right):
+            return maximum(negation(left), negation(right))
+        case Maximum(left, right):
+            return minimum(negation(left), negation(right))
+    return 1 - condition
+
+
+def extreme(whole: Expr, over: frozenset[Var], greatest: bool) -> Expr:
+    """A bound on `whole` while the variables `over` run through their ranges.
+
+    The least value of a condition says that it always holds; the greatest, that it may.
+    """
+    parts = [expr(whole.constant)]
+    for product, scale in whole.terms:
+        moving = [atom for atom in product if not atom.variables.isdisjoint(over)]
+        factor = Expr(((product, scale),), 0)
+        if len(moving) == 1:
+            rest = product_of(atom.expr for atom in product if atom is not moving[0]) * scale
+            if rest.low >= 0 or rest.high <= 0:
+                parts.append(rest * _extreme_atom(moving[0], over, greatest == (rest.low >= 0)))
+                continue
+        parts.append(expr(factor.range[greatest]) if moving else factor)
+    return total(parts)
+
+
+def _extreme_atom(atom: Atom, over: frozenset[Var], greatest: bool) -> Expr:
+    match atom:
+        case Var(limit=limit, low=low):
+            return extreme(limit - 1, over, True) if greatest else expr(low)
+        case Less(left, right):
+            return less(extreme(left - right, over, not greatest), 0)
+        case Minimum() | Maximum():
+            return atom.rebuild([extreme(side, over, greatest) for side in atom.arguments])
+        case Quotient(left, right) | Guarded(left, right) if right.variables.isdisjoint(over):
+            bound = extreme(left, over, greatest)
+            return bound // right if isinstance(atom, Quotient) else bound
+    return expr(atom.range[greatest])

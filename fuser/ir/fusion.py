@@ -1,0 +1,263 @@
+"""A fusion: a graph of tensors, what is known of their extents, and the schedule so far."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import networkx
+import torch
+
+from fuser.errors import DefinitionError
+from fuser.ir.axes import Dimension, Kind, Space
+from fuser.ir.enums import MemoryType
+from fuser.ir.expr import MAX_EXTENT, Expr, Var, expr, variable
+from fuser.ir.operations import Carried, Copy, Input, Operation, Use
+from fuser.ir.printing import describe_extent, describe_fusion
+from fuser.ir.tensor import Tensor
+
+MAX_RANK = 12
+MAX_TENSORS = 20_000
+HALF_TYPES = (torch.float16, torch.bfloat16)
+FLOAT_TYPES = (*HALF_TYPES, torch.float32)
+DTYPES = (*FLOAT_TYPES, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool)
+
+
+def check_dtype(dtype: object) -> None:
+    if dtype not in DTYPES:
+        raise DefinitionError(
+            f"{dtype} is not a supported type. Choose one of: {', '.join(map(str, DTYPES))}."
+        )
+
+
+class Graph:
+    """The tensors that the outputs need, producers first. Valid until the next rewrite."""
+
+    def __init__(self, roots: Iterable[Tensor]) -> None:
+        self.consumers: dict[Tensor, list[tuple[Tensor, Use]]] = {}
+        pending = [(root, False) for root in reversed(list(roots))]
+        while pending:
+            tensor, expanded = pending.pop()
+            if tensor in self.consumers:
+                continue
+            if not expanded:
+                pending += [(tensor, True), *((p, False) for p in reversed(tensor.producers))]
+                continue
+            self.consumers[tensor] = []
+            for use in tensor.operation.uses:
+                self.consumers[use.tensor].append((tensor, use))
+            if isinstance(tensor.operation, Carried):
+                pending.insert(0, (tensor.fusion[tensor.operation.next], False))
+        self.order = list(self.consumers)
+
+    @cached_property
+    def network(self) -> networkx.DiGraph:
+        network = networkx.DiGraph()
+        network.add_nodes_from(self.order)
+        network.add_edges_from((p, tensor) for tensor in self.order for p in tensor.producers)
+        return network
+
+    def descendants(self, tensor: Tensor) -> set[Tensor]:
+        return networkx.descendants(self.network, tensor) if tensor in self.consumers else set()
+
+    def ancestors(self, tensor: Tensor) -> set[Tensor]:
+        return networkx.ancestors(self.network, tensor) if tensor in self.consumers else set()
+
+
+class Fusion:
+    """A graph of tensor operations, compiled as a whole. The `with` is optional."""
+
+    def __init__(self) -> None:
+        self.inputs: list[Tensor] = []
+        self.outputs: list[Tensor] = []
+        self._by_name: dict[str, Tensor] = {}
+        self._graph: Graph | None = None
+        self._symbols: dict[Var, tuple[int, int]] = {}  # the input and dimension that set each
+        self._bindings: dict[Var, Expr] = {}  # symbols found equal to something else
+        self._constraints: list[tuple[Expr, Expr, str]] = []  # equalities left to the call
+        self._limits: dict[Var, int] = {}  # upper bounds that the schedule relies on
+        self._calls: list[str] = []  # the primitives applied, as Python
+        self._in_primitive = False
+
+    def __enter__(self) -> Fusion:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def input(
+        self, shape: Sequence[int | None], dtype: torch.dtype, name: str | None = None
+    ) -> Tensor:
+        """A tensor argument. An extent of None takes any value; an extent of 1 broadcasts."""
+        if not isinstance(shape, Sequence) or not all(
+            size is None or (type(size) is int and 0 <= size <= MAX_EXTENT) for size in shape
+        ):
+            raise DefinitionError(
+                f"An input's shape is a list of None and integers from 0 to {MAX_EXTENT}, "
+                f"not {shape!r}."
+            )
+        symbols = {
+            dim: variable(f"size{len(self.inputs)}_{dim}", MAX_EXTENT + 1)
+            for dim, size in enumerate(shape)
+            if size is None
+        }
+        extents = [symbols[d].expr if size is None else expr(size) for d, size in enumerate(shape)]
+        tensor = self._add_input(Input(()), extents, dtype, name)
+        self._symbols |= {symbol: (len(self.inputs) - 1, dim) for dim, symbol in symbols.items()}
+        return tensor
+
+    def scalar(self, dtype: torch.dtype, name: str | None = None) -> Tensor:
+        """An argument given as a Python number. A new value compiles nothing."""
+        return self._add_input(Input((), is_scalar=True), [], dtype, name)
+
+    def output(self, tensor: Tensor) -> None:
+        """Make a tensor a result of the call."""
+        if not isinstance(tensor, Tensor) or tensor.fusion is not self:
+            raise DefinitionError(f"An output must be a tensor of this fusion, not {tensor!r}.")
+        if tensor.is_input or tensor in self.outputs:  # results are always new tensors
+            tensor = self._add(Copy((tensor._use(),)), tensor._visible(), tensor.dtype, "copy")
+        tensor.memory = MemoryType.Global
+        self.outputs.append(tensor)
+        self._graph = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Every tensor, producers first."""
+        return Graph([*self.inputs, *self._by_name.values()]).order
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._by_name:
+            known = ", ".join(list(self._by_name)[:40])
+            raise DefinitionError(f"The fusion has no tensor named {name!r}. It has: {known}.")
+        return self._by_name[name]
+
+    def copy(self) -> Fusion:
+        """An independent fusion with the same maths, names and schedule."""
+        twin = Fusion()
+        vars(twin).update(_snapshot(self), _graph=None, _in_primitive=False)
+        twins = {tensor: copy.copy(tensor) for tensor in self._by_name.values()}
+        for tensor in twins.values():
+            vars(tensor).update(_snapshot(tensor), fusion=twin)
+            tensor.operation = with_operands_replaced(tensor.operation, twins)
+        twin._by_name = {tensor.name: tensor for tensor in twins.values()}
+        twin.inputs = [twins[tensor] for tensor in self.inputs]
+        twin.outputs = [twins[tensor] for tensor in self.outputs]
+        return twin
+
+    def __str__(self) -> str:
+        return describe_fusion(self)
+
+    # ---- For the compiler ----
+
+    @property
+    def _live(self) -> Graph:
+        if self._graph is None:
+            self._graph = Graph(self.outputs or self._by_name.values())
+        return self._graph
+
+    @property
+    def _schedule_text(self) -> str:
+        lines = "".join(f"    {call}\n" for call in self._calls or ["pass"])
+        return f"import fuser\n\n\ndef schedule(fusion):\n{lines}"
+
+    def _add(
+        self, operation: Operation, dimensions: Iterable[Dimension], dtype: torch.dtype, label: str
+    ) -> Tensor:
+        """A new tensor, named `label` if that is free and else numbered."""
+        space = Space(tuple(replace(d, extent=self._resolve(d.extent)) for d in dimensions))
+        if len(space.dimensions) > MAX_RANK:
+            raise DefinitionError(
+                f"A tensor may have {MAX_RANK} dimensions, not {len(space.dimensions)}."
+            )
+        if len(self._by_name) >= MAX_TENSORS:
+            raise DefinitionError(f"A fusion may have {MAX_TENSORS} tensors. Cut it in parts.")
+        name, number = label, len(self._by_name)
+        while name in self._by_name:
+            name, number = f"{label}{number}", number + 1
+        tensor = self._by_name[name] = Tensor(self, name, dtype, space, operation)
+        self._graph = None
+        return tensor
+
+    def _add_input(
+        self, operation: Input, extents: list[Expr], dtype: torch.dtype, name: str | None
+    ) -> Tensor:
+        check_dtype(dtype)
+        if name is not None:
+            self._check_free(name)
+        dimensions = [
+            Dimension(e, Kind.Broadcast if e.value == 1 else Kind.Iteration) for e in extents
+        ]
+        tensor = self._add(operation, dimensions, dtype, name or f"in{len(self.inputs)}")
+        tensor.memory = MemoryType.Global
+        self.inputs.append(tensor)
+        return tensor
+
+    def _check_free(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise DefinitionError(f"A tensor's name is a non-empty string, not {name!r}.")
+        if name in self._by_name:
+            raise DefinitionError(f"The fusion already has a tensor named {name!r}.")
+
+    def _redefine(self, tensor: Tensor, operation: Operation) -> None:
+        tensor.operation = operation
+        self._graph = None
+
+    def _drop_unused(self, candidates: Iterable[Tensor]) -> None:
+        """Forget tensors that a rewrite has cut off from the outputs, and what reads them."""
+        dead = {t for t in candidates if t not in self._live.consumers and not t.is_input}
+        for tensor in self.tensors:
+            if tensor in dead or not dead.isdisjoint(tensor.producers):
+                dead.add(self._by_name.pop(tensor.name))
+
+    def _resolve(self, extent: Expr) -> Expr:
+        return extent.substitute(self._bindings)
+
+    def _equate(self, a: Expr, b: Expr, context: str) -> None:
+        """Require two extents to be equal: now if they are numbers, else at the call."""
+        a, b = self._resolve(a), self._resolve(b)
+        if a == b:
+            return
+        if (a - b).value is not None:
+            shown = f"{describe_extent(self, a)} and {describe_extent(self, b)}"
+            raise DefinitionError(f"{context}: the extents {shown} differ.")
+        for old, new in sorted([(a, b), (b, a)], key=lambda pair: pair[0].key, reverse=True):
+            if isinstance(symbol := old.atom, Var) and symbol not in new.variables:
+                self._bindings = {s: e.substitute({symbol: new}) for s, e in self._bindings.items()}
+                self._bindings[symbol] = new
+                for tensor in self._by_name.values():
+                    tensor._substitute({symbol: new})
+                return
+        self._constraints.append((a, b, context))
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """Undo every change to the fusion if the block raises."""
+        saved = [(owner, _snapshot(owner)) for owner in (self, *self._by_name.values())]
+        try:
+            yield
+        except BaseException:
+            for owner, state in saved:
+                vars(owner).update(state)
+            self._graph = None
+            raise
+
+
+def _snapshot(owner: object) -> dict[str, Any]:
+    return {
+        name: value.copy() if isinstance(value, list | dict) else value
+        for name, value in vars(owner).items()
+    }
+
+
+def with_operands_replaced(operation: Operation, others: dict[Tensor, Tensor]) -> Operation:
+    return replace(
+        operation,
+        operands=tuple(
+            Use(others.get(x.tensor, x.tensor), x.dims) if isinstance(x, Use) else x
+            for x in operation.operands
+        ),
+    )

@@ -1,0 +1,88 @@
+"""Views and slices, whose extents may be symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser.errors import DefinitionError
+from fuser.ir.axes import Dimension, Kind
+from fuser.ir.expr import ONE, ZERO, Expr, ceil_divide, expr, maximum, minimum, product_of
+from fuser.ir.operations import Slice, Use, View
+from fuser.ir.tensor import Tensor
+
+Group = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+def _dimension(extent: Expr) -> Dimension:
+    return Dimension(extent, Kind.Broadcast if extent == ONE else Kind.Iteration)
+
+
+def _groups(old: list[Expr], new: list[Expr]) -> list[Group]:
+    """The shortest runs of dimensions, ones aside, that hold equally many elements."""
+    left = [dim for dim, extent in enumerate(old) if extent != ONE]
+    right = [dim for dim, extent in enumerate(new) if extent != ONE]
+    tail: list[Group] = []
+    while len(left) > 1 and len(right) > 1 and old[left[-1]] == new[right[-1]]:
+        tail.insert(0, ((left.pop(),), (right.pop(),)))
+    groups: list[Group] = []
+    while left and right:
+        i, j = next(
+            (
+                (i, j)
+                for i in range(1, len(left))
+                for j in range(1, len(right))
+                if product_of(old[d] for d in left[:i]) == product_of(new[d] for d in right[:j])
+            ),
+            (len(left), len(right)),
+        )
+        groups.append((tuple(left[:i]), tuple(right[:j])))
+        left, right = left[i:], right[j:]
+    return groups + tail
+
+
+def view_of(t: Tensor, shape: Sequence[int | Expr]) -> Tensor:
+    fusion = t.fusion
+    valid = all(isinstance(x, Expr) or (type(x) is int and x >= -1) for x in shape)
+    if not valid or sum(type(x) is int and x == -1 for x in shape) > 1:
+        raise DefinitionError(
+            f"A view of {t.name} takes extents, entries of a tensor's shape and at most one -1, "
+            f"not {shape!r}."
+        )
+    old = [dimension.extent for dimension in t._visible()]
+    new = [fusion._resolve(expr(x)) for x in shape]
+    given, rest = [], list(old)
+    for extent in new:  # cancel what is plainly kept, so that -1 stays a simple expression
+        if extent in rest:
+            rest.remove(extent)
+        elif extent.value != -1:
+            given.append(extent)
+    inferred = product_of(rest) // product_of(given)
+    new = [inferred if extent.value == -1 else extent for extent in new]
+    with fusion._all_or_nothing():
+        groups = _groups(old, new)
+        context = f"The number of elements in a view of {t.name}"
+        for sources, results in groups:
+            sizes = product_of(old[d] for d in sources), product_of(new[d] for d in results)
+            fusion._equate(*sizes, context)
+        fusion._equate(product_of(old), product_of(new), context)
+        operation = View((Use(t, (None,) * t.ndim),), "view", tuple(groups))
+        return fusion._add(operation, map(_dimension, new), t.dtype, f"{t.name}_view")
+
+
+def slice_of(t: Tensor, dim: int, start: int | None, stop: int | None, step: int) -> Tensor:
+    if type(step) is not int or step < 1 or {type(start), type(stop)} - {int, type(None)}:
+        raise DefinitionError(
+            f"A slice of {t.name} takes integer bounds and a positive step, not "
+            f"{start!r}:{stop!r}:{step!r}."
+        )
+    dimensions = list(t._visible())
+    extent = dimensions[dim].extent
+
+    def clamped(bound: int) -> Expr:
+        return maximum(extent + bound, ZERO) if bound < 0 else minimum(expr(bound), extent)
+
+    first, end = clamped(start or 0), extent if stop is None else clamped(stop)
+    dimensions[dim] = _dimension(ceil_divide(maximum(end - first, ZERO), step))
+    use = Use(t, tuple(None if place == dim else place for place in range(t.ndim)))
+    operation = Slice((use,), "slice", dim, first, step)
+    return t.fusion._add(operation, dimensions, t.dtype, f"{t.name}_slice")

@@ -1,0 +1,127 @@
+"""Primitives that add tensors: caches, duplicates and the first stage of a reduction."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from fuser.errors import ScheduleError
+from fuser.ir.axes import Axis, Space
+from fuser.ir.enums import LoadStoreOp
+from fuser.ir.operations import Copy, Operation, Reduce, Use
+from fuser.ir.printing import describe_axis
+from fuser.ir.relations import downward, frozen_count
+
+if TYPE_CHECKING:
+    from fuser.ir.tensor import Tensor
+
+
+def _check_not_inlined(tensor: Tensor, primitive: str, frozen: int) -> None:
+    if frozen:
+        raise ScheduleError(
+            f"Cannot call {primitive} on {tensor.name}: it already shares loops with another "
+            f"tensor. Call {primitive} before inlining."
+        )
+
+
+def _check_instruction(op: object) -> None:
+    if op is not None and not isinstance(op, LoadStoreOp):
+        raise ScheduleError(f"A cache's op is a LoadStoreOp or None, not {op!r}.")
+
+
+def hand_over(old: Tensor, new: Tensor, consumers: Collection[Tensor] | None = None) -> None:
+    """Make the consumers of `old`, or just these, read `new`."""
+    everyone = [t for t in old.fusion._by_name.values() if old in t.producers and t is not new]
+    if strangers := [t.name for t in consumers or () if t not in everyone]:
+        raise ScheduleError(f"{', '.join(strangers)} does not read {old.name}.")
+    for consumer in everyone if consumers is None else consumers:
+        operands = tuple(
+            Use(new, x.dims) if isinstance(x, Use) and x.tensor is old else x
+            for x in consumer.operation.operands
+        )
+        old.fusion._redefine(consumer, replace(consumer.operation, operands=operands))
+
+
+def cache_after(tensor: Tensor, op: LoadStoreOp | None, uses: Collection[Tensor] | None) -> Tensor:
+    _check_instruction(op)
+    _check_not_inlined(tensor, "cache_after", tensor.position)
+    if not tensor._uses():
+        raise ScheduleError(
+            f"Cannot cache {tensor.name} for its readers: it has none. For an output, use "
+            "cache_before."
+        )
+    if tensor.space.unreduced or tensor.step:
+        raise ScheduleError(f"Cannot cache {tensor.name}: it holds partial results.")
+    operation = Copy((tensor._use(),), op)
+    cache = tensor.fusion._add(operation, tensor._visible(), tensor.dtype, f"{tensor.name}_cache")
+    hand_over(tensor, cache, uses)
+    return cache
+
+
+def _twin(tensor: Tensor, suffix: str) -> Tensor:
+    """A new local tensor with the same definition and axes."""
+    twin = tensor.fusion._add(
+        tensor.operation, tensor.space.dimensions, tensor.dtype, f"{tensor.name}_{suffix}"
+    )
+    twin.space, twin.axes, twin.absent = tensor.space, tensor.axes, tensor.absent
+    twin.parallel, twin.fragment, twin.step = dict(tensor.parallel), tensor.fragment, tensor.step
+    return twin
+
+
+def become(tensor: Tensor, operation: Operation, source: Tensor) -> None:
+    """Redefine a tensor, without its reduction axes, from the `source` that took those over."""
+    axes, parallel = tensor.axes, tensor.parallel
+    tensor.space, tensor.absent, tensor.fragment = Space(tensor._visible()), (), None
+    tensor.fusion._redefine(tensor, operation)
+    kept = dict(zip(axes, downward(axes, tensor, source._use()), strict=True))
+    tensor.parallel = {new: parallel[old] for old, new in kept.items() if new and old in parallel}
+    tensor._set_axes(axis for axis in kept.values() if axis)
+
+
+def cache_before(tensor: Tensor, op: LoadStoreOp | None, check: bool = True) -> Tensor:
+    _check_instruction(op)
+    if tensor.is_input:
+        raise ScheduleError(f"{tensor.name} is an input, so nothing computes it. Use cache_after.")
+    if tensor.space.unreduced or tensor.step:
+        raise ScheduleError(f"Cannot cache {tensor.name}: it holds partial results.")
+    if check:
+        _check_not_inlined(tensor, "cache_before", frozen_count(tensor))
+    cache = _twin(tensor, "local")
+    become(tensor, Copy((cache._use(),), op), cache)
+    return cache
+
+
+def duplicate(tensor: Tensor, uses: Collection[Tensor]) -> Tensor:
+    if tensor.is_input:
+        raise ScheduleError(f"{tensor.name} is an input. Use cache_after(uses=...).")
+    _check_not_inlined(tensor, "duplicate", frozen_count(tensor))
+    twin = _twin(tensor, "again")
+    hand_over(tensor, twin, uses)
+    return twin
+
+
+def rfactor(tensor: Tensor, chosen: list[Axis]) -> Tensor:
+    operation = tensor.operation
+    if not isinstance(operation, Reduce) or operation.rescale or tensor.step:
+        raise ScheduleError(f"Cannot rfactor {tensor.name}: it is not a plain reduction.")
+    for axis in chosen:
+        if tensor.space.holds_data(axis) or not tensor.space.reduces(axis):
+            raise ScheduleError(
+                f"Cannot rfactor axis {describe_axis(tensor, axis)} of {tensor.name}: it is not "
+                "a reduction axis."
+            )
+    others = [axis for axis in tensor.axes if tensor.space.reduces(axis) and axis not in chosen]
+    if not chosen or not others or tensor.fragment:
+        raise ScheduleError(
+            f"rfactor on {tensor.name} must take some of its reduction axes and leave some, "
+            "before any MMA swizzle. Split a reduction axis first."
+        )
+    first = _twin(tensor, "partial")
+    first.space = Space(tensor.space.dimensions, tensor.space.unreduced | frozenset(others))
+    use = Use(first, tuple(first._visible_dims()))
+    function = "sum" if operation.function == "product" else operation.function
+    tensor.fusion._redefine(tensor, Reduce((use,), function))
+    tensor.absent = (*tensor.absent, *chosen)
+    tensor._set_axes(axis for axis in tensor.axes if axis not in chosen)
+    return first

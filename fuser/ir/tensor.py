@@ -1,0 +1,460 @@
+"""A tensor of a fusion, and the schedule primitives as its methods.
+
+Operations count a tensor's logical dimensions, without reduced ones. Primitives count its current
+loop axes. A primitive that raises leaves the fusion as it was.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import torch
+
+from fuser.arch.mma import Macro, MmaLayout
+from fuser.errors import DefinitionError, ScheduleError
+from fuser.ir import fragments, inlining, rewrites, rolling
+from fuser.ir.arithmetic import Arithmetic
+from fuser.ir.axes import Axis, Dim, Dimension, Kind, Merge, Reversed, Space, split
+from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
+from fuser.ir.expr import MAX_EXTENT, Expr, Var, expr
+from fuser.ir.fragments import Fragment, MmaOptions
+from fuser.ir.operations import Input, Operation, Reduce, Use
+from fuser.ir.printing import as_python, describe_axes, describe_axis
+from fuser.ir.relations import frozen_count
+
+if TYPE_CHECKING:
+    from fuser.ir.fusion import Fusion
+
+MAX_STAGES = 32
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def primitive(touches_others: bool = False) -> Callable[[Method], Method]:
+    """Record each successful call as Python. One that touches other tensors is undone on error."""
+
+    def decorate(method: Method) -> Method:
+        @functools.wraps(method)
+        def call(owner: Tensor | LoopAxis, *arguments: Any, **keywords: Any) -> Any:
+            tensor = owner.tensor if isinstance(owner, LoopAxis) else owner
+            fusion, subject = tensor.fusion, as_python(tensor)
+            for value in (tensor, *arguments, *keywords.values()):
+                for other in value if isinstance(value, list | tuple) else [value]:
+                    if isinstance(other, Tensor) and fusion._by_name.get(other.name) is not other:
+                        raise ScheduleError(f"{other.name} is not a tensor of this fusion.")
+            if isinstance(owner, LoopAxis):
+                subject += f".axis({owner.number})"
+            shown = [*map(as_python, arguments)]
+            shown += [f"{name}={as_python(value)}" for name, value in keywords.items()]
+            with fusion._all_or_nothing() if touches_others else nullcontext():
+                result = method(owner, *arguments, **keywords)
+            fusion._calls.append(f"{subject}.{method.__name__}({', '.join(shown)})")
+            return result
+
+        return cast(Method, call)
+
+    return decorate
+
+
+def _check_count(value: object, what: str, low: int = 1, high: int = MAX_EXTENT) -> None:
+    if type(value) is not int or not low <= value <= high:
+        raise ScheduleError(f"{what} must be an integer from {low} to {high}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The layout of a shared tile: dimensions from slowest to fastest, in panels of some bytes."""
+
+    order: tuple[int, ...] | None = None
+    swizzle: int = 0
+
+
+@dataclass(frozen=True)
+class XorSwizzle:
+    """Among `axes`, the element at (x, y) is stored at (x, x ^ y)."""
+
+    axes: tuple[Axis, ...]
+    x: Axis
+    y: Axis
+
+
+@dataclass(frozen=True)
+class LoopAxis:
+    """One loop axis of a tensor."""
+
+    tensor: Tensor
+    _axis: Axis
+
+    @property
+    def number(self) -> int:
+        if self._axis not in self.tensor.axes:
+            raise ScheduleError(f"That axis of {self.tensor.name} has since been transformed.")
+        return self.tensor.axes.index(self._axis)
+
+    @property
+    def extent(self) -> int | None:
+        """None if it depends on the inputs."""
+        return self.tensor.space.extent(self._axis).value
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.tensor.space.reduces(self._axis) and not self.tensor.space.holds_data(
+            self._axis
+        )
+
+    @property
+    def is_broadcast(self) -> bool:
+        return self.tensor.space.is_broadcast(self._axis)
+
+    @property
+    def parallel_type(self) -> ParallelType:
+        return self.tensor.parallel.get(self._axis, ParallelType.Serial)
+
+    @primitive()
+    def parallelize(self, kind: ParallelType) -> None:
+        """Run this axis over blocks or threads, or inside one instruction."""
+        inlining.check_parallel_type(self.tensor, self._axis, kind)
+        self.tensor.parallel[self._axis] = kind
+        if kind is ParallelType.Serial:
+            del self.tensor.parallel[self._axis]
+
+    def __repr__(self) -> str:
+        return describe_axis(self.tensor, self._axis)
+
+
+class Tensor(Arithmetic):
+    """A node of a fusion. Made by `Fusion.input` and by the functions of `fuser.ops`."""
+
+    def __init__(
+        self, fusion: Fusion, name: str, dtype: torch.dtype, space: Space, operation: Operation
+    ) -> None:
+        self.fusion, self.name, self.dtype = fusion, name, dtype
+        self.space, self.operation = space, operation
+        self.axes: tuple[Axis, ...] = tuple(map(Dim, range(len(space.dimensions))))
+        self.absent: tuple[Axis, ...] = ()  # reduced already, by the tensor that rfactor made
+        self.parallel: dict[Axis, ParallelType] = {}
+        self.position = 0
+        self.memory = MemoryType.Local
+        self.storage = Storage()
+        self.swizzles: tuple[XorSwizzle, ...] = ()
+        self.stages = 1
+        self.role = ""
+        self.lags = False
+        self.fragment: Fragment | None = None
+        self.step: Axis | None = None  # the rolling loop in whose every step it takes a new value
+
+    @property
+    def shape(self) -> tuple[int | Expr, ...]:
+        """Without reduced dimensions. A symbolic extent is an expression that `view` accepts."""
+        return tuple(d.extent if d.extent.terms else d.extent.constant for d in self._visible())
+
+    @property
+    def ndim(self) -> int:
+        return len(self._visible_dims())
+
+    @property
+    def is_input(self) -> bool:
+        return isinstance(self.operation, Input)
+
+    @property
+    def is_output(self) -> bool:
+        return self in self.fusion.outputs
+
+    @property
+    def producers(self) -> list[Tensor]:
+        return list(dict.fromkeys(use.tensor for use in self.operation.uses))
+
+    @property
+    def consumers(self) -> list[Tensor]:
+        return list(dict.fromkeys(consumer for consumer, _ in self._uses()))
+
+    def named(self, name: str) -> Tensor:
+        """Give the tensor the name that messages and generated code will use, and return it."""
+        if self.fusion._calls:
+            raise DefinitionError("Name tensors before scheduling: the schedule refers to them.")
+        if name != self.name:
+            self.fusion._check_free(name)
+            self.fusion._by_name[name] = self.fusion._by_name.pop(self.name)
+            self.name = name
+        return self
+
+    def axis(self, number: int) -> LoopAxis:
+        return LoopAxis(self, self._axis(number))
+
+    def __repr__(self) -> str:
+        return f"{self.name} {describe_axes(self)}"
+
+    # ---- Loop structure ----
+
+    @primitive()
+    def split(self, axis: int, factor: int, inner: bool = True) -> None:
+        """[n] becomes [ceil(n / factor), factor], or [factor, ceil(n / factor)] if not inner."""
+        _check_count(factor, "A split's factor")
+        whole = self._axis(axis)
+        self._replace_axes([whole], split(whole, factor, bool(inner)), "split")
+
+    @primitive()
+    def merge(self, axis: int, band: int = 1) -> None:
+        """[a, b] becomes [a * b]. With a band, it counts down that many a for each b in turn."""
+        _check_count(band, "A merge's band")
+        outer = self._axis(axis)
+        if outer == self.axes[-1]:
+            raise ScheduleError(f"Cannot merge the last axis of {self}: no axis follows it.")
+        inner = self.axes[self.axes.index(outer) + 1]
+        if self.space.reduces(outer) != self.space.reduces(inner):
+            raise ScheduleError(
+                f"Cannot merge axis {axis} of {self} with the next: only one is a reduction."
+            )
+        self._replace_axes([outer, inner], [Merge(outer, inner, expr(band))], "merge")
+
+    @primitive()
+    def reverse(self, axis: int) -> None:
+        """Count down along an axis."""
+        whole = self._axis(axis)
+        self._replace_axes([whole], [Reversed(whole)], "reverse")
+
+    @primitive()
+    def reorder(self, old_to_new: Mapping[int, int]) -> None:
+        """Move axes to new places. The others fill the free places in their order."""
+        if not isinstance(old_to_new, dict):
+            raise ScheduleError(f"reorder takes a dict of old to new axes, not {old_to_new!r}.")
+        placed = {
+            self.axes.index(self._axis(new)): self._axis(old) for old, new in old_to_new.items()
+        }
+        if len(set(placed.values())) < len(old_to_new):
+            raise ScheduleError(f"reorder({old_to_new}) on {self} names an axis or a place twice.")
+        rest = (axis for axis in self.axes if axis not in placed.values())
+        axes = [placed.get(place) or next(rest) for place in range(len(self.axes))]
+        moved = [old for old, new in zip(self.axes, axes, strict=True) if old != new]
+        self._check_transformable(moved, "reorder", serial=False)
+        self._set_axes(axes)
+
+    @primitive(touches_others=True)
+    def propagate(
+        self, position: int = -1, to: Sequence[Tensor] | None = None, parallel: bool = False
+    ) -> None:
+        """Give every tensor, or those listed, this one's first axes and perhaps their types."""
+        inlining.propagate(self, self._position(position), to, parallel)
+
+    @primitive()
+    def inline_at(self, position: int, best_effort: bool = False) -> None:
+        """Compute inside the consumers' loops over the first axes, or as many as is legal."""
+        inlining.inline_at(self, self._position(position), best_effort)
+
+    @primitive(touches_others=True)
+    def compute_at(self, consumer: Tensor, position: int) -> None:
+        """Copy the consumer's first axes to all tensors from here to it, and inline them there."""
+        if not isinstance(consumer, Tensor):
+            raise ScheduleError(f"compute_at takes a tensor to compute at, not {consumer!r}.")
+        inlining.compute_at(self, consumer, consumer._position(position))
+
+    @primitive()
+    def bound(self, axis: int, at_most: int) -> None:
+        """Rely on a symbolic extent being at most this. A larger input is an InputError."""
+        _check_count(at_most, "A bound")
+        extent = self.space.extent(self._axis(axis))
+        if isinstance(symbol := extent.atom, Var):
+            self.fusion._limits[symbol] = min(at_most, self.fusion._limits.get(symbol, at_most))
+        elif extent.high > at_most:
+            raise ScheduleError(
+                f"Cannot bound axis {axis} of {self} by {at_most}: only an input's own symbolic "
+                "extent can be bounded."
+            )
+
+    # ---- New tensors ----
+
+    @primitive(touches_others=True)
+    def cache_after(
+        self, op: LoadStoreOp | None = None, uses: Sequence[Tensor] | None = None
+    ) -> Tensor:
+        """An unscheduled copy, made by `op`, that all consumers read instead, or just `uses`."""
+        return rewrites.cache_after(self, op, uses)
+
+    @primitive()
+    def cache_before(self, op: LoadStoreOp | None = None) -> Tensor:
+        """A local tensor that takes over the definition; this one becomes its copy, by `op`."""
+        return rewrites.cache_before(self, op)
+
+    @primitive(touches_others=True)
+    def duplicate(self, uses: Sequence[Tensor]) -> Tensor:
+        """A tensor that computes the same again, for these consumers."""
+        return rewrites.duplicate(self, uses)
+
+    @primitive()
+    def rfactor(self, axes: Sequence[int]) -> Tensor:
+        """A producer that reduces only these axes; this tensor then reduces the others."""
+        return rewrites.rfactor(self, [self._axis(axis) for axis in axes])
+
+    @primitive(touches_others=True)
+    def roll(self, tile: int, slack: float = 0.0) -> list[Tensor]:
+        """Compute this maximum, and the sums of exponentials that need it, in one pass.
+
+        Returns the rolling sums. Each step of `tile` elements rescales them if the maximum has
+        moved, or with a slack, only when the exponentials would exceed 2 ** slack.
+        """
+        _check_count(tile, "A rolling tile")
+        return rolling.roll(self, tile, slack)
+
+    # ---- Memory ----
+
+    @primitive()
+    def set_memory_type(self, memory: MemoryType) -> None:
+        if not isinstance(memory, MemoryType):
+            raise ScheduleError(f"set_memory_type takes a MemoryType, not {memory!r}.")
+        if (memory is MemoryType.Global) != (self.is_input or self.is_output):
+            raise ScheduleError(
+                f"Cannot put {self.name} in {memory.name} memory: inputs and outputs are Global, "
+                "and nothing else is. Use cache_after or cache_before for a copy on chip."
+            )
+        self.memory = memory
+
+    @primitive()
+    def set_storage(self, order: Sequence[int] | None = None, swizzle: int = 0) -> None:
+        """Lay out a shared tile: its logical dimensions from slowest to fastest, and a swizzle.
+
+        A swizzle of 32, 64 or 128 cuts rows into panels of that many bytes and permutes their
+        16-byte pieces as TMA and the tensor cores do. 16 makes panels and permutes nothing.
+        """
+        if order is not None and sorted(order) != list(range(self.ndim)):
+            raise ScheduleError(
+                f"The storage order of {self.name} must list each of its {self.ndim} dimensions "
+                f"once, not {order!r}."
+            )
+        if swizzle not in (0, 16, 32, 64, 128):
+            raise ScheduleError(f"A swizzle is 0, 16, 32, 64 or 128 bytes, not {swizzle!r}.")
+        visible = self._visible_dims()
+        self.storage = Storage(order and tuple(visible[dim] for dim in order), swizzle)  # type: ignore[arg-type]
+
+    @primitive()
+    def swizzle(self, kind: Swizzle, x: int, y: int) -> None:
+        """Store the element at (x, y) at (x, x ^ y). The loops stay as they are."""
+        first, second = self._axis(x), self._axis(y)
+        size = self.space.extent(first).value
+        if kind is not Swizzle.XOR:
+            raise ScheduleError(f"swizzle takes Swizzle.XOR, not {kind!r}.")
+        if (
+            first == second
+            or not size
+            or size & (size - 1)
+            or self.space.extent(second).value != size
+        ):
+            raise ScheduleError(
+                f"An XOR swizzle needs two axes of one power-of-two extent, not {x} and {y} of "
+                f"{self}."
+            )
+        if not (self.space.holds_data(first) and self.space.holds_data(second)):
+            raise ScheduleError(f"Cannot swizzle a broadcast or reduction axis of {self}.")
+        self._check_transformable([first, second], "swizzle")
+        self.swizzles += (XorSwizzle((*self.axes, *self.absent), first, second),)
+
+    @primitive()
+    def circular_buffer(self, stages: int) -> None:
+        """Keep this many copies, so that the next iterations' are filled while one is read."""
+        _check_count(stages, "The number of stages", high=MAX_STAGES)
+        if self.is_input or self.is_output:
+            raise ScheduleError(f"{self.name} is in global memory. Buffer a cache of it instead.")
+        self.stages = stages
+
+    def double_buffer(self) -> None:
+        self.circular_buffer(2)
+
+    # ---- Instructions and asynchrony ----
+
+    @primitive()
+    def configure_mma(self, macro: Macro, layout: MmaLayout = MmaLayout.TN) -> None:
+        """Compute this product on tensor cores. Only Volta's instruction depends on the layout."""
+        if not (isinstance(self.operation, Reduce) and self.operation.function == "product"):
+            raise ScheduleError(f"{self.name} is not a fused_multiply_sum, so it has no MMA.")
+        if not isinstance(macro, Macro) or not isinstance(layout, MmaLayout):
+            raise ScheduleError("configure_mma takes an MmaMacro and an MmaLayout.")
+        self.fusion._redefine(self, replace(self.operation, macro=macro, layout=layout))
+
+    @primitive()
+    def apply_mma_swizzle(self, options: MmaOptions) -> None:
+        """Spread the last axes, an instruction's tile, over threads as a tensor core does."""
+        fragments.apply_mma_swizzle(self, options)
+
+    @primitive()
+    def specialize(self, role: str) -> None:
+        """Give this asynchronous copy or MMA to a warp of its own; one warp serves each role."""
+        if not isinstance(role, str) or not role:
+            raise ScheduleError(f"A role is a non-empty string, not {role!r}.")
+        self.role = role
+
+    @primitive()
+    def overlap(self) -> None:
+        """Issue this MMA one step late, so that it runs under the next step's other work."""
+        if not (isinstance(self.operation, Reduce) and self.operation.macro):
+            raise ScheduleError(
+                f"Only an MMA can be overlapped. Call configure_mma on {self.name}."
+            )
+        self.lags = True
+
+    # ---- For the compiler ----
+
+    @property
+    def fragment_axes(self) -> tuple[Axis, ...]:
+        return self.fragment.axes if self.fragment else ()
+
+    def _visible_dims(self) -> list[int]:
+        """The logical dimensions that consumers see."""
+        partial = frozenset().union(*(axis.dims for axis in self.space.unreduced))
+        return [
+            number
+            for number, dimension in enumerate(self.space.dimensions)
+            if dimension.kind is not Kind.Reduction or number in partial
+        ]
+
+    def _visible(self) -> tuple[Dimension, ...]:
+        return tuple(self.space.dimensions[number] for number in self._visible_dims())
+
+    def _use(self, offset: int = 0) -> Use:
+        """This tensor as an operand whose dimensions are the user's, from `offset` on."""
+        return Use(self, tuple(range(offset, offset + self.ndim)))
+
+    def _uses(self) -> list[tuple[Tensor, Use]]:
+        return self.fusion._live.consumers.get(self, [])
+
+    def _substitute(self, values: Mapping[Var, Expr]) -> None:
+        if any(not d.extent.variables.isdisjoint(values) for d in self.space.dimensions):
+            known = (replace(d, extent=d.extent.substitute(values)) for d in self.space.dimensions)
+            self.space = replace(self.space, dimensions=tuple(known))
+
+    def _can_have(self, axis: Axis) -> bool:
+        return all(term not in self.absent for term in axis.history())
+
+    def _axis(self, number: int) -> Axis:
+        if type(number) is not int or not -len(self.axes) <= number < len(self.axes):
+            raise ScheduleError(f"{self} has {len(self.axes)} axes, so no axis {number!r}.")
+        return self.axes[number]
+
+    def _position(self, position: int) -> int:
+        count = len(self.axes)
+        if type(position) is not int or not -count - 1 <= position <= count:
+            raise ScheduleError(f"{self} has positions 0 to {count}, so none at {position!r}.")
+        return position + count + 1 if position < 0 else position
+
+    def _set_axes(self, axes: Iterable[Axis]) -> None:
+        self.axes = tuple(axes)
+        self.parallel = {axis: kind for axis, kind in self.parallel.items() if axis in self.axes}
+
+    def _check_transformable(self, axes: Sequence[Axis], verb: str, serial: bool = True) -> None:
+        frozen = self.axes[: frozen_count(self)]
+        for axis in axes:
+            if axis in frozen:
+                reason = "it is a loop shared with another tensor. Transform before inlining"
+            elif axis in self.fragment_axes:
+                reason = "it is laid out for an MMA. Transform before apply_mma_swizzle"
+            elif serial and axis in self.parallel:
+                reason = "it is already parallel. Transform before parallelize"
+            else:
+                continue
+            raise ScheduleError(f"Cannot {verb} axis {self.axes.index(axis)} of {self}: {reason}.")
+
+    def _replace_axes(self, old: Sequence[Axis], new: Sequence[Axis], verb: str) -> None:
+        self._check_transformable(old, verb)
+        place = self.axes.index(old[0])
+        self._set_axes((*self.axes[:place], *new, *self.axes[place + len(old) :]))
