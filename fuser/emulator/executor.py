@@ -14,14 +14,17 @@ from fuser.emulator.decoding import Step, Together
 from fuser.emulator.faults import Fault
 from fuser.emulator.formats import Array
 from fuser.emulator.inflight import RegistersInFlight
-from fuser.emulator.machine import Active, Machine, Undefined
+from fuser.emulator.machine import Active, Machine
 from fuser.emulator.parser import Instruction
 from fuser.emulator.program import Block, Program
 from fuser.emulator.shared import RANK_SHIFT
+from fuser.emulator.undefined import Undefined, blend
 from fuser.errors import EmulationError
 
-# Both count steps of a whole batch, which cost much the same whatever its size.
-STEP_BUDGET = 20_000_000
+# For one batch, in instructions issued to any number of its threads at once. Entering a basic
+# block counts as ten, which is about what it costs, so a runaway loop ends within a minute or so.
+STEP_BUDGET = 5_000_000
+_STEPS_PER_TURN = 10
 _TURNS_BETWEEN_SWEEPS = 2048
 
 
@@ -42,6 +45,7 @@ class Executor:
         self.in_flight = machine.unit(RegistersInFlight)
         self.step = program.blocks[0].all_steps[0]
         self.steps = self.instructions = 0
+        self.undefined = Undefined(machine, np.array([True]))
         machine.registers = self._initial_registers()
 
     def run(self) -> None:
@@ -55,7 +59,7 @@ class Executor:
                 elif not any(map(self._advance, sorted(self.standing))):
                     self._break_stall()
                 if self.steps > STEP_BUDGET:
-                    raise Fault(f"Runaway loop: no end after {STEP_BUDGET:,} instructions")
+                    raise Fault(f"Runaway loop: the budget of {STEP_BUDGET:,} steps is spent")
         except Fault as fault:
             thread = "" if fault.thread is None else f", in {machine.describe(fault.thread)}"
             place = cite_instruction(self.step.instruction, self.source)
@@ -63,8 +67,7 @@ class Executor:
 
     def _initial_registers(self) -> list[Any]:
         machine, slots = self.machine, self.program.slots
-        registers: list[Any] = [Undefined(machine.memory.garbage)] * len(slots.dtypes)
-        self.undefined = registers[0] if registers else None
+        registers: list[Any] = [self.undefined] * len(slots.dtypes)
         for slot, value in slots.literals.items():
             registers[slot] = value
         for slot, name in slots.symbols.items():
@@ -101,6 +104,7 @@ class Executor:
     def _ready(self, step: Step, standing: Active) -> Active:
         assert step.ready
         machine, self.step = self.machine, step
+        machine.active = standing
         machine.active = asking = self._passing(step, standing)
         if not asking.count or (ready := step.ready(machine)).all():
             return standing
@@ -153,13 +157,13 @@ class Executor:
             if step.guard:
                 self._run_guarded(step, active)
             else:
-                if watched and not (watched.isdisjoint(step.reads + step.writes)):
+                if watched and not watched.isdisjoint(step.reads + step.writes):
                     in_flight.check(step)
                 step.run(machine)
             for slot in step.last_uses:
                 registers[slot] = undefined
         count = len(block.steps) + bool(block.jump)
-        self.steps += count
+        self.steps += count + _STEPS_PER_TURN
         self.instructions += count * len(active.warps)
         taken = self._passing(block.jump, active) if block.jump else None
         choice = block.choice(registers) if block.choice else None
@@ -188,8 +192,7 @@ class Executor:
         registers, dtypes = self.machine.registers, self.program.slots.dtypes
         for slot, old in before:
             if (new := registers[slot]) is not old:
-                dtype = dtypes[slot]
-                registers[slot] = np.where(changed.mask, new.view(dtype), old.view(dtype))
+                registers[slot] = blend(self.machine, changed.mask, new, old, dtypes[slot])
 
     def _leave(
         self, block: Block, active: Active, taken: Active | None, choice: Array | None

@@ -93,7 +93,7 @@ def _run_batch(
         machine = Machine(plan, clusters, memory)
         executor = Executor(program, machine, source)
         executor.run()
-        machine.units.clear()  # they point back at the machine, which would outlive the batch
+        machine.release()
         return memory, Report(executor.instructions, machine.shared.bank_conflicts)
 
     first, report = run(_GARBAGE_BYTES[0])

@@ -15,7 +15,7 @@ import numpy as np
 
 from fuser.emulator.faults import Fault
 from fuser.emulator.formats import Array
-from fuser.emulator.memory import Garbage, GlobalMemory, Storage
+from fuser.emulator.memory import GlobalMemory, Storage
 from fuser.emulator.ordering import Accessor, Kind, Ordering
 from fuser.emulator.shared import SharedMemory
 
@@ -37,21 +37,6 @@ class Launch:
     @property
     def block_warps(self) -> int:
         return -(-prod(self.block) // 32)
-
-
-class Undefined:
-    """A register that was never written. It passes for an array until it is read."""
-
-    dtype = None
-
-    def __init__(self, garbage: Garbage) -> None:
-        self.garbage = garbage
-
-    def view(self, dtype: np.dtype[Any]) -> Array:
-        self.garbage.was_read = True
-        if dtype.kind == "b":
-            return np.array([self.garbage.byte > 127])
-        return np.full(dtype.itemsize, self.garbage.byte, np.uint8).view(dtype)
 
 
 class Active:
@@ -150,6 +135,11 @@ class Machine:
         self.events += 1
         for unit in list(self.units.values()):
             unit.on_exit()
+
+    def release(self) -> None:
+        """Drop what points back at the machine, so that its memory goes at once."""
+        self.units.clear()
+        self.registers.clear()
 
     @cached_property
     def special_registers(self) -> dict[str, Array]:

@@ -67,12 +67,15 @@ class Ordering:
         self.agent_count = (Kind.BULK_LOAD + _BARRIERS_PER_WARP) * cluster_warps
         self.clocks = np.zeros((warps, 2, self.agent_count), np.int32)
         self.now = 1
+        self._agents = np.add.outer(
+            np.arange(len(Kind)) * cluster_warps, np.arange(warps) % cluster_warps
+        )
         self._barrier_agents: dict[int, int] = {}
         self._commit_times: dict[Kind, Array] = {}
         self._commit_counts = np.zeros((len(Kind), 32 * warps), np.int64)
 
     def agents(self, kind: Kind, warps: Array) -> Array:
-        return kind.value * self.cluster_warps + warps % self.cluster_warps
+        return np.asarray(self._agents[kind].take(warps))
 
     def barrier_agent(self, address: int) -> int:
         """Past the room for barriers, they share agents, which can only hide a fault."""

@@ -2,13 +2,17 @@
 
 import re
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fuser.emulator.formats import DTYPES
 from fuser.errors import EmulationError
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
 _ENTRY = re.compile(r"\.entry\s+[\w$]+\s*\(([^)]*)\)([^{]*)\{")
+_FUNCTION = re.compile(r"\.func\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*\(([^)]*)\)[^{;]*\{")
+_CALL = re.compile(r"call(?:\.uni)?\s*(?:\(([^)]*)\)\s*,)?\s*([\w$]+)\s*(?:,\s*\(([^)]*)\))?")
+_BASE = re.compile(r"\[([\w$]+)")
+_END = "end of the function"
 _STATEMENT = re.compile(r"\s*(?:\.loc\s([^\n]*)|([{}])|([\w$]+)\s*:(?!:)|([^;]*);)")
 _INSTRUCTION = re.compile(r"(?:@(!?\s*[\w%$]+)\s+)?([\w.:]+)\s*(.*)", re.S)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^,\s][^,]*")
@@ -86,13 +90,16 @@ def parse(ptx: str) -> Kernel:
     if len(entries) != 1:
         raise EmulationError(f"The PTX must hold one kernel, and holds {len(entries)}.")
     [entry] = entries
-    declarations = [*_MODULE_VARIABLE.findall(text, 0, entry.start()), *entry[1].split(",")]
+    declarations = [*_MODULE_VARIABLE.findall(text), *entry[1].split(",")]
     variables = [_variable(each) for each in declarations if each.strip()]
     directives = {
         name: (*map(int, sizes.split(",")), 1, 1)[:3]
         for name, sizes in re.findall(r"\.(\w+)\s+(\d[\d, ]*)", entry[2])
     }
-    return Kernel(variables, _body(text, entry.end(), variables), directives)
+    body = _BodyReader(text, variables)
+    scope = body.read(entry.end(), arguments={}, callers=())
+    last = Instruction(None, "ret", [], scope, body.line)
+    return Kernel(variables, [*body.instructions, last], directives)
 
 
 def literal_bits(text: str, type_: str) -> int:
@@ -120,35 +127,77 @@ def _variable(declaration: str) -> Variable:
     return Variable(space, name, max(size, len(initial)), int(alignment or width), initial)
 
 
-def _body(text: str, position: int, variables: list[Variable]) -> list[Instruction]:
-    instructions: list[Instruction] = []
-    scope, line, last_label = Scope(None), 0, ""
-    outermost_line: dict[tuple[str, ...], int] = {}
-    while match := _STATEMENT.match(text, position):
-        position = match.end()
-        location, brace, label, statement = match.groups()
-        if location:
-            words = location.replace(",", " ").split()
-            caller = tuple(words[-3:])
-            line = outermost_line.get(caller, int(caller[1])) if len(words) > 3 else int(words[1])
-            outermost_line[tuple(words[:3])] = line
-        elif brace == "{":
-            scope = Scope(scope)
-        elif brace:
-            if scope.parent is None:
-                return [*instructions, Instruction(None, "ret", [], scope, line)]
-            scope = scope.parent
-        elif label:
-            scope.labels[label], last_label = len(instructions), label
-        elif statement.startswith(".reg"):
+class _BodyReader:
+    """Flattens a kernel. A call becomes a copy of its function, with local memory for arguments."""
+
+    def __init__(self, text: str, variables: list[Variable]) -> None:
+        self.text, self.variables = text, variables
+        self.instructions: list[Instruction] = []
+        self.functions = {match[2]: match for match in _FUNCTION.finditer(text)}
+        self.line = 0
+        self.outermost_line: dict[tuple[str, ...], int] = {}
+
+    def read(self, position: int, arguments: dict[str, str], callers: tuple[str, ...]) -> Scope:
+        """Read to the closing brace. `arguments` gives each parameter's local variable."""
+        scope, last_label = Scope(None), ""
+        while match := _STATEMENT.match(self.text, position):
+            position = match.end()
+            location, brace, label, statement = match.groups()
+            if location:
+                if not callers:
+                    self._locate(location.replace(",", " ").split())
+            elif brace == "{":
+                scope = Scope(scope)
+            elif brace:
+                if scope.parent is None:
+                    scope.labels[_END] = len(self.instructions)
+                    return scope
+                scope = scope.parent
+            elif label:
+                scope.labels[label], last_label = len(self.instructions), label
+            elif statement.startswith(".branchtargets"):
+                scope.branch_tables[last_label] = statement.replace(",", " ").split()[1:]
+            elif statement.startswith("."):
+                self._declare(statement, scope, arguments)
+            elif (call := _CALL.match(statement)) and call[2] in self.functions.keys() - callers:
+                function = self.functions[call[2]]
+                formal = _names(function[1]) + _names(function[3])
+                actual = [arguments[name] for name in _names(call[1]) + _names(call[3])]
+                self.read(
+                    function.end(), dict(zip(formal, actual, strict=True)), (*callers, call[2])
+                )
+            elif parts := _INSTRUCTION.match(statement):
+                guard, opcode, rest = parts.groups()
+                if opcode in ("ret", "ret.uni") and callers:
+                    opcode, rest = "bra", _END
+                elif (base := _BASE.search(rest)) and ".param" in opcode and base[1] in arguments:
+                    opcode = re.sub(r"\.param(::func)?", ".local", opcode)
+                    rest = rest.replace(base[0], f"[{arguments[base[1]]}")
+                operands = [operand.strip() for operand in _OPERAND.findall(rest)]
+                self.instructions.append(Instruction(guard, opcode, operands, scope, self.line))
+        raise EmulationError("The PTX ends inside its kernel.")
+
+    def _locate(self, words: list[str]) -> None:
+        """`.loc file line column`, which may end with `inlined_at file line column`."""
+        caller = tuple(words[-3:])
+        self.line = int(caller[1])
+        if len(words) > 3:
+            self.line = self.outermost_line.get(caller, self.line)
+        self.outermost_line[tuple(words[:3])] = self.line
+
+    def _declare(self, statement: str, scope: Scope, arguments: dict[str, str]) -> None:
+        if statement.startswith(".reg"):
             type_, *names = statement[4:].replace(",", " ").split()
             for name in names:
                 scope.register_types[re.sub(r"\d+>", "", name)] = type_[1:]
-        elif statement.startswith(".branchtargets"):
-            scope.branch_tables[last_label] = statement.replace(",", " ").split()[1:]
         elif statement.startswith((".shared", ".local")):
-            variables.append(_variable(statement))
-        elif not statement.startswith(".") and (parts := _INSTRUCTION.match(statement)):
-            operands = [operand.strip() for operand in _OPERAND.findall(parts[3])]
-            instructions.append(Instruction(parts[1], parts[2], operands, scope, line))
-    raise EmulationError("The PTX ends inside its kernel.")
+            if (variable := _variable(statement)) not in self.variables:
+                self.variables.append(variable)
+        elif statement.startswith(".param"):
+            variable = _variable(statement)
+            name = arguments[variable.name] = f"{variable.name}${len(self.variables)}"
+            self.variables.append(replace(variable, space="local", name=name))
+
+
+def _names(parameters: str | None) -> list[str]:
+    return re.findall(r"([\w$]+)(?:\[\d*\])?\s*(?:,|$)", parameters or "")

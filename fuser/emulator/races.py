@@ -48,7 +48,7 @@ class RaceDetector:
         if who.kind not in history.reads:
             shape = len(history.writes), ordering.cluster_warps
             history.reads[who.kind] = np.zeros(shape, np.int32)
-        places = addresses // size * ordering.cluster_warps + who.agents % ordering.cluster_warps
+        places = (addresses // size - who.kind.value) * ordering.cluster_warps + who.agents
         history.reads[who.kind].reshape(-1)[places] = ordering.now << 5 | who.threads & 31
 
     def write(self, addresses: Array, size: int, who: Accessor, unchanged: Array | None) -> None:
@@ -107,9 +107,10 @@ class RaceDetector:
                 history.repeated = [np.unique(np.concatenate(history.repeated))]
                 unseen &= ~np.isin(cells << _LINE_SHIFT | own, history.repeated[0])
             if unseen.any():
-                stamp = int(stamps[unseen][0])
+                cell, access = np.argwhere(unseen)[0].tolist()
+                stamp = int(stamps[cell, access])
                 agent, line = (stamp & _AGENT_AND_LANE) >> 5, stamp >> _LINE_SHIFT & 0xFFFF
-                self._report(who, unseen.any(axis=0), verb, agent, f"wrote at line {line}")
+                self._report(who, access, verb, agent, f"wrote at line {line}")
         if verb == "reads" and who.kind > Kind.CP_ASYNC and "proxy-fence" not in self.waived:
             generic = writers < 32 * (Kind.CP_ASYNC + 1) * ordering.cluster_warps
             unfenced = generic & (times > who.clocks.take(places + FENCED * ordering.agent_count))
@@ -135,13 +136,13 @@ class RaceDetector:
                 if unchanged is not None:
                     unseen &= ~unchanged[:, None]
             if unseen.any():
-                agent = kind * warps + int(unseen.any(axis=(0, 1)).argmax())
-                self._report(who, np.asarray(unseen.any(axis=(0, 2))), "overwrites", agent, "reads")
+                _, access, warp = np.argwhere(unseen)[0].tolist()
+                self._report(who, access, "overwrites", kind * warps + warp, "reads")
 
-    def _report(self, who: Accessor, guilty: Array, verb: str, agent: int, deed: str) -> None:
+    def _report(self, who: Accessor, access: int, verb: str, agent: int, deed: str) -> None:
         ordering = self.ordering
         kind, warp = ordering.kind_of(agent), agent % ordering.cluster_warps
-        thread = int(np.broadcast_to(who.threads, guilty.shape)[guilty][0])
+        thread = int(who.threads[access % len(who.threads)])
         if kind is Kind.THREAD and "race" not in self.waived:
             raise Fault(
                 f"Shared-memory race: this {verb} what warp {warp} {deed}, "

@@ -45,14 +45,24 @@ class SharedMemory:
         """The places of the `size` bytes that `blocks` mean by `addresses`."""
         require_aligned(addresses, size, "shared")
         if self.cluster_size > 1:
-            ranks = addresses >> RANK_SHIFT
-            if ranks.min() < 0 or ranks.max() >= self.cluster_size:
+            ranks, addresses = addresses >> RANK_SHIFT, addresses & OFFSET_MASK
+            if ranks.view(np.uint64).max() >= self.cluster_size:
                 raise Fault("Out-of-bounds access: a shared address lies outside the cluster")
-            blocks, addresses = blocks - blocks % self.cluster_size + ranks, addresses & OFFSET_MASK
+            blocks = blocks // self.cluster_size * self.cluster_size + ranks
             if self.exited[blocks].any():
                 raise Fault("Out-of-bounds access: the shared memory of a block that has exited")
         require_inside(addresses, size, RESERVED_BYTES, self.end, "shared")
         return blocks * self.stride + addresses
+
+    def locate_range(self, block: int, address: int, size: int, alignment: int) -> int:
+        """`locate` for one address, which plain integers do faster."""
+        rank, offset = divmod(address, 1 << RANK_SHIFT)
+        owner = block - block % self.cluster_size + rank
+        inside = 0 <= rank < self.cluster_size and RESERVED_BYTES <= offset <= self.end - size
+        if not inside or offset % alignment or self.exited[owner]:
+            require_aligned(np.array([address]), alignment, "shared")
+            self.locate(np.array([block]), np.array([address, address + size - 1]), 1)  # raises
+        return owner * self.stride + offset
 
     def load(self, places: Array, size: int, who: Accessor) -> Array:
         self.races.read(places, size, who)

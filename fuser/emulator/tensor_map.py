@@ -1,10 +1,10 @@
 """Tensor maps: the emulator's own 128 bytes in place of the driver's opaque ones."""
 
 import functools
+import operator
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 
 import numpy as np
 
@@ -26,10 +26,6 @@ class TensorMap:
     strides: tuple[int, ...]
     box: tuple[int, ...]
 
-    @property
-    def box_bytes(self) -> int:
-        return prod(self.box) * self.strides[0]
-
     def addresses(self, corner: Sequence[int]) -> tuple[int, Array, Array]:
         """The box at `corner` in row-major pieces: their size, their global addresses, and which
         lie inside the tensor. Pieces have 16 bytes unless the tensor's edge cuts through one."""
@@ -38,13 +34,20 @@ class TensorMap:
             raise Fault("Misaligned access: a box must start at a multiple of 16 bytes")
         cut = corner[0] + self.box[0] > self.extents[0] and self.extents[0] * element % 16
         size = element if cut else 16
-        addresses, inside = np.array([self.address]), np.array([True])
-        for axis in reversed(range(len(corner))):
-            step = 1 if axis else size // element
-            indices = np.arange(corner[axis], corner[axis] + self.box[axis], step)
-            addresses = (addresses[:, None] + indices * self.strides[axis]).ravel()
-            inside = (inside[:, None] & ((indices >= 0) & (indices < self.extents[axis]))).ravel()
-        return size, addresses, inside
+        offsets, inside = _offsets(self.box, self.strides, size), np.ones((), bool)
+        for axis, (first, extent) in enumerate(zip(corner, self.extents, strict=True)):
+            indices = np.arange(first, first + self.box[axis], 1 if axis else size // element)
+            inside = np.logical_and.outer((indices >= 0) & (indices < extent), inside)
+        start = self.address + sum(map(operator.mul, corner, self.strides))
+        return size, start + offsets, inside.ravel()
+
+
+@functools.lru_cache(maxsize=64)
+def _offsets(box: tuple[int, ...], strides: tuple[int, ...], size: int) -> Array:
+    offsets = np.arange(0, box[0] * strides[0], size)
+    for extent, stride in zip(box[1:], strides[1:], strict=True):
+        offsets = np.add.outer(np.arange(extent) * stride, offsets).ravel()
+    return offsets
 
 
 def encode_tensor_map(

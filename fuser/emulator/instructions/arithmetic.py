@@ -149,6 +149,35 @@ def _integer_product(op: Operation, type_: str) -> Run:
     return op.elementwise(lambda a, b, c: product(a, b) + c, result, type_, type_, result)
 
 
+@decodes("add.cc", "sub.cc", "mad.lo.cc", "mad.hi.cc", "addc", "subc", "madc")
+def _with_carry(op: Operation) -> Run:
+    """The links of a wider sum. Python's integers hold what overflows."""
+    name, *own = op.name.split(".")
+    op.modifiers += own
+    carries_in, carries_out, type_ = name.endswith("c"), op.take("cc"), op.need_type()
+    part, bits = op.take("lo", "hi"), int(type_[1:])
+    write = op.target(op.operands[0], type_)
+    readers = [op.source(operand, type_) for operand in op.operands[1:]]
+    flag = op.slots.number("carry", DTYPES["pred"])
+    op.step.reads += [flag] if carries_in else []
+    op.step.writes += [flag] if carries_out else []
+
+    def run(machine: Machine) -> None:
+        registers = machine.registers
+        a, *factor, b = [read(registers).astype(object) for read in readers]
+        if factor:
+            a = a * factor[0] >> (bits if part == "hi" else 0)
+        a, b = a % (1 << bits), b % (1 << bits)
+        if carries_in:
+            b = b + registers[flag].view(DTYPES["pred"])
+        total = a - b if name.startswith("sub") else a + b
+        write(registers, (total % (1 << bits)).astype(DTYPES[f"u{bits}"]))
+        if carries_out:
+            registers[flag] = total >> bits != 0
+
+    return run
+
+
 def _comparison(op: Operation, type_: str) -> Function:
     table = _FLOAT_COMPARISONS if type_ in FLOATS else _COMPARISONS
     compare = table[op.need(*table)]

@@ -14,7 +14,7 @@ from fuser.emulator.machine import Machine, Unit
 from fuser.emulator.memory import require_aligned
 from fuser.emulator.ordering import FINISHED, Kind
 from fuser.emulator.shared import OFFSET_MASK, RANK_SHIFT, swizzled
-from fuser.emulator.tensor_map import decode_tensor_map
+from fuser.emulator.tensor_map import TensorMap, decode_tensor_map
 
 
 @decodes("cp.async")
@@ -76,8 +76,15 @@ class _Transfer:
     size: int
     global_addresses: Array
     inside: Array
-    shared_addresses: Array
-    element_bytes: int | None = None
+    shared_address: int
+    tensor_map: TensorMap | None = None
+
+    def places(self, machine: Machine, address: int) -> Array:
+        """Those of the shared pieces, if the first is at `address`."""
+        block, size = int(self.thread[0]) // machine.block_threads, self.size * len(self.inside)
+        alignment, swizzle = (128, self.tensor_map.swizzle) if self.tensor_map else (16, 0)
+        first = machine.shared.locate_range(block, address, size, alignment)
+        return swizzled(np.arange(first, first + size, 16), swizzle)
 
 
 _Transfers = Callable[[Machine], Iterator[_Transfer]]
@@ -92,7 +99,6 @@ def _tensor_transfers(op: Operation, shared: str, tensor: str) -> _Transfers:
 
     def transfers(machine: Machine) -> Iterator[_Transfer]:
         threads, starts, maps = machine.active.threads, start(machine), map_address(machine)
-        require_aligned(starts, 128, "shared")
         require_aligned(maps, 64, "tensor map")
         pieces = (maps[:, None] + np.arange(0, 128, 16)).ravel()
         encoded = load(machine, None, threads.repeat(8), pieces, 16).reshape(-1, 8)
@@ -101,13 +107,8 @@ def _tensor_transfers(op: Operation, shared: str, tensor: str) -> _Transfers:
             tensor_map = decode_tensor_map(encoded[index].tobytes())
             if len(tensor_map.box) != rank:
                 raise Fault(f"Bad tensor map: it has rank {len(tensor_map.box)}, not {rank}")
-            rows = starts[index] + np.arange(0, tensor_map.box_bytes, 16)
-            yield _Transfer(
-                threads[index : index + 1],
-                *tensor_map.addresses(corner),
-                swizzled(rows, tensor_map.swizzle),
-                tensor_map.strides[0],
-            )
+            thread, start_address = threads[index : index + 1], int(starts[index])
+            yield _Transfer(thread, *tensor_map.addresses(corner), start_address, tensor_map)
 
     return transfers
 
@@ -122,7 +123,7 @@ def _linear_transfers(op: Operation, shared: str, global_: str, size: str) -> _T
             if bytes_ % 16 or not bytes_:
                 raise Fault(f"Misaligned access: a bulk copy of {bytes_} bytes", int(thread))
             offsets = np.arange(0, int(bytes_), 16)
-            yield _Transfer(np.array([thread]), 16, there + offsets, offsets >= 0, here + offsets)
+            yield _Transfer(np.array([thread]), 16, there + offsets, offsets >= 0, int(here))
 
     return transfers
 
@@ -147,12 +148,13 @@ def _bulk_load(op: Operation, transfers: _Transfers, operands: list[str]) -> Run
     barrier_address = op.address(operands[0])
     receivers = op.picked(operands[1], "b16") if op.take("multicast::cluster") else None
 
-    def deliver(machine: Machine, thread: Array, to: Array, values: Array, signal: int) -> None:
+    def deliver(machine: Machine, transfer: _Transfer, to: int, values: Array, signal: int) -> None:
+        thread = transfer.thread
         ordering, barriers = machine.ordering, machine.unit(Mbarriers)
-        place = int(machine.shared_places(thread, np.array([signal]), 8)[0])
+        place = machine.shared.locate_range(int(thread[0]) // machine.block_threads, signal, 8, 8)
         barrier, agent = barriers.find(place, thread >> 5), ordering.barrier_agent(signal)
         who = replace(machine.accessor(Kind.BULK_LOAD, thread), agents=np.array([agent]))
-        machine.shared.store(machine.shared_places(thread, to, 16), values, who)
+        machine.shared.store(transfer.places(machine, to), values, who)
         clock = np.zeros_like(barrier.gathering)
         clock[FINISHED, agent] = ordering.tick()
         barriers.signal(barrier, clock, bytes_=-values.nbytes)
@@ -161,18 +163,18 @@ def _bulk_load(op: Operation, transfers: _Transfers, operands: list[str]) -> Run
         signals = barrier_address(machine).tolist()
         masks = receivers(machine).tolist() if receivers else None
         for index, transfer in enumerate(transfers(machine)):
-            inside, to, signal = transfer.inside, transfer.shared_addresses, signals[index]
+            inside, to, signal = transfer.inside, transfer.shared_address, signals[index]
             box = np.zeros(len(inside), UNITS[transfer.size])
             box[inside] = machine.memory.load(transfer.global_addresses[inside], transfer.size)
             values = box.view(UNITS[16])
             if masks is None:
-                deliver(machine, transfer.thread, to, values, signal)
+                deliver(machine, transfer, to, values, signal)
                 continue
             for rank in range(masks[index].bit_length()):
                 if masks[index] >> rank & 1:
                     base = rank << RANK_SHIFT
                     there = to & OFFSET_MASK | base
-                    deliver(machine, transfer.thread, there, values, signal & OFFSET_MASK | base)
+                    deliver(machine, transfer, there, values, signal & OFFSET_MASK | base)
 
     return run
 
@@ -205,11 +207,11 @@ def _bulk_store(op: Operation, transfers: _Transfers) -> Run:
     def run(machine: Machine) -> None:
         for transfer in transfers(machine):
             thread, size, inside = transfer.thread, transfer.size, transfer.inside
-            places = machine.shared_places(thread, transfer.shared_addresses, 16)
+            places = transfer.places(machine, transfer.shared_address)
             box = machine.shared.load(places, 16, machine.accessor(Kind.BULK_STORE, thread))
             addresses, values = transfer.global_addresses[inside], box.view(UNITS[size])[inside]
             if adds:
-                if transfer.element_bytes not in (None, 4):
+                if transfer.tensor_map and transfer.tensor_map.strides[0] != 4:
                     raise Fault("Unknown instruction: a bulk reduction of other than float32")
                 old = machine.memory.load(addresses, size)
                 values = (old.view(DTYPES["f32"]) + values.view(DTYPES["f32"])).view(UNITS[size])

@@ -15,8 +15,9 @@ _SWIZZLES = {0: 0, 2: 128, 4: 64, 6: 32}
 
 
 @functools.lru_cache(maxsize=1024)
-def _piece_addresses(descriptor: int, rows: int, k_major: bool, version: int) -> Array:
-    """The operand's 16-byte pieces: [row, k // 8] if K-major, else [k, row // 8]."""
+def _pieces(descriptor: int, rows: int, k_major: bool, version: int) -> tuple[int, int, Array]:
+    """The operand's lowest address, its span, and the offsets from there of its 16-byte pieces:
+    [row, k // 8] if K-major, else [k, row // 8]."""
     start, leading, stride = (16 * (descriptor >> shift & 0x3FFF) for shift in (0, 16, 32))
     width = _SWIZZLES.get(descriptor >> 61)
     base_offset, absolute = descriptor >> 49 & 7, descriptor >> 52 & 1
@@ -37,7 +38,9 @@ def _piece_addresses(descriptor: int, rows: int, k_major: bool, version: int) ->
             offsets = 16 * within + leading * atom + width * (k % 8) + stride * (k // 8)
         else:
             offsets = stride * piece + 16 * (k % 8) + leading * (k // 8)
-    return swizzled(start + offsets.ravel(), width)
+    addresses = swizzled(start + offsets.ravel(), width)
+    lowest = int(addresses.min())
+    return lowest, int(addresses.max()) + 16 - lowest, addresses - lowest
 
 
 def read_operands(
@@ -50,12 +53,13 @@ def read_operands(
     version: int = 0,
 ) -> Array:
     """Each issuer's operand, as float32 [issuer, M or N, K]."""
-    addresses = np.array([_piece_addresses(each, rows, k_major, version) for each in descriptors])
-    blocks = who.threads[:, None] // machine.block_threads
-    places = machine.shared.locate(
-        blocks, addresses | blocks % machine.cluster_size << RANK_SHIFT, 16
-    )
-    halves = machine.shared.load(places.ravel(), 16, who.repeated(2 * rows)).view(np.uint16)
+    places = []
+    for descriptor, thread in zip(descriptors, who.threads.tolist(), strict=True):
+        lowest, span, offsets = _pieces(descriptor, rows, k_major, version)
+        block = thread // machine.block_threads
+        address = block % machine.cluster_size << RANK_SHIFT | lowest
+        places.append(machine.shared.locate_range(block, address, span, 16) + offsets)
+    halves = machine.shared.load(np.concatenate(places), 16, who.repeated(2 * rows)).view(np.uint16)
     numbers = widen(halves, type_)
     if k_major:
         return numbers.reshape(-1, rows, 16)

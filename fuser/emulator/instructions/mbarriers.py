@@ -14,6 +14,8 @@ from fuser.emulator.memory import WINDOW_SHIFT, WINDOWS
 from fuser.emulator.ordering import FINISHED, Kind
 
 _COUNT_LIMIT = 1 << 20
+# A barrier's state is kept apart. This stands in its eight bytes, to show if data lands on them.
+_MARK = np.frombuffer(b"mbarrier", np.uint64)
 
 
 @dataclass
@@ -35,10 +37,31 @@ class Mbarriers(Unit):
         super().__init__(machine)
         self.at: dict[int, Mbarrier] = {}
 
+    def on_exit(self) -> None:
+        """A block must see what other blocks and bulk loads do to its barriers before it goes."""
+        machine, ordering = self.machine, self.machine.ordering
+        agents, warps = np.arange(ordering.agent_count), machine.launch.block_warps
+        for place in [
+            each for each in self.at if machine.shared.exited[each // machine.shared.stride]
+        ]:
+            barrier, block = self.at.pop(place), place // machine.shared.stride
+            seen = ordering.clocks[block * warps : (block + 1) * warps, FINISHED].max(axis=0)
+            kinds = agents // ordering.cluster_warps
+            remote = (kinds == Kind.THREAD) & (agents // warps != block % machine.cluster_size)
+            unseen = (barrier.gathering[FINISHED] > seen) & (remote | (kinds >= Kind.BULK_LOAD))
+            if unseen.any() and "wait" not in machine.waived:
+                raise Fault(
+                    "Missing wait: the block exits while a bulk load or another block may still "
+                    "signal one of its mbarriers",
+                    block * machine.block_threads,
+                )
+
     def find(self, place: int, warps: Array) -> Mbarrier:
         if place not in self.at:
             raise Fault("Barrier misuse: this mbarrier is not initialized", 32 * int(warps[0]))
         barrier, ordering = self.at[place], self.machine.ordering
+        if self.machine.shared.storage.bytes[place : place + 8].tobytes() != _MARK.tobytes():
+            raise Fault("Barrier misuse: data has overwritten this mbarrier", 32 * int(warps[0]))
         if not barrier.phase and "race" not in self.machine.waived:
             seen = ordering.clocks[warps, FINISHED, barrier.maker % ordering.cluster_warps]
             if (early := (seen < barrier.made_at) & (warps != barrier.maker)).any():
@@ -97,6 +120,7 @@ def _initialize(op: Operation) -> Run:
                 raise Fault(f"Barrier misuse: an mbarrier cannot await {count} arrivals", thread)
             barrier = Mbarrier(count, count, thread >> 5, ordering.now, nothing, nothing)
             machine.unit(Mbarriers).at[place] = barrier
+            machine.shared.storage.store(np.array([place // 8]), _MARK)
 
     return run
 

@@ -17,13 +17,14 @@ from fuser.emulator.decoding import Operation, Run, Together, decodes, elements
 from fuser.emulator.faults import Unknown
 from fuser.emulator.formats import UNITS, Array, widen
 from fuser.emulator.instructions.conversion import take_space
-from fuser.emulator.machine import Machine
+from fuser.emulator.machine import Machine, Unit
 from fuser.emulator.memory import WINDOW_SHIFT, WINDOWS
 from fuser.emulator.ordering import Kind
 
-Layout = Callable[
-    [Array, Array], tuple[Array | int, Array, Array]
-]  # lane, i -> product, row, column
+# (lane, element) -> (product, row, column)
+Layout = Callable[[Array, Array], tuple[Array | int, Array, Array]]
+
+_OPERANDS_KEPT = 32
 
 
 def _accumulator_16(lane: Array, i: Array) -> tuple[int, Array, Array]:
@@ -69,10 +70,35 @@ def _picked(op: Operation, operand: str, type_: str) -> list[Callable[[Machine],
     return [op.picked(element, type_) for element in elements(operand)]
 
 
-def a_fragments(op: Operation, operand: str, type_: str) -> Callable[[Machine], Array]:
+class _RecentOperands(Unit):
+    """An operand serves a whole row or column of a warp's MMAs, and is decoded only once."""
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine)
+        # By the identities of the things it was made from, which the entry keeps alive.
+        self.matrices: dict[tuple[object, ...], tuple[list[object], Array]] = {}
+
+
+def _operand(op: Operation, text: str, type_: str, positions: Array) -> Callable[[Machine], Array]:
+    readers, slots = _picked(op, text, "b32"), [op.slot(each, "b32") for each in elements(text)]
+
+    def matrices(machine: Machine) -> Array:
+        recent = machine.unit(_RecentOperands).matrices
+        origins = [machine.active, positions, *(machine.registers[slot] for slot in slots)]
+        key = type_, *map(id, origins)
+        if key not in recent:
+            if len(recent) == _OPERANDS_KEPT:
+                del recent[next(iter(recent))]
+            halves = _by_warp(machine, readers).view(np.uint16)
+            recent[key] = origins, widen(halves.take(positions, axis=1), type_)
+        return recent[key][1]
+
+    return matrices
+
+
+def a_fragments(op: Operation, text: str, type_: str) -> Callable[[Machine], Array]:
     """A reader of each warp's 16 x 16 A operand."""
-    readers, positions = _picked(op, operand, "b32"), _positions(_accumulator_16, 8, 2)[0]
-    return lambda machine: widen(_by_warp(machine, readers).view("u2").take(positions, 1), type_)
+    return _operand(op, text, type_, _positions(_accumulator_16, 8, 2))
 
 
 @decodes("mma.sync.aligned")
@@ -92,19 +118,16 @@ def _mma(op: Operation) -> Run:
         raise Unknown
     to_registers = np.argsort(c_at, axis=None)
     op.step.together, writers = Together.WARP, op.targets(op.operands[0], "f32")
-    a, b = _picked(op, op.operands[1], "b32"), _picked(op, op.operands[2], "b32")
+    a, b = _operand(op, op.operands[1], type_, a_at), _operand(op, op.operands[2], type_, b_at)
     c = op.sources(op.operands[3], "f32")
 
     def run(machine: Machine) -> None:
         machine.active.require_whole_warps()
-        registers = machine.registers
-        left = widen(_by_warp(machine, a).view("u2").take(a_at, axis=1), type_)
-        right = widen(_by_warp(machine, b).view("u2").take(b_at, axis=1), type_)
-        product = (left @ right).reshape(len(left), -1).take(to_registers, axis=1)
-        rows = product.reshape(len(left), -1, 32).transpose(1, 0, 2).reshape(len(c), -1)
-        sums = [
-            read(registers) + row for read, row in zip(c, machine.active.spread(rows), strict=True)
-        ]
+        products = a(machine) @ b(machine)
+        by_warp = products.reshape(len(products), -1).take(to_registers, axis=1)
+        rows = by_warp.reshape(len(products), -1, 32).transpose(1, 0, 2).reshape(len(c), -1)
+        registers, rows = machine.registers, machine.active.spread(rows)
+        sums = [read(registers) + row for read, row in zip(c, rows, strict=True)]
         for write, value in zip(writers, sums, strict=True):
             write(registers, value)
 
