@@ -68,7 +68,16 @@ def launch(
     module_variables = _module_variables(kernel, symbols)
     spans = [Span(each) for each in [*memory, *module_variables] if each.size]
     plan = Launch(
-        grid, block, cluster, shared_bytes, shared_end, local_bytes, parameters, symbols, waive
+        kernel.target,
+        grid,
+        block,
+        cluster,
+        shared_bytes,
+        shared_end,
+        local_bytes,
+        parameters,
+        symbols,
+        waive,
     )
     blocks = min(_BATCH_THREADS // (32 * plan.block_warps), _BATCH_SHARED_BYTES // shared_end)
     clusters, size = range(prod(grid) // prod(cluster)), max(1, blocks // prod(cluster))

@@ -24,6 +24,7 @@ from fuser.emulator.shared import SharedMemory
 class Launch:
     """What all batches of one launch share."""
 
+    target: int
     grid: tuple[int, ...]
     block: tuple[int, ...]
     cluster: tuple[int, ...]

@@ -77,8 +77,9 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Kernel:
-    """`directives` holds those with dimensions, such as `maxntid`."""
+    """`target` is 90 for sm_90a. `directives` holds those with dimensions, such as `maxntid`."""
 
+    target: int
     variables: list[Variable]
     instructions: list[Instruction]
     directives: dict[str, tuple[int, ...]]
@@ -99,7 +100,10 @@ def parse(ptx: str) -> Kernel:
     body = _BodyReader(text, variables)
     scope = body.read(entry.end(), arguments={}, callers=())
     last = Instruction(None, "ret", [], scope, body.line)
-    return Kernel(variables, [*body.instructions, last], directives)
+    target = re.search(r"\.target\s+sm_(\d+)", text)
+    if target is None:
+        raise EmulationError("The PTX names no target.")
+    return Kernel(int(target[1]), variables, [*body.instructions, last], directives)
 
 
 def literal_bits(text: str, type_: str) -> int:

@@ -79,6 +79,21 @@ def test_what_is_harmless_passes(body):
     np.testing.assert_array_equal(run_body(body), 1)
 
 
+def test_only_turing_minds_the_addresses_of_unused_lanes():
+    body = """s[t] = 1; __syncwarp();
+    asm volatile("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%0}, [%1];"
+                 : "=r"(out[t]) : "r"(shared_address((void*)s) + 16 * t));"""
+    assert run_body(body, block=32, arch="sm_80")[:32].all()
+    with pytest.raises(EmulationError, match="Out-of-bounds"):
+        run_body(body, block=32, arch="sm_75")
+
+
+def test_an_allocation_may_span_gibibytes():
+    sparse = np.zeros((1 << 31) + 1, np.uint8)[:: 1 << 30]
+    run(kernel("char* out", "out[(u64)t << 30] = t + 1;"), sparse, block=3, unwritten=[0])
+    assert sparse.tolist() == [1, 2, 3]
+
+
 def test_uninitialized_values_can_be_waived():
     np.testing.assert_array_equal(run_body("out[t] = s[t];", waive=["uninitialized"]), -1)
 

@@ -148,6 +148,8 @@ def _tile_rows(op: Operation, operand: str) -> Callable[[Machine], tuple[Array, 
 
     def rows(machine: Machine) -> tuple[Array, Array]:
         machine.active.require_whole_warps()
+        if tiles < 4 and machine.launch.target <= 75:  # even unused lanes need valid addresses
+            machine.shared_places(machine.active.threads, address(machine) - window, 16)
         threads = machine.active.threads.reshape(-1, 32)[:, : 8 * tiles].ravel()
         addresses = address(machine).reshape(-1, 32)[:, : 8 * tiles].ravel()
         places = machine.shared_places(threads, addresses - window, 16)
