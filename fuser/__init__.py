@@ -1,6 +1,6 @@
 """A scheduling compiler for matmul and attention fusions on NVIDIA tensor cores."""
 
-from fuser import ops
+from fuser import ops, scheduler
 from fuser.arch.mma import MmaLayout, MmaMacro, Operand
 from fuser.errors import (
     CompileError,
@@ -13,6 +13,8 @@ from fuser.errors import (
 from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
 from fuser.ir.fragments import MmaOptions
 from fuser.ir.fusion import Fusion
+from fuser.runtime.kernel import Kernel, record
+from fuser.runtime.program import compile
 
 __all__ = [
     "CompileError",
@@ -21,6 +23,7 @@ __all__ = [
     "FuserError",
     "Fusion",
     "InputError",
+    "Kernel",
     "LoadStoreOp",
     "MemoryType",
     "MmaLayout",
@@ -30,5 +33,8 @@ __all__ = [
     "ParallelType",
     "ScheduleError",
     "Swizzle",
+    "compile",
     "ops",
+    "record",
+    "scheduler",
 ]

@@ -1,0 +1,106 @@
+"""Launching on the emulator, whose global memory is the CPU tensors' own."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fuser import emulator
+from fuser.arch.targets import TARGETS, Target
+from fuser.codegen.interface import Integer, Pointer, Scalar, TensorMap, Workspace
+from fuser.errors import EmulationError, InputError
+from fuser.runtime import nvrtc
+from fuser.runtime.arguments import is_scalar
+from fuser.runtime.launch import TENSOR_MAP_BYTES, Launch, Launcher
+from fuser.runtime.signature import span
+
+MAX_WORK = 30_000_000  # warp instructions in one call: about a minute
+_RESIDENT_BLOCKS = 3  # few, so that a persistent kernel loops even on a small problem
+
+
+class Emulator:
+    def default_target(self) -> Target:
+        arch = os.environ.get("FUSER_ARCH") or "sm_90a"
+        if arch not in TARGETS:
+            raise InputError(
+                f"FUSER_ARCH={arch!r} is not a target. Choose one of: {', '.join(TARGETS)}."
+            )
+        return TARGETS[arch]
+
+    def processors(self, target: Target) -> int:
+        return target.processors
+
+    def built_for(self, target: Target) -> str:
+        return "sm_75" if target.name == "sm_70" and not nvrtc.can_build("sm_70") else target.name
+
+    def prepare(self, launches: Sequence[Launch]) -> list[Launcher]:
+        for launch in launches:
+            if launch.lowered.is_persistent:
+                launch.fit(_RESIDENT_BLOCKS)
+        work = sum(launch.lowered.work.evaluate(launch.values) for launch in launches)
+        if work > MAX_WORK:
+            raise EmulationError(
+                f"CPU tensors run on the emulator, whose limit is {MAX_WORK:,} warp instructions "
+                f"a call (about a minute), and this call needs about {work:,}. Move the tensors "
+                "to a GPU, use smaller ones, or call program.kernels(...) to compile only."
+            )
+        return [functools.partial(_run, launch) for launch in launches]
+
+
+def _run(launch: Launch, buffers: Sequence[Any]) -> None:
+    fusion, lowered = launch.step.fusion, launch.lowered
+    values = [buffers[argument.buffer] + argument.offset for argument in launch.step.arguments]
+    memory, parameters, workspaces = [], [], []
+    tensors = [*fusion.inputs, *fusion.outputs]
+    for tensor, argument, address in zip(tensors, launch.step.arguments, values, strict=True):
+        if not is_scalar(tensor):
+            size, is_input = span(argument.layout) * tensor.dtype.itemsize, tensor.is_input
+            memory.append(emulator.Allocation(tensor.name, address, size, is_input, not is_input))
+            if not is_input:  # or an element never written could be right from an earlier call
+                ctypes.memset(address, 0xFF, size)
+    for parameter in lowered.parameters:
+        match parameter:
+            case Pointer(argument=number):
+                parameters.append(bytes(ctypes.c_uint64(values[number])))
+            case Integer():
+                parameters.append(bytes(launch.number(parameter)))
+            case Scalar(argument=number):
+                cell = launch.number(parameter)
+                cell.value = buffers[launch.step.arguments[number].buffer]
+                parameters.append(bytes(cell))
+            case TensorMap(argument=number):
+                parameters.append(_tensor_map(launch, parameter, values[number]))
+            case Workspace(size=extent, zeroed=zeroed):
+                size = extent.evaluate(launch.values)
+                workspaces.append(torch.empty(size, dtype=torch.uint8, device="cpu"))
+                address = workspaces[-1].data_ptr()
+                ctypes.memset(address, 0, size)
+                memory.append(emulator.Allocation("a workspace", address, size, zeroed))
+                parameters.append(bytes(ctypes.c_uint64(address)))
+    emulator.launch(
+        launch.kernel.ptx,
+        grid=launch.grid,
+        block=(lowered.threads, 1, 1),
+        shared_bytes=lowered.shared_bytes,
+        params=parameters,
+        memory=memory,
+        source=lowered.cuda,
+    )
+
+
+def _tensor_map(launch: Launch, parameter: TensorMap, address: int) -> bytes:
+    if not (geometry := launch.geometry(parameter)):
+        return bytes(TENSOR_MAP_BYTES)
+    return emulator.encode_tensor_map(
+        address=address,
+        element_bytes=parameter.element_bytes,
+        extents=geometry[0],
+        strides=geometry[1],
+        box=parameter.box,
+        swizzle=parameter.swizzle,
+    )

@@ -1,0 +1,69 @@
+"""A compiled kernel as users see it, and the recording of launches."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fuser.codegen.interface import Lowered
+from fuser.runtime import nvrtc
+
+
+class Kernel:
+    """One kernel. `arch` chose its instructions; its PTX and cubin are for `built_for`."""
+
+    def __init__(self, lowered: Lowered, schedule: str, arch: str, built_for: str) -> None:
+        self._lowered = lowered
+        self.name = lowered.name
+        self.arch = arch
+        self.built_for = built_for
+        self.cuda = lowered.cuda
+        self.shared_bytes = lowered.shared_bytes
+        self.schedule = schedule
+
+    @functools.cached_property
+    def _binary(self) -> nvrtc.Binary:
+        return nvrtc.build(self.cuda, self.name, self.built_for)
+
+    @property
+    def ptx(self) -> str:
+        return self._binary.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        return self._binary.cubin
+
+    @property
+    def log(self) -> str:
+        """What NVRTC and ptxas said."""
+        return self._binary.log
+
+    @property
+    def registers(self) -> int:
+        """Of each thread."""
+        return max(map(int, re.findall(r"Used (\d+) registers", self.log)))
+
+    @property
+    def spill_bytes(self) -> int:
+        """What each thread stores to local memory for want of registers."""
+        return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.log)))
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name} for {self.arch}, {self._lowered.threads} threads>"
+
+
+# Not per thread: autograd launches from threads of its own.
+recordings: dict[int, list[Kernel]] = {}
+
+
+@contextmanager
+def record() -> Iterator[list[Kernel]]:
+    """Gives a list that gains the Kernel of every launch inside the block, from any thread."""
+    launched: list[Kernel] = []
+    recordings[id(launched)] = launched
+    try:
+        yield launched
+    finally:
+        del recordings[id(launched)]

@@ -1,0 +1,78 @@
+"""CUDA source to PTX and a cubin, in one NVRTC call. It needs neither a GPU nor a driver."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from cuda.bindings import nvrtc
+
+from fuser.errors import CompileError
+from fuser.runtime import cache
+
+
+class Binary(NamedTuple):
+    ptx: str
+    cubin: bytes
+    log: str
+
+
+@functools.cache
+def version() -> tuple[int, int]:
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError as error:
+        raise CompileError(
+            "NVRTC, which compiles the kernels, was not found. Install it with "
+            "`pip install 'tensor-fuser[cu13]'`, or with [cu12] for a CUDA 12 driver."
+        ) from error
+    return major, minor
+
+
+def can_build(arch: str) -> bool:
+    version()
+    return int(arch.removeprefix("sm_").removesuffix("a")) in nvrtc.nvrtcGetSupportedArchs()[1]
+
+
+@functools.lru_cache(maxsize=256)
+def build(source: str, name: str, arch: str) -> Binary:
+    if not can_build(arch):
+        extra = "cu12" if version() >= (13, 0) else "cu13"
+        raise CompileError(
+            f"NVRTC {'.'.join(map(str, version()))} cannot build a cubin for {arch}. Install "
+            f"NVRTC {extra[2:]} with `pip install 'tensor-fuser[{extra}]'`."
+        )
+    options = [f"-arch={arch}", "-std=c++17", "-lineinfo", "--ptxas-options=-v"]
+    if version() >= (12, 9):
+        options.append("--no-cache")  # NVRTC's own cache starts CUDA, and its hits have no log
+    key = source, options, version()
+    if stored := cache.load(key):
+        return Binary(*stored)
+    binary = _compile(source, name, options)
+    cache.store(key, tuple(binary))
+    return binary
+
+
+def _compile(source: str, name: str, options: list[str]) -> Binary:
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], [])
+
+    def fetch(get_size: Any, get: Any) -> bytes:
+        result = bytearray(get_size(program)[1])
+        get(program, result)
+        return bytes(result)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        text = log.rstrip(b"\0").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            error = CompileError(
+                f"NVRTC refused the kernel {name} ({status.name}); the source is this error's "
+                f"`cuda` attribute.\n{text[:4000]}"
+            )
+            vars(error)["cuda"] = source
+            raise error
+        ptx = fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0").decode()
+        return Binary(ptx, fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

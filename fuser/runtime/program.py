@@ -1,0 +1,237 @@
+"""`fuser.compile`. A call looks up what was prepared for arguments of its form, and launches it.
+
+On a miss it checks the arguments, plans the kernels, and lowers those whose size class is new.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fuser.arch.targets import Target, target_named
+from fuser.codegen.interface import Lowered, NeedsExactExtents
+from fuser.errors import DefinitionError, InputError
+from fuser.ir.fusion import Fusion
+from fuser.runtime import nvrtc
+from fuser.runtime.arguments import bind, check_scalar, is_scalar
+from fuser.runtime.emulation import Emulator
+from fuser.runtime.gpu import gpu_numbered
+from fuser.runtime.kernel import Kernel, recordings
+from fuser.runtime.launch import Executor, Launch, Launcher
+from fuser.runtime.signature import signature_of
+from fuser.scheduler.call import Call
+from fuser.scheduler.plan import Buffer, Plan, Step, one_kernel
+from fuser.scheduler.planning import Planner
+
+_REMEMBERED_CALLS = 256
+_REMEMBERED_KERNELS = 1024
+
+
+def compile(fusion: Fusion, *, arch: str | None = None, autotune: bool = False) -> Program:
+    """A callable that computes the fusion as it is now: as scheduled, or else automatically."""
+    if not isinstance(fusion, Fusion):
+        raise DefinitionError(f"fuser.compile takes a Fusion, not {type(fusion).__name__}.")
+    if not fusion.outputs:
+        raise DefinitionError("The fusion has no outputs. Mark its results with fusion.output.")
+    return Program(fusion.copy(), None if arch is None else target_named(arch))
+
+
+class Program:
+    """A compiled fusion. One output gives a tensor, several a tuple. Threads may share it."""
+
+    def __init__(self, fusion: Fusion, target: Target | None) -> None:
+        self._fusion, self._target = fusion, target
+        self._planner = None if fusion._calls else Planner(fusion)
+        self._integers = [
+            (place, tensor)
+            for place, tensor in enumerate(fusion.inputs)
+            if is_scalar(tensor) and not tensor.dtype.is_floating_point
+        ]
+        self._lock = threading.RLock()
+        self._prepared: dict[Hashable, _Prepared] = {}
+        self._lowered: dict[Hashable, tuple[Lowered, str]] = {}
+        self._kernels: dict[Hashable, Kernel] = {}
+        self._exact: dict[Hashable, frozenset[int]] = {}
+
+    def __call__(self, *inputs: Any) -> Any:
+        form: list[Any] = []
+        buffers = []
+        try:
+            for x in inputs:
+                if isinstance(x, torch.Tensor):
+                    address = x.data_ptr()
+                    offset = address % 16 if address else None
+                    form += x.shape, x.stride(), x.dtype, x.device, offset, x.is_neg()
+                    buffers.append(address)
+                else:
+                    form.append(type(x))
+                    buffers.append(x)
+        except RuntimeError:  # a tensor without an address or strides
+            bind(self._fusion, inputs)
+            raise
+        key = tuple(form)
+        prepared = self._prepared.get(key)
+        if prepared is None or not prepared.is_current():
+            prepared = self._prepare(key, inputs)
+        for place, tensor in self._integers:
+            check_scalar(tensor, inputs[place])
+        if torch.is_grad_enabled():
+            for x in inputs:
+                if getattr(x, "requires_grad", False):
+                    return _WithoutGradient.apply(prepared, buffers, *inputs)
+        return prepared.run(buffers)
+
+    def kernels(self, *inputs: Any) -> list[Kernel]:
+        """The kernels of a call, built for `arch` and not run. Meta tensors will do."""
+        with self._lock:
+            _, target, plan = self._plan(inputs)
+            kernels = [self._kernel(step, target, target.name) for step in _nonempty(plan)]
+        if nvrtc.can_build(target.name):  # otherwise the source can still be read
+            for kernel in kernels:
+                kernel._binary  # noqa: B018
+        return kernels
+
+    def _plan(self, inputs: Sequence[Any]) -> tuple[torch.device, Target, Plan]:
+        device, layouts = bind(self._fusion, inputs)
+        executor = _executor(device)
+        target = self._target or executor.default_target()
+        call = Call(layouts, target, executor.processors(target))
+        plan = self._planner.plan(call) if self._planner else one_kernel(self._fusion, call, None)
+        return device, target, plan
+
+    def _prepare(self, key: Hashable, inputs: Sequence[Any]) -> _Prepared:
+        with self._lock:
+            device, target, plan = self._plan(inputs)
+            if device.type == "meta":
+                raise InputError(
+                    "Meta tensors hold no data to run on. Use program.kernels(...) to compile only."
+                )
+            executor = _executor(device)
+            built_for = executor.built_for(target)
+            launches = [Launch(self._kernel(s, target, built_for), s) for s in _nonempty(plan)]
+            stages = _stages(plan, len(inputs), launches, executor.prepare(launches))
+            follows = None if self._target or device.type == "cuda" else target
+            prepared = _Prepared(device, stages, plan.results, len(plan.buffers), follows)
+            return _remember(self._prepared, key, prepared, _REMEMBERED_CALLS)
+
+    def _kernel(self, step: Step, target: Target, built_for: str) -> Kernel:
+        from fuser.codegen.lower import lower
+
+        schedule = step.key, step.recipe, target
+        exact = self._exact.get(schedule, frozenset())
+        signature = signature_of(step.fusion, [each.layout for each in step.arguments], exact)
+        source = schedule, signature
+        if source not in self._lowered:
+            fusion = step.fusion
+            if step.recipe is not None:
+                step.recipe.apply(fusion := fusion.copy())
+            try:
+                lowered = lower(fusion, signature, target), fusion._schedule_text
+            except NeedsExactExtents as needed:
+                assert not needed.symbols <= exact, "the lowering was given these extents"
+                self._exact[schedule] = exact | needed.symbols
+                return self._kernel(step, target, built_for)
+            _remember(self._lowered, source, lowered, _REMEMBERED_KERNELS)
+        if (source, built_for) not in self._kernels:
+            kernel = Kernel(*self._lowered[source], target.name, built_for)
+            _remember(self._kernels, (source, built_for), kernel, _REMEMBERED_KERNELS)
+        return self._kernels[source, built_for]
+
+
+def _executor(device: torch.device) -> Executor:
+    return gpu_numbered(device.index) if device.type == "cuda" else Emulator()
+
+
+def _remember(table: dict[Hashable, Any], key: Hashable, value: Any, limit: int) -> Any:
+    if len(table) >= limit:
+        del table[next(iter(table))]
+    table[key] = value
+    return value
+
+
+def _nonempty(plan: Plan) -> list[Step]:
+    return [
+        step
+        for step in plan.steps
+        if any(math.prod(each.layout.shape) for each in step.arguments[len(step.fusion.inputs) :])
+    ]
+
+
+@dataclass(frozen=True, slots=True)
+class _Stage:
+    """Buffers to allocate, a launch, and the buffers that nothing reads after it."""
+
+    born: list[tuple[int, Buffer]]
+    kernel: Kernel | None
+    launcher: Launcher | None
+    dead: list[int]
+
+
+def _stages(
+    plan: Plan, inputs: int, launches: Sequence[Launch], launchers: Sequence[Launcher]
+) -> list[_Stage]:
+    stages = [
+        _Stage([], each.kernel, run, []) for each, run in zip(launches, launchers, strict=True)
+    ]
+    stages = stages or [_Stage([], None, None, [])]
+    users: dict[int, list[_Stage]] = {}
+    for launch, stage in zip(launches, stages, strict=False):
+        for argument in launch.step.arguments:
+            users.setdefault(argument.buffer, []).append(stage)
+    for number, buffer in enumerate(plan.buffers, inputs):
+        uses = users.get(number, stages)
+        uses[0].born.append((number, buffer))
+        if number not in plan.results:
+            uses[-1].dead.append(number)
+    return stages
+
+
+@dataclass(frozen=True, slots=True)
+class _Prepared:
+    """All of a call that does not depend on addresses and scalars."""
+
+    device: torch.device
+    stages: list[_Stage]
+    results: tuple[int, ...]
+    count: int  # of the plan's own buffers
+    from_environment: Target | None  # the target, if FUSER_ARCH chose it
+
+    def is_current(self) -> bool:
+        return not self.from_environment or self.from_environment is Emulator().default_target()
+
+    def run(self, buffers: list[Any]) -> Any:
+        buffers += [0] * self.count
+        tensors = {}
+        for stage in self.stages:
+            for number, buffer in stage.born:
+                tensors[number] = torch.empty(buffer.shape, dtype=buffer.dtype, device=self.device)
+                buffers[number] = tensors[number].data_ptr()
+            if stage.kernel and stage.launcher:
+                stage.launcher(buffers)
+                for launched in list(recordings.values()) if recordings else ():
+                    launched.append(stage.kernel)
+            for number in stage.dead:
+                del tensors[number]
+        if len(self.results) == 1:
+            return tensors[self.results[0]]
+        return tuple([tensors[number] for number in self.results])
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Keeps a program in autograd's graph, so that its missing gradient is an error."""
+
+    @staticmethod
+    def forward(context: Any, prepared: _Prepared, buffers: list[Any], *inputs: Any) -> Any:
+        return prepared.run(buffers)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        raise InputError(
+            "A program from fuser.compile has no gradient. Detach its arguments, or give it a "
+            "backward in a torch.autograd.Function."
+        )

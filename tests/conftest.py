@@ -1,0 +1,40 @@
+import os
+
+import pytest
+import support
+import torch
+
+from fuser.arch.targets import TARGETS
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a real GPU, and is skipped without one")
+    os.environ.setdefault("FUSER_CACHE_DIR", str(config.rootpath / "build" / "kernels"))
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+
+def executors() -> str:
+    if not support.HAS_GPU:
+        return "executor: the PTX emulator (no GPU found)"
+    emulated = [arch for arch in TARGETS if support.device_for(arch) == "cpu"]
+    return f"executor: {torch.cuda.get_device_name()}; the PTX emulator for {', '.join(emulated)}"
+
+
+def pytest_report_header():
+    return executors()
+
+
+def pytest_terminal_summary(terminalreporter):
+    if terminalreporter.verbosity < 0:  # -q drops the header
+        terminalreporter.write_line(executors())
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not support.HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.default_generator.manual_seed(0)
