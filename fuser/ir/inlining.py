@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import networkx
 
 from fuser.errors import ScheduleError
-from fuser.ir.axes import Axis, Dim, Gap, Part, complement
+from fuser.ir.axes import Axis, Digits, Dim, Gap, Part, complement
 from fuser.ir.enums import INSTRUCTION_TYPES, ParallelType
 from fuser.ir.operations import Carried, Reduce
 from fuser.ir.printing import describe_axes, describe_axis
@@ -116,8 +116,27 @@ def propagate(start: Tensor, position: int, to: Collection[Tensor] | None, paral
 # ---- Inlining ----
 
 
+def _joins(producer: Tensor) -> Iterator[Tensor]:
+    """The tensors that every path from the producer to an output crosses, nearest first."""
+    graph = producer.fusion._live
+    below = graph.descendants(producer) | {producer}
+    backwards = networkx.DiGraph(graph.network.subgraph(below)).reverse()
+    backwards.add_edges_from(("end", t) for t in below if t.is_output or not t._uses())
+    nearest = networkx.immediate_dominators(backwards, "end")
+    join = producer
+    while (join := nearest[join]) != "end":
+        yield join
+
+
 def _needs_whole(tensor: Tensor, axis: Axis) -> Tensor | None:
     """A reduction along the axis whose result meets the tensor's elements again, as in softmax."""
+    if len(tensor.consumers) < 2:
+        return None
+    digits = axis.digits if isinstance(axis, Digits) else [axis]
+    return next(filter(None, (_reduced_and_read_again(tensor, digit) for digit in digits)), None)
+
+
+def _reduced_and_read_again(tensor: Tensor, axis: Axis) -> Tensor | None:
     carrying, pending, reductions = {(tensor, axis)}, [(tensor, axis)], []
     while pending:
         producer, term = pending.pop()
@@ -130,7 +149,10 @@ def _needs_whole(tensor: Tensor, axis: Axis) -> Tensor | None:
                 pending.append((consumer, found))
     readers = {reader for reader, _ in carrying}.union(reductions)
     graph = tensor.fusion._live
-    return next((r for r in reductions if not readers.isdisjoint(graph.descendants(r))), None)
+    reductions = [r for r in reductions if not readers.isdisjoint(graph.descendants(r))]
+    if reductions and (join := next(_joins(tensor), None)):  # from there on, it is the one kept
+        reductions = [r for r in reductions if join in graph.descendants(r)]
+    return next(iter(reductions), None)
 
 
 def _obstacle(tensor: Tensor, position: int) -> str | None:
@@ -194,13 +216,9 @@ def _selection(producer: Tensor, consumer: Tensor) -> set[Tensor]:
         raise ScheduleError(
             f"Cannot compute {producer.name} at {consumer.name}, which does not depend on it."
         )
-    backwards = networkx.DiGraph(graph.network.subgraph(below | {producer})).reverse()
-    backwards.add_edges_from(("end", t) for t in below | {producer} if t.is_output or not t._uses())
-    joins = networkx.immediate_dominators(backwards, "end")
-    join, late = joins[producer], graph.descendants(consumer) | {consumer}
-    while join != "end" and join not in late:
-        join = joins[join]
-    if join == "end":
+    late = graph.descendants(consumer) | {consumer}
+    join = next((tensor for tensor in _joins(producer) if tensor in late), None)
+    if join is None:
         return {producer} | {tensor for tensor in below if tensor._uses()}
     return {producer} | (below & graph.ancestors(join))
 

@@ -1,0 +1,22 @@
+"""Recipes made of schedule primitives. docs/scheduling.md describes them."""
+
+from fuser.scheduler.mma_builder import MmaBuilder
+from fuser.scheduler.tiles import (
+    GemmTile,
+    MatMulTileOptions,
+    schedule_contiguous_vector_load,
+    schedule_warp_tile_with_no_reduction,
+    schedule_warp_tile_with_reduction,
+)
+from fuser.scheduler.warp_matmul import MatmulParams, schedule_matmul
+
+__all__ = [
+    "GemmTile",
+    "MatMulTileOptions",
+    "MatmulParams",
+    "MmaBuilder",
+    "schedule_contiguous_vector_load",
+    "schedule_matmul",
+    "schedule_warp_tile_with_no_reduction",
+    "schedule_warp_tile_with_reduction",
+]
