@@ -10,6 +10,8 @@ from fuser.errors import (
     InputError,
     ScheduleError,
 )
+from fuser.frontend.attention import attention
+from fuser.frontend.matmul import matmul
 from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
 from fuser.ir.fragments import MmaOptions
 from fuser.ir.fusion import Fusion
@@ -33,7 +35,9 @@ __all__ = [
     "ParallelType",
     "ScheduleError",
     "Swizzle",
+    "attention",
     "compile",
+    "matmul",
     "ops",
     "record",
     "scheduler",
