@@ -1,0 +1,39 @@
+PYTHON ?= python3
+# Any torch from 2.11 serves. To use another: make TORCH=torch==2.11.0 test
+TORCH ?= torch==2.13.0
+PYTEST_FLAGS ?= -n 2
+BIN := .venv/bin
+PRINT_SITE := import site; print(site.getsitepackages()[0])
+
+.PHONY: demo test test-volta lint
+
+demo: .venv/.installed
+	$(BIN)/python -m fuser demo
+
+test: .venv/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+# NVRTC 13 dropped sm_70, so its cubins are built in a second environment, with NVRTC 12.
+test-volta: .venv/cu12/.installed
+	.venv/cu12/bin/python -m fuser info | grep 'NVRTC *12'
+	OMP_NUM_THREADS=1 .venv/cu12/bin/python -m pytest $(PYTEST_FLAGS) -k 'volta or sm_70'
+
+lint: .venv/.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[cu13,test,lint]'
+	touch $@
+
+# Its own packages come first, and the rest are borrowed from .venv.
+.venv/cu12/.installed: .venv/.installed
+	$(BIN)/python -m venv .venv/cu12
+	.venv/cu12/bin/pip install --quiet 'cuda-bindings==12.9.*' 'cuda-toolkit[nvrtc]==12.9.*'
+	$(BIN)/python -c '$(PRINT_SITE)' > "$$(.venv/cu12/bin/python -c '$(PRINT_SITE)')/borrowed.pth"
+	touch $@

@@ -1,0 +1,92 @@
+"""One row of the benchmark: check every contender, time them, and say how fuser did."""
+
+from __future__ import annotations
+
+import textwrap
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from fuser.benchmark.timing import Calls, race
+
+TOLERANCE = 0.03  # of a row's greatest magnitude; a few roundings to bfloat16 stay below it
+
+Contenders = dict[str, Callable[[], torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: str = "cuda"
+    dtype: torch.dtype = torch.bfloat16
+    arch: str | None = None
+    with_inductor: bool = False
+
+    def randn(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    ratio: float | None = None  # the fastest peer's time over our slowest
+    microseconds: dict[str, float] = field(default_factory=dict)
+    has_failed: bool = False
+
+
+@dataclass(frozen=True)
+class Contest:
+    ours: Contenders
+    peers: Contenders
+    expected: Callable[[], torch.Tensor]  # in float32
+    flop: float = 0
+    traffic: int = 0  # in bytes; if given, a plain copy that moves as many also competes
+    timer: Callable[[Calls], dict[str, float]] = race
+
+    def check(self) -> Result:
+        expected = self.expected()
+        errors = {name: worst_error(call(), expected) for name, call in self.ours.items()}
+        if wrong := [name for name, error in errors.items() if not error < TOLERANCE]:
+            return Result(f"WRONG: {wrong[0]} is off by {errors[wrong[0]]:.3g}", has_failed=True)
+        return Result(f"error {max(errors.values()):.4f}")
+
+    def run(self) -> Result:
+        if (checked := self.check()).has_failed:
+            return checked
+        peers, notes = self.working_peers()
+        if self.traffic:
+            source, target = torch.ones(2, self.traffic // 2, dtype=torch.uint8, device="cuda")
+            peers["copy"] = lambda: target.copy_(source)
+        times = self.timer(self.ours | peers)
+        ours = max(times[name] for name in self.ours)
+        ratio = min(times[name] for name in peers) / ours if peers else None
+        parts = [f"{ratio:5.3f}x" if ratio else "     -"]
+        parts += [f"{self.flop / ours / 1e6:4.0f} TFLOP/s"] if self.flop else []
+        parts += [f"{self.traffic / ours / 1e6:4.2f} TB/s"] if self.traffic else []
+        parts += [f"{name} {time:.1f} us" for name, time in times.items()]
+        return Result("  ".join([*parts, checked.text, *notes]), ratio, times)
+
+    def working_peers(self) -> tuple[Contenders, list[str]]:
+        """Those that run here and are right, and a word on each of the others."""
+        expected, peers, notes = self.expected(), {}, []
+        for name, call in self.peers.items():
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    error = worst_error(call(), expected)
+            except Exception as refusal:  # many have no kernel for some shapes or GPUs
+                notes.append(f"({name}: {textwrap.shorten(str(refusal), 80)})")
+                continue
+            if error < TOLERANCE:
+                peers[name] = call
+            else:
+                notes.append(f"({name}: off by {error:.3g})")
+        return peers, notes
+
+
+def worst_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The greatest error, relative to the greatest magnitude in its row."""
+    if actual.shape != expected.shape:
+        return float("inf")
+    scale = expected.abs().amax(-1).clamp_min(1e-6)
+    return ((actual.float() - expected).abs_().amax(-1) / scale).max().item()

@@ -1,0 +1,45 @@
+"""The time of a first call in a new process: with an empty disk cache, and then with it filled."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+
+from fuser.benchmark import attention, products
+from fuser.benchmark.contest import Result, Setting
+
+
+def first_calls(setting: Setting) -> Result:
+    dtype = str(setting.dtype).removeprefix("torch.")
+    command = [sys.executable, "-m", __name__, dtype, setting.arch or ""]
+    seconds: dict[str, float] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"FUSER_CACHE_DIR": folder}
+        for state in ("cold", "warm"):
+            printed = subprocess.check_output(command, env=environment, text=True)
+            seconds |= {f"{name} {state}": value for name, value in json.loads(printed).items()}
+    text = "  ".join(f"{name} {value:.2f} s" for name, value in seconds.items())
+    return Result(text, microseconds={name: value * 1e6 for name, value in seconds.items()})
+
+
+def _seconds(setting: Setting) -> dict[str, float]:
+    contests = {
+        "matmul": products.matmul(setting, 4096, 4096, 4096),
+        "attention": attention.plain(setting, (4, 16, 4096, 128), is_causal=True),
+    }
+    seconds = {}
+    for name, contest in contests.items():
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        contest.ours["fuser"]()
+        torch.cuda.synchronize()
+        seconds[name] = time.perf_counter() - start
+    return seconds
+
+
+if __name__ == "__main__":
+    print(json.dumps(_seconds(Setting("cuda", getattr(torch, sys.argv[1]), sys.argv[2] or None))))

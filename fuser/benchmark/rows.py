@@ -1,0 +1,114 @@
+"""Every row of the benchmark, named group/row."""
+
+from __future__ import annotations
+
+import fnmatch
+import random
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from fuser.benchmark import attention, products
+from fuser.benchmark.contest import Contest, Result, Setting
+from fuser.benchmark.first_call import first_calls
+from fuser.errors import InputError
+
+Row = Callable[[Setting], Contest | Result]
+
+MAIN_GROUPS = ("matmul", "fusion", "attention", "ampere", "decode", "bandwidth", "host")
+
+_MATMULS = [
+    *((size, size, size, "TN") for size in (1024, 2048, 8192)),
+    *((4096, 4096, 4096, layout) for layout in ("TN", "TT", "NT", "NN")),
+    (8192, 6144, 4096, "TN"),
+    (8192, 4096, 14336, "TN"),
+    (4088, 4104, 4072, "TN"),
+    (512, 512, 32768, "TN"),
+    (128, 14336, 4096, "TN"),
+    (16, 14336, 4096, "TN"),
+]
+_ATTENTIONS = [
+    (16, 32, 1024, 64),
+    (4, 32, 4096, 64),
+    (16, 16, 1024, 128),
+    (4, 16, 4096, 128),
+    (1, 16, 16384, 128),
+    (4, 8, 4096, 256),
+]
+
+
+def _random_matmuls(count: int) -> list[tuple[int, int, int, str]]:
+    """Multiples of 8 from 256 to 16384, spread evenly in the logarithm."""
+    draw = random.Random(0)
+    sizes = [8 * round(2 ** draw.uniform(5, 11)) for _ in range(3 * count)]
+    return [(m, n, k, "TN") for m, n, k in zip(sizes[::3], sizes[1::3], sizes[2::3], strict=True)]
+
+
+def _matmuls(group: str, cases: Iterable[tuple[int, int, int, str]]) -> dict[str, Row]:
+    return {
+        f"{group}/{m}x{n}x{k}-{layout}": partial(products.matmul, m=m, n=n, k=k, layout=layout)
+        for m, n, k, layout in cases
+    }
+
+
+def _attentions(
+    group: str, contest: Callable[..., Contest], shapes: Iterable[tuple[int, ...]]
+) -> dict[str, Row]:
+    return {
+        f"{group}/{'x'.join(map(str, shape))}-{mask}": partial(
+            contest, shape=shape, is_causal=mask == "causal"
+        )
+        for shape in shapes
+        for mask in ("full", "causal")
+    }
+
+
+ROWS: dict[str, Row] = {
+    **_matmuls("matmul", _MATMULS),
+    "fusion/bias-gelu": partial(products.bias_gelu, m=8192, n=4096, k=1024),
+    "fusion/swiglu": partial(products.swiglu, m=8192, n=4096, k=1024),
+    "fusion/chain": partial(products.chain, m=262144, width=128, middle=256),
+    **_attentions("attention", attention.plain, _ATTENTIONS),
+    **_attentions("ampere", attention.with_ampere_instructions, [(4, 16, 4096, 128)]),
+    **{
+        f"variant/{name}": partial(attention.variant, name=name, shape=(2, 16, 8192, 128))
+        for name in attention.VARIANTS
+    },
+    "decode/1x65536": partial(attention.decode, batch=1, keys=65536),
+    "decode/32x8192": partial(attention.decode, batch=32, keys=8192),
+    **{
+        f"bandwidth/{name}": partial(products.streaming, name=name, rows=32768, columns=4096)
+        for name in products.STREAMING
+    },
+    "host/matmul": products.matmul_on_the_host,
+    "host/attention": attention.on_the_host,
+    "memory/attention": partial(attention.growth, length=4096),
+    "compile/first-call": first_calls,
+    **_matmuls("random", _random_matmuls(30)),
+}
+
+# Small and ragged, so that the emulator can run them too. They are checked but not timed.
+CHECKS: dict[str, Row] = {
+    **_matmuls("check", [(200, 264, 136, layout) for layout in ("TN", "TT", "NT", "NN")]),
+    **_matmuls("check", [(37, 51, 65, "TT"), (1, 520, 1032, "TN")]),
+    "check/bias-gelu": partial(products.bias_gelu, m=200, n=136, k=72),
+    "check/chain": partial(products.chain, m=200, width=64, middle=128),
+    **_attentions("check", attention.plain, [(1, 2, 300, 64), (1, 1, 200, 128)]),
+    "check/decode": partial(attention.decode, batch=1, keys=150),
+    "check/layer-norm": partial(products.streaming, name="layer-norm", rows=9, columns=1000),
+}
+
+
+def group_of(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def select(patterns: Sequence[str]) -> list[str]:
+    """The rows that these name: "all", a group, or the start of a row's name, with wildcards."""
+    chosen = []
+    for pattern in patterns:
+        start = "" if pattern == "all" else pattern if "/" in pattern else f"{pattern}/"
+        if not (found := fnmatch.filter(ROWS, f"{start}*")):
+            groups = ", ".join(dict.fromkeys(map(group_of, ROWS)))
+            raise InputError(f"No row matches {pattern!r}. See --list; the groups are: {groups}.")
+        chosen += found
+    return list(dict.fromkeys(chosen))

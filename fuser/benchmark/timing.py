@@ -1,0 +1,61 @@
+"""Timing on a GPU, in microseconds."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Calls = Mapping[str, Callable[[], object]]
+
+_REPLAYS_IN_A_ROUND = 8
+_PAUSE_SECONDS = 0.02  # so that no contender inherits the clocks of a chip that another has heated
+
+
+def race(calls: Calls, rounds: int = 4) -> dict[str, float]:
+    """The median time of each call, replayed from a CUDA graph with a cold L2, in turns."""
+    graphs = {name: _captured(call) for name, call in calls.items()}
+    l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    flush = torch.empty(max(3 * l2_bytes, 128 << 20), dtype=torch.uint8, device="cuda")
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, graph in graphs.items():
+            samples[name] += _round(graph, flush)
+            time.sleep(_PAUSE_SECONDS)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def host_times(calls: Calls, rounds: int = 9, count: int = 200) -> dict[str, float]:
+    """The median time that each warm call takes to return. Its kernel must be the quicker."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            call()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(count):
+                call()
+            samples[name].append((time.perf_counter() - start) / count * 1e6)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _captured(call: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    call()  # compiles, which cannot be captured
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph
+
+
+def _round(graph: torch.cuda.CUDAGraph, flush: torch.Tensor) -> list[float]:
+    spans = [
+        (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True))
+        for _ in range(_REPLAYS_IN_A_ROUND)
+    ]
+    for start, end in spans:
+        flush.zero_()
+        start.record()
+        graph.replay()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) * 1e3 for start, end in spans]
