@@ -24,6 +24,7 @@ from fuser.ir.expr import (
     expr,
     guarded,
     join_digits,
+    maximum,
     minimum,
     product_of,
 )
@@ -259,7 +260,7 @@ class Space:
             case Merge(outer, inner, band) if band != ONE:
                 columns = self.extent(inner)
                 top, place = value // (band * columns) * band, value % (band * columns)
-                height = minimum(self.extent(outer) - top, band)
+                height = maximum(minimum(self.extent(outer) - top, band), ONE)  # 1 in an overhang
                 return {outer: top + place % height, inner: place // height % columns}
         found = {}
         for source in reversed(axis.sources[1:]):

@@ -101,7 +101,7 @@ def apply_mma_swizzle(tensor: Tensor, options: MmaOptions) -> None:
         dimensions = "mnk" if family == "Volta" else "mk" if operand is Operand.A else "nk"
     tile = _consume(tensor, options, dimensions)
     if family == "Blackwell":  # tensor memory has a lane for each row; no thread holds them
-        axes, types = list(tile.values()), {}
+        axes, types = list(tile.values()), dict[Axis, ParallelType]()
     elif operand is Operand.Accumulator:
         axes, types = _accumulator_axes(dict(tile), options)
     else:
@@ -144,7 +144,7 @@ def _accumulator_axes(
 def _operand_axes(
     tile: dict[str, Axis], options: MmaOptions
 ) -> tuple[list[Axis], dict[Axis, ParallelType]]:
-    before, after = _warps(tile, options), []
+    before, after = _warps(tile, options), list[Axis]()
     types = dict.fromkeys(before, ParallelType.TIDy)
     if options.macro.family == "Volta":  # the other operand's dimension stays, as a broadcast
         unused = split(tile.pop("n" if options.operand is Operand.A else "m"), 8)

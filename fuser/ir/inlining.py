@@ -177,9 +177,15 @@ def _obstacle(tensor: Tensor, position: int) -> str | None:
 
 
 def _holds_for_a_step(tensor: Tensor) -> bool:
-    return isinstance(tensor.operation, Carried) or any(
-        isinstance(consumer.operation, Reduce) and consumer.operation.rescale is use
-        for consumer, use in tensor._uses()
+    operations = (other.operation for other in tensor.fusion._live.order)
+    is_next = any(isinstance(x, Carried) and x.next == tensor.name for x in operations)
+    return (
+        is_next
+        or isinstance(tensor.operation, Carried)
+        or any(
+            isinstance(consumer.operation, Reduce) and consumer.operation.rescale is use
+            for consumer, use in tensor._uses()
+        )
     )
 
 

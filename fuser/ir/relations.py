@@ -29,9 +29,8 @@ def links(consumer: Tensor, use: Use) -> list[tuple[Axis, Axis]]:
     ]
     if isinstance(consumer.operation, View):
         for sources, results in consumer.operation.groups:
-            rest = reduce(
-                Merge, (Dim(visible[dim]) for dim in sources[1:]), Dim(visible[sources[0]])
-            )
+            merged: list[Axis] = [Dim(visible[dim]) for dim in sources]
+            rest = reduce(Merge, merged)
             for place, dim in enumerate(results[:-1]):
                 below = product_of(consumer.space.extent(Dim(d)) for d in results[place + 1 :])
                 outer, rest = split(rest, below)

@@ -18,7 +18,7 @@ from fuser.arch.mma import Macro, MmaLayout
 from fuser.errors import DefinitionError, ScheduleError
 from fuser.ir import fragments, inlining, rewrites, rolling
 from fuser.ir.arithmetic import Arithmetic
-from fuser.ir.axes import Axis, Dim, Dimension, Kind, Merge, Reversed, Space, split
+from fuser.ir.axes import Axis, Dim, Dimension, Kind, Merge, Reversed, Space, complement, split
 from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
 from fuser.ir.expr import MAX_EXTENT, Expr, Var, expr
 from fuser.ir.fragments import Fragment, MmaOptions
@@ -62,6 +62,14 @@ def primitive(touches_others: bool = False) -> Callable[[Method], Method]:
 def _check_count(value: object, what: str, low: int = 1, high: int = MAX_EXTENT) -> None:
     if type(value) is not int or not low <= value <= high:
         raise ScheduleError(f"{what} must be an integer from {low} to {high}, not {value!r}.")
+
+
+def _check_list(value: object, what: str, kind: type, optional: bool = False) -> None:
+    if not (optional and value is None) and not (
+        isinstance(value, list | tuple | range) and all(isinstance(x, kind) for x in value)
+    ):
+        items = "tensors" if kind is Tensor else "integers"
+        raise ScheduleError(f"{what} must be a list of {items}, not {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -237,6 +245,7 @@ class Tensor(Arithmetic):
         self, position: int = -1, to: Sequence[Tensor] | None = None, parallel: bool = False
     ) -> None:
         """Give every tensor, or those listed, this one's first axes and perhaps their types."""
+        _check_list(to, "propagate's `to`", Tensor, optional=True)
         inlining.propagate(self, self._position(position), to, parallel)
 
     @primitive()
@@ -271,6 +280,7 @@ class Tensor(Arithmetic):
         self, op: LoadStoreOp | None = None, uses: Sequence[Tensor] | None = None
     ) -> Tensor:
         """An unscheduled copy, made by `op`, that all consumers read instead, or just `uses`."""
+        _check_list(uses, "A cache's uses", Tensor, optional=True)
         return rewrites.cache_after(self, op, uses)
 
     @primitive()
@@ -281,12 +291,14 @@ class Tensor(Arithmetic):
     @primitive(touches_others=True)
     def duplicate(self, uses: Sequence[Tensor]) -> Tensor:
         """A tensor that computes the same again, for these consumers."""
+        _check_list(uses, "A duplicate's uses", Tensor)
         return rewrites.duplicate(self, uses)
 
     @primitive()
     def rfactor(self, axes: Sequence[int]) -> Tensor:
         """A producer that reduces only these axes; this tensor then reduces the others."""
-        return rewrites.rfactor(self, [self._axis(axis) for axis in axes])
+        _check_list(axes, "rfactor's axes", int)
+        return rewrites.rfactor(self, list(dict.fromkeys(map(self._axis, axes))))
 
     @primitive(touches_others=True)
     def roll(self, tile: int, slack: float = 0.0) -> list[Tensor]:
@@ -318,6 +330,7 @@ class Tensor(Arithmetic):
         A swizzle of 32, 64 or 128 cuts rows into panels of that many bytes and permutes their
         16-byte pieces as TMA and the tensor cores do. 16 makes panels and permutes nothing.
         """
+        _check_list(order, "A storage order", int, optional=True)
         if order is not None and sorted(order) != list(range(self.ndim)):
             raise ScheduleError(
                 f"The storage order of {self.name} must list each of its {self.ndim} dimensions "
@@ -424,7 +437,15 @@ class Tensor(Arithmetic):
             self.space = replace(self.space, dimensions=tuple(known))
 
     def _can_have(self, axis: Axis) -> bool:
-        return all(term not in self.absent for term in axis.history())
+        """Whether the axis is made of what rfactor has left here, and cuts across none of it."""
+        cut = (*self.absent, *self.space.unreduced)
+        pieces = {*self.space.unreduced, *complement(cut, len(self.space.dimensions))}
+
+        def fits(term: Axis) -> bool:
+            is_gone = isinstance(term, Dim) or term in self.absent
+            return term in pieces or (not is_gone and all(map(fits, term.sources)))
+
+        return not cut or fits(axis)
 
     def _axis(self, number: int) -> Axis:
         if type(number) is not int or not -len(self.axes) <= number < len(self.axes):

@@ -126,7 +126,7 @@ def _checked_tiles(params: MatmulParams) -> MatMulTileOptions:
 
 
 def _product_of(c: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    for name, matrix in (("a", a), ("b", b), ("c", c)):
+    for name, matrix in (("c", c), ("a", a), ("b", b)):
         is_placed = isinstance(matrix, Tensor) and (
             matrix.is_output if name == "c" else matrix.is_input and matrix.fusion is c.fusion
         )

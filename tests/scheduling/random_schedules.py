@@ -1,0 +1,203 @@
+"""Small fusions under random schedules. Their inputs are small integers, so results are exact."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+
+import support
+import torch
+from architectures.steps import DIMENSIONS, matmul_fusion, operand_shapes, pick
+
+import fuser
+from fuser import LoadStoreOp, MemoryType, MmaLayout, MmaMacro, ParallelType, Swizzle, ops
+from fuser.scheduler import GemmTile, MatmulParams, MatMulTileOptions, MmaBuilder, schedule_matmul
+
+ARCH = "sm_80"
+
+
+def _normalised(x):
+    centred = x - ops.max(x, [1], keepdim=True)
+    return centred * ops.sum(centred, [1], keepdim=True)
+
+
+def _normalised_in_torch(x):
+    centred = x - x.amax(1, keepdim=True)
+    return centred * centred.sum(1, keepdim=True)
+
+
+def _float(x):
+    return ops.cast(x, torch.float32)
+
+
+def _with_itself(x):
+    return (y := x + 1) * 2 - ops.permute(y, [1, 0])
+
+
+def _two_outputs(x, y):
+    return (shared := x * y + 1), ops.sum(_float(shared), [0])
+
+
+# The inputs' dimensions, the definition, and the same in torch.
+MATHS = {
+    "pointwise": ("mn mn", lambda x, y: (x + 1) * y - x, lambda x, y: (x + 1) * y - x),
+    "bias": ("kmn n", lambda x, b: ops.relu(x + b * 2), lambda x, b: (x + b * 2).relu()),
+    "outer": ("m1 n", lambda x, y: (x + 1) * (y - 1), lambda x, y: (x + 1) * (y - 1)),
+    "transpose": ("mm", _with_itself, lambda x: (x + 1) * 2 - (x + 1).T),
+    "row sum": ("mn", lambda x: ops.sum(x + 1, [1]) * 2, lambda x: (x + 1).sum(1) * 2),
+    "maximum": ("mnk", lambda x: ops.max(x - 5, [0, 2]), lambda x: (x - 5).amax((0, 2))),
+    "total": ("mn", lambda x: ops.sum(_float(x) + 1, [0, 1]), lambda x: (x + 1).sum()),
+    "normalised": ("mn", lambda x: _normalised(_float(x)), _normalised_in_torch),
+    "two outputs": ("mn mn", _two_outputs, lambda x, y: (x * y + 1, (x * y + 1).sum(0))),
+    "view": (
+        "mnk",
+        lambda x: ops.view(x + 1, [x.shape[0], -1]) * 2,
+        lambda x: (x + 1).flatten(1) * 2,
+    ),
+    "slice": (
+        "mn",
+        lambda x: ops.slice(x + 1, 1, 1, None, 2) * 2,
+        lambda x: (x + 1)[:, 1::2] * 2,
+    ),
+    "triangle": (
+        "mn",
+        lambda x: ops.sum(ops.where(ops.iota(x, 0) >= ops.iota(x, 1), x, 1), [1]),
+        lambda x: torch.where(torch.ones_like(x).tril() > 0, x, 1).sum(1),
+    ),
+    "product": ("mk kn n", lambda a, b, c: (a + 1) @ b + c, lambda a, b, c: (a + 1) @ b + c),
+    "chain": (
+        "mk nk nk",
+        lambda a, b, c: ops.cast(ops.linear(a, b), torch.float16) @ c,
+        lambda a, b, c: a @ b.T @ c,
+    ),
+}
+
+
+@dataclass
+class Case:
+    """An unscheduled fusion, primitives to try on it, and what it must then compute."""
+
+    fusion: fuser.Fusion
+    calls: list[str]
+    inputs: list[torch.Tensor]
+    expected: tuple[torch.Tensor, ...]
+
+    def scheduled(self):
+        fusion = self.fusion.copy()
+        for call in self.calls:
+            with contextlib.suppress(fuser.ScheduleError, fuser.DefinitionError):
+                exec(call, {"fusion": fusion, "fuser": fuser})
+        return fusion
+
+    def is_right_or_refused(self):
+        """True if it ran. A fault that NVRTC or the emulator finds is ours, and is raised."""
+        program = fuser.compile(self.scheduled(), arch=ARCH)
+        try:
+            actual = program(*(x.to(support.device_for(ARCH)) for x in self.inputs))
+        except (fuser.ScheduleError, fuser.InputError):
+            return False
+        for found, expected in zip(_as_tuple(actual), self.expected, strict=True):
+            support.assert_exact(found, expected)
+        return True
+
+    def __repr__(self):
+        shapes = [tuple(x.shape) for x in self.inputs]
+        return f"{self.fusion}\non {shapes}\n{self.scheduled()._schedule_text}"
+
+
+def _as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _random_primitive(rng, fusion):
+    tensors = [t for t in fusion._live.order if t.axes]
+    computed = [t for t in tensors if not t.is_input]
+    leaders = [t for t in computed if t.is_output or t.axis(-1).is_reduction] or computed
+    tensor = rng.choice(rng.choice([computed, leaders]))
+    axis, other = rng.randrange(len(tensor.axes)), rng.randrange(len(tensor.axes))
+    inner = rng.choice([t for t in computed if not t.is_output] or computed)
+    parallel = ["BIDx", "BIDy", "TIDx", "TIDx", "TIDy", "TIDz", "Unroll", "Persistent", "Queue"]
+    choices = [
+        (6, lambda: tensor.split(axis, rng.choice([1, 2, 2, 3, 4, 4, 8, 32]), rng.random() < 0.8)),
+        (3, lambda: tensor.merge(axis, rng.choice([1, 1, 1, 2]))),
+        (3, lambda: tensor.reorder({axis: other})),
+        (0.4, lambda: tensor.reverse(axis)),
+        (2, lambda: tensor.propagate(rng.choice([-1, -1, axis]), parallel=rng.random() < 0.7)),
+        (5, lambda: rng.choice(tensors).compute_at(tensor, axis + 1)),
+        (2, lambda: inner.inline_at(-1, best_effort=True)),
+        (5, lambda: tensor.axis(axis).parallelize(ParallelType[rng.choice(parallel)])),
+        (1, lambda: tensor.axis(-1).parallelize(ParallelType.Vectorize)),
+        (1.5, lambda: rng.choice(tensors).cache_after()),
+        (0.5, lambda: _stage(rng.choice(fusion.inputs), rng.choice([None, LoadStoreOp.CpAsync]))),
+        (1, lambda: tensor.cache_before()),
+        (0.3, lambda: inner.duplicate(inner.consumers[:1])),
+        (2, lambda: tensor.rfactor([axis])),
+        (3, lambda: inner.set_memory_type(MemoryType.Shared)),
+        (0.3, lambda: inner.set_storage(rng.sample(range(inner.ndim), inner.ndim))),
+        (1, lambda: inner.swizzle(Swizzle.XOR, axis, other)),
+        (0.5, lambda: inner.circular_buffer(rng.choice([2, 3]))),
+    ]
+    weights, actions = zip(*choices, strict=True)
+    with contextlib.suppress(fuser.ScheduleError):
+        rng.choices(actions, weights)[0]()
+
+
+def _stage(source, op):
+    source.cache_after(op).set_memory_type(MemoryType.Shared)
+
+
+def random_case(rng):
+    """Up to 20 random primitives on one of MATHS, with fixed or symbolic extents."""
+    dimensions, define, reference = MATHS[rng.choice(list(MATHS))]
+    sizes = {name: rng.choice([2, 3, 4, 5, 8, 12, 16]) for name in "mnk"} | {"1": 1}
+    declared = sizes | {name: None for name in "mnk" if rng.random() < 0.2}
+    fusion = fuser.Fusion()
+    shapes = dimensions.split()
+    operands = [fusion.input([declared[n] for n in names], torch.float16) for names in shapes]
+    for result in _as_tuple(define(*operands)):
+        fusion.output(result)
+    scheduled = fusion.copy()
+    scheduled.outputs[0].reorder({})  # a schedule of no effect is still a schedule
+    for _ in range(rng.randint(1, 20)):
+        _random_primitive(rng, scheduled)
+    inputs = [support.integers(*(sizes[n] for n in names), device="cpu") for names in shapes]
+    expected = _as_tuple(reference(*(x.double() for x in inputs)))
+    return Case(fusion, scheduled._calls, inputs, expected)
+
+
+def _damage(rng, calls):
+    """Drop a call, move it, or change one of its numbers or names."""
+    call = calls.pop(place := rng.randrange(len(calls)))
+    match rng.choice(["drop", "move", "number", "number", "name"]):
+        case "move":
+            calls.insert(rng.randrange(len(calls)), call)
+        case "number" if numbers := list(re.finditer(r"(?<=[( {])-?\d+", call)):
+            found = rng.choice(numbers)
+            old = int(found.group())
+            new = rng.choice([old - 1, old + 1, old * 2, old // 2])
+            calls.insert(place, f"{call[: found.start()]}{new}{call[found.end() :]}")
+        case "name":
+            for names in (["TIDx", "TIDy", "TIDz", "BIDx"], ["LdMatrix)", "LdMatrixTranspose)"]):
+                call = re.sub("|".join(map(re.escape, names)), rng.choice(names), call)
+            calls.insert(place, re.sub(r"\b[TN][TN]\b", rng.choice(list(MmaLayout)).name, call))
+
+
+def damaged_matmul_case(rng):
+    """A tensor-core schedule of random tiles, with up to two slips."""
+    layout = rng.choice(list(MmaLayout))
+    macro = rng.choice([m for m in MmaMacro if m.family in ("Volta", "Turing", "Ampere")])
+    warp = GemmTile(*(max(size, 8) * rng.choice([1, 1, 2, 3]) for size in macro.shape))
+    block = GemmTile(warp.m * rng.choice([1, 2]), warp.n * rng.choice([1, 2]), warp.k)
+    builder = MmaBuilder(macro, MatMulTileOptions(block, warp, GemmTile(*macro.shape)))
+    params = MatmulParams(builder.layout(layout), None, *(rng.random() < 0.5 for _ in range(3)))
+    if params.async_gmem_load_operands:
+        params.smem_double_buffer_stage = rng.randint(1, 4)
+    fusion = matmul_fusion(layout)
+    scheduled = fusion.copy()
+    schedule_matmul(*pick(scheduled, "c a b"), params)
+    calls = list(scheduled._calls)
+    for _ in range(rng.randint(0, 2)):
+        _damage(rng, calls)
+    shapes = operand_shapes(layout, *(8 * rng.randint(1, 9) for _ in range(3)))
+    a, b = (support.integers(*shape, device="cpu") for shape in shapes)
+    expected = torch.einsum("{1},{2}->mn".format(*DIMENSIONS[layout]), a.double(), b.double())
+    return Case(fusion, calls, [a, b], (expected,))
