@@ -1,5 +1,6 @@
 """`python -m fuser demo`: attention from its definition to a checked result."""
 
+import inspect
 import tempfile
 import textwrap
 import time
@@ -27,7 +28,7 @@ def attention() -> fuser.Fusion:
 def demo(arch: str | None, on_gpu: bool) -> bool:
     """Returns whether the result agrees with torch's."""
     fusion = attention()
-    _section("Attention, defined from ordinary operations", str(fusion))
+    _section("Attention, defined from ordinary operations", inspect.getsource(attention))
     torch.manual_seed(0)
     inputs = torch.randn(3, _HEADS, _LENGTH, _HEAD_SIZE).half()
     executor = f"the {torch.cuda.get_device_name()}" if on_gpu else "the PTX emulator (no GPU)"

@@ -1,0 +1,107 @@
+"""score_mod and mask_mod. The reference calls the same functions on whole tensors of indices."""
+
+import pytest
+import support
+import torch
+from attention_reference import MAIN_TARGETS, check, operands
+from torch.nn import functional
+from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
+
+import fuser
+
+main_targets = pytest.mark.parametrize("arch", MAIN_TARGETS)
+
+
+def small():
+    return operands(None, 12, 20, leading=(2, 2))
+
+
+@main_targets
+def test_document_mask(arch):
+    q, k, v = operands(arch, 300, 300, leading=(1, 1))
+
+    def within(*lengths):
+        document = torch.repeat_interleave(torch.tensor(lengths, device=q.device))
+        return lambda b, h, i, j: (document[i] == document[j]) & (j <= i)
+
+    (kernel,) = check(arch, q, k, v, mask_mod=within(130, 1, 169))
+    assert check(arch, q, k, v, mask_mod=within(7, 293)) == [kernel]
+
+
+@main_targets
+def test_relative_position_bias_wraps_negative_indices(arch):
+    q, k, v = operands(arch, 20, 150)
+    table = support.random(2, 171, dtype=torch.float32, device=q.device)
+    assert len(check(arch, q, k, v, score_mod=lambda s, b, h, i, j: s + table[h, i - j])) == 1
+
+
+def test_ways_to_index_a_captured_tensor():
+    q, k, v = small()
+    table = support.random(2, 3, 20, dtype=torch.float32)
+    order = torch.randperm(20, device=q.device)
+    gain, shift = torch.tensor(0.5, device=q.device), torch.tensor(0.25)
+
+    def score_mod(s, b, h, i, j):
+        return gain * s + table[b, -1, order[j]] * table[0][1][j] * shift + table[1, 2, 3] * h * j
+
+    check(None, q, k, v, score_mod=score_mod)
+
+
+def test_a_captured_tensor_indexed_in_steps():
+    q, k, v = small()
+    bias = support.random(2, 2, 12, 20)
+    (kernel,) = check(None, q, k, v, score_mod=lambda s, b, h, i, j: s + bias[b, h, i, j])
+    with fuser.record() as launched:
+        fuser.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + bias[b][h][i, j])
+    assert launched == [kernel]
+
+
+def pointwise_functions(s, b, h, i, j):
+    s = torch.clamp(s, min=-6, max=6) + functional.softplus(s) - functional.logsigmoid(s)
+    s = s.where(i > 2, -s.abs()) + torch.where(j > 3, s.sigmoid(), 2 ** (-s.square()))
+    s = s.masked_fill((i + j) % 5 == 0, 1.5) * torch.sign(j - 7) / (1 + h).to(s.dtype)
+    return s + torch.log1p((i - j).abs().float()) + torch.div(j - 9, 4, rounding_mode="floor")
+
+
+@pytest.mark.parametrize(
+    "score_mod",
+    [pointwise_functions, lambda s, b, h, i, j: j - i, lambda s, b, h, i, j: 0.0],
+    ids=["pointwise functions", "ignores the score", "constant"],
+)
+def test_score_mods(score_mod):
+    check(None, *small(), score_mod=score_mod, return_lse=True)
+
+
+def causal(b, h, i, j):
+    return i >= j
+
+
+@pytest.mark.parametrize(
+    "mask_mod",
+    [
+        or_masks(lambda b, h, i, j: j < 3 + b, and_masks(causal, lambda b, h, i, j: i - j < 4)),
+        lambda b, h, i, j: torch.logical_or((i - j) // 4 == -h, ~((j ^ i) & 1 == 0)),
+        noop_mask,
+        lambda b, h, i, j: False,
+    ],
+    ids=["flex's combinators", "integer arithmetic", "everything", "nothing"],
+)
+def test_mask_mods(mask_mod):
+    check(None, *small(), mask_mod=mask_mod, return_lse=True)
+
+
+def test_h_is_the_query_head():
+    q, k, v = operands(None, 12, 20, leading=(1, 6))
+    check(None, q, k[:, :2], v[:, :2], enable_gqa=True, mask_mod=lambda b, h, i, j: j >= 3 * h)
+
+
+def test_a_captured_number_is_read_on_every_call():
+    q, k, v = small()
+    limit = [3]
+
+    def mask_mod(b, h, i, j):
+        return j < limit[0]
+
+    check(None, q, k, v, mask_mod=mask_mod)
+    limit[0] = 9
+    check(None, q, k, v, mask_mod=mask_mod)

@@ -1,0 +1,139 @@
+"""What fuser.matmul and fuser.attention refuse, and in what words."""
+
+import math
+
+import pytest
+import torch
+
+import fuser
+
+
+def half(*shape):
+    return torch.zeros(shape, dtype=torch.float16)
+
+
+@pytest.mark.parametrize(
+    "a, b, options, words",
+    [
+        ([[1.0]], half(1, 1), {}, "a must be a torch.Tensor, not list"),
+        (
+            half(2, 2).float(),
+            half(2, 2),
+            {},
+            r"a is torch.float32.*Cast it with .to\(torch.float16",
+        ),
+        (half(2, 2), half(2, 2).bfloat16(), {}, "b is torch.bfloat16, but must be torch.float16"),
+        (half(2, 2).to_sparse(), half(2, 2), {}, "a is sparse or nested. Pass a dense tensor"),
+        (half(2, 2), half(2, 2).requires_grad_(), {}, "b requires a gradient.*torch.no_grad"),
+        (half(), half(2), {}, "each needs at least one dimension"),
+        (half(2, 3), half(4, 5), {}, r"\(2, 3\) by b of shape \(4, 5\).*extents 3 and 4 differ"),
+        (half(2, 1), half(4, 5), {}, "extents 1 and 4 differ"),
+        (half(2, 4, 4), half(3, 4, 4), {}, "batch dimensions do not broadcast"),
+        (half(*[2, 1] * 4, 1, 1), half(*[1, 2] * 4, 1, 1), {}, "8 dimensions, and the limit is 7"),
+        (half(2, 2), half(2, 2), {"out_dtype": torch.int32}, "out_dtype must be float16, bf"),
+        (half(2, 2), half(2, 2), {"arch": "sm_91"}, "'sm_91' is not a target.*sm_90a"),
+        (half(2, 2), half(2, 2).to("meta"), {}, "b is on meta"),
+    ],
+)
+def test_matmul(a, b, options, words):
+    with pytest.raises(fuser.InputError, match=words):
+        fuser.matmul(a, b, **options)
+
+
+def attend(**changes):
+    shapes = {"query": (2, 4, 5, 8), "key": (2, 4, 6, 8), "value": (2, 4, 6, 8)}
+    return fuser.attention(**{name: half(*shape) for name, shape in shapes.items()} | changes)
+
+
+def heads(count):
+    return {"key": half(2, count, 6, 8), "value": half(2, count, 6, 8)}
+
+
+TABLE, LEARNT = torch.zeros(5), torch.zeros(6, requires_grad=True)
+
+
+@pytest.mark.parametrize(
+    "changes, words",
+    [
+        ({"query": half(5, 8).float()}, "query is torch.float32, but must be torch.float16 or"),
+        ({"key": None}, "key must be a torch.Tensor, not NoneType"),
+        ({"value": half(6, 8).bfloat16()}, "value is torch.bfloat16, but must be torch.float16"),
+        ({"value": half(6, 8).requires_grad_()}, "value requires a gradient"),
+        ({"query": half(8)}, r"query is \(8,\).*each must be \[..., heads, length, head size\]"),
+        ({"key": half(6, 16)}, "query and key must have the same head size"),
+        ({"value": half(6, 257)}, "head sizes must be from 1 to 256"),
+        ({"value": half(7, 8)}, "key and value must have the same length"),
+        ({"value": half(2, 6, 8)}, "heads of key and value do not broadcast"),
+        ({"query": half(3, 4, 5, 8)}, "their batch dimensions do not broadcast"),
+        (heads(2), "heads differ. Pass enable_gqa=True"),
+        (heads(3) | {"enable_gqa": True}, "query's heads must be a multiple of the key's"),
+        ({"attn_mask": torch.zeros(6, 5)}, r"attn_mask has shape \(6, 5\).*\(2, 4, 5, 6\)"),
+        ({"attn_mask": torch.zeros(6).long()}, "attn_mask is torch.int64, but must be torch.bool"),
+        ({"attn_mask": LEARNT}, "attn_mask requires a gradient"),
+        ({"alibi_slopes": TABLE}, r"alibi_slopes has shape \(5,\).*\[batch, heads\], \(2, 4\)"),
+        ({"sink_logits": TABLE}, r"sink_logits has shape \(5,\).*\[heads\], \(4,\)"),
+        ({"kv_lengths": TABLE.int()}, r"kv_lengths has shape \(5,\).*\[batch\], \(2,\)"),
+        ({"kv_lengths": TABLE.long()}, r"kv_lengths is torch.int64.*\.to\(torch.int32\)"),
+        ({"align": "bottom"}, "align must be 'top_left' or 'bottom_right', not 'bottom'"),
+        ({"window": 3}, r"window must be a pair \(left, right\), not 3"),
+        ({"window": (-1, 0)}, "left side must be an integer of at least 0, or None for no bound"),
+        ({"window": (0, 1.5)}, "right side must be an integer"),
+        ({"sink_tokens": -1}, "sink_tokens must be an integer of at least 0, not -1"),
+        ({"scale": math.nan}, "scale must be a Python number, finite in float32; not nan"),
+        ({"scale": torch.tensor(1.0)}, "scale must be a Python number"),
+        ({"softcap": 0.0}, "softcap must be positive, or None for no cap"),
+        ({"dropout_p": 1.5}, "dropout_p must be from 0 to 1, not 1.5"),
+        ({"arch": "hopper"}, "'hopper' is not a target"),
+        ({"cu_seqlens_q": TABLE.int()}, "Packed sequences.*not supported. Pad the batch"),
+        ({"mask_mod": TABLE}, "mask_mod must be a function, not Tensor"),
+        ({"mask_mod": lambda b, h, i, j: TABLE[j] > 0}, r"shape \(5,\) up to 5. Capture a tensor"),
+        ({"mask_mod": lambda b, h, i, j: LEARNT[j] > 0}, "mask_mod captures requires a gradient"),
+    ],
+)
+def test_attention(changes, words):
+    with pytest.raises(fuser.InputError, match=words):
+        attend(**changes)
+
+
+def endless(s, b, h, i, j):
+    while True:
+        s = s + 1
+
+
+@pytest.mark.parametrize(
+    "score_mod, words",
+    [
+        (lambda s, b, h, i, j: s if i > j else -s, "cannot branch on its arguments.*torch.where"),
+        (lambda s, b, h, i, j: math.exp(s), "turn them into Python numbers"),
+        (lambda s, b, h, i, j: s * [1, 2, 3, 4][h], "tensors for lists"),
+        (lambda s, b, h, i, j: torch.softmax(s, -1), "calls softmax, but may use only: abs, add"),
+        (lambda s, b, h, i, j: s + TABLE, r"index every dimension of a \(5,\) tensor"),
+        (lambda s, b, h, i, j: s + TABLE[h, i], r"gives 2 indices to a tensor of shape \(5,\)"),
+        (lambda s, b, h, i, j: s + TABLE[None][:, i], "index a tensor only by integers"),
+        (lambda s, b, h, i, j: s + TABLE[s], "In score_mod, gather.*must be int32 or int64"),
+        (lambda s, b, h, i, j: s * 1j, "tensors and Python numbers, not complex"),
+        (lambda s, b, h, i, j: s.div(2, rounding_mode="trunc"), "rounds by None or 'floor'"),
+        (lambda s, b, h, i, j: s.add(1, alpha=2), "In score_mod, add.*alpha"),
+        (lambda s, b, h, i, j: None, "score_mod must return a score, not None"),
+        (endless, "more than 2000 operations"),
+    ],
+)
+def test_score_mods(score_mod, words):
+    with pytest.raises(fuser.DefinitionError, match=words):
+        attend(score_mod=score_mod)
+
+
+def test_a_mask_mod_that_gives_no_boolean():
+    with pytest.raises(fuser.DefinitionError, match=r"must return a boolean.*not torch.int32"):
+        attend(mask_mod=lambda b, h, i, j: i - j)
+
+
+def test_a_value_kept_from_another_function():
+    kept = []
+
+    def score_mod(s, b, h, i, j):
+        kept.append(i)
+        return s
+
+    with pytest.raises(fuser.DefinitionError, match="mask_mod uses a value kept from another call"):
+        attend(score_mod=score_mod, mask_mod=lambda b, h, i, j: j < kept[0])
