@@ -54,6 +54,7 @@ from fuser.ir.ops import (
     sub,
     sum,
     tanh,
+    uniform,
     view,
     where,
 )
@@ -112,6 +113,7 @@ __all__ = [
     "sub",
     "sum",
     "tanh",
+    "uniform",
     "view",
     "where",
 ]

@@ -167,6 +167,17 @@ class Less(_Pair):
         return less(*arguments)
 
 
+class Wide(_Pair):
+    """`left` in 64 bits, so that what is computed from it has 64 bits too."""
+
+    @cached_property
+    def range(self) -> tuple[int, int]:
+        return self.left.range
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return widened(arguments[0])
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Fetch(Atom):
     """An integer read on the device: `pointer[offset]` where `valid`, else 0."""
@@ -536,6 +547,10 @@ def guarded(value: Expr, limit: Expr) -> Expr:
     return value if proves_less(value, limit) else Guarded(value, limit).expr
 
 
+def widened(value: Expr) -> Expr:
+    return value if all(isinstance(p[0], Wide) for p, _ in value.terms) else Wide(value, ZERO).expr
+
+
 def guards_in(values: Iterable[Expr]) -> Expr:
     """The condition that makes every Guarded in these values keep its promise."""
     found = [atom for value in values for atom in value.atoms() if isinstance(atom, Guarded)]
@@ -602,7 +617,7 @@ def _extreme_atom(atom: Atom, over: frozenset[Var], greatest: bool) -> Expr:
             return extreme(limit - 1, over, True) if greatest else expr(low)
         case Less(left, right):
             return less(extreme(left - right, over, not greatest), 0)
-        case Minimum() | Maximum():
+        case Minimum() | Maximum() | Wide():
             return atom.rebuild([extreme(side, over, greatest) for side in atom.arguments])
         case Quotient(left, right) | Guarded(left, right) if right.variables.isdisjoint(over):
             bound = extreme(left, over, greatest)

@@ -44,7 +44,7 @@ class Fragment:
     axes: tuple[Axis, ...]
 
 
-def _runs(steps: Sequence[Step]) -> list[tuple[Step, int]]:
+def runs(steps: Sequence[Step]) -> list[tuple[Step, int]]:
     """Neighbouring bits as digits, highest first: each one's lowest step and its extent."""
     runs: list[tuple[Step, int]] = []
     for step in steps:
@@ -57,7 +57,7 @@ def _runs(steps: Sequence[Step]) -> list[tuple[Step, int]]:
 
 def _cut(tile: dict[str, Axis], layout: Layout) -> tuple[Axis, list[Axis]]:
     """Split the tile into a layout's digits: the lane, and the element's from the highest."""
-    lane, element = _runs(layout.lane), _runs(layout.element)
+    lane, element = runs(layout.lane), runs(layout.element)
     digits: dict[Step, Axis] = {}
     for dimension, rest in tile.items():
         steps = [step for step, _ in lane + element if step.dimension == dimension]

@@ -29,6 +29,11 @@ def _check_tensors(operation: str, *operands: object) -> None:
         raise DefinitionError(f"{operation} takes tensors, not numbers.")
 
 
+def _check_list(operation: str, what: str, value: object) -> None:
+    if not isinstance(value, list | tuple):
+        raise DefinitionError(f"{operation} takes a list of {what}, not {value!r}.")
+
+
 def _dims(t: Tensor, axes: int | Sequence[int], operation: str) -> list[int]:
     _check_tensors(operation, t)
     listed = list(axes) if isinstance(axes, Sequence) else [axes]
@@ -49,6 +54,7 @@ def _dims(t: Tensor, axes: int | Sequence[int], operation: str) -> list[int]:
 def broadcast(t: Tensor, flags: Sequence[bool]) -> Tensor:
     """Add a dimension of extent 1 wherever a flag is True."""
     _check_tensors("broadcast", t)
+    _check_list("broadcast", "flags", flags)
     old = [place for place, flag in enumerate(flags) if not flag]
     if len(old) != t.ndim:
         raise DefinitionError(
@@ -73,6 +79,7 @@ def permute(t: Tensor, dims: Sequence[int]) -> Tensor:
 def view(t: Tensor, shape: Sequence[int | Expr]) -> Tensor:
     """The same elements in another shape, given as integers, entries of `.shape` and one -1."""
     _check_tensors("view", t)
+    _check_list("view", "extents", shape)
     return view_of(t, shape)
 
 
@@ -85,6 +92,7 @@ def slice(
 
 def gather(t: Tensor, indices: Sequence[Tensor]) -> Tensor:
     """t[indices[0], indices[1], ...] with one integer tensor per dimension; 0 if out of range."""
+    _check_list("gather", "index tensors", indices)
     _check_tensors("gather", t, *indices)
     if not 0 < len(indices) == t.ndim:
         raise DefinitionError(f"gather needs {t.ndim} indices for {t.name}, not {len(indices)}.")
@@ -210,6 +218,13 @@ def cast(t: Tensor, dtype: torch.dtype) -> Tensor:
 
 def where(condition: Tensor, a: Tensor | Number, b: Tensor | Number) -> Tensor:
     return pointwise("where", condition, a, b)
+
+
+def uniform(seed: Tensor | int, counter: Tensor) -> Tensor:
+    """A float32 in [0, 1) that is a function of two integers, and looks random (Philox)."""
+    if any(isinstance(x, float) or (isinstance(x, Tensor) and x.dtype.is_floating_point) for x in (seed, counter)):
+        raise DefinitionError("The seed and the counter of uniform must be integers.")
+    return pointwise("uniform", seed, counter, dtype=torch.float32)
 
 
 def _unary(function: str) -> Callable[[Tensor], Tensor]:

@@ -63,11 +63,12 @@ def _function(tensor: Tensor) -> str:
     return operation.function if isinstance(operation, Pointwise | Reduce) else ""
 
 
-def _is_positive(x: Use | Number) -> bool:
+def is_positive(x: Use | Number) -> bool:
     if not isinstance(x, Use):
         return 0 < x < math.inf
     operands = x.tensor.operation.operands
-    return _function(x.tensor) == "maximum" and any(map(_is_positive, operands))
+    every = {"maximum": any, "mul": all}.get(_function(x.tensor))
+    return every is not None and every(map(is_positive, operands))
 
 
 def _without_scale(scores: Tensor) -> tuple[Tensor, Tensor | float]:
@@ -79,9 +80,9 @@ def _without_scale(scores: Tensor) -> tuple[Tensor, Tensor | float]:
         for raw, scale in (operands, operands[::-1])[: 2 if function == "mul" else 1]:
             if not (isinstance(raw, Use) and raw.tensor.shape == scores.shape):
                 continue
-            if not isinstance(scale, Use) and _is_positive(scale):
+            if not isinstance(scale, Use) and is_positive(scale):
                 return raw.tensor, float(scale if function == "mul" else 1 / scale)
-            if function == "mul" and _is_positive(scale) and not scale.tensor.ndim:  # type: ignore[union-attr]
+            if function == "mul" and is_positive(scale) and not scale.tensor.ndim:  # type: ignore[union-attr]
                 return raw.tensor, scale.tensor  # type: ignore[union-attr]
     if function == "where" and -math.inf in operands[1:]:
         place = 1 if operands[2] == -math.inf else 2

@@ -1,0 +1,222 @@
+// The helpers that generated kernels call. Each paragraph defines one name, and a kernel's source
+// gets only the paragraphs that it needs. No toolkit header is included.
+
+#define INLINE __device__ __forceinline__
+
+using u32 = unsigned;
+
+using u64 = unsigned long long;
+
+using half = unsigned short;
+
+using bfloat = unsigned short;
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+INLINE float from_half(half x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
+  return y;
+}
+
+INLINE float from_bfloat(bfloat x) { return __uint_as_float(u32(x) << 16); }
+
+INLINE half to_half(float x) {
+  half y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+}
+
+INLINE bfloat to_bfloat(float x) {
+  bfloat y;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+}
+
+INLINE u32 join_halves(unsigned short low, unsigned short high) { return low | u32(high) << 16; }
+
+INLINE u32 to_half_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return join_halves(to_half(low), to_half(high));
+#endif
+}
+
+INLINE u32 to_bfloat_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// As in torch, NaN wins.
+template <class T> INLINE T greater(T a, T b) { return a > b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800
+INLINE float greater(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+template <class T> INLINE T lesser(T a, T b) { return a < b || a != a ? a : b; }
+
+template <class T> INLINE T floor_divide(T a, T b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+INLINE float floor_divide(float a, float b) {
+  const float rest = fmodf(a, b);
+  return b == 0 ? a / b : rintf((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+}
+
+template <class T> INLINE T floor_remainder(T a, T b) { return a - floor_divide(a, b) * b; }
+INLINE float floor_remainder(float a, float b) {
+  const float rest = fmodf(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <class T> INLINE T integer_power(T base, T exponent) {
+  if (exponent < 0) return base * base != 1 ? 0 : exponent & 1 ? base : 1;
+  T result = 1;
+  for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
+  return result;
+}
+
+// Two ulps. IEEE division is a subroutine, and a call serialises wgmma.
+INLINE float divide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+INLINE float square_root(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float power_of_2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float logistic(float x) {
+  x = 1.0f + power_of_2(x * -1.4426950408889634f);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float coarse_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Philox 2x32 with ten rounds (Salmon et al., 2011). Its key has 32 bits, so the seed's high word
+// goes into the counter's.
+INLINE float philox_uniform(long long seed, long long counter) {
+  u32 key = seed, low = counter, high = (counter ^ seed) >> 32;
+#pragma unroll
+  for (int round = 0; round < 10; ++round, key += 0x9e3779b9) {
+    const u64 product = u64(low) * 0xd256d193;
+    low = u32(product >> 32) ^ key ^ high;
+    high = product;
+  }
+  return (low >> 8) * 0x1p-24f;
+}
+
+template <class T> INLINE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+
+INLINE bool any_lane(bool x) { return __any_sync(~0u, x); }
+
+// Tells the compiler that all lanes agree, which keeps what follows in uniform registers.
+INLINE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
+
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+template <class T> INLINE T load_fresh(const T* at) { return *(const volatile T*)at; }
+
+INLINE bool arrives_last(int* arrivals, int expected) { return atomicAdd(arrivals, 1) == expected - 1; }
+
+template <int THREADS> INLINE void sync_role() {
+  asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+}
+
+template <int COUNT> INLINE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT> INLINE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// Fills with zeros, and reads nothing, unless valid.
+template <int BYTES> INLINE void cp_async(u32 to, const void* from, bool valid) {
+  if (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+                 ::"r"(to), "l"(from), "r"(valid ? BYTES : 0), "n"(BYTES) : "memory");
+}
+
+INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING> INLINE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+template <int PENDING> INLINE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+INLINE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+INLINE void barrier_init(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+INLINE void barrier_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// One arrival for the whole warp.
+INLINE void barrier_release(u32 barrier) {
+  __syncwarp();
+  if (elect_one()) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// The spin is inside the asm, or the address would be computed again on every try.
+INLINE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+               "  @!p bra again; }" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// `low` counts 16 bytes from the buffer's start, and holds the leading offset above bit 16.
+INLINE u64 descriptor(u32 buffer, u32 low, u32 high) {
+  return u64(high) << 32 | (((buffer & 0x3ffff) >> 4) + low);
+}
+
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> INLINE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+template <int N> INLINE void pin(float (&x)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i]));
+}
+template <int N> INLINE void pin(unsigned short (&x)[N]) {
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) asm volatile("" : "+r"(((u32*)x)[i]));
+}

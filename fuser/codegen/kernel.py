@@ -1,0 +1,153 @@
+"""Wrapping lowered statements into a kernel: indices, shared memory, parameters and the launch."""
+
+from __future__ import annotations
+
+import textwrap
+
+from fuser.codegen import interface, rings
+from fuser.codegen.arguments import C_TYPES
+from fuser.codegen.elements import Elements
+from fuser.codegen.interface import Lowered
+from fuser.codegen.kernel_ir import (
+    Address,
+    Apply,
+    Body,
+    Buffer,
+    Call,
+    For,
+    If,
+    Index,
+    Let,
+    Load,
+    Statement,
+    Store,
+    Value,
+    guard,
+    variables,
+    walk,
+)
+from fuser.codegen.nests import Nests
+from fuser.codegen.printer import Printer, with_helpers, words_of
+from fuser.codegen.rings import THREAD, WARP, Rings
+from fuser.codegen.storage import BLOCK, BLOCKS
+from fuser.errors import ScheduleError
+from fuser.ir.enums import BLOCK_TYPES, THREAD_TYPES, MemoryType
+from fuser.ir.expr import ONE, Expr, less, product_of, total
+from fuser.ir.fusion import Fusion
+from fuser.ir.printing import identifier
+
+_LINEAR_BLOCK = "blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z)"
+
+
+def finish_kernel(
+    fusion: Fusion, elements: Elements, handovers: Rings, main: Body, helpers: list[Body]
+) -> Lowered:
+    nests, arguments, target = elements.nests, elements.arguments, elements.target
+    body, threads = rings.side_by_side(main, helpers, nests.threads, target.capability in (90, 100))
+    body = rings.start_counters(handovers.counters, body)
+    if handovers.setup:
+        maps = [
+            n for n, (_, p) in arguments.parameters.items() if isinstance(p, interface.TensorMap)
+        ]
+        setup = (*(Call("prefetch_map", (Apply(n),)) for n in maps), *handovers.setup)
+        first_thread = guard(less(THREAD, 1), *setup, Call("fence_async_proxy"))
+        body = (*first_thread, Call("__syncthreads"), *body)
+    body = _with_indices(body, nests)
+
+    is_wide = any(argument.buffer in arguments.wide for argument in arguments.globals.values())
+    lines = Printer(arguments.names, arguments.wide, is_wide).block(body)
+    declarations, shared_bytes = _lay_out_shared(body, words_of("\n".join(lines)), elements)
+    code = "\n".join(declarations + lines)
+    used = words_of(code)
+    parameters = {name: entry for name, entry in arguments.parameters.items() if name in used}
+    name = "fuser_" + "_".join(identifier(tensor.name) for tensor in fusion.outputs[:3])
+    listed = ", ".join(f"{kind.replace(' ', '~')}~{name}" for name, (kind, _) in parameters.items())
+    head = textwrap.fill(f"{name}({listed}) {{", 100, subsequent_indent="    ").replace("~", " ")
+    bounds = f"{threads}, 1" if helpers else f"{threads}"
+    kernel = f'extern "C" __global__ void __launch_bounds__({bounds})\n{head}\n{code}\n}}\n'
+    definitions = dict.fromkeys(x.definition for x in walk(body) if isinstance(x, Call))
+
+    x, y, z = (nests.sizes[kind] for kind in BLOCK_TYPES)
+    warps = -(-nests.threads // 32)
+    return Lowered(
+        name=name,
+        cuda=with_helpers("\n\n".join([*filter(None, definitions), kernel])),
+        variables=tuple(arguments.variables),
+        parameters=tuple(meaning for _, meaning in parameters.values()),
+        grid=(nests.persistent.extent if nests.persistent else x, y, z),
+        is_persistent=nests.persistent is not None,
+        threads=threads,
+        shared_bytes=shared_bytes,
+        work=_work(main) * product_of((x, y, z)) * warps,
+    )
+
+
+def _with_indices(body: Body, nests: Nests) -> Body:
+    """Define the thread's and block's indices that the body uses. Blocks are one-dimensional."""
+    x, y, _ = nests.block
+    row = WARP // (x // 32) if x % 32 == 0 and not nests.threads % 32 else THREAD // x
+    block = "blockIdx.x" if nests.persistent else _LINEAR_BLOCK
+    meanings: list[tuple[Expr, Value]] = [
+        (THREAD, Apply("threadIdx.x")),
+        (WARP, Apply("uniform({})", (Index(THREAD // 32),))),
+        *zip(
+            (nests.hardware[k] for k in THREAD_TYPES),
+            map(Index, (THREAD % x, row % y, row // y)),
+            strict=True,
+        ),
+        *(
+            (nests.hardware[k], Apply(f"blockIdx.{n}"))
+            for k, n in zip(BLOCK_TYPES, "xyz", strict=True)
+        ),
+        (BLOCK, Apply(block)),
+        (BLOCKS, Apply("gridDim.x * gridDim.y * gridDim.z")),
+    ]
+    used = set(variables(body))
+    for index, meaning in reversed(meanings):
+        for variable in index.variables & used:
+            body = (Let(variable, meaning), *body)
+            used |= variables(meaning)
+    return body
+
+
+def _lay_out_shared(body: Body, used: set[str], elements: Elements) -> tuple[list[str], int]:
+    places = (part for part in walk(body) if isinstance(part, Load | Store | Address))
+    buffers = [b for b in dict.fromkeys(p.buffer for p in places) if b.memory is MemoryType.Shared]
+    lines, end = [], 0
+    for buffer in sorted(buffers, key=lambda buffer: -buffer.alignment):
+        start = -(-end // buffer.alignment) * buffer.alignment
+        end = start + _bytes(buffer)
+        kind = C_TYPES[buffer.dtype]
+        if buffer.name in used:
+            lines.append(f"  {kind}* const {buffer.name} = ({kind}*)(shared + {start});")
+        if f"{buffer.name}at" in used:
+            lines.append(
+                f"  const u32 {buffer.name}at = u32(__cvta_generic_to_shared(shared)) + {start};"
+            )
+    target = elements.target
+    if end > target.shared_bytes:
+        sizes = ", ".join(f"{b.label} {_bytes(b)}" for b in buffers if b.label)
+        raise ScheduleError(
+            f"The schedule needs {end} bytes of shared memory ({sizes}), and {target.name} has "
+            f"{target.shared_bytes}. Use smaller tiles or fewer stages."
+        )
+    return (["  extern __shared__ __align__(1024) char shared[];", *lines] if lines else []), end
+
+
+def _bytes(buffer: Buffer) -> int:
+    return buffer.size * buffer.stages * buffer.dtype.itemsize
+
+
+def _work(body: Body) -> Expr:
+    """Roughly how many instructions a warp executes, over all the tiles of a persistent loop."""
+
+    def of(statement: Statement) -> Expr:
+        if isinstance(statement, For):
+            return statement.variable.limit * _work(statement.body)
+        if isinstance(statement, If):
+            return _work(statement.body or statement.otherwise)
+        if isinstance(statement, Call) and statement.definition:
+            return ONE * (1 + statement.definition.count('"+f"'))
+        return _work(statement.body) if hasattr(statement, "body") else ONE * 2
+
+    return total(map(of, body))

@@ -1,0 +1,346 @@
+"""The kernel IR: loops over buffers, with asynchrony spelled out.
+
+Integers and conditions on them are `Expr`s; everything else that a statement computes is a
+`Value`. Nodes are frozen, and the passes rebuild them with `map_children` and `substitute`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeVar
+
+import torch
+
+from fuser.ir.enums import MemoryType
+from fuser.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Var
+
+
+class Queue(Enum):
+    """Instructions that run in the background, and complete in the order of their commits."""
+
+    CpAsync = "cp_async"
+    Wgmma = "wgmma"
+    TmaStore = "tma_store"
+
+
+@dataclass(eq=False)
+class Buffer:
+    name: str
+    dtype: torch.dtype
+    memory: MemoryType
+    size: int = 0  # elements in one stage; 0 in global memory
+    stages: int = 1
+    alignment: int = 16
+    label: str = ""  # the tensor's name, for messages
+    write_slot: Expr = ZERO  # placeholders, which the pass that runs the stages replaces
+    read_slot: Expr = ZERO
+    stays_in_warp: bool = False  # each element is written and read by one warp
+    is_read_asynchronously: bool = False  # by TMA or a tensor core, through the async proxy
+    arriving_bytes: int = 0  # what TMA delivers into one stage
+    is_ring: bool = False  # mbarriers order its writes and reads
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Node:
+    pass
+
+
+# ---- Values ----
+
+
+class Value(Node):
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Constant(Value):
+    value: bool | int | float
+    dtype: torch.dtype
+    width: int = 1  # more than 1 only for a vector of zeros
+
+
+@dataclass(frozen=True)
+class Index(Value):
+    value: Expr
+    dtype: torch.dtype = torch.int32
+
+
+@dataclass(frozen=True)
+class Load(Value):
+    buffer: Buffer
+    offset: Expr
+    width: int = 1
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.buffer.dtype
+
+
+@dataclass(frozen=True)
+class Address(Value):
+    """A pointer; in shared and tensor memory, the 32-bit address that instructions take."""
+
+    buffer: Buffer
+    offset: Expr
+    dtype: torch.dtype = torch.int32
+
+
+@dataclass(frozen=True)
+class Apply(Value):
+    """C text with a {} for each argument."""
+
+    template: str
+    arguments: tuple[Value, ...] = ()
+    dtype: torch.dtype = torch.int32
+
+
+@dataclass(frozen=True)
+class Select(Value):
+    condition: Value
+    then: Value
+    otherwise: Value
+    is_rare: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.then.dtype
+
+
+def condition(holds: Expr) -> Index:
+    return Index(holds, torch.bool)
+
+
+def select(test: Value | Expr, then: Value, otherwise: Value, is_rare: bool = False) -> Value:
+    test = condition(test) if isinstance(test, Expr) else test
+    if isinstance(test, Index) and test.value in (TRUE, FALSE):
+        return then if test.value == TRUE else otherwise
+    return Select(test, then, otherwise, is_rare)
+
+
+# ---- Statements ----
+
+
+class Statement(Node):
+    pass
+
+
+Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Declare(Statement):
+    """From here to the end of the body, the buffer holds one tile of its tensor."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Let(Statement):
+    variable: Var
+    value: Value
+    is_counter: bool = False  # changed later by Advance
+
+
+@dataclass(frozen=True)
+class Advance(Statement):
+    counter: Var
+    writes: tuple[Buffer, ...] = ()  # the buffers whose writers it must stay with
+
+
+@dataclass(frozen=True)
+class Store(Statement):
+    buffer: Buffer
+    offset: Expr
+    value: Value
+    width: int = 1
+
+
+@dataclass(frozen=True)
+class Call(Statement):
+    """A function of the device header, or the one that `definition` gives."""
+
+    function: str
+    arguments: tuple[Value, ...] = ()
+    reads: tuple[Buffer, ...] = ()
+    writes: tuple[Buffer, ...] = ()
+    queue: Queue | None = None
+    definition: str = ""
+
+
+@dataclass(frozen=True)
+class For(Statement):
+    variable: Var
+    start: Expr
+    stop: Expr
+    body: Body
+    step: Expr = ONE
+    unroll: bool = False
+
+
+@dataclass(frozen=True)
+class While(Statement):
+    """Each round runs `head`, leaves unless the condition holds, and runs `body`."""
+
+    head: Body
+    condition: Expr
+    body: Body
+
+
+@dataclass(frozen=True)
+class If(Statement):
+    condition: Value
+    body: Body
+    otherwise: Body = ()
+    is_uniform: bool = False  # all threads of the role agree, so it may hold barriers
+
+
+@dataclass(frozen=True)
+class Work(Statement):
+    """What a schedule said of one tensor's statement: who runs it, and whether a step late."""
+
+    body: Body
+    role: str = ""
+    lags: bool = False
+
+
+@dataclass(frozen=True)
+class Fill(Statement):
+    """Prefetching into later stages of buffers, which nobody reads before they have Landed."""
+
+    buffers: tuple[Buffer, ...]
+    body: Body
+    is_first: bool  # before the loop, when readers of the last tile may still be at work
+
+
+@dataclass(frozen=True)
+class Landed(Statement):
+    """A barrier, after waiting until at most `pending` cp.async groups are incomplete."""
+
+    buffers: tuple[Buffer, ...] = ()
+    pending: int | None = None
+
+
+@dataclass(frozen=True)
+class Release(Statement):
+    """The body hands a stage of a ring back to its writer, so every read must have finished.
+
+    A late one hands back the stage before the one that was read last.
+    """
+
+    buffers: tuple[Buffer, ...]
+    body: Body
+    is_late: bool = False
+
+
+def guard(test: Expr, *body: Statement, is_uniform: bool = False) -> Body:
+    if test == FALSE or not body:
+        return ()
+    return body if test == TRUE else (If(condition(test), body, is_uniform=is_uniform),)
+
+
+def repeat(variable: Var, *body: Statement, unroll: bool = True) -> Body:
+    """A loop over the variable's whole range."""
+    if variable.limit == ONE:
+        return substitute(body, {variable: ZERO})
+    return (For(variable, ZERO, variable.limit, body, unroll=unroll),)
+
+
+# ---- Traversal ----
+
+N = TypeVar("N")
+
+
+def map_children(node: N, change: Callable[[Any], Any]) -> N:
+    """Rebuild a node or a tuple from its changed parts. A statement may become a whole body."""
+    if isinstance(node, tuple):
+        parts = [change(part) for part in node]
+        return tuple(x for part in parts for x in (part if isinstance(part, tuple) else (part,)))  # type: ignore[return-value]
+    if not isinstance(node, Node):
+        return node
+    changed = {
+        name: change(part) for name, part in vars(node).items() if isinstance(part, _TRAVERSED)
+    }
+    return dataclasses.replace(node, **changed)  # type: ignore[type-var]
+
+
+_TRAVERSED = (tuple, Node, Expr)
+
+
+def walk(node: object) -> Iterator[Any]:
+    """The node and all inside it, down to whole expressions."""
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        yield node
+        if isinstance(node, tuple):
+            pending += reversed(node)
+        elif isinstance(node, Node):
+            pending += [
+                part for part in reversed(vars(node).values()) if isinstance(part, _TRAVERSED)
+            ]
+
+
+def fold(node: Any) -> Any:
+    """Resolve a branch whose condition has become a constant."""
+    match node:
+        case Select(test, then, otherwise, is_rare):
+            return select(test, then, otherwise, is_rare)
+        case If(Index(test), body, otherwise) if test in (TRUE, FALSE):
+            return body if test == TRUE else otherwise
+    return node
+
+
+def substitute(node: N, values: Mapping[Var, Expr]) -> N:
+    if isinstance(node, Expr):
+        return node.substitute(values)  # type: ignore[return-value]
+    return fold(map_children(node, lambda part: substitute(part, values)))
+
+
+def map_bodies(body: Body, change: Callable[[Body], Body]) -> Body:
+    """Change every body, the innermost first."""
+
+    def inside(statement: Statement) -> Statement:
+        names = [name for name in ("head", "body", "otherwise") if name in vars(statement)]
+        parts = {name: map_bodies(getattr(statement, name), change) for name in names}
+        return dataclasses.replace(statement, **parts) if parts else statement  # type: ignore[type-var]
+
+    return change(tuple(map(inside, body)))
+
+
+def variables(node: object) -> frozenset[Var]:
+    return frozenset().union(*(part.variables for part in walk(node) if isinstance(part, Expr)))
+
+
+def reads(node: object) -> list[Buffer]:
+    return _distinct(
+        (part.buffer,) if isinstance(part, Load) else part.reads
+        for part in walk(node)
+        if isinstance(part, Load | Call)
+    )
+
+
+def writes(node: object) -> list[Buffer]:
+    return _distinct(
+        (part.buffer,) if isinstance(part, Store) else part.writes
+        for part in walk(node)
+        if isinstance(part, Store | Call | Advance)
+    )
+
+
+def _distinct(groups: Iterable[tuple[Buffer, ...]]) -> list[Buffer]:
+    return list(dict.fromkeys(buffer for group in groups for buffer in group))
+
+
+def warp_vote(buffer: Buffer, test: str) -> Value:
+    """Whether any element of a register buffer, in any lane, passes a test such as `!= 1`."""
+    each = " || ".join(f"{{}} {test}".strip() for _ in range(buffer.size))
+    loads = tuple(Load(buffer, ZERO + slot) for slot in range(buffer.size))
+    return Apply(f"any_lane({each})", loads, torch.bool)
+
+
+ELECTED = Apply("elect_one()", (), torch.bool)  # true in one lane of the warp, always the same

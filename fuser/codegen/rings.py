@@ -1,0 +1,257 @@
+"""Buffers whose stages are handed over by mbarriers, and the warps that take on roles.
+
+A ring has a full and an empty barrier for each stage. Its writer and its reader each keep a running
+count, across all outer loops, from which follow the stage and the parity to wait for:
+
+    writer: wait(empty), write, count += 1        reader: wait(full), read, arrive(empty), count += 1
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from fuser.arch.targets import MAX_THREADS, REGISTERS_PER_PROCESSOR
+from fuser.codegen.kernel_ir import (
+    ELECTED,
+    Address,
+    Advance,
+    Apply,
+    Body,
+    Buffer,
+    Call,
+    Declare,
+    For,
+    If,
+    Index,
+    Let,
+    Queue,
+    Release,
+    Statement,
+    Work,
+    condition,
+    guard,
+    map_bodies,
+    reads,
+    repeat,
+    substitute,
+    walk,
+    writes,
+)
+from fuser.codegen.nests import Nests
+from fuser.codegen.tma import FULL_BARRIER
+from fuser.errors import ScheduleError
+from fuser.ir.enums import MemoryType
+from fuser.ir.expr import ZERO, Expr, Var, equal, less, variable
+
+THREAD = variable("thread", MAX_THREADS, 0, 2).expr
+WARP = variable("warp", MAX_THREADS // 32, 0, 2).expr
+_HELPER_REGISTERS = 24
+_MOST_REGISTERS = 240
+
+
+def is_late(statement: Statement) -> bool:
+    """Whether all that the statement does is to run one step late."""
+    if isinstance(statement, For):
+        return bool(statement.body) and all(map(is_late, statement.body))
+    return isinstance(statement, Work) and statement.lags
+
+
+def _roles_touching(node: object, buffer: Buffer, writing: bool, role: str = "") -> set[str]:
+    if isinstance(node, Work | For):
+        role = node.role if isinstance(node, Work) else role
+        return {r for part in node.body for r in _roles_touching(part, buffer, writing, role)}
+    return {role} if buffer in (writes(node) if writing else reads(node)) else set()
+
+
+@dataclass(frozen=True)
+class _Handover:
+    """Where in one body a buffer is first and last read, and by whom. Equal ones share a ring."""
+
+    stages: int
+    writer: str
+    reader: str
+    first_read: int
+    last_read: int
+
+
+class Rings:
+    def __init__(self, nests: Nests) -> None:
+        self.nests, self.names = nests, nests.arguments.names
+        self.setup: Body = ()  # run by one thread before anything else
+        self.counters: list[Var] = []
+
+    def insert(self, body: Body) -> Body:
+        return map_bodies(body, self._insert_in)
+
+    def counter(self, name: str) -> Var:
+        self.counters.append(self.names.variable(name, 2**31, 99))
+        return self.counters[-1]
+
+    def _insert_in(self, body: Body) -> Body:
+        groups: dict[_Handover, list[Buffer]] = {}
+        for buffer in [s.buffer for s in body if isinstance(s, Declare)]:
+            if buffer.arriving_bytes:
+                if handover := self._handover(body, buffer):
+                    groups.setdefault(handover, []).append(buffer)
+            elif buffer.stages > 1 and _is_stored_by_tma(body, buffer):
+                count = self.counter(f"{buffer.name}count")
+                slots = buffer.write_slot.variables | buffer.read_slot.variables
+                body = (
+                    *substitute(body, dict.fromkeys(slots, count.expr % buffer.stages)),
+                    Advance(count),
+                )
+        if not groups:
+            return body
+        before: list[list[Statement]] = [[] for _ in body]
+        after: list[list[Statement]] = [[] for _ in body]
+        kept: list[Body] = [(statement,) for statement in body]
+        slots: dict[Var, Expr] = {}
+        for handover, buffers in groups.items():
+            ring = _Ring(self, handover, tuple(buffers))
+            writers = [n for n, statement in enumerate(body) if set(writes(statement)) & {*buffers}]
+            loads = tuple(body[n] for n in writers)
+            for n in writers:
+                kept[n] = ()
+            kept[writers[0]] = (ring.fill(loads),)
+            lags = all(is_late(s) for s in body if set(reads(s)) & {*buffers})
+            before[handover.first_read].append(Work((ring.wait_full(),), handover.reader, lags))
+            after[handover.last_read].append(Work((ring.release(),), handover.reader, lags))
+            slots |= {
+                v: ring.taken.expr % ring.stages for b in buffers for v in b.read_slot.variables
+            }
+        parts = zip(before, kept, after, strict=True)
+        return substitute(tuple(s for part in parts for some in part for s in some), slots)
+
+    def _handover(self, body: Body, buffer: Buffer) -> _Handover | None:
+        readers = [n for n, statement in enumerate(body) if buffer in reads(statement)]
+        writers = [n for n, statement in enumerate(body) if buffer in writes(statement)]
+        if not writers:
+            return None
+        roles = {role for n in readers for role in _roles_touching(body[n], buffer, writing=False)}
+        if len(roles) != 1 or readers[0] <= writers[-1] or writes(body[writers[0]]) != [buffer]:
+            raise ScheduleError(
+                f"{buffer.label} arrives by TMA, so one role must read it, and only after the "
+                "loops that load it. Give it loops of its own right of its position."
+            )
+        if self.nests.threads % 32:
+            raise ScheduleError(f"TMA needs whole warps, not {self.nests.threads} threads.")
+        (writer,) = _roles_touching(body[writers[0]], buffer, writing=True)
+        return _Handover(buffer.stages, writer, roles.pop(), readers[0], readers[-1])
+
+
+def _is_stored_by_tma(body: Body, buffer: Buffer) -> bool:
+    calls = (part for part in walk(body) if isinstance(part, Call))
+    return any(call.queue is Queue.TmaStore and buffer in call.reads for call in calls)
+
+
+class _Ring:
+    def __init__(self, rings: Rings, handover: _Handover, buffers: tuple[Buffer, ...]) -> None:
+        self.handover, self.buffers, self.stages = handover, buffers, handover.stages
+        name, names = buffers[0].name, rings.names
+        self.barriers = Buffer(names.fresh(f"{name}barriers"), torch.int64, MemoryType.Shared)
+        self.barriers.size, self.barriers.is_ring = 2 * self.stages, True
+        self.filled, self.taken = rings.counter(f"{name}filled"), rings.counter(f"{name}taken")
+        for buffer in buffers:
+            buffer.is_ring = True
+        stage = names.variable(f"{name}stage", self.stages)
+        readers = 1 if handover.reader else rings.nests.threads // 32
+        rings.setup += repeat(
+            stage,
+            Call("barrier_init", (self.full(stage), Index(ZERO + 1))),
+            Call("barrier_init", (self.empty(stage), Index(ZERO + readers))),
+        )
+
+    def full(self, count: Var) -> Address:
+        return Address(self.barriers, count.expr % self.stages * 2)
+
+    def empty(self, count: Var) -> Address:
+        return Address(self.barriers, count.expr % self.stages * 2 + 1)
+
+    def parity(self, count: Var, laps_behind: int = 0) -> Index:
+        return Index((count.expr // self.stages + laps_behind) % 2)
+
+    def fill(self, loads: Body) -> Statement:
+        full, size = self.full(self.filled), sum(b.arriving_bytes for b in self.buffers)
+        slot = self.filled.expr % self.stages
+
+        def aimed(body: Body) -> Body:
+            flat = (s for part in body for s in (part.body if isinstance(part, Work) else (part,)))
+            return tuple(
+                replace(s, arguments=(*s.arguments[:-1], full))
+                if isinstance(s, Call) and s.arguments[-1] == Index(FULL_BARRIER.expr)
+                else s
+                for s in flat
+            )
+
+        slots = {v: slot for buffer in self.buffers for v in buffer.write_slot.variables}
+        issue = (
+            Call("barrier_wait", (self.empty(self.filled), self.parity(self.filled, 1))),
+            If(ELECTED, (Call("barrier_expect", (full, Index(ZERO + size))),)),
+            *substitute(map_bodies(loads, aimed), slots),
+        )
+        role = self.handover.writer
+        body = issue if role else guard(less(WARP, 1), *issue)
+        return Work((*body, Advance(self.filled, self.buffers)), role)
+
+    def wait_full(self) -> Statement:
+        return Call("barrier_wait", (self.full(self.taken), self.parity(self.taken)))
+
+    def release(self) -> Statement:
+        arrive = Call("barrier_release", (self.empty(self.taken),))
+        return Release(self.buffers, (arrive, Advance(self.taken)))
+
+
+def of_role(body: Body, role: str) -> Body:
+    """The loops and statements that one role runs."""
+    kept: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, Work):
+            kept += [statement] if statement.role == role else []
+        elif isinstance(statement, For) and any(isinstance(x, Work) for x in walk(statement)):
+            kept += (
+                [replace(statement, body=inner)] if (inner := of_role(statement.body, role)) else []
+            )
+        elif not role:
+            kept.append(statement)
+    return tuple(kept)
+
+
+def roles_in(body: Body) -> list[str]:
+    """The roles besides the main one. They may only issue work that completes on an mbarrier."""
+    works = [part for part in walk(body) if isinstance(part, Work) and part.role]
+    for buffer in (buffer for work in works for buffer in writes(work)):
+        if not buffer.is_ring:
+            raise ScheduleError(
+                f"{buffer.label} cannot have a role of its own: only a TMA load or a Blackwell "
+                "MMA can, as they need no more than one thread."
+            )
+    return list(dict.fromkeys(work.role for work in works))
+
+
+def side_by_side(
+    main: Body, helpers: list[Body], threads: int, has_setmaxnreg: bool
+) -> tuple[Body, int]:
+    """The roles as branches, and the number of threads. Helpers give their registers to the rest."""
+    if not helpers:
+        return main, threads
+    first = threads // 32
+    branches = tuple(
+        s for n, body in enumerate(helpers) for s in guard(equal(WARP, first + n), *body)
+    )
+    total = threads + 32 * len(helpers)
+    if has_setmaxnreg and threads in (256, 384, 512) and len(helpers) <= 4:
+        total = threads + 128
+        each = REGISTERS_PER_PROCESSOR // total // 8 * 8
+        many = min((each * total - 128 * _HELPER_REGISTERS) // threads // 8 * 8, _MOST_REGISTERS)
+        few = (each * total - many * threads) // 128 // 8 * 8
+        main = (Call(f"grow_registers<{many}>"), *main)
+        branches = (Call(f"shrink_registers<{few}>"), *branches)
+    if total > MAX_THREADS:
+        raise ScheduleError(f"With its roles the block has {total} threads; {MAX_THREADS} fit.")
+    return (If(condition(less(WARP, first)), main, branches),), total
+
+
+def start_counters(counters: list[Var], body: Body) -> Body:
+    return (*(Let(counter, Apply("0"), is_counter=True) for counter in counters), *body)

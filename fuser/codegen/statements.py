@@ -1,0 +1,245 @@
+"""Every tensor's statements, placed in their loops in an order that respects dependences."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import networkx
+
+from fuser.codegen import functions, reductions
+from fuser.codegen.copies import copy_statement
+from fuser.codegen.elements import Elements
+from fuser.codegen.kernel_ir import (
+    Body,
+    Constant,
+    Declare,
+    For,
+    If,
+    Store,
+    Work,
+    guard,
+    repeat,
+    select,
+    substitute,
+)
+from fuser.codegen.mma import mma_statement
+from fuser.codegen.nests import Loop
+from fuser.codegen.padding import Padding
+from fuser.codegen.storage import BLOCK, BLOCKS, in_range
+from fuser.errors import ScheduleError
+from fuser.ir.axes import Dim
+from fuser.ir.enums import (
+    BLOCK_TYPES,
+    INSTRUCTION_TYPES,
+    PERSISTENT_TYPES,
+    THREAD_TYPES,
+    MemoryType,
+    ParallelType,
+)
+from fuser.ir.expr import ZERO, Expr, Guarded, all_of, less, rewrite
+from fuser.ir.operations import Carried, Final, Pointwise, Reduce
+from fuser.ir.tensor import Tensor
+
+
+@dataclass(eq=False)
+class _Item:
+    tensor: Tensor
+    loops: list[Loop]
+    body: Body
+    after: list[_Item] = field(default_factory=list)
+
+
+def build_statements(elements: Elements) -> Body:
+    return _Builder(elements).build()
+
+
+class _Builder:
+    def __init__(self, elements: Elements) -> None:
+        self.elements, self.nests = elements, elements.nests
+        self.padding = Padding(elements)
+        self.items: list[_Item] = []
+        self.last: dict[Tensor, _Item] = {}  # the item after which a tensor can be read
+        self.updates: dict[Tensor, _Item] = {}  # of each Carried tensor
+        self.grid_sums: list[reductions.GridSum] = []
+
+    def build(self) -> Body:
+        residence = self.elements.residence
+        tensors = [t for t in residence.order if t not in residence.free and not t.is_input]
+        for tensor in tensors:
+            self._add_tensor(tensor)
+        for carried, update in self.updates.items():
+            assert isinstance(carried.operation, Carried)
+            update.after += self._sources(carried.fusion[carried.operation.next])
+            readers = [item for item in self.items if self.last[carried] in item.after]
+            update.after += [item for item in readers if item is not update]
+        return self._nest(self.items, 0)
+
+    def _add(self, tensor: Tensor, loops: list[Loop], body: Body, *after: _Item) -> _Item:
+        """An item that follows those given and the tensor's own earlier ones."""
+        earlier = [self.last[tensor]] if tensor in self.last else []
+        item = _Item(tensor, [x for x in loops if x.is_printed], body, [*after, *earlier])
+        self.items.append(item)
+        self.last[tensor] = item
+        return item
+
+    def _sources(self, tensor: Tensor) -> list[_Item]:
+        """The items that complete a tensor, or the tensors that it is a view of."""
+        if tensor in self.last:
+            return [self.last[tensor]]
+        if tensor in self.elements.residence.outside_loops:
+            return []
+        return self._operands(tensor)
+
+    def _operands(self, tensor: Tensor) -> list[_Item]:
+        if isinstance(tensor.operation, Final):
+            return [self.updates[tensor.producers[0]]]
+        return [item for producer in tensor.producers for item in self._sources(producer)]
+
+    def _step_loops(self, tensor: Tensor) -> list[Loop]:
+        """The loops down to the one in whose every step the tensor has a new value."""
+        nest = self.nests.of[tensor]
+        if tensor.step not in tensor.axes[: tensor.position]:
+            raise ScheduleError(
+                f"{tensor} takes a new value in each step of a rolling reduction, so it must be "
+                "inlined into that loop: the outer part of the row, split by the rolling tile."
+            )
+        place = nest.places[tensor.axes.index(tensor.step)]
+        if place is None or nest.loops[place].kind not in (
+            ParallelType.Serial,
+            ParallelType.Unroll,
+        ):
+            raise ScheduleError(f"The rolling loop of {tensor} must be serial.")
+        return nest.loops[: place + 1]
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        elements, nest, operation = self.elements, self.nests.of[tensor], tensor.operation
+        scope = nest.loops[: nest.scope]
+        if tensor.step:
+            steps = self._step_loops(tensor)
+            scope = steps[:-1] if isinstance(operation, Carried) else scope
+        if (buffer := elements.homes[tensor].buffer).memory is not MemoryType.Global:
+            self._add(tensor, scope, (Declare(buffer),))
+        if isinstance(operation, Carried):
+            start = self._add(tensor, scope, reductions.fill(elements, tensor, operation.initial))
+            self.updates[tensor] = self._add(
+                tensor, steps, reductions.carry(elements, tensor, steps)
+            )
+            self.last[tensor] = start
+        elif isinstance(operation, Reduce):
+            self._add_reduction(tensor, operation, scope)
+        else:
+            body = self._work(tensor, self._plain_statement(tensor))
+            self._add(tensor, nest.loops, body, *self._operands(tensor))
+
+    def _work(self, tensor: Tensor, body: Body) -> Body:
+        return (Work(body, tensor.role, tensor.lags),) if tensor.role or tensor.lags else body
+
+    def _add_reduction(self, tensor: Tensor, operation: Reduce, scope: list[Loop]) -> None:
+        elements, nest = self.elements, self.nests.of[tensor]
+        if operation.macro:
+            body, starts_itself = mma_statement(elements, tensor)
+        else:
+            body, starts_itself = reductions.accumulate(elements, self.padding, tensor), False
+            body = self._inside_instruction(tensor, body)
+        if not starts_itself:
+            self._add(tensor, scope, reductions.fill(elements, tensor, operation.identity))
+        if use := operation.rescale:
+            steps = self._step_loops(use.tensor)
+            rescale = reductions.rescale(elements, tensor, use, steps)
+            self._add(tensor, steps, rescale, *self._sources(use.tensor))
+        self._add(tensor, nest.loops, self._work(tensor, body), *self._operands(tensor))
+        across_blocks, grid_sum = reductions.across_blocks(elements, tensor)
+        self.grid_sums += [grid_sum] if grid_sum else []
+        if combine := reductions.across_threads(elements, tensor) + across_blocks:
+            self._add(tensor, scope, combine)
+
+    def _inside_instruction(self, tensor: Tensor, body: Body) -> Body:
+        """Where no instruction takes the axes that were meant for one, they are unrolled loops."""
+        for loop in reversed(self.nests.of[tensor].loops):
+            if loop.variable and loop.kind in INSTRUCTION_TYPES:
+                body = repeat(loop.variable, *body, unroll=loop.extent.value is not None)
+        return body
+
+    def _plain_statement(self, tensor: Tensor) -> Body:
+        elements, nest = self.elements, self.nests.of[tensor]
+        masked = sorted(self.padding.masked.get(tensor, ()))
+        runs = all_of([nest.guard, self._is_chosen_writer(tensor)])
+        body = None
+        if not masked and not isinstance(tensor.operation, Pointwise):
+            body = copy_statement(elements, tensor, runs)
+        if body is None:
+            place = elements.destination(tensor, nest.index)
+            value = elements.compute(tensor, nest.index)
+            inside = in_range(elements.arguments.space(tensor), nest.index, masked)
+            value = functions.convert(
+                select(inside, value, Constant(0, value.dtype)), place.buffer.dtype
+            )
+            store = guard(all_of([runs, place.valid]), Store(place.buffer, place.offset, value))
+            body = self._inside_instruction(tensor, store)
+        for grid_sum in self._grid_sums_before(tensor):
+            body = (If(grid_sum.is_last, body),)
+        return body
+
+    def _grid_sums_before(self, tensor: Tensor) -> list[reductions.GridSum]:
+        if not tensor.is_output:
+            return []
+        return [found for found in self.grid_sums if found.feeds(tensor)]
+
+    def _is_chosen_writer(self, tensor: Tensor) -> Expr:
+        """Of the threads and blocks that would write the same memory, only the first does."""
+        nest, nests, space = self.nests.of[tensor], self.nests, tensor.space
+        if tensor.memory not in (MemoryType.Shared, MemoryType.Global):
+            return all_of([])
+        indices = [nests.hardware[kind] for kind in THREAD_TYPES]
+        firsts = []
+        if tensor.is_output:
+            summed = [kind for found in self._grid_sums_before(tensor) for kind in found.kinds]
+            indices += [nests.hardware[kind] for kind in BLOCK_TYPES if kind not in summed]
+            indices += [BLOCK] if nests.persistent and nests.persistent not in nest.loops else []
+            firsts = [i for d, i in enumerate(nest.index) if space.is_broadcast(Dim(d))]
+        used = [i for d, i in enumerate(nest.index) if tensor.is_output or space.holds_data(Dim(d))]
+        firsts += [i for i in indices if all(i.variables.isdisjoint(x.variables) for x in used)]
+        return all_of(less(rewrite(index, Guarded), 1) for index in firsts)
+
+    def _nest(self, items: list[_Item], level: int) -> Body:
+        """Order the statements and loops of one body."""
+        groups: dict[_Item | Loop, list[_Item]] = {}
+        group_of: dict[_Item, _Item | Loop] = {}
+        for item in items:
+            group_of[item] = item.loops[level] if len(item.loops) > level else item
+            groups.setdefault(group_of[item], []).append(item)
+        network = networkx.DiGraph()
+        network.add_nodes_from(groups)
+        network.add_edges_from(
+            (group_of[earlier], group_of[item])
+            for item in items
+            for earlier in item.after
+            if earlier in group_of and group_of[earlier] is not group_of[item]
+        )
+        if not networkx.is_directed_acyclic_graph(network):
+            cycle = [groups[group][-1].tensor.name for group, _ in networkx.find_cycle(network)]
+            raise ScheduleError(
+                f"{' and '.join(cycle)} each need the other's loop to have finished. Inline the "
+                "producer that they share further out."
+            )
+        turn = {item: number for number, item in enumerate(items)}
+        body: Body = ()
+        for group in networkx.lexicographical_topological_sort(
+            network, lambda g: turn[groups[g][-1]]
+        ):
+            is_loop = isinstance(group, Loop)
+            body += _loop(group, self._nest(groups[group], level + 1)) if is_loop else group.body
+        return body
+
+
+def _loop(loop: Loop, body: Body) -> Body:
+    variable = loop.variable
+    assert variable is not None
+    if loop.extent == ZERO:
+        return ()
+    if loop.kind in PERSISTENT_TYPES:
+        return (For(variable, BLOCK, loop.extent, body, BLOCKS),)
+    if loop.trips is not None:
+        return (For(variable, ZERO, loop.trips, substitute(body, {variable: loop.visited})),)
+    unroll = loop.kind is ParallelType.Unroll and loop.extent.value is not None
+    return (For(variable, ZERO, loop.extent, body, unroll=unroll),)

@@ -1,0 +1,248 @@
+"""Buffers, and where in its buffer each element of a tensor lies.
+
+A buffer on chip holds one tile: the axes left of the position and those bound to blocks (for
+registers, to threads as well) are *fixed*, and the rest are stored. A reader must be proved to want
+the tile that is there. That one proof is what makes a schedule right or refused.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from fuser.codegen.arguments import Arguments
+from fuser.codegen.kernel_ir import Buffer
+from fuser.codegen.nests import Index, Nests, data_index, is_known
+from fuser.errors import ScheduleError
+from fuser.ir.axes import Axis, Digits, Dim, Merge, Part, Space, coarsen, complement
+from fuser.ir.enums import BLOCK_TYPES, PERSISTENT_TYPES, THREAD_TYPES, MemoryType, ParallelType
+from fuser.ir.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    all_of,
+    expr,
+    join_digits,
+    less,
+    product_of,
+    proves_equal,
+    total,
+    variable,
+)
+from fuser.ir.printing import describe_axis
+from fuser.ir.tensor import Tensor
+
+BLOCKS = variable("blocks", 2**31, 1).expr
+BLOCK = variable("block", 2**31, 0, 1).expr
+_MOST_LOCAL_BYTES = 16 * 1024  # a larger private buffer lives in a global workspace
+
+
+@dataclass(frozen=True)
+class Place:
+    """An element's offset, and when it exists. `plain` is the offset before a panel's swizzle."""
+
+    buffer: Buffer
+    offset: Expr
+    valid: Expr
+    plain: Expr
+
+
+def flat_digits(axes: Sequence[Axis]) -> list[Axis]:
+    return [d for axis in axes for d in (axis.digits if isinstance(axis, Digits) else (axis,))]
+
+
+class Home:
+    """Where one tensor lives."""
+
+    buffer: Buffer
+
+    def place(self, index: Sequence[Expr], slot: Expr = ZERO) -> Place:
+        raise NotImplementedError
+
+
+class GlobalHome(Home):
+    def __init__(self, tensor: Tensor, arguments: Arguments) -> None:
+        self.space, argument = arguments.space(tensor), arguments.globals[tensor]
+        self.buffer, self.strides = argument.buffer, argument.strides
+
+    def place(self, index: Sequence[Expr], slot: Expr = ZERO) -> Place:
+        index = data_index(self.space, index)
+        offset = total(i * stride for i, stride in zip(index, self.strides, strict=True))
+        valid = all_of(less(i, self.space.extent(Dim(d))) for d, i in enumerate(index))
+        return Place(self.buffer, offset, valid, offset)
+
+
+class TileHome(Home):
+    def __init__(self, tensor: Tensor, dtype: torch.dtype, nests: Nests) -> None:
+        self.tensor, self.nests, self.nest = tensor, nests, nests.of[tensor]
+        self.space = space = nests.arguments.space(tensor)
+        self.kinds = [self.nest.loop(number).kind for number in range(len(tensor.axes))]
+        is_private = tensor.memory is MemoryType.Local
+        fixed = [
+            axis
+            for number, (axis, kind) in enumerate(zip(tensor.axes, self.kinds, strict=True))
+            if (is_private if kind in THREAD_TYPES else number < nests.position(tensor))
+            or kind in BLOCK_TYPES + PERSISTENT_TYPES
+        ]
+        self.fixed = [term for term in coarsen(fixed) if space.holds_data(term)]
+        if is_private:
+            stored = flat_digits([axis for axis in tensor.axes if axis not in fixed])
+        else:
+            stored = complement([*fixed, *tensor.absent], len(space.dimensions))
+            if order := tensor.storage.order:
+                stored.sort(key=lambda term: max(order.index(d) for d in term.dims if d in order))
+        self.stored = [term for term in stored if space.holds_data(term)]
+        self.covered = [self._covered(term) for term in self.stored]
+        self.base = ZERO
+        self.buffer = self._allocate(dtype, is_private)
+
+    def _covered(self, term: Axis) -> Expr:
+        """How far the tensor's own loops fill a stored axis: its extent, up to whole tiles."""
+        for axis in self.tensor.axes:
+            for part in axis.history():
+                is_outer = isinstance(part, Part) and part.whole == term and not part.is_inner
+                if is_outer and self.space._overhangs_past_the_end(term):
+                    return self._covered(part) * self.space.extent(part.sibling)  # type: ignore[attr-defined]
+        return self.space.extent(term)
+
+    def _allocate(self, dtype: torch.dtype, is_private: bool) -> Buffer:
+        tensor, arguments = self.tensor, self.nests.arguments
+        name = arguments.names.of(tensor)
+        if (tensor.swizzles or tensor.storage.swizzle) and tensor.memory is not MemoryType.Shared:
+            raise ScheduleError(f"{tensor.name} is swizzled, so it must be in Shared memory.")
+        size = product_of(self.covered)
+        if is_private and size.high * dtype.itemsize * tensor.stages > _MOST_LOCAL_BYTES:
+            if tensor.stages > 1:
+                raise ScheduleError(f"{tensor} is too large to buffer. Inline it further in.")
+            self.capacities, self.size = self.covered, size
+            self.base = (BLOCK * self.nests.threads + thread_number(self.nests)) * size
+            buffer = arguments.workspace(f"{name}spill", dtype, size * self.nests.threads * BLOCKS)
+            buffer.alignment = dtype.itemsize
+            return buffer
+        sizes = [max(arguments.constant(extent, or_bound=True), 1) for extent in self.covered]
+        self.panel = tensor.storage.swizzle // dtype.itemsize
+        if self.panel and (not sizes or sizes[-1] % self.panel):
+            raise ScheduleError(
+                f"A swizzle of {tensor.storage.swizzle} bytes does not divide the rows of "
+                f"{tensor.name}, of {sizes[-1] * dtype.itemsize if sizes else 0} bytes."
+            )
+        self.capacities, self.size = [*map(expr, sizes)], expr(math.prod(sizes))
+        alignment = 16 if is_private else max(128, 8 * tensor.storage.swizzle)
+        unit = alignment // dtype.itemsize if tensor.stages > 1 else 1
+        size_of_stage = -(-math.prod(sizes) // unit) * unit
+        buffer = Buffer(name, dtype, tensor.memory, size_of_stage, tensor.stages, alignment)
+        buffer.label, buffer.stays_in_warp = tensor.name, self.nests.block[0] == 32
+        if tensor.stages > 1:
+            buffer.write_slot = arguments.names.variable(f"{name}write", tensor.stages).expr
+            buffer.read_slot = arguments.names.variable(f"{name}read", tensor.stages).expr
+        return buffer
+
+    def place(self, index: Sequence[Expr], slot: Expr = ZERO) -> Place:
+        space = self.space
+        index = data_index(space, index)
+        valid = all_of(
+            less(space.value(term, index), extent)
+            for term, extent in [*zip(self.stored, self.covered, strict=True), *self._inner_sides()]
+        )
+        for swizzle in self.tensor.swizzles:
+            if not all(
+                any(t in axis.history() for t in self.stored) for axis in (swizzle.x, swizzle.y)
+            ):
+                raise ScheduleError(f"{self.tensor} is inlined into an axis that it swizzles.")
+            at = {axis: space.value(axis, index) for axis in swizzle.axes}
+            index = space.index(at | {swizzle.y: at[swizzle.y] ^ at[swizzle.x]})
+        digits = [space.value(term, index) for term in self.stored]
+        start = self.base + slot * self.buffer.size
+        if not self.tensor.storage.swizzle:
+            offset = start + row_major(digits, self.capacities)
+            return Place(self.buffer, offset, valid, offset)
+        row, column = row_major(digits[:-1], self.capacities[:-1]), digits[-1]
+        rows, piece = product_of(self.capacities[:-1]), 16 // self.buffer.dtype.itemsize
+        pieces = self.panel // piece
+        row += column // self.panel * rows
+        start += row * self.panel
+        turned = (column // piece % pieces) ^ (row // (8 // pieces) % pieces)
+        offset = start + turned * piece + column % piece
+        return Place(self.buffer, offset, valid, start + column % self.panel)
+
+    def _inner_sides(self) -> list[tuple[Axis, Expr]]:
+        """Past the end of a merge's inner side lies the next row, not padding."""
+        return [
+            (term.inner, self.space.extent(term.inner))
+            for axis in (*self.stored, *self.fixed)
+            for term in axis.history()
+            if isinstance(term, Merge)
+        ]
+
+    def check_read(self, index: Index, reader: Tensor) -> None:
+        """Prove that the element is in this tile, and already computed, when the reader runs."""
+        tensor, space, theirs = self.tensor, self.space, self.nests.of[reader].loops
+        terms = list(self.fixed)
+        for number, axis in list(enumerate(tensor.axes))[self.nests.position(tensor) :]:
+            if (loop := self.nest.loop(number)).variable and loop in theirs:
+                if space.reduces(axis):
+                    raise ScheduleError(
+                        f"{reader.name} shares the loop {describe_axis(tensor, axis)} in which "
+                        f"{tensor.name} is still being reduced. Inline their producer further out."
+                    )
+                terms += [axis] if space.holds_data(axis) else []
+        mine, wanted = data_index(space, self.nest.index), data_index(space, index)
+        for term in terms:
+            if tensor.step in term.history():
+                continue
+            if not is_known(found := space.value(term, wanted)) or not proves_equal(
+                found, space.value(term, mine)
+            ):
+                raise ScheduleError(self._explain(term, reader))
+        if tensor.memory is MemoryType.Shared and not self._is_own_warps(wanted):
+            self.buffer.stays_in_warp = False
+
+    def _is_own_warps(self, index: Index) -> bool:
+        owners = dict(zip(self.kinds, self.tensor.axes, strict=True))
+        return all(
+            self.nests.sizes[kind] == ONE
+            or (
+                kind in owners
+                and proves_equal(self.space.value(owners[kind], index), self.nests.hardware[kind])
+            )
+            for kind in (ParallelType.TIDy, ParallelType.TIDz)
+        )
+
+    def _explain(self, term: Axis, reader: Tensor) -> str:
+        kinds = {
+            kind
+            for axis, kind in zip(self.tensor.axes, self.kinds, strict=True)
+            if term in axis.history()
+        }
+        subject = f"{reader} reads elements of {self.tensor}"
+        if kinds & {*BLOCK_TYPES}:
+            return f"{subject} that another block holds. Bind the same axes to blocks in both."
+        if kinds & {*THREAD_TYPES}:
+            return (
+                f"{subject} that another thread holds in its registers. Give both the same "
+                f"threads, or put {self.tensor.name} in Shared memory."
+            )
+        return f"{subject} from another iteration of a loop that they share. Inline further out."
+
+
+def thread_number(nests: Nests) -> Expr:
+    kinds = THREAD_TYPES[::-1]
+    return row_major([nests.hardware[k] for k in kinds], [nests.sizes[k] for k in kinds])
+
+
+def row_major(digits: Sequence[Expr], extents: Sequence[Expr]) -> Expr:
+    offset = ZERO
+    for digit, extent in zip(digits, extents, strict=True):
+        offset = join_digits(offset, extent, digit)
+    return offset
+
+
+def within(place: Place, also: Expr) -> Place:
+    return replace(place, valid=all_of([place.valid, also]))
+
+
+def in_range(space: Space, index: Sequence[Expr], dims: Sequence[int]) -> Expr:
+    return all_of(less(index[dim], space.extent(Dim(dim))) for dim in dims)
