@@ -122,7 +122,7 @@ class Program:
     def _kernel(self, step: Step, target: Target, built_for: str) -> Kernel:
         from fuser.codegen.lower import lower
 
-        schedule = step.key, step.recipe, target
+        schedule = step.fusion, step.recipe, target
         exact = self._exact.get(schedule, frozenset())
         signature = signature_of(step.fusion, [each.layout for each in step.arguments], exact)
         source = schedule, signature

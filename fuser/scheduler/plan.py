@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -29,7 +29,6 @@ class Step:
     """One launch."""
 
     fusion: Fusion
-    key: Hashable  # equal for fusions of the same maths
     recipe: Recipe | None  # None if the fusion is scheduled already
     arguments: tuple[Argument, ...]  # inputs, then outputs
 
@@ -92,4 +91,4 @@ def one_kernel(fusion: Fusion, call: Call, recipe: Recipe | None) -> Plan:
     layouts = [*call.inputs, *(buffer.layout for buffer in buffers)]
     arguments = tuple(Argument(number, layout) for number, layout in enumerate(layouts))
     results = tuple(range(len(call.inputs), len(layouts)))
-    return Plan(buffers, (Step(fusion, fusion, recipe, arguments),), results)
+    return Plan(buffers, (Step(fusion, recipe, arguments),), results)

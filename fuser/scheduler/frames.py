@@ -1,0 +1,182 @@
+"""A frame: one list of dimensions that all the tensors of a kernel lie along.
+
+For y = x / sum(x, 1, keepdim=True) * w, the frame is the sum's [rows, columns]:
+
+    x, y: (0, 1)      sum: (0, 1), reducing 1      w: (1,)
+
+Tensors that have a frame can share their loops, so they can be one kernel without tensor cores.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fuser.ir.axes import Dimension, Kind
+from fuser.ir.operations import Alias, Extent, Gather, Iota, Pointwise, Reduce, Slice, View
+from fuser.ir.tensor import Tensor
+
+MAX_TENSORS = 300  # in one kernel; compile time and registers grow with them
+MAX_REDUCTIONS = 8
+
+_INDEX_TYPES = (torch.int32, torch.int64)
+_INDEX_FUNCTIONS = ("add", "sub", "mul", "neg", "minimum", "maximum")
+
+Places = tuple[int | None, ...]  # the frame's dimension for each of a tensor's
+Link = tuple[Tensor, list[tuple[int, int]]]  # a neighbour, and pairs of my dimension and its
+
+
+def is_alias(tensor: Tensor) -> bool:
+    """Whether it is another tensor's elements, at indices that the host can work out."""
+    return isinstance(tensor.operation, Alias) and not isinstance(tensor.operation, Gather)
+
+
+def root_of(tensor: Tensor) -> Tensor:
+    while is_alias(tensor):
+        tensor = tensor.operation.uses[0].tensor
+    return tensor
+
+
+def is_index(tensor: Tensor) -> bool:
+    return isinstance(tensor.operation, Iota | Extent)
+
+
+def reindexes(tensor: Tensor) -> bool:
+    """Whether its dimensions are not simply its operands'."""
+    return isinstance(tensor.operation, View | Slice | Gather)
+
+
+def formula_of(index: Tensor, depth: int = 4) -> list[Tensor] | None:
+    """The operations behind a gather's index, if they are few and mere index arithmetic."""
+    root = root_of(index)
+    operation = root.operation
+    if root.is_input or is_index(root):
+        return [] if root.is_input else [root]
+    if not (depth and isinstance(operation, Pointwise) and root.dtype in _INDEX_TYPES):
+        return None
+    divisor = operation.operands[-1]
+    divides = operation.function in ("floor_divide", "remainder")
+    if not (
+        operation.function in _INDEX_FUNCTIONS or (divides and type(divisor) is int and divisor > 0)
+    ):
+        return None
+    parts = [formula_of(operand, depth - 1) for operand in root.producers]
+    return None if None in parts else [*(t for part in parts for t in part or ()), root]
+
+
+def is_reduction(tensor: Tensor) -> bool:
+    return isinstance(tensor.operation, Reduce)
+
+
+def is_product(tensor: Tensor) -> bool:
+    return isinstance(tensor.operation, Reduce) and tensor.operation.function == "product"
+
+
+@dataclass(frozen=True)
+class Frame:
+    reference: Tensor  # has every dimension of the frame
+    places: dict[Tensor, Places]
+    loaded: list[Tensor]  # read from memory, element by element along the frame
+
+    @property
+    def dimensions(self) -> tuple[Dimension, ...]:
+        return self.reference.space.dimensions
+
+    def dims(self, kind: Kind) -> set[int]:
+        return {dim for dim, dimension in enumerate(self.dimensions) if dimension.kind is kind}
+
+    def spans(self, tensor: Tensor) -> set[int]:
+        """The frame's dimensions along which the tensor varies, or that it reduces."""
+        pairs = zip(self.places[tensor], tensor.space.dimensions, strict=True)
+        return {p for p, dimension in pairs if p is not None and dimension.kind != Kind.Broadcast}
+
+
+def frame_of(computed: Sequence[Tensor], outputs: Collection[Tensor]) -> Frame | None:
+    """The frame of these tensors, if they have one. All else that they read is in memory."""
+    reductions = list(filter(is_reduction, computed))
+    if len(computed) > MAX_TENSORS or len(reductions) > MAX_REDUCTIONS:
+        return None
+    if (links := _links(computed)) is None:
+        return None
+    reference = reductions[0] if reductions else max(outputs, key=_rank)
+    places = _spread(reference, links)
+    if len(places) < len(links) or not _agree(reference, places, links):
+        return None
+    frame = Frame(reference, places, list(links)[len(computed) :])
+    kept, reduced = frame.dims(Kind.Iteration), frame.dims(Kind.Reduction)
+    for tensor in reductions:
+        pairs = zip(places[tensor], tensor.space.dimensions, strict=True)
+        summed = {place for place, dimension in pairs if dimension.kind is Kind.Reduction}
+        if summed != reduced or frame.spans(tensor) != kept | reduced:
+            return None
+    # A smaller output would be written many times, or never if the frame is empty.
+    return frame if all(frame.spans(t) in (kept, kept | reduced) for t in outputs) else None
+
+
+def _rank(tensor: Tensor) -> int:
+    return sum(dimension.kind is Kind.Iteration for dimension in tensor._visible())
+
+
+def _links(computed: Sequence[Tensor]) -> dict[Tensor, list[Link]] | None:
+    """Each tensor's neighbours. None if a computed one is read at indices of another shape."""
+    inside = set(computed)
+    links: dict[Tensor, list[Link]] = {tensor: [] for tensor in computed}
+    for tensor in computed:
+        operation = tensor.operation
+        for use in operation.uses:
+            source = use.tensor
+            if source not in inside:
+                if isinstance(operation, Alias) or not _rank(source) or is_index(root_of(source)):
+                    continue
+            elif reindexes(tensor):
+                return None
+            dims = zip(use.dims, source._visible_dims(), strict=True)
+            pairs = [(mine, theirs) for mine, theirs in dims if mine is not None]
+            links[tensor].append((source, pairs))
+            links.setdefault(source, []).append((tensor, [(b, a) for a, b in pairs]))
+    return links
+
+
+def _spread(reference: Tensor, links: dict[Tensor, list[Link]]) -> dict[Tensor, Places]:
+    """Reach each tensor by the route that keeps the most dimensions, as `propagate` will."""
+    places: dict[Tensor, Places] = {}
+    everything: Places = tuple(range(len(reference.space.dimensions)))
+    frontier, serial = [(0, 0, reference, everything)], 0
+    while frontier:
+        _, _, tensor, mine = heapq.heappop(frontier)
+        if tensor in places:
+            continue
+        places[tensor] = mine
+        for other, pairs in links[tensor]:
+            if other not in places:
+                known = {theirs: mine[dim] for dim, theirs in pairs if mine[dim] is not None}
+                found = tuple(map(known.get, range(len(other.space.dimensions))))
+                serial += 1
+                heapq.heappush(frontier, (-len(known), serial, other, found))
+    return places
+
+
+def _agree(
+    reference: Tensor, places: dict[Tensor, Places], links: dict[Tensor, list[Link]]
+) -> bool:
+    frame = reference.space.dimensions
+    fusion = reference.fusion
+    equal = {frozenset(map(fusion._resolve, (a, b))) for a, b, _ in fusion._constraints}
+    for tensor, mine in places.items():
+        for place, dimension in zip(mine, tensor.space.dimensions, strict=True):
+            if dimension.kind is Kind.Broadcast or (
+                place is None and dimension.kind is Kind.Reduction
+            ):
+                continue  # the last is a stored result; the others' reductions are checked apart
+            if place is None or frame[place].kind is Kind.Broadcast:
+                return False
+            extents = frozenset([dimension.extent, frame[place].extent])
+            if len(extents) > 1 and extents not in equal:
+                return False
+        for other, pairs in links[tensor]:
+            if any(mine[dim] != places[other][theirs] for dim, theirs in pairs):
+                return False
+    return True

@@ -1,0 +1,77 @@
+"""Preparing the operands of large products for TMA, which needs rows aligned to 16 bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from fuser.ir.fusion import Fusion
+from fuser.scheduler.call import Call, Layout
+from fuser.scheduler.frames import is_alias, is_product, reindexes
+from fuser.scheduler.plan import VECTOR_BYTES, dense_strides, layout_of
+
+LARGE_PRODUCT = 2**27  # multiply-adds; past this, a copy of an operand pays for its launch
+_LEAST_REUSE = 64  # if each of its elements is used this often
+_LINE_BYTES = 128
+
+
+def _operands(fusion: Fusion, call: Call) -> Iterator[tuple[int, int, bool]]:
+    """Each input of a large product: its place, the product's work, and whether it is reshaped."""
+    for product in filter(is_product, fusion._live.order if call.target.has_tma else ()):
+        work = math.prod(call.size(fusion, d.extent) for d in product.space.dimensions)
+        for operand in product.producers if work > LARGE_PRODUCT else ():
+            is_reshaped = False
+            while is_alias(operand):
+                operand, is_reshaped = operand.producers[0], is_reshaped or reindexes(operand)
+            if operand.is_input and operand.ndim:
+                yield fusion.inputs.index(operand), work, is_reshaped
+
+
+def has_reshaped(fusion: Fusion, call: Call) -> bool:
+    """Whether a large product reads an input through a view or a slice."""
+    return any(is_reshaped for _, _, is_reshaped in _operands(fusion, call))
+
+
+def misaligned(fusion: Fusion, call: Call) -> set[int]:
+    """The inputs that are worth copying so that TMA can load them."""
+    return {
+        place
+        for place, work, _ in _operands(fusion, call)
+        if not _suits_tma(call.inputs[place], fusion.inputs[place].dtype)
+        and work >= _LEAST_REUSE * math.prod(_distinct(call.inputs[place]))
+    }
+
+
+def _suits_tma(layout: Layout, dtype: torch.dtype) -> bool:
+    uneven = [stride for stride in layout.strides if stride * dtype.itemsize % VECTOR_BYTES]
+    return layout.alignment == VECTOR_BYTES and uneven == [1]
+
+
+def _distinct(layout: Layout) -> list[int]:
+    """The shape without the repeats of an expanded dimension."""
+    return [size if step else 1 for size, step in zip(layout.shape, layout.strides, strict=True)]
+
+
+def _memory_order(layout: Layout) -> list[int]:
+    shape = _distinct(layout)
+    return sorted(range(len(shape)), key=lambda dim: (shape[dim] > 1, -layout.strides[dim]))
+
+
+def padded(layout: Layout, dtype: torch.dtype) -> tuple[int, Layout]:
+    """The elements and the layout of a copy in the same order, whose rows start cache lines."""
+    order, line = _memory_order(layout), _LINE_BYTES // dtype.itemsize
+    sizes = [_distinct(layout)[dim] for dim in order]
+    sizes[-1] = -(-sizes[-1] // line) * line
+    dense = dict(zip(order, dense_strides(sizes), strict=True))
+    strides = [dense[dim] if stride else 0 for dim, stride in enumerate(layout.strides)]
+    return math.prod(sizes), layout_of(layout.shape, strides, 0, dtype)
+
+
+def as_copied(layout: Layout, source: Layout) -> Layout:
+    """One side of the copy as its kernel sees it: each element once, in the source's order."""
+    order, shape = _memory_order(source), _distinct(source)
+    strides = tuple(layout.strides[dim] for dim in order)
+    return replace(layout, shape=tuple(shape[dim] for dim in order), strides=strides)
