@@ -110,6 +110,8 @@ def one_instruction(macro, layout):
     for operand, wide in ((Operand.A, a_wide), (Operand.B, b_wide)):
         shared = wide.cache_after()
         shared.set_memory_type(MemoryType.Shared)
+        if layout is MmaLayout.NN:  # both were permuted, so store them as the inputs lie
+            shared.set_storage([2, 1, 0])
         fragments = shared.cache_after(None if is_volta else builder.operand(operand).ld_matrix())
         arrange(fragments, order, "nmk" if operand is Operand.A and not is_volta else "mnk")
         lay_out(builder, operand, fragments)
