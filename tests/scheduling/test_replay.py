@@ -1,0 +1,65 @@
+"""A kernel's `schedule`, run on the unscheduled fusion, gives the same CUDA."""
+
+import math
+
+import pytest
+import support
+import torch
+
+import fuser
+from architectures import ampere_schedules, volta_schedules
+from architectures.steps import by_schedule_matmul, matmul_fusion
+from fuser import MmaLayout, MmaMacro, ops
+
+
+def assert_replays(scheduled, unscheduled, arch, shapes):
+    inputs = [support.meta(*shape) for shape in shapes]
+    (kernel,) = fuser.compile(scheduled, arch=arch).kernels(*inputs)
+    names = {}
+    exec(kernel.schedule, names)
+    names["schedule"](unscheduled)
+    assert unscheduled._calls, "it must be lowered as scheduled, not scheduled afresh"
+    (replayed,) = fuser.compile(unscheduled, arch=arch).kernels(*inputs)
+    assert (replayed.cuda, replayed.schedule) == (kernel.cuda, kernel.schedule)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda: by_schedule_matmul(MmaMacro.Turing_16_16_16, MmaLayout.TN),
+        ampere_schedules.swizzled_and_double_buffered,
+        volta_schedules.split_k_across_blocks,
+    ],
+    ids=["schedule_matmul", "swizzled", "split-K"],
+)
+def test_a_hand_schedule_replays(schedule):
+    assert_replays(schedule(), matmul_fusion(), "sm_80", [(256, 128), (256, 128)])
+
+
+def gelu_of_a_product():
+    fusion = fuser.Fusion()
+    x, w = (fusion.input([None, None], torch.float16) for _ in range(2))
+    fusion.output(ops.cast(ops.gelu(x @ w), torch.float16))
+    return fusion, [(4096, 1024), (1024, 2048)]
+
+
+def causal_attention():
+    fusion = fuser.Fusion()
+    q, k, v = (fusion.input([None, None, 64], torch.float16) for _ in range(3))
+    scores = q @ ops.permute(k, [0, 2, 1]) * 0.125
+    scores = ops.where(ops.iota(scores, 2) <= ops.iota(scores, 1), scores, -math.inf)
+    fusion.output(ops.cast(ops.cast(ops.softmax(scores, -1), torch.float16) @ v, torch.float16))
+    return fusion, [(16, 1024, 64)] * 3
+
+
+def layer_norm():
+    fusion = fuser.Fusion()
+    fusion.output(ops.layer_norm(fusion.input([None, None], torch.float16)))
+    return fusion, [(512, 1024)]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a"])
+@pytest.mark.parametrize("define", [gelu_of_a_product, causal_attention, layer_norm])
+def test_an_automatic_schedule_replays(define, arch):
+    fusion, shapes = define()
+    assert_replays(fusion, fusion.copy(), arch, shapes)
