@@ -85,7 +85,9 @@ class Gpu:
         """Never unloaded: a CUDA graph may outlive the program that it captured."""
         key = kernel.cubin, kernel.shared_bytes
         if key not in self._functions:
-            room = self.properties.shared_memory_per_block_optin
+            most = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+            device = _checked(driver.cuCtxGetDevice(), f"find {self.device}")
+            room = _checked(driver.cuDeviceGetAttribute(most, device), f"query {self.device}")
             if kernel.shared_bytes > room:
                 raise InputError(
                     f"{kernel.name}, made for {kernel.arch}, needs {kernel.shared_bytes} bytes of "

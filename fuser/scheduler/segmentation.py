@@ -263,7 +263,7 @@ class _Segmenter:
         shared = {root_of(t) for node in core if is_product(node) for t in node.producers}
         for node in core:
             for source in self.reads[node]:
-                side, pending = {}, [source]
+                side, pending = dict[Tensor, None](), [source]
                 while pending and len(side) <= _MOST_RECOMPUTED:
                     if (
                         (t := pending.pop()) not in members

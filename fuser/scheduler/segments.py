@@ -165,7 +165,7 @@ class _Copier:
 def _structure(fusion: Fusion) -> Hashable:
     numbers = {tensor: number for number, tensor in enumerate(fusion._by_name.values())}
 
-    def described(tensor: Tensor) -> Hashable:
+    def described(tensor: Tensor) -> tuple[object, ...]:
         operation = tensor.operation
         operands = tuple(
             (numbers[x.tensor], x.dims) if isinstance(x, Use) else repr(x)

@@ -2,7 +2,7 @@
 
 Every tensor gets those of these loops that it has dimensions for:
 
-    [kept: BIDx, kept: threads, reduced: BIDy, reduced: threads, reduced: steps, vector]
+    [kept: BIDx, kept: threads, reduced: BIDy, reduced: threads, reduced: steps, unrolled, vector]
 
 The vector is cut from the dimension that is adjacent in memory, and TIDx runs along what is left
 of it. A row that is read again after its reduction stays in registers if it fits, and is computed
@@ -38,7 +38,7 @@ from fuser.scheduler.plan import VECTOR_BYTES
 
 _THREADS = 256
 _ROW_THREADS = 512  # the most for one row; each may then have 128 registers
-_ROW_SHARE = 16  # the elements of a row that a thread should hold
+_ROW_SHARE = 32  # the elements of a row that a thread should hold
 _HELD_ELEMENTS = 64  # and the most that it can
 _SECTOR_LANES = 16  # threads that read one 32-byte sector of a transposed 16-bit input
 
@@ -50,6 +50,7 @@ class Threaded:
     kept_threads: int
     reduced_threads: int = 1
     reduced_blocks: int = 1
+    unroll: int = 1  # steps whose loads are in flight together
     bounds: tuple[int, ...] | None = None  # on the reduced extents, if rows stay in registers
     across: int | None = None  # a dimension that is adjacent in a transposed input
 
@@ -77,7 +78,7 @@ class Threaded:
             if tensor.consumers and (tensor in frame.places or is_reduction(tensor)):
                 in_row = tensor in frame.places and not frame.spans(tensor).isdisjoint(reduced)
                 in_steps = in_row and tensor not in held and not is_reduction(tensor)
-                position = _parallel_prefix(tensor) + in_steps
+                position = _parallel_prefix(tensor) + in_steps * (1 + (self.unroll > 1))
                 if len(tensor.consumers) == 1 and (in_steps or not reduced):
                     position = len(tensor.axes)
                 if position:
@@ -118,6 +119,8 @@ class Threaded:
             split("kept blocks", self.kept_threads, "kept threads")
         if self.reduced_threads > 1:
             split("steps", self.reduced_threads, "reduced threads")
+        if self.unroll > 1:
+            split("steps", self.unroll, "unrolled")
         if self.reduced_blocks > 1:
             split("steps", self.reduced_blocks, "reduced blocks", inner=False)
         x_is_kept = self.across is None and (
@@ -129,15 +132,17 @@ class Threaded:
             "across": ParallelType.TIDx,
             "reduced blocks": ParallelType.BIDy,
             "reduced threads": ParallelType.TIDy if x_is_kept else ParallelType.TIDx,
+            "steps": ParallelType.Serial,
+            "unrolled": ParallelType.Unroll,
         }
-        reorder([loop for loop in [*kinds, "steps", "vector"] if loop in loops])
+        reorder([loop for loop in [*kinds, "vector"] if loop in loops])
         for name, kind in kinds.items():
-            if name in loops:
+            if name in loops and kind is not ParallelType.Serial:
                 tensor.axis(loops.index(name)).parallelize(kind)
 
 
 def _is_serial(axis: LoopAxis) -> bool:
-    return axis.parallel_type is ParallelType.Serial
+    return axis.parallel_type in (ParallelType.Serial, ParallelType.Unroll)
 
 
 def _parallel_prefix(tensor: Tensor) -> int:
@@ -223,16 +228,16 @@ def choose(fusion: Fusion, call: Call) -> Threaded | None:
     rows = math.prod(size for dim, size in enumerate(sizes) if dim not in reduced)
     depths = _depths(fusion)
     rereads = any(depths.get(t) and not frame.spans(t).isdisjoint(reduced) for t in frame.places)
-    bounds = None
+    classes = [_row_class(frame.dimensions[dim].extent, sizes[dim]) for dim in reduced]
+    top = math.prod(classes)
     if fastest in reduced:
-        classes = [_row_class(frame.dimensions[dim].extent, sizes[dim]) for dim in reduced]
-        wanted = _power_of_two(math.prod(classes))
+        wanted = _power_of_two(top)
         lanes = min(max(wanted // _ROW_SHARE, min(wanted // vector, 32), 1), _ROW_THREADS)
-        kept_threads = max(_THREADS // 2 // lanes, 1)
+        kept_threads, step = max(_THREADS // 2 // lanes, 1), lanes * vector
         boundable = all(_can_bound(frame.dimensions[dim].extent) for dim in reduced)
-        if rereads and boundable and math.prod(classes) <= lanes * _HELD_ELEMENTS:
-            bounds = tuple(classes)
-        step = lanes * vector
+        if rereads and boundable and top <= lanes * _HELD_ELEMENTS:
+            steps = -(-top // step)
+            return Threaded(fastest, vector, kept_threads, lanes, 1, steps, tuple(classes))
     else:
         rows = -(-rows // vector)
         is_ample = row <= 32 or rows >= 2 * _THREADS * call.processors
@@ -243,7 +248,7 @@ def choose(fusion: Fusion, call: Call) -> Threaded | None:
         if -(-rows // kept_threads) * blocks >= 2 * call.processors:
             break
         blocks *= 8
-    return Threaded(fastest, vector, kept_threads, lanes, blocks, bounds)
+    return Threaded(fastest, vector, kept_threads, lanes, blocks, min(-(-top // step), 4))
 
 
 def _power_of_two(size: int) -> int:
@@ -254,7 +259,8 @@ def _row_class(extent: Expr, size: int) -> int:
     """A fixed extent, or the top of a symbolic one's size class. Short rows have few classes."""
     if extent.value is not None:
         return max(size, 1)
-    return next((top for top in (32, 256, 1024) if size <= top), _power_of_two(size))
+    quarter = _power_of_two(size) // 4
+    return next((top for top in (32, 256, 1024) if size <= top), 0) or -(-size // quarter) * quarter
 
 
 def _can_bound(extent: Expr) -> bool:

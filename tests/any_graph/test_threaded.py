@@ -144,7 +144,7 @@ def test_lengths_compile_a_handful_of_times():
     program = fuser.compile(fusion)
     lengths = [1, 2, 3, 8, 31, 100, 129, 256, 777, 1000, 1500, 1999, 2000]
     assert len({program.kernels(meta(rows, 64))[0].cuda for rows in lengths}) == 1
-    assert len({program.kernels(meta(64, 8 * -(-n // 8)))[0].cuda for n in lengths}) == 4
+    assert len({program.kernels(meta(64, 8 * -(-n // 8)))[0].cuda for n in lengths}) == 5
 
 
 def test_schedule_replays_on_the_users_fusion():
