@@ -51,7 +51,7 @@ def word(
     if (
         first
         and second
-        and first.buffer.memory is MemoryType.Local
+        and first.buffer.memory in (MemoryType.Local, MemoryType.Shared)
         and first.buffer.dtype is tensor.dtype
         and first.valid == second.valid == TRUE
         and first.offset.is_multiple_of(2)

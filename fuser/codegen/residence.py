@@ -6,16 +6,11 @@ import torch
 
 from fuser.ir import inlining, rewrites
 from fuser.ir.enums import MemoryType, ParallelType
+from fuser.ir.formulas import formulas_of
 from fuser.ir.fusion import HALF_TYPES, Fusion
-from fuser.ir.operations import Alias, Copy, Extent, Gather, Iota, Number, Pointwise, Reduce, Use
+from fuser.ir.operations import Alias, Copy, Gather, Pointwise, Reduce
 from fuser.ir.relations import depth, shared_loops
 from fuser.ir.tensor import Tensor
-
-_INDEX_FUNCTIONS = frozenset(
-    {"add", "sub", "mul", "neg", "abs", "minimum", "maximum", "relu", "where", "cast"}
-    | {"lt", "le", "gt", "ge", "eq", "ne"}
-)
-_LARGEST_FORMULA = 300  # operations, counted as a tree
 
 
 def stage_results(fusion: Fusion) -> None:
@@ -35,20 +30,15 @@ def stage_results(fusion: Fusion) -> None:
 
 
 class Residence:
-    """`formulas` are integers and conditions that are functions of the index and of the inputs.
-
-    They, and aliases, are `free`: a reader looks through them, and they have no statement.
-    """
+    """Formulas and aliases are `free`: a reader looks through them, and they have no statement."""
 
     def __init__(self, fusion: Fusion) -> None:
         self.order = fusion._live.order
-        self.formulas: dict[Tensor, int] = {}
+        self.formulas = formulas_of(fusion)
         self.free: set[Tensor] = set()
         self.outside_loops: set[Tensor] = set()  # inputs, and free tensors that read only those
         for tensor in self.order:
             local = tensor.memory is MemoryType.Local
-            if (local or tensor.is_input) and (size := self._formula_size(tensor)):
-                self.formulas[tensor] = size
             if local and (tensor in self.formulas or self._is_transparent(tensor)):
                 self.free.add(tensor)
             if tensor.is_input or (
@@ -56,35 +46,6 @@ class Residence:
             ):
                 self.outside_loops.add(tensor)
         self.dtypes = self._storage_types()
-
-    def _formula_size(self, tensor: Tensor) -> int:
-        operation = tensor.operation
-        if tensor.dtype.is_floating_point:
-            return 0
-        if tensor.is_input or isinstance(operation, Iota | Extent):
-            return 1
-        sizes = [self._operand_size(x) for x in operation.operands]
-        if not all(sizes) or sum(sizes) > _LARGEST_FORMULA:
-            return 0
-        if isinstance(operation, Alias):
-            return sum(sizes)
-        if not isinstance(operation, Pointwise) or tensor.dtype in (torch.int8, torch.uint8):
-            return 0
-        types = [x.tensor.dtype for x in operation.uses]
-        if operation.function == "cast" and tensor.dtype is torch.int32 and types == [torch.int64]:
-            return 0
-        if tensor.dtype is torch.bool and operation.function in ("and", "or", "xor", "not"):
-            return 2 * sum(sizes)
-        if operation.function in ("floor_divide", "remainder"):
-            divisor = operation.operands[1]
-            return sum(sizes) + 1 if isinstance(divisor, int) and divisor > 0 else 0
-        repeats = 1 if operation.function in ("add", "sub", "lt", "le", "gt", "ge") else 2
-        return repeats * sum(sizes) if operation.function in _INDEX_FUNCTIONS else 0
-
-    def _operand_size(self, operand: Use | Number) -> int:
-        if isinstance(operand, Use):
-            return self.formulas.get(operand.tensor, 0)
-        return int(isinstance(operand, int))
 
     def _is_transparent(self, tensor: Tensor) -> bool:
         """An alias needs a buffer only if its operand does not outlive the alias's own loops."""

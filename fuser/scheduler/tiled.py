@@ -1,0 +1,263 @@
+"""The automatic schedule of a fusion around tensor-core products: choosing its tiles.
+
+Nothing here knows a benchmark's shapes. Tiles come from what fits in registers and shared memory,
+and among those from a small model of waves, arithmetic and traffic.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+import torch
+
+from fuser.ir.enums import LoadStoreOp, ParallelType
+from fuser.ir.expr import Var
+from fuser.ir.fusion import HALF_TYPES, Fusion
+from fuser.ir.operations import Reduce
+from fuser.scheduler.call import Call
+from fuser.scheduler.tiled_steps import PATCH_STAGES, Load, Tiled, swizzle_for
+from fuser.scheduler.tiled_structure import (
+    COLUMN,
+    DEPTH,
+    ROW,
+    WIDTH,
+    DoesNotFit,
+    Operand,
+    Structure,
+    first_products,
+    is_real,
+    roll_softmax,
+    varying_dims,
+)
+
+_WIDEST = 256  # the most columns of one accumulator
+_RESERVED_BYTES = 1024  # of shared memory, for barriers
+_L2_BYTES = 32 << 20  # what the blocks that run together may expect to find cached
+_structures: WeakKeyDictionary[Fusion, dict[tuple[int, int], Structure | None]] = (
+    WeakKeyDictionary()
+)
+
+
+def choose(fusion: Fusion, call: Call) -> Tiled | None:
+    """The best schedule of the whole fusion as one kernel, or None if it is not one."""
+    return next(iter(candidates(fusion, call)), None)
+
+
+def candidates(fusion: Fusion, call: Call) -> list[Tiled]:
+    """The schedules that fit, the most promising first."""
+    for dims in _orientations(fusion, call):
+        known = _structures.setdefault(fusion, {})
+        if dims not in known:
+            found, twin = None, fusion.copy()
+            with contextlib.suppress(DoesNotFit):
+                roll_softmax(twin, 64, 0)
+                found = Structure(twin, *dims)
+            known[dims] = found
+        if structure := known[dims]:
+            plans = _Problem(structure, call, dims).plans()
+            if plans:
+                return plans
+    return []
+
+
+def _orientations(fusion: Fusion, call: Call) -> list[tuple[int, int]]:
+    """Which dimensions of the first product could be its rows and columns: each operand's longest."""
+    products = first_products(fusion)
+    if not products or any(0 in layout.shape for layout in call.inputs):
+        return []
+    product = products[0]
+    assert isinstance(product.operation, Reduce)
+    a, b = map(varying_dims, product.operation.terms)
+    sizes = {
+        d: call.size(fusion, product.space.dimensions[d].extent) for d in product._visible_dims()
+    }
+    sides = [[(size, d) for d, size in sizes.items() if d in x - y] for x, y in ((a, b), (b, a))]
+    if not all(sides):
+        return []
+    first, second = sorted(max(side)[1] for side in sides)
+    return [(first, second), (second, first)]
+
+
+@dataclass(frozen=True)
+class _Shape:
+    rows: int
+    columns: int
+    depth: int
+    groups: tuple[int, int]
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class _Problem:
+    def __init__(self, structure: Structure, call: Call, dims: tuple[int, int]) -> None:
+        self.structure, self.call, self.dims, self.target = structure, call, dims, call.target
+        self.sizes = {
+            label: call.size(structure.fusion, e) for label, e in structure.extents.items()
+        }
+        self.family = [f for f in self.target.families if f != "Blackwell"][-1]
+        self.is_hopper = self.family == "Hopper"
+        self.batch = math.prod(self.sizes.get(label, 1) for label in structure.batch)
+
+    def whole(self, label: str) -> int | None:
+        """The tile that holds a whole dimension, if one can. Symbolic extents have few classes."""
+        extents = {
+            product.space.dimensions[labels.index(label)].extent
+            for product in (*self.structure.firsts, *self.structure.seconds)
+            if label in (labels := self.structure.labels[product])
+        }
+        size = max(self.call.size(self.structure.fusion, extent) for extent in extents)
+        if size > _WIDEST or not all(e.value or isinstance(e.atom, Var) for e in extents):
+            return None
+        if any(extent.value is None for extent in extents):
+            return max(64, 1 << (size - 1).bit_length())
+        return 16 if size <= 16 else _ceil(size, 32) * 32
+
+    def plans(self) -> list[Tiled]:
+        structure = self.structure
+        bounded = {label: self.whole(label) for label in [DEPTH] * structure.streams}
+        bounded = {label: size for label, size in bounded.items() if size}
+        for label in [WIDTH] * bool(structure.seconds) + [COLUMN] * structure.needs_whole_rows:
+            bounded[label] = self.whole(label)
+        if None in bounded.values() or 0 in self.sizes.values():
+            return []
+        fixed = {label: size for label, size in bounded.items() if size}
+        shapes = self._streaming_shapes(fixed) if structure.streams else self._plain_shapes()
+        plans = (self._fitted(shape, fixed) for shape in shapes)
+        return list(dict.fromkeys(plan for plan in plans if plan))
+
+    # ---- Tiles, the best first ----
+
+    def _plain_shapes(self) -> list[_Shape]:
+        count = len(self.structure.firsts)
+        if self.is_hopper:
+            tiles = [(128, 256), (256, 128), (128, 192), (128, 128), (128, 64), (64, 128), (64, 64)]
+            shapes = [
+                _Shape(m, n, 64, (min(m // 64, 2), 1)) for m, n in tiles if m * n * count <= 32768
+            ]
+        else:
+            tiles = [(128, 128), (128, 64), (64, 64), (32, 64)]
+            shapes = [_Shape(m, n, 32, (2, 2)) for m, n in tiles if m * n * count <= 16384]
+        return sorted(shapes, key=self._cycles)
+
+    def _cycles(self, shape: _Shape) -> float:
+        """Waves times the time of a tile, whose steps are bound by arithmetic or by loads."""
+        count, sizes = len(self.structure.firsts), self.sizes
+        tiles = self.batch * _ceil(sizes[ROW], shape.rows) * _ceil(sizes[COLUMN], shape.columns)
+        area = shape.rows * shape.columns
+        step = max(area * count / 32, 2.35 * (shape.rows + shape.columns * count))
+        tile = sizes[DEPTH] / 64 * step + area / 24 + 400
+        return _ceil(tiles, self.call.processors) * tile
+
+    def _streaming_shapes(self, fixed: dict[str, int]) -> Iterator[_Shape]:
+        structure, rows = self.structure, self.sizes[ROW]
+        depth, carried = fixed.get(DEPTH, 64), fixed.get(WIDTH, 0) * len(structure.seconds) // 2
+        if self.is_hopper:  # rows, warpgroups, and the registers that accumulators may take
+            teams = [(192, 3, 128), (128, 2, 208), (64, 1, 208)]
+        else:
+            teams = [(128, 4, 200), (64, 4, 200), (32, 2, 200)]
+        useful = [team for team in teams if _ceil(rows, team[0]) * team[0] <= max(1.15 * rows, 64)]
+        for height, groups, budget in (*useful, *teams[-2:]):
+            slabs = height // groups // (64 if self.is_hopper else 16)
+            widths = (128, 64, 32) if self.is_hopper else (64, 32)
+            for columns in [fixed[COLUMN]] if COLUMN in fixed else widths:
+                scores = columns // 2 * len(structure.firsts)
+                weights = columns // 4 * bool(structure.seconds) * self.is_hopper
+                is_last_resort = height == teams[-1][0] and COLUMN in fixed
+                fits = (carried + scores + weights) * slabs <= budget
+                if (fits and (groups != 3 or columns == 128)) or is_last_resort:
+                    yield _Shape(height, columns, depth, (groups, 1))
+
+    # ---- Loads, stores and stages ----
+
+    def _load(self, operand: Operand) -> Load:
+        root, (free, summed) = operand.root, operand.sides
+        sources = [root] if root.is_input else [
+            use.tensor for tensor in operand.prologue for use in tensor.operation.uses
+            if use.tensor.is_input and use.tensor.shape == root.shape
+        ]  # fmt: skip
+        places = [operand.labels.index(label) for label in (free, summed)]
+        is_k_major, instruction = places[1] > places[0], None
+        if sources:
+            layout = self.call.inputs[self.structure.fusion.inputs.index(sources[0])]
+            across, along = (layout.strides[place] or math.inf for place in places)
+            is_k_major = along < across or (along == across and is_k_major)
+            strides = [s for dim, s in enumerate(layout.strides) if is_real(root, dim) and s]
+            is_aligned = layout.alignment == 16 and [s for s in strides if s % 8] == [1]
+            is_box = min(across, along) == 1 and max(across, along) < 2**39 and len(strides) <= 5
+            if root.is_input and self.is_hopper and is_aligned and is_box:
+                instruction = LoadStoreOp.Tma
+        if not instruction and not operand.prologue and self.target.has_cp_async:
+            instruction = LoadStoreOp.CpAsync
+        return Load(instruction, is_k_major, 1)
+
+    def _stores_by_tma(self, tile: dict[str, int]) -> tuple[bool, ...]:
+        structure, across = self.structure, WIDTH if self.structure.streams else COLUMN
+        return tuple(
+            self.is_hopper
+            and output.dtype in HALF_TYPES
+            and structure.labels[output][-1:] == (across,)
+            and structure.has(output, across)
+            and self.sizes[across] % 8 == 0
+            and tile[across] % 32 == 0
+            and output.ndim <= 5
+            and not output.consumers
+            for output in structure.fusion.outputs
+        )
+
+    def _fitted(self, shape: _Shape, fixed: dict[str, int]) -> Tiled | None:
+        """The plan with as many stages as shared memory holds, or None if too few do."""
+        structure, streams = self.structure, self.structure.streams
+        tile = {ROW: shape.rows, COLUMN: shape.columns, DEPTH: shape.depth, WIDTH: 0} | fixed
+        loads = [self._load(operand) for operand in structure.operands]
+        stores = self._stores_by_tma(tile)
+        patch = swizzle_for(tile[WIDTH if streams else COLUMN]) * 64 * shape.groups[0]
+        room = self.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * PATCH_STAGES
+        if self.family == "Volta":
+            room -= 2 * shape.rows * shape.columns * len(structure.seconds)
+        sizes = [
+            2 * math.prod(tile[side] for side in operand.sides) for operand in structure.operands
+        ]
+        stays = [streams and DEPTH in fixed and o.sides[0] == ROW for o in structure.operands]
+        resident = sum(size for size, stay in zip(sizes, stays, strict=True) if stay)
+        all_tma = all(load.instruction is LoadStoreOp.Tma for load in loads)
+        all_async = all(load.instruction for load in loads)
+        most = 8 if all_tma and not streams else 4 if all_tma or (all_async and not streams) else 2
+        stages = min(most, (room - resident) // (sum(sizes) - resident))
+        if stages < (2 if shape.rows > 64 or shape.columns > 32 else 1):
+            return None
+        has_spare = all_tma and streams and room - 2 * resident >= 2 * (sum(sizes) - resident)
+        if has_spare:  # so that the next tile's rows arrive during this one
+            stages = min(most, (room - 2 * resident) // (sum(sizes) - resident))
+        loads = [
+            replace(load, stages=1 + has_spare if stay else stages)
+            for load, stay in zip(loads, stays, strict=True)
+        ]
+        plan = Tiled(
+            self.family,
+            self.dims,
+            *(tile[label] for label in (ROW, COLUMN, DEPTH, WIDTH)),  # type: ignore[arg-type]
+            groups=shape.groups,
+            loads=tuple(loads),
+            stores_by_tma=stores,
+            bounded=tuple(fixed),
+            specializes=all_tma,
+            overlaps=all_tma and bool(structure.seconds) and COLUMN not in fixed,
+        )
+        return self._ordered(plan, is_persistent=all_tma)
+
+    def _ordered(self, plan: Tiled, is_persistent: bool) -> Tiled:
+        """Blocks that run together should share operands, and long tiles should start first."""
+        blocks = ParallelType.Persistent if is_persistent else ParallelType.BIDx
+        if not self.structure.streams:
+            return replace(plan, blocks=blocks, band=2048 // plan.rows)
+        if not self.structure.is_masked:
+            return replace(plan, blocks=blocks)
+        streamed = self.sizes[COLUMN] * (plan.depth + plan.width) * torch.float16.itemsize
+        band = 4 ** int(math.log(max(min(_L2_BYTES // streamed, 64), 1), 4))
+        return replace(plan, blocks=ParallelType.BIDx, band=band, last_rows_first=True)

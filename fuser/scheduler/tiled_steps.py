@@ -1,0 +1,437 @@
+"""The schedule of a tiled kernel, as calls of primitives.
+
+Every tensor begins with one axis over all tiles, bound to blocks, and if the kernel streams, with
+the loop over columns. Behind those, results of products and all pointwise work lie in registers as
+16 x 16 fragments, and operands pass through swizzled tiles in shared memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fuser.arch.mma import Macro, MmaLayout, Operand, macro_named
+from fuser.ir.axes import Axis, Dim, Part
+from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType
+from fuser.ir.fragments import MmaOptions
+from fuser.ir.fusion import Fusion
+from fuser.ir.operations import Copy, Reduce
+from fuser.ir.tensor import Tensor
+from fuser.scheduler import tiled_structure
+from fuser.scheduler.tiled_structure import (
+    COLUMN,
+    DEPTH,
+    ROW,
+    WIDTH,
+    Structure,
+    function_of,
+    is_source,
+    roll_softmax,
+    varying_dims,
+)
+
+PATCH_STAGES = 2  # a patch is the 16 rows by up to 64 columns that a warp stores at once
+SLACK = 8.0
+
+
+@dataclass(frozen=True)
+class Load:
+    """How one operand reaches shared memory."""
+
+    instruction: LoadStoreOp | None
+    is_k_major: bool
+    stages: int
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """Every decision of a tiled kernel. Each optimisation can be left out on its own."""
+
+    family: str  # of the MMA macros
+    dims: tuple[int, int]  # of the first product: its rows and its columns
+    rows: int  # these four are the tile
+    columns: int
+    depth: int
+    width: int
+    groups: tuple[int, int]  # of threads, along rows and along columns: warps, or warpgroups
+    loads: tuple[Load, ...]
+    stores_by_tma: tuple[bool, ...]
+    bounded: tuple[str, ...] = ()  # the labels whose whole extent fits one tile
+    blocks: ParallelType = ParallelType.BIDx
+    band: int = 1  # so many rows of tiles, or batch entries if it streams, advance together
+    last_rows_first: bool = False
+    specializes: bool = False
+    overlaps: bool = False
+    slack: float = SLACK
+
+    def apply(self, fusion: Fusion) -> None:
+        roll_softmax(fusion, self.columns, self.slack)
+        _Steps(self, Structure(fusion, *self.dims)).run()
+
+
+def swizzle_for(row_elements: int) -> int:
+    return next(width for width in (128, 64, 32, 16) if 2 * row_elements % width == 0)
+
+
+def _put_in_order(tensor: Tensor, axes: Sequence[Axis], start: int = 0) -> None:
+    moves = {tensor.axes.index(axis): place for place, axis in enumerate(axes, start)}
+    if any(old != new for old, new in moves.items()):
+        tensor.reorder(moves)
+
+
+def _split(tensor: Tensor, axis: Axis, factor: int) -> tuple[Axis, Axis]:
+    place = tensor.axes.index(axis)
+    tensor.split(place, factor)
+    return tensor.axes[place], tensor.axes[place + 1]
+
+
+def _bind(tensor: Tensor, axis: Axis, kind: ParallelType) -> None:
+    tensor.axis(tensor.axes.index(axis)).parallelize(kind)
+
+
+def _outer_count(tensor: Tensor) -> int:
+    """How many leading axes count whole tiles."""
+    for place, axis in enumerate(tensor.axes):
+        parts = [term for term in axis.history() if isinstance(term, Part)]
+        if any(part.is_inner or not isinstance(part.whole, Dim) for part in parts):
+            return place
+    return len(tensor.axes)
+
+
+def _inline(tensor: Tensor, position: int) -> None:
+    if position:
+        tensor.inline_at(position, best_effort=True)
+
+
+def _connected(start: Tensor, among: Iterable[Tensor]) -> list[Tensor]:
+    among, reached, pending = list(among), {start}, [start]
+    while pending:
+        tensor = pending.pop()
+        found = {*tensor.producers, *tensor.consumers}.intersection(among) - reached
+        reached |= found
+        pending += found
+    return [tensor for tensor in among if tensor in reached and tensor is not start]
+
+
+class _Steps:
+    def __init__(self, plan: Tiled, structure: Structure) -> None:
+        self.plan, self.structure, self.labels = plan, structure, structure.labels
+        self.sizes = {ROW: plan.rows, COLUMN: plan.columns, DEPTH: plan.depth, WIDTH: plan.width}
+        self.is_hopper, self.is_volta = plan.family == "Hopper", plan.family == "Volta"
+        self.products = [*structure.firsts, *structure.seconds]
+        self.inlines: dict[Tensor, int] = {}
+        self.staged: set[Tensor] = set()  # scheduled on their own, not as fragments
+
+    def run(self) -> None:
+        structure, fusion = self.structure, self.structure.fusion
+        for label in self.plan.bounded:
+            for product in (p for p in self.products if label in self.labels[p]):
+                product.bound(self.labels[product].index(label), self.sizes[label])
+        tiles = [
+            self.add_copies(*each) for each in zip(structure.operands, self.plan.loads, strict=True)
+        ]
+        self.cache_side_inputs()
+        patches = {}
+        for output, by_tma in zip(fusion.outputs, self.plan.stores_by_tma, strict=True):
+            if by_tma:  # output = Tma(patch), patch = StMatrix(registers)
+                patches[output] = output.cache_before(LoadStoreOp.Tma)
+                self.labels[patches[output].cache_before(LoadStoreOp.StMatrix)] = self.labels[
+                    output
+                ]
+        depths = {product: self.tile_product(product) for product in self.products}
+        for operand, load, (tile, fragments) in zip(
+            structure.operands, self.plan.loads, tiles, strict=True
+        ):
+            self.schedule_operand(operand, load, tile, fragments, depths)
+        self.schedule_fragments(patches)
+        for tensor in reversed(fusion._live.order):
+            _inline(tensor, self.inlines.get(tensor, 0))
+
+    # ---- Tiles ----
+
+    def cut(self, tensor: Tensor, across: str, summed: str | None = None) -> tuple[list[Axis], int]:
+        """Split into tiles, and put their loops first. Gives the tile's axes and the loops' count."""
+        plan, labels = self.plan, self.labels[tensor]
+        parts = {
+            label: _split(tensor, Dim(labels.index(label)), self.sizes[label])
+            for label in (ROW, across, *([summed] if summed else []))
+        }
+        batch = [Dim(labels.index(label)) for label in self.structure.batch]
+        loops = [parts[label][0] for label in (COLUMN, WIDTH, DEPTH) if label in parts]
+        _put_in_order(
+            tensor, [*batch, parts[ROW][0], *loops, *(inner for _, inner in parts.values())]
+        )
+        if plan.last_rows_first:
+            tensor.reverse(len(batch))
+        if not self.structure.streams:
+            tensor.merge(len(batch), plan.band)
+        for number in range(len(batch)):
+            tensor.merge(0, plan.band if self.structure.streams and number == len(batch) - 1 else 1)
+        tensor.axis(0).parallelize(plan.blocks)
+        return [inner for _, inner in parts.values()], len(loops) + self.structure.streams
+
+    def macro(self, across: str) -> Macro:
+        if self.is_hopper:
+            return macro_named("Hopper", 64, self.sizes[across])
+        return macro_named(self.plan.family, 16, 16, 4 if self.is_volta else 16)
+
+    def tile_product(self, product: Tensor) -> int:
+        """Gives the number of its loops over tiles."""
+        is_first = product in self.structure.firsts
+        across, summed = (COLUMN, DEPTH) if is_first else (WIDTH, COLUMN)
+        macro, (row_groups, column_groups) = self.macro(across), self.plan.groups
+        (rows, columns, depth), outer = self.cut(product, across, summed)
+        group, rows = _split(product, rows, self.plan.rows // row_groups)
+        threads = [group]
+        if not self.is_hopper:
+            warp, columns = _split(product, columns, self.sizes[across] // column_groups)
+            threads.append(warp)
+        steps, tile = zip(
+            *(
+                _split(product, *each)
+                for each in zip((rows, columns, depth), macro.shape, strict=True)
+            ),
+            strict=True,
+        )
+        _put_in_order(product, [*threads, steps[2], *steps[:2], *tile], outer)
+        for axis, kind in zip(threads, (ParallelType.TIDz, ParallelType.TIDy), strict=False):
+            _bind(product, axis, kind)
+        _bind(product, steps[2], ParallelType.Unroll)
+        loads = zip(self.structure.operands, self.plan.loads, strict=True)
+        majors = {o.sides[0]: load.is_k_major for o, load in loads if product in o.products}
+        layout = MmaLayout("NT"[majors.get(ROW, True)] + "TN"[majors[across]])
+        product.configure_mma(macro, layout)
+        product.apply_mma_swizzle(MmaOptions(macro, layout))
+        if self.plan.overlaps and not is_first:
+            product.overlap()
+        self.inlines[product] = 1 + (is_first and self.structure.streams)
+        self.staged.add(product)
+        return outer
+
+    # ---- Operands ----
+
+    def add_copies(
+        self, operand: tiled_structure.Operand, load: Load
+    ) -> tuple[Tensor, Tensor | None]:
+        """The operand's tile in shared memory, and its fragments if they pass through registers."""
+        root, readers = operand.root, operand.readers
+        if not operand.prologue and not load.instruction:
+            root = root.cache_after(uses=readers)
+            operand.prologue.append(root)
+            self.labels[root] = operand.labels
+        for tensor in list(operand.prologue):
+            for use in tensor.operation.uses if not isinstance(tensor.operation, Copy) else ():
+                if self.is_worth_a_vector(use.tensor) and use.tensor in tensor.producers:
+                    operand.prologue.append(use.tensor.cache_after(uses=[tensor]))
+        tile = root.cache_after(load.instruction, uses=readers)
+        tile.set_memory_type(MemoryType.Shared)
+        self.labels[tile] = operand.labels
+        if self.is_hopper or self.is_volta:
+            return tile, None
+        op = LoadStoreOp.LdMatrix if load.is_k_major else LoadStoreOp.LdMatrixTranspose
+        return tile, tile.cache_after(op)
+
+    def is_worth_a_vector(self, tensor: Tensor) -> bool:
+        return (
+            is_source(tensor)
+            and tensor.ndim > 0
+            and tensor.dtype not in (torch.bool, torch.int32, torch.int64)
+        )
+
+    def inner_axes(
+        self, tensor: Tensor, labels: Sequence[str | None], wanted: Iterable[str]
+    ) -> list[Axis]:
+        """The last axis that is a part of each of these dimensions."""
+        return [
+            next(a for a in reversed(tensor.axes) if a.dims == {labels.index(w)}) for w in wanted
+        ]
+
+    def schedule_operand(
+        self,
+        operand: tiled_structure.Operand,
+        load: Load,
+        tile: Tensor,
+        fragments: Tensor | None,
+        depths: dict[Tensor, int],
+    ) -> None:
+        free, summed = operand.sides
+        stays = self.structure.streams and free == ROW and DEPTH in self.plan.bounded
+        below = [*operand.aliases, *([fragments] if fragments else [])]
+        for product in operand.products:
+            outer = depths[product]
+            product.propagate(outer, _connected(product, [*below, tile]))
+            if fragments:
+                product.propagate(-len(product.fragment_axes) - 1, _connected(product, below))
+        self.staged |= {tile, *below, *operand.prologue}
+        for tensor in (tile, *below):
+            self.inlines[tensor] = self.tile_loops(tensor, stays)
+        if fragments:
+            for tensor in below:  # at one instruction's depth, behind the warps' axes
+                dim = (operand.labels if tensor is fragments else self.labels[tensor]).index(summed)
+                steps = [n for n, axis in enumerate(tensor.axes) if axis.dims == {dim}]
+                self.inlines[tensor] = steps[-2] + 1
+            _put_in_order(
+                fragments,
+                self.inner_axes(fragments, operand.labels, (free, summed)),
+                len(fragments.axes) - 2,
+            )
+            role = Operand.A if free == ROW else Operand.B
+            fragments.apply_mma_swizzle(MmaOptions(self.macro(free), operand=role))
+
+        slow, fast = (free, summed) if load.is_k_major else (summed, free)
+        last = [operand.labels.index(slow), operand.labels.index(fast)]
+        order = [dim for dim in range(tile.ndim) if dim not in last] + last
+        tile.set_storage(order, swizzle_for(self.sizes[fast]))
+        _put_in_order(tile, self.inner_axes(tile, operand.labels, (slow, fast)), len(tile.axes) - 2)
+        if load.stages > 1:
+            tile.circular_buffer(load.stages)
+        if load.instruction is LoadStoreOp.Tma:
+            tile.axis(-2).parallelize(ParallelType.Bulk)
+            tile.axis(-1).parallelize(ParallelType.Bulk)
+            if self.plan.specializes:
+                tile.specialize("loader")
+        else:
+            self.copy_together(tile, operand.prologue, stays)
+
+    def tile_loops(self, tensor: Tensor, stays: bool) -> int:
+        """The position of an operand's tile. One that stays while the columns stream has one loop."""
+        return 1 if stays else _outer_count(tensor)
+
+    def copy_together(self, tile: Tensor, prologue: list[Tensor], stays: bool) -> None:
+        """All threads fill the tile, eight elements at a time."""
+        row_groups, column_groups = self.plan.groups
+        tile.merge(-2)
+        for factor in (8, 32, 4 if self.is_hopper else column_groups, row_groups):
+            tile.split(_outer_count(tile), factor)
+        kinds = ParallelType.TIDz, ParallelType.TIDy, ParallelType.TIDx, ParallelType.Vectorize
+        for number, kind in enumerate(kinds, -4):
+            tile.axis(number).parallelize(kind)
+        if prologue:
+            tile.propagate(-1, prologue, parallel=True)
+        for tensor in prologue:
+            if isinstance(tensor.operation, Copy) and tensor.axes:
+                tensor.axis(-1).parallelize(ParallelType.Vectorize)
+            is_stored = tensor is tile.producers[0]
+            self.inlines[tensor] = self.tile_loops(tensor, stays) if is_stored else len(tensor.axes)
+
+    # ---- Everything else, in registers ----
+
+    def cache_side_inputs(self) -> None:
+        """Load what pointwise work reads along the columns in pairs, and once."""
+        structure = self.structure
+        for tensor in [
+            t for t in structure.fusion._live.order if t in {*structure.followers, *structure.sides}
+        ]:
+            for use in tensor.operation.uses if not isinstance(tensor.operation, Reduce) else ():
+                along = {self.labels[tensor][dim] for dim in varying_dims(use) if dim is not None}
+                is_new = use.tensor in tensor.producers
+                if along & {COLUMN, WIDTH} and self.is_worth_a_vector(use.tensor) and is_new:
+                    cache = use.tensor.cache_after(uses=[tensor])
+                    self.labels[cache] = tuple(
+                        None if d is None else self.labels[tensor][d] for d in use.dims
+                    )
+                    structure.sides.append(cache)
+
+    def lay_out(self, tensor: Tensor, across: str, in_patches: bool) -> int:
+        """Spread a tile as fragments. Gives the number of axes outside one patch."""
+        row_groups, column_groups = self.plan.groups
+        (rows, columns), outer = self.cut(tensor, across)
+        group, rows = _split(tensor, rows, self.plan.rows // row_groups)
+        if self.is_hopper:
+            slab, rows = _split(tensor, rows, 64)
+            warp, rows = _split(tensor, rows, 16)
+            leading = [group, slab, warp]
+        else:
+            warp, columns = _split(tensor, columns, self.sizes[across] // column_groups)
+            slab, rows = _split(tensor, rows, 16)
+            leading = [group, warp, slab]
+        if in_patches:
+            patch, columns = _split(tensor, columns, self.patch_columns(across))
+            leading.append(patch)
+        step, columns = _split(tensor, columns, 16)
+        others = [a for a in tensor.axes[outer:] if a not in (*leading, step, rows, columns)]
+        _put_in_order(tensor, [*leading, step, *others, rows, columns], outer)
+        _bind(tensor, group, ParallelType.TIDz)
+        _bind(tensor, warp, ParallelType.TIDy)
+        if self.is_volta:
+            tensor.apply_mma_swizzle(MmaOptions(self.macro(across)))
+        else:
+            tensor.apply_mma_swizzle(MmaOptions(macro_named("Ampere", 16, 16), operand=Operand.A))
+        return outer + len(leading)
+
+    def patch_columns(self, across: str) -> int:
+        return swizzle_for(self.sizes[across]) // 2
+
+    def schedule_fragments(self, patches: dict[Tensor, Tensor]) -> None:
+        structure, fusion = self.structure, self.structure.fusion
+        for product in structure.seconds if self.is_volta else ():
+            self.pass_through_shared(product)
+        for output, patch in patches.items():
+            self.labels[patch] = self.labels[output]
+        members = {*structure.followers, *structure.sides, *patches.values(), *self.labels}
+        pending = [t for t in fusion._live.order if t in members and t not in self.staged]
+        pending = [t for t in pending if t not in patches]
+        chained = [t for t in pending if not t.is_output]
+        for product in self.products:
+            reference, across = (
+                structure.results[product],
+                COLUMN if product in structure.firsts else WIDTH,
+            )
+            if reference not in pending:
+                continue
+            in_patches = any(self.labels[output][-1] == across for output in patches)
+            outside_patch = self.lay_out(reference, across, in_patches)
+            eligible = [t for t in pending if across == WIDTH or not structure.has(t, WIDTH)]
+            group = _connected(reference, eligible)
+            reference.propagate(-1, group, parallel=True)
+            pending = [t for t in pending if t is not reference and t not in group]
+            for output, patch in patches.items():
+                if patch in group:
+                    self.store_by_tma(output, patch, across, outside_patch)
+        for tensor in chained:
+            self.inlines.setdefault(tensor, self.position_of(tensor))
+        for tensor in [*chained, *fusion.outputs]:
+            reads_or_writes = tensor.is_output or any(map(is_source, tensor.producers))
+            if isinstance(tensor.operation, Copy) and reads_or_writes and tensor not in patches:
+                last = tensor.axes[-1:]
+                if last and last[0] not in tensor.parallel and tensor.space.holds_data(last[0]):
+                    tensor.axis(-1).parallelize(ParallelType.Vectorize)
+
+    def position_of(self, tensor: Tensor) -> int:
+        """As far in as it goes, unless several tensors read it or a whole tile should be tested."""
+        readers = tensor.consumers
+        is_factor = any(function_of(r) == "product" for r in readers) or any(
+            function_of(second) == "product" and tiled_structure.only_rearranges(reader)
+            for reader in readers
+            for second in reader.consumers
+        )
+        is_whole = is_factor or tensor.step or function_of(tensor) == "rarely"
+        is_shared = self.structure.streams and len(readers) > 1
+        if is_whole or is_shared or isinstance(tensor.operation, Reduce):
+            return _outer_count(tensor)
+        return len(tensor.axes)
+
+    def pass_through_shared(self, product: Tensor) -> None:
+        """A Volta accumulator is not laid out as an operand, so it changes threads on the way."""
+        assert isinstance(product.operation, Reduce)
+        (factor,) = (
+            u.tensor for u in product.operation.terms if u.tensor in self.structure.followers
+        )
+        passed = factor.cache_after(uses=[product])
+        passed.set_memory_type(MemoryType.Shared)
+        self.labels[passed] = self.labels[factor]
+
+    def store_by_tma(self, output: Tensor, patch: Tensor, across: str, outside_patch: int) -> None:
+        """Each warp stages and stores its own patches, so warps never wait for each other."""
+        labels = self.labels[output]
+        patch.propagate(outside_patch, [output], parallel=True)
+        _put_in_order(output, self.inner_axes(output, labels, (ROW, across)), len(output.axes) - 2)
+        output.axis(-2).parallelize(ParallelType.Bulk)
+        output.axis(-1).parallelize(ParallelType.Bulk)
+        patch.set_memory_type(MemoryType.Shared)
+        patch.set_storage(swizzle=2 * self.patch_columns(across))
+        patch.circular_buffer(PATCH_STAGES)
+        patch.axis(-1).parallelize(ParallelType.Vectorize)
+        self.inlines[patch] = outside_patch

@@ -1,0 +1,294 @@
+"""Finding, by rule, the part that each dimension of a fusion plays in one tensor-core kernel.
+
+The first products give ROW, COLUMN, DEPTH and the batch. Labels flow down through what follows
+them, and up into everything else, which is duplicated where two uses disagree (x times its own
+transpose). If something reduces along COLUMN the kernel *streams*: one block walks all columns of
+its rows, and a second product over them brings a new dimension, WIDTH.
+
+    relu(A B) C:    A [ROW, DEPTH]    B [DEPTH, COLUMN]    C [COLUMN, WIDTH]
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from fuser.errors import ScheduleError
+from fuser.ir.axes import Kind
+from fuser.ir.expr import Expr
+from fuser.ir.formulas import formulas_of
+from fuser.ir.fusion import Fusion
+from fuser.ir.operations import Alias, Carried, Gather, Pointwise, Reduce, Slice, Use, View
+from fuser.ir.tensor import Tensor
+
+ROW, COLUMN, DEPTH, WIDTH = "row", "column", "depth", "width"
+Labels = tuple[str | None, ...]  # by logical dimension; a batch dimension's is "batch" and a number
+
+
+class DoesNotFit(Exception):
+    """The fusion is not one tiled kernel."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise DoesNotFit
+
+
+def function_of(tensor: Tensor) -> str:
+    operation = tensor.operation
+    return operation.function if isinstance(operation, Pointwise | Reduce) else ""
+
+
+def is_real(tensor: Tensor, dim: int) -> bool:
+    return tensor.space.dimensions[dim].kind is not Kind.Broadcast
+
+
+def varying_dims(use: Use) -> set[int | None]:
+    """The user's dimensions along which an operand varies."""
+    visible = use.tensor._visible_dims()
+    return {
+        theirs for mine, theirs in zip(visible, use.dims, strict=True) if is_real(use.tensor, mine)
+    }
+
+
+def is_source(tensor: Tensor) -> bool:
+    """An input, or a view of one, which is read in place."""
+    while isinstance(tensor.operation, Alias) and not tensor.is_output:
+        tensor = tensor.producers[0]
+    return tensor.is_input
+
+
+def only_rearranges(tensor: Tensor) -> bool:
+    operation = tensor.operation
+    return isinstance(operation, Alias) and not isinstance(operation, View | Slice | Gather)
+
+
+def first_products(fusion: Fusion) -> list[Tensor]:
+    graph = fusion._live
+    products = [tensor for tensor in graph.order if function_of(tensor) == "product"]
+    return [p for p in products if not any(function_of(a) == "product" for a in graph.ancestors(p))]
+
+
+def roll_softmax(fusion: Fusion, tile: int, slack: float) -> bool:
+    """Roll the first maximum that follows a product and can be rolled."""
+    after = set().union(*map(fusion._live.descendants, first_products(fusion)))
+    for tensor in fusion._live.order:
+        if tensor in after and function_of(tensor) == "max":
+            try:
+                tensor.roll(tile, slack)
+            except ScheduleError:
+                continue
+            return True
+    return False
+
+
+@dataclass
+class Operand:
+    """A tile that products read from shared memory. Only aliases lie between it and them."""
+
+    root: Tensor
+    labels: Labels
+    products: list[Tensor] = field(default_factory=list)
+    readers: list[Tensor] = field(default_factory=list)  # of the root
+    aliases: list[Tensor] = field(default_factory=list)
+    prologue: list[Tensor] = field(default_factory=list)  # what computes the root, and the root
+
+    @property
+    def sides(self) -> tuple[str, str]:
+        """The product's free dimension in it, and the summed one."""
+        real = [label for dim, label in enumerate(self.labels) if is_real(self.root, dim)]
+        if WIDTH in real:
+            return WIDTH, COLUMN
+        return (ROW if ROW in real else COLUMN), DEPTH
+
+
+class Structure:
+    """Labels a fusion, given which dimensions of its first product are the rows and the columns.
+
+    Gives every output and every product a copy in registers, and duplicates shared operands.
+    """
+
+    def __init__(self, fusion: Fusion, row: int, column: int) -> None:
+        self.fusion = fusion
+        require(not any(isinstance(t.operation, View | Slice | Gather) for t in self._followers()))
+        require(all(output in self._followers() for output in fusion.outputs))
+        for output in fusion.outputs:
+            output.cache_before()
+        self.firsts = first_products(fusion)
+        followers = self._followers()
+        self.seconds = [
+            t for t in fusion._live.order
+            if t in followers and function_of(t) == "product" and t not in self.firsts
+        ]  # fmt: skip
+        self.results = {product: product.cache_after() for product in (*self.firsts, *self.seconds)}
+        self.followers = self._followers()
+        self.formulas = formulas_of(fusion)
+        self.labels: dict[Tensor, Labels] = {}
+        self.extents: dict[str, Expr] = {}
+        self.operands: list[Operand] = []
+        self.sides: list[Tensor] = []  # computed in registers from sources alone
+        self._label_followers(row, column)
+        self._check_reductions()
+        self._label_the_rest()
+
+    def _followers(self) -> set[Tensor]:
+        """The first products and all that depends on them."""
+        graph = self.fusion._live
+        starts = first_products(self.fusion)
+        starts += [tensor for tensor in graph.order if isinstance(tensor.operation, Carried)]
+        return set(starts).union(*map(graph.descendants, starts))
+
+    @property
+    def batch(self) -> list[str]:
+        return [
+            label for label in self.labels[self.firsts[0]] if label and label.startswith("batch")
+        ]
+
+    def _label_followers(self, row: int, column: int) -> None:
+        anchor, order = self.firsts[0], self.fusion._live.order
+        named = {row: ROW, column: COLUMN}
+        found: dict[Tensor, dict[int, str]] = {tensor: {} for tensor in self.followers}
+        found[anchor] = {d: named.get(d, f"batch{d}") for d in anchor._visible_dims()}
+        pairs = [
+            ((use.tensor, mine), (tensor, theirs))
+            for tensor in order
+            if tensor in self.followers
+            for use in tensor.operation.uses
+            if use.tensor in self.followers
+            for mine, theirs in zip(use.tensor._visible_dims(), use.dims, strict=True)
+            if theirs is not None and is_real(use.tensor, mine) == is_real(tensor, theirs)
+        ]
+
+        def spread() -> None:
+            count = -1
+            while count != (count := sum(map(len, found.values()))):
+                for pair in pairs:
+                    for (source, known), (target, dim) in (pair, pair[::-1]):
+                        if (label := found[source].get(known)) and is_real(source, known):
+                            require(found[target].setdefault(dim, label) == label)
+                        elif label:
+                            found[target].setdefault(dim, label)
+
+        spread()
+        for product in (*self.firsts, *self.seconds):
+            dims = range(len(product.space.dimensions))
+            new = [dim for dim in dims if dim not in found[product] and is_real(product, dim)]
+            require(len(new) == 1)
+            found[product][new[0]] = DEPTH if product in self.firsts else WIDTH
+        spread()
+        for tensor, labels in found.items():
+            self._set_labels(tensor, tuple(map(labels.get, range(len(tensor.space.dimensions)))))
+        for product in self.firsts:
+            self._check_product(product, ROW, COLUMN, DEPTH)
+        for product in self.seconds:
+            self._check_product(product, ROW, WIDTH, COLUMN)
+
+    def _set_labels(self, tensor: Tensor, labels: Labels) -> None:
+        real = [label for dim, label in enumerate(labels) if is_real(tensor, dim)]
+        require(None not in real and len(set(real)) == len(real))
+        self.labels[tensor] = labels
+        for dim, label in enumerate(labels):
+            if label and is_real(tensor, dim):
+                self.extents.setdefault(label, tensor.space.dimensions[dim].extent)
+
+    def _check_product(self, product: Tensor, m: str, n: str, k: str) -> None:
+        assert isinstance(product.operation, Reduce)
+        labels = self.labels[product]
+        require({m, n, k, *self.batch} == set(labels) and len(labels) == 3 + len(self.batch))
+        require([labels[d] for d in range(len(labels)) if d not in product._visible_dims()] == [k])
+        operands = {
+            frozenset(labels[d] for d in varying_dims(use) if d is not None) & {m, n, k}: use.tensor
+            for use in product.operation.terms
+        }
+        require(set(operands) == {frozenset({m, k}), frozenset({n, k})})
+        require((operands[frozenset({m, k})] in self.followers) == (product in self.seconds))
+        require(operands[frozenset({n, k})] not in self.followers)
+
+    def _check_reductions(self) -> None:
+        graph, self.streams, self.needs_whole_rows = self.fusion._live, False, False
+        for tensor in self.followers:
+            labels = self.labels[tensor]
+            if not isinstance(tensor.operation, Reduce) or tensor in self.firsts:
+                continue
+            summed = {label for d, label in enumerate(labels) if d not in tensor._visible_dims()}
+            require(tensor.step or summed in ({COLUMN}, {WIDTH}))
+            self.streams = True
+            if summed == {COLUMN}:
+                self.needs_whole_rows |= any(self.has(t, COLUMN) for t in graph.descendants(tensor))
+        tiled = {ROW, *self.batch, *([] if self.streams else [COLUMN])}
+        real = {label for label in tiled if self.has(self.firsts[0], label)}
+        for tensor in self.followers:
+            require({label for label in tiled if self.has(tensor, label)} == real)
+            require(
+                not (self.has(tensor, COLUMN) and self.has(tensor, WIDTH)) or tensor in self.seconds
+            )
+
+    def has(self, tensor: Tensor, label: str) -> bool:
+        labels = self.labels[tensor]
+        return any(label == found and is_real(tensor, dim) for dim, found in enumerate(labels))
+
+    def _label_the_rest(self) -> None:
+        """Walk up from the followers. Each tensor has one set of labels and one destination."""
+        feeds: dict[Tensor, tuple[Tensor, ...]] = {}  # the products that an alias is an operand of
+        owner: dict[Tensor, Operand] = {}  # the operand that a tensor of a prologue goes into
+        for tensor in reversed(self.fusion._live.order):
+            if tensor in self.followers:
+                continue
+            wishes: dict[tuple[Labels, object], list[Tensor]] = {}
+            for reader, use in tensor._uses():
+                if reader in self.labels and not (isinstance(reader.operation, Gather)):
+                    labels = tuple(None if d is None else self.labels[reader][d] for d in use.dims)
+                    is_factor = reader in feeds or function_of(reader) == "product"
+                    destination = "factor" if is_factor else id(owner.get(reader))
+                    wishes.setdefault((labels, destination), []).append(reader)
+            is_free = is_source(tensor) or tensor in self.formulas
+            if isinstance(tensor.operation, Gather):
+                require(is_source(tensor) and self.formulas.issuperset(tensor.producers[1:]))
+            wanted = [
+                (key, readers)
+                for key, readers in wishes.items()
+                if key[1] == "factor" or not is_free
+            ]
+            require(is_free or not isinstance(tensor.operation, Reduce | View | Slice))
+            for number, ((labels, destination), readers) in enumerate(wanted):
+                is_root = not only_rearranges(tensor)
+                is_shared = len(wishes) > 1 if is_free else number < len(wanted) - 1
+                twin = (
+                    tensor.duplicate(readers) if is_shared and not (is_free and is_root) else tensor
+                )
+                if destination != "factor":
+                    self._set_labels(twin, labels)
+                    if operand := owner.get(readers[0]):
+                        owner[twin] = operand
+                    (operand.prologue if operand else self.sides).append(twin)
+                    continue
+                products = tuple(dict.fromkeys(p for r in readers for p in feeds.get(r, (r,))))
+                if not is_root:
+                    self._set_labels(twin, labels)
+                    feeds[twin] = products
+                    continue
+                operand = Operand(twin, labels, list(products), readers)
+                below = self.fusion._live.descendants(twin)
+                operand.aliases = [a for a in feeds if a in below and self._leads_from(a, readers)]
+                self.operands.append(operand)
+                if not is_free:
+                    self._set_labels(twin, labels)
+                    owner[twin] = operand
+                    operand.prologue.append(twin)
+        self.formulas = formulas_of(self.fusion)
+
+    @staticmethod
+    def _leads_from(alias: Tensor, readers: list[Tensor]) -> bool:
+        while alias not in readers and only_rearranges(alias):
+            alias = alias.producers[0]
+        return alias in readers
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether a condition on both the row and the column may hide tiles."""
+        return any(
+            function_of(tensor) == "where"
+            and (test := tensor.operation.uses[0]).tensor in self.formulas
+            and {ROW, COLUMN}
+            <= {self.labels[tensor][d] for d in varying_dims(test) if d is not None}
+            for tensor in self.followers
+        )
