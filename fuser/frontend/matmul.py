@@ -25,6 +25,9 @@ class _Plan(NamedTuple):
     shape: Shape | None
 
 
+_matrix_programs: dict[tuple[object, ...], Program] = {}
+
+
 def matmul(
     a: torch.Tensor,
     b: torch.Tensor,
@@ -33,6 +36,12 @@ def matmul(
     arch: str | None = None,
 ) -> torch.Tensor:
     """`torch.matmul` for float16 or bfloat16, summed in float32 and rounded once to `out_dtype`."""
+    try:  # two matrices need no views, and their program checks them
+        needs_gradient = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
+        if a.ndim == b.ndim == 2 and not needs_gradient:
+            return _matrix_programs[a.dtype, out_dtype, arch](a, b)
+    except (AttributeError, KeyError, TypeError, InputError):
+        pass  # a first call, or a mistake that is better worded below
     check_tensor("a", a, HALF_TYPES)
     check_tensor("b", b, (a.dtype,))
     if out_dtype is not None and out_dtype not in FLOAT_TYPES:
@@ -42,6 +51,8 @@ def matmul(
     program, view_a, view_b, shape = _plan(
         a.shape, a.stride(), b.shape, b.stride(), a.dtype, out_dtype or a.dtype, arch
     )
+    if a.ndim == b.ndim == 2:
+        _matrix_programs[a.dtype, out_dtype, arch] = program
     c = program(a.as_strided(*view_a) if view_a else a, b.as_strided(*view_b) if view_b else b)
     return c if shape is None else c.view(shape)
 
