@@ -88,7 +88,8 @@ def operand_index(arguments: Arguments, tensor: Tensor, use: Use, index: Sequenc
             found[mine] = ZERO
     if isinstance(operation, Slice):
         start = operation.start.substitute(arguments.known)
-        found[visible[operation.dim]] = start + index[operation.dim] * operation.step
+        place = data_index(tensor.space, index)[operation.dim]  # a slice of one broadcasts
+        found[visible[operation.dim]] = start + place * operation.step
     for sources, results in operation.groups if isinstance(operation, View) else ():
         flat = ZERO
         for dim in results:
@@ -186,7 +187,7 @@ class Nests:
                 loop, kind = nest.loop(number), tensor.parallel.get(axis, ParallelType.Serial)
                 is_own = number >= self.position(tensor)
                 if tensor in residence.free and is_own:
-                    continue
+                    kind = ParallelType.Serial
                 if kind is not ParallelType.Serial and loop.kind is not kind:
                     if loop.kind is not ParallelType.Serial:
                         raise ScheduleError(

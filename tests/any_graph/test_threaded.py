@@ -24,6 +24,7 @@ POINTWISE = {
     "view_of_input": (lambda o, x: o.view(x, [-1, 6]) + 1, [(10, 18)]),
     "view_of_result": (lambda o, x, b: o.view(x * b, [-1, 6]), [(10, 18), (18,)]),
     "slices": (lambda o, x: o.slice(x, 1, 0, 24, 2) * o.slice(x, 1, 5, 17), [(10, 24)]),
+    "slice_that_broadcasts": (lambda o, x: x - o.slice(o.view(x, [6, 8]), 1, 2, 3), [(6, 8)]),
     "just_a_slice": (lambda o, x: o.slice(x, 0, 1, None, 3), [(10, 24)]),
     "iota": (lambda o, x: o.where(o.iota(x, 0) >= o.iota(x, 1), x, o.size(x, 0)), [(21, 30)]),
 }
