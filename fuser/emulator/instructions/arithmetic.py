@@ -149,6 +149,22 @@ def _integer_product(op: Operation, type_: str) -> Run:
     return op.elementwise(lambda a, b, c: product(a, b) + c, result, type_, type_, result)
 
 
+@decodes("dp2a", "dp4a")
+def _dot_product(op: Operation) -> Run:
+    """c + the halves or bytes of a, times as many bytes of b."""
+    count = int(op.name[2])
+    first = 2 * (count == 2 and op.need("lo", "hi") == "hi")
+    left, right = op.need("u32", "s32"), op.need("u32", "s32")
+
+    def dot(a: Array, b: Array, c: Array) -> Array:
+        def part(whole: Array, number: int, bits: int) -> Array:
+            return ((whole << (32 - bits * (number + 1))) >> (32 - bits)).astype(np.uint32)
+
+        return c + sum(part(a, i, 32 // count) * part(b, first + i, 8) for i in range(count))
+
+    return op.elementwise(dot, "u32", left, right, "u32")
+
+
 @decodes("add.cc", "sub.cc", "mad.lo.cc", "mad.hi.cc", "addc", "subc", "madc")
 def _with_carry(op: Operation) -> Run:
     """The links of a wider sum. Python's integers hold what overflows."""
