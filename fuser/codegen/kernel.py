@@ -116,7 +116,7 @@ def _lay_out_shared(body: Body, used: set[str], elements: Elements) -> tuple[lis
     lines, end = [], 0
     for buffer in sorted(buffers, key=lambda buffer: -buffer.alignment):
         start = -(-end // buffer.alignment) * buffer.alignment
-        end = start + _bytes(buffer)
+        end = start + -(-_bytes(buffer) // 16) * 16  # NVRTC may widen a load to the whole vector
         kind = C_TYPES[buffer.dtype]
         if buffer.name in used:
             lines.append(f"  {kind}* const {buffer.name} = ({kind}*)(shared + {start});")

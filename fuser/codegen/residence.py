@@ -17,7 +17,7 @@ def stage_results(fusion: Fusion) -> None:
     """Give registers to each reduction that lacks them, and to each output that has readers."""
     for tensor in list(fusion._live.order):
         readers = tensor.consumers if tensor.is_output else []
-        summed = isinstance(tensor.operation, Reduce)
+        summed = isinstance(tensor.operation, Reduce) and not tensor.space.unreduced
         if not readers and not (summed and tensor.memory in (MemoryType.Global, MemoryType.Shared)):
             continue
         local = rewrites.cache_before(tensor, None, check=False)

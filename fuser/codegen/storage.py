@@ -17,7 +17,7 @@ from fuser.codegen.arguments import Arguments
 from fuser.codegen.kernel_ir import Buffer
 from fuser.codegen.nests import Index, Nests, data_index, is_known
 from fuser.errors import ScheduleError
-from fuser.ir.axes import Axis, Digits, Dim, Merge, Part, Space, coarsen, complement
+from fuser.ir.axes import Axis, Digits, Dim, Merge, Part, Reversed, Space, coarsen, complement
 from fuser.ir.enums import BLOCK_TYPES, PERSISTENT_TYPES, THREAD_TYPES, MemoryType, ParallelType
 from fuser.ir.expr import (
     ONE,
@@ -169,12 +169,13 @@ class TileHome(Home):
         return Place(self.buffer, offset, valid, start + column % self.panel)
 
     def _inner_sides(self) -> list[tuple[Axis, Expr]]:
-        """Past the end of a merge's inner side lies the next row, not padding."""
+        """Past the end of these lies another row of a merge or a negative place, not padding."""
         return [
-            (term.inner, self.space.extent(term.inner))
+            (side, self.space.extent(side))
             for axis in (*self.stored, *self.fixed)
             for term in axis.history()
-            if isinstance(term, Merge)
+            if isinstance(term, Merge | Reversed)
+            for side in term.sources[isinstance(term, Merge) and term.band == ONE :]
         ]
 
     def check_read(self, index: Index, reader: Tensor) -> None:

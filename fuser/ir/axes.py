@@ -265,6 +265,8 @@ class Space:
         found = {}
         for source in reversed(axis.sources[1:]):
             found[source], value = value % self.extent(source), value // self.extent(source)
+        if axis.sources and not self._overhangs_past_the_end(axis):  # division forgot the guard
+            value = guarded(value, self.extent(axis.sources[0]))
         return found | dict.fromkeys(axis.sources[:1], value)
 
     def _overhangs_past_the_end(self, axis: Axis) -> bool:
