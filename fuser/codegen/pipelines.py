@@ -134,7 +134,7 @@ def _prefetch_in(loop: For, names: Names) -> Body:
     for buffer, found in fills.items():
         # Through registers, the loads go first and the stores last, to leave the loads time.
         waits = len(found) > 2 and buffer not in is_async and buffer.memory is MemoryType.Shared
-        hoisted += tuple(s for s in found if waits and isinstance(s, Declare))
+        top += tuple(s for s in found if waits and isinstance(s, Declare))
         early_part = [s for s in found[:-1] if not isinstance(s, Declare)] if waits else found
         top += fill(buffer, early_part, trip + ahead[buffer], False)
         bottom += fill(buffer, found[-1:], trip + ahead[buffer], False) if waits else ()

@@ -22,7 +22,7 @@ from fuser.ir.axes import Axis, Dim, Dimension, Kind, Merge, Reversed, Space, co
 from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
 from fuser.ir.expr import MAX_EXTENT, Expr, Var, expr
 from fuser.ir.fragments import Fragment, MmaOptions
-from fuser.ir.operations import Input, Operation, Reduce, Use
+from fuser.ir.operations import Copy, Input, Operation, Reduce, Use
 from fuser.ir.printing import as_python, describe_axes, describe_axis
 from fuser.ir.relations import frozen_count
 
@@ -389,6 +389,13 @@ class Tensor(Arithmetic):
     def apply_mma_swizzle(self, options: MmaOptions) -> None:
         """Spread the last axes, an instruction's tile, over threads as a tensor core does."""
         fragments.apply_mma_swizzle(self, options)
+
+    @primitive()
+    def copy_with(self, op: LoadStoreOp) -> None:
+        """Make this copy with an instruction, as if its cache had been created with it."""
+        if not isinstance(self.operation, Copy) or not isinstance(op, LoadStoreOp):
+            raise ScheduleError(f"copy_with takes a cache and a LoadStoreOp, not {self.name}, {op}.")
+        self.fusion._redefine(self, replace(self.operation, instruction=op))
 
     @primitive()
     def specialize(self, role: str) -> None:

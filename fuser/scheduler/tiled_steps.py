@@ -16,7 +16,7 @@ from fuser.arch.mma import Macro, MmaLayout, Operand, macro_named
 from fuser.ir.axes import Axis, Dim, Part
 from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.fragments import MmaOptions
-from fuser.ir.fusion import Fusion
+from fuser.ir.fusion import HALF_TYPES, Fusion
 from fuser.ir.operations import Copy, Reduce
 from fuser.ir.tensor import Tensor
 from fuser.scheduler import tiled_structure
@@ -135,11 +135,9 @@ class _Steps:
         self.cache_side_inputs()
         patches = {}
         for output, by_tma in zip(fusion.outputs, self.plan.stores_by_tma, strict=True):
-            if by_tma:  # output = Tma(patch), patch = StMatrix(registers)
+            if by_tma:
                 patches[output] = output.cache_before(LoadStoreOp.Tma)
-                self.labels[patches[output].cache_before(LoadStoreOp.StMatrix)] = self.labels[
-                    output
-                ]
+                patches[output].copy_with(LoadStoreOp.StMatrix)
         depths = {product: self.tile_product(product) for product in self.products}
         for operand, load, (tile, fragments) in zip(
             structure.operands, self.plan.loads, tiles, strict=True
@@ -409,9 +407,10 @@ class _Steps:
         )
         is_whole = is_factor or tensor.step or function_of(tensor) == "rarely"
         is_shared = self.structure.streams and len(readers) > 1
-        if is_whole or is_shared or isinstance(tensor.operation, Reduce):
+        if is_whole or is_shared or not readers or isinstance(tensor.operation, Reduce):
             return _outer_count(tensor)
-        return len(tensor.axes)
+        is_rounded = tensor.dtype in HALF_TYPES and isinstance(readers[0].operation, Copy)
+        return len(tensor.axes) - is_rounded  # two at a time
 
     def pass_through_shared(self, product: Tensor) -> None:
         """A Volta accumulator is not laid out as an operand, so it changes threads on the way."""
