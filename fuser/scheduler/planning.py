@@ -12,7 +12,7 @@ import torch
 from fuser.ir.fusion import Fusion
 from fuser.ir.operations import Copy, Slice, View
 from fuser.ir.tensor import Tensor
-from fuser.scheduler import threaded
+from fuser.scheduler import threaded, tiled
 from fuser.scheduler.call import Call, Layout, Recipe
 from fuser.scheduler.frames import is_alias, is_product, reindexes, root_of
 from fuser.scheduler.operands import as_copied, has_reshaped, misaligned, padded
@@ -29,12 +29,6 @@ from fuser.scheduler.segmentation import Cut, segment
 from fuser.scheduler.segments import Segment, Value, cut_out
 
 
-def _choose_tiled(fusion: Fusion, call: Call) -> Recipe | None:
-    from fuser.scheduler import tiled
-
-    return tiled.choose(fusion, call)
-
-
 class Planner:
     """Plans the calls of one fusion. Equal segments, in any of them, are one Fusion object."""
 
@@ -47,7 +41,7 @@ class Planner:
     def plan(self, call: Call) -> Plan:
         fusion, recipe = self.fusion, None
         if self.has_product and not (has_reshaped(fusion, call) or misaligned(fusion, call)):
-            recipe = _choose_tiled(fusion, call)
+            recipe = tiled.choose(fusion, call)
         if recipe is not None:
             return one_kernel(fusion, call, recipe)
         plan = self.in_parts(call) if self.has_product else None
@@ -139,7 +133,7 @@ class _Builder:
     def recipe(self, fusion: Fusion, layouts: list[Layout], is_tiled: bool) -> Recipe | None:
         key = fusion, tuple(layouts), is_tiled
         if key not in self.recipes:
-            choose = _choose_tiled if is_tiled else threaded.choose
+            choose = tiled.choose if is_tiled else threaded.choose
             self.recipes[key] = choose(fusion, replace(self.call, inputs=tuple(layouts)))
         return self.recipes[key]
 
