@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from typing import Any, ClassVar
 
 from fuser.ir.expr import (
     ONE,
@@ -42,7 +43,17 @@ class Dimension:
     kind: Kind = Kind.Iteration
 
 
-class Axis:
+class _Interned(type):
+    """Equal terms are one object, so comparing and hashing them costs nothing."""
+
+    terms: ClassVar[dict[tuple[object, ...], Any]] = {}
+
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        term = super().__call__(*arguments, **keywords)
+        return cls.terms.setdefault((cls, *vars(term).values()), term)
+
+
+class Axis(metaclass=_Interned):
     @property
     def sources(self) -> tuple[Axis, ...]:
         return ()
@@ -58,7 +69,7 @@ class Axis:
             yield from source.history()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dim(Axis):
     number: int
 
@@ -67,7 +78,7 @@ class Dim(Axis):
         return frozenset([self.number])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part(Axis):
     """One side of a split: whole = outer * extent(inner) + inner. The last tile may overhang."""
 
@@ -85,7 +96,7 @@ class Part(Axis):
         return Part(self.whole, self.factor, not self.is_inner, self.factor_is_inner)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Merge(Axis):
     """Counts through `inner` for each `outer`; with a band, through that many outers first."""
 
@@ -98,7 +109,7 @@ class Merge(Axis):
         return self.outer, self.inner
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reversed(Axis):
     """Counts down."""
 
@@ -109,7 +120,7 @@ class Reversed(Axis):
         return (self.whole,)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Digits(Axis):
     """A mixed-radix number, highest digit first, such as a lane index.
 
@@ -123,7 +134,7 @@ class Digits(Axis):
         return self.digits
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Gap(Axis):
     """A digit that selects nothing: all its values hold the same element."""
 
@@ -188,12 +199,15 @@ class Space:
                 return size
         return product_of(map(self.extent, axis.sources))
 
+    @cached_property
+    def _kinds(self) -> dict[Axis, frozenset[Kind]]:
+        kinds = {Dim(d): frozenset([x.kind]) for d, x in enumerate(self.dimensions)}
+        return {**kinds, **dict.fromkeys(self.unreduced, frozenset([Kind.Iteration]))}
+
     def kinds(self, axis: Axis) -> frozenset[Kind]:
-        if axis in self.unreduced:
-            return frozenset([Kind.Iteration])
-        if isinstance(axis, Dim):
-            return frozenset([self.dimensions[axis.number].kind])
-        return frozenset().union(*map(self.kinds, axis.sources))
+        if axis not in self._kinds:
+            self._kinds[axis] = frozenset().union(*map(self.kinds, axis.sources))
+        return self._kinds[axis]
 
     def is_broadcast(self, axis: Axis) -> bool:
         return self.kinds(axis) <= {Kind.Broadcast}

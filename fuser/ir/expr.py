@@ -383,6 +383,7 @@ def _evaluate(atom: Atom, values: Mapping[str, int]) -> int:
     return a
 
 
+@lru_cache(maxsize=1 << 14)
 def rewrite(whole: Expr, kind: type[Atom]) -> Expr:
     """Spell out every Remainder as `a - b * (a // b)`, or drop every Guarded's promise."""
 
@@ -454,7 +455,7 @@ def _divide_rest(rest: Expr, divisor: Expr) -> tuple[Expr, Expr]:
         factor, coarse, fine = found
         quotient, remainder = _divide(coarse, _multiples(divisor, expr(factor))[0])
         return quotient, remainder * factor + fine
-    if (bare := rewrite(rest, Guarded)) is not rest:
+    if (bare := rewrite(rest, Guarded)) != rest:
         return _divide(bare, divisor)
     match (rest - rest.constant).atom:
         case Quotient(left, right):  # (x // a + c) // d = (x + c a) // (a d)
@@ -468,6 +469,7 @@ def _divide_rest(rest: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     return Quotient(rest, divisor).expr, Remainder(rest, divisor).expr
 
 
+@lru_cache(maxsize=1 << 14)
 def join_digits(outer: Expr, size: Expr, inner: Expr) -> Expr:
     """outer * size + inner, putting together again the digits of one number."""
     whole = outer * size + inner
@@ -510,6 +512,7 @@ def _raised(whole: Expr) -> Expr:
     ) + whole.constant  # fmt: skip
 
 
+@lru_cache(maxsize=1 << 14)
 def proves_less(a: Expr, b: Expr) -> bool:
     excess = a - b
     while excess.high >= 0:
