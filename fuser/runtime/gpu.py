@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import statistics
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +19,7 @@ from fuser.errors import CompileError, InputError
 from fuser.runtime.kernel import Kernel
 from fuser.runtime.launch import TENSOR_MAP_BYTES, Launch, Launcher
 
+_ROUNDS = 11
 _ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 
 
@@ -80,6 +82,26 @@ class Gpu:
     def prepare(self, launches: Sequence[Launch]) -> list[Launcher]:
         with self.current():
             return [_Packed(self, launch).run for launch in launches]
+
+    def is_capturing(self) -> bool:
+        with torch.cuda.device(self.index):
+            return torch.cuda.is_current_stream_capturing()
+
+    def race(self, runs: Sequence[Callable[[], None]]) -> list[float]:
+        """The median microseconds of each, in interleaved rounds that start from a cold L2."""
+        filler = torch.empty(256 << 20, dtype=torch.uint8, device=self.device)
+        spans: list[list[tuple[Any, Any]]] = [[] for _ in runs]
+        with torch.cuda.device(self.index):
+            for _ in range(_ROUNDS):
+                for run, samples in zip(runs, spans, strict=True):
+                    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                    filler.zero_()  # also keeps the GPU busy while the host launches
+                    start.record()
+                    run()
+                    end.record()
+                    samples.append((start, end))
+            end.synchronize()
+        return [1000 * statistics.median(a.elapsed_time(b) for a, b in each) for each in spans]
 
     def function(self, kernel: Kernel) -> Any:
         """Never unloaded: a CUDA graph may outlive the program that it captured."""

@@ -5,31 +5,37 @@ On a miss it checks the arguments, plans the kernels, and lowers those whose siz
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from fuser.arch.targets import Target, target_named
+from fuser.arch.targets import TARGETS, Target, target_named
 from fuser.codegen.interface import Lowered, NeedsExactExtents
+from fuser.codegen.lower import lower
 from fuser.errors import DefinitionError, InputError
+from fuser.ir.enums import LoadStoreOp
 from fuser.ir.fusion import Fusion
+from fuser.ir.operations import Copy, Reduce
 from fuser.runtime import nvrtc
 from fuser.runtime.arguments import bind, check_scalar, is_scalar
 from fuser.runtime.emulation import Emulator
-from fuser.runtime.gpu import gpu_numbered
+from fuser.runtime.gpu import Gpu, gpu_numbered
 from fuser.runtime.kernel import Kernel, recordings
 from fuser.runtime.launch import Executor, Launch, Launcher
 from fuser.runtime.signature import signature_of
+from fuser.runtime.tuning import Tuner
 from fuser.scheduler.call import Call
 from fuser.scheduler.plan import Buffer, Plan, Step, one_kernel
 from fuser.scheduler.planning import Planner
 
 _REMEMBERED_CALLS = 256
 _REMEMBERED_KERNELS = 1024
+_EASY_EXTENT = 256
 
 
 def compile(fusion: Fusion, *, arch: str | None = None, autotune: bool = False) -> Program:
@@ -38,14 +44,18 @@ def compile(fusion: Fusion, *, arch: str | None = None, autotune: bool = False) 
         raise DefinitionError(f"fuser.compile takes a Fusion, not {type(fusion).__name__}.")
     if not fusion.outputs:
         raise DefinitionError("The fusion has no outputs. Mark its results with fusion.output.")
-    return Program(fusion.copy(), None if arch is None else target_named(arch))
+    program = Program(fusion.copy(), None if arch is None else target_named(arch), autotune)
+    if fusion._calls:
+        program._check_schedule()
+    return program
 
 
 class Program:
     """A compiled fusion. One output gives a tensor, several a tuple. Threads may share it."""
 
-    def __init__(self, fusion: Fusion, target: Target | None) -> None:
+    def __init__(self, fusion: Fusion, target: Target | None, autotune: bool) -> None:
         self._fusion, self._target = fusion, target
+        self._tuner = Tuner() if autotune else None
         self._planner = None if fusion._calls else Planner(fusion)
         self._integers = [
             (place, tensor)
@@ -89,39 +99,58 @@ class Program:
     def kernels(self, *inputs: Any) -> list[Kernel]:
         """The kernels of a call, built for `arch` and not run. Meta tensors will do."""
         with self._lock:
-            _, target, plan = self._plan(inputs)
-            kernels = [self._kernel(step, target, target.name) for step in _nonempty(plan)]
+            _, call, plan = self._plan(inputs)
+            target = call.target
+            kernels = [self._kernel(s, target, target.name) for s in plan.steps if s.has_work]
         if nvrtc.can_build(target.name):  # otherwise the source can still be read
             for kernel in kernels:
                 kernel._binary  # noqa: B018
         return kernels
 
-    def _plan(self, inputs: Sequence[Any]) -> tuple[torch.device, Target, Plan]:
+    def _check_schedule(self) -> None:
+        """Refuse now what no arguments could make right, by lowering for the easiest ones."""
+        fusion = self._fusion
+        operations = [tensor.operation for tensor in fusion._live.order]
+        if any(isinstance(x, Copy) and x.instruction is LoadStoreOp.Tma for x in operations):
+            return  # which layout is easiest then depends on the schedule
+        macros = {x.macro.family for x in operations if isinstance(x, Reduce) and x.macro}
+        target = self._target or TARGETS["sm_100a" if "Blackwell" in macros else "sm_90a"]
+        sizes = dict.fromkeys((symbol.name for symbol in fusion._symbols), _EASY_EXTENT)
+        with suppress(NeedsExactExtents, ZeroDivisionError):  # then only real extents can tell
+            layouts = [
+                Buffer(tuple(d.extent.evaluate(sizes) for d in t._visible()), t.dtype).layout
+                for t in (*fusion.inputs, *fusion.outputs)
+            ]
+            signature = signature_of(fusion, layouts, ())
+            lowered = lower(fusion, signature, target), fusion._schedule_text
+            self._lowered[(fusion, None, target), signature] = lowered
+
+    def _plan(self, inputs: Sequence[Any]) -> tuple[torch.device, Call, Plan]:
         device, layouts = bind(self._fusion, inputs)
         executor = _executor(device)
         target = self._target or executor.default_target()
         call = Call(layouts, target, executor.processors(target))
         plan = self._planner.plan(call) if self._planner else one_kernel(self._fusion, call, None)
-        return device, target, plan
+        return device, call, plan
 
     def _prepare(self, key: Hashable, inputs: Sequence[Any]) -> _Prepared:
         with self._lock:
-            device, target, plan = self._plan(inputs)
+            device, call, plan = self._plan(inputs)
             if device.type == "meta":
                 raise InputError(
                     "Meta tensors hold no data to run on. Use program.kernels(...) to compile only."
                 )
-            executor = _executor(device)
-            built_for = executor.built_for(target)
-            launches = [Launch(self._kernel(s, target, built_for), s) for s in _nonempty(plan)]
+            executor, target = _executor(device), call.target
+            build = partial(self._kernel, target=target, built_for=executor.built_for(target))
+            if self._tuner and isinstance(executor, Gpu):
+                plan = self._tuner.tuned(plan, call, executor, inputs, build)
+            launches = [Launch(build(step), step) for step in plan.steps if step.has_work]
             stages = _stages(plan, len(inputs), launches, executor.prepare(launches))
             follows = None if self._target or device.type == "cuda" else target
             prepared = _Prepared(device, stages, plan.results, len(plan.buffers), follows)
             return _remember(self._prepared, key, prepared, _REMEMBERED_CALLS)
 
     def _kernel(self, step: Step, target: Target, built_for: str) -> Kernel:
-        from fuser.codegen.lower import lower
-
         schedule = step.fusion, step.recipe, target
         exact = self._exact.get(schedule, frozenset())
         signature = signature_of(step.fusion, [each.layout for each in step.arguments], exact)
@@ -152,14 +181,6 @@ def _remember(table: dict[Hashable, Any], key: Hashable, value: Any, limit: int)
         del table[next(iter(table))]
     table[key] = value
     return value
-
-
-def _nonempty(plan: Plan) -> list[Step]:
-    return [
-        step
-        for step in plan.steps
-        if any(math.prod(each.layout.shape) for each in step.arguments[len(step.fusion.inputs) :])
-    ]
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,17 +13,12 @@ import heapq
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from fuser.ir.axes import Dimension, Kind
-from fuser.ir.operations import Alias, Extent, Gather, Iota, Pointwise, Reduce, Slice, View
+from fuser.ir.operations import Alias, Extent, Gather, Iota, Reduce, Slice, View
 from fuser.ir.tensor import Tensor
 
 MAX_TENSORS = 300  # in one kernel; compile time and registers grow with them
 MAX_REDUCTIONS = 8
-
-_INDEX_TYPES = (torch.int32, torch.int64)
-_INDEX_FUNCTIONS = ("add", "sub", "mul", "neg", "minimum", "maximum")
 
 Places = tuple[int | None, ...]  # the frame's dimension for each of a tensor's
 Link = tuple[Tensor, list[tuple[int, int]]]  # a neighbour, and pairs of my dimension and its
@@ -49,22 +44,15 @@ def reindexes(tensor: Tensor) -> bool:
     return isinstance(tensor.operation, View | Slice | Gather)
 
 
-def formula_of(index: Tensor, depth: int = 4) -> list[Tensor] | None:
-    """The operations behind a gather's index, if they are few and mere index arithmetic."""
-    root = root_of(index)
-    operation = root.operation
-    if root.is_input or is_index(root):
-        return [] if root.is_input else [root]
-    if not (depth and isinstance(operation, Pointwise) and root.dtype in _INDEX_TYPES):
-        return None
-    divisor = operation.operands[-1]
-    divides = operation.function in ("floor_divide", "remainder")
-    if not (
-        operation.function in _INDEX_FUNCTIONS or (divides and type(divisor) is int and divisor > 0)
-    ):
-        return None
-    parts = [formula_of(operand, depth - 1) for operand in root.producers]
-    return None if None in parts else [*(t for part in parts for t in part or ()), root]
+def addresses_of(tensor: Tensor, formulas: Collection[Tensor]) -> set[Tensor]:
+    """The index arithmetic that a gather does for itself. It reads other indices from memory."""
+    indices = tensor.operation.uses[1:] if isinstance(tensor.operation, Gather) else []
+    found, pending = set(), [use.tensor for use in indices if use.tensor in formulas]
+    while pending:
+        if not (root := root_of(pending.pop())).is_input and root not in found:
+            found.add(root)
+            pending += root.producers
+    return found
 
 
 def is_reduction(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -31,6 +31,16 @@ class Step:
     fusion: Fusion
     recipe: Recipe | None  # None if the fusion is scheduled already
     arguments: tuple[Argument, ...]  # inputs, then outputs
+
+    @property
+    def has_work(self) -> bool:
+        outputs = self.arguments[len(self.fusion.inputs) :]
+        return any(0 not in output.layout.shape for output in outputs)
+
+    def call(self, whole: Call) -> Call:
+        """The call of this step's fusion."""
+        inputs = self.arguments[: len(self.fusion.inputs)]
+        return replace(whole, inputs=tuple(argument.layout for argument in inputs))
 
 
 @dataclass(frozen=True)

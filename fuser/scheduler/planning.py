@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,7 +12,7 @@ import torch
 from fuser.ir.fusion import Fusion
 from fuser.ir.operations import Copy, Slice, View
 from fuser.ir.tensor import Tensor
-from fuser.scheduler import threaded, tiled
+from fuser.scheduler import split_k, threaded, tiled
 from fuser.scheduler.call import Call, Layout, Recipe
 from fuser.scheduler.frames import is_alias, is_product, reindexes, root_of
 from fuser.scheduler.operands import as_copied, has_reshaped, misaligned, padded
@@ -28,6 +28,8 @@ from fuser.scheduler.plan import (
 from fuser.scheduler.segmentation import Cut, segment
 from fuser.scheduler.segments import Segment, Value, cut_out
 
+_RIVALS = 5
+
 
 class Planner:
     """Plans the calls of one fusion. Equal segments, in any of them, are one Fusion object."""
@@ -37,15 +39,28 @@ class Planner:
         self.has_product = any(map(is_product, fusion._live.order))
         self.segments: dict[Hashable, Segment] = {}
         self.equals: dict[Hashable, Fusion] = {}
+        self.splits: dict[Fusion, Planner] = {}
 
     def plan(self, call: Call) -> Plan:
+        plan = self.unsplit(call)
+        for step in plan.steps if self.has_product else ():
+            parts = 1 if _is_threaded(step) else split_k.parts_for(step.fusion, step.call(call))
+            if parts > 1:
+                if step.fusion not in self.splits:
+                    self.splits[step.fusion] = Planner(split_k.split(step.fusion))
+                inputs = (*step.call(call).inputs, Layout((parts,), (0,), 16))
+                inner = self.splits[step.fusion].in_parts(replace(call, inputs=inputs))
+                plan = _replaced(plan, len(call.inputs), step, inner, len(inputs))
+        return plan
+
+    def unsplit(self, call: Call) -> Plan:
         fusion, recipe = self.fusion, None
         if self.has_product and not (has_reshaped(fusion, call) or misaligned(fusion, call)):
             recipe = tiled.choose(fusion, call)
         if recipe is not None:
             return one_kernel(fusion, call, recipe)
         plan = self.in_parts(call) if self.has_product else None
-        if plan and not all(isinstance(step.recipe, threaded.Threaded) for step in plan.steps):
+        if plan and not all(map(_is_threaded, plan.steps)):
             return plan
         if (recipe := threaded.choose(fusion, call)) is not None:
             return one_kernel(fusion, call, recipe)
@@ -86,6 +101,37 @@ class Planner:
             self.equals[rank, dtype] = fusion = Fusion()
             fusion.output(fusion.input([None] * rank, dtype, "unaligned"))
         return self.equals[rank, dtype]
+
+
+def rivals_of(step: Step, call: Call) -> Sequence[Recipe]:
+    """The few recipes worth timing for a step, its own first."""
+    if step.recipe is None or _is_threaded(step) or not step.has_work:
+        return []
+    return tiled.candidates(step.fusion, step.call(call))[:_RIVALS]
+
+
+def _is_threaded(step: Step) -> bool:
+    return isinstance(step.recipe, threaded.Threaded)
+
+
+def _replaced(plan: Plan, inputs: int, step: Step, inner: Plan, inner_inputs: int) -> Plan:
+    """The plan with another plan, of the same arguments, in the place of one step."""
+    count, buffers = len(step.fusion.inputs), list(plan.buffers)
+    outer = dict(zip([*range(count), *inner.results], step.arguments, strict=True))
+    for number, buffer in enumerate(inner.buffers, inner_inputs):
+        if number not in outer:
+            outer[number] = Argument(inputs + len(buffers), buffer.layout)
+            buffers.append(buffer)
+
+    def moved(argument: Argument) -> Argument:
+        base = outer[argument.buffer]
+        return Argument(base.buffer, argument.layout, base.offset + argument.offset)
+
+    steps = [replace(each, arguments=tuple(map(moved, each.arguments))) for each in inner.steps]
+    place = plan.steps.index(step)
+    return Plan(
+        tuple(buffers), (*plan.steps[:place], *steps, *plan.steps[place + 1 :]), plan.results
+    )
 
 
 def _keeps_order(alias: Tensor) -> bool:

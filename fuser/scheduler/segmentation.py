@@ -15,13 +15,15 @@ from dataclasses import dataclass
 
 import networkx
 
+from fuser.ir.axes import Kind
+from fuser.ir.formulas import formulas_of
 from fuser.ir.fusion import Fusion
-from fuser.ir.operations import Gather, Pointwise
+from fuser.ir.operations import Pointwise
 from fuser.ir.tensor import Tensor
 from fuser.scheduler.call import Call
 from fuser.scheduler.frames import (
     MAX_TENSORS,
-    formula_of,
+    addresses_of,
     frame_of,
     is_alias,
     is_index,
@@ -33,6 +35,9 @@ from fuser.scheduler.frames import (
 from fuser.scheduler.segments import Value, needs_unrounded
 
 _MOST_PRODUCTS = 3  # that follow one another in a group
+# Storing the result of a deeper product costs little beside its arithmetic, and less than giving
+# whole rows to each block so that it can reduce them.
+_DEEP = 512
 _MOST_RECOMPUTED = 24  # operations on the inputs that a product's kernel repeats for itself
 
 
@@ -75,6 +80,7 @@ class _Segmenter:
     def __init__(self, fusion: Fusion, call: Call) -> None:
         self.fusion, self.call, self.results = fusion, call, set(fusion.outputs)
         self.place = {tensor: number for number, tensor in enumerate(fusion._live.order)}
+        self.formulas = formulas_of(fusion)
         self.copied: set[Tensor] = set()  # by every reader
         self.cones: dict[Tensor, set[Tensor]] = {}  # of those that are pointwise in the inputs
         self.nodes: list[Tensor] = []
@@ -110,10 +116,8 @@ class _Segmenter:
         else:
             self.nodes.append(tensor)
 
-    def addresses(self, node: Tensor) -> list[Tensor]:
-        """The index arithmetic of a gather, which it does for itself."""
-        indices = node.operation.uses[1:] if isinstance(node.operation, Gather) else []
-        return [tensor for use in indices for tensor in formula_of(use.tensor) or ()]
+    def addresses(self, node: Tensor) -> set[Tensor]:
+        return addresses_of(node, self.formulas)
 
     def nodes_read_by(self, node: Tensor) -> list[Tensor]:
         own = self.addresses(node)
@@ -204,8 +208,12 @@ class _Segmenter:
     def following(self, product: Tensor) -> list[Tensor]:
         """The product, then in order those of its descendants that could share its kernel."""
         taken, mask, products = {product: None}, self.groups[product].mask, 1
+        dimensions = (d for d in product.space.dimensions if d.kind is Kind.Reduction)
+        depth = math.prod(self.call.size(self.fusion, d.extent) for d in dimensions)
         for node in self.nodes[self.nodes.index(product) + 1 :]:
             group = self.groups[node]
+            if is_reduction(node) and depth > _DEEP:
+                continue
             if group.is_tiled or not any(source in taken for source in self.reads[node]):
                 continue
             if not self.is_convex([node], mask) or self.reshapes(node, taken):

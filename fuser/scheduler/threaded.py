@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from fuser.ir.axes import Kind
 from fuser.ir.enums import ParallelType
 from fuser.ir.expr import Expr, Var
+from fuser.ir.formulas import formulas_of
 from fuser.ir.fusion import Fusion
 from fuser.ir.operations import Gather, Slice, View
 from fuser.ir.tensor import LoopAxis, Tensor
@@ -26,7 +27,7 @@ from fuser.scheduler.call import Call
 from fuser.scheduler.frames import (
     MAX_TENSORS,
     Frame,
-    formula_of,
+    addresses_of,
     frame_of,
     is_alias,
     is_index,
@@ -156,13 +157,12 @@ def _stage(fusion: Fusion) -> tuple[Frame, list[Tensor]] | None:
         output.cache_before()
         if output.consumers:
             output.duplicate(output.consumers)
-    order, addresses = fusion._live.order, set()
-    for gather in (t for t in order if isinstance(t.operation, Gather)):
-        for use in gather.operation.uses[1:]:
-            if (formula := formula_of(use.tensor)) is None:
-                return None
-            addresses.update(formula)
-    sources = {*fusion.inputs, *filter(is_index, order), *addresses}
+    order, formulas = fusion._live.order, formulas_of(fusion)
+    sources = {*fusion.inputs, *filter(is_index, order)}
+    for gather in (tensor for tensor in order if isinstance(tensor.operation, Gather)):
+        if not formulas.issuperset(use.tensor for use in gather.operation.uses[1:]):
+            return None
+        sources |= addresses_of(gather, formulas)
     computed = [tensor for tensor in order if root_of(tensor) not in sources]
     if (frame := frame_of(computed, fusion.outputs)) is None:
         return None

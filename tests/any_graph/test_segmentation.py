@@ -167,6 +167,27 @@ def test_copies_and_host_views_give_the_same_result(monkeypatch):
     assert len(check(function, a, b, arch="sm_90a", exact=True)) == 3
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_deep_narrow_product_is_split(arch):
+    device = device_for(arch)
+    a, b = integers(20, 6160, device=device), integers(6160, 24, device=device)
+    bias = integers(24, device=device)
+    parts, total = check(
+        lambda o, a, b, c: o.relu(o.matmul(a, b) + c), a, b, bias, arch=arch, exact=True
+    )
+    assert "mma" in parts.ptx and "mma" not in total.ptx
+
+
+def test_split_product_gives_the_same_bits_and_compiles_once():
+    program = fuser.compile(define(lambda o, a, b: o.linear(a, b), [meta(2, 2)] * 2))
+    a, b = random(8, 4096), random(16, 4096)
+    assert torch.equal(program(a, b), program(a, b))
+    depths = range(8192, 65536, 1536)
+    kernels = [program.kernels(meta(512, k), meta(512, k)) for k in depths]
+    assert {len(each) for each in kernels} == {2} and len({k for x in kernels for k in x}) <= 5
+    assert len(program.kernels(meta(4096, 8192), meta(4096, 8192))) == 1
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_graph(seed):
     def function(o, *inputs):

@@ -157,6 +157,23 @@ def test_scalars_and_workspaces_are_fresh_in_each_launch(fake):
         program(x, 1.0)
 
 
+def test_autotuning_keeps_the_fastest(fake, monkeypatch, tmp_path, capsys):
+    def race(self, runs):
+        for run in runs:
+            run()
+        return [2.0 - (number == 1) for number in range(len(runs))]
+
+    monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(gpu.Gpu, "is_capturing", lambda self: False)
+    monkeypatch.setattr(gpu.Gpu, "race", race)
+    fake.memory += (a := integers(40, 64)), (b := integers(64, 64))
+    with fuser.record() as launched:
+        for autotune in (False, True, True):
+            assert_exact(fuser.compile(matmul(), autotune=autotune)(a, b), a.float() @ b.float())
+    assert launched[0].cuda != launched[1].cuda == launched[2].cuda
+    assert capsys.readouterr().err.count("2.0 us untuned, 1.0 tuned") == 1
+
+
 def test_arch_that_the_gpu_lacks(fake):
     with pytest.raises(fuser.InputError, match=r"lacks instructions of arch='sm_100a'.*'sm_90a'"):
         fuser.compile(matmul(), arch="sm_100a")(integers(16, 16), integers(16, 16))

@@ -127,6 +127,22 @@ assert os.wait()[1] == 0
 """)
 
 
+def test_schedule_that_no_arguments_could_save_is_refused_at_compile():
+    fusion = by_hand()
+    fusion["out"].axis(0).parallelize(fuser.ParallelType.TIDx)
+    with pytest.raises(fuser.ScheduleError, match="two axes that are TIDx"):
+        fuser.compile(fusion)
+
+
+def test_autotuning_leaves_inputs_and_random_state_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
+    a, b = integers(72, 64), integers(64, 64)
+    state = torch.cuda.get_rng_state if a.is_cuda else torch.get_rng_state
+    before = a.clone(), b.clone(), state()
+    assert_exact(fuser.compile(matmul(), autotune=True)(a, b), a.float() @ b.float())
+    assert all(map(torch.equal, before, (a, b, state())))
+
+
 @pytest.mark.gpu
 def test_side_stream():
     program, a, b = fuser.compile(matmul()), integers(256, 256), integers(256, 256)
