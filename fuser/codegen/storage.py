@@ -29,6 +29,7 @@ from fuser.ir.expr import (
     less,
     product_of,
     proves_equal,
+    proves_less,
     total,
     variable,
 )
@@ -96,6 +97,14 @@ class TileHome(Home):
                 stored.sort(key=lambda term: max(order.index(d) for d in term.dims if d in order))
         self.stored = [term for term in stored if space.holds_data(term)]
         self.covered = [self._covered(term) for term in self.stored]
+        self.limits = [*zip(self.stored, self.covered, strict=True), *self._inner_sides()]
+        self.limits += [  # threads or blocks beyond these hold nothing
+            (axis, space.extent(axis))
+            for axis, kind in zip(tensor.axes, self.kinds, strict=True)
+            if axis in fixed
+            and space.holds_data(axis)
+            and not proves_less(nests.hardware.get(kind, -ONE), space.extent(axis))
+        ]
         self.base = ZERO
         self.buffer = self._allocate(dtype, is_private)
 
@@ -143,10 +152,7 @@ class TileHome(Home):
     def place(self, index: Sequence[Expr], slot: Expr = ZERO) -> Place:
         space = self.space
         index = data_index(space, index)
-        valid = all_of(
-            less(space.value(term, index), extent)
-            for term, extent in [*zip(self.stored, self.covered, strict=True), *self._inner_sides()]
-        )
+        valid = all_of(less(space.value(term, index), extent) for term, extent in self.limits)
         for swizzle in self.tensor.swizzles:
             if not all(
                 any(t in axis.history() for t in self.stored) for axis in (swizzle.x, swizzle.y)
