@@ -15,6 +15,7 @@ from fuser.codegen.kernel_ir import (
     Body,
     Buffer,
     Call,
+    Declare,
     Fill,
     For,
     If,
@@ -93,7 +94,11 @@ class _Analysis:
         self.state = _State()
 
     def run(self, body: Body) -> Body:
-        return tuple(part for statement in body for part in self.visit(statement))
+        result = [part for statement in body for part in self.visit(statement)]
+        # Registers are free for other uses once their scope ends, so none may be in flight then.
+        declared = [statement.buffer for statement in body if isinstance(statement, Declare)]
+        ending = [buffer for buffer in declared if buffer.memory is MemoryType.Local]
+        return (*result, *self.finish_using([], ending))
 
     def visit(self, statement: Statement) -> list[Statement]:
         match statement:
