@@ -72,7 +72,10 @@ def _consume(tensor: Tensor, options: MmaOptions, dimensions: str) -> dict[str, 
     if options.macro.family == "Hopper" and options.operand is Operand.B:
         raise ScheduleError("A Hopper MMA reads B from shared memory. Use set_storage for it.")
     if options.macro.family == "Blackwell" and options.operand is not Operand.Accumulator:
-        raise ScheduleError("A Blackwell MMA reads no operand from registers. Use set_storage.")
+        raise ScheduleError(
+            "A Blackwell MMA reads no operand from registers. Use set_storage, or lay out A in "
+            "Tensor memory as an accumulator."
+        )
     axes = tensor.axes[-len(dimensions) :]
     fits = len(axes) == len(dimensions) and all(
         tensor.space.extent(axis).value == sizes[name] or tensor.space.is_broadcast(axis)
@@ -100,8 +103,8 @@ def apply_mma_swizzle(tensor: Tensor, options: MmaOptions) -> None:
     else:
         dimensions = "mnk" if family == "Volta" else "mk" if operand is Operand.A else "nk"
     tile = _consume(tensor, options, dimensions)
-    if family == "Blackwell":  # tensor memory has a lane for each row; no thread holds them
-        axes, types = list(tile.values()), dict[Axis, ParallelType]()
+    if family == "Blackwell":
+        axes, types = _lane_axes(tile, options.macro)
     elif operand is Operand.Accumulator:
         axes, types = _accumulator_axes(dict(tile), options)
     else:
@@ -114,6 +117,22 @@ def apply_mma_swizzle(tensor: Tensor, options: MmaOptions) -> None:
     tensor._set_axes((*tensor.axes[: -len(tile)], *axes))
     tensor.parallel |= types
     tensor.fragment = Fragment(options.macro, tile, tuple(axes))
+
+
+def _lane_axes(tile: dict[str, Axis], macro: Macro) -> tuple[list[Axis], dict[Axis, ParallelType]]:
+    """No thread holds a product in tensor memory. Of a copy, each warp takes a quarter of the
+    rows, and each thread one row, or half of one if there are 64."""
+    if "k" in tile:
+        return list(tile.values()), {}
+    rows, width, _ = macro.shape
+    warp, row = split(tile["m"], rows // 4)
+    lane: Axis = row
+    columns = tile["n"]
+    if rows == 64:
+        half, columns = split(columns, width // 2)
+        lane = Digits((half, row))
+    kinds = ParallelType.TIDy, ParallelType.TIDx, ParallelType.Vectorize
+    return [warp, lane, columns], dict(zip((warp, lane, columns), kinds, strict=True))
 
 
 def _warps(tile: dict[str, Axis], options: MmaOptions) -> list[Axis]:

@@ -1,0 +1,224 @@
+"""Owning tensor memory, and handing it from the thread that multiplies to the warps that read.
+
+An MMA with a role of its own has its accumulator as a ring, and frees its operands by commits:
+
+    issuer: wait(empty), { wait(operands), mma, commit(operands' empty) }, commit(full)
+    main:   wait(full), load, arrive(empty)
+
+Without a role, the first warp issues. Its commits take turns on a few mbarriers, which gives the
+groups and waits that `synchronise` expects of every queue, and a barrier tells the other warps.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+import torch
+
+from fuser.arch.targets import TENSOR_MEMORY_COLUMNS
+from fuser.codegen.elements import Elements
+from fuser.codegen.kernel_ir import (
+    Address,
+    Advance,
+    Apply,
+    Body,
+    Buffer,
+    Call,
+    Declare,
+    Index,
+    Let,
+    Load,
+    Release,
+    Statement,
+    Store,
+    Work,
+    guard,
+    map_bodies,
+    reads,
+    repeat,
+    substitute,
+    walk,
+    writes,
+)
+from fuser.codegen.rings import WARP, Rings
+from fuser.codegen.tcgen05 import misplaced
+from fuser.codegen.tensor_storage import columns_of
+from fuser.errors import ScheduleError
+from fuser.ir.enums import MemoryType
+from fuser.ir.expr import ZERO, Expr, less, variable
+
+_GROUPS = 4  # commits of the main role that may be in flight
+_BEFORE, _AFTER = Call("tcgen05_fence_before"), Call("tcgen05_fence_after")
+
+
+def _buffers(elements: Elements) -> list[Buffer]:
+    return [h.buffer for h in elements.homes.values() if h.buffer.memory is MemoryType.Tensor]
+
+
+def _barriers(rings: Rings, name: str, arrivals: list[int], repeats: int) -> Buffer:
+    """Mbarriers that expect these numbers of arrivals, over and over."""
+    buffer = Buffer(rings.names.fresh(name), torch.int64, MemoryType.Shared, is_ring=True)
+    buffer.size, turn = len(arrivals) * repeats, rings.names.variable(f"{name}_turn", repeats)
+    each = (
+        Call("barrier_init", (Address(buffer, turn.expr * len(arrivals) + n), Index(ZERO + count)))
+        for n, count in enumerate(arrivals)
+    )
+    rings.setup += repeat(turn, *each)
+    return buffer
+
+
+def hand_over(body: Body, elements: Elements, rings: Rings) -> Body:
+    """Make a ring of each accumulator whose MMA has a role. Its operands are rings already."""
+    for part in walk(body):
+        if isinstance(part, Load | Store) and part.buffer.memory is MemoryType.Tensor:
+            raise misplaced(part.buffer)
+    roles: dict[Buffer, str] = {}
+    for tensor, home in elements.homes.items():
+        if tensor.memory is not MemoryType.Tensor:
+            continue
+        if tensor.role:
+            _check_issuer(body, home.buffer, tensor.role, tensor.lags)
+            roles[home.buffer] = tensor.role
+        elif tensor.stages > 1:
+            raise ScheduleError(
+                f"{tensor.name} has {tensor.stages} stages in Tensor memory, which only an MMA "
+                "that runs ahead can fill. Give the product a role with specialize."
+            )
+
+    def in_body(statements: Body) -> Body:
+        for buffer in [s.buffer for s in statements if isinstance(s, Declare)]:
+            if buffer in roles:
+                statements = _as_ring(statements, buffer, roles[buffer], rings)
+        return tuple(_released_by_commit(s) if _frees(s) else s for s in statements)
+
+    def _frees(statement: Statement) -> bool:
+        is_issuer = isinstance(statement, Work) and statement.role in roles.values()
+        return is_issuer and isinstance(statement.body[0], Release)  # type: ignore[attr-defined]
+
+    return map_bodies(body, in_body) if roles else body
+
+
+def _check_issuer(body: Body, accumulator: Buffer, role: str, lags: bool) -> None:
+    writers = [x for x in walk(body) if isinstance(x, Call) and accumulator in x.writes]
+    if lags or not all(x.function.startswith("tcgen05_mma") for x in writers):
+        raise ScheduleError(
+            f"{accumulator.label} cannot have the role {role!r}: only a plain MMA can, one that is "
+            "not overlapped, rescaled or skipped. Leave it to the main threads."
+        )
+    for buffer in reads(tuple(writers)):
+        if not buffer.arriving_bytes:
+            raise ScheduleError(
+                f"The role {role!r} reads {buffer.label}, which must therefore arrive by TMA. "
+                f"Load it so, or leave {accumulator.label} to the main threads."
+            )
+
+
+def _released_by_commit(work: Statement) -> Statement:
+    def changed(body: Body) -> Body:
+        return tuple(
+            replace(s, function="tcgen05_arrive")
+            if isinstance(s, Call) and s.function == "barrier_release"
+            else s
+            for s in body
+        )
+
+    return map_bodies((work,), changed)[0]
+
+
+def _as_ring(body: Body, buffer: Buffer, role: str, rings: Rings) -> Body:
+    writers = [n for n, statement in enumerate(body) if buffer in writes(statement)]
+    readers = [n for n, statement in enumerate(body) if buffer in reads(statement)]
+    if readers[0] <= writers[-1]:
+        raise ScheduleError(
+            f"{buffer.label} is handed from one role to another, so it must be complete before "
+            "it is read. Give it loops of its own right of its position."
+        )
+    buffer.is_ring, name, stages = True, buffer.name, buffer.stages
+    barriers = _barriers(rings, f"{name}barriers", [1, rings.nests.threads // 32], stages)
+    filled, taken = rings.counter(f"{name}filled"), rings.counter(f"{name}taken")
+
+    def barrier(count: Expr, is_empty: bool) -> Address:
+        return Address(barriers, count % stages * 2 + is_empty)
+
+    def wait(count: Expr, is_empty: bool) -> Body:
+        parity = Index((count // stages + is_empty) % 2)
+        return Call("barrier_wait", (barrier(count, is_empty), parity)), _AFTER
+
+    publish = Call("tcgen05_arrive", (barrier(filled.expr, False),)), Advance(filled)
+    release = _BEFORE, Call("barrier_release", (barrier(taken.expr, True),)), Advance(taken)
+    slots = dict.fromkeys(buffer.write_slot.variables, filled.expr % stages)
+    slots |= dict.fromkeys(buffer.read_slot.variables, taken.expr % stages)
+    body = (
+        *body[: writers[0]],
+        Work(wait(filled.expr, True), role),
+        *body[writers[0] : writers[-1] + 1],
+        Work(publish, role),
+        *body[writers[-1] + 1 : readers[0]],
+        Work(wait(taken.expr, False)),
+        *body[readers[0] : readers[-1] + 1],
+        Work((Release((buffer,), release),)),
+        *body[readers[-1] + 1 :],
+    )
+    return substitute(body, slots)
+
+
+def finish_main(body: Body, elements: Elements, rings: Rings, has_roles: bool) -> Body:
+    """Spell out the main role's commits and waits, fence its barriers, and free the columns."""
+    if not (buffers := _buffers(elements)):
+        return body
+    if Call("tcgen05_commit") in walk(body):
+        body = _with_groups(body, rings)
+
+    block_barrier = Call(f"sync_role<{elements.nests.threads}>" if has_roles else "__syncthreads")
+
+    def fenced(statements: Body) -> Body:
+        return tuple(
+            part
+            for s in statements
+            for part in ((_BEFORE, s, _AFTER) if s == block_barrier else (s,))
+        )
+
+    free = Call(f"tcgen05_free<{_allocation(buffers)}>", (Apply(f"{buffers[0].name}at"),))
+    return map_bodies((*body, block_barrier, *guard(less(WARP, 1), free)), fenced)
+
+
+def _with_groups(body: Body, rings: Rings) -> Body:
+    barriers = _barriers(rings, "mma_barriers", [1], _GROUPS)
+    committed, finished = rings.counter("mma_committed"), rings.counter("mma_finished")
+    state = Address(barriers, ZERO), Index(committed.expr), Index(finished.expr)
+
+    def spelled(statement: Statement) -> Body:
+        name = statement.function if isinstance(statement, Call) else ""
+        if found := re.fullmatch(r"tcgen05_wait<(\d+)>", name):
+            return guard(less(WARP, 1), Call(f"tcgen05_wait<{found[1]}, {_GROUPS}>", state))
+        if name == "tcgen05_commit":
+            return guard(less(WARP, 1), Call(f"tcgen05_commit<{_GROUPS}>", state))
+        return (statement,)
+
+    return map_bodies(body, lambda statements: tuple(x for s in statements for x in spelled(s)))
+
+
+def _allocation(buffers: list[Buffer]) -> int:
+    needed = sum(map(columns_of, buffers))
+    if needed > TENSOR_MEMORY_COLUMNS:
+        sizes = ", ".join(f"{buffer.label} {columns_of(buffer)}" for buffer in buffers)
+        raise ScheduleError(
+            f"The schedule needs {needed} columns of tensor memory ({sizes}), and a block has "
+            f"{TENSOR_MEMORY_COLUMNS}. Use smaller tiles or fewer stages."
+        )
+    return 1 << (needed - 1).bit_length()
+
+
+def allocate(body: Body, elements: Elements) -> Body:
+    """The first warp takes the columns, and every thread learns where each buffer starts."""
+    if not (buffers := _buffers(elements)):
+        return body
+    slot = Buffer(elements.arguments.names.fresh("columns"), torch.int32, MemoryType.Shared, 1)
+    take = Call(f"tcgen05_allocate<{_allocation(buffers)}>", (Address(slot, ZERO),))
+    starts, column = [], 0
+    for buffer in buffers:
+        start = Apply(f"{{}} + {column}", (Load(slot, ZERO),))
+        starts.append(Let(variable(f"{buffer.name}at", 2**31), start))
+        column += columns_of(buffer)
+    return (*guard(less(WARP, 1), take), _BEFORE, Call("__syncthreads"), _AFTER, *starts, *body)
