@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from fuser.codegen import tcgen05
 from fuser.codegen.assembly import definition, word
 from fuser.codegen.elements import Elements
 from fuser.codegen.kernel_ir import (
@@ -52,6 +53,8 @@ def copy_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body | Non
     source, target = elements.source(tensor, nest.index), elements.destination(tensor, nest.index)
     if instruction:
         _check_route(elements, tensor, instruction, source)
+    if source and MemoryType.Tensor in (source.buffer.memory, target.buffer.memory):
+        return tcgen05.copy_statement(elements, tensor, source, target)
     if source and instruction is LoadStoreOp.Tma:
         return tma_statement(elements, tensor, runs)
     last = nest.loops[-1] if nest.loops else None

@@ -13,6 +13,12 @@ using bfloat = unsigned short;
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
+// A guarded load without a branch, so that equal ones merge. The tensor is not empty.
+template <class T, class I> INLINE T fetch(bool exists, const T* data, I offset) {
+  const T x = data[exists ? offset : 0];
+  return exists ? x : 0;
+}
+
 INLINE float from_half(half x) {
   float y;
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
@@ -138,8 +144,29 @@ template <class T> INLINE T load_fresh(const T* at) { return *(const volatile T*
 
 INLINE bool arrives_last(int* arrivals, int expected) { return atomicAdd(arrivals, 1) == expected - 1; }
 
-template <int THREADS> INLINE void sync_role() {
-  asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+// A block's first tile is its own number, and the later ones come from the counter.
+INLINE int draw_tile(int* counter, int round, int block, int blocks) {
+  if (round > 0 && threadIdx.x % 32 == 0) block = blocks + atomicAdd(counter, 1);
+  return uniform(block);
+}
+
+template <int THREADS> INLINE void sync_named(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
+template <int THREADS> INLINE void arrive_named(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
+// Relaxed: only mbarriers cross between the blocks, and a release would fence the whole GPU.
+INLINE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+template <int BYTES> INLINE void zero_shared(u32 at) {
+  asm volatile("st.shared.b%1 [%0], 0;" ::"r"(at), "n"(8 * BYTES) : "memory");
 }
 
 template <int COUNT> INLINE void grow_registers() {
@@ -187,10 +214,24 @@ INLINE void barrier_expect(u32 barrier, u32 bytes) {
                ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+INLINE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // One arrival for the whole warp.
 INLINE void barrier_release(u32 barrier) {
   __syncwarp();
-  if (elect_one()) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+  if (elect_one()) barrier_arrive(barrier);
+}
+
+template <int BLOCKS> INLINE void barrier_release_in_cluster(u32 barrier) {
+  const u32 lane = threadIdx.x % 32;
+  __syncwarp();
+  if (lane < BLOCKS)
+    asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+                 "  mbarrier.arrive.shared::cluster.b64 _, [there]; }"
+                 ::"r"(barrier), "r"(lane) : "memory");
+  __syncwarp();
 }
 
 // The spin is inside the asm, or the address would be computed again on every try.
@@ -219,4 +260,41 @@ template <int N> INLINE void pin(float (&x)[N]) {
 template <int N> INLINE void pin(unsigned short (&x)[N]) {
 #pragma unroll
   for (int i = 0; i < N / 2; ++i) asm volatile("" : "+r"(((u32*)x)[i]));
+}
+
+INLINE void tcgen05_fence_before() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
+
+INLINE void tcgen05_fence_after() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
+
+// Writes the first column's address to shared memory, and lets the next block allocate.
+template <int COLUMNS> INLINE void tcgen05_allocate(u32 at) {
+  __syncwarp();
+  asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;"
+               ::"r"(at), "n"(COLUMNS) : "memory");
+  asm volatile("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;");
+}
+
+template <int COLUMNS> INLINE void tcgen05_free(u32 first) {
+  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;"
+               ::"r"(first), "n"(COLUMNS) : "memory");
+}
+
+// One arrival, once all the MMAs that this warp has issued are complete.
+INLINE void tcgen05_arrive(u32 barrier) {
+  if (elect_one())
+    asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];"
+                 ::"r"(barrier) : "memory");
+}
+
+// Until at most PENDING commits are incomplete. Commit n arrives on barrier n % GROUPS.
+template <int PENDING, int GROUPS> INLINE void tcgen05_wait(u32 barriers, int committed, int& finished) {
+#pragma unroll 1
+  for (; finished + PENDING < committed; ++finished)
+    barrier_wait(barriers + u32(finished) % GROUPS * 8, u32(finished) / GROUPS % 2);
+  tcgen05_fence_after();
+}
+
+template <int GROUPS> INLINE void tcgen05_commit(u32 barriers, int& committed, int& finished) {
+  tcgen05_wait<GROUPS - 1, GROUPS>(barriers, committed, finished);
+  tcgen05_arrive(barriers + u32(committed++) % GROUPS * 8);
 }

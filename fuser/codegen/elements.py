@@ -10,16 +10,28 @@ import torch
 from fuser.arch.targets import Target
 from fuser.codegen import functions
 from fuser.codegen.arguments import Arguments
-from fuser.codegen.kernel_ir import Apply, Constant, Index, Load, Value, select
+from fuser.codegen.kernel_ir import Address, Apply, Constant, Index, Load, Value, condition, select
 from fuser.codegen.nests import Nests, operand_index
 from fuser.codegen.residence import Residence
 from fuser.codegen.storage import GlobalHome, Home, Place, TileHome, in_range, within
+from fuser.codegen.tensor_storage import TensorHome
 from fuser.errors import ScheduleError
 from fuser.ir.arithmetic import COMPARISONS, promoted
 from fuser.ir.enums import MemoryType
 from fuser.ir.expr import ZERO, Expr, Fetch, all_of, equal, expr, less, negation, variable, widened
 from fuser.ir.fusion import HALF_TYPES
-from fuser.ir.operations import Alias, Extent, Gather, Iota, Number, Pointwise, Slice, Use, View
+from fuser.ir.operations import (
+    Alias,
+    Extent,
+    Gather,
+    Iota,
+    Number,
+    Pointwise,
+    Slice,
+    Use,
+    View,
+    Window,
+)
 from fuser.ir.tensor import Tensor
 
 
@@ -40,6 +52,8 @@ class Elements:
                 )
             if tensor in self.arguments.globals:
                 self.homes[tensor] = GlobalHome(tensor, self.arguments)
+            elif tensor.memory is MemoryType.Tensor:
+                self.homes[tensor] = TensorHome(tensor, residence.dtypes[tensor], nests)
             elif tensor not in residence.free and not tensor.is_input:
                 self.homes[tensor] = TileHome(tensor, residence.dtypes[tensor], nests)
 
@@ -58,15 +72,24 @@ class Elements:
         made = [d for d in range(alias.ndim) if d not in use.dims and alias.shape[d] != 1]
         valid = [in_range(space, index, made)]
         if isinstance(operation, Gather):
-            dims = use.tensor._visible_dims()
-            for dim, other in zip(dims, others, strict=True):
+            for other in others:
                 if other.tensor not in self.residence.formulas:
                     raise ScheduleError(
                         f"The index {other.tensor.name} of {alias.name} is computed from floats or "
                         "on chip. Gather at integer arithmetic on iota and inputs."
                     )
-                found[dim] = self.formula(other.tensor, self.operand_index(alias, other, index))
-                valid.append(less(-1, found[dim]))
+            loaded = [self.formula(x.tensor, self.operand_index(alias, x, index)) for x in others]
+            dims = [
+                d for d, to in zip(use.tensor._visible_dims(), use.dims, strict=True) if to is None
+            ]
+            if isinstance(operation, Window):
+                place, (start, length) = index[use.dims.index(None)], loaded
+                loaded = [start + place]
+                valid += [in_range(space, index, [use.dims.index(None)]), less(place, length)]
+                valid = valid[1:]  # the other dimensions end where the operand's or the start's do
+            for dim, position in zip(dims, loaded, strict=True):
+                found[dim] = position
+                valid.append(less(-1, position))
             valid.append(in_range(self.arguments.space(use.tensor), found, dims))
         return use.tensor, tuple(found), all_of(valid)
 
@@ -111,6 +134,10 @@ class Elements:
         else:
             place = self.locate(holder, found, reader)
             assert place is not None
+            inside = all_of([valid, place.valid])
+            if holder.is_input and valid.value is None and inside != ZERO:  # as through a gather
+                parts = condition(inside), Address(place.buffer, ZERO), Index(place.offset)
+                return Apply("fetch({}, {}, {})", parts, place.buffer.dtype)
             value = select(place.valid, Load(place.buffer, place.offset), self._fill(holder, found))
         return select(valid, value, Constant(0, value.dtype))
 

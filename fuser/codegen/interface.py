@@ -112,3 +112,4 @@ class Lowered:
     threads: int  # blocks are one-dimensional
     shared_bytes: int  # all dynamic
     work: Expr  # about how many warp instructions one launch executes
+    cluster: int = 1  # grid[0] counts clusters of this many blocks

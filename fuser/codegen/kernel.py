@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import textwrap
 
-from fuser.codegen import interface, rings
+from fuser.arch.targets import MAX_CLUSTER
+from fuser.codegen import interface, rings, roles, tensor_memory
 from fuser.codegen.arguments import C_TYPES
 from fuser.codegen.elements import Elements
 from fuser.codegen.interface import Lowered
@@ -22,6 +23,7 @@ from fuser.codegen.kernel_ir import (
     Statement,
     Store,
     Value,
+    While,
     guard,
     variables,
     walk,
@@ -31,7 +33,7 @@ from fuser.codegen.printer import Printer, with_helpers, words_of
 from fuser.codegen.rings import THREAD, WARP, Rings
 from fuser.codegen.storage import BLOCK, BLOCKS
 from fuser.errors import ScheduleError
-from fuser.ir.enums import BLOCK_TYPES, THREAD_TYPES, MemoryType
+from fuser.ir.enums import BLOCK_TYPES, THREAD_TYPES, MemoryType, ParallelType
 from fuser.ir.expr import ONE, Expr, less, product_of, total
 from fuser.ir.fusion import Fusion
 from fuser.ir.printing import identifier
@@ -43,28 +45,42 @@ def finish_kernel(
     fusion: Fusion, elements: Elements, handovers: Rings, main: Body, helpers: list[Body]
 ) -> Lowered:
     nests, arguments, target = elements.nests, elements.arguments, elements.target
-    body, threads = rings.side_by_side(main, helpers, nests.threads, target.capability in (90, 100))
+    cluster, main_threads = nests.cluster, nests.threads * nests.teams
+    if cluster > 1 and not (target.has_tma and cluster <= MAX_CLUSTER):
+        raise ScheduleError(
+            f"A cluster has up to {MAX_CLUSTER} blocks and needs sm_90a; got {cluster} on "
+            f"{target.name}."
+        )
+    body, threads = roles.side_by_side(main, helpers, main_threads, target.capability in (90, 100))
     body = rings.start_counters(handovers.counters, body)
+    body = tensor_memory.allocate(body, elements)
     if handovers.setup:
         maps = [
             n for n, (_, p) in arguments.parameters.items() if isinstance(p, interface.TensorMap)
         ]
         setup = (*(Call("prefetch_map", (Apply(n),)) for n in maps), *handovers.setup)
-        first_thread = guard(less(THREAD, 1), *setup, Call("fence_async_proxy"))
-        body = (*first_thread, Call("__syncthreads"), *body)
+        # A block must outlive the other blocks' arrivals on its barriers.
+        together = (Call("sync_cluster"),) if cluster > 1 else ()
+        fence = Call("fence_barrier_init" if together else "fence_async_proxy")
+        start = (*guard(less(THREAD, 1), *setup, fence), Call("__syncthreads"))
+        body = (*start, *together, *body, *together)
     body = _with_indices(body, nests)
 
     is_wide = any(argument.buffer in arguments.wide for argument in arguments.globals.values())
     lines = Printer(arguments.names, arguments.wide, is_wide).block(body)
     declarations, shared_bytes = _lay_out_shared(body, words_of("\n".join(lines)), elements)
-    code = "\n".join(declarations + lines)
+    indices = next(n for n, statement in enumerate((*body, None)) if not isinstance(statement, Let))
+    code = "\n".join(lines[:indices] + declarations + lines[indices:])
     used = words_of(code)
     parameters = {name: entry for name, entry in arguments.parameters.items() if name in used}
     name = "fuser_" + "_".join(identifier(tensor.name) for tensor in fusion.outputs[:3])
     listed = ", ".join(f"{kind.replace(' ', '~')}~{name}" for name, (kind, _) in parameters.items())
     head = textwrap.fill(f"{name}({listed}) {{", 100, subsequent_indent="    ").replace("~", " ")
     bounds = f"{threads}, 1" if helpers else f"{threads}"
-    kernel = f'extern "C" __global__ void __launch_bounds__({bounds})\n{head}\n{code}\n}}\n'
+    together_in = f" __cluster_dims__({cluster}, 1, 1)" if cluster > 1 else ""
+    kernel = (
+        f'extern "C" __global__ void __launch_bounds__({bounds}){together_in}\n{head}\n{code}\n}}\n'
+    )
     definitions = dict.fromkeys(x.definition for x in walk(body) if isinstance(x, Call))
 
     x, y, z = (nests.sizes[kind] for kind in BLOCK_TYPES)
@@ -78,29 +94,27 @@ def finish_kernel(
         is_persistent=nests.persistent is not None,
         threads=threads,
         shared_bytes=shared_bytes,
-        work=_work(main) * product_of((x, y, z)) * warps,
+        work=(_work(main) * warps + total(map(_work, helpers))) * product_of((x, y, z)) * cluster,
+        cluster=cluster,
     )
 
 
 def _with_indices(body: Body, nests: Nests) -> Body:
     """Define the thread's and block's indices that the body uses. Blocks are one-dimensional."""
-    x, y, _ = nests.block
+    (x, y, z), cluster = nests.block, nests.cluster
     row = WARP // (x // 32) if x % 32 == 0 and not nests.threads % 32 else THREAD // x
-    block = "blockIdx.x" if nests.persistent else _LINEAR_BLOCK
+    by_cluster = f" / {cluster}" if cluster > 1 else ""
+    grid = (f"blockIdx.x{by_cluster}", "blockIdx.y", "blockIdx.z")
+    threads = THREAD % x, row % y, row // y % z if nests.teams > 1 else row // y
     meanings: list[tuple[Expr, Value]] = [
         (THREAD, Apply("threadIdx.x")),
         (WARP, Apply("uniform({})", (Index(THREAD // 32),))),
-        *zip(
-            (nests.hardware[k] for k in THREAD_TYPES),
-            map(Index, (THREAD % x, row % y, row // y)),
-            strict=True,
-        ),
-        *(
-            (nests.hardware[k], Apply(f"blockIdx.{n}"))
-            for k, n in zip(BLOCK_TYPES, "xyz", strict=True)
-        ),
-        (BLOCK, Apply(block)),
-        (BLOCKS, Apply("gridDim.x * gridDim.y * gridDim.z")),
+        (roles.TEAM, Index(WARP // 4)),
+        *((nests.hardware[k], Index(at)) for k, at in zip(THREAD_TYPES, threads, strict=True)),
+        *((nests.hardware[k], Apply(at)) for k, at in zip(BLOCK_TYPES, grid, strict=True)),
+        (nests.hardware[ParallelType.Cluster], Apply(f"blockIdx.x % {cluster}")),
+        (BLOCK, Apply(grid[0] if nests.persistent else _LINEAR_BLOCK)),
+        (BLOCKS, Apply(f"gridDim.x{by_cluster} * gridDim.y * gridDim.z")),
     ]
     used = set(variables(body))
     for index, meaning in reversed(meanings):
@@ -116,13 +130,16 @@ def _lay_out_shared(body: Body, used: set[str], elements: Elements) -> tuple[lis
     lines, end = [], 0
     for buffer in sorted(buffers, key=lambda buffer: -buffer.alignment):
         start = -(-end // buffer.alignment) * buffer.alignment
-        end = start + -(-_bytes(buffer) // 16) * 16  # NVRTC may widen a load to the whole vector
-        kind = C_TYPES[buffer.dtype]
+        size = -(-_bytes(buffer) // 16) * 16  # NVRTC may widen a load to the whole vector
+        end, kind, at = start + size, C_TYPES[buffer.dtype], f"{start}"
+        if (teams := elements.nests.teams) > 1 and not buffer.is_ring:
+            size = -(-size // buffer.alignment) * buffer.alignment
+            end, at = start + teams * size, f"{start} + team * {size}"
         if buffer.name in used:
-            lines.append(f"  {kind}* const {buffer.name} = ({kind}*)(shared + {start});")
+            lines.append(f"  {kind}* const {buffer.name} = ({kind}*)(shared + {at});")
         if f"{buffer.name}at" in used:
             lines.append(
-                f"  const u32 {buffer.name}at = u32(__cvta_generic_to_shared(shared)) + {start};"
+                f"  const u32 {buffer.name}at = u32(__cvta_generic_to_shared(shared)) + {at};"
             )
     target = elements.target
     if end > target.shared_bytes:
@@ -144,10 +161,12 @@ def _work(body: Body) -> Expr:
     def of(statement: Statement) -> Expr:
         if isinstance(statement, For):
             return statement.variable.limit * _work(statement.body)
+        if isinstance(statement, While):
+            return statement.rounds * _work(statement.body)
         if isinstance(statement, If):
             return _work(statement.body or statement.otherwise)
         if isinstance(statement, Call) and statement.definition:
-            return ONE * (1 + statement.definition.count('"+f"'))
+            return ONE * (statement.cost + statement.definition.count('"+f"'))
         return _work(statement.body) if hasattr(statement, "body") else ONE * 2
 
     return total(map(of, body))

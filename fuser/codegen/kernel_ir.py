@@ -24,6 +24,7 @@ class Queue(Enum):
     CpAsync = "cp_async"
     Wgmma = "wgmma"
     TmaStore = "tma_store"
+    Tcgen05 = "tcgen05"
 
 
 @dataclass(eq=False)
@@ -40,10 +41,21 @@ class Buffer:
     stays_in_warp: bool = False  # each element is written and read by one warp
     is_read_asynchronously: bool = False  # by TMA or a tensor core, through the async proxy
     arriving_bytes: int = 0  # what TMA delivers into one stage
+    is_multicast: bool = False  # every block of the cluster receives what each one loads
+    overhang: Overhang | None = None
     is_ring: bool = False  # mbarriers order its writes and reads
 
     def __repr__(self) -> str:
         return self.name
+
+
+@dataclass(frozen=True)
+class Overhang:
+    """TMA clips only at a tensor's end, so where `exists` fails the reader must write zeros."""
+
+    sides: tuple[Var, ...]  # of the box, the fastest first
+    offset: Expr
+    exists: Expr
 
 
 class Node:
@@ -149,6 +161,7 @@ class Let(Statement):
 @dataclass(frozen=True)
 class Advance(Statement):
     counter: Var
+    by: Expr = ONE
     writes: tuple[Buffer, ...] = ()  # the buffers whose writers it must stay with
 
 
@@ -170,6 +183,7 @@ class Call(Statement):
     writes: tuple[Buffer, ...] = ()
     queue: Queue | None = None
     definition: str = ""
+    cost: int = 1  # in ordinary instructions, for the estimate of work
 
 
 @dataclass(frozen=True)
@@ -189,6 +203,7 @@ class While(Statement):
     head: Body
     condition: Expr
     body: Body
+    rounds: Expr  # in all blocks together
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from fuser.arch.targets import Target
-from fuser.codegen import pipelines, rings, tightening
+from fuser.codegen import pipelines, rings, roles, tensor_memory, tightening
 from fuser.codegen.arguments import Arguments, Names
 from fuser.codegen.elements import Elements
 from fuser.codegen.interface import Lowered, Signature
 from fuser.codegen.kernel import finish_kernel
-from fuser.codegen.kernel_ir import Body, Call
+from fuser.codegen.kernel_ir import Body
 from fuser.codegen.nests import Nests
 from fuser.codegen.residence import Residence, stage_results
 from fuser.codegen.skipping import skip_hidden_tiles
 from fuser.codegen.statements import build_statements
 from fuser.codegen.synchronisation import synchronise
+from fuser.codegen.tile_queue import TileQueue
 from fuser.ir.enums import THREAD_TYPES, ParallelType
 from fuser.ir.fusion import Fusion
 
@@ -30,17 +31,25 @@ def lower(fusion: Fusion, signature: Signature, target: Target) -> Lowered:
     body = tightening.round_in_pairs(body, names)
     handovers = rings.Rings(nests)
     body = handovers.insert(body)
-    roles = rings.roles_in(body)
-    main, *helpers = (_lower_role(body, role, nests, bool(roles)) for role in ("", *roles))
-    return finish_kernel(fusion, elements, handovers, main, helpers)
+    body = tensor_memory.hand_over(body, elements, handovers)
+    helpers = roles.roles_in(body)
+    bodies = {role: roles.of_role(body, role) for role in ("", *helpers)}
+    if helpers and nests.persistent and nests.persistent.kind is ParallelType.Queue:
+        queue = TileQueue(handovers, helpers)
+        bodies = {role: queue.apply(body, role) for role, body in bodies.items()}
+    if nests.teams > 1:
+        bodies[""] = roles.deal_tiles(bodies[""], handovers)
+    main, *others = (_lower_role(body, nests, bool(helpers)) for body in bodies.values())
+    if any(tensor.takes_turns for tensor in nests.tensors):
+        main = roles.take_turns(main, nests)
+    main = tensor_memory.finish_main(main, elements, handovers, bool(helpers))
+    return finish_kernel(fusion, elements, handovers, main, others)
 
 
-def _lower_role(body: Body, role: str, nests: Nests, has_roles: bool) -> Body:
-    body = rings.of_role(body, role)
+def _lower_role(body: Body, nests: Nests, has_helpers: bool) -> Body:
     body = pipelines.prefetch(body, nests.arguments.names)
     body = pipelines.overlap(body)
     body = tightening.unroll_register_loops(body)
     lanes = (ParallelType.TIDx,) if nests.block[0] % 32 == 0 else THREAD_TYPES
     body = tightening.unswitch(body, nests.variables_of(*lanes), nests.threads % 32 == 0)
-    barrier = Call(f"sync_role<{nests.threads}>" if has_roles else "__syncthreads")
-    return synchronise(body, barrier)
+    return synchronise(body, roles.role_barrier(nests, has_helpers))

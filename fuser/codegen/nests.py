@@ -20,6 +20,7 @@ from fuser.errors import ScheduleError
 from fuser.ir.axes import Axis, Dim, Space, coarsen
 from fuser.ir.enums import (
     BLOCK_TYPES,
+    GRID_TYPES,
     INSTRUCTION_TYPES,
     PERSISTENT_TYPES,
     THREAD_TYPES,
@@ -44,7 +45,7 @@ from fuser.ir.tensor import Tensor
 Index = tuple[Expr, ...]
 UNKNOWN = variable("unknown", 2**31).expr  # the index of a dimension that a reader cannot see
 _HARDWARE_NAMES = dict(
-    zip(THREAD_TYPES + BLOCK_TYPES, ("tx", "ty", "tz", "bx", "by", "bz"), strict=True)
+    zip(THREAD_TYPES + GRID_TYPES, ("tx", "ty", "tz", "bx", "by", "bz", "rank"), strict=True)
 )
 
 
@@ -134,6 +135,15 @@ class Nests:
         x, y, z = self.block
         return x * y * z
 
+    @property
+    def cluster(self) -> int:
+        return self.sizes[ParallelType.Cluster].constant
+
+    @property
+    def teams(self) -> int:
+        """How many copies of the threads a block has, each taking its own tiles."""
+        return max((tensor.teams for tensor in self.tensors), default=1)
+
     def variables_of(self, *kinds: ParallelType) -> frozenset[Var]:
         return frozenset().union(*(self.hardware[kind].variables for kind in kinds))
 
@@ -204,10 +214,10 @@ class Nests:
         for kind in _HARDWARE_NAMES:
             extents = [x.extent for n in self.of.values() for x in n.loops if x.kind is kind]
             size = self.sizes[kind] = reduce(maximum, extents, ONE)
-            if kind in THREAD_TYPES:
+            if kind not in BLOCK_TYPES:
                 self.arguments.constant(size)
             if size != ONE:
-                level = 1 if kind in BLOCK_TYPES else 2
+                level = 1 if kind in GRID_TYPES else 2
                 self.hardware[kind] = self.arguments.names.variable(
                     _HARDWARE_NAMES[kind], size, level
                 ).expr

@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from fuser.codegen.arguments import Names
 from fuser.codegen.kernel_ir import (
+    Advance,
     Body,
     Buffer,
     Call,
@@ -171,6 +172,25 @@ def _is_release(statement: Statement) -> bool:
     return isinstance(statement, Work) and isinstance(statement.body[0], Release)
 
 
+def _release_late(loop: For) -> Body:
+    """With nothing else in the loop, an MMA stays in flight while the next stage is awaited."""
+    body: list[Statement] = []
+    last: list[Statement] = []
+    loads_itself = any(isinstance(s, Advance) and s.writes for s in walk(loop.body))
+    for statement in map_bodies(loop.body, _without_labels):
+        if not isinstance(statement, Release) or statement.buffers[0].stages < 2 or loads_itself:
+            body.append(statement)
+            continue
+        *arrive, advance = statement.body
+        assert isinstance(advance, Advance)
+        earlier = advance.counter.expr + statement.buffers[0].stages - 1
+        previous = substitute(tuple(arrive), {advance.counter: earlier})
+        started = less(loop.start, loop.variable.expr)
+        body += [Release(statement.buffers, guard(started, *previous), is_late=True), advance]
+        last.append(Release(statement.buffers, guard(less(loop.start, loop.stop), *previous)))
+    return (replace(loop, body=tuple(body)), *last)
+
+
 def _overlap_in(loop: For) -> Body:
     late = tuple(s for s in loop.body if is_late(s))
     if not late or len(late) == len(loop.body):
@@ -178,6 +198,10 @@ def _overlap_in(loop: For) -> Body:
     declares = [s for s in loop.body if isinstance(s, Declare)]
     work = [s for s in loop.body if not is_late(s) and not isinstance(s, Declare)]
     needed, made = set(reads(late)), set(writes(late))
+    if any(s.buffer in made for s in declares):  # the sum has one step: nothing to overlap with
+        return (replace(loop, body=map_bodies(loop.body, _without_labels)),)
+    if not set(writes(tuple(work))) - {buffer for buffer in needed if buffer.is_ring}:
+        return _release_late(loop)
     for buffer in needed:
         is_reloaded = buffer.memory is MemoryType.Shared and buffer in writes(tuple(work))
         if is_reloaded and not (buffer.is_ring and buffer.stages > 1):
@@ -195,7 +219,8 @@ def _overlap_in(loop: For) -> Body:
         touched = needed | made | {*reads(tuple(held)), *writes(tuple(held))}
         disturbs = written & touched or read & (made | {*writes(tuple(held))})
         (held if disturbs or (held and not read | written) else free).append(statement)
-    split = max((n + 1 for n, s in enumerate(free) if Queue.Wgmma in _queues(s)), default=0)
+    mmas = {Queue.Wgmma, Queue.Tcgen05}
+    split = max((n + 1 for n, s in enumerate(free) if mmas & _queues(s)), default=0)
     issue = tuple(s for s in late if not _is_release(s))
     releases = tuple(s for s in late if _is_release(s))
 

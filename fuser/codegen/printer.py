@@ -110,8 +110,10 @@ class Printer:
         if atom in self.named:
             return self.named[atom]
         if isinstance(atom, integers.Fetch):
-            load = f"{atom.pointer}[{self.integer(atom.offset, wide)}]"
-            return load if atom.valid == ONE else f"({self.operand(atom.valid, wide)} ? {load} : 0)"
+            offset = self.integer(atom.offset, wide)
+            if atom.valid == ONE:
+                return f"{atom.pointer}[{offset}]"
+            return f"fetch({_bare(self.operand(atom.valid, wide))}, {atom.pointer}, {offset})"
         left, right = atom.arguments
         a, b = self.operand(left, wide), self.operand(right, wide)
         match atom:
@@ -132,7 +134,7 @@ class Printer:
             case integers.Minimum() | integers.Maximum():
                 is_minimum = isinstance(atom, integers.Minimum)
                 if _is_condition(left) and _is_condition(right):
-                    return f"({a} {'&&' if is_minimum else '||'} {b})"
+                    return f"({a} {'&' if is_minimum else '|'} {b})"  # && would be a branch
                 return f"({a} {'<' if is_minimum else '>'} {b} ? {a} : {b})"
             case integers.Less():
                 return f"({self.integer(left, wide)} < {self.integer(right, wide)})"
@@ -168,6 +170,8 @@ class Printer:
             case ir.Address(buffer, offset) if buffer.memory is MemoryType.Shared:
                 distance = self.integer(offset * buffer.dtype.itemsize, False)
                 return f"{buffer.name}at" + (f" + {distance}" if offset != ZERO else "")
+            case ir.Address(buffer, offset) if buffer.memory is MemoryType.Tensor:
+                return f"{buffer.name}at + {self.integer(offset, False)}".removesuffix(" + 0")
             case ir.Address(buffer, offset):
                 return f"&{self.element(buffer, offset)}"
             case ir.Apply(template, arguments):
@@ -224,8 +228,10 @@ class Printer:
                 return [
                     f"{'' if is_counter else 'const '}int {variable.name} = {_bare(self.value(value))};"
                 ]
-            case ir.Advance(counter):
-                return [f"++{counter.name};"]
+            case ir.Advance(counter, by):
+                return [
+                    f"++{counter.name};" if by == ONE else f"{counter.name} += {self.integer(by)};"
+                ]
             case ir.Store(buffer, offset, value, width):
                 return [f"{self.element(buffer, offset, width)} = {_bare(self.value(value))};"]
             case ir.Call(function, arguments):

@@ -38,7 +38,7 @@ from fuser.codegen.padding import Padding, reduced_dims
 from fuser.codegen.storage import TileHome, flat_digits, in_range, row_major, thread_number
 from fuser.errors import ScheduleError
 from fuser.ir.axes import Axis
-from fuser.ir.enums import BLOCK_TYPES, PERSISTENT_TYPES, THREAD_TYPES, MemoryType, ParallelType
+from fuser.ir.enums import GRID_TYPES, PERSISTENT_TYPES, THREAD_TYPES, MemoryType, ParallelType
 from fuser.ir.expr import ONE, ZERO, Expr, Var, all_of, guards_in, less, product_of
 from fuser.ir.operations import Carried, Reduce, Use
 from fuser.ir.tensor import Tensor
@@ -105,7 +105,7 @@ def accumulate(elements: Elements, padding: Padding, tensor: Tensor) -> Body:
 def counts_once(nests: Nests, tensor: Tensor) -> Expr:
     """False on a serial loop's further visits to one element, along a broadcast."""
     nest, space = nests.of[tensor], tensor.space
-    parallel = nests.variables_of(*THREAD_TYPES, *BLOCK_TYPES)
+    parallel = nests.variables_of(*THREAD_TYPES, *GRID_TYPES)
     inner = frozenset(x.variable for x in nest.loops[nest.scope :] if x.variable)
     repeats = [
         value
@@ -236,14 +236,14 @@ def across_blocks(elements: Elements, tensor: Tensor) -> tuple[Body, GridSum | N
     summed = [nest.loop(n).kind for n, axis in enumerate(tensor.axes) if tensor.space.reduces(axis)]
     if any(kind in PERSISTENT_TYPES for kind in summed):
         raise ScheduleError(f"{tensor} cannot reduce over a persistent axis. Bind it to BIDx.")
-    kinds = tuple(kind for kind in BLOCK_TYPES if kind in summed and nests.sizes[kind] != ONE)
+    kinds = tuple(kind for kind in GRID_TYPES if kind in summed and nests.sizes[kind] != ONE)
     if not kinds:
         return (), None
     _check_readers_follow(nests, tensor, kinds)
     home = _home(elements, tensor)
     slot, buffer = _slot(elements, home), home.buffer
     outer = [(x.value, x.extent) for x in nest.loops[: nest.scope] if x.variable]
-    outer += [(nests.hardware[k], nests.sizes[k]) for k in BLOCK_TYPES if k not in kinds]
+    outer += [(nests.hardware[k], nests.sizes[k]) for k in GRID_TYPES if k not in kinds]
     group = row_major([value for value, _ in outer], [extent for _, extent in outer])
     groups, members = product_of(e for _, e in outer), product_of(nests.sizes[k] for k in kinds)
     member = row_major([nests.hardware[k] for k in kinds], [nests.sizes[k] for k in kinds])
@@ -289,7 +289,7 @@ def _check_readers_follow(nests: Nests, tensor: Tensor, kinds: Sequence[Parallel
         theirs = nests.of[reader]
         spread = [theirs.loop(n).kind in kinds for n in range(len(reader.axes))]
         sums_blocks = any(
-            theirs.loop(n).kind in BLOCK_TYPES and reader.space.reduces(axis)
+            theirs.loop(n).kind in GRID_TYPES and reader.space.reduces(axis)
             for n, axis in enumerate(reader.axes)
         )
         if any(spread) or sums_blocks or not outer <= {*theirs.loops}:

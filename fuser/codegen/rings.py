@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fuser.arch.targets import MAX_THREADS, REGISTERS_PER_PROCESSOR
+from fuser.arch.targets import MAX_THREADS
 from fuser.codegen.kernel_ir import (
     ELECTED,
     Address,
@@ -25,12 +25,13 @@ from fuser.codegen.kernel_ir import (
     For,
     If,
     Index,
+    Landed,
     Let,
+    Overhang,
     Queue,
     Release,
     Statement,
     Work,
-    condition,
     guard,
     map_bodies,
     reads,
@@ -43,12 +44,21 @@ from fuser.codegen.nests import Nests
 from fuser.codegen.tma import FULL_BARRIER
 from fuser.errors import ScheduleError
 from fuser.ir.enums import MemoryType
-from fuser.ir.expr import ZERO, Expr, Var, equal, less, variable
+from fuser.ir.expr import (
+    ZERO,
+    Expr,
+    Var,
+    all_of,
+    ceil_divide,
+    extreme,
+    less,
+    negation,
+    product_of,
+    variable,
+)
 
 THREAD = variable("thread", MAX_THREADS, 0, 2).expr
 WARP = variable("warp", MAX_THREADS // 32, 0, 2).expr
-_HELPER_REGISTERS = 24
-_MOST_REGISTERS = 240
 
 
 def is_late(statement: Statement) -> bool:
@@ -66,7 +76,7 @@ def _roles_touching(node: object, buffer: Buffer, writing: bool, role: str = "")
 
 
 @dataclass(frozen=True)
-class _Handover:
+class Handover:
     """Where in one body a buffer is first and last read, and by whom. Equal ones share a ring."""
 
     stages: int
@@ -74,6 +84,7 @@ class _Handover:
     reader: str
     first_read: int
     last_read: int
+    other_readers: int = 0  # helper warps that read it too
 
 
 class Rings:
@@ -81,6 +92,7 @@ class Rings:
         self.nests, self.names = nests, nests.arguments.names
         self.setup: Body = ()  # run by one thread before anything else
         self.counters: list[Var] = []
+        self.taken: list[Var] = []  # the readers' counters
 
     def insert(self, body: Body) -> Body:
         return map_bodies(body, self._insert_in)
@@ -90,7 +102,7 @@ class Rings:
         return self.counters[-1]
 
     def _insert_in(self, body: Body) -> Body:
-        groups: dict[_Handover, list[Buffer]] = {}
+        groups: dict[Handover, list[Buffer]] = {}
         for buffer in [s.buffer for s in body if isinstance(s, Declare)]:
             if buffer.arriving_bytes:
                 if handover := self._handover(body, buffer):
@@ -109,14 +121,14 @@ class Rings:
         kept: list[Body] = [(statement,) for statement in body]
         slots: dict[Var, Expr] = {}
         for handover, buffers in groups.items():
-            ring = _Ring(self, handover, tuple(buffers))
+            ring = Ring(self, handover, tuple(buffers))
             writers = [n for n, statement in enumerate(body) if set(writes(statement)) & {*buffers}]
             loads = tuple(body[n] for n in writers)
             for n in writers:
                 kept[n] = ()
             kept[writers[0]] = (ring.fill(loads),)
             lags = all(is_late(s) for s in body if set(reads(s)) & {*buffers})
-            before[handover.first_read].append(Work((ring.wait_full(),), handover.reader, lags))
+            before[handover.first_read].append(Work(ring.wait_full(), handover.reader, lags))
             after[handover.last_read].append(Work((ring.release(),), handover.reader, lags))
             slots |= {
                 v: ring.taken.expr % ring.stages for b in buffers for v in b.read_slot.variables
@@ -124,7 +136,7 @@ class Rings:
         parts = zip(before, kept, after, strict=True)
         return substitute(tuple(s for part in parts for some in part for s in some), slots)
 
-    def _handover(self, body: Body, buffer: Buffer) -> _Handover | None:
+    def _handover(self, body: Body, buffer: Buffer) -> Handover | None:
         readers = [n for n, statement in enumerate(body) if buffer in reads(statement)]
         writers = [n for n, statement in enumerate(body) if buffer in writes(statement)]
         if not writers:
@@ -138,7 +150,7 @@ class Rings:
         if self.nests.threads % 32:
             raise ScheduleError(f"TMA needs whole warps, not {self.nests.threads} threads.")
         (writer,) = _roles_touching(body[writers[0]], buffer, writing=True)
-        return _Handover(buffer.stages, writer, roles.pop(), readers[0], readers[-1])
+        return Handover(buffer.stages, writer, roles.pop(), readers[0], readers[-1])
 
 
 def _is_stored_by_tma(body: Body, buffer: Buffer) -> bool:
@@ -146,8 +158,8 @@ def _is_stored_by_tma(body: Body, buffer: Buffer) -> bool:
     return any(call.queue is Queue.TmaStore and buffer in call.reads for call in calls)
 
 
-class _Ring:
-    def __init__(self, rings: Rings, handover: _Handover, buffers: tuple[Buffer, ...]) -> None:
+class Ring:
+    def __init__(self, rings: Rings, handover: Handover, buffers: tuple[Buffer, ...]) -> None:
         self.handover, self.buffers, self.stages = handover, buffers, handover.stages
         name, names = buffers[0].name, rings.names
         self.barriers = Buffer(names.fresh(f"{name}barriers"), torch.int64, MemoryType.Shared)
@@ -156,7 +168,10 @@ class _Ring:
         for buffer in buffers:
             buffer.is_ring = True
         stage = names.variable(f"{name}stage", self.stages)
-        readers = 1 if handover.reader else rings.nests.threads // 32
+        rings.taken.append(self.taken)
+        self.names, self.threads = names, 32 if handover.reader else rings.nests.threads
+        self.blocks = rings.nests.cluster if any(b.is_multicast for b in buffers) else 1
+        readers = self.blocks * self.threads // 32 + handover.other_readers
         rings.setup += repeat(
             stage,
             Call("barrier_init", (self.full(stage), Index(ZERO + 1))),
@@ -193,64 +208,37 @@ class _Ring:
         )
         role = self.handover.writer
         body = issue if role else guard(less(WARP, 1), *issue)
-        return Work((*body, Advance(self.filled, self.buffers)), role)
+        return Work((*body, Advance(self.filled, writes=self.buffers)), role)
 
-    def wait_full(self) -> Statement:
-        return Call("barrier_wait", (self.full(self.taken), self.parity(self.taken)))
+    def wait_full(self) -> Body:
+        wait = Call("barrier_wait", (self.full(self.taken), self.parity(self.taken)))
+        return (wait, *(s for b in self.buffers if b.overhang for s in self._zero(b, b.overhang)))
+
+    def _zero(self, buffer: Buffer, overhang: Overhang) -> Body:
+        """On the rare tile that runs past a length known only on the device, clear the excess."""
+        count = product_of(side.limit for side in overhang.sides)
+        piece = self.names.variable(f"{buffer.name}piece", ceil_divide(count, self.threads))
+        number = piece.expr * self.threads + THREAD % self.threads
+        at = dict.fromkeys(buffer.write_slot.variables, self.taken.expr % self.stages)
+        inside = less(number, count)
+        for side in overhang.sides:
+            at[side], number = number % side.limit, number // side.limit
+        address = Address(buffer, overhang.offset.substitute(at))
+        clear = Call(f"zero_shared<{buffer.dtype.itemsize}>", (address,))
+        missing = all_of([inside, negation(overhang.exists.substitute(at))])
+        return guard(
+            negation(extreme(overhang.exists, frozenset(overhang.sides), greatest=False)),
+            *repeat(piece, *guard(missing, clear), unroll=False),
+            Call("fence_async_proxy"),
+            Call("__syncwarp") if self.handover.reader else Landed(),
+            is_uniform=True,
+        )
 
     def release(self) -> Statement:
-        arrive = Call("barrier_release", (self.empty(self.taken),))
-        return Release(self.buffers, (arrive, Advance(self.taken)))
-
-
-def of_role(body: Body, role: str) -> Body:
-    """The loops and statements that one role runs."""
-    kept: list[Statement] = []
-    for statement in body:
-        if isinstance(statement, Work):
-            kept += [statement] if statement.role == role else []
-        elif isinstance(statement, For) and any(isinstance(x, Work) for x in walk(statement)):
-            kept += (
-                [replace(statement, body=inner)] if (inner := of_role(statement.body, role)) else []
-            )
-        elif not role:
-            kept.append(statement)
-    return tuple(kept)
-
-
-def roles_in(body: Body) -> list[str]:
-    """The roles besides the main one. They may only issue work that completes on an mbarrier."""
-    works = [part for part in walk(body) if isinstance(part, Work) and part.role]
-    for buffer in (buffer for work in works for buffer in writes(work)):
-        if not buffer.is_ring:
-            raise ScheduleError(
-                f"{buffer.label} cannot have a role of its own: only a TMA load or a Blackwell "
-                "MMA can, as they need no more than one thread."
-            )
-    return list(dict.fromkeys(work.role for work in works))
-
-
-def side_by_side(
-    main: Body, helpers: list[Body], threads: int, has_setmaxnreg: bool
-) -> tuple[Body, int]:
-    """The roles as branches, and the number of threads. Helpers give their registers to the rest."""
-    if not helpers:
-        return main, threads
-    first = threads // 32
-    branches = tuple(
-        s for n, body in enumerate(helpers) for s in guard(equal(WARP, first + n), *body)
-    )
-    total = threads + 32 * len(helpers)
-    if has_setmaxnreg and threads in (256, 384, 512) and len(helpers) <= 4:
-        total = threads + 128
-        each = REGISTERS_PER_PROCESSOR // total // 8 * 8
-        many = min((each * total - 128 * _HELPER_REGISTERS) // threads // 8 * 8, _MOST_REGISTERS)
-        few = (each * total - many * threads) // 128 // 8 * 8
-        main = (Call(f"grow_registers<{many}>"), *main)
-        branches = (Call(f"shrink_registers<{few}>"), *branches)
-    if total > MAX_THREADS:
-        raise ScheduleError(f"With its roles the block has {total} threads; {MAX_THREADS} fit.")
-    return (If(condition(less(WARP, first)), main, branches),), total
+        name = (
+            "barrier_release" if self.blocks == 1 else f"barrier_release_in_cluster<{self.blocks}>"
+        )
+        return Release(self.buffers, (Call(name, (self.empty(self.taken),)), Advance(self.taken)))
 
 
 def start_counters(counters: list[Var], body: Body) -> Body:

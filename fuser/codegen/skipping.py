@@ -14,7 +14,7 @@ from functools import cache, reduce
 from fuser.codegen.elements import Elements
 from fuser.codegen.nests import Loop
 from fuser.codegen.padding import Known, follow
-from fuser.ir.enums import BLOCK_TYPES, ParallelType
+from fuser.ir.enums import GRID_TYPES, ParallelType
 from fuser.ir.expr import (
     ZERO,
     Expr,
@@ -72,7 +72,7 @@ def _visibility(elements: Elements, loop: Loop, mask: Tensor, tensors: list[Tens
     ):
         return less(0, 1)
     holds = elements.formula(test.tensor, elements.operand_index(mask, test, nest.index))
-    outer = nests.variables_of(*BLOCK_TYPES).union(
+    outer = nests.variables_of(*GRID_TYPES).union(
         x.variable for x in nest.loops[: nest.loops.index(loop) + 1] if x.variable
     )
     inner = frozenset(v for v in holds.variables if v.depth and v not in outer)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import networkx
 
-from fuser.codegen import functions, reductions
+from fuser.codegen import functions, reductions, tcgen05
 from fuser.codegen.copies import copy_statement
 from fuser.codegen.elements import Elements
 from fuser.codegen.kernel_ir import (
@@ -29,7 +29,7 @@ from fuser.codegen.storage import BLOCK, BLOCKS, in_range
 from fuser.errors import ScheduleError
 from fuser.ir.axes import Dim
 from fuser.ir.enums import (
-    BLOCK_TYPES,
+    GRID_TYPES,
     INSTRUCTION_TYPES,
     PERSISTENT_TYPES,
     THREAD_TYPES,
@@ -136,16 +136,19 @@ class _Builder:
 
     def _add_reduction(self, tensor: Tensor, operation: Reduce, scope: list[Loop]) -> None:
         elements, nest = self.elements, self.nests.of[tensor]
-        if operation.macro:
+        sums = tcgen05 if tensor.memory is MemoryType.Tensor else reductions
+        if operation.macro and operation.macro.family == "Blackwell":
+            body, starts_itself = tcgen05.mma_statement(elements, tensor)
+        elif operation.macro:
             body, starts_itself = mma_statement(elements, tensor)
         else:
             body, starts_itself = reductions.accumulate(elements, self.padding, tensor), False
             body = self._inside_instruction(tensor, body)
         if not starts_itself:
-            self._add(tensor, scope, reductions.fill(elements, tensor, operation.identity))
+            self._add(tensor, scope, sums.fill(elements, tensor, operation.identity))
         if use := operation.rescale:
             steps = self._step_loops(use.tensor)
-            rescale = reductions.rescale(elements, tensor, use, steps)
+            rescale = sums.rescale(elements, tensor, use, steps)
             self._add(tensor, steps, rescale, *self._sources(use.tensor))
         self._add(tensor, nest.loops, self._work(tensor, body), *self._operands(tensor))
         across_blocks, grid_sum = reductions.across_blocks(elements, tensor)
@@ -194,7 +197,7 @@ class _Builder:
         firsts = []
         if tensor.is_output:
             summed = [kind for found in self._grid_sums_before(tensor) for kind in found.kinds]
-            indices += [nests.hardware[kind] for kind in BLOCK_TYPES if kind not in summed]
+            indices += [nests.hardware[kind] for kind in GRID_TYPES if kind not in summed]
             indices += [BLOCK] if nests.persistent and nests.persistent not in nest.loops else []
             firsts = [i for d, i in enumerate(nest.index) if space.is_broadcast(Dim(d))]
         used = [i for d, i in enumerate(nest.index) if tensor.is_output or space.holds_data(Dim(d))]

@@ -18,7 +18,7 @@ from fuser.codegen.kernel_ir import Buffer
 from fuser.codegen.nests import Index, Nests, data_index, is_known
 from fuser.errors import ScheduleError
 from fuser.ir.axes import Axis, Digits, Dim, Merge, Part, Reversed, Space, coarsen, complement
-from fuser.ir.enums import BLOCK_TYPES, PERSISTENT_TYPES, THREAD_TYPES, MemoryType, ParallelType
+from fuser.ir.enums import GRID_TYPES, PERSISTENT_TYPES, THREAD_TYPES, MemoryType, ParallelType
 from fuser.ir.expr import (
     ONE,
     ZERO,
@@ -73,7 +73,8 @@ class GlobalHome(Home):
         index = data_index(self.space, index)
         offset = total(i * stride for i, stride in zip(index, self.strides, strict=True))
         valid = all_of(less(i, self.space.extent(Dim(d))) for d, i in enumerate(index))
-        return Place(self.buffer, offset, valid, offset)
+        is_empty = any(self.space.extent(Dim(d)) == ZERO for d in range(len(index)))
+        return Place(self.buffer, offset, ZERO if is_empty else valid, offset)
 
 
 class TileHome(Home):
@@ -86,7 +87,7 @@ class TileHome(Home):
             axis
             for number, (axis, kind) in enumerate(zip(tensor.axes, self.kinds, strict=True))
             if (is_private if kind in THREAD_TYPES else number < nests.position(tensor))
-            or kind in BLOCK_TYPES + PERSISTENT_TYPES
+            or kind in GRID_TYPES + PERSISTENT_TYPES
         ]
         self.fixed = [term for term in coarsen(fixed) if space.holds_data(term)]
         if is_private:
@@ -98,10 +99,11 @@ class TileHome(Home):
         self.stored = [term for term in stored if space.holds_data(term)]
         self.covered = [self._covered(term) for term in self.stored]
         self.limits = [*zip(self.stored, self.covered, strict=True), *self._inner_sides()]
-        self.limits += [  # threads or blocks beyond these hold nothing
+        self.limits += [  # threads beyond these hold nothing
             (axis, space.extent(axis))
             for axis, kind in zip(tensor.axes, self.kinds, strict=True)
-            if axis in fixed
+            if kind in THREAD_TYPES
+            and axis in fixed
             and space.holds_data(axis)
             and not proves_less(nests.hardware.get(kind, -ONE), space.extent(axis))
         ]
@@ -124,7 +126,7 @@ class TileHome(Home):
             raise ScheduleError(f"{tensor.name} is swizzled, so it must be in Shared memory.")
         size = product_of(self.covered)
         if is_private and size.high * dtype.itemsize * tensor.stages > _MOST_LOCAL_BYTES:
-            if tensor.stages > 1:
+            if tensor.stages > 1 or self.nests.cluster * self.nests.teams > 1:
                 raise ScheduleError(f"{tensor} is too large to buffer. Inline it further in.")
             self.capacities, self.size = self.covered, size
             self.base = (BLOCK * self.nests.threads + thread_number(self.nests)) * size
@@ -225,7 +227,7 @@ class TileHome(Home):
             if term in axis.history()
         }
         subject = f"{reader} reads elements of {self.tensor}"
-        if kinds & {*BLOCK_TYPES}:
+        if kinds & {*GRID_TYPES}:
             return f"{subject} that another block holds. Bind the same axes to blocks in both."
         if kinds & {*THREAD_TYPES}:
             return (

@@ -52,7 +52,8 @@ class _State:
 
 
 def _needs_barriers(buffers: list[Buffer] | tuple[Buffer, ...]) -> frozenset[Buffer]:
-    return frozenset(b for b in buffers if b.memory is MemoryType.Shared and not b.is_ring)
+    common = MemoryType.Shared, MemoryType.Tensor
+    return frozenset(b for b in buffers if b.memory in common and not b.is_ring)
 
 
 def _pins(buffers: list[Buffer]) -> list[Statement]:
@@ -125,8 +126,12 @@ class _Analysis:
             self.state.written |= _needs_barriers(written)
             return [*before, statement]
         assert isinstance(statement, For | While | If)
+        busy = {buffer for _, buffer, _ in self.state.ages}
+        inner = {part.buffer for part in walk(statement) if isinstance(part, Declare)}
         before = self.prepare([b for b in read if b not in written], [])
-        return [*before, self.visit_nested(statement)]
+        nested = self.visit_nested(statement)
+        running = [b for queue, b, is_writing in self.state.ages if is_writing and b not in busy]
+        return [*before, *_pins([b for b in running if b in written and b not in inner]), nested]
 
     def visit_nested(self, statement: For | While | If) -> Statement:
         entry = self.state.copy()
@@ -151,10 +156,15 @@ class _Analysis:
 
     def issue(self, statement: Statement, queue: Queue) -> list[Statement]:
         read, written = reads(statement), writes(statement)
+        if queue is Queue.Tcgen05:  # it joins a sum in flight, but follows other warps' stores
+            for buffer in written:
+                self.state.ages.pop((queue, buffer, True), None)
+            read = [*read, *(buffer for buffer in written if buffer in self.state.written)]
         is_mma = queue is Queue.Wgmma  # which may join a sum that is still in flight
         result = self.prepare(read, [] if is_mma else written)
         if is_mma:
-            result += [*_pins([*read, *written]), Call("wgmma_fence")]
+            resting = [b for b in (*read, *written) if (queue, b, True) not in self.state.ages]
+            result += [*_pins(resting), Call("wgmma_fence")]
         result += [statement, self.commit(queue)]
         self.state.ages |= {(queue, b, False): 0 for b in read if b.memory is not MemoryType.Global}
         self.state.ages |= {(queue, b, True): 0 for b in written}

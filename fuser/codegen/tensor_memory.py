@@ -12,6 +12,7 @@ groups and waits that `synchronise` expects of every queue, and a barrier tells 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -41,12 +42,13 @@ from fuser.codegen.kernel_ir import (
     walk,
     writes,
 )
-from fuser.codegen.rings import WARP, Rings
+from fuser.codegen.rings import WARP, Handover, Ring, Rings
+from fuser.codegen.roles import role_barrier
 from fuser.codegen.tcgen05 import misplaced
 from fuser.codegen.tensor_storage import columns_of
 from fuser.errors import ScheduleError
 from fuser.ir.enums import MemoryType
-from fuser.ir.expr import ZERO, Expr, less, variable
+from fuser.ir.expr import ONE, ZERO, less, variable
 
 _GROUPS = 4  # commits of the main role that may be in flight
 _BEFORE, _AFTER = Call("tcgen05_fence_before"), Call("tcgen05_fence_after")
@@ -54,18 +56,6 @@ _BEFORE, _AFTER = Call("tcgen05_fence_before"), Call("tcgen05_fence_after")
 
 def _buffers(elements: Elements) -> list[Buffer]:
     return [h.buffer for h in elements.homes.values() if h.buffer.memory is MemoryType.Tensor]
-
-
-def _barriers(rings: Rings, name: str, arrivals: list[int], repeats: int) -> Buffer:
-    """Mbarriers that expect these numbers of arrivals, over and over."""
-    buffer = Buffer(rings.names.fresh(name), torch.int64, MemoryType.Shared, is_ring=True)
-    buffer.size, turn = len(arrivals) * repeats, rings.names.variable(f"{name}_turn", repeats)
-    each = (
-        Call("barrier_init", (Address(buffer, turn.expr * len(arrivals) + n), Index(ZERO + count)))
-        for n, count in enumerate(arrivals)
-    )
-    rings.setup += repeat(turn, *each)
-    return buffer
 
 
 def hand_over(body: Body, elements: Elements, rings: Rings) -> Body:
@@ -77,6 +67,11 @@ def hand_over(body: Body, elements: Elements, rings: Rings) -> Body:
     for tensor, home in elements.homes.items():
         if tensor.memory is not MemoryType.Tensor:
             continue
+        if rings.nests.cluster > 1 or any(other.takes_turns for other in rings.nests.tensors):
+            raise ScheduleError(
+                f"{tensor.name} is in Tensor memory, which serves one block's threads as a whole. "
+                "Use neither a Cluster nor take_turns with it."
+            )
         if tensor.role:
             _check_issuer(body, home.buffer, tensor.role, tensor.lags)
             roles[home.buffer] = tensor.role
@@ -90,11 +85,7 @@ def hand_over(body: Body, elements: Elements, rings: Rings) -> Body:
         for buffer in [s.buffer for s in statements if isinstance(s, Declare)]:
             if buffer in roles:
                 statements = _as_ring(statements, buffer, roles[buffer], rings)
-        return tuple(_released_by_commit(s) if _frees(s) else s for s in statements)
-
-    def _frees(statement: Statement) -> bool:
-        is_issuer = isinstance(statement, Work) and statement.role in roles.values()
-        return is_issuer and isinstance(statement.body[0], Release)  # type: ignore[attr-defined]
+        return tuple(_released_by_commit(s, roles.values()) for s in statements)
 
     return map_bodies(body, in_body) if roles else body
 
@@ -114,16 +105,13 @@ def _check_issuer(body: Body, accumulator: Buffer, role: str, lags: bool) -> Non
             )
 
 
-def _released_by_commit(work: Statement) -> Statement:
-    def changed(body: Body) -> Body:
-        return tuple(
-            replace(s, function="tcgen05_arrive")
-            if isinstance(s, Call) and s.function == "barrier_release"
-            else s
-            for s in body
-        )
-
-    return map_bodies((work,), changed)[0]
+def _released_by_commit(statement: Statement, issuers: Collection[str]) -> Statement:
+    """An issuer is done with an operand's stage only when its MMAs are."""
+    match statement:
+        case Work((Release(buffers, (Call() as arrive, *rest)),), role) if role in issuers:
+            commit = replace(arrive, function="tcgen05_arrive")
+            return Work((Release(buffers, (commit, *rest)),), role)
+    return statement
 
 
 def _as_ring(body: Body, buffer: Buffer, role: str, rings: Rings) -> Body:
@@ -134,30 +122,20 @@ def _as_ring(body: Body, buffer: Buffer, role: str, rings: Rings) -> Body:
             f"{buffer.label} is handed from one role to another, so it must be complete before "
             "it is read. Give it loops of its own right of its position."
         )
-    buffer.is_ring, name, stages = True, buffer.name, buffer.stages
-    barriers = _barriers(rings, f"{name}barriers", [1, rings.nests.threads // 32], stages)
-    filled, taken = rings.counter(f"{name}filled"), rings.counter(f"{name}taken")
-
-    def barrier(count: Expr, is_empty: bool) -> Address:
-        return Address(barriers, count % stages * 2 + is_empty)
-
-    def wait(count: Expr, is_empty: bool) -> Body:
-        parity = Index((count // stages + is_empty) % 2)
-        return Call("barrier_wait", (barrier(count, is_empty), parity)), _AFTER
-
-    publish = Call("tcgen05_arrive", (barrier(filled.expr, False),)), Advance(filled)
-    release = _BEFORE, Call("barrier_release", (barrier(taken.expr, True),)), Advance(taken)
-    slots = dict.fromkeys(buffer.write_slot.variables, filled.expr % stages)
-    slots |= dict.fromkeys(buffer.read_slot.variables, taken.expr % stages)
+    ring = Ring(rings, Handover(buffer.stages, role, "", readers[0], readers[-1]), (buffer,))
+    is_empty = Call("barrier_wait", (ring.empty(ring.filled), ring.parity(ring.filled, 1)))
+    publish = Call("tcgen05_arrive", (ring.full(ring.filled),)), Advance(ring.filled)
+    slots = dict.fromkeys(buffer.write_slot.variables, ring.filled.expr % ring.stages)
+    slots |= dict.fromkeys(buffer.read_slot.variables, ring.taken.expr % ring.stages)
     body = (
         *body[: writers[0]],
-        Work(wait(filled.expr, True), role),
+        Work((is_empty, _AFTER), role),
         *body[writers[0] : writers[-1] + 1],
         Work(publish, role),
         *body[writers[-1] + 1 : readers[0]],
-        Work(wait(taken.expr, False)),
+        Work((*ring.wait_full(), _AFTER)),
         *body[readers[0] : readers[-1] + 1],
-        Work((Release((buffer,), release),)),
+        Work((_BEFORE, ring.release())),
         *body[readers[-1] + 1 :],
     )
     return substitute(body, slots)
@@ -170,7 +148,7 @@ def finish_main(body: Body, elements: Elements, rings: Rings, has_roles: bool) -
     if Call("tcgen05_commit") in walk(body):
         body = _with_groups(body, rings)
 
-    block_barrier = Call(f"sync_role<{elements.nests.threads}>" if has_roles else "__syncthreads")
+    block_barrier = role_barrier(elements.nests, has_roles)
 
     def fenced(statements: Body) -> Body:
         return tuple(
@@ -184,7 +162,9 @@ def finish_main(body: Body, elements: Elements, rings: Rings, has_roles: bool) -
 
 
 def _with_groups(body: Body, rings: Rings) -> Body:
-    barriers = _barriers(rings, "mma_barriers", [1], _GROUPS)
+    barriers = Buffer(rings.names.fresh("mma_barriers"), torch.int64, MemoryType.Shared, _GROUPS)
+    group = rings.names.variable("mma_group", _GROUPS)
+    rings.setup += repeat(group, Call("barrier_init", (Address(barriers, group.expr), Index(ONE))))
     committed, finished = rings.counter("mma_committed"), rings.counter("mma_finished")
     state = Address(barriers, ZERO), Index(committed.expr), Index(finished.expr)
 

@@ -20,6 +20,7 @@ from fuser.codegen.kernel_ir import (
     Call,
     If,
     Index,
+    Overhang,
     Queue,
     guard,
     repeat,
@@ -49,30 +50,37 @@ def tma_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body:
         not sides
         or any(side.limit.value is None for side in sides)
         or any(x.variable and not x.is_printed and x.variable not in sides for x in nest.loops)
-        or not exists == place.valid == nest.guard == TRUE
+        or not place.valid == nest.guard == TRUE
+        or (exists != TRUE and (not is_load or any(x.is_printed for x in nest.loops[nest.scope :])))
         or place.buffer.dtype is not whole.dtype
         or tile.swizzles
     ):
         raise ScheduleError(
             f"TMA cannot make {tensor}: it copies whole boxes, given by Bulk axes of fixed extent, "
-            "with no view, slice, rounding or XOR swizzle on the way."
+            "with no rounding or XOR swizzle on the way, and through a slice only one box."
         )
     dims = _map_dimensions(elements, tensor, whole, index, sides)
     sides = [side for _, side in dims if side]
 
     # Cut the box into the pieces that one instruction takes.
     size, swizzle = whole.dtype.itemsize, tile.storage.swizzle
-    box, pieces, inside = {}, [], {}
+    rank, cluster = nests.hardware[ParallelType.Cluster], nests.cluster
+    inputs = [*index, *(x for loop in nest.loops for x in (loop.trips or ZERO, loop.visited))]
+    is_common = (
+        is_load and cluster > 1 and all(rank.variables.isdisjoint(x.variables) for x in inputs)
+    )
+    multicast = is_common and len(sides) > 1 and sides[-1].limit.is_multiple_of(8 * cluster)
+    box, pieces, corner, inside = {}, [], {}, {}
     for side in sides:
-        extent = side.limit.constant
+        is_shared_out = multicast and side is sides[-1]  # each block loads its part for all
+        extent = side.limit.constant // (cluster if is_shared_out else 1)
         most = swizzle // size if swizzle and side is sides[0] else _LONGEST_SIDE
         box[side] = max(n for n in range(1, most + 1) if not extent % n)
         pieces.append(elements.arguments.names.variable(f"{side.name}_piece", extent // box[side]))
-        within = replace(side, limit=ZERO + box[side])
-        inside[side] = pieces[-1].expr * box[side] * (extent > box[side]) + within.expr
-    corner = {
-        side: value - replace(side, limit=ZERO + box[side]).expr for side, value in inside.items()
-    }
+        corner[side] = (
+            pieces[-1].expr * box[side] * (extent > box[side]) + rank * extent * is_shared_out
+        )
+        inside[side] = corner[side] + replace(side, limit=ZERO + box[side]).expr
     start, dense, stride = place.plain.substitute(corner), ZERO, 1
     for side in sides:
         dense, stride = dense + (inside[side] - corner[side]) * stride, stride * box[side]
@@ -97,7 +105,7 @@ def tma_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body:
     boxes = tuple(box[side] if side else 1 for _, side in dims)
     name = _tensor_map(elements, whole, [dim for dim, _ in dims], boxes, swizzle * (swizzle > 16))
     arguments = (Address(place.buffer, start), Apply(name), *map(Index, coordinates))
-    call = _instruction(is_load, len(dims))
+    call = _instruction(is_load, len(dims), cluster if multicast else 1)
     if is_load:
         own = [x for x in nest.loops[nest.scope :] if x.variable]
         count = product_of(loop.extent for loop in own).value
@@ -106,7 +114,9 @@ def tma_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body:
             raise ScheduleError(
                 f"One thread issues the TMA load {tensor}: it can have no TID axis."
             )
-        place.buffer.arriving_bytes = count * size
+        place.buffer.arriving_bytes, place.buffer.is_multicast = count * size, multicast
+        if exists != TRUE:
+            place.buffer.overhang = Overhang(tuple(sides), place.offset, exists)
         call = replace(
             call, arguments=(*arguments, Index(FULL_BARRIER.expr)), writes=(place.buffer,)
         )
@@ -179,14 +189,19 @@ def _tensor_map(
     return name
 
 
-def _instruction(is_load: bool, rank: int) -> Call:
+def _instruction(is_load: bool, rank: int, receivers: int) -> Call:
     coordinates = [f"i{number}" for number in range(rank)]
     parameters = ["u32 at", "const TensorMap& map", *(f"int {i}" for i in coordinates)]
     box = ['"l"(&map)', *(f'"r"({i})' for i in coordinates)]
     ptx = f"cp.async.bulk.tensor.{rank}d"
     if is_load:
         name, inputs = f"tma_load_{rank}d", ['"r"(at)', *box, '"r"(barrier)']
-        ptx += f".shared::cluster.global.mbarrier::complete_tx::bytes [$], [$, ${rank}], [$];"
+        ptx += ".shared::cluster.global.mbarrier::complete_tx::bytes"
+        if receivers > 1:
+            name, mask = f"{name}_to_{receivers}", f'"h"((unsigned short){2**receivers - 1})'
+            ptx, inputs = f"{ptx}.multicast::cluster [$], [$, ${rank}], [$], $;", [*inputs, mask]
+        else:
+            ptx += f" [$], [$, ${rank}], [$];"
         parameters.append("u32 barrier")
     else:
         name, inputs = f"tma_store_{rank}d", [*box, '"r"(at)']

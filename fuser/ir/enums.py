@@ -16,11 +16,13 @@ class ParallelType(Enum):
     Mma = auto()  # inside one MMA instruction
     Bulk = auto()  # inside one TMA copy
     Persistent = auto()  # shared out, by stride, among as many blocks as the GPU holds at once
+    Cluster = auto()  # over the blocks of a cluster, which share the TMA loads they have in common
     Queue = auto()  # as Persistent, but a block takes its next value from an atomic counter
 
 
 THREAD_TYPES = (ParallelType.TIDx, ParallelType.TIDy, ParallelType.TIDz)
 BLOCK_TYPES = (ParallelType.BIDx, ParallelType.BIDy, ParallelType.BIDz)
+GRID_TYPES = (*BLOCK_TYPES, ParallelType.Cluster)
 PERSISTENT_TYPES = (ParallelType.Persistent, ParallelType.Queue)
 INSTRUCTION_TYPES = (ParallelType.Vectorize, ParallelType.Mma, ParallelType.Bulk)
 

@@ -93,6 +93,14 @@ class Gather(Alias):
 
 
 @dataclass(frozen=True, eq=False)
+class Window(Gather):
+    """result[i] = operand[start + i] along one dimension while i < length, and 0 from there on.
+
+    The second and third operands are the start and the length.
+    """
+
+
+@dataclass(frozen=True, eq=False)
 class Reduce(Operation):
     """Combines over the reduction dimensions: "sum" or "max" of one operand, or "product" of two.
 

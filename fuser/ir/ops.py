@@ -14,9 +14,9 @@ import torch
 from fuser.errors import DefinitionError
 from fuser.ir.arithmetic import common_dimensions, fusion_of, pointwise
 from fuser.ir.axes import Dimension, Kind
-from fuser.ir.expr import ONE, Expr
+from fuser.ir.expr import ONE, Expr, expr
 from fuser.ir.fusion import HALF_TYPES, check_dtype
-from fuser.ir.operations import Alias, Extent, Gather, Iota, Number, Reduce, Use
+from fuser.ir.operations import Alias, Extent, Gather, Iota, Number, Reduce, Use, Window
 from fuser.ir.reshaping import slice_of, view_of
 from fuser.ir.tensor import Tensor
 
@@ -101,6 +101,28 @@ def gather(t: Tensor, indices: Sequence[Tensor]) -> Tensor:
     dimensions = common_dimensions(indices, "gather")
     uses = (Use(t, (None,) * t.ndim), *(i._use(len(dimensions) - i.ndim) for i in indices))
     return t.fusion._add(Gather(uses, "gather"), dimensions, t.dtype, f"{t.name}_at")
+
+
+def window(t: Tensor, axis: int, start: Tensor, length: Tensor, extent: int | Expr) -> Tensor:
+    """Along one dimension, `extent` elements from `start` on, of which those past `length` are 0.
+
+    Both are int32 tensors of t's rank, with extent 1 along that dimension. They may vary along the
+    others, and t broadcasts against them: that is how packed sequences become a batch.
+    """
+    (dim,) = _dims(t, axis, "window")
+    _check_tensors("window", t, start, length)
+    if any(
+        x.dtype is not torch.int32 or x.ndim != t.ndim or x.shape[dim] != 1 for x in (start, length)
+    ):
+        raise DefinitionError(
+            f"The start and length of a window of {t.name} must be int32, with {t.ndim} "
+            f"dimensions and extent 1 in dimension {dim}."
+        )
+    dimensions = common_dimensions([t, start, length], "window")
+    dimensions[dim] = Dimension(expr(extent))
+    data = Use(t, tuple(None if place == dim else place for place in range(t.ndim)))
+    operation = Window((data, start._use(), length._use()), "window")
+    return t.fusion._add(operation, dimensions, t.dtype, f"{t.name}_window")
 
 
 def iota(t: Tensor, axis: int) -> Tensor:
@@ -222,7 +244,10 @@ def where(condition: Tensor, a: Tensor | Number, b: Tensor | Number) -> Tensor:
 
 def uniform(seed: Tensor | int, counter: Tensor) -> Tensor:
     """A float32 in [0, 1) that is a function of two integers, and looks random (Philox)."""
-    if any(isinstance(x, float) or (isinstance(x, Tensor) and x.dtype.is_floating_point) for x in (seed, counter)):
+    if any(
+        isinstance(x, float) or (isinstance(x, Tensor) and x.dtype.is_floating_point)
+        for x in (seed, counter)
+    ):
         raise DefinitionError("The seed and the counter of uniform must be integers.")
     return pointwise("uniform", seed, counter, dtype=torch.float32)
 

@@ -21,6 +21,8 @@ def _groups(old: list[Expr], new: list[Expr]) -> list[Group]:
     """The shortest runs of dimensions, ones aside, that hold equally many elements."""
     left = [dim for dim, extent in enumerate(old) if extent != ONE]
     right = [dim for dim, extent in enumerate(new) if extent != ONE]
+    if ZERO in old and left and right:  # any run with a 0 would match any other
+        return [(tuple(left), tuple(right))]
     tail: list[Group] = []
     while len(left) > 1 and len(right) > 1 and old[left[-1]] == new[right[-1]]:
         tail.insert(0, ((left.pop(),), (right.pop(),)))

@@ -151,6 +151,8 @@ class Tensor(Arithmetic):
         self.stages = 1
         self.role = ""
         self.lags = False
+        self.takes_turns = False
+        self.teams = 1
         self.fragment: Fragment | None = None
         self.step: Axis | None = None  # the rolling loop in whose every step it takes a new value
 
@@ -412,6 +414,18 @@ class Tensor(Arithmetic):
                 f"Only an MMA can be overlapped. Call configure_mma on {self.name}."
             )
         self.lags = True
+
+    @primitive()
+    def take_turns(self, teams: int = 1) -> None:
+        """Have warpgroups issue their MMAs in turn, so that one multiplies while another does not.
+
+        With more than one team, the block has that many copies of its threads. Each takes whole
+        tiles of the persistent loop, and its epilogue runs under the next team's MMAs.
+        """
+        _check_count(teams, "The number of teams", high=3)
+        if not (isinstance(self.operation, Reduce) and self.operation.macro):
+            raise ScheduleError(f"Only MMAs take turns. Call configure_mma on {self.name}.")
+        self.takes_turns, self.teams = True, teams
 
     # ---- For the compiler ----
 

@@ -32,6 +32,7 @@ class Launch:
             self.values[variable.name] = whole // variable.divisor
         # Even a sum of nothing has to be written.
         x, y, z = (max(size.evaluate(self.values), 1) for size in self.lowered.grid)
+        x *= self.lowered.cluster
         self.grid = x, y, z
         self.values["blocks"] = x * y * z
         for name, size, limit in zip("xyz", self.grid, MAX_GRID, strict=True):
@@ -43,9 +44,10 @@ class Launch:
 
     def fit(self, room: int) -> None:
         """Give a persistent kernel the fewest blocks that need no more waves than `room` do."""
-        tiles, y, z = self.grid
-        waves = -(-tiles // max(room // (y * z), 1))
-        self.grid = -(-tiles // waves), y, z
+        (blocks, y, z), cluster = self.grid, self.lowered.cluster
+        tiles = blocks // cluster
+        waves = -(-tiles // max(room // (cluster * y * z), 1))
+        self.grid = -(-tiles // waves) * cluster, y, z
         self.values["blocks"] = self.grid[0] * y * z
 
     def number(self, parameter: Scalar | Integer) -> Any:

@@ -17,9 +17,9 @@ import torch
 from fuser.ir.enums import LoadStoreOp, ParallelType
 from fuser.ir.expr import Var
 from fuser.ir.fusion import HALF_TYPES, Fusion
-from fuser.ir.operations import Reduce
+from fuser.ir.operations import Reduce, Window
 from fuser.scheduler.call import Call
-from fuser.scheduler.tiled_steps import PATCH_STAGES, Load, Tiled, swizzle_for
+from fuser.scheduler.tiled_steps import Load, Tiled, swizzle_for
 from fuser.scheduler.tiled_structure import (
     COLUMN,
     DEPTH,
@@ -177,6 +177,8 @@ class _Problem:
 
     def _load(self, operand: Operand) -> Load:
         root, (free, summed) = operand.root, operand.sides
+        if is_window := isinstance(root.operation, Window) and root.producers[0].is_input:
+            root = root.producers[0]
         sources = [root] if root.is_input else [
             use.tensor for tensor in operand.prologue for use in tensor.operation.uses
             if use.tensor.is_input and use.tensor.shape == root.shape
@@ -189,7 +191,10 @@ class _Problem:
             is_k_major = along < across or (along == across and is_k_major)
             strides = [s for dim, s in enumerate(layout.strides) if is_real(root, dim) and s]
             is_aligned = layout.alignment == 16 and [s for s in strides if s % 8] == [1]
-            is_box = min(across, along) == 1 and max(across, along) < 2**39 and len(strides) <= 5
+            is_box = not (
+                is_window and layout.strides[operand.root.operation.uses[0].dims.index(None)] == 1
+            )
+            is_box &= min(across, along) == 1 and max(across, along) < 2**39 and len(strides) <= 5
             if root.is_input and self.is_hopper and is_aligned and is_box:
                 instruction = LoadStoreOp.Tma
         if not instruction and not operand.prologue and self.target.has_cp_async:
@@ -217,7 +222,7 @@ class _Problem:
         loads = [self._load(operand) for operand in structure.operands]
         stores = self._stores_by_tma(tile)
         patch = swizzle_for(tile[WIDTH if streams else COLUMN]) * 64 * shape.groups[0]
-        room = self.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * PATCH_STAGES
+        room = self.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * 2
         if self.family == "Volta":
             room -= 2 * shape.rows * shape.columns * len(structure.seconds)
         sizes = [
@@ -247,7 +252,9 @@ class _Problem:
             stores_by_tma=stores,
             bounded=tuple(fixed),
             specializes=all_tma,
-            overlaps=all_tma and bool(structure.seconds) and COLUMN not in fixed,
+            overlaps=all_tma
+            and COLUMN not in fixed
+            and (bool(structure.seconds) or shape.groups[0] == 1),
         )
         return self._ordered(plan, is_persistent=all_tma)
 
@@ -260,4 +267,5 @@ class _Problem:
             return replace(plan, blocks=blocks)
         streamed = self.sizes[COLUMN] * (plan.depth + plan.width) * torch.float16.itemsize
         band = 4 ** int(math.log(max(min(_L2_BYTES // streamed, 64), 1), 4))
-        return replace(plan, blocks=ParallelType.BIDx, band=band, last_rows_first=True)
+        blocks = ParallelType.Queue if is_persistent else blocks
+        return replace(plan, blocks=blocks, band=band, last_rows_first=True)

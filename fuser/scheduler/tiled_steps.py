@@ -32,7 +32,6 @@ from fuser.scheduler.tiled_structure import (
     varying_dims,
 )
 
-PATCH_STAGES = 2  # a patch is the 16 rows by up to 64 columns that a warp stores at once
 SLACK = 8.0
 
 
@@ -64,6 +63,11 @@ class Tiled:
     last_rows_first: bool = False
     specializes: bool = False
     overlaps: bool = False
+    patch_stages: int = 2  # a patch is the 16 rows by up to 64 columns that a warp stores at once
+    takes_turns: bool = False
+    teams: int = 1
+    cluster: str | None = None  # the label along which two blocks pair up
+    rows_in_registers: bool = False  # an operand that stays is read from shared memory once
     slack: float = SLACK
 
     def apply(self, fusion: Fusion) -> None:
@@ -95,7 +99,7 @@ def _outer_count(tensor: Tensor) -> int:
     """How many leading axes count whole tiles."""
     for place, axis in enumerate(tensor.axes):
         parts = [term for term in axis.history() if isinstance(term, Part)]
-        if any(part.is_inner or not isinstance(part.whole, Dim) for part in parts):
+        if any(part.is_inner and isinstance(part.whole, Dim) for part in parts):
             return place
     return len(tensor.axes)
 
@@ -157,10 +161,13 @@ class _Steps:
             for label in (ROW, across, *([summed] if summed else []))
         }
         batch = [Dim(labels.index(label)) for label in self.structure.batch]
-        loops = [parts[label][0] for label in (COLUMN, WIDTH, DEPTH) if label in parts]
-        _put_in_order(
-            tensor, [*batch, parts[ROW][0], *loops, *(inner for _, inner in parts.values())]
-        )
+        outer = {label: outer for label, (outer, _) in parts.items()}
+        pair: list[Axis] = []
+        if plan.cluster:
+            outer[plan.cluster], *pair = _split(tensor, outer[plan.cluster], 2)
+        tiles = [outer.pop(label) for label in (ROW, COLUMN)[: 2 - self.structure.streams]]
+        loops = [*pair, *(outer[label] for label in (COLUMN, WIDTH, DEPTH) if label in outer)]
+        _put_in_order(tensor, [*batch, *tiles, *loops, *(inner for _, inner in parts.values())])
         if plan.last_rows_first:
             tensor.reverse(len(batch))
         if not self.structure.streams:
@@ -168,7 +175,9 @@ class _Steps:
         for number in range(len(batch)):
             tensor.merge(0, plan.band if self.structure.streams and number == len(batch) - 1 else 1)
         tensor.axis(0).parallelize(plan.blocks)
-        return [inner for _, inner in parts.values()], len(loops) + self.structure.streams
+        for axis in pair:
+            _bind(tensor, axis, ParallelType.Cluster)
+        return [inner for _, inner in parts.values()], 1 + len(loops)
 
     def macro(self, across: str) -> Macro:
         if self.is_hopper:
@@ -202,9 +211,11 @@ class _Steps:
         layout = MmaLayout("NT"[majors.get(ROW, True)] + "TN"[majors[across]])
         product.configure_mma(macro, layout)
         product.apply_mma_swizzle(MmaOptions(macro, layout))
-        if self.plan.overlaps and not is_first:
+        if self.plan.overlaps and not (is_first and self.structure.streams):
             product.overlap()
-        self.inlines[product] = 1 + (is_first and self.structure.streams)
+        if self.plan.takes_turns:
+            product.take_turns(self.plan.teams)
+        self.inlines[product] = outer - (1 if is_first else 2)
         self.staged.add(product)
         return outer
 
@@ -226,10 +237,15 @@ class _Steps:
         tile = root.cache_after(load.instruction, uses=readers)
         tile.set_memory_type(MemoryType.Shared)
         self.labels[tile] = operand.labels
-        if self.is_hopper or self.is_volta:
+        is_resident = self.plan.rows_in_registers and self.stays(operand)
+        if (self.is_hopper and not is_resident) or self.is_volta:
             return tile, None
         op = LoadStoreOp.LdMatrix if load.is_k_major else LoadStoreOp.LdMatrixTranspose
         return tile, tile.cache_after(op)
+
+    def stays(self, operand: tiled_structure.Operand) -> bool:
+        """Whether one tile of it serves all the columns that stream by."""
+        return self.structure.streams and operand.sides[0] == ROW and DEPTH in self.plan.bounded
 
     def is_worth_a_vector(self, tensor: Tensor) -> bool:
         return (
@@ -255,18 +271,22 @@ class _Steps:
         depths: dict[Tensor, int],
     ) -> None:
         free, summed = operand.sides
-        stays = self.structure.streams and free == ROW and DEPTH in self.plan.bounded
+        stays = self.stays(operand)
         below = [*operand.aliases, *([fragments] if fragments else [])]
         for product in operand.products:
             outer = depths[product]
             product.propagate(outer, _connected(product, [*below, tile]))
             if fragments:
-                product.propagate(-len(product.fragment_axes) - 1, _connected(product, below))
+                product.propagate(
+                    -len(product.fragment_axes) - 1, _connected(product, below), parallel=True
+                )
         self.staged |= {tile, *below, *operand.prologue}
         for tensor in (tile, *below):
             self.inlines[tensor] = self.tile_loops(tensor, stays)
         if fragments:
-            for tensor in below:  # at one instruction's depth, behind the warps' axes
+            for tensor in (
+                () if self.plan.rows_in_registers and stays else below
+            ):  # at one instruction's depth, behind the warps' axes
                 dim = (operand.labels if tensor is fragments else self.labels[tensor]).index(summed)
                 steps = [n for n, axis in enumerate(tensor.axes) if axis.dims == {dim}]
                 self.inlines[tensor] = steps[-2] + 1
@@ -431,6 +451,6 @@ class _Steps:
         output.axis(-1).parallelize(ParallelType.Bulk)
         patch.set_memory_type(MemoryType.Shared)
         patch.set_storage(swizzle=2 * self.patch_columns(across))
-        patch.circular_buffer(PATCH_STAGES)
+        patch.circular_buffer(self.plan.patch_stages)
         patch.axis(-1).parallelize(ParallelType.Vectorize)
         self.inlines[patch] = outside_patch
