@@ -18,6 +18,7 @@ from fuser.ir.enums import LoadStoreOp, ParallelType
 from fuser.ir.expr import Var
 from fuser.ir.fusion import HALF_TYPES, Fusion
 from fuser.ir.operations import Reduce, Window
+from fuser.scheduler import tiled_tensor_memory
 from fuser.scheduler.call import Call
 from fuser.scheduler.tiled_steps import Load, Tiled, swizzle_for
 from fuser.scheduler.tiled_structure import (
@@ -127,9 +128,28 @@ class _Problem:
         if None in bounded.values() or 0 in self.sizes.values():
             return []
         fixed = {label: size for label, size in bounded.items() if size}
+        if "Blackwell" in self.target.families and (found := self._in_tensor_memory(fixed)):
+            return found
         shapes = self._streaming_shapes(fixed) if structure.streams else self._plain_shapes()
         plans = (self._fitted(shape, fixed) for shape in shapes)
         return list(dict.fromkeys(plan for plan in plans if plan))
+
+    def _in_tensor_memory(self, fixed: dict[str, int]) -> list[Tiled]:
+        """Empty if rows are too long for one thread each; mma.sync then spreads them wider."""
+        structure, rows, plans = self.structure, tiled_tensor_memory.ROWS, []
+        widths = list(tiled_tensor_memory.column_tiles(structure, fixed))
+        if not structure.streams:
+            widths.sort(key=lambda columns: self._cycles(_Shape(rows, columns, 64, (1, 1))))
+        loads = [self._load(operand, has_tma=True) for operand in structure.operands]
+        for columns in widths:
+            tile = {ROW: rows, COLUMN: columns, DEPTH: 64, WIDTH: 0} | fixed
+            stores = self._stores_by_tma(tile, has_tma=True)
+            room = self.target.shared_bytes - _RESERVED_BYTES
+            plan = tiled_tensor_memory.fitted(
+                structure, self.dims, tile, tuple(fixed), loads, stores, room
+            )
+            plans += [self._ordered(plan, plan.specializes)] if plan else []
+        return plans
 
     # ---- Tiles, the best first ----
 
@@ -175,7 +195,7 @@ class _Problem:
 
     # ---- Loads, stores and stages ----
 
-    def _load(self, operand: Operand) -> Load:
+    def _load(self, operand: Operand, has_tma: bool) -> Load:
         root, (free, summed) = operand.root, operand.sides
         if is_window := isinstance(root.operation, Window) and root.producers[0].is_input:
             root = root.producers[0]
@@ -195,16 +215,16 @@ class _Problem:
                 is_window and layout.strides[operand.root.operation.uses[0].dims.index(None)] == 1
             )
             is_box &= min(across, along) == 1 and max(across, along) < 2**39 and len(strides) <= 5
-            if root.is_input and self.is_hopper and is_aligned and is_box:
+            if root.is_input and has_tma and is_aligned and is_box:
                 instruction = LoadStoreOp.Tma
         if not instruction and not operand.prologue and self.target.has_cp_async:
             instruction = LoadStoreOp.CpAsync
         return Load(instruction, is_k_major, 1)
 
-    def _stores_by_tma(self, tile: dict[str, int]) -> tuple[bool, ...]:
+    def _stores_by_tma(self, tile: dict[str, int], has_tma: bool) -> tuple[bool, ...]:
         structure, across = self.structure, WIDTH if self.structure.streams else COLUMN
         return tuple(
-            self.is_hopper
+            has_tma
             and output.dtype in HALF_TYPES
             and structure.labels[output][-1:] == (across,)
             and structure.has(output, across)
@@ -219,8 +239,8 @@ class _Problem:
         """The plan with as many stages as shared memory holds, or None if too few do."""
         structure, streams = self.structure, self.structure.streams
         tile = {ROW: shape.rows, COLUMN: shape.columns, DEPTH: shape.depth, WIDTH: 0} | fixed
-        loads = [self._load(operand) for operand in structure.operands]
-        stores = self._stores_by_tma(tile)
+        loads = [self._load(operand, self.is_hopper) for operand in structure.operands]
+        stores = self._stores_by_tma(tile, self.is_hopper)
         patch = swizzle_for(tile[WIDTH if streams else COLUMN]) * 64 * shape.groups[0]
         room = self.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * 2
         if self.family == "Volta":

@@ -140,8 +140,7 @@ class _Steps:
         patches = {}
         for output, by_tma in zip(fusion.outputs, self.plan.stores_by_tma, strict=True):
             if by_tma:
-                patches[output] = output.cache_before(LoadStoreOp.Tma)
-                patches[output].copy_with(LoadStoreOp.StMatrix)
+                patches[output] = self.add_patch(output)
         depths = {product: self.tile_product(product) for product in self.products}
         for operand, load, (tile, fragments) in zip(
             structure.operands, self.plan.loads, tiles, strict=True
@@ -441,6 +440,11 @@ class _Steps:
         passed = factor.cache_after(uses=[product])
         passed.set_memory_type(MemoryType.Shared)
         self.labels[passed] = self.labels[factor]
+
+    def add_patch(self, output: Tensor) -> Tensor:
+        patch = output.cache_before(LoadStoreOp.Tma)
+        patch.copy_with(LoadStoreOp.StMatrix)
+        return patch
 
     def store_by_tma(self, output: Tensor, patch: Tensor, across: str, outside_patch: int) -> None:
         """Each warp stages and stores its own patches, so warps never wait for each other."""

@@ -1,0 +1,195 @@
+"""The tiled schedule on Blackwell, where products lie in tensor memory and a thread owns a row.
+
+    loader warp     TMA  -> rings in shared memory
+    issuer warp     first products -> two accumulators
+    four warps      load a row, 32 columns at a time; the rest of the fusion; store
+
+A second product's left operand goes back into tensor memory, and the four warps issue that MMA
+themselves, as they issue all of them when TMA cannot bring the operands.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fuser.arch.mma import Macro, macro_named
+from fuser.arch.targets import TENSOR_MEMORY_COLUMNS
+from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType
+from fuser.ir.fragments import MmaOptions
+from fuser.ir.fusion import Fusion
+from fuser.ir.operations import Reduce
+from fuser.ir.tensor import Tensor
+from fuser.scheduler.tiled_steps import (
+    Load,
+    Tiled,
+    _bind,
+    _outer_count,
+    _put_in_order,
+    _split,
+    _Steps,
+    swizzle_for,
+)
+from fuser.scheduler.tiled_structure import (
+    COLUMN,
+    DEPTH,
+    ROW,
+    WIDTH,
+    Structure,
+    only_rearranges,
+    roll_softmax,
+    varying_dims,
+)
+
+ROWS = 128
+_CHUNK = 32  # the columns that a thread loads at once
+_LONGEST_ROW = 128  # the floats that a thread can keep, beside what it needs to work on them
+
+
+@dataclass(frozen=True)
+class InTensorMemory(Tiled):
+    accumulators: int = 1  # of each first product; more than one needs a warp that issues
+
+    def apply(self, fusion: Fusion) -> None:
+        roll_softmax(fusion, self.columns, self.slack)
+        _LaneSteps(self, Structure(fusion, *self.dims)).run()
+
+
+def column_tiles(structure: Structure, fixed: dict[str, int]) -> Iterator[int]:
+    """The tiles along the columns for which registers and tensor memory suffice, widest first."""
+    count, width = len(structure.firsts), fixed.get(WIDTH, 0)
+    sums = [t for t in structure.followers if isinstance(t.operation, Reduce)]
+    if width > _LONGEST_ROW and any(
+        structure.has(t, WIDTH) for t in sums if t not in structure.seconds
+    ):
+        return
+    # A row that is loaded from global memory, or a second row of scores, needs registers too.
+    rows_kept = count + _reads_whole_tiles(structure)
+    for columns in [fixed[COLUMN]] if COLUMN in fixed else (256, 128, 64, 32):
+        fits = not structure.streams or columns * rows_kept <= _LONGEST_ROW
+        if fits and _columns_needed(structure, columns, width, 1) <= TENSOR_MEMORY_COLUMNS:
+            yield columns
+
+
+def _reads_whole_tiles(structure: Structure) -> bool:
+    return any(
+        use.tensor not in structure.followers
+        and use.tensor not in structure.formulas
+        and COLUMN in {structure.labels[tensor][d] for d in varying_dims(use) if d is not None}
+        for tensor in structure.followers
+        if not isinstance(tensor.operation, Reduce)
+        for use in tensor.operation.uses
+    )
+
+
+def _columns_needed(structure: Structure, columns: int, width: int, accumulators: int) -> int:
+    second = max(width, 32) + math.ceil(columns / 64) * 32
+    return len(structure.firsts) * max(columns, 32) * accumulators + len(structure.seconds) * second
+
+
+def fitted(
+    structure: Structure,
+    dims: tuple[int, int],
+    tile: dict[str, int],
+    bounded: tuple[str, ...],
+    loads: Sequence[Load],
+    stores: tuple[bool, ...],
+    room: int,
+) -> InTensorMemory | None:
+    """The plan with as many stages as `room` bytes of shared memory hold, if two fit."""
+    streams, operands = structure.streams, structure.operands
+    room -= sum(stores) * swizzle_for(tile[WIDTH if streams else COLUMN]) * ROWS * 2
+    sizes = [2 * math.prod(tile[side] for side in operand.sides) for operand in operands]
+    stays = [streams and DEPTH in bounded and operand.sides[0] == ROW for operand in operands]
+    resident = sum(size for size, stay in zip(sizes, stays, strict=True) if stay)
+    all_tma = all(load.instruction is LoadStoreOp.Tma for load in loads)
+    stages = min(6 if all_tma else 2, (room - resident) // (sum(sizes) - resident))
+    if stages < 2:
+        return None
+    has_room = _columns_needed(structure, tile[COLUMN], tile[WIDTH], 2) <= TENSOR_MEMORY_COLUMNS
+    return InTensorMemory(
+        "Blackwell",
+        dims,
+        *(tile[label] for label in (ROW, COLUMN, DEPTH, WIDTH)),  # type: ignore[arg-type]
+        groups=(1, 1),
+        loads=tuple(
+            replace(load, stages=1 if stay else stages)
+            for load, stay in zip(loads, stays, strict=True)
+        ),
+        stores_by_tma=stores,
+        bounded=bounded,
+        specializes=all_tma,
+        overlaps=all_tma and bool(structure.seconds) and COLUMN not in bounded,
+        accumulators=1 + (all_tma and has_room),
+    )
+
+
+class _LaneSteps(_Steps):
+    plan: InTensorMemory
+
+    def __init__(self, plan: InTensorMemory, structure: Structure) -> None:
+        super().__init__(plan, structure)
+        self.is_hopper = True  # as there, four warps work together and MMAs read shared memory
+
+    def macro(self, across: str) -> Macro:
+        return macro_named("Blackwell", ROWS, self.sizes[across])
+
+    def tile_product(self, product: Tensor) -> int:
+        is_first = product in self.structure.firsts
+        across, summed = (COLUMN, DEPTH) if is_first else (WIDTH, COLUMN)
+        macro = self.macro(across)
+        (rows, columns, depth), outer = self.cut(product, across, summed)
+        step, depth = _split(product, depth, macro.shape[2])
+        _put_in_order(product, [step, rows, columns, depth], outer)
+        _bind(product, step, ParallelType.Unroll)
+        product.configure_mma(macro)
+        product.apply_mma_swizzle(MmaOptions(macro))
+        product.set_memory_type(MemoryType.Tensor)
+        if is_first and self.plan.specializes:
+            product.specialize("issuer")
+            product.circular_buffer(self.plan.accumulators)
+        if self.plan.overlaps and not is_first:
+            product.overlap()
+        self.inlines[product] = outer - (1 if is_first else 2)
+        self.staged.add(product)
+        return outer
+
+    def lay_out(self, tensor: Tensor, across: str, in_patches: bool) -> int:
+        (rows, columns), outer = self.cut(tensor, across)
+        warp, row = _split(tensor, rows, ROWS // 4)
+        leading = [warp]
+        if in_patches:
+            patch, columns = _split(tensor, columns, self.patch_columns(across))
+            leading.append(patch)
+        step, columns = _split(tensor, columns, math.gcd(self.sizes[across], _CHUNK))
+        others = [a for a in tensor.axes[outer:] if a not in (*leading, step, row, columns)]
+        _put_in_order(tensor, [*leading, step, *others, row, columns], outer)
+        _bind(tensor, warp, ParallelType.TIDy)
+        _bind(tensor, row, ParallelType.TIDx)
+        return outer + len(leading)
+
+    def add_patch(self, output: Tensor) -> Tensor:
+        return output.cache_before(LoadStoreOp.Tma)
+
+    def schedule_fragments(self, patches: dict[Tensor, Tensor]) -> None:
+        factors = dict.fromkeys(map(self.pass_through_lanes, self.structure.seconds))
+        super().schedule_fragments(patches)
+        for tensor in (*self.structure.results.values(), *factors):
+            tensor.axis(-1).parallelize(ParallelType.Vectorize)
+        for tensor in factors:
+            self.inlines[tensor] = _outer_count(tensor)
+
+    def pass_through_lanes(self, product: Tensor) -> Tensor:
+        """Gives the copy in tensor memory of the operand that earlier products lead to."""
+        assert isinstance(product.operation, Reduce)
+        terms = (use.tensor for use in product.operation.terms)
+        reader, factor = product, next(t for t in terms if t not in self.staged)
+        while only_rearranges(factor):
+            reader, factor = factor, factor.producers[0]
+        if factor.memory is MemoryType.Tensor:
+            return factor
+        passed = factor.cache_after(uses=[reader])
+        passed.set_memory_type(MemoryType.Tensor)
+        self.labels[passed] = self.labels[factor]
+        return passed
