@@ -273,12 +273,10 @@ class _Steps:
         stays = self.stays(operand)
         below = [*operand.aliases, *([fragments] if fragments else [])]
         for product in operand.products:
-            outer = depths[product]
-            product.propagate(outer, _connected(product, [*below, tile]))
+            above = [t for t in below if t in self.structure.fusion._live.ancestors(product)]
+            product.propagate(depths[product], [*above, tile])
             if fragments:
-                product.propagate(
-                    -len(product.fragment_axes) - 1, _connected(product, below), parallel=True
-                )
+                product.propagate(-len(product.fragment_axes) - 1, above, parallel=True)
         self.staged |= {tile, *below, *operand.prologue}
         for tensor in (tile, *below):
             self.inlines[tensor] = self.tile_loops(tensor, stays)
