@@ -270,14 +270,12 @@ class Nests:
         if position:
             consumer, use = self._hosts(tensor)[0]
             theirs = operand_index(self.arguments, consumer, use, self.of[consumer].index)
-            visible = self.variables_of(*_HARDWARE_NAMES).union(
-                *(loop.value.variables for loop in nest.loops[: nest.scope])
-            )
+            visible = {v for loop in nest.loops[: nest.scope] for v in loop.value.variables}
             for term in coarsen(tensor.axes[:position]):
-                value = space.value(term, theirs)
-                if any(v.depth and v not in visible for v in value.variables) or not is_known(
-                    value
-                ):
+                wanted = space.value(term, theirs)
+                inner = [v for v in wanted.variables if v.depth and v not in visible]
+                value = wanted.substitute(dict.fromkeys(inner, ZERO))
+                if (wanted - value).range != (0, 0) or not is_known(value):
                     if not space.is_broadcast(term):
                         raise ScheduleError(
                             f"{tensor} is inlined into {consumer}, but one iteration of the "

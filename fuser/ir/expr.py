@@ -523,7 +523,7 @@ def proves_less(a: Expr, b: Expr) -> bool:
 
 
 def proves_equal(a: Expr, b: Expr) -> bool:
-    if a == b:
+    if a == b or (a - b).range == (0, 0):
         return True
     excess = rewrite(a - b, Guarded)
     return excess.range == (0, 0) or rewrite(excess, Remainder).range == (0, 0)

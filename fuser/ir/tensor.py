@@ -6,11 +6,9 @@ loop axes. A primitive that raises leaves the fusion as it was.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -20,56 +18,17 @@ from fuser.ir import fragments, inlining, rewrites, rolling
 from fuser.ir.arithmetic import Arithmetic
 from fuser.ir.axes import Axis, Dim, Dimension, Kind, Merge, Reversed, Space, complement, split
 from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
-from fuser.ir.expr import MAX_EXTENT, Expr, Var, expr
+from fuser.ir.expr import Expr, Var, expr
 from fuser.ir.fragments import Fragment, MmaOptions
 from fuser.ir.operations import Copy, Input, Operation, Reduce, Use
-from fuser.ir.printing import as_python, describe_axes, describe_axis
+from fuser.ir.printing import describe_axes, describe_axis
+from fuser.ir.recording import check_count, check_list, primitive
 from fuser.ir.relations import frozen_count
 
 if TYPE_CHECKING:
     from fuser.ir.fusion import Fusion
 
 MAX_STAGES = 32
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def primitive(touches_others: bool = False) -> Callable[[Method], Method]:
-    """Record each successful call as Python. One that touches other tensors is undone on error."""
-
-    def decorate(method: Method) -> Method:
-        @functools.wraps(method)
-        def call(owner: Tensor | LoopAxis, *arguments: Any, **keywords: Any) -> Any:
-            tensor = owner.tensor if isinstance(owner, LoopAxis) else owner
-            fusion, subject = tensor.fusion, as_python(tensor)
-            for value in (tensor, *arguments, *keywords.values()):
-                for other in value if isinstance(value, list | tuple) else [value]:
-                    if isinstance(other, Tensor) and fusion._by_name.get(other.name) is not other:
-                        raise ScheduleError(f"{other.name} is not a tensor of this fusion.")
-            if isinstance(owner, LoopAxis):
-                subject += f".axis({owner.number})"
-            shown = [*map(as_python, arguments)]
-            shown += [f"{name}={as_python(value)}" for name, value in keywords.items()]
-            with fusion._all_or_nothing() if touches_others else nullcontext():
-                result = method(owner, *arguments, **keywords)
-            fusion._calls.append(f"{subject}.{method.__name__}({', '.join(shown)})")
-            return result
-
-        return cast(Method, call)
-
-    return decorate
-
-
-def _check_count(value: object, what: str, low: int = 1, high: int = MAX_EXTENT) -> None:
-    if type(value) is not int or not low <= value <= high:
-        raise ScheduleError(f"{what} must be an integer from {low} to {high}, not {value!r}.")
-
-
-def _check_list(value: object, what: str, kind: type, optional: bool = False) -> None:
-    if not (optional and value is None) and not (
-        isinstance(value, list | tuple | range) and all(isinstance(x, kind) for x in value)
-    ):
-        items = "tensors" if kind is Tensor else "integers"
-        raise ScheduleError(f"{what} must be a list of {items}, not {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -202,14 +161,14 @@ class Tensor(Arithmetic):
     @primitive()
     def split(self, axis: int, factor: int, inner: bool = True) -> None:
         """[n] becomes [ceil(n / factor), factor], or [factor, ceil(n / factor)] if not inner."""
-        _check_count(factor, "A split's factor")
+        check_count(factor, "A split's factor")
         whole = self._axis(axis)
         self._replace_axes([whole], split(whole, factor, bool(inner)), "split")
 
     @primitive()
     def merge(self, axis: int, band: int = 1) -> None:
         """[a, b] becomes [a * b]. With a band, it counts down that many a for each b in turn."""
-        _check_count(band, "A merge's band")
+        check_count(band, "A merge's band")
         outer = self._axis(axis)
         if outer == self.axes[-1]:
             raise ScheduleError(f"Cannot merge the last axis of {self}: no axis follows it.")
@@ -247,7 +206,7 @@ class Tensor(Arithmetic):
         self, position: int = -1, to: Sequence[Tensor] | None = None, parallel: bool = False
     ) -> None:
         """Give every tensor, or those listed, this one's first axes and perhaps their types."""
-        _check_list(to, "propagate's `to`", Tensor, optional=True)
+        check_list(to, "propagate's `to`", Tensor, optional=True)
         inlining.propagate(self, self._position(position), to, parallel)
 
     @primitive()
@@ -265,7 +224,7 @@ class Tensor(Arithmetic):
     @primitive()
     def bound(self, axis: int, at_most: int) -> None:
         """Rely on a symbolic extent being at most this. A larger input is an InputError."""
-        _check_count(at_most, "A bound")
+        check_count(at_most, "A bound")
         extent = self.space.extent(self._axis(axis))
         if isinstance(symbol := extent.atom, Var):
             self.fusion._limits[symbol] = min(at_most, self.fusion._limits.get(symbol, at_most))
@@ -282,7 +241,7 @@ class Tensor(Arithmetic):
         self, op: LoadStoreOp | None = None, uses: Sequence[Tensor] | None = None
     ) -> Tensor:
         """An unscheduled copy, made by `op`, that all consumers read instead, or just `uses`."""
-        _check_list(uses, "A cache's uses", Tensor, optional=True)
+        check_list(uses, "A cache's uses", Tensor, optional=True)
         return rewrites.cache_after(self, op, uses)
 
     @primitive()
@@ -293,13 +252,13 @@ class Tensor(Arithmetic):
     @primitive(touches_others=True)
     def duplicate(self, uses: Sequence[Tensor]) -> Tensor:
         """A tensor that computes the same again, for these consumers."""
-        _check_list(uses, "A duplicate's uses", Tensor)
+        check_list(uses, "A duplicate's uses", Tensor)
         return rewrites.duplicate(self, uses)
 
     @primitive()
     def rfactor(self, axes: Sequence[int]) -> Tensor:
         """A producer that reduces only these axes; this tensor then reduces the others."""
-        _check_list(axes, "rfactor's axes", int)
+        check_list(axes, "rfactor's axes", int)
         return rewrites.rfactor(self, list(dict.fromkeys(map(self._axis, axes))))
 
     @primitive(touches_others=True)
@@ -309,7 +268,7 @@ class Tensor(Arithmetic):
         Returns the rolling sums. Each step of `tile` elements rescales them if the maximum has
         moved, or with a slack, only when the exponentials would exceed 2 ** slack.
         """
-        _check_count(tile, "A rolling tile")
+        check_count(tile, "A rolling tile")
         return rolling.roll(self, tile, slack)
 
     # ---- Memory ----
@@ -332,7 +291,7 @@ class Tensor(Arithmetic):
         A swizzle of 32, 64 or 128 cuts rows into panels of that many bytes and permutes their
         16-byte pieces as TMA and the tensor cores do. 16 makes panels and permutes nothing.
         """
-        _check_list(order, "A storage order", int, optional=True)
+        check_list(order, "A storage order", int, optional=True)
         if order is not None and sorted(order) != list(range(self.ndim)):
             raise ScheduleError(
                 f"The storage order of {self.name} must list each of its {self.ndim} dimensions "
@@ -368,7 +327,7 @@ class Tensor(Arithmetic):
     @primitive()
     def circular_buffer(self, stages: int) -> None:
         """Keep this many copies, so that the next iterations' are filled while one is read."""
-        _check_count(stages, "The number of stages", high=MAX_STAGES)
+        check_count(stages, "The number of stages", high=MAX_STAGES)
         if self.is_input or self.is_output:
             raise ScheduleError(f"{self.name} is in global memory. Buffer a cache of it instead.")
         self.stages = stages
@@ -422,7 +381,7 @@ class Tensor(Arithmetic):
         With more than one team, the block has that many copies of its threads. Each takes whole
         tiles of the persistent loop, and its epilogue runs under the next team's MMAs.
         """
-        _check_count(teams, "The number of teams", high=3)
+        check_count(teams, "The number of teams", high=3)
         if not (isinstance(self.operation, Reduce) and self.operation.macro):
             raise ScheduleError(f"Only MMAs take turns. Call configure_mma on {self.name}.")
         self.takes_turns, self.teams = True, teams
@@ -458,7 +417,10 @@ class Tensor(Arithmetic):
             self.space = replace(self.space, dimensions=tuple(known))
 
     def _can_have(self, axis: Axis) -> bool:
-        """Whether the axis is made of what rfactor has left here, and cuts across none of it."""
+        """Whether the axis is made of what rfactor has left here, and `merge` would allow it."""
+        merges = (term for term in axis.history() if isinstance(term, Merge))
+        if any(self.space.reduces(m.outer) != self.space.reduces(m.inner) for m in merges):
+            return False
         cut = (*self.absent, *self.space.unreduced)
         pieces = {*self.space.unreduced, *complement(cut, len(self.space.dimensions))}
 

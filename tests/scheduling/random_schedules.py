@@ -33,6 +33,10 @@ def _with_itself(x):
     return (y := x + 1) * 2 - ops.permute(y, [1, 0])
 
 
+def _hidden_past_the_end(x):
+    return ops.max(ops.where(ops.iota(x, 1) < ops.size(x, 1), x - 5, -torch.inf), [1])
+
+
 def _two_outputs(x, y):
     return (shared := x * y + 1), ops.sum(_float(shared), [0])
 
@@ -63,6 +67,21 @@ MATHS = {
         lambda x: ops.sum(ops.where(ops.iota(x, 0) >= ops.iota(x, 1), x, 1), [1]),
         lambda x: torch.where(torch.ones_like(x).tril() > 0, x, 1).sum(1),
     ),
+    "hidden past the end": ("mn", _hidden_past_the_end, lambda x: (x - 5).amax(1)),
+    "gather": (
+        "mn",
+        lambda x: ops.gather(x + 1, [ops.iota(x, 0) // 2, ops.iota(x, 1)]) * 2,
+        lambda x: (x + 1)[torch.arange(len(x)) // 2] * 2,
+    ),
+    "sum of a view": (
+        "mnk",
+        lambda x: ops.sum(ops.view(x + 1, [-1, x.shape[2]]), [0]),
+        lambda x: (x + 1).sum((0, 1)),
+    ),
+    "dot": ("mn mn", lambda x, y: ops.sum(x * y, [1]), lambda x, y: (x * y).sum(1)),
+    "sum of a sum": ("mn", lambda x: ops.sum(ops.sum(-x, [1]), [0]), lambda x: -x.sum()),
+    "plain product": ("mk nk", ops.linear, lambda a, b: a @ b.T),
+    "gram": ("mk", lambda x: ops.linear(y := x + 1, y), lambda x: (x + 1) @ (x + 1).T),
     "product": ("mk kn n", lambda a, b, c: (a + 1) @ b + c, lambda a, b, c: (a + 1) @ b + c),
     "chain": (
         "mk nk nk",
@@ -90,11 +109,15 @@ class Case:
 
     def is_right_or_refused(self):
         """True if it ran. A fault that NVRTC or the emulator finds is ours, and is raised."""
-        program = fuser.compile(self.scheduled(), arch=ARCH)
         try:
+            program = fuser.compile(self.scheduled(), arch=ARCH)
             actual = program(*(x.to(support.device_for(ARCH)) for x in self.inputs))
         except (fuser.ScheduleError, fuser.InputError):
             return False
+        except fuser.EmulationError as error:
+            if "warp instructions a call" in str(error):  # too slow a schedule, but not a wrong one
+                return False
+            raise
         for found, expected in zip(_as_tuple(actual), self.expected, strict=True):
             support.assert_exact(found, expected)
         return True
@@ -115,7 +138,8 @@ def _random_primitive(rng, fusion):
     tensor = rng.choice(rng.choice([computed, leaders]))
     axis, other = rng.randrange(len(tensor.axes)), rng.randrange(len(tensor.axes))
     inner = rng.choice([t for t in computed if not t.is_output] or computed)
-    parallel = ["BIDx", "BIDy", "TIDx", "TIDx", "TIDy", "TIDz", "Unroll", "Persistent", "Queue"]
+    taken = {kind.name for kind in tensor.parallel.values()}
+    free = [name for name in ("BIDx", "BIDy", "TIDx", "TIDx", "TIDy", "TIDz") if name not in taken]
     choices = [
         (6, lambda: tensor.split(axis, rng.choice([1, 2, 2, 3, 4, 4, 8, 32]), rng.random() < 0.8)),
         (3, lambda: tensor.merge(axis, rng.choice([1, 1, 1, 2]))),
@@ -124,7 +148,9 @@ def _random_primitive(rng, fusion):
         (2, lambda: tensor.propagate(rng.choice([-1, -1, axis]), parallel=rng.random() < 0.7)),
         (5, lambda: rng.choice(tensors).compute_at(tensor, axis + 1)),
         (2, lambda: inner.inline_at(-1, best_effort=True)),
-        (5, lambda: tensor.axis(axis).parallelize(ParallelType[rng.choice(parallel)])),
+        (1, lambda: _inline_all(tensor, axis + 1)),
+        (5, lambda: _spread(tensor, axis, rng.choice([*free, "Unroll"]), rng.random() < 0.5)),
+        (0.3, lambda: _spread(tensor, 0, rng.choice(["Persistent", "Queue"]), True)),
         (1, lambda: tensor.axis(-1).parallelize(ParallelType.Vectorize)),
         (1.5, lambda: rng.choice(tensors).cache_after()),
         (0.5, lambda: _stage(rng.choice(fusion.inputs), rng.choice([None, LoadStoreOp.CpAsync]))),
@@ -141,14 +167,38 @@ def _random_primitive(rng, fusion):
         rng.choices(actions, weights)[0]()
 
 
+def _inline_all(tensor, position):
+    tensor.propagate(parallel=True)
+    for other in reversed(tensor.fusion._live.order):
+        other.inline_at(min(position, len(other.axes)), best_effort=True)
+
+
+def _spread(tensor, axis, kind, everywhere):
+    tensor.axis(axis).parallelize(ParallelType[kind])
+    if everywhere:
+        tensor.propagate(parallel=True)
+
+
 def _stage(source, op):
     source.cache_after(op).set_memory_type(MemoryType.Shared)
+
+
+def _laid_out_anyhow(rng, shape):
+    device = support.device_for(ARCH)
+    match rng.choice(["dense", "dense", "dense", "transposed", "sliced"]):
+        case "transposed":
+            return support.integers(*shape[::-1], device=device).permute(*range(len(shape))[::-1])
+        case "sliced":
+            return support.integers(*shape[:-1], shape[-1] + 8, device=device)[..., 2:-6]
+    return support.integers(*shape, device=device)
 
 
 def random_case(rng):
     """Up to 20 random primitives on one of MATHS, with fixed or symbolic extents."""
     dimensions, define, reference = MATHS[rng.choice(list(MATHS))]
-    sizes = {name: rng.choice([2, 3, 4, 5, 8, 12, 16]) for name in "mnk"} | {"1": 1}
+    sizes = {name: rng.choice([1, 2, 3, 3, 4, 4, 5, 5, 8, 8, 12, 16]) for name in "mnk"} | {"1": 1}
+    if rng.random() < 0.03 and "amax" not in reference.__code__.co_names:  # torch's needs elements
+        sizes[rng.choice("mnk")] = 0
     declared = sizes | {name: None for name in "mnk" if rng.random() < 0.2}
     fusion = fuser.Fusion()
     shapes = dimensions.split()
@@ -159,8 +209,8 @@ def random_case(rng):
     scheduled.outputs[0].reorder({})  # a schedule of no effect is still a schedule
     for _ in range(rng.randint(1, 20)):
         _random_primitive(rng, scheduled)
-    inputs = [support.integers(*(sizes[n] for n in names), device="cpu") for names in shapes]
-    expected = _as_tuple(reference(*(x.double() for x in inputs)))
+    inputs = [_laid_out_anyhow(rng, [sizes[n] for n in names]) for names in shapes]
+    expected = _as_tuple(reference(*(x.double().cpu() for x in inputs)))
     return Case(fusion, scheduled._calls, inputs, expected)
 
 

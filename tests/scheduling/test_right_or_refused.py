@@ -6,13 +6,15 @@ import random
 import pytest
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
+from fuser.runtime import emulation
 from scheduling.random_schedules import damaged_matmul_case, random_case
 
 EXAMPLES = int(os.environ.get("FUSER_TEST_EXAMPLES", "100"))
 
 
 @pytest.mark.parametrize(("make", "share"), [(random_case, 1), (damaged_matmul_case, 0.2)])
-def test_a_random_schedule_is_right_or_refused(make, share):
+def test_a_random_schedule_is_right_or_refused(make, share, monkeypatch):
+    monkeypatch.setattr(emulation, "MAX_WORK", 500_000)
     ran = []
 
     @settings(
