@@ -10,6 +10,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import torch
@@ -30,6 +31,7 @@ from fuser.scheduler.tiled_structure import (
     Operand,
     Structure,
     first_products,
+    function_of,
     is_real,
     roll_softmax,
     varying_dims,
@@ -37,7 +39,7 @@ from fuser.scheduler.tiled_structure import (
 
 _WIDEST = 256  # the most columns of one accumulator
 _RESERVED_BYTES = 1024  # of shared memory, for barriers
-_L2_BYTES = 32 << 20  # what the blocks that run together may expect to find cached
+_L2_BYTES = 16 << 20  # what the blocks that run together may expect to find cached
 _structures: WeakKeyDictionary[Fusion, dict[tuple[int, int], Structure | None]] = (
     WeakKeyDictionary()
 )
@@ -89,6 +91,8 @@ class _Shape:
     columns: int
     depth: int
     groups: tuple[int, int]
+    teams: int = 1
+    cluster: str | None = None
 
 
 def _ceil(a: int, b: int) -> int:
@@ -155,40 +159,82 @@ class _Problem:
 
     def _plain_shapes(self) -> list[_Shape]:
         count = len(self.structure.firsts)
-        if self.is_hopper:
-            tiles = [(128, 256), (256, 128), (128, 192), (128, 128), (128, 64), (64, 128), (64, 64)]
-            shapes = [
-                _Shape(m, n, 64, (min(m // 64, 2), 1)) for m, n in tiles if m * n * count <= 32768
-            ]
-        else:
+        if not self.is_hopper:
             tiles = [(128, 128), (128, 64), (64, 64), (32, 64)]
             shapes = [_Shape(m, n, 32, (2, 2)) for m, n in tiles if m * n * count <= 16384]
-        return sorted(shapes, key=self._cycles)
+            return sorted(shapes, key=self._cycles)
+        # One warpgroup holds up to 192 x 128 sums. Few rows leave room for deeper stages.
+        tiles = [(128, 256), (256, 128), (256, 192), (128, 192), (128, 128), (64, 128), (128, 64)]
+        depth = 128 if self.sizes[ROW] <= 32 else 64
+        shapes = [_Shape(m, n, depth, (min(m // 64, 2), 1)) for m, n in (*tiles, (64, 64))]
+        if all(self._load(o, True).instruction is LoadStoreOp.Tma for o in self.structure.operands):
+            if self.epilogue > 2:
+                shapes += [_Shape(m, n, 64, (1, 1), 2) for m, n in ((192, 128), (128, 96))]
+            paired = [shape for shape in shapes if shape.rows * shape.columns * count >= 24576]
+            shapes += [
+                replace(s, cluster=ROW if s.columns * count > s.rows else COLUMN) for s in paired
+            ]
+        fitting = [s for s in shapes if s.rows * s.columns * count <= 24576 * s.groups[0]]
+        return sorted(fitting, key=self._cycles)
+
+    @cached_property
+    def epilogue(self) -> int:
+        """About how many instructions follow the products, for each element."""
+        return sum(function_of(t) not in ("", "product", "cast") for t in self.structure.followers)
+
+    @cached_property
+    def straddles_lines(self) -> bool:
+        """Whether the operands' rows start inside cache lines, which nearly doubles their cost."""
+        inputs = dict(zip(self.structure.fusion.inputs, self.call.inputs, strict=True))
+        layouts = [inputs[o.root] for o in self.structure.operands if o.root in inputs]
+        return any(stride % 64 for layout in layouts for stride in layout.strides if stride > 64)
 
     def _cycles(self, shape: _Shape) -> float:
-        """Waves times the time of a tile, whose steps are bound by arithmetic or by loads."""
+        """Waves times the time of a tile, in cycles of an H100, whose ratios serve for all.
+
+        A step of depth 64 is bound by the tensor cores, by shared memory or by the L2 cache.
+        """
         count, sizes = len(self.structure.firsts), self.sizes
-        tiles = self.batch * _ceil(sizes[ROW], shape.rows) * _ceil(sizes[COLUMN], shape.columns)
-        area = shape.rows * shape.columns
-        step = max(area * count / 32, 2.35 * (shape.rows + shape.columns * count))
-        tile = sizes[DEPTH] / 64 * step + area / 24 + 400
-        return _ceil(tiles, self.call.processors) * tile
+        sides = {ROW: shape.rows, COLUMN: shape.columns}
+        pairs = {label: 1 + (label == shape.cluster) for label in sides}
+        tiles = self.batch * math.prod(
+            _ceil(sizes[x], sides[x] * pairs[x]) * pairs[x] for x in sides
+        )
+        area, streamed = shape.rows * shape.columns, shape.columns * count
+        fetched = shape.rows / pairs[COLUMN] + streamed / pairs[ROW]
+        step = max(
+            area * count / 32 + 0.12 * fetched,
+            2.4 * (shape.rows + streamed),
+            4.2 * fetched * self.straddles_lines,
+        )
+        products = _ceil(sizes[DEPTH], 64) * step + 400 * (1 + bool(shape.cluster))
+        epilogue = area * (1 / 24 + self.epilogue / 80)
+        full = tiles / self.call.processors  # a short last wave draws less power and runs faster
+        waves = max(0.6 * math.ceil(full) + 0.4 * full, 1)
+        if shape.teams > 1:  # one warpgroup does each epilogue, under the next team's products
+            return waves * max(products, products / 2 + epilogue) + 2 * epilogue
+        return waves * (products + epilogue)
 
     def _streaming_shapes(self, fixed: dict[str, int]) -> Iterator[_Shape]:
         structure, rows = self.structure, self.sizes[ROW]
         depth, carried = fixed.get(DEPTH, 64), fixed.get(WIDTH, 0) * len(structure.seconds) // 2
-        if self.is_hopper:  # rows, warpgroups, and the registers that accumulators may take
-            teams = [(192, 3, 128), (128, 2, 208), (64, 1, 208)]
+        if self.is_hopper:  # rows, groups, the registers that sums may take, and relative speed
+            options = [(192, 3, 128, 1.18), (128, 2, 208, 1.0), (64, 1, 208, 0.6)]
         else:
-            teams = [(128, 4, 200), (64, 4, 200), (32, 2, 200)]
-        useful = [team for team in teams if _ceil(rows, team[0]) * team[0] <= max(1.15 * rows, 64)]
-        for height, groups, budget in (*useful, *teams[-2:]):
+            options = [(128, 4, 200, 1.0), (64, 4, 200, 0.75), (32, 2, 200, 0.45)]
+
+        def cost(option: tuple[int, int, int, float]) -> float:
+            height, speed = option[0], option[3]
+            visited = self.sizes[COLUMN] / 2 + height if structure.is_masked else 1
+            return _ceil(rows, height) * height * visited / speed
+
+        for height, groups, budget, _ in sorted(options, key=cost):
             slabs = height // groups // (64 if self.is_hopper else 16)
             widths = (128, 64, 32) if self.is_hopper else (64, 32)
             for columns in [fixed[COLUMN]] if COLUMN in fixed else widths:
                 scores = columns // 2 * len(structure.firsts)
                 weights = columns // 4 * bool(structure.seconds) * self.is_hopper
-                is_last_resort = height == teams[-1][0] and COLUMN in fixed
+                is_last_resort = height == options[-1][0] and COLUMN in fixed
                 fits = (carried + scores + weights) * slabs <= budget
                 if (fits and (groups != 3 or columns == 128)) or is_last_resort:
                     yield _Shape(height, columns, depth, (groups, 1))
@@ -241,7 +287,7 @@ class _Problem:
         tile = {ROW: shape.rows, COLUMN: shape.columns, DEPTH: shape.depth, WIDTH: 0} | fixed
         loads = [self._load(operand, self.is_hopper) for operand in structure.operands]
         stores = self._stores_by_tma(tile, self.is_hopper)
-        patch = swizzle_for(tile[WIDTH if streams else COLUMN]) * 64 * shape.groups[0]
+        patch = swizzle_for(tile[WIDTH if streams else COLUMN]) * 64 * shape.groups[0] * shape.teams
         room = self.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * 2
         if self.family == "Volta":
             room -= 2 * shape.rows * shape.columns * len(structure.seconds)
@@ -272,9 +318,10 @@ class _Problem:
             stores_by_tma=stores,
             bounded=tuple(fixed),
             specializes=all_tma,
-            overlaps=all_tma
-            and COLUMN not in fixed
-            and (bool(structure.seconds) or shape.groups[0] == 1),
+            overlaps=all_tma and COLUMN not in fixed and (bool(structure.seconds) or stages > 3),
+            takes_turns=all_tma and (shape.teams > 1 or (streams and DEPTH in fixed)),
+            teams=shape.teams,
+            cluster=shape.cluster,
         )
         return self._ordered(plan, is_persistent=all_tma)
 
@@ -282,10 +329,12 @@ class _Problem:
         """Blocks that run together should share operands, and long tiles should start first."""
         blocks = ParallelType.Persistent if is_persistent else ParallelType.BIDx
         if not self.structure.streams:
-            return replace(plan, blocks=blocks, band=2048 // plan.rows)
+            return replace(
+                plan, blocks=blocks, band=2048 // plan.rows // (1 + (plan.cluster == ROW))
+            )
         if not self.structure.is_masked:
             return replace(plan, blocks=blocks)
         streamed = self.sizes[COLUMN] * (plan.depth + plan.width) * torch.float16.itemsize
-        band = 4 ** int(math.log(max(min(_L2_BYTES // streamed, 64), 1), 4))
+        band = 1 << max(min(_L2_BYTES // streamed, 32), 1).bit_length() - 1
         blocks = ParallelType.Queue if is_persistent else blocks
         return replace(plan, blocks=blocks, band=band, last_rows_first=True)

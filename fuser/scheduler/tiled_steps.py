@@ -68,6 +68,8 @@ class Tiled:
     teams: int = 1
     cluster: str | None = None  # the label along which two blocks pair up
     rows_in_registers: bool = False  # an operand that stays is read from shared memory once
+    two_loaders: bool = True
+    hoists: bool = True
     slack: float = SLACK
 
     def apply(self, fusion: Fusion) -> None:
@@ -306,7 +308,9 @@ class _Steps:
             tile.axis(-2).parallelize(ParallelType.Bulk)
             tile.axis(-1).parallelize(ParallelType.Bulk)
             if self.plan.specializes:
-                tile.specialize("loader")
+                tile.specialize(
+                    "second loader" if free == WIDTH and self.plan.two_loaders else "loader"
+                )
         else:
             self.copy_together(tile, operand.prologue, stays)
 
@@ -423,6 +427,11 @@ class _Steps:
             for second in reader.consumers
         )
         is_whole = is_factor or tensor.step or function_of(tensor) == "rarely"
+        is_small_input = any(map(is_source, tensor.producers)) and isinstance(
+            tensor.operation, Copy
+        )
+        is_small_input &= not self.structure.has(tensor, ROW) and self.plan.columns <= 128
+        is_whole = is_whole or (is_small_input and self.plan.hoists)  # one latency, not one a patch
         is_shared = self.structure.streams and len(readers) > 1
         if is_whole or is_shared or not readers or isinstance(tensor.operation, Reduce):
             return _outer_count(tensor)
