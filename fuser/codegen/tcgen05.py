@@ -117,9 +117,10 @@ def _operand_in_tensor_memory(tile: Tile) -> Address | None:
     m, k = variable("tile_m", rows), variable("tile_k", depth)
     index = elements.operand_index(tile.tensor, tile.a, tile.index({"m": m.expr, "k": k.expr}))
     holder, found, _ = elements.resolve(tile.a.tensor, index)
-    home, place = elements.homes.get(holder), elements.locate(tile.a.tensor, index, tile.tensor)
-    if not isinstance(home, TensorHome) or not place:
+    if not isinstance(home := elements.homes.get(holder), TensorHome):
         return None
+    place = elements.locate(tile.a.tensor, index, tile.tensor)
+    assert place is not None
     start = place.offset.substitute({m: ZERO, k: ZERO})
     fits = (
         proves_equal(home.lane(found), m.expr // (rows // 4) * 32 + m.expr % (rows // 4))

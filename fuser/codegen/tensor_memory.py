@@ -142,23 +142,17 @@ def _as_ring(body: Body, buffer: Buffer, role: str, rings: Rings) -> Body:
 
 
 def finish_main(body: Body, elements: Elements, rings: Rings, has_roles: bool) -> Body:
-    """Spell out the main role's commits and waits, fence its barriers, and free the columns."""
-    if not (buffers := _buffers(elements)):
+    """Spell out the main role's commits and waits, and fence its barriers."""
+    if not _buffers(elements):
         return body
     if Call("tcgen05_commit") in walk(body):
         body = _with_groups(body, rings)
+    barrier = role_barrier(elements.nests, has_roles)
 
-    block_barrier = role_barrier(elements.nests, has_roles)
+    def fenced(statement: Statement) -> Body:
+        return (_BEFORE, barrier, _AFTER) if statement == barrier else (statement,)
 
-    def fenced(statements: Body) -> Body:
-        return tuple(
-            part
-            for s in statements
-            for part in ((_BEFORE, s, _AFTER) if s == block_barrier else (s,))
-        )
-
-    free = Call(f"tcgen05_free<{_allocation(buffers)}>", (Apply(f"{buffers[0].name}at"),))
-    return map_bodies((*body, block_barrier, *guard(less(WARP, 1), free)), fenced)
+    return map_bodies(body, lambda statements: tuple(x for s in statements for x in fenced(s)))
 
 
 def _with_groups(body: Body, rings: Rings) -> Body:
@@ -191,14 +185,16 @@ def _allocation(buffers: list[Buffer]) -> int:
 
 
 def allocate(body: Body, elements: Elements) -> Body:
-    """The first warp takes the columns, and every thread learns where each buffer starts."""
+    """The first warp takes the columns before any role starts, and frees them when all are done."""
     if not (buffers := _buffers(elements)):
         return body
     slot = Buffer(elements.arguments.names.fresh("columns"), torch.int32, MemoryType.Shared, 1)
-    take = Call(f"tcgen05_allocate<{_allocation(buffers)}>", (Address(slot, ZERO),))
+    count, first = _allocation(buffers), Load(slot, ZERO)
+    take = guard(less(WARP, 1), Call(f"tcgen05_allocate<{count}>", (Address(slot, ZERO),)))
+    free = guard(less(WARP, 1), Call(f"tcgen05_free<{count}>", (first,)))
     starts, column = [], 0
     for buffer in buffers:
-        start = Apply(f"{{}} + {column}", (Load(slot, ZERO),))
-        starts.append(Let(variable(f"{buffer.name}at", 2**31), start))
+        starts.append(Let(variable(f"{buffer.name}at", 2**31), Apply(f"{{}} + {column}", (first,))))
         column += columns_of(buffer)
-    return (*guard(less(WARP, 1), take), _BEFORE, Call("__syncthreads"), _AFTER, *starts, *body)
+    together = _BEFORE, Call("__syncthreads"), _AFTER
+    return (*take, *together, *starts, *body, *together, *free)
