@@ -23,13 +23,13 @@ from fuser.ir.expr import (
     ONE,
     ZERO,
     Expr,
+    Guarded,
     all_of,
     expr,
     join_digits,
     less,
     product_of,
     proves_equal,
-    proves_less,
     total,
     variable,
 )
@@ -99,13 +99,10 @@ class TileHome(Home):
         self.stored = [term for term in stored if space.holds_data(term)]
         self.covered = [self._covered(term) for term in self.stored]
         self.limits = [*zip(self.stored, self.covered, strict=True), *self._inner_sides()]
-        self.limits += [  # threads beyond these hold nothing
+        self.limits += [  # threads and blocks beyond these hold nothing
             (axis, space.extent(axis))
-            for axis, kind in zip(tensor.axes, self.kinds, strict=True)
-            if kind in THREAD_TYPES
-            and axis in fixed
-            and space.holds_data(axis)
-            and not proves_less(nests.hardware.get(kind, -ONE), space.extent(axis))
+            for axis in tensor.axes[nests.position(tensor) :]
+            if axis in fixed and isinstance(self.nest.known[axis].atom, Guarded)
         ]
         self.base = ZERO
         self.buffer = self._allocate(dtype, is_private)

@@ -355,7 +355,7 @@ class Tensor(Arithmetic):
     def copy_with(self, op: LoadStoreOp) -> None:
         """Make this copy with an instruction, as if its cache had been created with it."""
         if not isinstance(self.operation, Copy) or not isinstance(op, LoadStoreOp):
-            raise ScheduleError(f"copy_with takes a cache and a LoadStoreOp, not {self.name}, {op}.")
+            raise ScheduleError(f"copy_with needs a copy and a LoadStoreOp, not {self.name}, {op}.")
         self.fusion._redefine(self, replace(self.operation, instruction=op))
 
     @primitive()

@@ -1,5 +1,6 @@
 """Recipes made of schedule primitives. docs/scheduling.md describes them."""
 
+from fuser.scheduler.attention import schedule_attention
 from fuser.scheduler.mma_builder import MmaBuilder
 from fuser.scheduler.tiles import (
     GemmTile,
@@ -15,6 +16,7 @@ __all__ = [
     "MatMulTileOptions",
     "MatmulParams",
     "MmaBuilder",
+    "schedule_attention",
     "schedule_contiguous_vector_load",
     "schedule_matmul",
     "schedule_warp_tile_with_no_reduction",

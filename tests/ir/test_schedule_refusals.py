@@ -145,6 +145,9 @@ REFUSALS = [
         nothing,
         lambda t: t.a.apply_mma_swizzle(MmaOptions(MmaMacro.Blackwell_64_8_16, operand=Operand.A)),
     ),
+    ("needs a copy and a LoadStoreOp", nothing, lambda t: t.c.copy_with(fuser.LoadStoreOp.Tma)),
+    ("Only MMAs take turns", nothing, lambda t: t.c.take_turns()),
+    ("teams must be an integer from 1 to 3", nothing, lambda t: t.c.take_turns(4)),
     ("A role is a non-empty string", nothing, lambda t: t.c.specialize("")),
     ("Only an MMA can be overlapped", nothing, lambda t: t.c.overlap()),
 ]

@@ -1,18 +1,16 @@
-"""Small fusions under random schedules. Their inputs are small integers, so results are exact."""
+"""Small fusions under random schedules. Their inputs are small integers, so results are exact.
+
+They run on the emulator even beside a GPU: it also finds races and stray reads, and cannot hang.
+"""
 
 import contextlib
-import re
 from dataclasses import dataclass
 
 import support
 import torch
-from architectures.steps import DIMENSIONS, matmul_fusion, operand_shapes, pick
 
 import fuser
-from fuser import LoadStoreOp, MemoryType, MmaLayout, MmaMacro, ParallelType, Swizzle, ops
-from fuser.scheduler import GemmTile, MatmulParams, MatMulTileOptions, MmaBuilder, schedule_matmul
-
-ARCH = "sm_80"
+from fuser import LoadStoreOp, MemoryType, ParallelType, Swizzle, ops
 
 
 def _normalised(x):
@@ -99,6 +97,8 @@ class Case:
     calls: list[str]
     inputs: list[torch.Tensor]
     expected: tuple[torch.Tensor, ...]
+    arch: str = "sm_80"
+    tolerance: float = 0
 
     def scheduled(self):
         fusion = self.fusion.copy()
@@ -110,8 +110,8 @@ class Case:
     def is_right_or_refused(self):
         """True if it ran. A fault that NVRTC or the emulator finds is ours, and is raised."""
         try:
-            program = fuser.compile(self.scheduled(), arch=ARCH)
-            actual = program(*(x.to(support.device_for(ARCH)) for x in self.inputs))
+            program = fuser.compile(self.scheduled(), arch=self.arch)
+            actual = program(*self.inputs)
         except (fuser.ScheduleError, fuser.InputError):
             return False
         except fuser.EmulationError as error:
@@ -119,7 +119,8 @@ class Case:
                 return False
             raise
         for found, expected in zip(_as_tuple(actual), self.expected, strict=True):
-            support.assert_exact(found, expected)
+            close = {"atol": self.tolerance, "rtol": 0}
+            torch.testing.assert_close(found, expected.to(found.dtype), **close)
         return True
 
     def __repr__(self):
@@ -184,13 +185,12 @@ def _stage(source, op):
 
 
 def _laid_out_anyhow(rng, shape):
-    device = support.device_for(ARCH)
     match rng.choice(["dense", "dense", "dense", "transposed", "sliced"]):
         case "transposed":
-            return support.integers(*shape[::-1], device=device).permute(*range(len(shape))[::-1])
+            return support.integers(*shape[::-1], device="cpu").permute(*range(len(shape))[::-1])
         case "sliced":
-            return support.integers(*shape[:-1], shape[-1] + 8, device=device)[..., 2:-6]
-    return support.integers(*shape, device=device)
+            return support.integers(*shape[:-1], shape[-1] + 8, device="cpu")[..., 2:-6]
+    return support.integers(*shape, device="cpu")
 
 
 def random_case(rng):
@@ -210,44 +210,24 @@ def random_case(rng):
     for _ in range(rng.randint(1, 20)):
         _random_primitive(rng, scheduled)
     inputs = [_laid_out_anyhow(rng, [sizes[n] for n in names]) for names in shapes]
-    expected = _as_tuple(reference(*(x.double().cpu() for x in inputs)))
+    expected = _as_tuple(reference(*(x.double() for x in inputs)))
     return Case(fusion, scheduled._calls, inputs, expected)
 
 
-def _damage(rng, calls):
-    """Drop a call, move it, or change one of its numbers or names."""
-    call = calls.pop(place := rng.randrange(len(calls)))
-    match rng.choice(["drop", "move", "number", "number", "name"]):
-        case "move":
-            calls.insert(rng.randrange(len(calls)), call)
-        case "number" if numbers := list(re.finditer(r"(?<=[( {])-?\d+", call)):
-            found = rng.choice(numbers)
-            old = int(found.group())
-            new = rng.choice([old - 1, old + 1, old * 2, old // 2])
-            calls.insert(place, f"{call[: found.start()]}{new}{call[found.end() :]}")
-        case "name":
-            for names in (["TIDx", "TIDy", "TIDz", "BIDx"], ["LdMatrix)", "LdMatrixTranspose)"]):
-                call = re.sub("|".join(map(re.escape, names)), rng.choice(names), call)
-            calls.insert(place, re.sub(r"\b[TN][TN]\b", rng.choice(list(MmaLayout)).name, call))
-
-
-def damaged_matmul_case(rng):
-    """A tensor-core schedule of random tiles, with up to two slips."""
-    layout = rng.choice(list(MmaLayout))
-    macro = rng.choice([m for m in MmaMacro if m.family in ("Volta", "Turing", "Ampere")])
-    warp = GemmTile(*(max(size, 8) * rng.choice([1, 1, 2, 3]) for size in macro.shape))
-    block = GemmTile(warp.m * rng.choice([1, 2]), warp.n * rng.choice([1, 2]), warp.k)
-    builder = MmaBuilder(macro, MatMulTileOptions(block, warp, GemmTile(*macro.shape)))
-    params = MatmulParams(builder.layout(layout), None, *(rng.random() < 0.5 for _ in range(3)))
-    if params.async_gmem_load_operands:
-        params.smem_double_buffer_stage = rng.randint(1, 4)
-    fusion = matmul_fusion(layout)
+def rolling_case(rng):
+    """A softmax-weighted mean of each row, rolled, inlined, and then scheduled at random."""
+    fusion = fuser.Fusion()
+    rows, columns, tile = rng.choice([1, 3, 8]), rng.choice([3, 8, 21]), rng.choice([2, 4, 8])
+    x, y = (fusion.input([rows, rng.choice([None, columns])], torch.float32) for _ in range(2))
+    fusion.output(ops.sum(ops.softmax(x * 0.5, 1) * y, [1]))
     scheduled = fusion.copy()
-    schedule_matmul(*pick(scheduled, "c a b"), params)
-    calls = list(scheduled._calls)
-    for _ in range(rng.randint(0, 2)):
-        _damage(rng, calls)
-    shapes = operand_shapes(layout, *(8 * rng.randint(1, 9) for _ in range(3)))
-    a, b = (support.integers(*shape, device="cpu") for shape in shapes)
-    expected = torch.einsum("{1},{2}->mn".format(*DIMENSIONS[layout]), a.double(), b.double())
-    return Case(fusion, calls, [a, b], (expected,))
+    sums = scheduled["max"].roll(tile, rng.choice([0, 2]))
+    sums[0].split(1, tile)
+    if rng.random() < 0.5:
+        sums[0].reorder({1: 0})
+    _inline_all(sums[0], rng.choice([2, 2, 3]))
+    for _ in range(rng.randint(0, 6)):
+        _random_primitive(rng, scheduled)
+    a, b = (support.integers(rows, columns, dtype=torch.float32, device="cpu") for _ in range(2))
+    expected = ((a * 0.5).softmax(1) * b).sum(1)
+    return Case(fusion, scheduled._calls, [a, b], (expected,), tolerance=1e-5)

@@ -5,11 +5,12 @@ import math
 import pytest
 import support
 import torch
-
-import fuser
 from architectures import ampere_schedules, volta_schedules
 from architectures.steps import by_schedule_matmul, matmul_fusion
+
+import fuser
 from fuser import MmaLayout, MmaMacro, ops
+from fuser.scheduler import schedule_attention
 
 
 def assert_replays(scheduled, unscheduled, arch, shapes):
@@ -50,6 +51,24 @@ def causal_attention():
     scores = ops.where(ops.iota(scores, 2) <= ops.iota(scores, 1), scores, -math.inf)
     fusion.output(ops.cast(ops.cast(ops.softmax(scores, -1), torch.float16) @ v, torch.float16))
     return fusion, [(16, 1024, 64)] * 3
+
+
+def test_schedule_attention_applies_the_automatic_schedule():
+    fusion, shapes = causal_attention()
+    inputs = [support.meta(*shape) for shape in shapes]
+    (automatic,) = fuser.compile(fusion, arch="sm_80").kernels(*inputs)
+    schedule_attention(fusion, *inputs, arch="sm_80")
+    assert fusion._schedule_text == automatic.schedule
+
+
+def test_schedule_attention_says_what_it_cannot_take():
+    fusion, shapes = layer_norm()
+    with pytest.raises(fuser.InputError, match=r"an example of each input, of ranks \[2\]"):
+        schedule_attention(fusion, arch="sm_80")
+    with pytest.raises(fuser.ScheduleError, match="does not fit one tensor-core kernel on sm_80"):
+        schedule_attention(fusion, support.meta(*shapes[0]), arch="sm_80")
+    with pytest.raises(fuser.ScheduleError, match="takes an unscheduled Fusion"):
+        schedule_attention(ampere_schedules.with_cp_async(), arch="sm_80")
 
 
 def layer_norm():

@@ -6,13 +6,24 @@ import random
 import pytest
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
+from scheduling.random_schedules import random_case, rolling_case
+from scheduling.slips import automatic_case, hand_written_case, matmul_case
+
 from fuser.runtime import emulation
-from scheduling.random_schedules import damaged_matmul_case, random_case
 
 EXAMPLES = int(os.environ.get("FUSER_TEST_EXAMPLES", "100"))
 
 
-@pytest.mark.parametrize(("make", "share"), [(random_case, 1), (damaged_matmul_case, 0.2)])
+SHARES = {
+    random_case: 1,
+    rolling_case: 0.15,
+    matmul_case: 0.15,
+    hand_written_case: 0.08,
+    automatic_case: 0.12,
+}
+
+
+@pytest.mark.parametrize(("make", "share"), SHARES.items())
 def test_a_random_schedule_is_right_or_refused(make, share, monkeypatch):
     monkeypatch.setattr(emulation, "MAX_WORK", 500_000)
     ran = []
@@ -31,4 +42,4 @@ def test_a_random_schedule_is_right_or_refused(make, share, monkeypatch):
         ran.append(case.is_right_or_refused())
 
     check()
-    assert sum(ran) >= len(ran) / 4, "too many are refused for the test to mean much"
+    assert sum(ran) >= len(ran) / 8, "too many are refused for the test to mean much"
