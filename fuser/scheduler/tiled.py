@@ -219,7 +219,12 @@ class _Problem:
         structure, rows = self.structure, self.sizes[ROW]
         depth, carried = fixed.get(DEPTH, 64), fixed.get(WIDTH, 0) * len(structure.seconds) // 2
         if self.is_hopper:  # rows, groups, the registers that sums may take, and relative speed
-            options = [(192, 3, 128, 1.18), (128, 2, 208, 1.0), (64, 1, 208, 0.6)]
+            options = [
+                (256, 4, 80, 1.13),
+                (192, 3, 128, 1.18),
+                (128, 2, 208, 1.0),
+                (64, 1, 208, 0.6),
+            ]
         else:
             options = [(128, 4, 200, 1.0), (64, 4, 200, 0.75), (32, 2, 200, 0.45)]
 
@@ -236,7 +241,8 @@ class _Problem:
                 weights = columns // 4 * bool(structure.seconds) * self.is_hopper
                 is_last_resort = height == options[-1][0] and COLUMN in fixed
                 fits = (carried + scores + weights) * slabs <= budget
-                if (fits and (groups != 3 or columns == 128)) or is_last_resort:
+                is_as_fast = columns >= {192: 128, 256: 64}.get(height, 0)
+                if (fits and is_as_fast) or is_last_resort:
                     yield _Shape(height, columns, depth, (groups, 1))
 
     # ---- Loads, stores and stages ----
@@ -288,7 +294,8 @@ class _Problem:
         loads = [self._load(operand, self.is_hopper) for operand in structure.operands]
         stores = self._stores_by_tma(tile, self.is_hopper)
         patch = swizzle_for(tile[WIDTH if streams else COLUMN]) * 64 * shape.groups[0] * shape.teams
-        room = self.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * 2
+        patch_stages = 1 if shape.teams > 1 else 2  # a team's epilogue can afford to wait
+        room = self.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * patch_stages
         if self.family == "Volta":
             room -= 2 * shape.rows * shape.columns * len(structure.seconds)
         sizes = [
@@ -321,6 +328,11 @@ class _Problem:
             overlaps=all_tma and COLUMN not in fixed and (bool(structure.seconds) or stages > 3),
             takes_turns=all_tma and (shape.teams > 1 or (streams and DEPTH in fixed)),
             teams=shape.teams,
+            patch_stages=patch_stages,
+            rows_in_registers=all_tma
+            and fixed.get(DEPTH, 0) <= 64
+            and tile[WIDTH] <= 64
+            and shape.groups[0] == 2,
             cluster=shape.cluster,
         )
         return self._ordered(plan, is_persistent=all_tma)

@@ -68,8 +68,6 @@ class Tiled:
     teams: int = 1
     cluster: str | None = None  # the label along which two blocks pair up
     rows_in_registers: bool = False  # an operand that stays is read from shared memory once
-    two_loaders: bool = True
-    hoists: bool = True
     slack: float = SLACK
 
     def apply(self, fusion: Fusion) -> None:
@@ -308,9 +306,7 @@ class _Steps:
             tile.axis(-2).parallelize(ParallelType.Bulk)
             tile.axis(-1).parallelize(ParallelType.Bulk)
             if self.plan.specializes:
-                tile.specialize(
-                    "second loader" if free == WIDTH and self.plan.two_loaders else "loader"
-                )
+                tile.specialize("second loader" if free == WIDTH else "loader")
         else:
             self.copy_together(tile, operand.prologue, stays)
 
@@ -431,7 +427,7 @@ class _Steps:
             tensor.operation, Copy
         )
         is_small_input &= not self.structure.has(tensor, ROW) and self.plan.columns <= 128
-        is_whole = is_whole or (is_small_input and self.plan.hoists)  # one latency, not one a patch
+        is_whole = is_whole or is_small_input  # one latency, not one a patch
         is_shared = self.structure.streams and len(readers) > 1
         if is_whole or is_shared or not readers or isinstance(tensor.operation, Reduce):
             return _outer_count(tensor)
