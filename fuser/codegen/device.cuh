@@ -14,7 +14,7 @@ using bfloat = unsigned short;
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 // A guarded load without a branch, so that equal ones merge. The tensor is not empty.
-template <class T, class I> INLINE T fetch(bool exists, const T* data, I offset) {
+template <class T, class I> INLINE T load_if(bool exists, const T* data, I offset) {
   const T x = data[exists ? offset : 0];
   return exists ? x : 0;
 }

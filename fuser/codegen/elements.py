@@ -137,7 +137,7 @@ class Elements:
             inside = all_of([valid, place.valid])
             if holder.is_input and valid.value is None and inside != ZERO:  # as through a gather
                 parts = condition(inside), Address(place.buffer, ZERO), Index(place.offset)
-                return Apply("fetch({}, {}, {})", parts, place.buffer.dtype)
+                return Apply("load_if({}, {}, {})", parts, place.buffer.dtype)
             value = select(place.valid, Load(place.buffer, place.offset), self._fill(holder, found))
         return select(valid, value, Constant(0, value.dtype))
 

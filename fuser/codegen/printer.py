@@ -113,7 +113,7 @@ class Printer:
             offset = self.integer(atom.offset, wide)
             if atom.valid == ONE:
                 return f"{atom.pointer}[{offset}]"
-            return f"fetch({_bare(self.operand(atom.valid, wide))}, {atom.pointer}, {offset})"
+            return f"load_if({_bare(self.operand(atom.valid, wide))}, {atom.pointer}, {offset})"
         left, right = atom.arguments
         a, b = self.operand(left, wide), self.operand(right, wide)
         match atom:
