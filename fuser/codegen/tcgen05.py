@@ -42,7 +42,7 @@ from fuser.codegen.storage import Place
 from fuser.codegen.tensor_storage import TensorHome, address_of
 from fuser.errors import ScheduleError
 from fuser.ir.enums import THREAD_TYPES, MemoryType, ParallelType
-from fuser.ir.expr import TRUE, ZERO, Expr, Var, all_of, less, proves_equal, variable
+from fuser.ir.expr import TRUE, ZERO, Expr, Var, all_of, less, product_of, proves_equal, variable
 from fuser.ir.fusion import HALF_TYPES
 from fuser.ir.operations import Copy, Use
 from fuser.ir.tensor import Tensor
@@ -63,6 +63,11 @@ def mma_statement(elements: Elements, tensor: Tensor) -> tuple[Body, bool]:
         )
     if any(loop.kind in THREAD_TYPES for loop in tile.nest.loops):
         raise ScheduleError(f"One thread issues the MMA {tensor}: it can have no TID axis.")
+    n = variable("tile_n", columns).expr
+    first = elements.destination(tensor, tile.index())
+    each = elements.destination(tensor, tile.index({"n": n}))
+    if not proves_equal(each.offset, first.offset + n) or each.valid != TRUE:
+        raise ScheduleError(f"The N of {tensor} must be neighbouring columns of one dimension.")
     a, b = tile.shared(tile.a, "m"), tile.shared(tile.b, "n")
     a_address = None if a else _operand_in_tensor_memory(tile)
     if not b or not (a or a_address):
@@ -70,11 +75,6 @@ def mma_statement(elements: Elements, tensor: Tensor) -> tuple[Body, bool]:
             f"{tile.macro.name} takes B from Shared memory, and A from there or from Tensor memory "
             f"with a lane for each row. The operands of {tensor.name} are not so."
         )
-    n = variable("tile_n", columns).expr
-    first = elements.destination(tensor, tile.index())
-    each = elements.destination(tensor, tile.index({"n": n}))
-    if not proves_equal(each.offset, first.offset + n) or each.valid != TRUE:
-        raise ScheduleError(f"The N of {tensor} must be neighbouring columns of one dimension.")
 
     kind = int(tile.type == "bf16")
     bits = 1 << 4 | kind << 7 | kind << 10 | columns >> 3 << 17 | rows >> 4 << 24
@@ -225,6 +225,10 @@ def _writes_once(elements: Elements, copy: Tensor, rectangle: _Rectangle) -> Exp
 
 def copy_statement(elements: Elements, tensor: Tensor, source: Place, target: Place) -> Body:
     index, operation = elements.nests.of[tensor].index, tensor.operation
+    if "Blackwell" not in elements.target.families:
+        raise ScheduleError(
+            f"{tensor.name} copies Tensor memory, which needs sm_100a, not {elements.target.name}."
+        )
     if not isinstance(operation, Copy) or MemoryType.Local not in (
         source.buffer.memory,
         target.buffer.memory,
@@ -278,8 +282,16 @@ def _sweep(
     index = elements.through(reader, nest.index)[1]
     rectangle = _rectangle(elements, reader, home, index, home.place(index))
     body = guard(_writes_once(elements, reader, rectangle), *visit(rectangle, index))
-    for loop in reversed(nest.loops[home.nest.scope :]):
-        if loop.variable and loop.is_printed:
+    loops = [loop for loop in nest.loops[home.nest.scope :] if loop.is_printed]
+    moving = rectangle.start.offset.variables & elements.nests.variables_of(ParallelType.TIDz)
+    visits = product_of([*(loop.extent for loop in loops), *(group.limit for group in moving)])
+    if visits.high * rectangle.registers * (2 if rectangle.half_offset else 1) > home.buffer.size:
+        raise ScheduleError(
+            f"{product.name} is cleared and rescaled in the order in which {reader} reads it, "
+            "which must therefore read each element once. Inline it further out."
+        )
+    for loop in reversed(loops):
+        if loop.variable:
             fresh = elements.arguments.names.variable(f"{home.buffer.name}j", loop.extent)
             body = repeat(fresh, *substitute(body, {loop.variable: fresh.expr}), unroll=False)
     return body

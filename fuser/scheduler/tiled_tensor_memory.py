@@ -37,6 +37,7 @@ from fuser.scheduler.tiled_structure import (
     ROW,
     WIDTH,
     Structure,
+    function_of,
     only_rearranges,
     roll_softmax,
     varying_dims,
@@ -45,6 +46,7 @@ from fuser.scheduler.tiled_structure import (
 ROWS = 128
 _CHUNK = 32  # the columns that a thread loads at once
 _LONGEST_ROW = 128  # the floats that a thread can keep, beside what it needs to work on them
+_SHORT_WORK = 12  # operations on each element; a masked softmax and its two products have so many
 
 
 @dataclass(frozen=True)
@@ -64,16 +66,17 @@ def column_tiles(structure: Structure, fixed: dict[str, int]) -> Iterator[int]:
         structure.has(t, WIDTH) for t in sums if t not in structure.seconds
     ):
         return
-    # A row that is loaded from global memory, or a second row of scores, needs registers too.
-    rows_kept = count + _reads_whole_tiles(structure)
+    rows_kept = count + (COLUMN not in fixed and _needs_spare_registers(structure))
     for columns in [fixed[COLUMN]] if COLUMN in fixed else (256, 128, 64, 32):
         fits = not structure.streams or columns * rows_kept <= _LONGEST_ROW
         if fits and _columns_needed(structure, columns, width, 1) <= TENSOR_MEMORY_COLUMNS:
             yield columns
 
 
-def _reads_whole_tiles(structure: Structure) -> bool:
-    return any(
+def _needs_spare_registers(structure: Structure) -> bool:
+    """Whether the work on each column is long, or reads more than the products."""
+    work = [t for t in structure.followers if structure.has(t, COLUMN) and function_of(t)]
+    return len(work) > _SHORT_WORK or any(
         use.tensor not in structure.followers
         and use.tensor not in structure.formulas
         and COLUMN in {structure.labels[tensor][d] for d in varying_dims(use) if d is not None}
@@ -111,7 +114,10 @@ def fitted(
     return InTensorMemory(
         "Blackwell",
         dims,
-        *(tile[label] for label in (ROW, COLUMN, DEPTH, WIDTH)),  # type: ignore[arg-type]
+        rows=tile[ROW],
+        columns=tile[COLUMN],
+        depth=tile[DEPTH],
+        width=tile[WIDTH],
         groups=(1, 1),
         loads=tuple(
             replace(load, stages=1 if stay else stages)

@@ -113,10 +113,11 @@ def tiled_matmul(
     return fusion
 
 
-def chained(macro, weights_in, softmax=False):
+def chained(macro, weights_in, softmax=False, groups=1):
     """f(Q K') V for one tile of rows, streaming the keys. f is a softmax, or else a relu.
 
-    The weights wait for the second product in the memory `weights_in`.
+    Each of `groups` warpgroups has the macro's rows. The weights wait for the second product in
+    the memory `weights_in`.
     """
     fusion, (rows, columns, _) = fuser.Fusion(), macro.shape
     shapes = {"q": [None, 64], "k": [None, 64], "v": [None, columns]}
@@ -139,9 +140,10 @@ def chained(macro, weights_in, softmax=False):
     if weights_in is not MemoryType.Local:
         weights = weights.cache_after()
         weights.set_memory_type(weights_in)
-    scores.split(0, rows)
-    scores.split(2, columns)
-    arrange(scores, "MmNnk", "MNmnk")
+    scores.split(0, rows * groups)
+    scores.split(1, rows)
+    scores.split(3, columns)
+    arrange(scores, "MgmNnk", "MNgmnk")
     bind(scores, BIDx=0)
     scores.propagate(-1, parallel=True)
     arrange(total, "mkn", "mnk")
@@ -158,6 +160,11 @@ def chained(macro, weights_in, softmax=False):
         held_scores.apply_mma_swizzle(MmaOptions(macro, operand=Operand.A))
     else:
         held_scores.apply_mma_swizzle(MmaOptions(macro))
+    bind(held_scores, TIDz=2)
+    bind(held_total, TIDz=1)
+    if macro.family == "Hopper":
+        for product in (scores, total):
+            bind(product, TIDz=2)
     held_scores.propagate(-1, in_rows, parallel=True)
     held_total.apply_mma_swizzle(MmaOptions(macro))
     held_total.propagate(-1, list(with_total), parallel=True)

@@ -10,6 +10,7 @@ from architectures.group_schedules import (
     check_exact_matmul,
     check_refusal,
     check_scores,
+    issue_as,
     scaled_scores,
     tiled_matmul,
 )
@@ -17,7 +18,7 @@ from architectures.harness import ALL_LAYOUTS
 from architectures.steps import matmul_fusion, multiply
 
 import fuser
-from fuser import LoadStoreOp, MemoryType, MmaLayout, MmaMacro, ParallelType, ops
+from fuser import LoadStoreOp, MemoryType, MmaLayout, MmaMacro, MmaOptions, ParallelType, ops
 
 ARCH, MMA = "sm_100a", "tcgen05.mma.cta_group::1.kind::f16"
 TALL, SHORT = MmaMacro.Blackwell_128_64_16, MmaMacro.Blackwell_64_64_16
@@ -73,9 +74,28 @@ def test_a_product_feeds_another(macro, memory):
     check_chained(chained(macro, MemoryType[memory]), ARCH, [MMA])
 
 
-def test_a_rolled_softmax_rescales_tensor_memory():
-    fusion = chained(TALL, MemoryType.Tensor, softmax=True)
+@pytest.mark.parametrize(("macro", "groups"), [(TALL, 1), (SHORT, 2)])
+def test_a_rolled_softmax_rescales_tensor_memory(macro, groups):
+    fusion = chained(macro, MemoryType.Tensor, softmax=True, groups=groups)
     check_chained(fusion, ARCH, [MMA, "tcgen05.st"], softmax=True)
+
+
+def round_trip(dtype):
+    """From registers to tensor memory and back."""
+    fusion = fuser.Fusion()
+    x = fusion.input([128, 48], dtype, "x")
+    fusion.output(y := x * 2.0)
+    stored = (loaded := x.cache_after()).cache_after()
+    held = stored.cache_after()
+    stored.set_memory_type(MemoryType.Tensor)
+    for tensor in (loaded, stored, held, y):
+        tensor.apply_mma_swizzle(MmaOptions(MmaMacro.Blackwell_128_48_16))
+    return fusion
+
+
+def test_floats_come_back_from_tensor_memory():
+    x = support.random(128, 48, dtype=torch.float32, device=DEVICE)
+    support.assert_exact(fuser.compile(round_trip(x.dtype), arch=ARCH)(x), 2 * x)
 
 
 # ---- Refusals ----
@@ -125,6 +145,33 @@ def test_a_warp_reaches_only_its_own_lanes():
         for axis, kind in enumerate((ParallelType.TIDx, ParallelType.TIDy, ParallelType.Vectorize)):
             tensor.axis(axis).parallelize(kind)
     refused(fusion, "cannot reach scores in Tensor memory: each warp must take a quarter")
+
+
+def test_only_blackwell_has_tensor_memory():
+    check_refusal(round_trip(torch.float32), "sm_90a", "which needs sm_100a, not sm_90a")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "words"), [(torch.int8, "holds floats"), (torch.float16, "must be float32")]
+)
+def test_what_tensor_memory_takes_and_gives(dtype, words):
+    refused(round_trip(dtype), words)
+
+
+def test_one_thread_issues():
+    fusion = chained(SHORT, MemoryType.Tensor, groups=2)
+    fusion["scores"].axis(2).parallelize(ParallelType.TIDz)
+    refused(fusion, "One thread issues the MMA scores .* no TID axis")
+
+
+def test_an_instructions_columns_are_neighbours():
+    fusion = matmul_fusion(m=128, n=128, k=16)
+    total = fusion["c"].cache_before()
+    total.split(1, 2)
+    total.reorder({2: 0})
+    issue_as(total, TALL)
+    fusion["c"].apply_mma_swizzle(MmaOptions(MmaMacro.Blackwell_128_128_16))
+    refused(fusion, "The N of c_local .* must be neighbouring columns")
 
 
 def test_a_block_has_512_columns():

@@ -48,7 +48,8 @@ def test_a_product_feeds_another_from_registers():
 
 
 def test_a_rolled_softmax():
-    check_chained(chained(MACRO, MemoryType.Local, softmax=True), ARCH, ["_f16_rs_"], softmax=True)
+    fusion = chained(MACRO, MemoryType.Local, softmax=True, groups=2)
+    check_chained(fusion, ARCH, ["_f16_rs_"], softmax=True)
 
 
 def stored_by_tma(order=None):

@@ -1,0 +1,115 @@
+"""The checks bite on fuser's own kernels: delete each kind of barrier, wait and fence in turn."""
+
+import functools
+import re
+
+import pytest
+import support
+import torch
+
+import fuser
+from emulator.harness import compile_ptx
+from fuser import emulator
+
+RACE, WAIT, STUCK = "Shared-memory race", "Missing wait", "Deadlock"
+MISUSE = "Barrier misuse"
+
+# What to delete, and the faults that may come first.
+BLOCK_BARRIER = {r"__syncthreads\(\)": f"{RACE}|{WAIT}|{MISUSE}"}
+CP_ASYNC = BLOCK_BARRIER | {r"cp_async_commit\(\)": WAIT, r"cp_async_wait<.*": WAIT}
+RINGS = BLOCK_BARRIER | {
+    r"barrier_wait\(.*taken.*": f"{WAIT}|{RACE}|{MISUSE}|{STUCK}",
+    r"barrier_wait\(.*filled.*": f"{WAIT}|{RACE}|{MISUSE}",
+    r"barrier_expect\(.*": STUCK,
+    r"barrier_release.*": STUCK,
+}
+TMA_STORE = {
+    r"__syncwarp\(\)": RACE,
+    r"fence_async_proxy\(\)": "Missing proxy fence",
+    r"tma_store_commit\(\)": WAIT,
+    r"tma_store_wait<.*": WAIT,
+}
+WGMMA = {
+    r"wgmma_fence\(\)": "Missing wgmma fence",
+    r"wgmma_commit\(\)": WAIT,
+    r"wgmma_wait<.*": WAIT,
+}
+TCGEN05 = {
+    r"tcgen05_fence_before\(\)": "no fence::before_thread_sync",
+    r"tcgen05_fence_after\(\)": "no fence::after_thread_sync",
+    r"tcgen05\.wait::ld[.\w]*": "Missing wait: a tcgen05.ld",
+    r"tcgen05_arrive\(.*": STUCK,
+    r"tcgen05_free<.*": "without freeing its columns",
+}
+TCGEN05_FROM_MAIN = {
+    r"sync_named<.*": f"{WAIT}|race|Missing tcgen05 fence",
+    r"tcgen05\.wait::st[.\w]*": "Missing wait: a tcgen05.st",
+    r"tcgen05_commit<.*": WAIT,
+    r"tcgen05_wait<.*": WAIT,
+}
+DELETIONS = {
+    ("matmul", "sm_70"): BLOCK_BARRIER,
+    ("matmul", "sm_75"): BLOCK_BARRIER,
+    ("matmul", "sm_80"): CP_ASYNC,
+    ("matmul", "sm_90a"): RINGS | TMA_STORE | WGMMA,
+    ("matmul", "sm_100a"): RINGS | TMA_STORE | TCGEN05,
+    ("attention", "sm_70"): BLOCK_BARRIER,
+    ("attention", "sm_75"): BLOCK_BARRIER,
+    ("attention", "sm_80"): CP_ASYNC,
+    ("attention", "sm_90a"): RINGS | WGMMA,
+    ("attention", "sm_100a"): TCGEN05_FROM_MAIN,
+}
+
+
+def matmul(arch):
+    """Deep enough, and with enough tiles, for every ring to come round."""
+    tiles, depth = (7, 576) if arch.endswith("a") else (1, 192)
+    a, b = (support.integers(tiles, *shape, device="cpu") for shape in ((8, depth), (depth, 64)))
+    support.assert_exact(fuser.matmul(a, b, arch=arch), a.float() @ b.float())
+
+
+def attention(arch):
+    keys = 776 if arch == "sm_90a" else 264
+    q, k, v = (support.random(1, 1, length, 64, device="cpu") for length in (8, keys, keys))
+    expected = torch.softmax(q.double() @ k.double().mT / 8, -1) @ v.double()
+    actual = fuser.attention(q, k, v, arch=arch).double()
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+
+
+def without(statement, source):
+    """Delete a call from the kernel's body, or an instruction from the asm that holds it."""
+    if r"\." in statement:
+        joined = re.sub(r'"\n\s+"', "", source)
+        return re.subn(f"{statement};", "", joined)
+    helpers, start, body = source.partition('extern "C" __global__')
+    body, count = re.subn(rf"(?m)^\s+{statement};$", "", body)
+    return helpers + start + body, count
+
+
+@functools.cache
+def passes_whole(work, arch):
+    work(arch)
+
+
+@pytest.mark.parametrize(
+    ("work", "arch", "statement", "fault"),
+    [
+        pytest.param(globals()[work], arch, *deletion, id=f"{work}-{arch}-{name}")
+        for (work, arch), deletions in DELETIONS.items()
+        for deletion in deletions.items()
+        for name in ["_".join(re.findall(r"[a-z0-9]{2,}", deletion[0]))]
+    ],
+)
+def test_each_deletion_is_caught(work, arch, statement, fault, monkeypatch):
+    passes_whole(work, arch)
+    launch = emulator.launch
+
+    def launch_damaged(ptx, *, source, **options):
+        source, count = without(statement, source)
+        assert count, f"the kernel has no {statement}"
+        target = re.search(r"\.target sm_(\w+)", ptx)[1]
+        launch(compile_ptx(source, f"compute_{target}"), source=source, **options)
+
+    monkeypatch.setattr(emulator, "launch", launch_damaged)
+    with pytest.raises(fuser.EmulationError, match=fault):
+        work(arch)
