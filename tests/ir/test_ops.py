@@ -203,7 +203,7 @@ def test_uniform_is_a_uniform_function_of_seed_and_counter():
     assert torch.equal(values.flip(0), program(7, counters.flip(0)))
     assert (values != program(8, counters)).float().mean() > 0.99
     assert 0 <= values.min() <= values.max() < 1
-    assert (values.sort().values - counters / 4096).abs().max() < 0.03  # Kolmogorov's test, p = 0.001
+    assert (values.sort().values - counters / 4096).abs().max() < 0.03  # Kolmogorov, p = 0.001
 
 
 def test_no_operation_is_left_out():
