@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fuser.errors import DefinitionError
 from fuser.ir.axes import Dimension, Kind
@@ -23,23 +23,24 @@ def _groups(old: list[Expr], new: list[Expr]) -> list[Group]:
     right = [dim for dim, extent in enumerate(new) if extent != ONE]
     if ZERO in old and left and right:  # any run with a 0 would match any other
         return [(tuple(left), tuple(right))]
-    tail: list[Group] = []
-    while len(left) > 1 and len(right) > 1 and old[left[-1]] == new[right[-1]]:
-        tail.insert(0, ((left.pop(),), (right.pop(),)))
-    groups: list[Group] = []
-    while left and right:
-        i, j = next(
-            (
-                (i, j)
-                for i in range(1, len(left))
-                for j in range(1, len(right))
-                if product_of(old[d] for d in left[:i]) == product_of(new[d] for d in right[:j])
-            ),
-            (len(left), len(right)),
-        )
-        groups.append((tuple(left[:i]), tuple(right[:j])))
-        left, right = left[i:], right[j:]
-    return groups + tail
+
+    def equal_runs(old_dims: list[int], new_dims: list[int]) -> Iterator[Group]:
+        """Takes runs off the front of both lists for as long as something of each would stay."""
+        while lengths := [
+            (i, j)
+            for i in range(1, len(old_dims))
+            for j in range(1, len(new_dims))
+            if product_of(old[d] for d in old_dims[:i]) == product_of(new[d] for d in new_dims[:j])
+        ]:
+            i, j = lengths[0]
+            yield tuple(sorted(old_dims[:i])), tuple(sorted(new_dims[:j]))
+            del old_dims[:i], new_dims[:j]
+
+    head = list(equal_runs(left, right))
+    left, right = left[::-1], right[::-1]
+    tail = list(equal_runs(left, right))[::-1]
+    middle = [(tuple(left[::-1]), tuple(right[::-1]))] if left and right else []
+    return head + middle + tail
 
 
 def view_of(t: Tensor, shape: Sequence[int | Expr]) -> Tensor:

@@ -139,9 +139,10 @@ def test_compute_at_reaches_other_consumers_up_to_their_join():
     assert (loops(join), loops(last)) == ("3 4 5", "12 5")
 
 
-def test_compute_at_replays_through_a_view():
+@pytest.mark.parametrize("rows", [5, None])
+def test_compute_at_replays_through_a_view(rows):
     fusion = fuser.Fusion()
-    x = ops.exp(fusion.input([5, 11, 8], torch.float32))
+    x = ops.exp(fusion.input([rows, 11, 8], torch.float32))
     out = ops.view(x, [5, 88]) + 1
     fusion.output(out)
     out.split(1, 32)
