@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -12,19 +11,18 @@ import torch
 
 from fuser.arch.targets import target_named
 from fuser.errors import InputError
-from fuser.frontend.attention_fusion import LEAST_FACTOR, Argument, Variant, attention_fusion
+from fuser.frontend.attention_fusion import LEAST_FACTOR, Argument, Arguments, Attention, Variant
+from fuser.frontend.attention_packed import attend_packed, set_apart_sequences
 from fuser.frontend.attention_shapes import arrange
+from fuser.frontend.attention_split import attend_in_parts, parts_for
 from fuser.frontend.batches import Shape
 from fuser.frontend.checks import check_tensor
 from fuser.frontend.tracing import Trace, trace
 from fuser.ir.fusion import DTYPES, HALF_TYPES
-from fuser.runtime.program import Program, compile
 
 _REAL_TYPES = (torch.float32, *HALF_TYPES)
 _CAPTURED_TYPES = (torch.float32, *(dtype for dtype in DTYPES if dtype is not torch.float32))
 _GREATEST_FLOAT = torch.finfo(torch.float32).max
-
-Arguments = dict[Argument, Any]
 
 
 def attention(
@@ -69,47 +67,47 @@ def attention(
     ):
         if tensor is not None or name in ("key", "value"):
             tensors[name] = check_tensor(name, tensor, dtypes)
-    if cu_seqlens_q is not None or cu_seqlens_k is not None:
-        raise InputError(
-            "Packed sequences (cu_seqlens_q, cu_seqlens_k) are not supported. Pad the batch and "
-            "pass kv_lengths, or keep the sequences apart with a mask_mod."
-        )
     if align not in ("top_left", "bottom_right"):
         raise InputError(f"align must be 'top_left' or 'bottom_right', not {align!r}.")
     if arch is not None:
         target_named(arch)
 
+    is_packed = cu_seqlens_q is not None or cu_seqlens_k is not None
+    per_sequence = set_apart_sequences(tensors, cu_seqlens_q, cu_seqlens_k) if is_packed else {}
     layouts = tuple((name, t.shape, t.stride()) for name, t in tensors.items())
-    views, patterns, is_grouped, scores = arrange(layouts, bool(enable_gqa))
+    views, patterns, is_grouped, shared_by, scores = arrange(layouts, bool(enable_gqa))
     arguments: Arguments = {
         Argument(name, t.dtype, pattern): t.as_strided(*view) if view else t
         for (name, t), view, pattern in zip(tensors.items(), views, patterns, strict=True)
     }
+    arguments |= {Argument(name, t.dtype, (None,) * t.ndim): t for name, t in per_sequence.items()}
     factor = _add_factors(arguments, query.shape[-1] ** -0.5 if scale is None else scale, softcap)
     _add_window(arguments, window, sink_tokens, reach=scores[-2] + scores[-1])
-    score_trace = _add_traced(arguments, "score_mod", score_mod, scores)
-    mask_trace = _add_traced(arguments, "mask_mod", mask_mod, scores)
-    _add_dropout(arguments, dropout_p, query.device)
+    extents = (math.prod(scores[:-3]), *(1, *scores)[-3:])  # of b, h, i and j
+    if is_packed:  # only the device knows how far i and j go
+        extents = (len(per_sequence["cu_seqlens_q"]) - 1, scores[0], 0, 0)
     variant = Variant(
-        tuple(arguments),
         is_grouped,
         bool(is_causal),
         align == "bottom_right",
         factor >= LEAST_FACTOR,
         bool(return_lse),
-        score_trace,
-        mask_trace,
+        _add_traced(arguments, "score_mod", score_mod, (None, *extents)),
+        _add_traced(arguments, "mask_mod", mask_mod, extents),
+        arch,
     )
-    results = _program(variant, arch)(*arguments.values())
+    _add_dropout(arguments, dropout_p, query.device)
+
+    if is_packed:
+        return attend_packed(variant, arguments)
+    if (parts := parts_for(scores, shared_by, query.device, arch)) > 1:
+        results = attend_in_parts(variant, arguments, parts)
+    else:
+        results = Attention.run(variant, arguments)
     rows = scores[:-1]
     if return_lse:
         return _viewed(results[0], (*rows, value.shape[-1])), _viewed(results[1], rows)
     return _viewed(results, (*rows, value.shape[-1]))
-
-
-@functools.lru_cache(maxsize=512)
-def _program(variant: Variant, arch: str | None) -> Program:
-    return compile(attention_fusion(variant), arch=arch)
 
 
 def _viewed(result: torch.Tensor, shape: Shape) -> torch.Tensor:
@@ -157,12 +155,14 @@ def _add_window(arguments: Arguments, window: object, sink_tokens: int, reach: i
 
 
 def _add_traced(
-    arguments: Arguments, name: str, function: Callable[..., Any] | None, scores: Shape
+    arguments: Arguments,
+    name: str,
+    function: Callable[..., Any] | None,
+    extents: tuple[int | None, ...],
 ) -> Trace | None:
     if function is None:
         return None
-    extents = (math.prod(scores[:-3]), *(1, *scores)[-3:])
-    traced, captured = trace(name, function, (None, *extents) if name == "score_mod" else extents)
+    traced, captured = trace(name, function, extents)
     for number, tensor in enumerate(captured):
         check_tensor(f"A tensor that {name} captures", tensor, _CAPTURED_TYPES)
         if tensor.ndim == 0 and tensor.is_cpu:  # as in torch, it mixes with any device

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +18,12 @@ from fuser.frontend.tracing import Trace
 from fuser.ir import ops
 from fuser.ir.fusion import Fusion
 from fuser.ir.tensor import Tensor
+from fuser.runtime.program import Program, compile
 
 # maximum(x, LEAST_FACTOR) shows that x is positive, so a schedule may fold it into the exponent.
 LEAST_FACTOR = 1e-30
+# The operands whose dimensions are those of the scores.
+LINED_UP = ("query", "key", "value", "attn_mask", "sink_logits", "alibi_slopes", "kv_lengths")
 
 
 class Argument(NamedTuple):
@@ -30,10 +32,12 @@ class Argument(NamedTuple):
     shape: tuple[int | None, ...] | None = None  # None for a scalar
 
 
-class Variant(NamedTuple):
-    """All that the graph depends on. An option with a value is on if it has an argument."""
+Arguments = dict[Argument, Any]
 
-    arguments: tuple[Argument, ...]
+
+class Variant(NamedTuple):
+    """What the graph depends on besides its arguments. An option with a value is an argument."""
+
     is_grouped: bool
     is_causal: bool
     is_bottom_right: bool
@@ -41,60 +45,101 @@ class Variant(NamedTuple):
     returns_lse: bool
     score_mod: Trace | None
     mask_mod: Trace | None
+    arch: str | None
 
 
-def attention_fusion(variant: Variant) -> Fusion:
-    return _Definition(variant).fusion
+class Softmax(NamedTuple):
+    """Each row's denominator is exp(top) * total."""
+
+    weights: Tensor
+    inverse: Tensor  # of the total, or 0
+    top: Tensor
+    total: Tensor
+
+    @property
+    def lse(self) -> Tensor:
+        return (ops.log(self.total) + self.top).named("lse")
 
 
-class _Definition:
-    def __init__(self, variant: Variant) -> None:
+class Attention:
+    """The definition for whole sequences. A subclass may lay other parts of them in the scores."""
+
+    # Set by `place`: the scores, the sequence that each lies in, and where.
+    qk: Tensor
+    b: Tensor
+    i: Tensor
+    j: Tensor
+    queries: Tensor
+    keys: Tensor
+
+    @classmethod
+    def run(cls, variant: Variant, arguments: Arguments) -> Any:
+        return _program(cls, variant, tuple(arguments))(*arguments.values())
+
+    def __init__(self, variant: Variant, arguments: tuple[Argument, ...]) -> None:
         self.variant, self.fusion = variant, Fusion()
         self.given = given = {
             name: self.fusion.scalar(dtype, name)
             if shape is None
             else self.fusion.input(shape, dtype, name)
-            for name, dtype, shape in variant.arguments
+            for name, dtype, shape in arguments
         }
-        query, key, value = given["query"], given["key"], given["value"]
-        self.qk = ops.linear(query, key).named("qk")
-        self.i, self.j = ops.iota(self.qk, -2).named("i"), ops.iota(self.qk, -1).named("j")
-        self.length = ops.size(key, -2).named("keys")
-        if "kv_lengths" in given:
-            self.length = ops.clamp(given["kv_lengths"], 0, self.length).named("length")
-            # A weight of 0 would not stop a NaN in the unused part of the cache.
-            value = ops.where(ops.iota(value, -2) < self.length, value, 0.0).named("used_value")
-
-        p, lse = self.softmax(self.masked(self.scores()))
+        self.dtype, rank = given["query"].dtype, given["query"].ndim
+        self.head_axes = range(rank - 3 - variant.is_grouped, rank - 2)
+        self.conditions: list[Tensor] = []  # under which a key is visible
+        self.place()
+        row = softmax(self.masked(self.scores()), given.get("sink_logits"))
+        p = (row.weights * as_column(row.inverse)).named("p")
         if "seed" in given:
             p = ops.where(self.kept(), p, 0.0).named("p_kept")
-        out = ops.matmul(ops.cast(p, value.dtype).named("p_rounded"), value).named("pv")
-        if "seed" in given:
-            out = out * given["dropout_gain"]
-        self.fusion.output(ops.cast(out, value.dtype).named("out"))
-        if variant.returns_lse:
-            self.fusion.output(lse)
+        out = ops.matmul(ops.cast(p, self.dtype).named("p_rounded"), given["value"]).named("pv")
+        self.finish(out * given["dropout_gain"] if "seed" in given else out, row)
+
+    def place(self) -> None:
+        given = self.given
+        self.count_rows()
+        self.multiply()
+        self.b = self.flat_index(range(self.head_axes.start)).named("b")
+        if "kv_lengths" in given:
+            # A weight of 0 would not stop a NaN in the unused part of the cache.
+            self.take("value", -2, self.keys * 0, self.keys)
+            self.conditions.append(self.j < self.keys)
+
+    def finish(self, out: Tensor, row: Softmax) -> None:
+        self.fusion.output(ops.cast(out, self.dtype).named("out"))
+        if self.variant.returns_lse:
+            self.fusion.output(row.lse)
+
+    def count_rows(self) -> None:
+        self.queries = ops.size(self.given["query"], -2).named("queries")
+        self.keys = ops.size(self.given["key"], -2).named("keys")
+        if "kv_lengths" in self.given:
+            self.keys = ops.clamp(self.given["kv_lengths"], 0, self.keys).named("used_keys")
+
+    def take(self, name: str, axis: int, start: Tensor, length: Tensor, extent: Any = None) -> None:
+        """Narrow an operand to a window, unless it is absent or broadcast along the axis."""
+        if (whole := self.given.get(name)) is not None and whole.shape[axis] != 1:
+            self.given[name] = ops.window(whole, axis, start, length, extent or whole.shape[axis])
+
+    def multiply(self) -> None:
+        self.qk = ops.linear(self.given["query"], self.given["key"]).named("qk")
+        self.i, self.j = ops.iota(self.qk, -2).named("i"), ops.iota(self.qk, -1).named("j")
+
+    def flat_index(self, axes: range) -> Tensor:
+        index = ops.iota(self.qk, axes[0])
+        for axis in axes[1:]:
+            index = index * ops.size(self.qk, axis) + ops.iota(self.qk, axis)
+        return index
+
+    @functools.cached_property
+    def h(self) -> Tensor:
+        return self.flat_index(self.head_axes).named("h")
 
     @functools.cached_property
     def diagonal(self) -> Tensor:
         if not self.variant.is_bottom_right:
             return self.i
-        return (self.i + (self.length - ops.size(self.qk, -2))).named("diagonal")
-
-    @functools.cached_property
-    def indices(self) -> list[Tensor]:
-        """b, h, i and j."""
-        first_head = self.qk.ndim - 3 - self.variant.is_grouped
-        b = self.flat_index(range(first_head), torch.int32).named("b")
-        h = self.flat_index(range(first_head, self.qk.ndim - 2), torch.int32).named("h")
-        return [b, h, self.i, self.j]
-
-    def flat_index(self, axes: range, dtype: torch.dtype) -> Tensor:
-        index = ops.iota(self.qk, axes[0])
-        index = index if dtype is index.dtype else ops.cast(index, dtype)
-        for axis in axes[1:]:
-            index = index * ops.size(self.qk, axis) + ops.iota(self.qk, axis)
-        return index
+        return (self.i + (self.keys - self.queries)).named("diagonal")
 
     def scores(self) -> Tensor:
         given, s = self.given, self.qk
@@ -102,7 +147,7 @@ class _Definition:
         if "softcap" in given:  # the scale arrives divided by the cap
             s, factor = ops.tanh(s * factor).named("capped"), given["softcap"]
         if self.variant.has_positive_factor:
-            factor = ops.maximum(factor, LEAST_FACTOR).named("factor")
+            factor = ops.maximum(factor, LEAST_FACTOR).named("positive")
         s = (s * factor).named("scaled")
         if "attn_mask" in given and given["attn_mask"].dtype is not torch.bool:
             s = (s + given["attn_mask"]).named("biased")
@@ -110,7 +155,7 @@ class _Definition:
             distance = ops.abs(ops.cast(self.diagonal - self.j, torch.float32)).named("distance")
             s = (s - given["alibi_slopes"] * distance).named("sloped")
         if self.variant.score_mod:
-            s = self.as_scores(self.replayed(self.variant.score_mod, [s, *self.indices]))
+            s = self.as_scores(self.replayed(self.variant.score_mod, s))
         return s
 
     def as_scores(self, x: object) -> Tensor:
@@ -120,12 +165,12 @@ class _Definition:
             return ops.where(self.j >= 0, x, self.qk)
         return x if x.dtype is torch.float32 else ops.cast(x, torch.float32)
 
-    def replayed(self, trace: Trace, arguments: list[Tensor]) -> Any:
+    def replayed(self, trace: Trace, *score: Tensor) -> Any:
         captured = [t for name, t in self.given.items() if name.startswith(trace.name)]
-        return trace.replay(arguments, captured)
+        return trace.replay([*score, self.b, self.h, self.i, self.j], captured)
 
     def masked(self, s: Tensor) -> Tensor:
-        given, j, conditions = self.given, self.j, []
+        given, j, conditions = self.given, self.j, self.conditions
         if self.variant.is_causal:
             conditions.append(j <= self.diagonal)
         if "window_right" in given:
@@ -133,15 +178,13 @@ class _Definition:
         if "window_left" in given:
             near = j >= self.diagonal - given["window_left"]
             conditions.append(near | (j < given["sink_tokens"]) if "sink_tokens" in given else near)
-        if "kv_lengths" in given:
-            conditions.append(j < self.length)
         if "attn_mask" in given and given["attn_mask"].dtype is torch.bool:
             conditions.append(given["attn_mask"])
         if self.variant.mask_mod:
-            conditions += self.as_conditions(self.replayed(self.variant.mask_mod, self.indices))
-        if not conditions:
-            return s
-        return ops.where(functools.reduce(operator.and_, conditions), s, -math.inf).named("masked")
+            conditions += self.as_conditions(self.replayed(self.variant.mask_mod))
+        for condition in conditions:  # apart, so that each can hide tiles whatever the others are
+            s = ops.where(condition, s, -math.inf)
+        return s.named("masked") if conditions else s
 
     def as_conditions(self, x: object) -> list[Tensor]:
         if isinstance(x, bool):
@@ -151,24 +194,37 @@ class _Definition:
             raise DefinitionError(f"mask_mod must return a boolean, True if visible; not {shown}.")
         return [x]
 
-    def softmax(self, s: Tensor) -> tuple[Tensor, Tensor]:
-        """The probabilities and the log of their denominator, a sink's column included."""
-        sink = self.given.get("sink_logits")
-        top = ops.max(s, -1).named("row_max")
-        if sink is not None:
-            top = ops.maximum(top, sink)
-        shift = ops.where(ops.eq(top, -math.inf), 0.0, top).named("shift")
-        weights = ops.exp(s - _as_column(shift)).named("weights")
-        total = ops.sum(weights, -1).named("row_sum")
-        if sink is not None:
-            total = total + ops.exp(sink - shift)
-        inverse = ops.where(ops.eq(total, 0.0), 0.0, ops.reciprocal(total)).named("inverse")
-        return (weights * _as_column(inverse)).named("p"), (ops.log(total) + shift).named("lse")
-
     def kept(self) -> Tensor:
-        counter = self.flat_index(range(self.qk.ndim), torch.int64).named("counter")
-        return (ops.uniform(self.given["seed"], counter) >= self.given["dropout_p"]).named("kept")
+        """Each score has its own counter, so dropout does not depend on the schedule."""
+        counter = ops.cast(self.b, torch.int64)
+        for axis in self.head_axes:
+            counter = counter * ops.size(self.qk, axis) + ops.iota(self.qk, axis)
+        for name, index in (("query", self.i), ("key", self.j)):
+            counter = counter * ops.size(self.fusion[name], -2) + index
+        draw = ops.uniform(self.given["seed"], counter.named("counter"))
+        return (draw >= self.given["dropout_p"]).named("kept")
 
 
-def _as_column(row_values: Tensor) -> Tensor:
+@functools.lru_cache(maxsize=512)
+def _program(kind: type[Attention], variant: Variant, arguments: tuple[Argument, ...]) -> Program:
+    return compile(kind(variant, arguments).fusion, arch=variant.arch)
+
+
+def softmax(s: Tensor, sink: Tensor | None = None, counts: Tensor | None = None) -> Softmax:
+    """Along the last axis. A sink is one more column; a column may count several times."""
+    top = ops.max(s, -1).named("row_max")
+    if sink is not None:
+        top = ops.maximum(top, sink)
+    shift = ops.where(ops.eq(top, -math.inf), 0.0, top).named("shift")
+    weights = ops.exp(s - as_column(shift)).named("weights")
+    if counts is not None:
+        weights = weights * counts
+    total = ops.sum(weights, -1).named("row_sum")
+    if sink is not None:
+        total = total + ops.exp(sink - shift)
+    inverse = ops.where(ops.eq(total, 0.0), 0.0, ops.reciprocal(total)).named("inverse")
+    return Softmax(weights, inverse, top, total)
+
+
+def as_column(row_values: Tensor) -> Tensor:
     return ops.broadcast(row_values, [False] * row_values.ndim + [True])

@@ -10,12 +10,19 @@ from fuser.frontend.batches import Shape, View, broadcast_shape, fold
 
 MAX_HEAD_SIZE = 256
 _MAIN = ("query", "key", "value")
+_MEANINGS = {
+    "attn_mask": "[..., heads, queries, keys]",
+    "alibi_slopes": "[batch, heads]",
+    "sink_logits": "[heads]",
+    "kv_lengths": "[batch]",
+}
 
 
 class Arrangement(NamedTuple):
     views: tuple[View | None, ...]  # of each operand; None if it serves as it is
     patterns: tuple[tuple[int | None, ...], ...]  # each one's shape as a fusion's input
     is_grouped: bool
+    shared_by: int  # how many query heads read each key head
     scores: Shape  # [..., H, Sq, Sk], as the caller sees them
 
 
@@ -46,7 +53,8 @@ def arrange(operands: tuple[tuple[str, Shape, Shape], ...], enable_gqa: bool) ->
             pattern = tuple(1 if size == 1 else None for size in own.shape)
         views.append(None if _is_same(own, given[name]) else own)
         patterns.append(pattern)
-    return Arrangement(tuple(views), tuple(patterns), groups > 1, scores)
+    shared_by = heads if whole["key"].strides[-3] == 0 else groups
+    return Arrangement(tuple(views), tuple(patterns), groups > 1, shared_by, scores)
 
 
 def _is_same(a: View, b: View) -> bool:
@@ -87,18 +95,17 @@ def _whole(name: str, view: View, scores: Shape) -> View:
     """The operand broadcast over the batch and the heads, with two dimensions after them."""
     if name in _MAIN:
         return view.part(0, -2).expanded(scores[:-2]).followed_by(view.part(-2, None))
-    meaning, shape = {
-        "attn_mask": ("[..., heads, queries, keys]", scores),
-        "alibi_slopes": ("[batch, heads]", scores[:-2]),
-        "sink_logits": ("[heads]", scores[-3:-2]),
-        "kv_lengths": ("[batch]", scores[:-3]),
-    }[name]
-    if broadcast_shape(view.shape, shape) != shape:
-        raise InputError(
-            f"{name} has shape {view.shape}, but must broadcast to {meaning}, {shape}."
-        )
+    shapes = {"alibi_slopes": scores[:-2], "sink_logits": scores[-3:-2], "kv_lengths": scores[:-3]}
+    check_broadcast(name, view.shape, shapes.get(name, scores))
     missing = {"attn_mask": 0, "kv_lengths": 3}.get(name, 2)
     return view.followed_by(View((1,) * missing, (0,) * missing)).expanded(scores)
+
+
+def check_broadcast(name: str, shape: Shape, whole: Shape) -> None:
+    if broadcast_shape(shape, whole) != whole:
+        raise InputError(
+            f"{name} has shape {shape}, but must broadcast to {_MEANINGS[name]}, {whole}."
+        )
 
 
 def _heads(heads: View, name: str, groups: int) -> View:

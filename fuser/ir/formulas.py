@@ -45,7 +45,7 @@ def _size(tensor: Tensor, sizes_so_far: dict[Tensor, int]) -> int:
     if operation.function == "cast" and tensor.dtype is torch.int32 and types == [torch.int64]:
         return 0
     if tensor.dtype is torch.bool and operation.function in ("and", "or", "xor", "not"):
-        return 2 * sum(sizes)
+        return sum(sizes) * (2 if operation.function == "xor" else 1)
     if operation.function in ("floor_divide", "remainder"):
         divisor = operation.operands[1]
         return sum(sizes) + 1 if isinstance(divisor, int) and divisor > 0 else 0

@@ -117,3 +117,23 @@ def assert_rows(out, rows):
 def assert_lse(lse, rows):
     expected = torch.tensor(rows, dtype=torch.float32, device=lse.device)
     torch.testing.assert_close(lse, expected.expand(lse.shape), rtol=1e-5, atol=1e-5)
+
+
+def everything(arch, batch, heads, queries, keys):
+    device = support.device_for(arch)
+    documents = torch.arange(keys, device=device) // (keys // 3)
+    return {
+        "attn_mask": support.random(heads, queries, keys, device=device),
+        "is_causal": True,
+        "scale": 0.1,
+        "enable_gqa": True,
+        "align": "bottom_right",
+        "window": (keys // 2, 3),
+        "sink_tokens": 2,
+        "sink_logits": torch.linspace(-2, 9, heads, device=device),
+        "alibi_slopes": torch.rand(batch, heads, device=device) / 8,
+        "softcap": 8.0,
+        "score_mod": lambda s, b, h, i, j: s + (h - b) * 0.25 * (j % 3),
+        "mask_mod": lambda b, h, i, j: (documents[j] != 1) | (i % 2 == 0),
+        "kv_lengths": torch.linspace(keys - 3, keys // 3, batch, device=device).int(),
+    }

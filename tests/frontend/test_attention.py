@@ -106,7 +106,7 @@ def test_new_lengths_and_scales_compile_nothing(arch):
         q, k, v = operands(arch, queries, keys, leading=(1, 1))
         return [kernel.cuda for kernel in check(arch, q, k, v, scale=10 / keys)]
 
-    assert sources(150, 203) == sources(171, 251)
+    assert sources(117, 203) == sources(123, 251)
     lengths = range(1, 2001, 3) if support.HAS_GPU else (1, 2, 16, 63, 64, 129, 300)
     assert len({source for keys in lengths for source in sources(5, keys)}) <= 6
 

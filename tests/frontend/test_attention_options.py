@@ -11,6 +11,7 @@ from attention_reference import (
     assert_near_product,
     assert_rows,
     check,
+    everything,
     operands,
     probabilities,
     ramp,
@@ -125,35 +126,15 @@ def test_masks_and_biases_broadcast(arch, shape, dtype):
     mask = support.random(*shape, dtype=torch.float32, device=q.device)
     mask = mask > 0 if dtype is torch.bool else mask.to(dtype)
     (kernel,) = check(arch, q, k, v, attn_mask=mask, return_lse=True)
-    assert check(arch, q, k, v, attn_mask=mask.expand(2, 2, 20, 150), return_lse=True) == [kernel]
-
-
-def everything(arch, batch, heads, queries, keys):
-    device = support.device_for(arch)
-    documents = torch.arange(keys, device=device) // (keys // 3)
-    return {
-        "attn_mask": support.random(heads, queries, keys, device=device),
-        "is_causal": True,
-        "scale": 0.1,
-        "enable_gqa": True,
-        "align": "bottom_right",
-        "window": (keys // 2, 3),
-        "sink_tokens": 2,
-        "sink_logits": torch.linspace(-2, 9, heads, device=device),
-        "alibi_slopes": torch.rand(batch, heads, device=device) / 8,
-        "softcap": 8.0,
-        "score_mod": lambda s, b, h, i, j: s + (h - b) * 0.25 * (j % 3),
-        "mask_mod": lambda b, h, i, j: (documents[j] != 1) | (i % 2 == 0),
-        "kv_lengths": torch.linspace(keys - 3, keys // 3, batch, device=device).int(),
-        "return_lse": True,
-    }
+    (again,) = check(arch, q, k, v, attn_mask=mask.expand(2, 2, 20, 150), return_lse=True)
+    assert again.cuda == kernel.cuda
 
 
 @pytest.mark.parametrize("arch", [*MAIN_TARGETS, "sm_75", "sm_100a"])
 def test_every_option_at_once(arch):
     sizes = (700, 1100) if support.device_for(arch) == "cuda" else (20, 150)
     q, k, v = operands(arch, *sizes, leading=(2, 4))
-    check(arch, q, k[:, :2], v[:, :2], **everything(arch, 2, 4, *sizes))
+    check(arch, q, k[:, :2], v[:, :2], return_lse=True, **everything(arch, 2, 4, *sizes))
 
 
 def dropped(arch, dropout_p, **options):

@@ -50,6 +50,8 @@ def heads(count):
 
 
 TABLE, LEARNT = torch.zeros(5), torch.zeros(6, requires_grad=True)
+PACKED = dict.fromkeys(["query", "key", "value"], half(6, 2, 8))
+PACKED |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], TABLE.int())
 
 
 @pytest.mark.parametrize(
@@ -84,7 +86,14 @@ TABLE, LEARNT = torch.zeros(5), torch.zeros(6, requires_grad=True)
         ({"softcap": 0.0}, "softcap must be positive, or None for no cap"),
         ({"dropout_p": 1.5}, "dropout_p must be from 0 to 1, not 1.5"),
         ({"arch": "hopper"}, "'hopper' is not a target"),
-        ({"cu_seqlens_q": TABLE.int()}, "Packed sequences.*not supported. Pad the batch"),
+        ({"cu_seqlens_q": TABLE.int()}, "need both cu_seqlens_q and cu_seqlens_k"),
+        (
+            PACKED | {"cu_seqlens_k": TABLE},
+            "cu_seqlens_k is torch.float32, but must be torch.int32",
+        ),
+        (PACKED | {"cu_seqlens_k": TABLE[1:].int()}, r"\(4,\), but .* must hold B \+ 1 offsets"),
+        (PACKED | {"key": half(6, 8)}, r"key must be \[total length, heads, head size\]"),
+        (PACKED | {"kv_lengths": TABLE.int()}, r"kv_lengths has shape \(5,\).*\[batch\], \(4,\)"),
         ({"mask_mod": TABLE}, "mask_mod must be a function, not Tensor"),
         ({"mask_mod": lambda b, h, i, j: TABLE[j] > 0}, r"shape \(5,\) up to 5. Capture a tensor"),
         ({"mask_mod": lambda b, h, i, j: LEARNT[j] > 0}, "mask_mod captures requires a gradient"),

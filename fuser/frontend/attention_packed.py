@@ -1,0 +1,167 @@
+"""Packed sequences: attention over a batch of slots, each holding some queries of one sequence.
+
+The host does not know the lengths, so sequence b starts at slot `offsets[b] // height + b`, which
+leaves each enough slots and needs no running sum. With a height of 4 and offsets 0, 6, 7, 12:
+
+    slot       0     1    2    3      4     5
+    sequence   0     0    1    2      2     2
+    rows       0-3   4-5  6    7-10   11    none
+
+One fusion finds each slot's sequence, attention runs on windows of the packed tensors, and a last
+fusion gathers the rows out of the slots.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from fuser.errors import InputError
+from fuser.frontend.attention_fusion import (
+    LINED_UP,
+    Argument,
+    Arguments,
+    Attention,
+    Variant,
+    as_column,
+)
+from fuser.frontend.attention_shapes import check_broadcast
+from fuser.frontend.checks import check_tensor
+from fuser.ir import ops
+from fuser.ir.fusion import Fusion
+from fuser.ir.tensor import Tensor
+from fuser.runtime.program import Program, compile
+
+_PER_SEQUENCE = {"kv_lengths", "alibi_slopes"}
+
+
+def set_apart_sequences(
+    tensors: dict[str, torch.Tensor], cu_seqlens_q: object, cu_seqlens_k: object
+) -> dict[str, torch.Tensor]:
+    """View the packed operands as [H, total, D], and take out those with an entry per sequence."""
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        raise InputError("Packed sequences need both cu_seqlens_q and cu_seqlens_k.")
+    apart = {
+        name: check_tensor(name, offsets, (torch.int32,))
+        for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k))
+    }
+    first, second = (tuple(offsets.shape) for offsets in apart.values())
+    if first != second or len(first) != 1 or first == (0,):
+        raise InputError(
+            f"cu_seqlens_q has shape {first} and cu_seqlens_k {second}, but for B sequences each "
+            "must hold B + 1 offsets."
+        )
+    for name in ("query", "key", "value"):
+        if tensors[name].ndim != 3:
+            raise InputError(
+                f"With cu_seqlens, {name} must be [total length, heads, head size], not "
+                f"{tuple(tensors[name].shape)}."
+            )
+        tensors[name] = tensors[name].transpose(0, 1)
+    sequences, heads = first[0] - 1, max(len(tensors[name]) for name in ("query", "key", "value"))
+    for name, shape in (("kv_lengths", (sequences,)), ("alibi_slopes", (sequences, heads))):
+        if (tensor := tensors.pop(name, None)) is not None:
+            check_broadcast(name, tuple(tensor.shape), shape)
+            apart[name] = tensor.expand(shape)
+    return apart
+
+
+def attend_packed(variant: Variant, arguments: Arguments) -> Any:
+    """The operands are one batch entry, [1, H, total, D]. Gives [total, H, Dv] and [H, total]."""
+    given = {argument.name: x for argument, x in arguments.items()}
+    query, offsets = given["query"], given["cu_seqlens_q"]
+    total, sequences = query.shape[-2], len(offsets) - 1
+    height = 16 if total <= 4 * sequences else 64 if total <= 64 * sequences else 128
+
+    def unread(extent: int) -> torch.Tensor:  # only its extent matters
+        return offsets.as_strided((extent,), (0,))
+
+    slots = total // height + sequences
+    sequence = _finding(height, variant.arch)(offsets, unread(slots))
+    placed: Arguments = {}
+    for argument, x in arguments.items():
+        if argument.shape and argument.name in set(LINED_UP) - _PER_SEQUENCE:
+            argument = argument._replace(shape=(1, *argument.shape[1:]))
+        placed[argument] = x
+    ones = (1,) * (query.ndim - 1)
+    placed[Argument("sequence", torch.int32, (None, *ones))] = sequence.view(slots, *ones)
+    placed[Argument("slot_rows", torch.int32, (height,))] = unread(height)
+    results = _Slots.run(variant, placed)
+    results = [
+        x.flatten(1, query.ndim - 3) for x in (results if variant.returns_lse else [results])
+    ]
+    _, heads, _, size = results[0].shape
+    unpack = _unpacking(height, size, query.dtype, variant.returns_lse, variant.arch)
+    sequence = _finding(None, variant.arch)(offsets, unread(total))
+    return unpack(offsets, sequence, unread(heads), unread(size), *results)
+
+
+def _first_slot(start: Tensor, sequence: Tensor, height: int) -> Tensor:
+    return start // height + sequence
+
+
+@functools.cache
+def _finding(height: int | None, arch: str | None) -> Program:
+    """The sequence of each slot, or with no height, of each row."""
+    fusion = Fusion()
+    starts, places = (fusion.input([None], torch.int32, name) for name in ("offsets", "places"))
+    if height:
+        starts = _first_slot(starts, ops.iota(starts, 0), height)
+    begun = ops.sum(starts <= as_column(ops.iota(places, 0)), -1)
+    fusion.output((ops.cast(begun, torch.int32) - 1).named("sequence"))
+    return compile(fusion, arch=arch)
+
+
+class _Slots(Attention):
+    def place(self) -> None:
+        given, (height,) = self.given, self.given["slot_rows"].shape
+        assert isinstance(height, int)
+        self.b = b = given["sequence"]
+        first_query, first_key, query_end, key_end = (
+            ops.gather(given[name], [index])
+            for index in (b, b + 1)
+            for name in ("cu_seqlens_q", "cu_seqlens_k")
+        )
+        self.queries = (query_end - first_query).named("queries")
+        self.keys = (key_end - first_key).named("keys")
+        if "kv_lengths" in given:
+            self.keys = ops.minimum(self.keys, ops.gather(given["kv_lengths"], [b]))
+        above = ((ops.iota(b, 0) - _first_slot(first_query, b, height)) * height).named("above")
+        rows = (self.queries - above).named("rows")
+        columns = ops.where(rows > 0, self.keys, 0).named("columns")  # a spare slot does nothing
+        for name in ("query", "attn_mask"):
+            self.take(name, -2, first_query + above, rows, height)
+        for name, axis in (("key", -2), ("value", -2), ("attn_mask", -1)):
+            self.take(name, axis, first_key, columns)
+        self.multiply()
+        self.conditions.append(self.j < columns)
+        self.i = self.i + above
+        if "alibi_slopes" in given:
+            given["alibi_slopes"] = ops.gather(given["alibi_slopes"], [b, self.h])
+
+
+@functools.cache
+def _unpacking(
+    height: int, size: int, dtype: torch.dtype, returns_lse: bool, arch: str | None
+) -> Program:
+    fusion = Fusion()
+    offsets, sequence, heads, columns = (
+        fusion.input([size if name == "columns" else None], torch.int32, name)
+        for name in ("offsets", "sequence", "heads", "columns")
+    )
+    row, head, column = (ops.iota(t, 0) for t in (sequence, heads, columns))
+    slots = fusion.input([None, None, height, size], dtype, "slots")
+    start = ops.gather(offsets, [sequence])
+    slot = _first_slot(start, sequence, height) + (row - start) // height
+    is_used = (sequence >= 0) & (sequence < ops.size(offsets, 0) - 1)
+    slot, within = ops.where(is_used, slot, -1).named("slot"), (row - start) % height
+    indices = [as_column(as_column(slot)), as_column(head), as_column(as_column(within)), column]
+    fusion.output(ops.gather(slots, indices).named("out"))
+    if returns_lse:
+        lse = fusion.input([None, None, height], torch.float32, "slots_lse")
+        found = ops.gather(lse, [slot, as_column(head), within])
+        fusion.output(ops.where(is_used, found, -math.inf).named("lse"))
+    return compile(fusion, arch=arch)

@@ -1,0 +1,107 @@
+"""Split-KV: a few queries against many keys, in enough parts to occupy every processor.
+
+The scores get one more dimension in front, the part, and each part sees a window of the keys. It
+leaves a float32 result with its maximum and its sum, and a second fusion weighs the parts by those.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from fuser.arch.targets import target_named
+from fuser.frontend.attention_fusion import (
+    LINED_UP,
+    Argument,
+    Arguments,
+    Attention,
+    Softmax,
+    Variant,
+    as_column,
+    softmax,
+)
+from fuser.ir import ops
+from fuser.ir.fusion import Fusion
+from fuser.ir.tensor import Tensor
+from fuser.runtime.emulation import Emulator
+from fuser.runtime.gpu import gpu_numbered
+from fuser.runtime.program import Program, compile
+
+_MOST_QUERIES = 8
+_FEWEST_KEYS = 4096  # below this, the second kernel costs about what the split saves
+_FEWEST_KEYS_IN_A_PART = 512
+_TILE = 128  # parts start at multiples of this, so that no tile of keys is shared
+_WHOLE = 4096  # the device shares out the keys in use, by a fraction of this, with no division
+_MOST_KEYS = 2**26  # so that tiles times the fraction stay within int32
+
+
+def parts_for(
+    scores: tuple[int, ...], shared_by: int, device: torch.device, arch: str | None
+) -> int:
+    """For scores of this shape, where `shared_by` query heads read each key head."""
+    *_, queries, keys = scores
+    if queries > _MOST_QUERIES or not _FEWEST_KEYS <= keys < _MOST_KEYS or 0 in scores:
+        return 1
+    executor = gpu_numbered(device.index) if device.type == "cuda" else Emulator()
+    processors = executor.processors(target_named(arch) if arch else executor.default_target())
+    blocks = math.prod(scores[:-1]) // max(queries, shared_by)  # the longer becomes a tile's rows
+    return max(1, min(processors // blocks, keys // _FEWEST_KEYS_IN_A_PART))
+
+
+def attend_in_parts(variant: Variant, arguments: Arguments, parts: int) -> Any:
+    """Gives the rows of all batches and heads in one dimension."""
+    query = next(iter(arguments.values()))
+    lifted: Arguments = {}
+    for argument, x in arguments.items():
+        if argument.shape and argument.name in LINED_UP:
+            argument, x = argument._replace(shape=(1, *argument.shape)), x[None]
+        lifted[argument] = x
+    ones = (1,) * (query.ndim - 1)
+    unread = query.as_strided((parts, *ones), (0, *ones))  # only its extent matters
+    lifted[Argument("parts", query.dtype, (None, *ones))] = unread
+    lifted[Argument("fraction", torch.int32)] = -(-_WHOLE // parts)
+    results = _Part.run(variant._replace(returns_lse=False), lifted)
+    shape = (parts, results[1].numel() // parts, results[0].shape[-1])
+    join = _joining(query.dtype, variant.returns_lse, variant.arch)
+    return join(*(x.view(*shape[:2], -1).expand(shape) for x in results))
+
+
+class _Part(Attention):
+    def place(self) -> None:
+        given = self.given
+        self.count_rows()
+        part = ops.iota(given["parts"], 0).named("part")
+        tiles = (self.keys + _TILE - 1) // _TILE
+        share = ((tiles * given["fraction"] + (_WHOLE - 1)) // _WHOLE * _TILE).named("share")
+        start = (as_column(part) * share).named("start")
+        rest = (self.keys - start).named("rest")
+        for name, axis in (("key", -2), ("value", -2), ("attn_mask", -1)):
+            self.take(name, axis, start, rest)
+        self.multiply()
+        self.conditions += [self.j < share, self.j < rest]
+        self.b, self.j = self.flat_index(range(1, self.head_axes.start)), self.j + start
+        if "sink_logits" in given:  # the first part counts it
+            given["sink_logits"] = ops.where(ops.eq(part, 0), given["sink_logits"], -math.inf)
+
+    def finish(self, out: Tensor, row: Softmax) -> None:
+        for result in (out, row.top, row.total):
+            self.fusion.output(result)
+
+
+@functools.cache
+def _joining(dtype: torch.dtype, returns_lse: bool, arch: str | None) -> Program:
+    """Every element of a row works out the weights again, so that one kernel does it all."""
+    fusion = Fusion()
+    parts, tops, totals = (
+        ops.permute(fusion.input([None] * 3, torch.float32, name), [1, 2, 0])
+        for name in ("parts", "tops", "totals")
+    )
+    row = softmax(tops, counts=totals)
+    joined = ops.sum(row.weights * parts, -1) * row.inverse
+    fusion.output(ops.cast(joined, dtype).named("joined"))
+    if returns_lse:
+        fusion.output(ops.slice(row.lse, 1, 0, 1))
+    return compile(fusion, arch=arch)

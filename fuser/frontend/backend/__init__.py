@@ -1,0 +1,122 @@
+"""The torch.compile backend. Importing this registers it, where no entry point has.
+
+The graph goes to Inductor, with a pass that first replaces what fuser takes by calls of one
+operator. With `emulate`, the same pass is followed by eager execution.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from fuser.errors import InputError
+from fuser.frontend.backend.selection import Report, take_segments
+
+_log = logging.getLogger("fuser.backend")
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    rest_to_inductor: bool = False,
+) -> Callable[..., Any]:
+    """`rest_to_inductor` keeps Inductor while emulating, to try the hand-over without a GPU."""
+    options = dict(options or {})
+    emulates, report = options.pop("emulate", False), options.pop("report", _log.info)
+    if not isinstance(emulates, bool):
+        raise InputError(f'The option "emulate" is True or False, not {emulates!r}.')
+    if not callable(report):
+        raise InputError(
+            f'The option "report" is a function that takes each line, such as print; not {report!r}.'
+        )
+    if unknown := sorted(set(options) - set(torch._inductor.list_options())):
+        raise InputError(
+            f'Unknown options {unknown}. fuser takes "emulate" and "report", and passes on those '
+            "of torch._inductor.list_options()."
+        )
+    if emulates and not rest_to_inductor:
+        return _with_eager(module, examples, report)
+    options = torch._inductor.list_mode_options(mode or "default") | options
+    return _with_inductor(module, examples, emulates, report, options)
+
+
+class _Pass(CustomGraphPass):
+    def __init__(self, run: Callable[[fx.Graph], None]) -> None:
+        self.run = run
+
+    def __call__(self, graph: fx.Graph) -> None:
+        self.run(graph)
+
+    def uuid(self) -> None:
+        """Keeps the graph out of Inductor's cache: a segment's number is this process's own."""
+
+    def __deepcopy__(self, memo: object) -> _Pass:
+        return self
+
+
+def _with_inductor(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    emulates: bool,
+    report: Report,
+    options: dict[str, Any],
+) -> Any:
+    from torch._inductor.compile_fx import compile_fx  # takes seconds
+
+    is_training = False
+
+    def before_patterns(graph: fx.Graph) -> None:
+        """Inductor's own patterns would respell attention, so inference is taken before them."""
+        nonlocal is_training
+        if any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")):
+            is_training = True
+        else:
+            take_segments(graph, emulates, report)
+
+    def after_partition(graph: fx.Graph) -> None:
+        if is_training:
+            take_segments(graph, emulates, report)
+
+    passes = {
+        "joint_custom_pre_pass": _Pass(before_patterns),
+        "post_grad_custom_pre_pass": _Pass(after_partition),
+    }
+    if taken := sorted(passes.keys() & options.keys()):
+        raise InputError(f"fuser uses {taken} itself. Give Inductor's post passes instead.")
+    return compile_fx(module, list(examples), config_patches=options | passes)
+
+
+def _with_eager(module: fx.GraphModule, examples: Sequence[Any], report: Report) -> Any:
+    def rewritten(module: fx.GraphModule, examples: object) -> Any:
+        take_segments(module.graph, True, report)
+        module.recompile()
+        return make_boxed_func(module.forward)
+
+    return aot_autograd(
+        fw_compiler=rewritten,
+        decompositions=_decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+    )(module, examples)
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Any]:
+    """Inductor's, so that the emulator sees a GPU's graph; but small products stay products."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    products = ("aten::mm", "aten::bmm", "aten::addmm")
+    return {op: rule for op, rule in select_decomp_table().items() if op.name() not in products}
+
+
+if "fuser" not in torch.compiler.list_backends():
+    torch._dynamo.register_backend(compile_graph, name="fuser")

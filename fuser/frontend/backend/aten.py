@@ -1,0 +1,291 @@
+"""What each ATen operation means in a fusion, for those that Inductor's decompositions leave."""
+
+from __future__ import annotations
+
+import enum
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fuser.frontend.backend.factors import Untranslatable, Varying, dim_of, leaves
+from fuser.frontend.backend.values import Builder, Value
+from fuser.ir import ops
+from fuser.ir.operations import Pointwise, Use
+from fuser.ir.tensor import Tensor
+
+
+class Kind(enum.Enum):
+    Source = enum.auto()  # made from nothing
+    View = enum.auto()
+    Copy = enum.auto()
+    Pointwise = enum.auto()
+    Reduction = enum.auto()
+    Product = enum.auto()
+    Attention = enum.auto()
+
+
+def name_of(target: Any) -> str:
+    if target is operator.getitem:
+        return "getitem"
+    is_known = isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims")
+    return target.overloadpacket.__name__ if is_known else ""
+
+
+def by_name(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Every argument of a call, in the order of its schema."""
+    if target is operator.getitem:
+        return {"self": args[0]}
+    return {
+        each.name: args[place] if place < len(args) else kwargs.get(each.name, each.default_value)
+        for place, each in enumerate(target._schema.arguments)
+    }
+
+
+def kind_of(target: Any, arguments: dict[str, Any]) -> Kind | None:
+    """None if the call has no translation."""
+    name = name_of(target)
+    if arguments.get("rounding_mode") or arguments.get("dropout_p"):
+        return None
+    return Kind.Pointwise if name in _POINTWISE else _OTHERS.get(name, (None,))[0]
+
+
+def translate(builder: Builder, target: Any, args: Any, kwargs: Any, dtype: torch.dtype) -> Value:
+    name, arguments = name_of(target), by_name(target, args, kwargs)
+    if name not in _POINTWISE:
+        return _OTHERS[name][1](builder, dtype, arguments)
+    operands = [builder.scalar(x) if isinstance(x, Varying) else x for x in arguments.values()]
+    if folded := _folded(builder, target, dict(zip(arguments, operands, strict=True)), dtype):
+        return folded
+    if name == "add" and arguments.get("alpha", 1) == 1:
+        return _sum_of(builder, dtype, *operands[:2])
+    return builder.pointwise(_POINTWISE[name], dtype, *operands)
+
+
+# ---- Pointwise ----
+
+
+def _times(a: Any, b: Any) -> Any:
+    """Constant factors in a row become one, which a rolling softmax can put in its exponent."""
+    if not isinstance(a, Tensor):
+        a, b = b, a
+    if isinstance(b, Tensor) or not isinstance(a, Tensor) or not a.dtype.is_floating_point:
+        return a * b
+    match a.operation:
+        case Pointwise((Use(inner), float(factor)), "mul") if 1e-20 < abs(factor * b) < 1e20:
+            a, b = inner, factor * b
+    return a if b == 1 else a * float(b)
+
+
+def _divided(a: Any, b: Any, rounding_mode: None = None) -> Any:
+    return a / b if isinstance(b, Tensor) or abs(b) < 1e-20 else _times(a, 1 / b)
+
+
+def _scaled(x: Any, factor: Any) -> Any:
+    return x if factor == 1 else _times(x, factor)
+
+
+def _power(x: Any, exponent: Any) -> Any:
+    if not isinstance(exponent, Tensor) and exponent in (2, 3):
+        return x * x if exponent == 2 else x * x * x
+    return ops.pow(x, exponent)
+
+
+def _truth(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return bool(x)
+    return x if x.dtype is torch.bool else ops.ne(x, 0)
+
+
+def _both(a: Any, b: Any) -> Any:
+    """`tril` of a tensor of ones leaves a constant, which would hide the mask's form."""
+    if a is True:
+        a, b = b, a
+    return a if b is True and a.dtype is torch.bool else a & b
+
+
+_SAME_NAME = """
+    abs ceil clamp cos eq erf exp exp2 expm1 floor ge gt isnan le log log1p log2 lt maximum minimum
+    ne neg reciprocal relu rsqrt sigmoid sin sqrt tanh where
+"""
+_POINTWISE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(ops, name) for name in _SAME_NAME.split()},
+    "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
+    "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
+    "mul": _times,
+    "div": _divided,
+    "pow": _power,
+    "fma": lambda a, b, c: a * b + c,
+    "remainder": operator.mod,
+    "clamp_min": ops.maximum,
+    "clamp_max": ops.minimum,
+    "convert_element_type": lambda x, dtype: x,
+    "bitwise_and": _both,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "bitwise_not": operator.invert,
+    "logical_and": lambda a, b: _both(_truth(a), _truth(b)),
+    "logical_or": lambda a, b: _truth(a) | _truth(b),
+    "logical_not": lambda a: ~_truth(a),
+}
+
+
+def _folded(
+    builder: Builder, target: Any, operands: dict[str, Any], dtype: torch.dtype
+) -> Value | None:
+    """An operation on constants and at most one condition, which picks one of two numbers."""
+    values = [x for x in operands.values() if isinstance(x, Value)]
+    source, *others = [x for x in values if not x.is_constant] or values[:1]
+    if others or not (source.choices or source.dtype is torch.bool):
+        return None
+
+    def result(side: int) -> Any:
+        given = {
+            name: torch.tensor((x.choices or (True, False))[side], dtype=x.dtype, device="cpu")
+            if isinstance(x, Value)
+            else x
+            for name, x in operands.items()
+        }
+        return target(**given).to(dtype).item()
+
+    with _disable_current_modes():
+        return builder.choice(source, (result(0), result(1)), dtype, values)
+
+
+def _sum_of(builder: Builder, dtype: torch.dtype, a: Any, b: Any) -> Value:
+    """An added mask of 0 and -inf becomes a `where`, whose hidden tiles can be skipped."""
+    for x, mask in ((a, b), (b, a)):
+        if isinstance(mask, Value) and mask.choices and set(mask.choices) == {0, -math.inf}:
+            choices = tuple(choice == 0 for choice in mask.choices)
+            visible = builder.choice(mask, choices, torch.bool, ())
+            return builder.pointwise(ops.where, dtype, visible, x, -math.inf)
+    return builder.pointwise(operator.add, dtype, a, b)
+
+
+# ---- The others, which take their arguments by name ----
+
+Arguments = dict[str, Any]
+
+
+def _full(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
+    shape, number = given.get("size", ()), given.get("fill_value", given.get("s"))
+    if isinstance(number, Varying):
+        scalar = builder.pointwise(lambda x: x, dtype, builder.scalar(number))
+        return builder.expand(scalar, shape)
+    kind = float if dtype.is_floating_point else bool if dtype is torch.bool else int
+    return builder.constant(shape, kind(number), dtype)
+
+
+def _iota(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
+    index = builder.iota(dim_of(given["length"]))
+    convert = torch.ops.prims.convert_element_type.default
+    index = translate(builder, convert, (index, dtype), {}, dtype)
+    for target, name, idle in ((torch.ops.aten.mul, "step", 1), (torch.ops.aten.add, "start", 0)):
+        if isinstance(given[name], Varying) or given[name] != idle:
+            index = translate(builder, target.Tensor, (index, given[name]), {}, dtype)
+    return index
+
+
+def _unsqueeze(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
+    shape = given["self"].shape
+    shape.insert(given["dim"] % (len(shape) + 1), 1)
+    return builder.reshape(given["self"], shape)
+
+
+def _squeeze(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
+    shape = given["self"].shape
+    dims = given.get("dim", range(len(shape)))
+    dims = {dim % max(len(shape), 1) for dim in ([dims] if isinstance(dims, int) else dims)}
+    return builder.reshape(given["self"], [n for d, n in enumerate(shape) if n > 1 or d not in dims])
+
+
+def _reduction(function: Callable[..., Tensor]) -> Callable[..., Value]:
+    def apply(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
+        x = builder.pointwise(lambda x: x, dtype, given["self"])
+        if not x.dims or not dtype.is_floating_point:
+            raise Untranslatable("it reduces integers or a single number")
+        axes = [axis % len(x.dims) for axis in given.get("dim") or range(len(x.dims))]
+        result = builder.reduce(function, x, axes)
+        kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+        return result if given.get("keepdim") else builder.reshape(result, kept)
+
+    return apply
+
+
+def _product(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
+    if "beta" not in given:
+        return builder.product(given["self"], given["mat2"])
+    bias, a, b, *_ = given.values()
+    alpha, beta = given["alpha"], given["beta"]
+    product = builder.pointwise(_scaled, dtype, builder.product(a, b), alpha)
+    if beta == 0:  # the bias is then ignored, even its NaNs
+        return product
+    return builder.pointwise(lambda x, bias: x + _scaled(bias, beta), dtype, product, bias)
+
+
+def _attention(
+    builder: Builder, dtype: torch.dtype, given: Arguments, is_bottom_right: bool = False
+) -> Value:
+    query = given["query"]
+    _, heads, queries, depth = query.shape
+    for factor in leaves(query.dims[-1]):
+        factor.varies = False  # the default scale depends on it
+    key, value = (_repeated(builder, given[name], heads) for name in ("key", "value"))
+    scale = depth**-0.5 if given["scale"] is None else given["scale"]
+    s = builder.product(query, builder.permute(key, [0, 1, 3, 2]))
+    s = builder.pointwise(_times, dtype, s, scale)
+    if (bias := given.get("attn_bias", given.get("attn_mask"))) is not None:
+        s = _sum_of(builder, dtype, s, bias)
+    if given["is_causal"]:
+        i = builder.reshape(builder.iota(s.dims[2]), [queries, 1])
+        shift = builder.scalar(s.shape[3] - queries) if is_bottom_right else 0
+        visible = builder.pointwise(
+            lambda i, j, shift: j <= i + shift, torch.bool, i, builder.iota(s.dims[3]), shift
+        )
+        s = builder.pointwise(ops.where, dtype, visible, s, -math.inf)
+    top = builder.reduce(ops.max, s, [-1])
+    top = builder.pointwise(lambda m: ops.where(ops.eq(m, -math.inf), 0.0, m), dtype, top)
+    weights = builder.pointwise(lambda s, top: ops.exp(s - top), dtype, s, top)
+    total = builder.reduce(ops.sum, weights, [-1])
+    inverse = builder.pointwise(lambda x: ops.where(ops.eq(x, 0.0), 0.0, 1 / x), dtype, total)
+    return builder.product(builder.pointwise(operator.mul, dtype, weights, inverse), value)
+
+
+def _repeated(builder: Builder, x: Value, heads: int) -> Value:
+    batch, own, *matrix = x.shape
+    grouped = builder.reshape(x, [batch, own, 1, *matrix])
+    repeated = builder.expand(grouped, [-1, -1, heads // own, -1, -1])
+    return builder.reshape(repeated, [batch, heads, *matrix])
+
+
+_SAME = Kind.Copy, lambda builder, dtype, given: given["self"]
+_RESHAPE = Kind.View, lambda builder, dtype, given: builder.reshape(*given.values())
+_OTHERS: dict[str, tuple[Kind, Callable[..., Value]]] = {
+    "full": (Kind.Source, _full),
+    "scalar_tensor": (Kind.Source, _full),
+    "iota": (Kind.Source, _iota),
+    "view": _RESHAPE,
+    "reshape": _RESHAPE,
+    "_unsafe_view": _RESHAPE,
+    "alias": (Kind.View, _SAME[1]),
+    "unsqueeze": (Kind.View, _unsqueeze),
+    "squeeze": (Kind.View, _squeeze),
+    "permute": (Kind.View, lambda builder, _, given: builder.permute(*given.values())),
+    "expand": (Kind.View, lambda builder, _, given: builder.expand(given["self"], given["size"])),
+    "clone": _SAME,
+    "getitem": _SAME,  # of an attention's results
+    "amax": (Kind.Reduction, _reduction(ops.max)),
+    "sum": (Kind.Reduction, _reduction(ops.sum)),
+    "mean": (Kind.Reduction, _reduction(ops.mean)),
+    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), (Kind.Product, _product)),
+    "_scaled_dot_product_cudnn_attention": (Kind.Attention, _attention),
+    "_scaled_dot_product_efficient_attention": (Kind.Attention, _attention),
+    "_scaled_dot_product_flash_attention_for_cpu": (Kind.Attention, _attention),
+    "_scaled_dot_product_flash_attention": (
+        Kind.Attention,
+        lambda builder, dtype, given: _attention(builder, dtype, given, is_bottom_right=True),
+    ),
+}

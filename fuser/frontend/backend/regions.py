@@ -1,0 +1,220 @@
+"""Sets of nodes of an ATen graph that could be one call, and putting the call in their place."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fuser.frontend.backend import aten
+from fuser.frontend.backend.aten import Kind
+from fuser.frontend.backend.factors import Untranslatable
+from fuser.frontend.backend.segment import Place, Segment, Step, Translation, numbered
+from fuser.ir.fusion import DTYPES, HALF_TYPES
+
+MAX_NODES = 100  # that follow the first of a region
+_REACH = 400  # how far down the graph a region looks for them
+_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+
+
+def value_of(node: fx.Node) -> Any:
+    """The fake tensor or the size that a node gives; of an attention, its first result."""
+    value = node.meta.get("val")
+    return value[0] if isinstance(value, tuple | list) and value else value
+
+
+def hint(size: Any) -> Any:
+    """A size as it was when traced, or None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def named_kind(node: fx.Node) -> Kind | None:
+    if node.op != "call_function" or not aten.name_of(node.target):
+        return None
+    return aten.kind_of(node.target, {})
+
+
+def obstacle(node: fx.Node) -> str | None:
+    """Why a node has no translation, if it has none."""
+    kind, value = named_kind(node), value_of(node)
+    if kind is None or not isinstance(value, torch.Tensor):
+        return "fuser has no such operation"
+    if not aten.kind_of(node.target, aten.by_name(node.target, node.args, node.kwargs)):
+        return "it has dropout or a rounding mode"
+    if node.target is operator.getitem:
+        is_attention = named_kind(node.all_input_nodes[0]) is Kind.Attention
+        return None if is_attention and node.args[1] == 0 else "fuser has no such operation"
+    if kind is Kind.Attention and any(user.args[1] != 0 and user.users for user in node.users):
+        return "PyTorch's own backward needs its results"
+    for each in map(value_of, (node, *node.all_input_nodes)):
+        if not isinstance(each, torch.Tensor | torch.SymInt | int):
+            return "an operand is a symbolic float"
+        if None in map(hint, each.shape if isinstance(each, torch.Tensor) else [each]):
+            return "a size depends on data"
+        if isinstance(each, torch.Tensor):
+            if each.dtype not in DTYPES or each.layout is not torch.strided:
+                return f"an operand is {each.dtype}, {each.layout}"
+            if each.device != value.device:
+                return "its operands are on two devices"
+    if kind in (Kind.Product, Kind.Attention) and value.dtype not in HALF_TYPES:
+        return f"it is in {value.dtype}, and tensor cores take float16 or bfloat16"
+    return None
+
+
+def kind_of(node: fx.Node) -> Kind | None:
+    if "fuser_kind" not in node.meta:
+        node.meta["fuser_kind"] = None if obstacle(node) else named_kind(node)
+    return node.meta["fuser_kind"]
+
+
+def following(node: fx.Node) -> Iterator[fx.Node]:
+    """The next nodes, up to one that changes a tensor in place: nothing moves across that."""
+    for _ in range(_REACH):
+        node = node.next
+        schema = getattr(node.target, "_schema", None)
+        if node.op == "output" or (schema and schema.is_mutable):
+            return
+        yield node
+
+
+def grown(seeds: Collection[fx.Node], kinds: Collection[Kind], products: int = 0) -> list[fx.Node]:
+    """The seeds and what follows them by operations of these kinds, and by so many products."""
+    first = min(seeds)
+    inside, behind = {first: None}, set()  # behind: what needs the region but is not in it
+    for node in following(first):
+        operands = node.all_input_nodes
+        if not behind.isdisjoint(operands):
+            behind.add(node)
+        elif node in seeds:
+            inside[node] = None
+        elif not inside.keys().isdisjoint(operands):
+            kind = kind_of(node)
+            if kind is Kind.Product and products:
+                inside[node], products = None, products - 1
+                kinds = set(kinds) - {Kind.Reduction}
+            elif kind in kinds and len(inside) < MAX_NODES:
+                inside[node] = None
+            else:
+                behind.add(node)
+    return list(inside)
+
+
+def _is_formula(node: fx.Node, depth: int = 20) -> bool:
+    """Whether it is computed from indices and constants alone."""
+    if not isinstance(value_of(node), torch.Tensor):
+        return True
+    is_cheap = kind_of(node) in (Kind.Source, Kind.View, Kind.Copy, Kind.Pointwise)
+    if "fuser_is_formula" not in node.meta:
+        operands = (_is_formula(each, depth - 1) for each in node.all_input_nodes)
+        node.meta["fuser_is_formula"] = is_cheap and depth > 0 and all(operands)
+    return node.meta["fuser_is_formula"]
+
+
+def _is_mask(node: fx.Node) -> bool:
+    """Whether it compares integers, combines conditions, or picks constants by a condition."""
+    values = [value_of(each) for each in node.all_input_nodes if not _is_formula(each)]
+    if value_of(node).dtype is torch.bool:
+        return not any(value.dtype.is_floating_point for value in values)
+    return [value.dtype for value in values] == [torch.bool]
+
+
+class Region:
+    """Nodes, with the views, masks and formulas before them, which cost nothing to repeat."""
+
+    def __init__(self, nodes: Iterable[fx.Node], skips_copies: bool, repeats: bool = True) -> None:
+        self.nodes = sorted(nodes)
+        everything, pending = set(self.nodes), list(self.nodes)
+        given: dict[fx.Node, None] = {}
+        while pending:
+            for node in pending.pop().all_input_nodes:
+                kind = kind_of(node)
+                is_free = kind is Kind.View or (skips_copies and aten.name_of(node.target) == "clone")
+                if repeats and kind and not is_free:
+                    is_free = _is_formula(node) or (kind is Kind.Pointwise and _is_mask(node))
+                if is_free and node not in everything:
+                    everything.add(node)
+                    pending.append(node)
+                elif node not in everything:
+                    given[node] = None
+        self.tensors = [node for node in given if isinstance(value_of(node), torch.Tensor)]
+        self.sizes = [node for node in given if node not in self.tensors]
+        self.outputs = [n for n in self.nodes if kind_of(n) is not Kind.View and self._escapes(n)]
+        self.number, self.segment = numbered(self._segment(sorted(everything)))
+
+    def _escapes(self, node: fx.Node) -> bool:
+        """A view that is read outside stays in the graph, and so needs its base."""
+        return any(
+            kind_of(user) is Kind.View and self._escapes(user)
+            if user in self.nodes
+            else bool(user.users) or user.target is not operator.getitem
+            for user in node.users
+        )
+
+    def _segment(self, nodes: list[fx.Node]) -> Segment:
+        places = {node: Place(n) for n, node in enumerate([*self.tensors, *self.sizes, *nodes])}
+        steps = [
+            Step(
+                torch.ops.aten.reshape.default if node.target in _RESHAPES else node.target,
+                *fx.map_arg((node.args, node.kwargs), places.__getitem__),  # type: ignore[arg-type]
+                value_of(node).dtype,
+            )
+            for node in nodes
+        ]
+        inputs = [
+            (value.dtype, tuple(isinstance(size, torch.SymInt) for size in value.shape))
+            for value in map(value_of, self.tensors)
+        ]
+        return Segment(inputs, steps, [(places[n], _order(value_of(n))) for n in self.outputs])
+
+    def translation(self) -> Translation:
+        """For the sizes that the graph was traced with."""
+        if not self.tensors or not self.outputs:
+            raise Untranslatable("it reads or writes no tensor")
+        layouts = tuple(
+            (tuple(map(hint, value.shape)), tuple(map(hint, value.stride())))
+            for value in map(value_of, self.tensors)
+        )
+        return self.segment.translated(layouts, tuple(hint(value_of(n)) for n in self.sizes))
+
+    def replace(self) -> None:
+        graph, last = self.nodes[0].graph, self.nodes[-1]
+        arguments = self.number, self.tensors, self.sizes
+        with graph.inserting_after(last):
+            tail = call = graph.call_function(torch.ops.fuser.segment.default, arguments)
+        examples = fx.map_arg(arguments, value_of)
+        with value_of(last).fake_mode:
+            call.meta["val"] = torch.ops.fuser.segment.default(*examples)
+        call.meta["eager_input_vals"] = examples, {}  # Inductor then keeps these strides
+        late = set()
+        for number, output in enumerate(self.outputs):
+            with graph.inserting_after(tail):
+                tail = graph.call_function(operator.getitem, (call, number))
+            tail.meta["val"] = call.meta["val"][number]
+            output.replace_all_uses_with(tail)
+            late.add(tail)
+        for node in list(itertools.takewhile(lambda n: n is not call, following(self.nodes[0]))):
+            if not late.isdisjoint(node.all_input_nodes):
+                late.add(node)
+                tail.append(node)
+                tail = node
+        for node in reversed(self.nodes):
+            _erase_if_unused(node)
+
+
+def _order(value: torch.Tensor) -> tuple[int, ...]:
+    return tuple(sorted(range(value.ndim), key=lambda dim: -hint(value.stride(dim))))
+
+
+def _erase_if_unused(node: fx.Node) -> None:
+    for user in list(node.users) if named_kind(node) is Kind.Attention else ():
+        if not user.users:
+            node.graph.erase_node(user)
+    if not node.users and not node._erased and named_kind(node):
+        operands = node.all_input_nodes
+        node.graph.erase_node(node)
+        for operand in operands:
+            _erase_if_unused(operand)

@@ -1,0 +1,134 @@
+"""A part of a torch graph that fuser runs, and the operator that stands for it in the graph.
+
+It is translated for the sizes and strides of each call, so symbolic shapes need no algebra here.
+Calls whose dimensions have the same factors share a program.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from fuser.errors import DefinitionError
+from fuser.frontend.backend import aten
+from fuser.frontend.backend.factors import Untranslatable, Varying
+from fuser.frontend.backend.values import Builder
+from fuser.frontend.batches import Shape, View
+from fuser.runtime.program import Program, compile
+from fuser.scheduler.plan import dense_strides
+
+_REMEMBERED_CALLS = 256
+
+
+@dataclass(frozen=True)
+class Place:
+    """An operand: the tensors come first, then the sizes, then the result of each step."""
+
+    number: int
+
+
+class Step(NamedTuple):
+    target: Any
+    args: Any
+    kwargs: Any
+    dtype: torch.dtype
+
+
+class Translation(NamedTuple):
+    program: Program
+    inputs: list[View]
+    scalars: list[int]
+    outputs: list[View]
+
+
+class Segment:
+    def __init__(
+        self,
+        inputs: Sequence[tuple[torch.dtype, tuple[bool, ...]]],
+        steps: Sequence[Step],
+        outputs: Sequence[tuple[Place, Shape]],
+    ) -> None:
+        self.inputs = inputs  # the type of each, and which of its dimensions vary
+        self.steps = steps
+        self.outputs = outputs  # each with its dimensions in the order of memory
+        self.programs: dict[Hashable, Program] = {}
+        self.translated = functools.lru_cache(_REMEMBERED_CALLS)(self._translate)
+
+    def _evaluate(self, operands: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
+        values = list(operands)
+        for target, *arguments, dtype in self.steps:
+            args, kwargs = fx.node.map_aggregate(
+                arguments, lambda x: values[x.number] if isinstance(x, Place) else x
+            )
+            values.append(apply(target, args, kwargs, dtype))
+        return [values[place.number] for place, _ in self.outputs]
+
+    def _translate(self, layouts: tuple[tuple[Shape, Shape], ...], sizes: Shape) -> Translation:
+        builder, operands = Builder(), []
+        for (dtype, varies), (shape, strides) in zip(self.inputs, layouts, strict=True):
+            marked = (Varying(n) if flag else n for n, flag in zip(shape, varies, strict=True))
+            operands.append(builder.input(View(tuple(marked), strides), dtype))
+        translate = functools.partial(aten.translate, builder)
+        results, outputs = self._evaluate([*operands, *map(Varying, sizes)], translate), []
+        for value, (_, order) in zip(results, self.outputs, strict=True):
+            builder.outputs.append(stored := builder.permute(value, order))
+            strides = dict(zip(order, dense_strides(stored.shape), strict=True))
+            shape = tuple(map(int, value.shape))
+            outputs.append(View(shape, tuple(strides[dim] for dim in range(len(shape)))))
+        key, inputs = builder.settle()
+        if key not in self.programs:
+            try:
+                self.programs[key] = compile(builder.define())
+            except DefinitionError as error:
+                raise Untranslatable(str(error)) from error
+        return Translation(self.programs[key], inputs, builder.scalars, outputs)
+
+    def run(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
+        layouts = tuple([(tensor.shape, tensor.stride()) for tensor in tensors])
+        try:
+            program, inputs, scalars, outputs = self.translated(layouts, tuple(sizes))
+        except Untranslatable as reason:  # the sizes that it was traced with were a lucky case
+            warnings.warn(f"fuser leaves a segment to eager PyTorch: {reason}.", stacklevel=2)
+            return self.run_in_torch(tensors, sizes)
+        views = [t.detach().as_strided(*view) for t, view in zip(tensors, inputs, strict=True)]
+        results = program(*views, *scalars)
+        results = results if len(outputs) > 1 else [results]
+        return [t.as_strided(*view) for t, view in zip(results, outputs, strict=True)]
+
+    def run_in_torch(self, tensors: Sequence[Any], sizes: Sequence[Any]) -> list[torch.Tensor]:
+        results = self._evaluate([*tensors, *sizes], lambda op, args, kw, _: op(*args, **kw))
+        return [
+            torch.empty_permuted(t.shape, order, dtype=t.dtype, device=t.device).copy_(t)
+            for t, (_, order) in zip(results, self.outputs, strict=True)
+        ]
+
+
+_segments: dict[int, Segment] = {}
+_numbers: dict[str, int] = {}
+
+
+def numbered(segment: Segment) -> tuple[int, Segment]:
+    """The number by which a graph calls it. Equal segments, such as a model's layers, are one."""
+    text = repr((segment.inputs, segment.steps, segment.outputs))
+    number = _numbers.setdefault(text, len(_numbers))
+    return number, _segments.setdefault(number, segment)
+
+
+_library = torch.library.Library("fuser", "FRAGMENT")
+_library.define("segment(int number, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
+_library.impl(
+    "segment",
+    lambda number, tensors, sizes: _segments[number].run(tensors, sizes),
+    "CompositeExplicitAutograd",
+)
+torch.library.register_fake(
+    "fuser::segment",
+    lambda number, tensors, sizes: _segments[number].run_in_torch(tensors, sizes),
+    lib=_library,
+)

@@ -1,0 +1,198 @@
+"""Which parts of an ATen graph fuser takes: those that save a trip through memory.
+
+Attention and other pairs of products go first, then single products with what follows them. A
+region is taken if the scheduler can make one tensor-core kernel of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import fx
+
+from fuser.frontend.backend import aten
+from fuser.frontend.backend.aten import Kind
+from fuser.frontend.backend.factors import Untranslatable
+from fuser.frontend.backend.regions import (
+    Region,
+    following,
+    grown,
+    hint,
+    kind_of,
+    named_kind,
+    obstacle,
+    value_of,
+)
+from fuser.runtime.emulation import Emulator
+from fuser.runtime.gpu import gpu_numbered
+from fuser.scheduler import tiled
+from fuser.scheduler.call import Call
+from fuser.scheduler.plan import layout_of
+
+_FEWEST_ROWS = 64  # below this a tile is mostly padding, and the launch costs more than it saves
+_DEEPEST_PAIR = 256  # a pair of products keeps whole rows of its first operand on chip
+_EPILOGUE = (Kind.View, Kind.Pointwise)
+_ANCHORS = (Kind.Product, Kind.Attention)
+
+Report = Callable[[str], object]
+
+
+def take_segments(graph: fx.Graph, emulates: bool, report: Report) -> None:
+    """Replace regions by calls of fuser, and report on every product."""
+    selection = _Selection(emulates, report)
+    for find in (_attention, _chain, _epilogue):
+        for node in list(graph.nodes):
+            if not node._erased and kind_of(node) in _ANCHORS and not selection.refusal(node):
+                selection.take_first(node, find(node))
+    for node in list(graph.nodes) if emulates else ():
+        is_work = kind_of(node) in (*_ANCHORS, Kind.Pointwise, Kind.Reduction)
+        if is_work and not node._erased:
+            selection.take_first(node, _anything(node), needs_one_kernel=False)
+    for node in graph.nodes:
+        if named_kind(node) in _ANCHORS:
+            reason = obstacle(node) or selection.refusal(node) or selection.reasons.get(node)
+            report(f"left {_described(node)}: {reason or 'nothing follows that could be fused'}")
+
+
+class _Selection:
+    def __init__(self, emulates: bool, report: Report) -> None:
+        self.emulates, self.report = emulates, report
+        self.reasons: dict[fx.Node, str] = {}
+
+    def refusal(self, node: fx.Node) -> str | None:
+        value = value_of(node)
+        if self.emulates:
+            return None
+        if value.device.type != "cuda":
+            return f'it is on {value.device}; options={{"emulate": True}} takes CPU tensors'
+        if hint(value.shape[-2]) < _FEWEST_ROWS:
+            return f"it has fewer than {_FEWEST_ROWS} rows"
+        return None
+
+    def take_first(
+        self, anchor: fx.Node, offers: Iterator[tuple[str, Region]], needs_one_kernel: bool = True
+    ) -> None:
+        if value_of(anchor).device.type not in ("cpu", "cuda"):
+            return
+        for what, region in offers:
+            try:
+                region.translation()
+                if needs_one_kernel and not _is_one_kernel(region):
+                    raise Untranslatable("its shapes or its reductions fit no single kernel")
+            except Untranslatable as reason:
+                self.reasons.setdefault(anchor, f"as {what}, {reason}")
+                continue
+            work = [n for n in region.nodes if kind_of(n) not in (Kind.View, Kind.Copy)]
+            names = [name for n in work if "convert" not in (name := aten.name_of(n.target))]
+            self.report(f"took {_described(anchor)} as {what}: {', '.join(names) or 'a cast'}")
+            region.replace()
+            return
+
+
+def _described(node: fx.Node) -> str:
+    return f"{node.name} {list(value_of(node).shape)}"
+
+
+def _is_one_kernel(region: Region) -> bool:
+    program, views, scalars, _ = region.translation()
+    values = [value_of(node) for node in region.tensors]
+    device = values[0].device
+    executor = gpu_numbered(device.index) if device.type == "cuda" else Emulator()
+    layouts = [layout_of(*view, 0, x.dtype) for view, x in zip(views, values, strict=True)]
+    layouts += [layout_of((), (), 0, torch.int32)] * len(scalars)
+    target = executor.default_target()
+    call = Call(tuple(layouts), target, executor.processors(target))
+    return tiled.choose(program._fusion, call) is not None
+
+
+# ---- Offers for one node, the largest first ----
+
+Offers = Iterator[tuple[str, Region]]
+
+
+def _attention(node: fx.Node) -> Offers:
+    if kind_of(node) is Kind.Attention:
+        yield from _with_endings("attention", [node, *_results(node)])
+    elif any(kind_of(each) is Kind.Reduction for each in _pair(node)):
+        yield from _with_endings("attention", _pair(node))
+
+
+def _chain(node: fx.Node) -> Offers:
+    pair = _pair(node) if kind_of(node) is Kind.Product else []
+    if any(kind_of(each) is Kind.Pointwise for each in pair):
+        yield from _with_endings("two products in a row", pair)
+
+
+def _epilogue(node: fx.Node) -> Offers:
+    if kind_of(node) is Kind.Attention:
+        return
+    alone = grown([node], _EPILOGUE)
+    for other in following(node):
+        is_sibling = kind_of(other) is Kind.Product and _rows(other) is _rows(node)
+        if is_sibling and set(alone) & set(grown([other], _EPILOGUE)):
+            both = _trimmed(grown([node, other], _EPILOGUE), [node, other])
+            yield "two products with one epilogue", Region(both, skips_copies=False)
+            break
+    nodes = _trimmed(alone, [node])
+    if any(kind_of(n) is Kind.Pointwise and "convert" not in str(n.target) for n in nodes):
+        for repeats in (True, False):
+            yield "a product with an epilogue", Region(nodes, skips_copies=False, repeats=repeats)
+
+
+def _anything(node: fx.Node) -> Offers:
+    core = [node, *_results(node)]
+    if kind_of(node) not in _ANCHORS:
+        nodes = grown(core, (*_EPILOGUE, Kind.Reduction))
+        yield "operations without a product", Region(nodes, skips_copies=False)
+    yield "one operation", Region(core, skips_copies=False, repeats=False)
+
+
+def _results(node: fx.Node) -> list[fx.Node]:
+    is_attention = kind_of(node) is Kind.Attention
+    return [user for user in node.users if is_attention and user.args[1] == 0]
+
+
+def _factors(product: fx.Node) -> Sequence[fx.Node]:
+    return product.args[-2:]  # type: ignore[return-value]
+
+
+def _rows(product: fx.Node) -> fx.Node:
+    """The tensor that the left operand is a view of."""
+    node = _factors(product)[0]
+    while kind_of(node) is Kind.View:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _pair(first: fx.Node) -> list[fx.Node]:
+    """From this product to the next, if nothing else needs what lies between them."""
+    if hint(value_of(_factors(first)[0]).shape[-1]) > _DEEPEST_PAIR:
+        return []
+    nodes = grown([first], (*_EPILOGUE, Kind.Copy, Kind.Reduction), products=1)
+    ends = [place for place, node in enumerate(nodes) if kind_of(node) is Kind.Product]
+    if len(ends) < 2:
+        return []
+    nodes = nodes[: ends[1] + 1]
+    is_closed = all(user in nodes for node in nodes[:-1] for user in node.users)
+    return nodes if is_closed else []
+
+
+def _with_endings(what: str, core: list[fx.Node]) -> Offers:
+    """The core with a gate and the copy that merges heads, then with less."""
+    for kinds in ((*_EPILOGUE, Kind.Copy), (Kind.View, Kind.Copy), ()):
+        nodes = _trimmed([*core[:-1], *grown(core[-1:], kinds)], core)
+        yield what, Region(nodes, skips_copies=True)
+    yield what, Region(core, skips_copies=False, repeats=False)
+
+
+def _trimmed(nodes: list[fx.Node], core: Sequence[fx.Node]) -> list[fx.Node]:
+    """Without last steps that would only widen what is stored, such as the start of a norm."""
+    kept = set(nodes)
+    for node in reversed(nodes):
+        is_result = all(user.op == "output" for user in node.users)
+        is_wide = value_of(node).dtype.itemsize > 2 and not is_result
+        is_last = node not in core and kept.isdisjoint(node.users)
+        if is_last and (is_wide or kind_of(node) is Kind.View):
+            kept.remove(node)
+    return [node for node in nodes if node in kept]

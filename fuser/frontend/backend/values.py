@@ -1,0 +1,277 @@
+"""Tensors with torch's dimensions, which become a fusion's tensors once all factors are known.
+
+The fusion's tensor has one dimension for each factor, of extent 1 where the value was expanded.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from fuser.frontend.backend.factors import (
+    Dim,
+    Factor,
+    Untranslatable,
+    cut_alike,
+    dim_of,
+    join_neighbours,
+    leaves,
+    size_of,
+)
+from fuser.frontend.batches import View
+from fuser.ir import ops
+from fuser.ir.fusion import Fusion
+from fuser.ir.operations import Iota, Number
+from fuser.ir.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """With `choices`, it is the first number where its tensor is true and else the second.
+
+    A constant has equal choices and no tensor. Masks are mostly spelled with both kinds.
+    """
+
+    dims: tuple[Dim, ...]
+    dtype: torch.dtype  # as torch has it; the tensor may be wider
+    tensor: Callable[[], Tensor]
+    choices: tuple[Number, Number] | None = None
+
+    @property
+    def shape(self) -> list[int]:
+        return [size_of(dim) for dim in self.dims]
+
+    @property
+    def is_constant(self) -> bool:
+        return self.choices is not None and self.choices[0] == self.choices[1]
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.fusion = Fusion()
+        self.values: list[Value] = []
+        self.inputs: list[tuple[Value, View]] = []
+        self.scalars: list[int] = []
+        self.outputs: list[Value] = []
+        self._given: dict[object, Tensor] = {}  # the fusion's inputs, by their place
+
+    def _add(self, value: Value) -> Value:
+        self.values.append(replace(value, tensor=functools.cache(value.tensor)))
+        return self.values[-1]
+
+    # ---- Sources ----
+
+    def input(self, view: View, dtype: torch.dtype) -> Value:
+        place = len(self.inputs)
+        value = self._add(Value(tuple(map(dim_of, view.shape)), dtype, lambda: self._given[place]))
+        self.inputs.append((value, view))
+        return value
+
+    def scalar(self, number: int) -> Value:
+        place = "scalar", len(self.scalars)
+        self.scalars.append(int(number))
+        return self._add(Value((), torch.int64, lambda: self._given[place]))
+
+    def constant(self, shape: Sequence[int], number: Number, dtype: torch.dtype) -> Value:
+        def refuse() -> Tensor:
+            raise Untranslatable("a constant stands where a tensor is needed")
+
+        return self._add(Value(tuple(map(dim_of, shape)), dtype, refuse, (number, number)))
+
+    def iota(self, dim: Dim) -> Value:
+        def build() -> Tensor:
+            factors, total = leaves(dim), None
+            for place, factor in enumerate(factors):
+                source, axis = self._holder_of(factor)
+                along = self.fusion._add(Iota((), 0), [source._visible()[axis]], torch.int32, "i")
+                index = ops.broadcast(along, [other != place for other in range(len(factors))])
+                total = index if total is None else total * ops.size(source, axis) + index
+            assert total is not None
+            return total
+
+        if not dim:
+            return self.constant([1], 0, torch.int32)
+        return self._add(Value((dim,), torch.int32, build))
+
+    def _holder_of(self, factor: Factor) -> tuple[Tensor, int]:
+        for value, _ in self.inputs:
+            if factor in (factors := leaves(*value.dims)):
+                return value.tensor(), factors.index(factor)
+        raise Untranslatable("an index runs along a dimension that no input has")
+
+    # ---- Views ----
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        known = [dim_of(size) if size != -1 else () for size in shape]
+        whole = size_of(leaves(*x.dims))
+        rest = type(whole)(whole // size_of(leaves(*known)))
+        dims = tuple(dim_of(rest) if n == -1 else dim for n, dim in zip(shape, known, strict=True))
+        cut_alike(leaves(*x.dims), leaves(*dims))
+        return self._add(replace(x, dims=dims))
+
+    def permute(self, x: Value, order: Sequence[int]) -> Value:
+        def build() -> Tensor:
+            places = _places(x.dims)
+            moved = [place for dim in order for place in places[dim]]
+            return x.tensor() if moved == sorted(moved) else ops.permute(x.tensor(), moved)
+
+        return self._add(replace(x, dims=tuple(x.dims[dim] for dim in order), tensor=build))
+
+    def expand(self, x: Value, shape: Sequence[int]) -> Value:
+        padded = _padded(x.dims, len(shape))
+        dims = tuple(
+            dim if dim or size == -1 else dim_of(size)
+            for dim, size in zip(padded, shape, strict=True)
+        )
+        return self._add(replace(x, dims=dims, tensor=lambda: _spread(x.tensor(), x.dims, dims)))
+
+    # ---- Arithmetic ----
+
+    def pointwise(self, function: Callable[..., Any], dtype: torch.dtype, *operands: Any) -> Value:
+        dims = _common([x.dims for x in operands if isinstance(x, Value)])
+
+        def build() -> Tensor:
+            result = function(*(_operand(x, dims) for x in operands))
+            if not isinstance(result, Tensor):
+                raise Untranslatable("a result does not depend on any tensor")
+            if dtype.is_floating_point:  # floats are rounded only at products and outputs
+                is_wide_enough = result.dtype in (dtype, torch.float32)
+                return result if is_wide_enough else ops.cast(result, torch.float32)
+            return result if result.dtype is dtype else ops.cast(result, dtype)
+
+        return self._add(Value(dims, dtype, build))
+
+    def choice(self, x: Value, choices: Any, dtype: torch.dtype, others: Sequence[Value]) -> Value:
+        """Other numbers for the condition of x, in the shape that it and the others make."""
+        dims = _common([x.dims, *(other.dims for other in others)])
+        return self._add(Value(dims, dtype, lambda: _spread(x.tensor(), x.dims, dims), choices))
+
+    def reduce(self, function: Callable[..., Tensor], x: Value, axes: Sequence[int]) -> Value:
+        """The reduced dimensions stay, with size 1."""
+        axes = [axis % len(x.dims) for axis in axes]
+
+        def build() -> Tensor:
+            places = [place for axis in axes for place in _places(x.dims)[axis]]
+            tensor = _whole(_operand(x, x.dims), places)
+            return function(tensor, places) if places else tensor
+
+        dims = tuple(() if axis in axes else dim for axis, dim in enumerate(x.dims))
+        return self._add(Value(dims, x.dtype, build))
+
+    def product(self, a: Value, b: Value) -> Value:
+        """[..., M, K] times [..., K, N]."""
+        rank = len(b.dims)
+        b = self.permute(b, [*range(rank - 2), rank - 1, rank - 2])
+        left, right = (*a.dims[:-1], (), a.dims[-1]), (*b.dims[:-2], (), *b.dims[-2:])
+        dims = _common([left, right])
+
+        def build() -> Tensor:
+            terms = [_spread(_rounded(x), own, dims) for x, own in ((a, left), (b, right))]
+            if not (depth := _places(dims)[-1]):
+                raise Untranslatable("it sums over one element")
+            return ops.fused_multiply_sum(_whole(terms[0], depth), terms[1], depth)
+
+        return self._add(Value(dims[:-1], a.dtype, build))
+
+    # ---- The fusion ----
+
+    def settle(self) -> tuple[Hashable, list[View]]:
+        """Fix the factors. Gives all that the fusion depends on, and how to view each input."""
+        strides = [_steps(value, view) for value, view in self.inputs]
+        pairs = [pair for steps in strides for pair in itertools.pairwise(steps)]
+        apart = {inner for (_, gap), (inner, step) in pairs if gap != step * inner.size}
+        join_neighbours([leaves(*value.dims) for value in self.values], apart)
+        views = [View(*_joined(steps)) for steps in strides]
+        numbers: dict[Factor, int] = {}
+        key = tuple(
+            tuple(numbers.setdefault(factor, len(numbers)) for factor in leaves(dim))
+            for value in self.values
+            for dim in (*value.dims, ())
+        )
+        choices = tuple(value.choices for value in self.values)
+        return (key, choices, tuple(None if f.varies else f.size for f in numbers)), views
+
+    def define(self) -> Fusion:
+        for place, (value, _) in enumerate(self.inputs):
+            shape = [None if factor.varies else factor.size for factor in leaves(*value.dims)]
+            self._given[place] = self.fusion.input(shape, value.dtype)
+        for place in range(len(self.scalars)):
+            self._given["scalar", place] = self.fusion.scalar(torch.int32)
+        for value in self.outputs:
+            tensor = _rounded(value)
+            self.fusion.output(_whole(tensor, range(tensor.ndim)))
+        return self.fusion
+
+
+def _steps(value: Value, view: View) -> list[tuple[Factor, int]]:
+    """Each factor of an input, with its stride."""
+    return [
+        (factor, stride * math.prod(inner.size for inner in factors[place + 1 :]))
+        for factors, stride in zip(map(leaves, value.dims), view.strides, strict=True)
+        for place, factor in enumerate(factors)
+    ]
+
+
+def _joined(steps: list[tuple[Factor, int]]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides, now that some factors are part of the one before them."""
+    shape, strides = [], []
+    for factor, stride in steps:
+        if factor.parts is None:
+            shape.append(factor.size)
+            strides.append(stride)
+        strides[-1] = stride
+    return tuple(shape), tuple(strides)
+
+
+def _padded(dims: tuple[Dim, ...], rank: int) -> tuple[Dim, ...]:
+    return ((),) * (rank - len(dims)) + dims
+
+
+def _common(shapes: Sequence[tuple[Dim, ...]]) -> tuple[Dim, ...]:
+    rank, dims = max(map(len, shapes)), []
+    for column in zip(*(_padded(shape, rank) for shape in shapes), strict=True):
+        first, *others = [dim for dim in column if dim] or [()]
+        for other in others:
+            cut_alike(first, other)
+        dims.append(first)
+    return tuple(dims)
+
+
+def _places(dims: Sequence[Dim]) -> list[list[int]]:
+    """The dimensions of the fusion's tensor that make up each of torch's."""
+    count = itertools.count()
+    return [[next(count) for _ in leaves(dim)] for dim in dims]
+
+
+def _spread(tensor: Tensor, own: tuple[Dim, ...], dims: tuple[Dim, ...]) -> Tensor:
+    pairs = zip(_padded(own, len(dims)), dims, strict=True)
+    flags = [not mine for mine, dim in pairs for _ in leaves(dim)]
+    return ops.broadcast(tensor, flags) if any(flags) else tensor
+
+
+def _operand(x: Any, dims: tuple[Dim, ...]) -> Any:
+    if not isinstance(x, Value):
+        return x
+    if x.choices and x.is_constant:
+        return x.choices[0]
+    tensor = _spread(x.tensor(), x.dims, dims)
+    if x.choices and x.dtype is torch.bool:
+        return tensor if x.choices[0] else ~tensor
+    return ops.where(tensor, *x.choices) if x.choices else tensor
+
+
+def _rounded(x: Value) -> Tensor:
+    tensor = x.tensor() if x.is_constant else _operand(x, x.dims)
+    return tensor if tensor.dtype is x.dtype else ops.cast(tensor, x.dtype)
+
+
+def _whole(tensor: Tensor | Number, places: Sequence[int]) -> Tensor:
+    if not isinstance(tensor, Tensor) or any(tensor.shape[place] == 1 for place in places):
+        raise Untranslatable("an expanded dimension is summed or stored")
+    return tensor
