@@ -49,7 +49,8 @@ def _size(tensor: Tensor, sizes_so_far: dict[Tensor, int]) -> int:
     if operation.function in ("floor_divide", "remainder"):
         divisor = operation.operands[1]
         return sum(sizes) + 1 if isinstance(divisor, int) and divisor > 0 else 0
-    repeats = 1 if operation.function in ("add", "sub", "lt", "le", "gt", "ge") else 2
+    is_linear = operation.function in ("add", "sub", "lt", "le", "gt", "ge")
+    repeats = 1 if is_linear or (operation.function == "mul" and 1 in sizes) else 2
     return repeats * sum(sizes) if operation.function in _INDEX_FUNCTIONS else 0
 
 
