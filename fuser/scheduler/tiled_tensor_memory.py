@@ -76,9 +76,10 @@ def column_tiles(structure: Structure, fixed: dict[str, int]) -> Iterator[int]:
 def _needs_spare_registers(structure: Structure) -> bool:
     """Whether the work on each column is long, or reads more than the products."""
     work = [t for t in structure.followers if structure.has(t, COLUMN) and function_of(t)]
+    graph = structure.fusion._live
     return len(work) > _SHORT_WORK or any(
         use.tensor not in structure.followers
-        and use.tensor not in structure.formulas
+        and any(t.is_input and t.ndim for t in (use.tensor, *graph.ancestors(use.tensor)))
         and COLUMN in {structure.labels[tensor][d] for d in varying_dims(use) if d is not None}
         for tensor in structure.followers
         if not isinstance(tensor.operation, Reduce)
