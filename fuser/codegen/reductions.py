@@ -7,6 +7,7 @@ fixed order, by whichever block arrives last.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -43,6 +44,7 @@ from fuser.ir.expr import ONE, ZERO, Expr, Var, all_of, guards_in, less, product
 from fuser.ir.operations import Carried, Reduce, Use
 from fuser.ir.tensor import Tensor
 
+_LOADS_IN_FLIGHT = 16  # of other blocks' parts, so that the last does not wait for each in turn
 _WORTH_A_VOTE = 16  # registers to rescale, from which a branch is cheaper than multiplying by 1
 
 
@@ -256,17 +258,21 @@ def across_blocks(elements: Elements, tensor: Tensor) -> tuple[Body, GridSum | N
     is_last = Buffer(
         arguments.names.fresh(f"{buffer.name}is_last"), torch.bool, MemoryType.Local, 1
     )
-    peer, thread = arguments.names.variable(f"{buffer.name}peer", members), thread_number(nests)
+    together = math.gcd(members.value or 1, _LOADS_IN_FLIGHT)
+    batch = arguments.names.variable(f"{buffer.name}peers", members // together)
+    peer, thread = arguments.names.variable(f"{buffer.name}peer", together), thread_number(nests)
 
     def part(of: Expr) -> Expr:
         return ((group * members + of) * home.size + slot.expr) * nests.threads + thread
 
     offset = home.base + slot.expr
     mine = Load(buffer, offset)
-    theirs = Apply("load_fresh({})", (Address(parts, part(peer.expr)),), buffer.dtype)
+    other = Address(parts, part(batch.expr * together + peer.expr))
+    theirs = Apply("load_fresh({})", (other,), buffer.dtype)
     count = (Address(arrivals, group), Index(members))
     assert isinstance(tensor.operation, Reduce)
     total = repeat(slot, Store(buffer, offset, _combine(tensor, mine, theirs)), unroll=False)
+    total = repeat(peer, *total, unroll=(home.size.value or math.inf) <= _LOADS_IN_FLIGHT)
     body = (
         *repeat(slot, Store(parts, part(member), mine), unroll=False),
         Call("__threadfence"),
@@ -277,7 +283,7 @@ def across_blocks(elements: Elements, tensor: Tensor) -> tuple[Body, GridSum | N
         Declare(is_last),
         Store(is_last, ZERO, Load(verdict, ZERO)),
         *fill(elements, tensor, tensor.operation.identity),
-        If(Load(is_last, ZERO), (Call("__threadfence"), *repeat(peer, *total, unroll=False))),
+        If(Load(is_last, ZERO), (Call("__threadfence"), *repeat(batch, *total, unroll=False))),
     )
     return body, GridSum(tensor, kinds, Load(is_last, ZERO))
 

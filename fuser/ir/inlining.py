@@ -130,7 +130,8 @@ def _joins(producer: Tensor) -> Iterator[Tensor]:
 
 def _needs_whole(tensor: Tensor, axis: Axis) -> Tensor | None:
     """A reduction along the axis whose result meets the tensor's elements again, as in softmax."""
-    if len(tensor.consumers) < 2:
+    operations = (other.operation for other in tensor.fusion._live.order)
+    if len(tensor.consumers) < 2 or not any(isinstance(x, Reduce) for x in operations):
         return None
     digits = axis.digits if isinstance(axis, Digits) else [axis]
     return next(filter(None, (_reduced_and_read_again(tensor, digit) for digit in digits)), None)
