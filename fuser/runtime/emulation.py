@@ -20,7 +20,9 @@ from fuser.runtime.launch import TENSOR_MAP_BYTES, Launch, Launcher
 from fuser.runtime.signature import span
 
 MAX_WORK = 30_000_000  # warp instructions in one call: about a minute
-_RESIDENT_BLOCKS = 3  # few, so that a persistent kernel loops even on a small problem
+# Few enough that a persistent kernel loops on a small problem. A large one gets more, since the
+# emulator is faster with many blocks at once.
+_FEWEST_BLOCKS = _WAVES = 3
 
 
 class Emulator:
@@ -41,7 +43,7 @@ class Emulator:
     def prepare(self, launches: Sequence[Launch]) -> list[Launcher]:
         for launch in launches:
             if launch.lowered.is_persistent:
-                launch.fit(_RESIDENT_BLOCKS)
+                launch.fit(max(_FEWEST_BLOCKS, -(-launch.grid[0] // _WAVES)))
         work = sum(launch.lowered.work.evaluate(launch.values) for launch in launches)
         if work > MAX_WORK:
             raise EmulationError(

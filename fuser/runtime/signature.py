@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from fuser.codegen.interface import Placement, Quantity, Signature
+from fuser.ir.axes import Kind
 from fuser.ir.expr import Var
 from fuser.ir.fusion import Fusion
 from fuser.ir.tensor import Tensor
@@ -33,8 +35,18 @@ def signature_of(fusion: Fusion, layouts: Sequence[Layout], exact: Collection[in
             extents.append(Quantity(value=size))
         else:
             extents.append(Quantity(multiple=math.gcd(size, vectors.get(symbol, 1))))
-    placements = (None if is_scalar(t) else _placement(t, layout) for t, layout in arguments)
+    placements = [None if is_scalar(t) else _placement(t, layout) for t, layout in arguments]
+    if _longest_sum(fusion, layouts) >= 2**30:  # its counter can pass 32 bits where no offset does
+        placements = [each and replace(each, is_wide=True) for each in placements]
     return Signature(tuple(extents), tuple(placements))
+
+
+def _longest_sum(fusion: Fusion, layouts: Sequence[Layout]) -> int:
+    sizes = {symbol.name: layouts[i].shape[dim] for symbol, (i, dim) in fusion._symbols.items()}
+    return max(
+        math.prod(d.extent.evaluate(sizes) for d in t.space.dimensions if d.kind is Kind.Reduction)
+        for t in fusion._live.order
+    )
 
 
 def span(layout: Layout) -> int:

@@ -10,15 +10,18 @@ Tensors that have a frame can share their loops, so they can be one kernel witho
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from fuser.ir.axes import Dimension, Kind
 from fuser.ir.operations import Alias, Extent, Gather, Iota, Reduce, Slice, View
 from fuser.ir.tensor import Tensor
+from fuser.scheduler.call import Call
 
 MAX_TENSORS = 300  # in one kernel; compile time and registers grow with them
 MAX_REDUCTIONS = 8
+_BLOCK_ELEMENTS = 2**17  # about what one block gets through in the time of two more launches
 
 Places = tuple[int | None, ...]  # the frame's dimension for each of a tensor's
 Link = tuple[Tensor, list[tuple[int, int]]]  # a neighbour, and pairs of my dimension and its
@@ -67,6 +70,8 @@ def is_product(tensor: Tensor) -> bool:
 class Frame:
     reference: Tensor  # has every dimension of the frame
     places: dict[Tensor, Places]
+    computed: Sequence[Tensor]  # producers first
+    reductions: Sequence[Tensor]
     loaded: list[Tensor]  # read from memory, element by element along the frame
 
     @property
@@ -81,6 +86,25 @@ class Frame:
         pairs = zip(self.places[tensor], tensor.space.dimensions, strict=True)
         return {p for p, dimension in pairs if p is not None and dimension.kind != Kind.Broadcast}
 
+    @property
+    def rereads(self) -> bool:
+        """Whether anything goes along a row again once the row has been reduced."""
+        reduced, late = self.dims(Kind.Reduction), set()
+        for tensor in self.computed:
+            if any(source in late or source in self.reductions for source in tensor.producers):
+                late.add(tensor)
+        return any(not reduced.isdisjoint(self.spans(tensor)) for tensor in late)
+
+    def starves(self, call: Call) -> bool:
+        """Whether a few blocks would do much work, since a row that is read again has only one."""
+        sizes = [call.size(self.reference.fusion, d.extent) for d in self.dimensions]
+        kept, reduced = self.dims(Kind.Iteration), self.dims(Kind.Reduction)
+        blocks = math.prod(sizes[dim] for dim in kept)
+        if max(kept, default=-1) > max(reduced, default=-1):  # a block then takes many columns
+            blocks = -(-blocks // 256)
+        is_long = math.prod(sizes) > _BLOCK_ELEMENTS * blocks
+        return is_long and 2 * blocks < call.processors and self.rereads
+
 
 def frame_of(computed: Sequence[Tensor], outputs: Collection[Tensor]) -> Frame | None:
     """The frame of these tensors, if they have one. All else that they read is in memory."""
@@ -93,7 +117,7 @@ def frame_of(computed: Sequence[Tensor], outputs: Collection[Tensor]) -> Frame |
     places = _spread(reference, links)
     if len(places) < len(links) or not _agree(reference, places, links):
         return None
-    frame = Frame(reference, places, list(links)[len(computed) :])
+    frame = Frame(reference, places, computed, reductions, list(links)[len(computed) :])
     kept, reduced = frame.dims(Kind.Iteration), frame.dims(Kind.Reduction)
     for tensor in reductions:
         pairs = zip(places[tensor], tensor.space.dimensions, strict=True)

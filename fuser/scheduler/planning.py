@@ -9,12 +9,13 @@ from functools import cached_property
 
 import torch
 
+from fuser.errors import DefinitionError
 from fuser.ir.fusion import Fusion
 from fuser.ir.operations import Copy, Slice, View
 from fuser.ir.tensor import Tensor
-from fuser.scheduler import split_k, threaded, tiled
+from fuser.scheduler import mask_survey, split_k, threaded, tiled
 from fuser.scheduler.call import Call, Layout, Recipe
-from fuser.scheduler.frames import is_alias, is_product, reindexes, root_of
+from fuser.scheduler.frames import MAX_TENSORS, is_alias, is_product, reindexes, root_of
 from fuser.scheduler.operands import as_copied, has_reshaped, misaligned, padded
 from fuser.scheduler.plan import (
     Argument,
@@ -27,8 +28,10 @@ from fuser.scheduler.plan import (
 )
 from fuser.scheduler.segmentation import Cut, segment
 from fuser.scheduler.segments import Segment, Value, cut_out
+from fuser.scheduler.tiled_steps import Tiled
 
 _RIVALS = 5
+_LONGEST_CHAIN = 100
 
 
 class Planner:
@@ -36,10 +39,19 @@ class Planner:
 
     def __init__(self, fusion: Fusion) -> None:
         self.fusion = fusion
+        chains: dict[Tensor, int] = {}
+        for alias in filter(is_alias, fusion._live.order):
+            chains[alias] = chains.get(alias.producers[0], 0) + 1
+            if chains[alias] > _LONGEST_CHAIN:
+                raise DefinitionError(
+                    f"{root_of(alias).name} goes through more than {_LONGEST_CHAIN} views, slices, "
+                    "permutes and broadcasts in a row. Combine some of them."
+                )
         self.has_product = any(map(is_product, fusion._live.order))
         self.segments: dict[Hashable, Segment] = {}
         self.equals: dict[Hashable, Fusion] = {}
         self.splits: dict[Fusion, Planner] = {}
+        self.surveys: dict[Hashable, tuple[mask_survey.Survey, Planner]] = {}
 
     def plan(self, call: Call) -> Plan:
         plan = self.unsplit(call)
@@ -51,11 +63,21 @@ class Planner:
                 inputs = (*step.call(call).inputs, Layout((parts,), (0,), 16))
                 inner = self.splits[step.fusion].in_parts(replace(call, inputs=inputs))
                 plan = _replaced(plan, len(call.inputs), step, inner, len(inputs))
+            elif mask_survey.pays(step.fusion, step.recipe, step.call(call)):
+                assert isinstance(step.recipe, Tiled)
+                key = step.fusion, step.recipe.dims, step.recipe.rows
+                if key not in self.surveys:
+                    survey = mask_survey.Survey(step.fusion, step.recipe)
+                    self.surveys[key] = survey, Planner(survey.fusion)
+                survey, measuring = self.surveys[key]
+                inner = survey.ahead_of(step, measuring.plan(step.call(call)))
+                plan = _replaced(plan, len(call.inputs), step, inner, len(step.fusion.inputs))
         return plan
 
     def unsplit(self, call: Call) -> Plan:
         fusion, recipe = self.fusion, None
-        if self.has_product and not (has_reshaped(fusion, call) or misaligned(fusion, call)):
+        could_be_one = self.has_product and len(fusion._live.order) <= 2 * MAX_TENSORS
+        if could_be_one and not (has_reshaped(fusion, call) or misaligned(fusion, call)):
             recipe = tiled.choose(fusion, call)
         if recipe is not None:
             return one_kernel(fusion, call, recipe)

@@ -2,7 +2,7 @@
 
 Products go first, the one with the largest result before the others, since that is the result
 most worth keeping on chip. Each takes as much of what follows it as a tensor-core recipe accepts.
-Every other tensor then joins its producers' groups for as long as they have a frame.
+Every other tensor then joins its producers' groups, and its siblings', while they have a frame.
 
 Aliases belong to no group, and nor does arithmetic on scalars: each reader copies them.
 """
@@ -38,6 +38,7 @@ _MOST_PRODUCTS = 3  # that follow one another in a group
 # Storing the result of a deeper product costs little beside its arithmetic, and less than giving
 # whole rows to each block so that it can reduce them.
 _DEEP = 512
+_SIBLINGS = 3  # earlier readers of a tensor that each reader tries to join
 _MOST_RECOMPUTED = 24  # operations on the inputs that a product's kernel repeats for itself
 
 
@@ -71,8 +72,9 @@ def segment(fusion: Fusion, call: Call, can_tile: Callable[[Cut], bool], merges:
         if not segmenter.groups[product].is_tiled:
             segmenter.grow_from(product, can_tile)
     segmenter.drop_unread()
-    for node in segmenter.nodes if merges else ():
-        segmenter.join_producers(node)
+    if merges:
+        segmenter.join_producers()
+        segmenter.join_siblings()
     return segmenter.cuts()
 
 
@@ -97,7 +99,6 @@ class _Segmenter:
                 self.readers[source].append(node)
                 above |= self.groups[source].mask | self.groups[source].above
             self.groups[node] = _Group([node], 1 << self.place[node], above)
-        self.alive = set(self.groups.values())
         self.recomputed: dict[_Group, set[Tensor]] = {}
 
     def classify(self, tensor: Tensor) -> None:
@@ -105,9 +106,8 @@ class _Segmenter:
         self.operands[tensor] = roots
         if not is_reduction(tensor) and all(root in self.cones for root in roots):
             cone = {tensor}.union(*(self.cones[root] for root in roots))
-            if len(cone) <= _MOST_RECOMPUTED or all(
-                t.dtype.is_floating_point is False for t in cone
-            ):
+            is_cheap = not any(t.dtype.is_floating_point for t in cone)
+            if len(cone) <= (MAX_TENSORS // 2 if is_cheap else _MOST_RECOMPUTED):
                 self.cones[tensor] = cone
         is_scalar = not tensor.ndim and isinstance(tensor.operation, Pointwise)
         is_small = is_scalar and tensor in self.cones and self.copied.issuperset(roots)
@@ -141,12 +141,15 @@ class _Segmenter:
             mask, above = mask | part.mask, above | part.above
         members = [node for part in parts for node in part.members]
         whole = _Group(members, mask, above & ~mask, is_tiled)
-        self.alive.difference_update(parts)
-        for group in self.alive:
-            if group.above & mask:
-                group.above |= above | mask
-        self.alive.add(whole)
         self.groups |= dict.fromkeys(members, whole)
+        pending = [whole]
+        while pending:  # where a group has these bits already, so has all that follows it
+            for group in {
+                self.groups[r] for node in pending.pop().members for r in self.readers[node]
+            }:
+                if group is not whole and (above | mask) & ~group.above:
+                    group.above |= above | mask
+                    pending.append(group)
         return whole
 
     def contents(self, members: Iterable[Tensor]) -> list[Tensor]:
@@ -210,11 +213,11 @@ class _Segmenter:
         taken, mask, products = {product: None}, self.groups[product].mask, 1
         dimensions = (d for d in product.space.dimensions if d.kind is Kind.Reduction)
         depth = math.prod(self.call.size(self.fusion, d.extent) for d in dimensions)
-        for node in self.nodes[self.nodes.index(product) + 1 :]:
+        waiting = {self.place[node]: node for node in self.readers[product]}
+        while waiting:
+            node = waiting.pop(min(waiting))
             group = self.groups[node]
-            if is_reduction(node) and depth > _DEEP:
-                continue
-            if group.is_tiled or not any(source in taken for source in self.reads[node]):
+            if group.is_tiled or (is_reduction(node) and depth > _DEEP):
                 continue
             if not self.is_convex([node], mask) or self.reshapes(node, taken):
                 continue
@@ -222,6 +225,7 @@ class _Segmenter:
             if products > _MOST_PRODUCTS or len(taken) >= MAX_TENSORS // 2:
                 break
             taken[node], mask = None, mask | group.mask
+            waiting |= {self.place[reader]: reader for reader in self.readers[node]}
         return list(taken)
 
     def reshapes(self, node: Tensor, members: Iterable[Tensor]) -> bool:
@@ -294,37 +298,46 @@ class _Segmenter:
 
     def drop_unread(self) -> None:
         """Forget the nodes that all their readers now compute for themselves."""
-        for node in reversed(list(self.nodes)):
+        for node in reversed(self.nodes):
             if not self.readers[node] and node not in self.results:
-                self.nodes.remove(node)
+                del self.readers[node]
                 for source in self.reads[node]:
                     self.readers[source].remove(node)
+        self.nodes = list(self.readers)
 
-    def join_producers(self, node: Tensor) -> None:
-        for source in sorted(self.reads[node], key=self.place.__getitem__, reverse=True):
-            mine, theirs = self.groups[node], self.groups[source]
-            if mine is theirs or mine.is_tiled or theirs.is_tiled:
-                continue
-            members = [*theirs.members, *mine.members]
-            # A path from their group to mine and back would be a cycle already.
-            if self.is_convex(mine.members, mine.mask | theirs.mask) and (
-                self.plainly_fits(mine, theirs) or self.has_frame(members)
-            ):
-                self.merge([theirs, mine])
+    def join_producers(self) -> None:
+        for node in self.nodes:
+            for source in sorted(self.reads[node], key=self.place.__getitem__, reverse=True):
+                self.join(self.groups[source], self.groups[node])
+
+    def join_siblings(self) -> None:
+        """Groups that read one tensor can read it once."""
+        latest: dict[Tensor, list[Tensor]] = {}
+        for node in self.nodes:
+            for source in node.producers:
+                for sibling in latest.setdefault(source, [])[-_SIBLINGS:]:
+                    self.join(self.groups[sibling], self.groups[node])
+                latest[source].append(node)
+
+    def join(self, theirs: _Group, mine: _Group) -> None:
+        if mine is theirs or mine.is_tiled or theirs.is_tiled:
+            return
+        members = [*theirs.members, *mine.members]
+        if len(members) > MAX_TENSORS // 2 or not self.is_convex(members, mine.mask | theirs.mask):
+            return
+        if self.plainly_fits(mine, theirs) or self.has_frame(members):
+            self.merge([theirs, mine])
 
     def plainly_fits(self, mine: _Group, theirs: _Group) -> bool:
         """One pointwise operation on members of its own shape, and numbers, changes no frame."""
         node = mine.members[0]
         return (
             len(mine.members) == 1
-            and len(theirs.members) < MAX_TENSORS // 2
             and isinstance(node.operation, Pointwise)
             and all(self.groups.get(t) is theirs and t.shape == node.shape for t in node.producers)
         )
 
     def has_frame(self, members: Sequence[Tensor]) -> bool:
-        if len(members) > MAX_TENSORS // 2:
-            return False
         addresses = {tensor for node in members for tensor in self.addresses(node)}
         computed = [
             tensor
@@ -332,4 +345,5 @@ class _Segmenter:
             if not is_index(root_of(tensor)) and root_of(tensor) not in addresses
         ]
         stored = self.stored(members)
-        return set(stored) <= set(computed) and frame_of(computed, stored) is not None
+        frame = frame_of(computed, stored) if set(stored) <= set(computed) else None
+        return frame is not None and not frame.starves(self.call)

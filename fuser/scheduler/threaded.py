@@ -209,10 +209,12 @@ def _separate_passes(fusion: Fusion, frame: Frame, holds_rows: bool) -> set[Tens
 
 
 def choose(fusion: Fusion, call: Call) -> Threaded | None:
-    """The recipe for the whole fusion as one kernel, or None if its tensors have no frame."""
+    """The recipe for the whole fusion as one kernel, or None if it should be several."""
     if len(fusion._live.order) > 3 * MAX_TENSORS or not (staged := _stage(fusion := fusion.copy())):
         return None
     frame, copies = staged
+    if frame.starves(call):
+        return None
     sizes = [call.size(fusion, dimension.extent) for dimension in frame.dimensions]
     reduced = sorted(frame.dims(Kind.Reduction))
     traffic = _traffic(copies, call, frame, sizes)
@@ -226,8 +228,7 @@ def choose(fusion: Fusion, call: Call) -> Threaded | None:
         return Threaded(fastest, vector, _THREADS)
     row = math.prod(sizes[dim] for dim in reduced)
     rows = math.prod(size for dim, size in enumerate(sizes) if dim not in reduced)
-    depths = _depths(fusion)
-    rereads = any(depths.get(t) and not frame.spans(t).isdisjoint(reduced) for t in frame.places)
+    rereads = frame.rereads
     classes = [_row_class(frame.dimensions[dim].extent, sizes[dim]) for dim in reduced]
     top = math.prod(classes)
     if fastest in reduced:
@@ -244,10 +245,10 @@ def choose(fusion: Fusion, call: Call) -> Threaded | None:
         kept_threads = _THREADS // 2 if is_ample else 32 if rows > 4 else 4
         step = lanes = 1 if is_ample else _THREADS // kept_threads
     blocks = 1
-    while not rereads and blocks < 512 and row >= 32 * blocks * step:
+    while not rereads and blocks < 256 and row >= 16 * blocks * step:
         if -(-rows // kept_threads) * blocks >= 2 * call.processors:
             break
-        blocks *= 8
+        blocks *= 4
     return Threaded(fastest, vector, kept_threads, lanes, blocks, min(-(-top // step), 4))
 
 

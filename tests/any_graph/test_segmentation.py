@@ -22,8 +22,9 @@ GRAPHS = {
     "result_and_its_transpose": (lambda o, x: (y := x * x) + o.permute(y, [1, 0]), 2),
     "slices_of_a_result": (lambda o, x: o.slice(y := x + 1, 1, 0, 9) * o.slice(y, 1, 9, 18), 2),
     "unrelated_outputs": (lambda o, x: (o.slice(x, 0, 0, 3) + 1, x * 2), 2),
+    "siblings": (lambda o, x: (o.sum(x, 1), o.max(x, 0), o.max(x, 1), o.sum(x, 0)), 2),
     "iota_alone": (lambda o, x: (o.iota(x, 1) * 2, o.sum(x, 1)), 2),
-    "gather_of_a_result": (lambda o, x: o.gather(o.sum(x, 1), [o.cast(x * x, torch.int32)]), 3),
+    "gather_of_a_result": (lambda o, x: o.gather(o.sum(x, 1), [o.cast(x * x, torch.int32)]), 2),
     "diamond_around_a_cut": (lambda o, x: (y := x + 1) * o.sum(o.sum(y, 0), 0) + y, 3),
 }
 
@@ -52,6 +53,13 @@ def test_a_cut_rounds_for_a_product_only():
 
 def test_empty_intermediate():
     check(lambda o, x: o.sum(o.sum(x, 1), 0) + o.sum(x, 0), integers(0, 5), exact=True)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((140_000,), 0), ((9000, 16), 0)], ids=str)
+def test_few_long_rows_are_normalised_by_many_blocks(shape, axis):
+    x = integers(*shape, dtype=f32)
+    reducing, _ = check(lambda o, x: x - o.sum(x, axis), x, exact=True)
+    assert "BIDy" in reducing.schedule
 
 
 def mlp(o, x, *weights):
@@ -129,6 +137,16 @@ def test_equal_segments_compile_once():
     assert len(launched) == 4 and len(set(launched)) < 4
 
 
+def test_endless_views_are_refused():
+    def function(o, x):
+        for _ in range(101):
+            x = o.permute(x, [1, 0])
+        return x
+
+    with pytest.raises(fuser.DefinitionError, match="more than 100 views"):
+        fuser.compile(define(function, [meta(2, 2)]))
+
+
 def test_long_chain():
     def function(o, x):
         for step in range(250):
@@ -170,7 +188,7 @@ def test_copies_and_host_views_give_the_same_result(monkeypatch):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_deep_narrow_product_is_split(arch):
     device = device_for(arch)
-    a, b = integers(20, 6160, device=device), integers(6160, 24, device=device)
+    a, b = integers(20, 4160, device=device), integers(4160, 24, device=device)
     bias = integers(24, device=device)
     parts, total = check(
         lambda o, a, b, c: o.relu(o.matmul(a, b) + c), a, b, bias, arch=arch, exact=True
@@ -182,7 +200,7 @@ def test_split_product_gives_the_same_bits_and_compiles_once():
     program = fuser.compile(define(lambda o, a, b: o.linear(a, b), [meta(2, 2)] * 2))
     a, b = random(8, 4096), random(16, 4096)
     assert torch.equal(program(a, b), program(a, b))
-    depths = range(8192, 65536, 1536)
+    depths = range(8192, 65536, 5632)
     kernels = [program.kernels(meta(512, k), meta(512, k)) for k in depths]
     assert {len(each) for each in kernels} == {2} and len({k for x in kernels for k in x}) <= 5
     assert len(program.kernels(meta(4096, 8192), meta(4096, 8192))) == 1

@@ -37,6 +37,7 @@ def test_refusal_names_the_argument(name):
         program(*inputs)
 
 
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
 def test_tensor_without_memory():
     with torch._subclasses.FakeTensorMode() as mode:
         fake = mode.from_tensor(x)
@@ -140,6 +141,15 @@ def test_size_zero():
     with fuser.record() as launched:
         assert program(integers(0, 8), integers(8, 5)).shape == (0, 5)
     assert launched == []
+
+
+def test_sum_of_more_than_32_bits_of_elements_counts_in_64():
+    fusion = fuser.Fusion()
+    fusion.output(ops.sum(fusion.input([None, None], torch.int32), [0, 1]))
+    program, one = fuser.compile(fusion), torch.ones(1, 1, dtype=torch.int32, device=device_for())
+    ones = one.expand(2**18, 2**17)
+    assert "u64(" in program.kernels(ones)[0].cuda
+    assert not ones.is_cuda or program(ones).item() == 2**35
 
 
 def test_offsets_past_32_bits():
