@@ -11,7 +11,7 @@ from fuser.arch.targets import Target
 from fuser.codegen import functions
 from fuser.codegen.arguments import Arguments
 from fuser.codegen.kernel_ir import Address, Apply, Constant, Index, Load, Value, condition, select
-from fuser.codegen.nests import Nests, operand_index
+from fuser.codegen.nests import Nests, data_index, operand_index
 from fuser.codegen.residence import Residence
 from fuser.codegen.storage import GlobalHome, Home, Place, TileHome, in_range, within
 from fuser.codegen.tensor_storage import TensorHome
@@ -83,10 +83,11 @@ class Elements:
                 d for d, to in zip(use.tensor._visible_dims(), use.dims, strict=True) if to is None
             ]
             if isinstance(operation, Window):
-                place, (start, length) = index[use.dims.index(None)], loaded
-                loaded = [start + place]
-                valid += [in_range(space, index, [use.dims.index(None)]), less(place, length)]
-                valid = valid[1:]  # the other dimensions end where the operand's or the start's do
+                # The other dimensions end where the operand's or the start's do.
+                along, (start, length) = use.dims.index(None), loaded
+                index = data_index(space, index)
+                loaded = [start + index[along]]
+                valid = [in_range(space, index, [along]), less(index[along], length)]
             for dim, position in zip(dims, loaded, strict=True):
                 found[dim] = position
                 valid.append(less(-1, position))
@@ -191,7 +192,8 @@ class Elements:
             place = self.homes[tensor].place(index)
             if place.valid == ZERO:
                 return ZERO
-            inside = all_of([place.valid, *(less(-1, i) for i in index)])
+            used = (i for i, size in zip(index, tensor.shape, strict=True) if size != 1)
+            inside = all_of([place.valid, *(less(-1, i) for i in used)])
             return Fetch(place.buffer.name, place.offset, inside, *_range_of(tensor.dtype)).expr
         if isinstance(operation, Iota):
             return ZERO if tensor.shape[operation.dim] == 1 else index[operation.dim]

@@ -119,7 +119,7 @@ def window(t: Tensor, axis: int, start: Tensor, length: Tensor, extent: int | Ex
             f"dimensions and extent 1 in dimension {dim}."
         )
     dimensions = common_dimensions([t, start, length], "window")
-    dimensions[dim] = Dimension(expr(extent))
+    dimensions[dim] = _BROADCAST if extent == 1 else Dimension(expr(extent))
     data = Use(t, tuple(None if place == dim else place for place in range(t.ndim)))
     operation = Window((data, start._use(), length._use()), "window")
     return t.fusion._add(operation, dimensions, t.dtype, f"{t.name}_window")

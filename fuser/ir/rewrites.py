@@ -59,7 +59,7 @@ def cache_after(tensor: Tensor, op: LoadStoreOp | None, uses: Collection[Tensor]
     return cache
 
 
-def _twin(tensor: Tensor, suffix: str) -> Tensor:
+def twin_of(tensor: Tensor, suffix: str) -> Tensor:
     """A new local tensor with the same definition and axes."""
     twin = tensor.fusion._add(
         tensor.operation, tensor.space.dimensions, tensor.dtype, f"{tensor.name}_{suffix}"
@@ -87,7 +87,7 @@ def cache_before(tensor: Tensor, op: LoadStoreOp | None, check: bool = True) -> 
         raise ScheduleError(f"Cannot cache {tensor.name}: it holds partial results.")
     if check:
         _check_not_inlined(tensor, "cache_before", frozen_count(tensor))
-    cache = _twin(tensor, "local")
+    cache = twin_of(tensor, "local")
     become(tensor, Copy((cache._use(),), op), cache)
     return cache
 
@@ -96,7 +96,7 @@ def duplicate(tensor: Tensor, uses: Collection[Tensor]) -> Tensor:
     if tensor.is_input:
         raise ScheduleError(f"{tensor.name} is an input. Use cache_after(uses=...).")
     _check_not_inlined(tensor, "duplicate", frozen_count(tensor))
-    twin = _twin(tensor, "again")
+    twin = twin_of(tensor, "again")
     hand_over(tensor, twin, uses)
     return twin
 
@@ -117,7 +117,7 @@ def rfactor(tensor: Tensor, chosen: list[Axis]) -> Tensor:
             f"rfactor on {tensor.name} must take some of its reduction axes and leave some, "
             "before any MMA swizzle. Split a reduction axis first."
         )
-    first = _twin(tensor, "partial")
+    first = twin_of(tensor, "partial")
     first.space = Space(tensor.space.dimensions, tensor.space.unreduced | frozenset(others))
     use = Use(first, tuple(first._visible_dims()))
     function = "sum" if operation.function == "product" else operation.function

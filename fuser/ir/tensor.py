@@ -14,7 +14,7 @@ import torch
 
 from fuser.arch.mma import Macro, MmaLayout
 from fuser.errors import DefinitionError, ScheduleError
-from fuser.ir import fragments, inlining, rewrites, rolling
+from fuser.ir import fragments, hoisting, inlining, rewrites, rolling
 from fuser.ir.arithmetic import Arithmetic
 from fuser.ir.axes import Axis, Dim, Dimension, Kind, Merge, Reversed, Space, complement, split
 from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
@@ -270,6 +270,11 @@ class Tensor(Arithmetic):
         """
         check_count(tile, "A rolling tile")
         return rolling.roll(self, tile, slack)
+
+    @primitive(touches_others=True)
+    def hoist_scale(self) -> Tensor:
+        """Apply a row's scale, such as RMSNorm's, after this sum. Returns the sum without it."""
+        return hoisting.hoist_scale(self)
 
     # ---- Memory ----
 

@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from fuser.arch.targets import Target
 from fuser.ir.enums import LoadStoreOp, ParallelType
 from fuser.ir.expr import Var
 from fuser.ir.fusion import HALF_TYPES, Fusion
@@ -40,7 +41,7 @@ from fuser.scheduler.tiled_structure import (
 _WIDEST = 256  # the most columns of one accumulator
 _RESERVED_BYTES = 1024  # of shared memory, for barriers
 _L2_BYTES = 16 << 20  # what the blocks that run together may expect to find cached
-_structures: WeakKeyDictionary[Fusion, dict[tuple[int, int], Structure | None]] = (
+_structures: WeakKeyDictionary[Fusion, dict[tuple[int, int, bool], Structure | None]] = (
     WeakKeyDictionary()
 )
 
@@ -54,17 +55,22 @@ def candidates(fusion: Fusion, call: Call) -> list[Tiled]:
     """The schedules that fit, the most promising first."""
     for dims in _orientations(fusion, call):
         known = _structures.setdefault(fusion, {})
-        if dims not in known:
+        key = *dims, _has_fragment_prologues(call.target)
+        if key not in known:
             found, twin = None, fusion.copy()
             with contextlib.suppress(DoesNotFit):
                 roll_softmax(twin, 64, 0)
-                found = Structure(twin, *dims)
-            known[dims] = found
-        if structure := known[dims]:
+                found = Structure(twin, *key)
+            known[key] = found
+        if structure := known[key]:
             plans = _Problem(structure, call, dims).plans()
             if plans:
                 return plans
     return []
+
+
+def _has_fragment_prologues(target: Target) -> bool:
+    return target.has_ldmatrix and "Blackwell" not in target.families
 
 
 def _orientations(fusion: Fusion, call: Call) -> list[tuple[int, int]]:
@@ -107,6 +113,7 @@ class _Problem:
         }
         self.family = [f for f in self.target.families if f != "Blackwell"][-1]
         self.is_hopper = self.family == "Hopper"
+        self.has_prologue = any(operand.in_registers for operand in structure.operands)
         self.batch = math.prod(self.sizes.get(label, 1) for label in structure.batch)
 
     def whole(self, label: str) -> int | None:
@@ -123,10 +130,10 @@ class _Problem:
             return max(64, 1 << (size - 1).bit_length())
         return 16 if size <= 16 else _ceil(size, 32) * 32
 
-    def plans(self) -> list[Tiled]:
+    def plans(self, streams_depth: bool = False) -> list[Tiled]:
         structure = self.structure
         bounded = {label: self.whole(label) for label in [DEPTH] * structure.streams}
-        bounded = {label: size for label, size in bounded.items() if size}
+        bounded = {label: size for label, size in bounded.items() if size and not streams_depth}
         for label in [WIDTH] * bool(structure.seconds) + [COLUMN] * structure.needs_whole_rows:
             bounded[label] = self.whole(label)
         if None in bounded.values() or 0 in self.sizes.values():
@@ -136,7 +143,8 @@ class _Problem:
             return found
         shapes = self._streaming_shapes(fixed) if structure.streams else self._plain_shapes()
         plans = (self._fitted(shape, fixed) for shape in shapes)
-        return list(dict.fromkeys(plan for plan in plans if plan))
+        found = list(dict.fromkeys(plan for plan in plans if plan))
+        return found or (self.plans(streams_depth=True) if DEPTH in fixed else [])
 
     def _in_tensor_memory(self, fixed: dict[str, int]) -> list[Tiled]:
         """Empty if rows are too long for one thread each; mma.sync then spreads them wider."""
@@ -168,12 +176,14 @@ class _Problem:
         depth = 128 if self.sizes[ROW] <= 32 else 64
         shapes = [_Shape(m, n, depth, (min(m // 64, 2), 1)) for m, n in (*tiles, (64, 64))]
         if all(self._load(o, True).instruction is LoadStoreOp.Tma for o in self.structure.operands):
-            if self.epilogue > 2:
+            if self.epilogue > 2 and not self.has_prologue:
                 shapes += [_Shape(m, n, 64, (1, 1), 2) for m, n in ((192, 128), (128, 96))]
             paired = [shape for shape in shapes if shape.rows * shape.columns * count >= 24576]
             shapes += [
                 replace(s, cluster=ROW if s.columns * count > s.rows else COLUMN) for s in paired
             ]
+        if self.has_prologue:  # its fragments need registers too, and are worth many columns
+            shapes = [s for s in shapes if s.rows <= 128 and s.cluster != COLUMN]
         fitting = [s for s in shapes if s.rows * s.columns * count <= 24576 * s.groups[0]]
         return sorted(fitting, key=self._cycles)
 
@@ -239,9 +249,10 @@ class _Problem:
             for columns in [fixed[COLUMN]] if COLUMN in fixed else widths:
                 scores = columns // 2 * len(structure.firsts)
                 weights = columns // 4 * bool(structure.seconds) * self.is_hopper
+                weights += depth // 4 * self.has_prologue
                 is_last_resort = height == options[-1][0] and COLUMN in fixed
                 fits = (carried + scores + weights) * slabs <= budget
-                is_as_fast = columns >= {192: 128, 256: 64}.get(height, 0)
+                is_as_fast = height <= 128 or (columns >= 64 * (5 - groups) and COLUMN not in fixed)
                 if (fits and is_as_fast) or is_last_resort:
                     yield _Shape(height, columns, depth, (groups, 1))
 
@@ -325,9 +336,12 @@ class _Problem:
             stores_by_tma=stores,
             bounded=tuple(fixed),
             specializes=all_tma,
-            overlaps=all_tma and COLUMN not in fixed and (bool(structure.seconds) or stages > 3),
+            overlaps=all_tma
+            and COLUMN not in fixed
+            and (bool(structure.seconds) or (stages > 3 and not self.has_prologue)),
             takes_turns=all_tma and (shape.teams > 1 or (streams and DEPTH in fixed)),
             teams=shape.teams,
+            prologue_in_registers=_has_fragment_prologues(self.target),
             patch_stages=patch_stages,
             rows_in_registers=all_tma
             and fixed.get(DEPTH, 0) <= 64

@@ -68,11 +68,12 @@ class Tiled:
     teams: int = 1
     cluster: str | None = None  # the label along which two blocks pair up
     rows_in_registers: bool = False  # an operand that stays is read from shared memory once
+    prologue_in_registers: bool = False
     slack: float = SLACK
 
     def apply(self, fusion: Fusion) -> None:
         roll_softmax(fusion, self.columns, self.slack)
-        _Steps(self, Structure(fusion, *self.dims)).run()
+        _Steps(self, Structure(fusion, *self.dims, self.prologue_in_registers)).run()
 
 
 def swizzle_for(row_elements: int) -> int:
@@ -107,6 +108,12 @@ def _outer_count(tensor: Tensor) -> int:
 def _inline(tensor: Tensor, position: int) -> None:
     if position:
         tensor.inline_at(position, best_effort=True)
+
+
+def _vectorize_copy(tensor: Tensor) -> None:
+    last = tensor.axes[-1] if isinstance(tensor.operation, Copy) and tensor.axes else None
+    if last and last not in tensor.parallel and tensor.space.holds_data(last):
+        tensor.axis(-1).parallelize(ParallelType.Vectorize)
 
 
 def _connected(start: Tensor, among: Iterable[Tensor]) -> list[Tensor]:
@@ -229,18 +236,21 @@ class _Steps:
             root = root.cache_after(uses=readers)
             operand.prologue.append(root)
             self.labels[root] = operand.labels
-        for tensor in list(operand.prologue):
-            for use in tensor.operation.uses if not isinstance(tensor.operation, Copy) else ():
-                if self.is_worth_a_vector(use.tensor) and use.tensor in tensor.producers:
-                    operand.prologue.append(use.tensor.cache_after(uses=[tensor]))
         tile = root.cache_after(load.instruction, uses=readers)
+        for work in (operand.prologue, operand.in_registers):
+            for tensor in [t for t in work if not isinstance(t.operation, Copy)]:
+                sources = filter(self.is_worth_a_vector, tensor.producers)
+                work += [source.cache_after(uses=[tensor]) for source in sources]
         tile.set_memory_type(MemoryType.Shared)
         self.labels[tile] = operand.labels
-        is_resident = self.plan.rows_in_registers and self.stays(operand)
-        if (self.is_hopper and not is_resident) or self.is_volta:
+        if (self.is_hopper and not self.is_read_whole(operand)) or self.is_volta:
             return tile, None
         op = LoadStoreOp.LdMatrix if load.is_k_major else LoadStoreOp.LdMatrixTranspose
         return tile, tile.cache_after(op)
+
+    def is_read_whole(self, operand: tiled_structure.Operand) -> bool:
+        """Whether its tile goes to registers all at once, not one instruction's depth at a time."""
+        return bool(operand.in_registers) or (self.plan.rows_in_registers and self.stays(operand))
 
     def stays(self, operand: tiled_structure.Operand) -> bool:
         """Whether one tile of it serves all the columns that stream by."""
@@ -271,22 +281,14 @@ class _Steps:
     ) -> None:
         free, summed = operand.sides
         stays = self.stays(operand)
-        below = [*operand.aliases, *([fragments] if fragments else [])]
+        below = [*operand.aliases, *operand.in_registers, *([fragments] if fragments else [])]
         for product in operand.products:
             above = [t for t in below if t in self.structure.fusion._live.ancestors(product)]
             product.propagate(depths[product], [*above, tile])
             if fragments:
                 product.propagate(-len(product.fragment_axes) - 1, above, parallel=True)
         self.staged |= {tile, *below, *operand.prologue}
-        for tensor in (tile, *below):
-            self.inlines[tensor] = self.tile_loops(tensor, stays)
         if fragments:
-            for tensor in (
-                () if self.plan.rows_in_registers and stays else below
-            ):  # at one instruction's depth, behind the warps' axes
-                dim = (operand.labels if tensor is fragments else self.labels[tensor]).index(summed)
-                steps = [n for n, axis in enumerate(tensor.axes) if axis.dims == {dim}]
-                self.inlines[tensor] = steps[-2] + 1
             _put_in_order(
                 fragments,
                 self.inner_axes(fragments, operand.labels, (free, summed)),
@@ -294,6 +296,12 @@ class _Steps:
             )
             role = Operand.A if free == ROW else Operand.B
             fragments.apply_mma_swizzle(MmaOptions(self.macro(free), operand=role))
+            if operand.in_registers:
+                fragments.propagate(-1, operand.in_registers, parallel=True)
+        for tensor in (tile, *below):
+            self.inlines[tensor] = self.operand_position(operand, tensor, tile)
+            if tensor in operand.in_registers:
+                _vectorize_copy(tensor)
 
         slow, fast = (free, summed) if load.is_k_major else (summed, free)
         last = [operand.labels.index(slow), operand.labels.index(fast)]
@@ -309,6 +317,24 @@ class _Steps:
                 tile.specialize("second loader" if free == WIDTH else "loader")
         else:
             self.copy_together(tile, operand.prologue, stays)
+
+    def operand_position(
+        self, operand: tiled_structure.Operand, tensor: Tensor, tile: Tensor
+    ) -> int:
+        if isinstance(tensor.operation, Reduce):
+            return _outer_count(tensor) - 1
+        if tensor in operand.in_registers and len(tensor.consumers) == 1:
+            is_factor = tensor.consumers[0] not in operand.in_registers
+            if not is_factor and tile in tensor.fusion._live.ancestors(tensor):
+                return len(tensor.axes)
+        if tensor is tile or self.is_hopper or self.is_volta or self.is_read_whole(operand):
+            return self.tile_loops(tensor, self.stays(operand))
+        # Behind the warps' axes, at one instruction's depth.
+        return 1 + max(
+            n
+            for n, axis in enumerate(tensor.axes)
+            if tensor.parallel.get(axis) is ParallelType.Unroll
+        )
 
     def tile_loops(self, tensor: Tensor, stays: bool) -> int:
         """The position of an operand's tile. One that stays while the columns stream has one loop."""
@@ -388,7 +414,7 @@ class _Steps:
         members = {*structure.followers, *structure.sides, *patches.values(), *self.labels}
         pending = [t for t in fusion._live.order if t in members and t not in self.staged]
         pending = [t for t in pending if t not in patches]
-        chained = [t for t in pending if not t.is_output]
+        chained = [t for t in pending if t.consumers or not t.is_output]
         for product in self.products:
             reference, across = (
                 structure.results[product],
@@ -407,12 +433,10 @@ class _Steps:
                     self.store_by_tma(output, patch, across, outside_patch)
         for tensor in chained:
             self.inlines.setdefault(tensor, self.position_of(tensor))
-        for tensor in [*chained, *fusion.outputs]:
+        for tensor in dict.fromkeys([*chained, *fusion.outputs]):
             reads_or_writes = tensor.is_output or any(map(is_source, tensor.producers))
-            if isinstance(tensor.operation, Copy) and reads_or_writes and tensor not in patches:
-                last = tensor.axes[-1:]
-                if last and last[0] not in tensor.parallel and tensor.space.holds_data(last[0]):
-                    tensor.axis(-1).parallelize(ParallelType.Vectorize)
+            if reads_or_writes and tensor not in patches:
+                _vectorize_copy(tensor)
 
     def position_of(self, tensor: Tensor) -> int:
         """As far in as it goes, unless several tensors read it or a whole tile should be tested."""

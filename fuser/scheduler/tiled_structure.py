@@ -10,14 +10,15 @@ its rows, and a second product over them brings a new dimension, WIDTH.
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass, field
 
 from fuser.errors import ScheduleError
 from fuser.ir.axes import Kind
 from fuser.ir.expr import Expr
 from fuser.ir.formulas import formulas_of
-from fuser.ir.fusion import Fusion
-from fuser.ir.operations import Alias, Carried, Gather, Pointwise, Reduce, Slice, Use, View
+from fuser.ir.fusion import HALF_TYPES, Fusion
+from fuser.ir.operations import Alias, Carried, Gather, Pointwise, Reduce, Slice, Use, View, Window
 from fuser.ir.tensor import Tensor
 
 ROW, COLUMN, DEPTH, WIDTH = "row", "column", "depth", "width"
@@ -81,6 +82,13 @@ def roll_softmax(fusion: Fusion, tile: int, slack: float) -> bool:
     return False
 
 
+def hoist_scales(fusion: Fusion) -> None:
+    for product in first_products(fusion):
+        if any(isinstance(t.operation, Reduce) for t in fusion._live.ancestors(product)):
+            with contextlib.suppress(ScheduleError):
+                product.hoist_scale()
+
+
 @dataclass
 class Operand:
     """A tile that products read from shared memory. Only aliases lie between it and them."""
@@ -91,6 +99,7 @@ class Operand:
     readers: list[Tensor] = field(default_factory=list)  # of the root
     aliases: list[Tensor] = field(default_factory=list)
     prologue: list[Tensor] = field(default_factory=list)  # what computes the root, and the root
+    in_registers: list[Tensor] = field(default_factory=list)  # computed from its fragments
 
     @property
     def sides(self) -> tuple[str, str]:
@@ -104,11 +113,14 @@ class Operand:
 class Structure:
     """Labels a fusion, given which dimensions of its first product are the rows and the columns.
 
-    Gives every output and every product a copy in registers, and duplicates shared operands.
+    Gives every output and every product a copy in registers, and duplicates shared operands. With
+    `in_registers`, a prologue along the rows works on fragments, so its input can arrive by TMA.
     """
 
-    def __init__(self, fusion: Fusion, row: int, column: int) -> None:
+    def __init__(self, fusion: Fusion, row: int, column: int, in_registers: bool = False) -> None:
         self.fusion = fusion
+        if in_registers:
+            hoist_scales(fusion)
         require(not any(isinstance(t.operation, View | Slice | Gather) for t in self._followers()))
         require(all(output in self._followers() for output in fusion.outputs))
         for output in fusion.outputs:
@@ -128,7 +140,11 @@ class Structure:
         self.sides: list[Tensor] = []  # computed in registers from sources alone
         self._label_followers(row, column)
         self._check_reductions()
+        self.row_sums = Operand(self.firsts[0], ())  # its prologue: other sums along DEPTH
         self._label_the_rest()
+        for operand in self.operands if in_registers else ():
+            self._move_to_registers(operand)
+        require(not self.row_sums.prologue)
 
     def _followers(self) -> set[Tensor]:
         """The first products and all that depends on them."""
@@ -248,13 +264,21 @@ class Structure:
                 for key, readers in wishes.items()
                 if key[1] == "factor" or not is_free
             ]
-            require(is_free or not isinstance(tensor.operation, Reduce | View | Slice))
+            require(is_free or not isinstance(tensor.operation, View | Slice))
             for number, ((labels, destination), readers) in enumerate(wanted):
                 is_root = not only_rearranges(tensor)
                 is_shared = len(wishes) > 1 if is_free else number < len(wanted) - 1
                 twin = (
                     tensor.duplicate(readers) if is_shared and not (is_free and is_root) else tensor
                 )
+                if isinstance(twin.operation, Reduce):
+                    require(len(wanted) == 1 and destination == id(None))
+                    require(len(twin.space.dimensions) == twin.ndim + 1)
+                    kept = dict(zip(twin._visible_dims(), labels, strict=True))
+                    self._set_labels(twin, tuple(kept.get(d, DEPTH) for d in range(twin.ndim + 1)))
+                    owner[twin] = self.row_sums
+                    self.row_sums.prologue.append(twin)
+                    continue
                 if destination != "factor":
                     self._set_labels(twin, labels)
                     if operand := owner.get(readers[0]):
@@ -275,6 +299,34 @@ class Structure:
                     owner[twin] = operand
                     operand.prologue.append(twin)
         self.formulas = formulas_of(self.fusion)
+
+    def _tile_reads(self, tensors: list[Tensor]) -> dict[tuple[Tensor, Labels], list[Tensor]]:
+        """The sources that these tensors read along both the rows and the depth, and who does."""
+        found: dict[tuple[Tensor, Labels], list[Tensor]] = {}
+        for tensor in tensors:
+            for use in tensor.operation.uses:
+                labels = tuple(None if d is None else self.labels[tensor][d] for d in use.dims)
+                along = {self.labels[tensor][d] for d in varying_dims(use) if d is not None}
+                if is_source(use.tensor) and {ROW, DEPTH} <= along:
+                    found.setdefault((use.tensor, labels), []).append(tensor)
+        return found
+
+    def _move_to_registers(self, operand: Operand) -> None:
+        """Make the one input that a prologue reads the operand, with any sums along its rows."""
+        reads = self._tile_reads(operand.prologue)
+        if operand.sides[0] != ROW or len(reads) != 1:
+            return
+        ((root, labels),) = reads
+        is_loaded = root.is_input or isinstance(root.operation, Window)
+        if not is_loaded or root.dtype not in HALF_TYPES:
+            return
+        work, sums = operand.prologue, self.row_sums.prologue
+        if set(self._tile_reads(sums)) == set(reads) and not self.streams:
+            require(not any(self.has(tensor, COLUMN) for tensor in sums))
+            work, self.row_sums.prologue = work + sums, []
+        operand.root, operand.labels, operand.prologue = root, labels, []
+        operand.in_registers = work
+        operand.readers = list(dict.fromkeys(self._tile_reads(work)[root, labels]))
 
     @staticmethod
     def _leads_from(alias: Tensor, readers: list[Tensor]) -> bool:

@@ -1,0 +1,147 @@
+"""Skipping the tiles of a mask that is read from tensors, such as a document mask.
+
+The lowering skips and unmasks tiles by bounding a condition, and can say nothing of one that loads
+its values. So we first reduce the mask, on the device, to two intervals for each tile of rows: the
+columns that any row sees, and those that every row sees. The mask then becomes
+
+    (j in the first interval) and (j in the second, or the mask as it was)
+
+which has the same values and can be bounded. The intervals take memory linear in the rows.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from fuser.ir import ops
+from fuser.ir.axes import Dimension, Kind
+from fuser.ir.expr import ONE, Expr, ceil_divide
+from fuser.ir.formulas import formulas_of
+from fuser.ir.fusion import Fusion
+from fuser.ir.operations import Iota, Use
+from fuser.ir.tensor import Tensor
+from fuser.scheduler.call import Call, Recipe
+from fuser.scheduler.plan import Argument, Buffer, Plan, Step, layout_of
+from fuser.scheduler.tiled_steps import Tiled
+from fuser.scheduler.tiled_structure import first_products, function_of
+
+BOUNDS = 4
+_LEAST_COLUMN_TILES = 8
+_LEAST_SCORES = 2**24  # below this, the survey's launches cost more than skipping can save
+
+
+def _loaded_masks(fusion: Fusion, column: int) -> list[Tensor]:
+    """Each `where` over all scores whose condition reads a tensor along the columns."""
+    graph, formulas, scores = fusion._live, formulas_of(fusion), first_products(fusion)[0]
+    from_end = scores._visible_dims().index(column) - scores.ndim
+
+    def varies(tensor: Tensor) -> bool:
+        return tensor.ndim >= -from_end and tensor.shape[from_end] != 1
+
+    def is_loaded(test: Tensor) -> bool:
+        if not varies(test) or test.is_input:
+            return varies(test)
+        return any(map(is_loaded, test.producers)) or (
+            not function_of(test) and any(t.is_input and t.ndim for t in graph.ancestors(test))
+        )
+
+    return [
+        tensor
+        for tensor in graph.order
+        if function_of(tensor) == "where"
+        and tensor.shape == scores.shape
+        and scores in graph.ancestors(tensor)
+        and not isinstance(tensor.operation.operands[2], Use)
+        and (test := tensor.producers[0]) in formulas
+        and is_loaded(test)
+    ]
+
+
+def pays(fusion: Fusion, recipe: Recipe | None, call: Call) -> bool:
+    if not isinstance(recipe, Tiled) or not recipe.width:
+        return False
+    scores, count = first_products(fusion)[0], 1
+    for dimension in scores._visible():
+        count *= call.size(fusion, dimension.extent)
+    columns = call.size(fusion, scores.space.dimensions[recipe.dims[1]].extent)
+    is_large = count >= _LEAST_SCORES and columns >= _LEAST_COLUMN_TILES * recipe.columns
+    return is_large and bool(_loaded_masks(fusion, recipe.dims[1]))
+
+
+class Survey:
+    """`fusion` gives a table of four bounds, and `bounded` is the maths that takes them as inputs."""
+
+    def __init__(self, original: Fusion, recipe: Tiled) -> None:
+        self.tile_rows, self.dims = recipe.rows, recipe.dims
+        self.row, self.column = map(first_products(original)[0]._visible_dims().index, recipe.dims)
+        self.fusion, self.bounded = original.copy(), original.copy()
+        self._measure(self._mask(self.fusion)[1])
+        self._bound(*self._mask(self.bounded))
+
+    def _mask(self, fusion: Fusion) -> tuple[Tensor, Tensor]:
+        masked = _loaded_masks(fusion, self.dims[1])[-1]
+        test = masked.producers[0]
+        missing = masked.ndim - test.ndim
+        return masked, ops.broadcast(test, [dim < missing for dim in range(masked.ndim)])
+
+    def _measure(self, mask: Tensor) -> None:
+        fusion, row, column = mask.fusion, self.row, self.column
+        j, length = ops.iota(mask, column), ops.size(mask, column)
+
+        def greatest(values: Tensor) -> Tensor:
+            return ops.max(ops.where(mask, values, 0), column, keepdim=True)
+
+        def counting(dim: int, extent: Expr) -> Tensor:
+            dimensions = [Dimension(ONE, Kind.Broadcast)] * (mask.ndim + 1)
+            dimensions[dim] = Dimension(extent)
+            return fusion._add(Iota((), dim), dimensions, torch.int32, "count")
+
+        # Every bound is kept as a maximum of values from 0 up, as rows past the end read as 0.
+        after_start, stop = greatest(length - j), greatest(j + 1)
+        count = ops.sum(ops.cast(mask, torch.int32), column, keepdim=True)
+        table = ops.where(ops.eq(count, stop + after_start - length), length - stop, length)
+        which = counting(0, ONE * BOUNDS)
+        for number, bound in enumerate((after_start, stop, length - after_start)):
+            table = ops.where(ops.eq(which, number), bound, table)
+        if mask.shape[row] != 1:  # the tiles take the place of the columns
+            tile = counting(column + 1, ceil_divide(mask._visible()[row].extent, self.tile_rows))
+            start, size = tile * self.tile_rows, tile * 0 + self.tile_rows
+            table = ops.max(ops.window(table, row + 1, start, size, self.tile_rows), row + 1, True)
+        fusion.outputs = []
+        fusion.output(table.named("mask_bounds"))
+
+    def _bound(self, masked: Tensor, mask: Tensor) -> None:
+        fusion, column = mask.fusion, self.column
+        shape = [1 if size == 1 else None for size in mask.shape]
+        shape[self.row], shape[column] = 1, shape[self.row]
+        bounds = [fusion.input(shape, torch.int32) for _ in range(BOUNDS)]
+        if shape[column] != 1:
+            own = ops.iota(mask, self.row) // self.tile_rows
+            bounds = [ops.window(bound, column, own, own * 0 + 1, 1) for bound in bounds]
+        after_start, stop, full_start, after_full = bounds
+        j, length = ops.iota(mask, column), ops.size(mask, column)
+        is_clear = (j >= full_start) & (j < length - after_full)
+        test = (j >= length - after_start) & (j < stop) & (is_clear | mask)
+        operands = (test._use(), *masked.operation.operands[1:])
+        fusion._redefine(masked, replace(masked.operation, operands=operands))
+
+    def ahead_of(self, step: Step, measuring: Plan) -> Plan:
+        """The plan that measures, then takes the step. Its inputs are the step's."""
+        count = len(step.fusion.inputs)
+        (number,) = measuring.results
+        whole = measuring.buffers[number - count].layout
+        size = whole.strides[0] * torch.int32.itemsize
+        bounds = [
+            Argument(number, layout_of(whole.shape[1:], whole.strides[1:], at, torch.int32), at)
+            for at in range(0, BOUNDS * size, size)
+        ]
+        inputs = [Argument(n, x.layout) for n, x in enumerate(step.arguments[:count])]
+        first = count + len(measuring.buffers)
+        outputs = [Argument(n, x.layout) for n, x in enumerate(step.arguments[count:], first)]
+        pairs = zip(outputs, step.fusion.outputs, strict=True)
+        buffers = [Buffer(argument.layout.shape, output.dtype) for argument, output in pairs]
+        last = Step(self.bounded, step.recipe, (*inputs, *bounds, *outputs))
+        results = tuple(argument.buffer for argument in outputs)
+        return Plan((*measuring.buffers, *buffers), (*measuring.steps, last), results)
