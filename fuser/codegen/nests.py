@@ -285,6 +285,8 @@ class Nests:
                 nest.known[term] = value
         for number, axis in list(enumerate(tensor.axes))[position:]:
             value = nest.loop(number).value
+            if space.extent(axis) == ONE and space.holds_data(axis):
+                value = ZERO  # in every thread: no index would show that only the first has it
             nest.known[axis] = (
                 value if space.is_broadcast(axis) else guarded(value, space.extent(axis))
             )

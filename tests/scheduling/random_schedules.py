@@ -44,6 +44,12 @@ MATHS = {
     "pointwise": ("mn mn", lambda x, y: (x + 1) * y - x, lambda x, y: (x + 1) * y - x),
     "bias": ("kmn n", lambda x, b: ops.relu(x + b * 2), lambda x, b: (x + b * 2).relu()),
     "outer": ("m1 n", lambda x, y: (x + 1) * (y - 1), lambda x, y: (x + 1) * (y - 1)),
+    "row bias": ("mn 1n", lambda x, y: x * (y + 1), lambda x, y: x * (y + 1)),
+    "middle bias": (
+        "mnk m1k",
+        lambda x, y: ops.sum(x * -y, [2]),
+        lambda x, y: (x * -y).sum(2),
+    ),
     "transpose": ("mm", _with_itself, lambda x: (x + 1) * 2 - (x + 1).T),
     "row sum": ("mn", lambda x: ops.sum(x + 1, [1]) * 2, lambda x: (x + 1).sum(1) * 2),
     "maximum": ("mnk", lambda x: ops.max(x - 5, [0, 2]), lambda x: (x - 5).amax((0, 2))),
@@ -149,18 +155,20 @@ def _random_primitive(rng, fusion):
         (2, lambda: tensor.propagate(rng.choice([-1, -1, axis]), parallel=rng.random() < 0.7)),
         (5, lambda: rng.choice(tensors).compute_at(tensor, axis + 1)),
         (2, lambda: inner.inline_at(-1, best_effort=True)),
+        (1, lambda: _flatten(rng, tensor)),
         (1, lambda: _inline_all(tensor, axis + 1)),
         (5, lambda: _spread(tensor, axis, rng.choice([*free, "Unroll"]), rng.random() < 0.5)),
         (0.3, lambda: _spread(tensor, 0, rng.choice(["Persistent", "Queue"]), True)),
-        (1, lambda: tensor.axis(-1).parallelize(ParallelType.Vectorize)),
+        (1, lambda: _vectorize(rng, tensor)),
+        (0.3, lambda: rng.choice(fusion.inputs).bound(0, 16)),
         (1.5, lambda: rng.choice(tensors).cache_after()),
-        (0.5, lambda: _stage(rng.choice(fusion.inputs), rng.choice([None, LoadStoreOp.CpAsync]))),
+        (2, lambda: _stage(rng, rng.choice(fusion.inputs), tensor, axis + 1)),
         (1, lambda: tensor.cache_before()),
         (0.3, lambda: inner.duplicate(inner.consumers[:1])),
         (2, lambda: tensor.rfactor([axis])),
         (3, lambda: inner.set_memory_type(MemoryType.Shared)),
         (0.3, lambda: inner.set_storage(rng.sample(range(inner.ndim), inner.ndim))),
-        (1, lambda: inner.swizzle(Swizzle.XOR, axis, other)),
+        (0.7, lambda: _swizzle(rng, inner)),
         (0.5, lambda: inner.circular_buffer(rng.choice([2, 3]))),
     ]
     weights, actions = zip(*choices, strict=True)
@@ -174,14 +182,47 @@ def _inline_all(tensor, position):
         other.inline_at(min(position, len(other.axes)), best_effort=True)
 
 
+def _flatten(rng, tensor):
+    """The usual pointwise schedule: one long axis, cut into blocks and threads."""
+    for _ in range(rng.randrange(len(tensor.axes))):
+        tensor.merge(0)
+    tensor.split(0, rng.choice([2, 4, 32]))
+    _spread(tensor, 0, rng.choice(["BIDx", "Serial"]), everywhere=False)
+    _spread(tensor, 1, "TIDx", everywhere=True)
+
+
 def _spread(tensor, axis, kind, everywhere):
     tensor.axis(axis).parallelize(ParallelType[kind])
     if everywhere:
         tensor.propagate(parallel=True)
 
 
-def _stage(source, op):
-    source.cache_after(op).set_memory_type(MemoryType.Shared)
+def _vectorize(rng, tensor):
+    if rng.random() < 0.7:
+        tensor.split(-1, rng.choice([2, 4, 8]))
+    tensor.axis(-1).parallelize(ParallelType.Vectorize)
+
+
+def _swizzle(rng, tensor):
+    tensor.set_memory_type(MemoryType.Shared)
+    tensor.split(-2, size := rng.choice([2, 4]))
+    tensor.split(-1, size)
+    tensor.swizzle(Swizzle.XOR, *rng.sample([-3, -1], 2))
+
+
+def _stage(rng, source, reader, position):
+    """Pipeline an input through shared memory, and perhaps through registers after that."""
+    tile = source.cache_after(rng.choice([None, LoadStoreOp.CpAsync, LoadStoreOp.CpAsync]))
+    tile.set_memory_type(MemoryType.Shared)
+    registers = tile.cache_after() if rng.random() < 0.3 else None
+    tile.compute_at(reader, position)
+    tile.circular_buffer(rng.randint(1, 4))
+    if rng.random() < 0.7:
+        _vectorize(rng, tile)
+        _spread(tile, -2, rng.choice(["TIDx", "TIDy"]), everywhere=False)
+    if registers:
+        registers.double_buffer()
+        registers.compute_at(reader, position + 1)
 
 
 def _laid_out_anyhow(rng, shape):

@@ -99,3 +99,12 @@ def test_a_merge_is_not_propagated_across_a_reduction():
     y.propagate()
     x = integers(6, 5, dtype=torch.float32)
     support.assert_exact(fuser.compile(fusion, arch=ARCH)(x), (x + 1).sum(0))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_every_thread_holds_a_tensor_whose_thread_axis_has_extent_one(axis):
+    copy, total = summed(4)
+    copy.split(0, 1, inner=bool(axis))
+    copy.axis(axis).parallelize(ParallelType.TIDx)
+    total.axis(0).parallelize(ParallelType.TIDx)
+    check_sum(total, 4)

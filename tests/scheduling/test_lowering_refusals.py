@@ -59,9 +59,9 @@ def transposed_sum():
     return fusion
 
 
-def biased():
+def biased(shape=(6,)):
     fusion = fuser.Fusion()
-    y = ops.exp(fusion.input([6], torch.float32, "bias")).named("y")
+    y = ops.exp(fusion.input(shape, torch.float32, "bias")).named("y")
     fusion.output((fusion.input([5, 6], torch.float32, "x") + y).named("out"))
     return fusion
 
@@ -133,6 +133,11 @@ REFUSALS = [
         "another thread holds in its registers. Give both the same threads, or put y in Shared",
         pointwise,
         f"y.axis(0).parallelize(TIDx); {WARP}",
+    ),
+    (
+        "that another thread holds",
+        lambda: biased([1, 6]),
+        "out.merge(0); out.axis(0).parallelize(TIDx); out.propagate(parallel=True)",
     ),
     ("that another block holds", pointwise, "y.axis(0).parallelize(BIDx)"),
     (
