@@ -53,20 +53,34 @@ def parts_for(
 
 def attend_in_parts(variant: Variant, arguments: Arguments, parts: int) -> Any:
     """Gives the rows of all batches and heads in one dimension."""
-    query = next(iter(arguments.values()))
+    query, key, *_ = arguments.values()
     lifted: Arguments = {}
     for argument, x in arguments.items():
         if argument.shape and argument.name in LINED_UP:
             argument, x = argument._replace(shape=(1, *argument.shape)), x[None]
         lifted[argument] = x
     ones = (1,) * (query.ndim - 1)
-    unread = query.as_strided((parts, *ones), (0, *ones))  # only its extent matters
-    lifted[Argument("parts", query.dtype, (None, *ones))] = unread
-    lifted[Argument("fraction", torch.int32)] = -(-_WHOLE // parts)
+    fraction = -(-_WHOLE // parts)
+    lifted[Argument("fraction", torch.int32)] = fraction
+    # Only the extents of these two matter.
+    lifted[Argument("parts", query.dtype, (None, *ones))] = _unread(query, parts, *ones)
+    lifted[Argument("longest", query.dtype, (None,))] = _unread(
+        query, _share(key.shape[-2], fraction)
+    )
     results = _Part.run(variant._replace(returns_lse=False), lifted)
     shape = (parts, results[1].numel() // parts, results[0].shape[-1])
     join = _joining(query.dtype, variant.returns_lse, variant.arch)
     return join(*(x.view(*shape[:2], -1).expand(shape) for x in results))
+
+
+def _unread(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
+    return tensor.as_strided(shape, (0,) * len(shape))
+
+
+def _share(keys: Any, fraction: Any) -> Any:
+    """The keys of one part, in whole tiles: of a number, or of a fusion's tensor."""
+    tiles = (keys + (_TILE - 1)) // _TILE
+    return (tiles * fraction + (_WHOLE - 1)) // _WHOLE * _TILE
 
 
 class _Part(Attention):
@@ -74,12 +88,11 @@ class _Part(Attention):
         given = self.given
         self.count_rows()
         part = ops.iota(given["parts"], 0).named("part")
-        tiles = (self.keys + _TILE - 1) // _TILE
-        share = ((tiles * given["fraction"] + (_WHOLE - 1)) // _WHOLE * _TILE).named("share")
+        share = _share(self.keys, given["fraction"]).named("share")
         start = (as_column(part) * share).named("start")
         rest = (self.keys - start).named("rest")
         for name, axis in (("key", -2), ("value", -2), ("attn_mask", -1)):
-            self.take(name, axis, start, rest)
+            self.take(name, axis, start, rest, given["longest"].shape[0])
         self.multiply()
         self.conditions += [self.j < share, self.j < rest]
         self.b, self.j = self.flat_index(range(1, self.head_axes.start)), self.j + start
