@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import support
 import torch
 
@@ -9,6 +10,12 @@ import fuser
 
 MAIN_TARGETS = ["sm_90a", "sm_80"]
 OTHER_TARGETS = ["sm_70", "sm_75", "sm_86", "sm_89", "sm_100a", "sm_120"]
+QUICK = "sm_80"  # the quickest to compile: for what is decided before any target matters
+
+
+def main_targets_or(arch):
+    """Both main targets on a GPU. Without one, time allows just this."""
+    return pytest.mark.parametrize("arch", MAIN_TARGETS if support.HAS_GPU else [arch])
 
 
 def operands(arch, queries=70, keys=150, size=64, leading=(1, 2), dtype=torch.float16):

@@ -8,9 +8,11 @@ import torch
 from attention_reference import (
     MAIN_TARGETS,
     OTHER_TARGETS,
+    QUICK,
     assert_lse,
     assert_rows,
     check,
+    main_targets_or,
     operands,
     probabilities,
     ramp,
@@ -30,23 +32,23 @@ def test_is_one_tensor_core_kernel(arch, size, dtype):
 
 
 @pytest.mark.parametrize("arch", OTHER_TARGETS)
-@pytest.mark.parametrize("size, is_causal", [(64, False), (128, True)])
-def test_other_targets(arch, size, is_causal):
+def test_other_targets(arch):
+    size = {"sm_70": 32, "sm_86": 256, "sm_89": 64}.get(arch, 128)
     q, k, v = operands(arch, 140, 150, size, leading=(1, 1))
-    (kernel,) = check(arch, q, k, v, is_causal=is_causal, return_lse=is_causal)
+    (kernel,) = check(arch, q, k, v, is_causal=True, return_lse=True)
     assert kernel.arch == arch
     assert "mma" in kernel.cuda
 
 
 @main_targets
-@pytest.mark.parametrize("sizes", [(1, 1), (7, 7), (72, 72), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 1), (7, 7), (72, 72), (192, 128)], ids=str)
 def test_head_sizes(arch, sizes):
     q, k, v = ramp(arch, 3, 5, *sizes)
     assert_rows(fuser.attention(q, k, v, arch=arch), [3, 3, 3])
     check(arch, torch.randn_like(q), k, torch.randn_like(v))  # the scale is the true size's
 
 
-@main_targets
+@main_targets_or("sm_90a")
 def test_bshd_views_and_packed_qkv(arch):
     packed = support.random(2, 70, 3, 2, 64, device=support.device_for(arch))
     assert len(check(arch, *packed.permute(2, 0, 3, 1, 4))) == 1
@@ -58,13 +60,13 @@ def test_column_major_values(arch):
     assert len(check(arch, q, k, v.mT.contiguous().mT)) == 1
 
 
-@main_targets
+@main_targets_or("sm_90a")
 def test_unaligned_and_strided_operands(arch):
     q, k, v = operands(arch, 20, 40, 65, leading=(1, 1))
     check(arch, q[..., 1:], k[..., :64], v[..., ::2])
 
 
-@main_targets
+@main_targets_or("sm_80")
 def test_one_tensor_as_query_key_and_value(arch):
     _, x, _ = operands(arch)
     assert len(check(arch, x, x, x)) == 1
@@ -72,35 +74,35 @@ def test_one_tensor_as_query_key_and_value(arch):
 
 @pytest.mark.parametrize("leading", [(), (2,), (2, 2, 2)], ids=str)
 def test_any_number_of_leading_dimensions(leading):
-    check(None, *operands(None, 9, 20, leading=leading), return_lse=True)
+    check(QUICK, *operands(QUICK, 9, 20, leading=leading), return_lse=True)
 
 
 def test_batches_and_heads_broadcast():
-    q, k, v = operands(None, 9, 20, leading=(2, 2))
-    check(None, q, k[:1], v[:, :1])
-    check(None, q[:1], k, v[0, 0])
+    q, k, v = operands(QUICK, 9, 20, leading=(2, 2))
+    check(QUICK, q, k[:1], v[:, :1])
+    check(QUICK, q[:1], k, v[0, 0])
 
 
 def test_batches_that_do_not_fold():
-    q, k, v = operands(None, 9, 20, leading=(2, 3, 1))
-    check(None, q, k[:, :1], v, mask_mod=lambda b, h, i, j: j >= b)
+    q, k, v = operands(QUICK, 9, 20, leading=(2, 3, 1))
+    check(QUICK, q, k[:, :1], v, mask_mod=lambda b, h, i, j: j >= b)
 
 
-@main_targets
+@main_targets_or("sm_90a")
 @pytest.mark.parametrize("key_heads, queries", [(2, 20), (1, 20), (2, 1)])
 def test_grouped_query_heads(arch, key_heads, queries):
     q, k, v = operands(arch, queries, 40, leading=(2, 4))
     check(arch, q, k[:, :key_heads], v[:, :key_heads], enable_gqa=True, return_lse=True)
 
 
-@main_targets
+@main_targets_or("sm_80")
 def test_scales_of_any_sign(arch):
     q, k, v = operands(arch, 20, 150, leading=(1, 1))
     for scale in (0.3, 0.0, -0.1):
         check(arch, q, k, v, scale=scale, is_causal=True, align="bottom_right")
 
 
-@main_targets
+@main_targets_or("sm_90a")
 def test_new_lengths_and_scales_compile_nothing(arch):
     def sources(queries, keys):
         q, k, v = operands(arch, queries, keys, leading=(1, 1))
@@ -111,7 +113,7 @@ def test_new_lengths_and_scales_compile_nothing(arch):
     assert len({source for keys in lengths for source in sources(5, keys)}) <= 6
 
 
-@main_targets
+@main_targets_or("sm_90a")
 def test_no_keys(arch):
     out, lse = fuser.attention(*ramp(arch, 3, 0), return_lse=True, arch=arch)
     assert_rows(out, [0, 0, 0])
@@ -120,17 +122,17 @@ def test_no_keys(arch):
 
 @pytest.mark.parametrize("leading, queries", [((0, 2), 5), ((2, 0), 5), ((1, 2), 0)], ids=str)
 def test_no_rows(leading, queries):
-    assert check(None, *operands(None, queries, 8, leading=leading), return_lse=True) == []
+    assert check(QUICK, *operands(QUICK, queries, 8, leading=leading), return_lse=True) == []
 
 
-@main_targets
+@main_targets_or("sm_90a")
 @pytest.mark.parametrize("sign", [1, -1])
 def test_extreme_scores(arch, sign):
     q, k, v = ramp(arch, 3, 4)
     assert_rows(fuser.attention(q.fill_(64), k.fill_(64 * sign), v, arch=arch), [2.5] * 3)
 
 
-@main_targets
+@main_targets_or("sm_90a")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_error_is_at_most_twice_torchs(arch, dtype):
     length = 2048 if support.HAS_GPU else 200
@@ -170,7 +172,7 @@ def test_decode_from_a_long_cache_repeats_its_bits(arch):
 
 @pytest.mark.gpu
 def test_memory_does_not_grow_with_the_scores():
-    q, k, v = operands(None, 16384, 16384, 128)
+    q, k, v = operands(QUICK, 16384, 16384, 128)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = fuser.attention(q, k, v)

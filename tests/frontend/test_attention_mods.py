@@ -3,7 +3,7 @@
 import pytest
 import support
 import torch
-from attention_reference import MAIN_TARGETS, check, operands
+from attention_reference import MAIN_TARGETS, QUICK, check, main_targets_or, operands
 from torch.nn import functional
 from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 
@@ -13,10 +13,10 @@ main_targets = pytest.mark.parametrize("arch", MAIN_TARGETS)
 
 
 def small():
-    return operands(None, 12, 20, leading=(2, 2))
+    return operands(QUICK, 12, 20, leading=(2, 2))
 
 
-@main_targets
+@main_targets_or("sm_90a")
 def test_document_mask(arch):
     q, k, v = operands(arch, 300, 300, leading=(1, 1))
 
@@ -28,7 +28,7 @@ def test_document_mask(arch):
     assert check(arch, q, k, v, mask_mod=within(7, 293)) == [kernel]
 
 
-@main_targets
+@main_targets_or("sm_80")
 def test_relative_position_bias_wraps_negative_indices(arch):
     q, k, v = operands(arch, 20, 150)
     table = support.random(2, 171, dtype=torch.float32, device=q.device)
@@ -44,15 +44,15 @@ def test_ways_to_index_a_captured_tensor():
     def score_mod(s, b, h, i, j):
         return gain * s + table[b, -1, order[j]] * table[0][1][j] * shift + table[1, 2, 3] * h * j
 
-    check(None, q, k, v, score_mod=score_mod)
+    check(QUICK, q, k, v, score_mod=score_mod)
 
 
 def test_a_captured_tensor_indexed_in_steps():
     q, k, v = small()
     bias = support.random(2, 2, 12, 20)
-    (kernel,) = check(None, q, k, v, score_mod=lambda s, b, h, i, j: s + bias[b, h, i, j])
+    (kernel,) = check(QUICK, q, k, v, score_mod=lambda s, b, h, i, j: s + bias[b, h, i, j])
     with fuser.record() as launched:
-        fuser.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + bias[b][h][i, j])
+        fuser.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + bias[b][h][i, j], arch=QUICK)
     assert launched == [kernel]
 
 
@@ -69,7 +69,7 @@ def pointwise_functions(s, b, h, i, j):
     ids=["pointwise functions", "ignores the score", "constant"],
 )
 def test_score_mods(score_mod):
-    check(None, *small(), score_mod=score_mod, return_lse=True)
+    check(QUICK, *small(), score_mod=score_mod, return_lse=True)
 
 
 def causal(b, h, i, j):
@@ -87,12 +87,12 @@ def causal(b, h, i, j):
     ids=["flex's combinators", "integer arithmetic", "everything", "nothing"],
 )
 def test_mask_mods(mask_mod):
-    check(None, *small(), mask_mod=mask_mod, return_lse=True)
+    check(QUICK, *small(), mask_mod=mask_mod, return_lse=True)
 
 
 def test_h_is_the_query_head():
-    q, k, v = operands(None, 12, 20, leading=(1, 6))
-    check(None, q, k[:, :2], v[:, :2], enable_gqa=True, mask_mod=lambda b, h, i, j: j >= 3 * h)
+    q, k, v = operands(QUICK, 12, 20, leading=(1, 6))
+    check(QUICK, q, k[:, :2], v[:, :2], enable_gqa=True, mask_mod=lambda b, h, i, j: j >= 3 * h)
 
 
 def test_a_captured_number_is_read_on_every_call():
@@ -102,6 +102,6 @@ def test_a_captured_number_is_read_on_every_call():
     def mask_mod(b, h, i, j):
         return j < limit[0]
 
-    check(None, q, k, v, mask_mod=mask_mod)
+    check(QUICK, q, k, v, mask_mod=mask_mod)
     limit[0] = 9
-    check(None, q, k, v, mask_mod=mask_mod)
+    check(QUICK, q, k, v, mask_mod=mask_mod)

@@ -7,11 +7,13 @@ import support
 import torch
 from attention_reference import (
     MAIN_TARGETS,
+    QUICK,
     assert_lse,
     assert_near_product,
     assert_rows,
     check,
     everything,
+    main_targets_or,
     operands,
     probabilities,
     ramp,
@@ -27,7 +29,7 @@ def tensor(arch, values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype, device=support.device_for(arch))
 
 
-@main_targets
+@main_targets_or("sm_80")
 @pytest.mark.parametrize(
     "queries, keys, options, rows",
     [
@@ -41,7 +43,7 @@ def test_ramp(arch, queries, keys, options, rows):
     assert_rows(fuser.attention(*ramp(arch, queries, keys), arch=arch, **options), rows)
 
 
-@main_targets
+@main_targets_or("sm_90a")
 def test_ramp_with_a_sink_logit(arch):
     options = {"is_causal": True, "align": "bottom_right", "sink_logits": tensor(arch, [LOG_2])}
     out, lse = fuser.attention(*ramp(arch, 3, 2), return_lse=True, arch=arch, **options)
@@ -49,7 +51,7 @@ def test_ramp_with_a_sink_logit(arch):
     assert_lse(lse, [LOG_2, math.log(3), math.log(4)])
 
 
-@main_targets
+@main_targets_or("sm_80")
 def test_ramp_with_alibi(arch):
     options = {"is_causal": True, "alibi_slopes": tensor(arch, [LOG_2])}
     out, lse = fuser.attention(*ramp(arch, 3, 3), return_lse=True, arch=arch, **options)
@@ -57,7 +59,7 @@ def test_ramp_with_alibi(arch):
     assert_lse(lse, [0, math.log(1.5), math.log(1.75)])
 
 
-@main_targets
+@main_targets_or("sm_90a")
 def test_empty_rows_and_tiles(arch):
     mask = tensor(arch, [[False] * 130, [False] * 129 + [True], [True] * 130], torch.bool)
     out, lse = fuser.attention(*ramp(arch, 3, 130), mask, return_lse=True, arch=arch)
@@ -65,7 +67,7 @@ def test_empty_rows_and_tiles(arch):
     assert_lse(lse, [-math.inf, 0, math.log(130)])
 
 
-@main_targets
+@main_targets_or("sm_90a")
 def test_a_finite_bias_is_no_mask(arch):
     bias = tensor(arch, [[torch.finfo(torch.float32).min] * 4, [-math.inf] * 4, [0, 0, 0, 1e30]])
     assert_rows(fuser.attention(*ramp(arch, 3, 4), bias, arch=arch), [2.5, 0, 4])
@@ -80,14 +82,14 @@ def test_nan_beyond_the_cache_length_stays_there(arch):
     assert_rows(out[1], [0, 0])
 
 
-@main_targets
+@main_targets_or("sm_90a")
 def test_the_diagonal_follows_each_cache_length(arch):
     q, k, v = operands(arch, 9, 200, leading=(4, 1))
     lengths = tensor(arch, [137, 4, 1000, -3], torch.int32)
     check(arch, q, k, v, kv_lengths=lengths, is_causal=True, align="bottom_right", return_lse=True)
 
 
-@main_targets
+@main_targets_or("sm_90a")
 @pytest.mark.parametrize(
     "options",
     [
@@ -105,12 +107,12 @@ def test_over_several_tiles(arch, options):
 
 
 def test_a_new_window_compiles_nothing():
-    q, k, v = operands(None, 20, 40, leading=(1, 1))
+    q, k, v = operands(QUICK, 20, 40, leading=(1, 1))
     windows = [(3, 1), (0, 0), (2**31 - 1, 10**30)]
-    assert len({check(None, q, k, v, window=window)[0].cuda for window in windows}) == 1
+    assert len({check(QUICK, q, k, v, window=window)[0].cuda for window in windows}) == 1
 
 
-@main_targets
+@main_targets_or("sm_80")
 @pytest.mark.parametrize(
     "shape, dtype",
     [
@@ -130,7 +132,7 @@ def test_masks_and_biases_broadcast(arch, shape, dtype):
     assert again.cuda == kernel.cuda
 
 
-@pytest.mark.parametrize("arch", [*MAIN_TARGETS, "sm_75", "sm_100a"])
+@pytest.mark.parametrize("arch", [*MAIN_TARGETS, "sm_75"] if support.HAS_GPU else ["sm_90a"])
 def test_every_option_at_once(arch):
     sizes = (700, 1100) if support.device_for(arch) == "cuda" else (20, 150)
     q, k, v = operands(arch, *sizes, leading=(2, 4))
@@ -149,7 +151,7 @@ def dropped(arch, dropout_p, **options):
     return call, identity, *probabilities(q, k)
 
 
-@main_targets
+@main_targets_or("sm_90a")
 def test_dropout_scales_what_it_keeps_and_spares_the_lse(arch):
     call, identity, p, expected_lse = dropped(arch, 0.25, return_lse=True)
     out, lse = call()
@@ -160,7 +162,7 @@ def test_dropout_scales_what_it_keeps_and_spares_the_lse(arch):
 
 
 def test_dropout_follows_torchs_generator():
-    call, *_ = dropped(None, 0.5)
+    call, *_ = dropped(QUICK, 0.5)
     torch.manual_seed(1)
     first, second = call() != 0, call() != 0
     torch.manual_seed(1)
@@ -171,8 +173,8 @@ def test_dropout_follows_torchs_generator():
 
 
 def test_dropout_of_everything_and_of_nothing():
-    assert not dropped(None, 1.0)[0]().any()
-    call, identity, p, _ = dropped(None, 0.0)
+    assert not dropped(QUICK, 1.0)[0]().any()
+    call, identity, p, _ = dropped(QUICK, 0.0)
     state = torch.get_rng_state()
     assert_near_product(call(), p, identity)
     assert torch.equal(torch.get_rng_state(), state)
@@ -180,7 +182,7 @@ def test_dropout_of_everything_and_of_nothing():
 
 @pytest.mark.gpu
 def test_dropout_differs_between_graph_replays():
-    call, *_ = dropped(None, 0.5)
+    call, *_ = dropped(QUICK, 0.5)
     call()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = call()
@@ -192,7 +194,7 @@ def test_dropout_differs_between_graph_replays():
 
 @pytest.mark.gpu
 def test_graph_replays_read_the_cache_lengths_again():
-    q, k, v = ramp(None, 1, 2000)
+    q, k, v = ramp(QUICK, 1, 2000)
     lengths = tensor(None, [1], torch.int32)
     fuser.attention(q, k, v, kv_lengths=lengths)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

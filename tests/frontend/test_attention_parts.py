@@ -8,11 +8,13 @@ import support
 import torch
 from attention_reference import (
     MAIN_TARGETS,
+    QUICK,
     assert_lse,
     assert_near_product,
     assert_rows,
     check,
     everything,
+    main_targets_or,
     operands,
     probabilities,
     ramp,
@@ -62,7 +64,7 @@ def check_packed(arch, queries, keys, q, k, v, **options):
     return [kernel.cuda for kernel in launched]
 
 
-@main_targets
+@main_targets_or("sm_90a")
 def test_packed_sequences_of_any_lengths(arch):
     q, k, v = operands(arch, 300, 400)
     options = {"is_causal": True, "align": "bottom_right"}
@@ -81,9 +83,13 @@ def test_a_packed_neighbour_of_nan_stays_apart(arch):
 
 
 def test_rows_outside_every_sequence_see_nothing():
-    cu_q, cu_k = offsets(None, [1, 2]) + 1, offsets(None, [3, 2])
+    cu_q, cu_k = offsets(QUICK, [1, 2]) + 1, offsets(QUICK, [3, 2])
     out, lse = fuser.attention(
-        *packed(*ramp(None, 6, 9)), cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, return_lse=True
+        *packed(*ramp(QUICK, 6, 9)),
+        cu_seqlens_q=cu_q,
+        cu_seqlens_k=cu_k,
+        return_lse=True,
+        arch=QUICK,
     )
     assert_rows(out[:, 0], [0, 2, 4.5, 4.5, 0, 0])
     assert_lse(lse, [-math.inf, math.log(3), math.log(2), math.log(2), -math.inf, -math.inf])
@@ -91,10 +97,10 @@ def test_rows_outside_every_sequence_see_nothing():
 
 @pytest.mark.parametrize("queries, keys", [([0, 0], [3, 2]), ([2, 1], [0, 0]), ([], [])], ids=str)
 def test_nothing_packed(queries, keys):
-    check_packed(None, queries, keys, *operands(None, sum(queries), sum(keys)))
+    check_packed(QUICK, queries, keys, *operands(QUICK, sum(queries), sum(keys)))
 
 
-@main_targets
+@main_targets_or("sm_80")
 def test_packed_with_every_option(arch):
     queries, keys = ([500, 131], [700, 400]) if support.HAS_GPU else ([11, 9], [90, 60])
     q, k, v = operands(arch, sum(queries), sum(keys), leading=(1, 4))
@@ -104,8 +110,10 @@ def test_packed_with_every_option(arch):
 
 def test_packed_dropout_differs_between_sequences():
     q = torch.zeros(128, 1, 64, dtype=torch.float16, device=support.device_for())
-    v, cu = torch.eye(64).to(q).repeat(2, 1)[:, None], offsets(None, [64, 64])
-    first, second = fuser.attention(q, q, v, None, 0.5, cu_seqlens_q=cu, cu_seqlens_k=cu).split(64)
+    v, cu = torch.eye(64).to(q).repeat(2, 1)[:, None], offsets(QUICK, [64, 64])
+    first, second = fuser.attention(
+        q, q, v, None, 0.5, cu_seqlens_q=cu, cu_seqlens_k=cu, arch=QUICK
+    ).split(64)
     assert first.unique().tolist() == [0, 1 / 32]
     assert abs((first == second).float().mean() - 0.5) < 0.04
 
@@ -118,7 +126,7 @@ def test_many_packed_sequences(arch):
     check_packed(arch, queries, keys, q, k[:, :2], v[:, :2], is_causal=True, enable_gqa=True)
 
 
-@main_targets
+@main_targets_or("sm_80")
 def test_decode_is_split_and_repeats_its_bits(arch):
     q, k, v = operands(arch, 1, 4100, leading=(1, 4))
     k, v = k[:, :1], v[:, :1]
@@ -126,7 +134,7 @@ def test_decode_is_split_and_repeats_its_bits(arch):
     assert torch.equal(*(fuser.attention(q, k, v, arch=arch) for _ in range(2)))
 
 
-@main_targets
+@main_targets_or("sm_90a")
 def test_empty_parts_and_one_sink(arch):
     q, k, v = ramp(arch, 1, 4096, batch=3)
     k[:, :, 300:] = v[:, :, 300:] = math.nan
@@ -140,15 +148,15 @@ def test_empty_parts_and_one_sink(arch):
 
 
 def test_parts_of_extreme_scores_weigh_by_their_lengths():
-    q, k, v = ramp(None, 2, 4096, batch=2)
+    q, k, v = ramp(QUICK, 2, 4096, batch=2)
     lengths = torch.tensor([130, 0], dtype=torch.int32, device=q.device)
     bias = torch.full([1], torch.finfo(torch.float32).min, device=q.device)
-    out = fuser.attention(q, k, v, bias, kv_lengths=lengths)
+    out = fuser.attention(q, k, v, bias, kv_lengths=lengths, arch=QUICK)
     assert_rows(out[0], [65.5, 65.5])
     assert_rows(out[1], [0, 0])
 
 
-@main_targets
+@main_targets_or("sm_80")
 def test_split_with_every_option(arch):
     q, k, v = operands(arch, 2, 4100, leading=(2, 4))
     options = everything(arch, 2, 4, 2, 4100)
