@@ -19,6 +19,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from fuser.errors import InputError
 from fuser.frontend.backend.selection import Report, take_segments
+from fuser.frontend.backend.trained import take_trained_attention
 
 _log = logging.getLogger("fuser.backend")
 
@@ -44,6 +45,7 @@ def compile_graph(
             f'Unknown options {unknown}. fuser takes "emulate" and "report", and passes on those '
             "of torch._inductor.list_options()."
         )
+    take_trained_attention(module, emulates, report)
     if emulates and not rest_to_inductor:
         return _with_eager(module, examples, report)
     options = torch._inductor.list_mode_options(mode or "default") | options

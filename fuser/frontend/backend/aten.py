@@ -16,6 +16,7 @@ from fuser.frontend.backend.values import Builder, Value
 from fuser.ir import ops
 from fuser.ir.operations import Pointwise, Use
 from fuser.ir.tensor import Tensor
+from fuser.scheduler.tiled_structure import function_of
 
 
 class Kind(enum.Enum):
@@ -81,7 +82,13 @@ def _times(a: Any, b: Any) -> Any:
 
 
 def _divided(a: Any, b: Any, rounding_mode: None = None) -> Any:
-    return a / b if isinstance(b, Tensor) or abs(b) < 1e-20 else _times(a, 1 / b)
+    if not isinstance(b, Tensor):
+        return a / b if abs(b) < 1e-20 else _times(a, 1 / b)
+    match b.operation:  # SiLU arrives as x / (exp(-x) + 1), and a sigmoid is cheaper
+        case Pointwise((Use(power), 1), "add") if function_of(power) == "exp":
+            if function_of(exponent := power.producers[0]) == "neg":
+                return a * ops.sigmoid(exponent.producers[0])
+    return a / b
 
 
 def _scaled(x: Any, factor: Any) -> Any:
@@ -199,7 +206,9 @@ def _squeeze(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
     shape = given["self"].shape
     dims = given.get("dim", range(len(shape)))
     dims = {dim % max(len(shape), 1) for dim in ([dims] if isinstance(dims, int) else dims)}
-    return builder.reshape(given["self"], [n for d, n in enumerate(shape) if n > 1 or d not in dims])
+    return builder.reshape(
+        given["self"], [n for d, n in enumerate(shape) if n > 1 or d not in dims]
+    )
 
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Value]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -132,7 +131,9 @@ class Region:
         while pending:
             for node in pending.pop().all_input_nodes:
                 kind = kind_of(node)
-                is_free = kind is Kind.View or (skips_copies and aten.name_of(node.target) == "clone")
+                is_free = kind is Kind.View or (
+                    skips_copies and aten.name_of(node.target) == "clone"
+                )
                 if repeats and kind and not is_free:
                     is_free = _is_formula(node) or (kind is Kind.Pointwise and _is_mask(node))
                 if is_free and node not in everything:
@@ -189,14 +190,17 @@ class Region:
         with value_of(last).fake_mode:
             call.meta["val"] = torch.ops.fuser.segment.default(*examples)
         call.meta["eager_input_vals"] = examples, {}  # Inductor then keeps these strides
-        late = set()
+        late = set()  # what reads the results, and so must come after the call
         for number, output in enumerate(self.outputs):
             with graph.inserting_after(tail):
                 tail = graph.call_function(operator.getitem, (call, number))
             tail.meta["val"] = call.meta["val"][number]
             output.replace_all_uses_with(tail)
             late.add(tail)
-        for node in list(itertools.takewhile(lambda n: n is not call, following(self.nodes[0]))):
+        between = [self.nodes[0]]
+        while between[-1] is not last:
+            between.append(between[-1].next)
+        for node in between:
             if not late.isdisjoint(node.all_input_nodes):
                 late.add(node)
                 tail.append(node)

@@ -40,10 +40,11 @@ Report = Callable[[str], object]
 
 def take_segments(graph: fx.Graph, emulates: bool, report: Report) -> None:
     """Replace regions by calls of fuser, and report on every product."""
-    selection = _Selection(emulates, report)
-    for find in (_attention, _chain, _epilogue):
+    selection = _Selection(report)
+    for find in (_attention, _siblings, _chain, _epilogue):
         for node in list(graph.nodes):
-            if not node._erased and kind_of(node) in _ANCHORS and not selection.refusal(node):
+            is_anchor = not node._erased and kind_of(node) in _ANCHORS
+            if is_anchor and not refusal(value_of(node), emulates):
                 selection.take_first(node, find(node))
     for node in list(graph.nodes) if emulates else ():
         is_work = kind_of(node) in (*_ANCHORS, Kind.Pointwise, Kind.Reduction)
@@ -51,24 +52,27 @@ def take_segments(graph: fx.Graph, emulates: bool, report: Report) -> None:
             selection.take_first(node, _anything(node), needs_one_kernel=False)
     for node in graph.nodes:
         if named_kind(node) in _ANCHORS:
-            reason = obstacle(node) or selection.refusal(node) or selection.reasons.get(node)
+            reason = (
+                obstacle(node) or refusal(value_of(node), emulates) or selection.reasons.get(node)
+            )
             report(f"left {_described(node)}: {reason or 'nothing follows that could be fused'}")
 
 
-class _Selection:
-    def __init__(self, emulates: bool, report: Report) -> None:
-        self.emulates, self.report = emulates, report
-        self.reasons: dict[fx.Node, str] = {}
-
-    def refusal(self, node: fx.Node) -> str | None:
-        value = value_of(node)
-        if self.emulates:
-            return None
-        if value.device.type != "cuda":
-            return f'it is on {value.device}; options={{"emulate": True}} takes CPU tensors'
-        if hint(value.shape[-2]) < _FEWEST_ROWS:
-            return f"it has fewer than {_FEWEST_ROWS} rows"
+def refusal(result: torch.Tensor, emulates: bool) -> str | None:
+    """Why a product with this result is not worth taking, whatever surrounds it."""
+    if emulates:
         return None
+    if result.device.type != "cuda":
+        return f'it is on {result.device}; options={{"emulate": True}} takes CPU tensors'
+    if (hint(result.shape[-2]) or 0) < _FEWEST_ROWS:
+        return f"it has fewer than {_FEWEST_ROWS} rows"
+    return None
+
+
+class _Selection:
+    def __init__(self, report: Report) -> None:
+        self.report = report
+        self.reasons: dict[fx.Node, str] = {}
 
     def take_first(
         self, anchor: fx.Node, offers: Iterator[tuple[str, Region]], needs_one_kernel: bool = True
@@ -124,17 +128,18 @@ def _chain(node: fx.Node) -> Offers:
         yield from _with_endings("two products in a row", pair)
 
 
-def _epilogue(node: fx.Node) -> Offers:
-    if kind_of(node) is Kind.Attention:
-        return
-    alone = grown([node], _EPILOGUE)
-    for other in following(node):
+def _siblings(node: fx.Node) -> Offers:
+    """Two products of one left operand whose results meet, as in SwiGLU."""
+    for other in following(node) if kind_of(node) is Kind.Product else ():
         is_sibling = kind_of(other) is Kind.Product and _rows(other) is _rows(node)
-        if is_sibling and set(alone) & set(grown([other], _EPILOGUE)):
+        if is_sibling and set(grown([node], _EPILOGUE)) & set(grown([other], _EPILOGUE)):
             both = _trimmed(grown([node, other], _EPILOGUE), [node, other])
             yield "two products with one epilogue", Region(both, skips_copies=False)
-            break
-    nodes = _trimmed(alone, [node])
+            return
+
+
+def _epilogue(node: fx.Node) -> Offers:
+    nodes = _trimmed(grown([node], _EPILOGUE), [node]) if kind_of(node) is Kind.Product else []
     if any(kind_of(n) is Kind.Pointwise and "convert" not in str(n.target) for n in nodes):
         for repeats in (True, False):
             yield "a product with an epilogue", Region(nodes, skips_copies=False, repeats=repeats)
