@@ -253,6 +253,15 @@ template <int PENDING> INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
+// ptxas 13.0 may give away the registers of a wgmma operand that a loop never changes. So change
+// them, by a zero that it cannot see.
+template <int N> INLINE void renew(unsigned short (&x)[N]) {
+  u32 zero;
+  asm volatile("{ mov.u32 %0, %%nctaid.x; shr.u32 %0, %0, 31; }" : "=r"(zero));
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) asm volatile("xor.b32 %0, %0, %1;" : "+r"(((u32*)x)[i]) : "r"(zero));
+}
+
 template <int N> INLINE void pin(float (&x)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i]));

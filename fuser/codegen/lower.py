@@ -50,6 +50,7 @@ def _lower_role(body: Body, nests: Nests, has_helpers: bool) -> Body:
     body = pipelines.prefetch(body, nests.arguments.names)
     body = pipelines.overlap(body)
     body = tightening.unroll_register_loops(body)
+    body = tightening.renew_register_operands(body)
     lanes = (ParallelType.TIDx,) if nests.block[0] % 32 == 0 else THREAD_TYPES
     body = tightening.unswitch(body, nests.variables_of(*lanes), nests.threads % 32 == 0)
     return synchronise(body, roles.role_barrier(nests, has_helpers))

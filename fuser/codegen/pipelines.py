@@ -145,7 +145,7 @@ def _prefetch_in(loop: For, names: Names) -> Body:
     slots = {v: trip % b.stages for b in fills for v in b.read_slot.variables}
     body = (*landed, *top, *commit, *substitute(rest, slots), *bottom)
     return (
-        *hoisted,
+        *(s for s in hoisted if not s.buffer.is_ring),  # or the next loop out would fill it too
         *(repeat(early, *prologue, *commit) if lead else ()),
         replace(loop, body=body),
     )

@@ -15,6 +15,7 @@ from fuser.codegen.kernel_ir import (
     Body,
     Buffer,
     Call,
+    Constant,
     Declare,
     For,
     If,
@@ -24,6 +25,8 @@ from fuser.codegen.kernel_ir import (
     Select,
     Statement,
     Store,
+    Value,
+    While,
     condition,
     fold,
     map_bodies,
@@ -83,6 +86,17 @@ def _moves_memory(statement: Statement) -> bool:
     return isinstance(statement, Store) and statement.width > 1
 
 
+def _unrounded(value: Value) -> Value | None:
+    """The float32 that a value is the rounding of, even if it is 0 past an edge."""
+    if isinstance(value, Select) and value.otherwise == Constant(0, value.dtype):
+        then = _unrounded(value.then)
+        return then and replace(value, then=then, otherwise=Constant(0, torch.float32))
+    if isinstance(value, Apply) and value.arguments:
+        first = value.arguments[0]
+        return first if value == functions.rounded(first, value.dtype) else None
+    return None
+
+
 def round_in_pairs(body: Body, names: Names) -> Body:
     """Two neighbouring 16-bit results in registers take one conversion and one register."""
 
@@ -94,8 +108,7 @@ def round_in_pairs(body: Body, names: Names) -> Body:
             isinstance(store, Store)
             and store.buffer.memory is MemoryType.Local
             and store.buffer.dtype in HALF_TYPES
-            and isinstance(store.value, Apply)
-            and store.value == functions.rounded(store.value.arguments[0], store.buffer.dtype)
+            and (unrounded := _unrounded(store.value)) is not None
             and store.buffer not in (*reads(loop), *writes(tuple(others)))
             and (store.offset - loop.variable.expr).is_multiple_of(2)
             and loop.variable not in (store.offset - loop.variable.expr).variables
@@ -104,7 +117,7 @@ def round_in_pairs(body: Body, names: Names) -> Body:
         both = Buffer(names.fresh(f"{store.buffer.name}pair"), torch.float32, MemoryType.Local, 2)
         outer = replace(loop.variable, limit=loop.stop // 2)
         half = names.variable(f"{outer.name}_half", 2, outer.depth + 1)
-        exact = (*others, Store(both, half.expr, store.value.arguments[0]))
+        exact = (*others, Store(both, half.expr, unrounded))
         word = functions.pair(Load(both, ZERO), Load(both, ZERO + 1), store.buffer.dtype)
         each = repeat(half, *substitute(exact, {loop.variable: 2 * outer.expr + half.expr}))
         offset = store.offset.substitute({loop.variable: 2 * outer.expr})
@@ -177,3 +190,19 @@ def _without_rare(nest: Statement) -> Statement:
         return usual(node.otherwise) if is_dropped else map_children(node, usual)
 
     return If(warp_vote(flag, ""), (nest,), usual((nest,)))
+
+
+def renew_register_operands(body: Body) -> Body:
+    """Touch, in each iteration, the wgmma operands that a loop only reads; `renew` says why."""
+
+    def renewed(loop: Statement) -> Statement:
+        if not isinstance(loop, For | While) or (isinstance(loop, For) and loop.unroll):
+            return loop
+        products = tuple(x for x in walk(loop) if isinstance(x, Call) and x.queue is Queue.Wgmma)
+        kept = [
+            b for b in reads(products) if b.memory is MemoryType.Local and b not in writes(loop)
+        ]
+        touches = (Call("renew", (Apply(buffer.name),), writes=(buffer,)) for buffer in kept)
+        return replace(loop, body=(*touches, *loop.body))
+
+    return map_bodies(body, lambda statements: tuple(map(renewed, statements)))

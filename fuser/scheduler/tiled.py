@@ -20,7 +20,7 @@ from fuser.ir.enums import LoadStoreOp, ParallelType
 from fuser.ir.expr import Var
 from fuser.ir.fusion import HALF_TYPES, Fusion
 from fuser.ir.operations import Reduce, Window
-from fuser.scheduler import tiled_tensor_memory
+from fuser.scheduler import tiled_recomputing, tiled_tensor_memory
 from fuser.scheduler.call import Call
 from fuser.scheduler.tiled_steps import Load, Tiled, swizzle_for
 from fuser.scheduler.tiled_structure import (
@@ -114,6 +114,7 @@ class _Problem:
         self.family = [f for f in self.target.families if f != "Blackwell"][-1]
         self.is_hopper = self.family == "Hopper"
         self.has_prologue = any(operand.in_registers for operand in structure.operands)
+        self.recomputes = tiled_recomputing.recomputes(structure)
         self.batch = math.prod(self.sizes.get(label, 1) for label in structure.batch)
 
     def whole(self, label: str) -> int | None:
@@ -225,6 +226,11 @@ class _Problem:
             return waves * max(products, products / 2 + epilogue) + 2 * epilogue
         return waves * (products + epilogue)
 
+    def repeated_factors(self, fixed: dict[str, int]) -> dict[int, int]:
+        """Those whose one tile can serve both products."""
+        can_share = self.is_hopper and DEPTH in fixed and fixed[DEPTH] == fixed.get(WIDTH)
+        return tiled_recomputing.repeated_factors(self.structure) if can_share else {}
+
     def _streaming_shapes(self, fixed: dict[str, int]) -> Iterator[_Shape]:
         structure, rows = self.structure, self.sizes[ROW]
         depth, carried = fixed.get(DEPTH, 64), fixed.get(WIDTH, 0) * len(structure.seconds) // 2
@@ -249,6 +255,7 @@ class _Problem:
             for columns in [fixed[COLUMN]] if COLUMN in fixed else widths:
                 scores = columns // 2 * len(structure.firsts)
                 weights = columns // 4 * bool(structure.seconds) * self.is_hopper
+                weights *= not self.repeated_factors(fixed)  # then they replace the scores
                 weights += depth // 4 * self.has_prologue
                 is_last_resort = height == options[-1][0] and COLUMN in fixed
                 fits = (carried + scores + weights) * slabs <= budget
@@ -313,10 +320,15 @@ class _Problem:
             2 * math.prod(tile[side] for side in operand.sides) for operand in structure.operands
         ]
         stays = [streams and DEPTH in fixed and o.sides[0] == ROW for o in structure.operands]
+        repeated = self.repeated_factors(fixed)
+        sizes = [0 if number in repeated else size for number, size in enumerate(sizes)]
         resident = sum(size for size, stay in zip(sizes, stays, strict=True) if stay)
         all_tma = all(load.instruction is LoadStoreOp.Tma for load in loads)
         all_async = all(load.instruction for load in loads)
         most = 8 if all_tma and not streams else 4 if all_tma or (all_async and not streams) else 2
+        is_staged = all_tma and self.recomputes and COLUMN not in fixed
+        staged = tiled_recomputing.column_values(structure, self.call) if is_staged else ()
+        room -= len(staged) * max(most * 4 * tile[COLUMN], 1024)
         stages = min(most, (room - resident) // (sum(sizes) - resident))
         if stages < (2 if shape.rows > 64 or shape.columns > 32 else 1):
             return None
@@ -324,8 +336,8 @@ class _Problem:
         if has_spare:  # so that the next tile's rows arrive during this one
             stages = min(most, (room - 2 * resident) // (sum(sizes) - resident))
         loads = [
-            replace(load, stages=1 + has_spare if stay else stages)
-            for load, stay in zip(loads, stays, strict=True)
+            replace(load, stages=1 + has_spare if stay else stages, same_as=repeated.get(number))
+            for number, (load, stay) in enumerate(zip(loads, stays, strict=True))
         ]
         plan = Tiled(
             self.family,
@@ -343,13 +355,12 @@ class _Problem:
             teams=shape.teams,
             prologue_in_registers=_has_fragment_prologues(self.target),
             patch_stages=patch_stages,
-            rows_in_registers=all_tma
-            and fixed.get(DEPTH, 0) <= 64
-            and tile[WIDTH] <= 64
-            and shape.groups[0] == 2,
             cluster=shape.cluster,
         )
-        return self._ordered(plan, is_persistent=all_tma)
+        if repeated:
+            has_room = plan.rows_in_registers and len(structure.seconds) == 1
+            plan = replace(plan, overlaps=False, takes_turns=False, rows_in_registers=has_room)
+        return self._ordered(replace(plan, staged_inputs=staged), is_persistent=all_tma)
 
     def _ordered(self, plan: Tiled, is_persistent: bool) -> Tiled:
         """Blocks that run together should share operands, and long tiles should start first."""
@@ -361,6 +372,7 @@ class _Problem:
         if not self.structure.is_masked:
             return replace(plan, blocks=blocks)
         streamed = self.sizes[COLUMN] * (plan.depth + plan.width) * torch.float16.itemsize
-        band = 1 << max(min(_L2_BYTES // streamed, 32), 1).bit_length() - 1
+        band = 1 << max(min(_L2_BYTES // streamed, 64), 1).bit_length() - 1
         blocks = ParallelType.Queue if is_persistent else blocks
-        return replace(plan, blocks=blocks, band=band, last_rows_first=True)
+        is_falling = self.recomputes and tiled_recomputing.first_rows_see_most(self.structure)
+        return replace(plan, blocks=blocks, band=band, last_rows_first=not is_falling)
