@@ -38,7 +38,7 @@ def compile_graph(
         raise InputError(f'The option "emulate" is True or False, not {emulates!r}.')
     if not callable(report):
         raise InputError(
-            f'The option "report" is a function that takes each line, such as print; not {report!r}.'
+            f'The option "report" is a function of each line, such as print; not {report!r}.'
         )
     if unknown := sorted(set(options) - set(torch._inductor.list_options())):
         raise InputError(

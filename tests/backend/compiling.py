@@ -1,0 +1,66 @@
+"""Compiling a function with the backend, and holding its results to float64."""
+
+import functools
+from dataclasses import dataclass, field
+
+import support
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fuser
+from fuser.frontend.backend import compile_graph
+
+ROWS = 72  # enough for the backend to take a product on a GPU, and ragged
+
+
+@dataclass
+class Compiled:
+    """On a GPU the rest goes to Inductor. Without one it runs eagerly, unless `with_inductor`."""
+
+    function: object
+    with_inductor: bool = support.HAS_GPU
+    dynamic: bool = False
+    report: list = field(default_factory=list)
+    launched: list = field(default_factory=list)
+
+    def __post_init__(self):
+        torch._dynamo.reset()
+        self.compiled = torch.compile(
+            self.function,
+            backend=functools.partial(compile_graph, rest_to_inductor=self.with_inductor),
+            options={"emulate": not support.HAS_GPU, "report": self.report.append},
+            dynamic=self.dynamic,
+            fullgraph=True,
+        )
+
+    def __call__(self, *inputs):
+        with fuser.record() as self.launched:
+            return self.compiled(*inputs)
+
+    def check(self, *inputs):
+        actual, eager = self(*inputs), self.function(*inputs)
+        assert_as_close_as_eager(actual, eager, self.function(*widened(inputs)))
+        for ours, theirs in zip(tree_leaves(actual), tree_leaves(eager), strict=True):
+            assert ours.stride() == theirs.stride()
+
+    def took(self, what):
+        return sum(line.startswith("took") and f" as {what}" in line for line in self.report)
+
+
+def widened(tensors):
+    def widen(t):
+        return t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t
+
+    return tree_map_only(torch.Tensor, widen, tensors)
+
+
+def assert_as_close_as_eager(actual, eager, exact):
+    """The error is at most twice eager's own."""
+    for ours, theirs, truth in zip(*map(tree_leaves, (actual, eager, exact)), strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        error, allowed = ((x.double() - truth).abs().max().item() for x in (ours, theirs))
+        assert error <= 2 * allowed + 1e-6
+
+
+def weights(outputs, inputs):
+    return support.random(outputs, inputs) * inputs**-0.5

@@ -1,0 +1,222 @@
+import importlib.metadata
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import support
+import torch
+from compiling import ROWS, Compiled, assert_as_close_as_eager, weights, widened
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+
+import fuser
+from fuser.benchmark import layer
+from fuser.benchmark.contest import Setting
+from fuser.frontend.backend.regions import Region
+
+without_gpu = pytest.mark.skipif(support.HAS_GPU, reason="a GPU's graphs all go to Inductor")
+
+
+def gated_mlp(x, gate, up, down):
+    return x + functional.linear(functional.silu(x @ gate.T) * (x @ up.T), down)
+
+
+def bias_gelu(x, w, bias):
+    return functional.gelu(functional.linear(x, w, bias), approximate="tanh")
+
+
+def heads(count, length=ROWS):
+    return support.random(2, length, count, 32).transpose(1, 2)
+
+
+def test_soft_capped_grouped_attention_written_out_is_one_kernel():
+    def attend(q, k, v):
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        s = 5 * torch.tanh(torch.einsum("bhid,bhjd->bhij", q, k) / math.sqrt(32) / 5)
+        hidden = torch.full((ROWS, ROWS), -math.inf, dtype=s.dtype, device=s.device).triu(1)
+        return ((s + hidden).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+    compiled = Compiled(attend)
+    compiled.check(heads(4), heads(2), heads(2))
+    assert (compiled.took("attention"), len(compiled.launched)) == (1, 1)
+
+
+def test_sdpa_with_a_mask_gives_zeros_where_a_row_sees_nothing():
+    def attend(q, k, v, visible):
+        return functional.scaled_dot_product_attention(q, k, v, visible, scale=0.3)
+
+    visible = support.random(2, 1, ROWS, 48) > 0
+    q, k, v = heads(2), heads(2, 48), heads(2, 48)
+    compiled = Compiled(attend)
+    compiled.check(q, k, v, visible)
+    assert (compiled.took("attention"), len(compiled.launched)) == (1, 1)
+    visible[:, :, 3] = False
+    assert not compiled(q, k, v, visible)[:, :, 3].any()
+
+
+def test_new_lengths_share_a_kernel_when_shapes_are_dynamic():
+    def attend(q, k, v):
+        i = torch.arange(k.shape[2] - q.shape[2], k.shape[2], device=q.device)
+        j = torch.arange(k.shape[2], device=q.device)
+        return (q @ k.mT * 0.2).masked_fill(j > i[:, None], -math.inf).softmax(-1) @ v
+
+    compiled, kernels = Compiled(attend, dynamic=True), []
+    for queries, keys in ((ROWS, 88), (ROWS + 3, 104)):
+        compiled.check(heads(3, queries), heads(3, keys), heads(3, keys))
+        kernels += compiled.launched
+    assert compiled.took("attention") == 1
+    assert len(kernels) == 2 and kernels[0] is kernels[1]
+
+
+def test_what_only_looks_like_attention_equals_eager():
+    def attend(q, k, v):
+        p = (q @ k.mT * 0.25).softmax(-2)
+        return p @ v, p
+
+    compiled = Compiled(attend)
+    compiled.check(*(support.random(1, 64, 64) for _ in range(3)))
+    assert not compiled.took("attention")
+
+
+def test_swiglu_and_a_residual_are_a_kernel_each():
+    compiled = Compiled(gated_mlp)
+    compiled.check(support.random(2, 37, 64), weights(96, 64), weights(96, 64), weights(64, 96))
+    assert compiled.took("two products with one epilogue") == 1
+    assert compiled.took("a product with an epilogue") == 1
+    assert len(compiled.launched) == 2
+
+
+def gradients_match(compiled, *inputs):
+    """Also returns the kernels of the backward pass."""
+    inputs = [x.requires_grad_() for x in inputs]
+    out, exact = compiled(*inputs), widened(inputs)
+    seed = support.random(*out.shape)
+    with fuser.record() as launched:
+        ours = torch.autograd.grad(out, inputs, seed)
+    eager = torch.autograd.grad(compiled.function(*inputs), inputs, seed)
+    assert_as_close_as_eager(
+        ours, eager, torch.autograd.grad(compiled.function(*exact), exact, seed.double())
+    )
+    return launched
+
+
+def test_epilogues_are_taken_forward_and_backward_in_front_of_inductor():
+    def mlp(x, w1, bias, w2):
+        return bias_gelu(x, w1, bias) @ w2.T
+
+    compiled = Compiled(mlp, with_inductor=True)
+    inputs = support.random(ROWS, 64), weights(96, 64), support.random(96), weights(64, 96)
+    backward = gradients_match(compiled, *inputs)
+    assert compiled.took("a product with an epilogue") == 2
+    assert compiled.launched and backward
+
+
+def test_sdpa_is_trained_through_our_backward():
+    def attend(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    compiled = Compiled(attend)
+    assert gradients_match(compiled, heads(1), heads(1), heads(1))
+    assert compiled.took("attention, with its backward") == 1
+
+
+def test_inductor_runs_the_rest_around_a_segment_and_an_update_in_place():
+    def step(x, w, bias, total):
+        h = bias_gelu(x.cumsum(0) / 8, w, bias)
+        total.add_(h.amax(0))
+        return h.sort(1).values
+
+    inputs = support.random(ROWS, 64), weights(96, 64), support.random(96)
+    totals = [torch.zeros_like(inputs[2]) for _ in range(2)]
+    compiled = Compiled(step, with_inductor=True)
+    for _ in range(2):
+        ours, eager = compiled(*inputs, totals[0]), step(*inputs, totals[1])
+    torch.testing.assert_close((ours, totals[0]), (eager, totals[1]), atol=5e-3, rtol=5e-3)
+    assert compiled.took("a product with an epilogue") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_soft_capped", [False, True])
+def test_a_llama_layer_is_four_kernels_of_ours(is_soft_capped):
+    torch._dynamo.reset()
+    contest = layer.llama(Setting(), 520, is_soft_capped, layer.Sizes(8, 2, 128, 2048))
+    with fuser.record() as launched:
+        assert not contest.check().has_failed
+    assert len(launched) == 4
+
+
+def test_cpu_tensors_are_left_unless_emulated():
+    torch._dynamo.reset()
+    report, a = [], support.integers(ROWS, 32, device="cpu")
+    compiled = torch.compile(lambda a: a @ a.T, backend="fuser", options={"report": report.append})
+    with fuser.record() as launched:
+        support.assert_exact(compiled(a), a @ a.T)
+    assert not launched
+    assert report == ['left mm [72, 72]: it is on cpu; options={"emulate": True} takes CPU tensors']
+
+
+def test_a_float32_product_is_left_and_the_report_says_why():
+    compiled = Compiled(lambda a: a @ a.T)
+    compiled.check(support.integers(ROWS, 32, dtype=torch.float32))
+    assert not compiled.launched
+    assert "it is in torch.float32, and tensor cores take float16" in compiled.report[0]
+
+
+@without_gpu
+def test_a_reshape_across_factors_ends_the_epilogue_or_falls_back_to_eager():
+    def shuffled(a, w, bias):
+        return (a @ w.T).view(bias.shape[0], -1) + bias[:, None]
+
+    compiled = Compiled(shuffled, dynamic=True)
+    w = support.integers(24, 16)
+    compiled.check(support.integers(12, 16), w, support.integers(6))
+    assert compiled.took("a product with an epilogue") == 1
+    with pytest.warns(UserWarning, match="leaves a segment to eager PyTorch: a reshape cuts"):
+        compiled.check(support.integers(12, 16), w, support.integers(9))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"emulated": True}, r"Unknown options \['emulated'\]. fuser takes \"emulate\""),
+        ({"emulate": "yes"}, "is True or False, not 'yes'"),
+        ({"report": True}, "a function of each line, such as print"),
+        ({"post_grad_custom_pre_pass": print}, "fuser uses .* itself"),
+    ],
+)
+def test_a_wrong_option_is_refused(options, words):
+    torch._dynamo.reset()
+    with pytest.raises(Exception, match=f"InputError: .*{words}"):
+        torch.compile(lambda x: x + 1, backend="fuser", options=options)(torch.ones(2))
+
+
+def test_the_entry_point_finds_the_backend_which_fuser_alone_does_not_import():
+    if "fuser" not in importlib.metadata.entry_points(group="torch_dynamo_backends").names:
+        pytest.skip("the package is not installed")
+    script = (
+        "import sys, fuser, torch; assert 'torch._dynamo' not in sys.modules; "
+        "print(torch._dynamo.lookup_backend('fuser').__module__)"
+    )
+    root = Path(fuser.__file__).parents[1]
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=root)
+    assert output.strip() == "fuser.frontend.backend"
+
+
+@pytest.mark.parametrize("name", ["flash", "efficient", "cudnn"])
+def test_each_of_torchs_gpu_attentions_is_translated(name):
+    """They can be traced without a GPU. Flash alone aligns its mask at the bottom right."""
+    operation = getattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention")
+    no_bias = () if name == "flash" else (None, False)
+    q, k, v = heads(1, 24), heads(1, 40), heads(1, 40)
+    trace = make_fx(lambda *x: operation(*x, *no_bias, 0.0, True)[0], tracing_mode="fake")
+    graph = trace(*(x.to("meta") for x in (q, k, v))).graph
+    graph.eliminate_dead_code()
+    region = Region([n for n in graph.nodes if n.op == "call_function"], skips_copies=True)
+    (out,) = region.segment.run(
+        [dict(zip(graph.nodes, (q, k, v), strict=False))[n] for n in region.tensors], []
+    )
+    visible = torch.ones(24, 40, dtype=torch.bool, device=q.device).tril(16 * (name == "flash"))
+    expected = functional.scaled_dot_product_attention(*widened((q, k, v)), visible)
+    torch.testing.assert_close(out.double(), expected, atol=3e-3, rtol=3e-3)
