@@ -66,18 +66,20 @@ def column_tiles(structure: Structure, fixed: dict[str, int]) -> Iterator[int]:
         structure.has(t, WIDTH) for t in sums if t not in structure.seconds
     ):
         return
-    rows_kept = count + (COLUMN not in fixed and _needs_spare_registers(structure))
+    rows_kept = count + (0 if COLUMN in fixed else _spare_rows(structure))
     for columns in [fixed[COLUMN]] if COLUMN in fixed else (256, 128, 64, 32):
         fits = not structure.streams or columns * rows_kept <= _LONGEST_ROW
         if fits and _columns_needed(structure, columns, width, 1) <= TENSOR_MEMORY_COLUMNS:
             yield columns
 
 
-def _needs_spare_registers(structure: Structure) -> bool:
-    """Whether the work on each column is long, or reads more than the products."""
+def _spare_rows(structure: Structure) -> int:
+    """Registers for each column whose work draws random numbers, is long, or reads inputs."""
+    if any(function_of(t) == "uniform" for t in (*structure.followers, *structure.sides)):
+        return 2
     work = [t for t in structure.followers if structure.has(t, COLUMN) and function_of(t)]
     graph = structure.fusion._live
-    return len(work) > _SHORT_WORK or any(
+    reads = sum(
         use.tensor not in structure.followers
         and any(t.is_input and t.ndim for t in (use.tensor, *graph.ancestors(use.tensor)))
         and COLUMN in {structure.labels[tensor][d] for d in varying_dims(use) if d is not None}
@@ -85,6 +87,7 @@ def _needs_spare_registers(structure: Structure) -> bool:
         if not isinstance(tensor.operation, Reduce)
         for use in tensor.operation.uses
     )
+    return min(reads, 2) or int(len(work) > _SHORT_WORK)
 
 
 def _columns_needed(structure: Structure, columns: int, width: int, accumulators: int) -> int:
