@@ -10,6 +10,7 @@ from fuser.errors import (
     InputError,
     ScheduleError,
 )
+from fuser.frontend import operators as _operators  # noqa: F401  (registers them with torch)
 from fuser.frontend.attention import attention
 from fuser.frontend.matmul import matmul
 from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle

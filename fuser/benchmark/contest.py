@@ -6,6 +6,7 @@ import textwrap
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from fuser.benchmark.timing import Calls, race
 
 TOLERANCE = 0.03  # of a row's greatest magnitude; a few roundings to bfloat16 stay below it
 
-Contenders = dict[str, Callable[[], torch.Tensor]]
+Contenders = dict[str, Callable[[], Any]]
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,13 @@ class Contest:
     flop: float = 0
     traffic: int = 0  # in bytes; if given, a plain copy that moves as many also competes
     timer: Callable[[Calls], dict[str, float]] = race
+    as_tensor: Callable[[Any], torch.Tensor] = torch.as_tensor  # of a result, to check it
 
     def check(self) -> Result:
         expected = self.expected()
-        errors = {name: worst_error(call(), expected) for name, call in self.ours.items()}
+        errors = {
+            name: worst_error(self.as_tensor(call()), expected) for name, call in self.ours.items()
+        }
         if wrong := [name for name, error in errors.items() if not error < TOLERANCE]:
             return Result(f"WRONG: {wrong[0]} is off by {errors[wrong[0]]:.3g}", has_failed=True)
         return Result(f"error {max(errors.values()):.4f}")
@@ -73,7 +77,7 @@ class Contest:
         for name, call in self.peers.items():
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    error = worst_error(call(), expected)
+                    error = worst_error(self.as_tensor(call()), expected)
             except Exception as refusal:  # many have no kernel for some shapes or GPUs
                 notes.append(f"({name}: {textwrap.shorten(str(refusal), 80)})")
                 continue

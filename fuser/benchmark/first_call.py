@@ -1,4 +1,4 @@
-"""The time of a first call in a new process: with an empty disk cache, and then with it filled."""
+"""Seconds a kernel for a first call in a new process: with an empty disk cache, then a full one."""
 
 import json
 import os
@@ -9,7 +9,8 @@ import time
 
 import torch
 
-from fuser.benchmark import attention, products
+import fuser
+from fuser.benchmark import attention, products, training
 from fuser.benchmark.contest import Result, Setting
 
 
@@ -30,14 +31,16 @@ def _seconds(setting: Setting) -> dict[str, float]:
     contests = {
         "matmul": products.matmul(setting, 4096, 4096, 4096),
         "attention": attention.plain(setting, (4, 16, 4096, 128), is_causal=True),
+        "forward and backward": training.forward_and_backward(setting, (4, 16, 4096, 128)),
     }
     seconds = {}
     for name, contest in contests.items():
         torch.cuda.synchronize()
         start = time.perf_counter()
-        contest.ours["fuser"]()
+        with fuser.record() as launched:
+            contest.ours["fuser"]()
         torch.cuda.synchronize()
-        seconds[name] = time.perf_counter() - start
+        seconds[name] = (time.perf_counter() - start) / len(launched)
     return seconds
 
 

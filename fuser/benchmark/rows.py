@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from fuser.benchmark import attention, layer, products
+from fuser.benchmark import attention, layer, products, training
 from fuser.benchmark.contest import Contest, Result, Setting
 from fuser.benchmark.first_call import first_calls
 from fuser.errors import InputError
@@ -79,6 +79,13 @@ ROWS: dict[str, Row] = {
         f"bandwidth/{name}": partial(products.streaming, name=name, rows=32768, columns=4096)
         for name in products.STREAMING
     },
+    **{
+        f"training/{'x'.join(map(str, shape))}-causal": partial(
+            training.forward_and_backward, shape=shape
+        )
+        for shape in [(4, 16, 4096, 128), (4, 32, 4096, 64)]
+    },
+    "loss/transformer": training.small_transformer,
     "layer/llama": partial(layer.llama, tokens=8192, is_soft_capped=False),
     "layer/soft-capped": partial(layer.llama, tokens=8192, is_soft_capped=True),
     "host/matmul": products.matmul_on_the_host,

@@ -15,7 +15,7 @@ import torch
 from fuser.benchmark.contest import Contest, Result, Setting
 from fuser.benchmark.rows import CHECKS, ROWS, group_of
 
-_UNCONTESTED = ("memory", "compile")  # these measure as they are built
+_UNCONTESTED = ("memory", "compile", "loss")  # these measure as they are built
 
 
 def run(names: Sequence[str], setting: Setting, timeout: float, jobs: int = 1) -> dict[str, Result]:

@@ -129,7 +129,8 @@ class Rings:
             kept[writers[0]] = (ring.fill(loads),)
             lags = all(is_late(s) for s in body if set(reads(s)) & {*buffers})
             before[handover.first_read].append(Work(ring.wait_full(), handover.reader, lags))
-            after[handover.last_read].append(Work((ring.release(),), handover.reader, lags))
+            last = handover.last_read if lags else _behind_next_mma(body, handover.last_read)
+            after[last].append(Work((ring.release(),), handover.reader, lags))
             slots |= {
                 v: ring.taken.expr % ring.stages for b in buffers for v in b.read_slot.variables
             }
@@ -151,6 +152,22 @@ class Rings:
             raise ScheduleError(f"TMA needs whole warps, not {self.nests.threads} threads.")
         (writer,) = _roles_touching(body[writers[0]], buffer, writing=True)
         return Handover(buffer.stages, writer, roles.pop(), readers[0], readers[-1])
+
+
+def _behind_next_mma(body: Body, place: int) -> int:
+    """A release waits for the MMA that read the stage, so let an independent one start first."""
+
+    def is_mma(statement: Statement) -> bool:
+        calls = [part for part in walk(statement) if isinstance(part, Call)]
+        return {call.queue for call in calls} == {Queue.Wgmma} and not is_late(statement)
+
+    results = set(writes(body[place]))
+    for later in range(place + 1, len(body)) if is_mma(body[place]) else ():
+        if results.intersection(reads(body[later])):
+            break
+        if is_mma(body[later]):
+            return later
+    return place
 
 
 def _is_stored_by_tma(body: Body, buffer: Buffer) -> bool:

@@ -11,16 +11,19 @@ from fuser.codegen.copies import copy_statement
 from fuser.codegen.elements import Elements
 from fuser.codegen.kernel_ir import (
     Body,
+    Call,
     Constant,
     Declare,
     For,
     If,
+    Queue,
     Store,
     Work,
     guard,
     repeat,
     select,
     substitute,
+    walk,
 )
 from fuser.codegen.mma import mma_statement
 from fuser.codegen.nests import Loop
@@ -226,13 +229,23 @@ class _Builder:
                 "producer that they share further out."
             )
         turn = {item: number for number, item in enumerate(items)}
+        place = {group: turn[members[-1]] for group, members in groups.items()}
+        # MMAs that run in the background and need no other's result start one after the other.
+        mmas = [g for g in groups if all(map(_is_background_mma, groups[g]))]
+        ready = [g for g in mmas if not networkx.ancestors(network, g).intersection(mmas)]
+        first = min((place[group] for group in ready), default=0)
+        early = {x for group in ready for x in (group, *networkx.ancestors(network, group))}
         body: Body = ()
         for group in networkx.lexicographical_topological_sort(
-            network, lambda g: turn[groups[g][-1]]
+            network, lambda g: (min(place[g], first) if g in early else place[g], place[g])
         ):
             is_loop = isinstance(group, Loop)
             body += _loop(group, self._nest(groups[group], level + 1)) if is_loop else group.body
         return body
+
+
+def _is_background_mma(item: _Item) -> bool:
+    return any(isinstance(x, Call) and x.queue is Queue.Wgmma for x in walk(item.body))
 
 
 def _loop(loop: Loop, body: Body) -> Body:

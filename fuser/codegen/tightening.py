@@ -164,7 +164,7 @@ def _without_tests(nest: Statement, inner: frozenset[Var]) -> Statement:
     tests = (x.value for x in walk(nest) if isinstance(x, Index) and x.dtype is torch.bool)
     always: dict[Expr, Expr] = {}
     for test in (test for whole in tests for test in conjuncts(whole)):
-        if (bound := extreme(test, inner, greatest=False)) != FALSE and test.variables & inner:
+        if (bound := extreme(test, inner, greatest=False)) != FALSE:
             always[test] = bound
 
     def passed(node: Any) -> Any:
@@ -172,7 +172,7 @@ def _without_tests(nest: Statement, inner: frozenset[Var]) -> Statement:
             return condition(all_of(test for test in conjuncts(node.value) if test not in always))
         return fold(map_children(node, passed))
 
-    if not always:
+    if all(test.variables.isdisjoint(inner) for test in always):
         return nest
     return If(condition(all_of(always.values())), passed((nest,)), (nest,))
 

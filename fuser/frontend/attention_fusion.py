@@ -23,7 +23,8 @@ from fuser.runtime.program import Program, compile
 # maximum(x, LEAST_FACTOR) shows that x is positive, so a schedule may fold it into the exponent.
 LEAST_FACTOR = 1e-30
 # The operands whose dimensions are those of the scores.
-LINED_UP = ("query", "key", "value", "attn_mask", "sink_logits", "alibi_slopes", "kv_lengths")
+OF_QUERIES = ("query", "grad_out", "delta", "shift", "log_excess")
+LINED_UP = (*OF_QUERIES, "key", "value", "attn_mask", "sink_logits", "alibi_slopes", "kv_lengths")
 
 
 class Argument(NamedTuple):
@@ -46,6 +47,8 @@ class Variant(NamedTuple):
     score_mod: Trace | None
     mask_mod: Trace | None
     arch: str | None
+    results: tuple[str, ...] = ()  # in the backward pass, the operands whose gradients it gives
+    is_biased: bool = False  # in the backward pass, whether scores may be of any size
 
 
 class Softmax(NamedTuple):
@@ -88,6 +91,10 @@ class Attention:
         self.head_axes = range(rank - 3 - variant.is_grouped, rank - 2)
         self.conditions: list[Tensor] = []  # under which a key is visible
         self.place()
+        self.define()
+
+    def define(self) -> None:
+        given = self.given
         row = softmax(self.masked(self.scores()), given.get("sink_logits"))
         p = (row.weights * as_column(row.inverse)).named("p")
         if "seed" in given:

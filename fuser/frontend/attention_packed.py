@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,8 +29,7 @@ from fuser.frontend.attention_fusion import (
     Variant,
     as_column,
 )
-from fuser.frontend.attention_shapes import check_broadcast
-from fuser.frontend.checks import check_tensor
+from fuser.frontend.attention_shapes import LIKE_QUERY, check_broadcast
 from fuser.ir import ops
 from fuser.ir.fusion import Fusion
 from fuser.ir.tensor import Tensor
@@ -38,23 +38,16 @@ from fuser.runtime.program import Program, compile
 _PER_SEQUENCE = {"kv_lengths", "alibi_slopes"}
 
 
-def set_apart_sequences(
-    tensors: dict[str, torch.Tensor], cu_seqlens_q: object, cu_seqlens_k: object
-) -> dict[str, torch.Tensor]:
+def set_apart_sequences(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """View the packed operands as [H, total, D], and take out those with an entry per sequence."""
-    if cu_seqlens_q is None or cu_seqlens_k is None:
-        raise InputError("Packed sequences need both cu_seqlens_q and cu_seqlens_k.")
-    apart = {
-        name: check_tensor(name, offsets, (torch.int32,))
-        for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k))
-    }
+    apart = {name: tensors.pop(name) for name in ("cu_seqlens_q", "cu_seqlens_k")}
     first, second = (tuple(offsets.shape) for offsets in apart.values())
     if first != second or len(first) != 1 or first == (0,):
         raise InputError(
             f"cu_seqlens_q has shape {first} and cu_seqlens_k {second}, but for B sequences each "
             "must hold B + 1 offsets."
         )
-    for name in ("query", "key", "value"):
+    for name in filter(tensors.__contains__, (*LIKE_QUERY, "key", "value")):
         if tensors[name].ndim != 3:
             raise InputError(
                 f"With cu_seqlens, {name} must be [total length, heads, head size], not "
@@ -72,31 +65,45 @@ def set_apart_sequences(
 def attend_packed(variant: Variant, arguments: Arguments) -> Any:
     """The operands are one batch entry, [1, H, total, D]. Gives [total, H, Dv] and [H, total]."""
     given = {argument.name: x for argument, x in arguments.items()}
-    query, offsets = given["query"], given["cu_seqlens_q"]
-    total, sequences = query.shape[-2], len(offsets) - 1
+    offsets, total = given["cu_seqlens_q"], given["query"].shape[-2]
+    placed = in_slots(arguments, offsets, total, variant.arch)
+    results = Slots.run(variant, placed)
+    return unpacked(results if variant.returns_lse else [results], offsets, total, variant.arch)
+
+
+def in_slots(
+    arguments: Arguments, offsets: torch.Tensor, total: int, arch: str | None
+) -> Arguments:
+    """The arguments of a fusion whose slots hold the rows that these offsets divide."""
+    sequences = len(offsets) - 1
     height = 16 if total <= 4 * sequences else 64 if total <= 64 * sequences else 128
-
-    def unread(extent: int) -> torch.Tensor:  # only its extent matters
-        return offsets.as_strided((extent,), (0,))
-
     slots = total // height + sequences
-    sequence = _finding(height, variant.arch)(offsets, unread(slots))
+    sequence = _finding(height, arch)(offsets, _unread(offsets, slots))
     placed: Arguments = {}
     for argument, x in arguments.items():
         if argument.shape and argument.name in set(LINED_UP) - _PER_SEQUENCE:
             argument = argument._replace(shape=(1, *argument.shape[1:]))
         placed[argument] = x
-    ones = (1,) * (query.ndim - 1)
+    ones = (1,) * (next(iter(arguments.values())).ndim - 1)
     placed[Argument("sequence", torch.int32, (None, *ones))] = sequence.view(slots, *ones)
-    placed[Argument("slot_rows", torch.int32, (height,))] = unread(height)
-    results = _Slots.run(variant, placed)
-    results = [
-        x.flatten(1, query.ndim - 3) for x in (results if variant.returns_lse else [results])
-    ]
-    _, heads, _, size = results[0].shape
-    unpack = _unpacking(height, size, query.dtype, variant.returns_lse, variant.arch)
-    sequence = _finding(None, variant.arch)(offsets, unread(total))
-    return unpack(offsets, sequence, unread(heads), unread(size), *results)
+    placed[Argument("slot_rows", torch.int32, (height,))] = _unread(offsets, height)
+    return placed
+
+
+def unpacked(
+    results: Sequence[torch.Tensor], offsets: torch.Tensor, total: int, arch: str | None
+) -> Any:
+    """The slots' rows as [total, H, size], and if an LSE follows them, that as [H, total]."""
+    results = [x.flatten(1, results[0].ndim - 3) for x in results]
+    _, heads, height, size = results[0].shape
+    unpack = _unpacking(height, size, results[0].dtype, len(results) > 1, arch)
+    sequence = _finding(None, arch)(offsets, _unread(offsets, total))
+    return unpack(offsets, sequence, _unread(offsets, heads), _unread(offsets, size), *results)
+
+
+def _unread(like: torch.Tensor, extent: int) -> torch.Tensor:
+    """An argument of which only the extent matters."""
+    return like.as_strided((extent,), (0,))
 
 
 def _first_slot(start: Tensor, sequence: Tensor, height: int) -> Tensor:
@@ -115,10 +122,24 @@ def _finding(height: int | None, arch: str | None) -> Program:
     return compile(fusion, arch=arch)
 
 
-class _Slots(Attention):
+class Slots(Attention):
     def place(self) -> None:
-        given, (height,) = self.given, self.given["slot_rows"].shape
-        assert isinstance(height, int)
+        first_query, first_key = self.find_sequence()
+        height, above = self.find_slot(first_query)
+        rows = (self.queries - above).named("rows")
+        columns = ops.where(rows > 0, self.keys, 0).named("columns")  # a spare slot does nothing
+        for name in ("query", "attn_mask"):
+            self.take(name, -2, first_query + above, rows, height)
+        for name, axis in (("key", -2), ("value", -2), ("attn_mask", -1)):
+            self.take(name, axis, first_key, columns)
+        self.multiply()
+        self.conditions.append(self.j < columns)
+        self.i = self.i + above
+        self.find_slopes()
+
+    def find_sequence(self) -> tuple[Tensor, Tensor]:
+        """Gives where its queries and its keys start."""
+        given = self.given
         self.b = b = given["sequence"]
         first_query, first_key, query_end, key_end = (
             ops.gather(given[name], [index])
@@ -129,18 +150,18 @@ class _Slots(Attention):
         self.keys = (key_end - first_key).named("keys")
         if "kv_lengths" in given:
             self.keys = ops.minimum(self.keys, ops.gather(given["kv_lengths"], [b]))
-        above = ((ops.iota(b, 0) - _first_slot(first_query, b, height)) * height).named("above")
-        rows = (self.queries - above).named("rows")
-        columns = ops.where(rows > 0, self.keys, 0).named("columns")  # a spare slot does nothing
-        for name in ("query", "attn_mask"):
-            self.take(name, -2, first_query + above, rows, height)
-        for name, axis in (("key", -2), ("value", -2), ("attn_mask", -1)):
-            self.take(name, axis, first_key, columns)
-        self.multiply()
-        self.conditions.append(self.j < columns)
-        self.i = self.i + above
-        if "alibi_slopes" in given:
-            given["alibi_slopes"] = ops.gather(given["alibi_slopes"], [b, self.h])
+        return first_query, first_key
+
+    def find_slot(self, first_row: Tensor) -> tuple[int, Tensor]:
+        """Gives its height, and how many of the sequence's rows lie in earlier slots."""
+        (height,) = self.given["slot_rows"].shape
+        assert isinstance(height, int)
+        earlier = ops.iota(self.b, 0) - _first_slot(first_row, self.b, height)
+        return height, (earlier * height).named("above")
+
+    def find_slopes(self) -> None:
+        if "alibi_slopes" in self.given:
+            self.given["alibi_slopes"] = ops.gather(self.given["alibi_slopes"], [self.b, self.h])
 
 
 @functools.cache

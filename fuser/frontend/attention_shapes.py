@@ -10,6 +10,7 @@ from fuser.frontend.batches import Shape, View, broadcast_shape, fold
 
 MAX_HEAD_SIZE = 256
 _MAIN = ("query", "key", "value")
+LIKE_QUERY = ("query", "out", "grad_out")  # the last two only in the backward pass
 _MEANINGS = {
     "attn_mask": "[..., heads, queries, keys]",
     "alibi_slopes": "[batch, heads]",
@@ -43,8 +44,8 @@ def arrange(operands: tuple[tuple[str, Shape, Shape], ...], enable_gqa: bool) ->
         front = folded if folded.shape else View((1,), (0,))
         front = front.followed_by(_heads(view.part(-3, -2), name, groups))
         matrix = view.part(-2, None)
-        if name in _MAIN:
-            own = front if name == "query" else front.collapsed()  # the query sets the extents
+        if name in _MAIN or name in LIKE_QUERY:
+            own = front if name in LIKE_QUERY else front.collapsed()  # the query sets the extents
             pattern = (*own.pattern(front.shape), None, matrix.shape[1])
             own = own.followed_by(matrix)
         else:
@@ -93,7 +94,7 @@ def _scores_shape(query: Shape, key: Shape, value: Shape, enable_gqa: bool) -> t
 
 def _whole(name: str, view: View, scores: Shape) -> View:
     """The operand broadcast over the batch and the heads, with two dimensions after them."""
-    if name in _MAIN:
+    if name in _MAIN or name in LIKE_QUERY:
         return view.part(0, -2).expanded(scores[:-2]).followed_by(view.part(-2, None))
     shapes = {"alibi_slopes": scores[:-2], "sink_logits": scores[-3:-2], "kv_lengths": scores[:-3]}
     check_broadcast(name, view.shape, shapes.get(name, scores))

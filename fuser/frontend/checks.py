@@ -17,9 +17,4 @@ def check_tensor(name: str, tensor: object, dtypes: Sequence[torch.dtype]) -> to
         )
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise InputError(f"{name} is sparse or nested. Pass a dense tensor.")
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise InputError(
-            f"{name} requires a gradient, which fuser cannot give. Detach it, or call under "
-            "torch.no_grad()."
-        )
     return tensor

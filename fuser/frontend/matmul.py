@@ -11,6 +11,7 @@ from fuser.arch.targets import target_named
 from fuser.errors import InputError
 from fuser.frontend.batches import Shape, View, broadcast_shape, fold
 from fuser.frontend.checks import check_tensor
+from fuser.frontend.dispatch import as_autocast, is_distributed, is_plain_eager, needs_gradient
 from fuser.ir import ops
 from fuser.ir.fusion import FLOAT_TYPES, HALF_TYPES, Fusion
 from fuser.runtime.program import Program, compile
@@ -36,20 +37,35 @@ def matmul(
     arch: str | None = None,
 ) -> torch.Tensor:
     """`torch.matmul` for float16 or bfloat16, summed in float32 and rounded once to `out_dtype`."""
-    try:  # two matrices need no views, and their program checks them
-        needs_gradient = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
-        if a.ndim == b.ndim == 2 and not needs_gradient:
-            return _matrix_programs[a.dtype, out_dtype, arch](a, b)
-    except (AttributeError, KeyError, TypeError, InputError):
-        pass  # a first call, or a mistake that is better worded below
+    if not is_plain_eager():
+        a, b = as_autocast(a), as_autocast(b)
+    else:
+        try:  # two matrices need no views, and their program checks them
+            is_trained = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
+            if a.ndim == b.ndim == 2 and not is_trained:
+                return _matrix_programs[a.dtype, out_dtype or a.dtype, arch](a, b)
+        except (AttributeError, KeyError, TypeError, InputError):
+            pass  # a first call, or a mistake that is better worded below
     check_tensor("a", a, HALF_TYPES)
     check_tensor("b", b, (a.dtype,))
     if out_dtype is not None and out_dtype not in FLOAT_TYPES:
         raise InputError(f"out_dtype must be float16, bfloat16 or float32, not {out_dtype!r}.")
     if arch is not None:
         target_named(arch)
+    if is_distributed(a, b):
+        from fuser.frontend.sharding import sharded_matmul
+
+        return sharded_matmul(matmul, a, b, out_dtype=out_dtype, arch=arch)
+    if needs_gradient(a, b) or torch.compiler.is_compiling():
+        return torch.ops.fuser.matmul(a, b, out_dtype or a.dtype, arch)
+    return multiply(a, b, out_dtype or a.dtype, arch)
+
+
+def multiply(
+    a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype, arch: str | None
+) -> torch.Tensor:
     program, view_a, view_b, shape = _plan(
-        a.shape, a.stride(), b.shape, b.stride(), a.dtype, out_dtype or a.dtype, arch
+        a.shape, a.stride(), b.shape, b.stride(), a.dtype, out_dtype, arch
     )
     if a.ndim == b.ndim == 2:
         _matrix_programs[a.dtype, out_dtype, arch] = program

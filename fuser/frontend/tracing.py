@@ -11,6 +11,8 @@ are the key of the program; the captured tensors are its inputs.
 
 from __future__ import annotations
 
+import ast
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -24,6 +26,7 @@ from fuser.ir import ops
 from fuser.ir.tensor import Tensor
 
 MAX_STEPS = 2000
+_INDICES = 4  # b, h, i and j are a function's last arguments
 
 
 def _truth(x: Any) -> Any:
@@ -53,7 +56,8 @@ def _with_identity(function: Callable[[Any, Any], Any], identity: bool) -> Calla
 
 
 def _softplus(x: Tensor) -> Tensor:
-    return ops.relu(x) + ops.log1p(ops.exp(-ops.abs(x)))
+    is_positive = x > 0  # not relu and abs, whose slopes at 0 would add up to 0
+    return ops.where(is_positive, x, 0.0) + ops.log1p(ops.exp(ops.where(is_positive, -x, x)))
 
 
 _SAME_NAME = """
@@ -126,8 +130,7 @@ class Step(NamedTuple):
     leaf: tuple[type, Any] | None = None  # with its type, since 1 == 1.0 == True
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(NamedTuple):
     name: str
     steps: tuple[Step, ...]
     result: int
@@ -150,22 +153,78 @@ class Trace:
                 raise DefinitionError(f"In {self.name}, {step.function}: {error}") from error
         return values[self.result]
 
+    def _lookups(self) -> list[tuple[int, list[int | None]]]:
+        """Each read of a captured tensor: which, and its indices as 0 to 3 for b, h, i, j."""
+        first = sum(step.function == "argument" for step in self.steps) - _INDICES
+        return [
+            (
+                self.steps[step.operands[0]].leaf[1],  # type: ignore[index]
+                [x - first if first <= x < first + _INDICES else None for x in step.operands[1:]],
+            )
+            for step in self.steps
+            if step.function == "gather"
+        ]
 
-def trace(
-    name: str, function: Callable[..., Any], extents: Sequence[int | None]
-) -> tuple[Trace, list[torch.Tensor]]:
-    """Call a function whose arguments are indices below these extents, or values where None."""
+    def check_tables(self, tensors: Sequence[torch.Tensor], extents: Sequence[int]) -> None:
+        """Refuse a captured tensor that b, h, i or j, below these extents, would run past."""
+        for number, indices in self._lookups() if tensors else ():
+            shape = tuple(tensors[number].shape)
+            for dim, index in enumerate(indices):
+                if index is not None and extents[index] > shape[dim]:
+                    raise InputError(
+                        f"{self.name} indexes dimension {dim} of a tensor of shape {shape} up to "
+                        f"{extents[index] - 1}. Capture a tensor that covers every index."
+                    )
+
+    def plain_indices(self, number: int) -> list[int]:
+        """Which of b, h, i and j index a captured tensor whose gradient is wanted."""
+        lookups = [indices for table, indices in self._lookups() if table == number]
+        plain = [index for indices in lookups for index in indices if index is not None]
+        if len(lookups) > 1 or (lookups and len(set(plain)) < len(lookups[0])):
+            raise InputError(
+                f"A tensor that {self.name} captures gets a gradient only if it is read once, at "
+                "b, h, i or j themselves. Detach it, or index it outside and pass an attn_mask."
+            )
+        return plain
+
+    def as_text(self) -> str:
+        """For an operator's schema, in a way that torch.compile can follow."""
+        text = f"{self.result}"
+        for function, operands, keywords, leaf in self.steps:
+            shown = None if leaf is None else f"{leaf[1]!r}"
+            text += f", {(function, operands, keywords, shown)!r}"
+        return text
+
+
+@functools.lru_cache(maxsize=512)
+def parse(name: str, text: str) -> Trace | None:
+    """The trace that has this text, or None for no text."""
+
+    def leaf(shown: str) -> tuple[type, Any]:
+        if shown.startswith("torch."):
+            return torch.dtype, getattr(torch, shown.removeprefix("torch."))
+        value = float(shown) if shown in ("inf", "-inf", "nan") else ast.literal_eval(shown)
+        return type(value), value
+
+    if not text:
+        return None
+    result, *steps = ast.literal_eval(text)
+    return Trace(name, tuple(Step(*s[:3], s[3] and leaf(s[3])) for s in steps), result)
+
+
+def trace(name: str, function: Callable[..., Any], values: int) -> tuple[Trace, list[torch.Tensor]]:
+    """Call a function whose arguments are so many values, and then b, h, i and j."""
     if not callable(function):
         raise InputError(f"{name} must be a function, not {type(function).__name__}.")
-    tracer = _Tracer(name, extents)
-    arguments = [tracer.leaf("argument", place) for place in range(len(extents))]
+    tracer = _Tracer(name, values)
+    arguments = [tracer.leaf("argument", place) for place in range(values + _INDICES)]
     result = tracer.place_of(function(*arguments))
     return Trace(name, tuple(tracer.steps), result), tracer.tensors
 
 
 class _Tracer:
-    def __init__(self, name: str, extents: Sequence[int | None]) -> None:
-        self.name, self.extents = name, extents
+    def __init__(self, name: str, values: int) -> None:
+        self.name, self.first_index = name, values
         self.steps: dict[Step, int] = {}  # equal steps are one
         self.tensors: list[torch.Tensor] = []
 
@@ -197,7 +256,7 @@ class _Tracer:
             return self.capture(x)
         if not isinstance(x, int | float | str | torch.dtype | None):
             self.refuse(f"computes with tensors and Python numbers, not {type(x).__name__}.")
-        return self.leaf("constant", x).place
+        return self.leaf("constant", float(x) if isinstance(x, float) else x).place
 
     def apply(self, function: str, *operands: object, **keywords: object) -> Any:
         if function not in _FUNCTIONS:
@@ -216,20 +275,14 @@ class _Tracer:
             table = table[tuple(x if isinstance(x, int) else slice(None) for x in indices)]
         source = self.capture(table)
         traced = [self.place_of(index) for index in indices if not isinstance(index, int)]
-        places = [self.in_range(place, source, dim, table) for dim, place in enumerate(traced)]
+        places = [self.in_range(place, source, dim) for dim, place in enumerate(traced)]
         return self.add(Step("gather", (source, *places)))
 
-    def in_range(self, place: int, source: int, dim: int, table: torch.Tensor) -> int:
+    def in_range(self, place: int, source: int, dim: int) -> int:
         """An index that counts from the front, as a negative one does not."""
-        extent = self.extents[place] if place < len(self.extents) else None
-        if extent is None:
-            return self.add(Step("wrap", (place, source, self.place_of(dim)))).place
-        if extent > table.shape[dim]:
-            raise InputError(
-                f"{self.name} indexes dimension {dim} of a tensor of shape {tuple(table.shape)} "
-                f"up to {extent - 1}. Capture a tensor that covers every index."
-            )
-        return place
+        if self.first_index <= place < self.first_index + _INDICES:
+            return place
+        return self.add(Step("wrap", (place, source, self.place_of(dim)))).place
 
 
 @dataclass(frozen=True, eq=False)

@@ -358,8 +358,7 @@ class _Problem:
             cluster=shape.cluster,
         )
         if repeated:
-            has_room = plan.rows_in_registers and len(structure.seconds) == 1
-            plan = replace(plan, overlaps=False, takes_turns=False, rows_in_registers=has_room)
+            plan = replace(plan, overlaps=False, takes_turns=False, rows_in_registers=False)
         return self._ordered(replace(plan, staged_inputs=staged), is_persistent=all_tma)
 
     def _ordered(self, plan: Tiled, is_persistent: bool) -> Tiled:

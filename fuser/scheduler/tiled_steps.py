@@ -42,6 +42,7 @@ class Load:
     instruction: LoadStoreOp | None
     is_k_major: bool
     stages: int
+    same_as: int | None = None  # the operand whose tile it reads, in place of one of its own
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Tiled:
     cluster: str | None = None  # the label along which two blocks pair up
     rows_in_registers: bool = False  # an operand that stays is read from shared memory once
     prologue_in_registers: bool = False
+    staged_inputs: tuple[int, ...] = ()  # values of a column that arrive by TMA, by input number
     slack: float = SLACK
 
     def apply(self, fusion: Fusion) -> None:
@@ -133,6 +135,7 @@ class _Steps:
         self.is_hopper, self.is_volta = plan.family == "Hopper", plan.family == "Volta"
         self.products = [*structure.firsts, *structure.seconds]
         self.inlines: dict[Tensor, int] = {}
+        self.column_caches: list[Tensor] = []  # in registers, of the plan's staged inputs
         self.staged: set[Tensor] = set()  # scheduled on their own, not as fragments
 
     def run(self) -> None:
@@ -140,20 +143,19 @@ class _Steps:
         for label in self.plan.bounded:
             for product in (p for p in self.products if label in self.labels[p]):
                 product.bound(self.labels[product].index(label), self.sizes[label])
-        tiles = [
-            self.add_copies(*each) for each in zip(structure.operands, self.plan.loads, strict=True)
-        ]
+        loaded = self.loaded_operands()
+        tiles = [self.add_copies(*each) for each in loaded]
         self.cache_side_inputs()
         patches = {}
         for output, by_tma in zip(fusion.outputs, self.plan.stores_by_tma, strict=True):
             if by_tma:
                 patches[output] = self.add_patch(output)
         depths = {product: self.tile_product(product) for product in self.products}
-        for operand, load, (tile, fragments) in zip(
-            structure.operands, self.plan.loads, tiles, strict=True
-        ):
+        for (operand, load), (tile, fragments) in zip(loaded, tiles, strict=True):
             self.schedule_operand(operand, load, tile, fragments, depths)
         self.schedule_fragments(patches)
+        for cache in self.column_caches:
+            self.stage_column_values(cache)
         for tensor in reversed(fusion._live.order):
             _inline(tensor, self.inlines.get(tensor, 0))
 
@@ -227,6 +229,17 @@ class _Steps:
 
     # ---- Operands ----
 
+    def loaded_operands(self) -> list[tuple[tiled_structure.Operand, Load]]:
+        """Those with a tile of their own, each with the products of all that share it."""
+        pairs = list(zip(self.structure.operands, self.plan.loads, strict=True))
+        for operand, load in pairs:
+            if load.same_as is not None:
+                owner = self.structure.operands[load.same_as]
+                owner.products += operand.products
+                owner.readers += operand.readers
+                owner.aliases += operand.aliases
+        return [(operand, load) for operand, load in pairs if load.same_as is None]
+
     def add_copies(
         self, operand: tiled_structure.Operand, load: Load
     ) -> tuple[Tensor, Tensor | None]:
@@ -282,7 +295,8 @@ class _Steps:
         free, summed = operand.sides
         stays = self.stays(operand)
         below = [*operand.aliases, *operand.in_registers, *([fragments] if fragments else [])]
-        for product in operand.products:
+        # A second product descends from the first's aliases too, so the first has the last word.
+        for product in sorted(operand.products, key=self.structure.firsts.__contains__):
             above = [t for t in below if t in self.structure.fusion._live.ancestors(product)]
             product.propagate(depths[product], [*above, tile])
             if fragments:
@@ -321,7 +335,8 @@ class _Steps:
     def operand_position(
         self, operand: tiled_structure.Operand, tensor: Tensor, tile: Tensor
     ) -> int:
-        if isinstance(tensor.operation, Reduce):
+        is_shared = len({product in self.structure.firsts for product in operand.products}) > 1
+        if isinstance(tensor.operation, Reduce) or is_shared:
             return _outer_count(tensor) - 1
         if tensor in operand.in_registers and len(tensor.consumers) == 1:
             is_factor = tensor.consumers[0] not in operand.in_registers
@@ -368,12 +383,29 @@ class _Steps:
             for use in tensor.operation.uses if not isinstance(tensor.operation, Reduce) else ():
                 along = {self.labels[tensor][dim] for dim in varying_dims(use) if dim is not None}
                 is_new = use.tensor in tensor.producers
-                if along & {COLUMN, WIDTH} and self.is_worth_a_vector(use.tensor) and is_new:
+                is_of_row = ROW in along and COLUMN not in along and structure.has(tensor, COLUMN)
+                is_kept = is_of_row and structure.streams  # for all the steps of its rows
+                is_cached = is_kept or along & {COLUMN, WIDTH}
+                if is_cached and self.is_worth_a_vector(use.tensor) and is_new:
                     cache = use.tensor.cache_after(uses=[tensor])
+                    self.inlines |= {cache: 1} if is_kept else {}
                     self.labels[cache] = tuple(
                         None if d is None else self.labels[tensor][d] for d in use.dims
                     )
                     structure.sides.append(cache)
+                    if use.tensor in [structure.fusion.inputs[n] for n in self.plan.staged_inputs]:
+                        self.column_caches.append(cache)
+
+    def stage_column_values(self, cache: Tensor) -> None:
+        """They come through shared memory, and take registers for one fragment at a time."""
+        tile, outer = cache.producers[0].cache_after(LoadStoreOp.Tma), _outer_count(cache)
+        tile.set_memory_type(MemoryType.Shared)
+        cache.propagate(outer, [tile])
+        _put_in_order(tile, self.inner_axes(tile, self.labels[cache], [COLUMN]), len(tile.axes) - 1)
+        tile.axis(-1).parallelize(ParallelType.Bulk)
+        tile.circular_buffer(max(load.stages for load in self.plan.loads))
+        tile.specialize("loader")
+        self.inlines |= {tile: outer, cache: len(cache.axes) - 1}
 
     def lay_out(self, tensor: Tensor, across: str, in_patches: bool) -> int:
         """Spread a tile as fragments. Gives the number of axes outside one patch."""

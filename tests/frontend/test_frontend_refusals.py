@@ -24,7 +24,6 @@ def half(*shape):
         ),
         (half(2, 2), half(2, 2).bfloat16(), {}, "b is torch.bfloat16, but must be torch.float16"),
         (half(2, 2).to_sparse(), half(2, 2), {}, "a is sparse or nested. Pass a dense tensor"),
-        (half(2, 2), half(2, 2).requires_grad_(), {}, "b requires a gradient.*torch.no_grad"),
         (half(), half(2), {}, "each needs at least one dimension"),
         (half(2, 3), half(4, 5), {}, r"\(2, 3\) by b of shape \(4, 5\).*extents 3 and 4 differ"),
         (half(2, 1), half(4, 5), {}, "extents 1 and 4 differ"),
@@ -49,7 +48,7 @@ def heads(count):
     return {"key": half(2, count, 6, 8), "value": half(2, count, 6, 8)}
 
 
-TABLE, LEARNT = torch.zeros(5), torch.zeros(6, requires_grad=True)
+TABLE = torch.zeros(5)
 PACKED = dict.fromkeys(["query", "key", "value"], half(6, 2, 8))
 PACKED |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], TABLE.int())
 
@@ -60,7 +59,6 @@ PACKED |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], TABLE.int())
         ({"query": half(5, 8).float()}, "query is torch.float32, but must be torch.float16 or"),
         ({"key": None}, "key must be a torch.Tensor, not NoneType"),
         ({"value": half(6, 8).bfloat16()}, "value is torch.bfloat16, but must be torch.float16"),
-        ({"value": half(6, 8).requires_grad_()}, "value requires a gradient"),
         ({"query": half(8)}, r"query is \(8,\).*each must be \[..., heads, length, head size\]"),
         ({"key": half(6, 16)}, "query and key must have the same head size"),
         ({"value": half(6, 257)}, "head sizes must be from 1 to 256"),
@@ -71,7 +69,6 @@ PACKED |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], TABLE.int())
         (heads(3) | {"enable_gqa": True}, "query's heads must be a multiple of the key's"),
         ({"attn_mask": torch.zeros(6, 5)}, r"attn_mask has shape \(6, 5\).*\(2, 4, 5, 6\)"),
         ({"attn_mask": torch.zeros(6).long()}, "attn_mask is torch.int64, but must be torch.bool"),
-        ({"attn_mask": LEARNT}, "attn_mask requires a gradient"),
         ({"alibi_slopes": TABLE}, r"alibi_slopes has shape \(5,\).*\[batch, heads\], \(2, 4\)"),
         ({"sink_logits": TABLE}, r"sink_logits has shape \(5,\).*\[heads\], \(4,\)"),
         ({"kv_lengths": TABLE.int()}, r"kv_lengths has shape \(5,\).*\[batch\], \(2,\)"),
@@ -96,7 +93,6 @@ PACKED |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], TABLE.int())
         (PACKED | {"kv_lengths": TABLE.int()}, r"kv_lengths has shape \(5,\).*\[batch\], \(4,\)"),
         ({"mask_mod": TABLE}, "mask_mod must be a function, not Tensor"),
         ({"mask_mod": lambda b, h, i, j: TABLE[j] > 0}, r"shape \(5,\) up to 5. Capture a tensor"),
-        ({"mask_mod": lambda b, h, i, j: LEARNT[j] > 0}, "mask_mod captures requires a gradient"),
     ],
 )
 def test_attention(changes, words):

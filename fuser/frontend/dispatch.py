@@ -1,0 +1,43 @@
+"""What torch's modes ask of a call: casts under autocast, and an operator in place of a launch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from fuser.errors import InputError
+
+_CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def is_plain_eager() -> bool:
+    """Whether no mode is on that could change a call."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._is_any_autocast_enabled()
+        or forward_ad._current_level >= 0
+    )
+
+
+def as_autocast(x: Any) -> Any:
+    """An operand of a product, in the type that torch.autocast asks for."""
+    if isinstance(x, torch.Tensor) and x.dtype in _CAST_BY_AUTOCAST:
+        kind = "cuda" if x.is_cuda else "cpu"
+        if torch.is_autocast_enabled(kind):
+            return x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def is_distributed(*tensors: torch.Tensor) -> bool:
+    """Whether any is a DTensor, whose module takes a second to import."""
+    return any(hasattr(tensor, "device_mesh") for tensor in tensors)
+
+
+def needs_gradient(*tensors: torch.Tensor) -> bool:
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise InputError("fuser has no forward-mode derivatives. Use backward or autograd.grad.")
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

@@ -1,0 +1,81 @@
+"""Tiled kernels with several first products, such as those of a backward pass.
+
+    (f(A B', x) * (C D')) B        B is a factor twice, and x varies along the columns alone
+
+Their sums nearly fill the registers, so no product overlaps the next step. In exchange one tile of
+B serves both its products, and x waits in shared memory until the moment it is needed.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from fuser.ir.operations import Use
+from fuser.ir.tensor import Tensor
+from fuser.scheduler.call import Call
+from fuser.scheduler.tiled_structure import COLUMN, ROW, WIDTH, Structure, function_of, varying_dims
+
+_LESSER_SIDE = {"lt": 0, "le": 0, "gt": 1, "ge": 1}
+
+
+def recomputes(structure: Structure) -> bool:
+    """Whether it has a repeated factor, or sums down the columns of its first product."""
+    labels = structure.labels[structure.firsts[0]]
+    is_transposed = labels.index(COLUMN) < labels.index(ROW)
+    return bool(repeated_factors(structure)) or (is_transposed and bool(structure.seconds))
+
+
+def repeated_factors(structure: Structure) -> dict[int, int]:
+    """For each operand of a second product that a first one reads too, that other's number."""
+    operands = list(enumerate(structure.operands)) if len(structure.firsts) > 1 else []
+    return {
+        number: other
+        for number, second in operands
+        for other, first in operands
+        if (first.sides[0], second.sides[0]) == (COLUMN, WIDTH)
+        and first.root is second.root
+        and first.labels.index(COLUMN) == second.labels.index(COLUMN)
+    }
+
+
+def _along(structure: Structure, reader: Tensor, use: Use) -> set[str | None]:
+    return {structure.labels[reader][dim] for dim in varying_dims(use) if dim is not None}
+
+
+def column_values(structure: Structure, call: Call) -> tuple[int, ...]:
+    """The float32 inputs that one tensor reads along the columns alone, and that TMA can load."""
+    found = []
+    for number, tensor in enumerate(structure.fusion.inputs):
+        uses, layout = tensor._uses(), call.inputs[number]
+        if tensor.dtype is not torch.float32 or len(uses) != 1:
+            continue
+        ((reader, use),) = uses
+        if reader in structure.followers and _along(structure, reader, use) & {
+            ROW,
+            COLUMN,
+            WIDTH,
+        } == {COLUMN}:
+            labels = [structure.labels[reader][dim or 0] for dim in use.dims]
+            strides = [s for s, size in zip(layout.strides, tensor.shape, strict=True) if size != 1]
+            is_box = layout.strides[labels.index(COLUMN)] == 1 and len(strides) <= 5
+            if is_box and layout.alignment == 16 and [s for s in strides if s % 4] == [1]:
+                found.append(number)
+    return tuple(found)
+
+
+def first_rows_see_most(structure: Structure) -> bool:
+    """Whether a mask such as `row <= column` shortens the later rows."""
+    for mask in structure.followers:
+        test = mask.operation.uses[0] if function_of(mask) == "where" else None
+        if test and (side := _LESSER_SIDE.get(function_of(test.tensor))) is not None:
+            operands, labels = test.tensor.operation.operands, structure.labels[mask]
+            shift = len(labels) - test.tensor.ndim
+            lesser, greater = (
+                {labels[shift + d] for d in varying_dims(x) if d is not None}
+                if isinstance(x, Use)
+                else set()
+                for x in (operands[side], operands[1 - side])
+            )
+            if ROW in lesser and COLUMN in greater:
+                return True
+    return False
