@@ -84,8 +84,8 @@ class Planner:
         plan = self.in_parts(call) if self.has_product else None
         if plan and not all(map(_is_threaded, plan.steps)):
             return plan
-        if (recipe := threaded.choose(fusion, call)) is not None:
-            return one_kernel(fusion, call, recipe)
+        if (plain := threaded.choose(fusion, call)) is not None:
+            return one_kernel(fusion, call, plain)
         return plan or self.in_parts(call)
 
     def in_parts(self, call: Call) -> Plan:
