@@ -24,6 +24,7 @@ from fuser.frontend.attention_fusion import (
     softmax,
 )
 from fuser.ir import ops
+from fuser.ir.enums import ParallelType
 from fuser.ir.fusion import Fusion
 from fuser.ir.tensor import Tensor
 from fuser.runtime.emulation import Emulator
@@ -68,9 +69,9 @@ def attend_in_parts(variant: Variant, arguments: Arguments, parts: int) -> Any:
         query, _share(key.shape[-2], fraction)
     )
     results = _Part.run(variant._replace(returns_lse=False), lifted)
-    shape = (parts, results[1].numel() // parts, results[0].shape[-1])
+    shape = parts, results[1].numel() // parts
     join = _joining(query.dtype, variant.returns_lse, variant.arch)
-    return join(*(x.view(*shape[:2], -1).expand(shape) for x in results))
+    return join(*(x.view(*shape, -1) for x in results))
 
 
 def _unread(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
@@ -106,15 +107,22 @@ class _Part(Attention):
 
 @functools.cache
 def _joining(dtype: torch.dtype, returns_lse: bool, arch: str | None) -> Program:
-    """Every element of a row works out the weights again, so that one kernel does it all."""
+    """It has little to do and is bound by latency, so every part of every element gets a thread."""
     fusion = Fusion()
     parts, tops, totals = (
-        ops.permute(fusion.input([None] * 3, torch.float32, name), [1, 2, 0])
-        for name in ("parts", "tops", "totals")
+        ops.permute(fusion.input([None, None, width], torch.float32, name), [1, 2, 0])
+        for name, width in (("parts", None), ("tops", 1), ("totals", 1))
     )
     row = softmax(tops, counts=totals)
-    joined = ops.sum(row.weights * parts, -1) * row.inverse
-    fusion.output(ops.cast(joined, dtype).named("joined"))
+    weighted = ops.sum(row.weights * parts, -1)
+    fusion.output(ops.cast(weighted * row.inverse, dtype).named("joined"))
     if returns_lse:
-        fusion.output(ops.slice(row.lse, 1, 0, 1))
+        fusion.output(row.lse)
+    weighted.split(2, 16)
+    weighted.split(1, 32)
+    for axis, kind in ((0, "BIDx"), (1, "BIDy"), (2, "TIDx"), (4, "TIDy")):
+        weighted.axis(axis).parallelize(ParallelType[kind])
+    weighted.propagate(parallel=True)
+    for tensor in reversed(fusion.tensors):
+        tensor.inline_at(-1, best_effort=True)
     return compile(fusion, arch=arch)
