@@ -58,7 +58,7 @@ def common_dimensions(tensors: Sequence[Tensor], operation: str) -> list[Dimensi
                 pairs.append((place, result[place].extent, dimension.extent))
     if pairs:
         fusion, names = tensors[0].fusion, " and ".join(tensor.name for tensor in tensors)
-        with fusion._all_or_nothing():
+        with fusion._defining():
             for place, a, b in pairs:
                 fusion._equate(a, b, f"Dimension {place} in {operation} of {names}")
     return result

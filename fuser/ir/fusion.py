@@ -78,10 +78,11 @@ class Fusion:
         self._graph: Graph | None = None
         self._symbols: dict[Var, tuple[int, int]] = {}  # the input and dimension that set each
         self._bindings: dict[Var, Expr] = {}  # symbols found equal to something else
+        self._mentions: dict[Var, list[Tensor]] = {}  # the tensors whose extents use each symbol
+        self._respaced: list[tuple[Tensor, Space]] = []  # to undo the definition under way
         self._constraints: list[tuple[Expr, Expr, str]] = []  # equalities left to the call
         self._limits: dict[Var, int] = {}  # upper bounds that the schedule relies on
         self._calls: list[str] = []  # the primitives applied, as Python
-        self._in_primitive = False
 
     def __enter__(self) -> Fusion:
         return self
@@ -138,12 +139,16 @@ class Fusion:
     def copy(self) -> Fusion:
         """An independent fusion with the same maths, names and schedule."""
         twin = Fusion()
-        vars(twin).update(_snapshot(self), _graph=None, _in_primitive=False)
+        vars(twin).update(_snapshot(self), _graph=None, _respaced=[])
         twins = {tensor: copy.copy(tensor) for tensor in self._by_name.values()}
         for tensor in twins.values():
             vars(tensor).update(_snapshot(tensor), fusion=twin)
             tensor.operation = with_operands_replaced(tensor.operation, twins)
         twin._by_name = {tensor.name: tensor for tensor in twins.values()}
+        twin._mentions = {
+            symbol: [twins[tensor] for tensor in tensors if tensor in twins]
+            for symbol, tensors in self._mentions.items()
+        }
         twin.inputs = [twins[tensor] for tensor in self.inputs]
         twin.outputs = [twins[tensor] for tensor in self.outputs]
         return twin
@@ -179,6 +184,8 @@ class Fusion:
         while name in self._by_name:
             name, number = f"{label}{number}", number + 1
         tensor = self._by_name[name] = Tensor(self, name, dtype, space, operation)
+        for symbol in frozenset().union(*(d.extent.variables for d in space.dimensions)):
+            self._mentions.setdefault(symbol, []).append(tensor)
         self._graph = None
         return tensor
 
@@ -228,14 +235,34 @@ class Fusion:
             if isinstance(symbol := old.atom, Var) and symbol not in new.variables:
                 self._bindings = {s: e.substitute({symbol: new}) for s, e in self._bindings.items()}
                 self._bindings[symbol] = new
-                for tensor in self._by_name.values():
+                mentions = self._mentions.get(symbol, [])
+                for tensor in mentions:
+                    self._respaced.append((tensor, tensor.space))
                     tensor._substitute({symbol: new})
+                for other in new.variables:
+                    self._mentions.setdefault(other, []).extend(mentions)
                 return
         self._constraints.append((a, b, context))
 
     @contextmanager
+    def _defining(self) -> Iterator[None]:
+        """If the block raises, forget the tensors that it added and the extents that it equated."""
+        bindings, lists = self._bindings, (self._constraints, self._respaced)
+        constraints, respaced, tensors = *map(len, lists), len(self._by_name)
+        try:
+            yield
+        except BaseException:
+            for tensor, space in reversed(self._respaced[respaced:]):
+                tensor.space = space
+            del self._constraints[constraints:], self._respaced[respaced:]
+            while len(self._by_name) > tensors:
+                self._by_name.popitem()
+            self._bindings, self._graph = bindings, None
+            raise
+
+    @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        """Undo every change to the fusion if the block raises."""
+        """Undo every change to the fusion and its schedule if the block raises."""
         saved = [(owner, _snapshot(owner)) for owner in (self, *self._by_name.values())]
         try:
             yield

@@ -219,7 +219,7 @@ def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
 def _contract(a: Tensor, b: Tensor, depth_in_b: int, operation: str) -> Tensor:
     """Sum over the last dimension of a and dimension `depth_in_b` of b."""
     fusion = a.fusion
-    with fusion._all_or_nothing():
+    with fusion._defining():
         depths = a._visible()[-1].extent, b._visible()[depth_in_b].extent
         fusion._equate(*depths, f"The inner dimension in {operation} of {a.name} and {b.name}")
         if depth_in_b != b.ndim - 1:

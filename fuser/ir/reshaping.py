@@ -61,7 +61,7 @@ def view_of(t: Tensor, shape: Sequence[int | Expr]) -> Tensor:
             given.append(extent)
     inferred = product_of(rest) // product_of(given)
     new = [inferred if extent.value == -1 else extent for extent in new]
-    with fusion._all_or_nothing():
+    with fusion._defining():
         groups = _groups(old, new)
         context = f"The number of elements in a view of {t.name}"
         for sources, results in groups:
