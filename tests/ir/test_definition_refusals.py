@@ -9,6 +9,7 @@ import torch
 import fuser
 from fuser import ops
 from fuser.ir import fusion as fusion_module
+from fuser.ir.ops import window
 
 
 @pytest.fixture
@@ -63,6 +64,7 @@ REFUSALS = {
     "linear of point and h needs at least one dimension": lambda t: ops.linear(t.point, t.h),
     "inner dimension in matmul of h and h: the extents 6 and 4": lambda t: t.h @ t.h,
     "counter of uniform must be integers": lambda t: ops.uniform(1, t.x),
+    "window of x must be int32, with 2 dimensions": lambda t: window(t.x, 0, t.index, t.index, 4),
     "approximate is 'none' or 'tanh', not 'fast'": lambda t: ops.gelu(t.x, "fast"),
 }
 

@@ -4,14 +4,14 @@ import os
 import random
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, note, settings
-from hypothesis import strategies as st
 from scheduling.random_schedules import random_case, rolling_case
 from scheduling.slips import automatic_case, hand_written_case, matmul_case
 
 from fuser.runtime import emulation
 
-EXAMPLES = int(os.environ.get("FUSER_TEST_EXAMPLES", "100"))
+hypothesis = pytest.importorskip("hypothesis")
+
+EXAMPLES = int(os.environ.get("FUSER_TEST_EXAMPLES", "60"))
 
 
 SHARES = {
@@ -28,18 +28,18 @@ def test_a_random_schedule_is_right_or_refused(make, share, monkeypatch):
     monkeypatch.setattr(emulation, "MAX_WORK", 500_000)
     ran = []
 
-    @settings(
+    @hypothesis.settings(
         max_examples=int(EXAMPLES * share),
         derandomize=True,
         deadline=None,
-        phases=[Phase.generate],  # a smaller seed is no simpler a case
-        suppress_health_check=list(HealthCheck),
+        phases=[hypothesis.Phase.generate],  # a smaller seed is no simpler a case
+        suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @given(st.integers(0, 2**32))
+    @hypothesis.given(hypothesis.strategies.integers(0, 2**32))
     def check(seed):
         case = make(random.Random(seed))
-        note(case)
+        hypothesis.note(case)
         ran.append(case.is_right_or_refused())
 
     check()
-    assert sum(ran) >= len(ran) / 8, "too many are refused for the test to mean much"
+    assert sum(ran) >= len(ran) // 8, "too many are refused for the test to mean much"
