@@ -213,7 +213,7 @@ def test_each_of_torchs_gpu_attentions_is_translated(name):
     trace = make_fx(lambda *x: operation(*x, *no_bias, 0.0, True)[0], tracing_mode="fake")
     graph = trace(*(x.to("meta") for x in (q, k, v))).graph
     graph.eliminate_dead_code()
-    region = Region([n for n in graph.nodes if n.op == "call_function"], skips_copies=True)
+    region = Region([n for n in graph.nodes if n.op == "call_function"])
     (out,) = region.segment.run(
         [dict(zip(graph.nodes, (q, k, v), strict=False))[n] for n in region.tensors], []
     )

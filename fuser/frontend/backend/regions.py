@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -115,28 +115,43 @@ def _is_formula(node: fx.Node, depth: int = 20) -> bool:
 
 def _is_mask(node: fx.Node) -> bool:
     """Whether it compares integers, combines conditions, or picks constants by a condition."""
+    if kind_of(node) is not Kind.Pointwise:
+        return False
     values = [value_of(each) for each in node.all_input_nodes if not _is_formula(each)]
     if value_of(node).dtype is torch.bool:
         return not any(value.dtype.is_floating_point for value in values)
     return [value.dtype for value in values] == [torch.bool]
 
 
-class Region:
-    """Nodes, with the views, masks and formulas before them, which cost nothing to repeat."""
+def base_of(node: fx.Node) -> fx.Node:
+    while kind_of(node) is Kind.View:
+        node = node.all_input_nodes[0]
+    return node
 
-    def __init__(self, nodes: Iterable[fx.Node], skips_copies: bool, repeats: bool = True) -> None:
+
+def is_mask_or_formula(node: fx.Node) -> bool:
+    base = base_of(node)
+    return kind_of(base) is not None and (_is_formula(base) or _is_mask(base))
+
+
+def is_copy_or_mask(node: fx.Node) -> bool:
+    """The copies in front of a batched product only fold its batch or repeat heads."""
+    is_copy = kind_of(node) is Kind.Copy and node.target is not operator.getitem
+    return is_copy or kind_of(node) is Kind.View or is_mask_or_formula(node)
+
+
+class Region:
+    """Nodes, with those before them that it `repeats` for itself and so need not be stored."""
+
+    def __init__(
+        self, nodes: Iterable[fx.Node], repeats: Callable[[fx.Node], bool] | None = None
+    ) -> None:
         self.nodes = sorted(nodes)
         everything, pending = set(self.nodes), list(self.nodes)
         given: dict[fx.Node, None] = {}
         while pending:
             for node in pending.pop().all_input_nodes:
-                kind = kind_of(node)
-                is_free = kind is Kind.View or (
-                    skips_copies and aten.name_of(node.target) == "clone"
-                )
-                if repeats and kind and not is_free:
-                    is_free = _is_formula(node) or (kind is Kind.Pointwise and _is_mask(node))
-                if is_free and node not in everything:
+                if node not in everything and repeats and repeats(node):
                     everything.add(node)
                     pending.append(node)
                 elif node not in everything:

@@ -6,6 +6,7 @@ region is taken if the scheduler can make one tensor-core kernel of it.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -16,9 +17,12 @@ from fuser.frontend.backend.aten import Kind
 from fuser.frontend.backend.factors import Untranslatable
 from fuser.frontend.backend.regions import (
     Region,
+    base_of,
     following,
     grown,
     hint,
+    is_copy_or_mask,
+    is_mask_or_formula,
     kind_of,
     named_kind,
     obstacle,
@@ -48,7 +52,7 @@ def take_segments(graph: fx.Graph, emulates: bool, report: Report) -> None:
                 selection.take_first(node, find(node))
     for node in list(graph.nodes) if emulates else ():
         is_work = kind_of(node) in (*_ANCHORS, Kind.Pointwise, Kind.Reduction)
-        if is_work and not node._erased:
+        if is_work and not node._erased and not is_mask_or_formula(node):
             selection.take_first(node, _anything(node), needs_one_kernel=False)
     for node in graph.nodes:
         if named_kind(node) in _ANCHORS:
@@ -131,26 +135,27 @@ def _chain(node: fx.Node) -> Offers:
 def _siblings(node: fx.Node) -> Offers:
     """Two products of one left operand whose results meet, as in SwiGLU."""
     for other in following(node) if kind_of(node) is Kind.Product else ():
-        is_sibling = kind_of(other) is Kind.Product and _rows(other) is _rows(node)
+        is_sibling = kind_of(other) is Kind.Product and _is_same(_left(node), _left(other))
         if is_sibling and set(grown([node], _EPILOGUE)) & set(grown([other], _EPILOGUE)):
+            other.replace_input_with(_left(other), _left(node))
             both = _trimmed(grown([node, other], _EPILOGUE), [node, other])
-            yield "two products with one epilogue", Region(both, skips_copies=False)
+            yield "two products with one epilogue", Region(both, is_mask_or_formula)
             return
 
 
 def _epilogue(node: fx.Node) -> Offers:
     nodes = _trimmed(grown([node], _EPILOGUE), [node]) if kind_of(node) is Kind.Product else []
     if any(kind_of(n) is Kind.Pointwise and "convert" not in str(n.target) for n in nodes):
-        for repeats in (True, False):
-            yield "a product with an epilogue", Region(nodes, skips_copies=False, repeats=repeats)
+        for repeats in (is_mask_or_formula, None):
+            yield "a product with an epilogue", Region(nodes, repeats)
 
 
 def _anything(node: fx.Node) -> Offers:
     core = [node, *_results(node)]
     if kind_of(node) not in _ANCHORS:
         nodes = grown(core, (*_EPILOGUE, Kind.Reduction))
-        yield "operations without a product", Region(nodes, skips_copies=False)
-    yield "one operation", Region(core, skips_copies=False, repeats=False)
+        yield "operations without a product", Region(nodes, is_mask_or_formula)
+    yield "one operation", Region(core)
 
 
 def _results(node: fx.Node) -> list[fx.Node]:
@@ -158,21 +163,19 @@ def _results(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if is_attention and user.args[1] == 0]
 
 
-def _factors(product: fx.Node) -> Sequence[fx.Node]:
-    return product.args[-2:]  # type: ignore[return-value]
+def _left(product: fx.Node) -> fx.Node:
+    return product.args[-2]  # type: ignore[return-value]
 
 
-def _rows(product: fx.Node) -> fx.Node:
-    """The tensor that the left operand is a view of."""
-    node = _factors(product)[0]
-    while kind_of(node) is Kind.View:
-        node = node.all_input_nodes[0]
-    return node
+def _is_same(a: fx.Node, b: fx.Node) -> bool:
+    """Whether two nodes are the same view of one tensor."""
+    layouts = {str((x.shape, x.stride())) for x in (value_of(a), value_of(b))}
+    return base_of(a) is base_of(b) and len(layouts) == 1
 
 
 def _pair(first: fx.Node) -> list[fx.Node]:
     """From this product to the next, if nothing else needs what lies between them."""
-    if hint(value_of(_factors(first)[0]).shape[-1]) > _DEEPEST_PAIR:
+    if hint(value_of(_left(first)).shape[-1]) > _DEEPEST_PAIR:
         return []
     nodes = grown([first], (*_EPILOGUE, Kind.Copy, Kind.Reduction), products=1)
     ends = [place for place, node in enumerate(nodes) if kind_of(node) is Kind.Product]
@@ -187,17 +190,28 @@ def _with_endings(what: str, core: list[fx.Node]) -> Offers:
     """The core with a gate and the copy that merges heads, then with less."""
     for kinds in ((*_EPILOGUE, Kind.Copy), (Kind.View, Kind.Copy), ()):
         nodes = _trimmed([*core[:-1], *grown(core[-1:], kinds)], core)
-        yield what, Region(nodes, skips_copies=True)
-    yield what, Region(core, skips_copies=False, repeats=False)
+        yield what, Region(nodes, is_copy_or_mask)
+    yield what, Region(core)
 
 
 def _trimmed(nodes: list[fx.Node], core: Sequence[fx.Node]) -> list[fx.Node]:
-    """Without last steps that would only widen what is stored, such as the start of a norm."""
+    """Without last steps that would only add to what is stored.
+
+    The start of a norm would store float32. The start of a rotary embedding would store a second
+    tensor beside the product, where Inductor fuses it with what comes next.
+    """
     kept = set(nodes)
+    is_read_raw = any(
+        user not in kept and user.op != "output" and user.target is not operator.getitem
+        for node in nodes
+        if base_of(node) in core
+        for user in node.users
+    )
     for node in reversed(nodes):
         is_result = all(user.op == "output" for user in node.users)
         is_wide = value_of(node).dtype.itemsize > 2 and not is_result
+        is_second = is_read_raw and all(kind_of(user) is Kind.Pointwise for user in node.users)
         is_last = node not in core and kept.isdisjoint(node.users)
-        if is_last and (is_wide or kind_of(node) is Kind.View):
+        if is_last and (is_wide or is_second or kind_of(node) is Kind.View):
             kept.remove(node)
     return [node for node in nodes if node in kept]
