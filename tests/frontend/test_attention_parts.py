@@ -126,7 +126,7 @@ def test_many_packed_sequences(arch):
     check_packed(arch, queries, keys, q, k[:, :2], v[:, :2], is_causal=True, enable_gqa=True)
 
 
-@main_targets_or("sm_80")
+@main_targets_or("sm_90a")
 def test_decode_is_split_and_repeats_its_bits(arch):
     q, k, v = operands(arch, 1, 4100, leading=(1, 4))
     k, v = k[:, :1], v[:, :1]

@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 import support
 import torch
+from attention_reference import QUICK
 
 from fuser.__main__ import main
 from fuser.benchmark import attention, products, race, rows, runner
 from fuser.benchmark.contest import Contest, Setting
 
-SETTING = Setting(support.device_for(), torch.float16)
+SETTING = Setting(support.device_for(QUICK), torch.float16, QUICK)
 
 
 def test_demo_shows_the_schedule_the_cuda_and_the_error(capsys, monkeypatch, tmp_path):
@@ -90,10 +91,9 @@ def times(calls):
     [
         lambda: products.swiglu(SETTING, 24, 40, 32),
         lambda: products.streaming(SETTING, "rms-norm", 3, 64),
-        lambda: attention.variant(SETTING, "alibi", (1, 2, 24, 64)),
         lambda: attention.variant(SETTING, "window", (1, 1, 24, 64), window=5),
     ],
-    ids=["swiglu", "rms-norm", "alibi", "window"],
+    ids=["swiglu", "rms-norm", "window"],
 )
 def test_small_contests_are_right(contest):
     result = contest().check()

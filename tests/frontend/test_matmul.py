@@ -3,7 +3,7 @@
 import pytest
 import support
 import torch
-from attention_reference import MAIN_TARGETS, OTHER_TARGETS
+from attention_reference import MAIN_TARGETS, OTHER_TARGETS, main_targets_or
 
 import fuser
 
@@ -142,7 +142,7 @@ def test_short_pipelines(arch):
         assert fuser.matmul(ones, ones.T, arch=arch).unique().tolist() == [k]
 
 
-@main_targets
+@main_targets_or("sm_90a")
 def test_deep_products_give_the_same_bits_every_time(arch):
     a, b = laid_out(arch, "TN", 16, 16, 4104)
     check(arch, a, b, torch.float32)
