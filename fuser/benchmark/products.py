@@ -15,12 +15,20 @@ from fuser.benchmark.contest import Contenders, Contest, Setting
 from fuser.benchmark.timing import host_times
 
 
-def matmul(setting: Setting, m: int, n: int, k: int, layout: str = "TN") -> Contest:
+def matmul(
+    setting: Setting, m: int, n: int, k: int, layout: str = "TN", autotune: bool = False
+) -> Contest:
     """A is stored as [M, K] if T, else [K, M]; B as [K, N] if T, else [N, K]."""
     a = setting.randn(m, k) if layout[0] == "T" else setting.randn(k, m).T
     b = setting.randn(k, n) if layout[1] == "T" else setting.randn(n, k).T
+    ours: Callable[..., Any] = partial(fuser.matmul, arch=setting.arch)
+    if autotune:
+        fusion = fuser.Fusion()
+        product = ops.matmul(*(fusion.input([None, None], setting.dtype, name) for name in "ab"))
+        fusion.output(ops.cast(product, setting.dtype))
+        ours = fuser.compile(fusion, arch=setting.arch, autotune=True)
     return Contest(
-        {"fuser": lambda: fuser.matmul(a, b, arch=setting.arch)},
+        {"fuser": lambda: ours(a, b)},
         {"cuBLAS": lambda: torch.matmul(a, b)},
         lambda: a.float() @ b.float(),
         flop=2 * m * n * k,

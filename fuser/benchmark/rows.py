@@ -43,9 +43,13 @@ def _random_matmuls(count: int) -> list[tuple[int, int, int, str]]:
     return [(m, n, k, "TN") for m, n, k in zip(sizes[::3], sizes[1::3], sizes[2::3], strict=True)]
 
 
-def _matmuls(group: str, cases: Iterable[tuple[int, int, int, str]]) -> dict[str, Row]:
+def _matmuls(
+    group: str, cases: Iterable[tuple[int, int, int, str]], autotune: bool = False
+) -> dict[str, Row]:
     return {
-        f"{group}/{m}x{n}x{k}-{layout}": partial(products.matmul, m=m, n=n, k=k, layout=layout)
+        f"{group}/{m}x{n}x{k}-{layout}": partial(
+            products.matmul, m=m, n=n, k=k, layout=layout, autotune=autotune
+        )
         for m, n, k, layout in cases
     }
 
@@ -64,6 +68,7 @@ def _attentions(
 
 ROWS: dict[str, Row] = {
     **_matmuls("matmul", _MATMULS),
+    **_matmuls("autotuned", _MATMULS, autotune=True),
     "fusion/bias-gelu": partial(products.bias_gelu, m=8192, n=4096, k=1024),
     "fusion/swiglu": partial(products.swiglu, m=8192, n=4096, k=1024),
     "fusion/chain": partial(products.chain, m=262144, width=128, middle=256),

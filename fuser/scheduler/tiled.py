@@ -242,7 +242,7 @@ class _Problem:
                 (64, 1, 208, 0.6),
             ]
         else:
-            options = [(128, 4, 200, 1.0), (64, 4, 200, 0.75), (32, 2, 200, 0.45)]
+            options = [(128, 4, 180, 1.0), (64, 4, 180, 0.75), (32, 2, 180, 0.45)]
 
         def cost(option: tuple[int, int, int, float]) -> float:
             height, speed = option[0], option[3]
@@ -251,7 +251,7 @@ class _Problem:
 
         for height, groups, budget, _ in sorted(options, key=cost):
             slabs = height // groups // (64 if self.is_hopper else 16)
-            widths = (128, 64, 32) if self.is_hopper else (64, 32)
+            widths = (128, 64, 32) if self.is_hopper else (64, 48, 32)
             for columns in [fixed[COLUMN]] if COLUMN in fixed else widths:
                 scores = columns // 2 * len(structure.firsts)
                 weights = columns // 4 * bool(structure.seconds) * self.is_hopper
@@ -353,6 +353,11 @@ class _Problem:
             and (bool(structure.seconds) or (stages > 3 and not self.has_prologue)),
             takes_turns=all_tma and (shape.teams > 1 or (streams and DEPTH in fixed)),
             teams=shape.teams,
+            rows_in_registers=all_tma
+            and not self.recomputes
+            and shape.groups[0] == 2
+            and 0 < tile[WIDTH] <= 64
+            and fixed.get(DEPTH, _WIDEST) <= 64,
             prologue_in_registers=_has_fragment_prologues(self.target),
             patch_stages=patch_stages,
             cluster=shape.cluster,
