@@ -50,11 +50,10 @@ class Gradients(Attention):
     sum. With `is_biased`, the result "excess" is what the row's exp(s - LSE) then adds up to.
     """
 
-    def place(self) -> None:
+    def count_rows(self) -> None:
+        super().count_rows()
         if "kv_lengths" in self.given:  # unused keys may be NaN, and are a factor of dQ
-            self.count_rows()
             self.take("key", -2, self.keys * 0, self.keys)
-        super().place()
 
     def define(self) -> None:
         self.s = self.scores()

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from fuser.errors import DefinitionError, InputError
 from fuser.ir import ops
@@ -218,6 +219,8 @@ def trace(name: str, function: Callable[..., Any], values: int) -> tuple[Trace, 
         raise InputError(f"{name} must be a function, not {type(function).__name__}.")
     tracer = _Tracer(name, values)
     arguments = [tracer.leaf("argument", place) for place in range(values + _INDICES)]
+    if torch.compiler.is_compiling():
+        function = _OnTensors(function, values).call
     result = tracer.place_of(function(*arguments))
     return Trace(name, tuple(tracer.steps), result), tracer.tensors
 
@@ -336,7 +339,7 @@ class _Value:
     def __torch_function__(
         cls, function: Any, types: object, operands: Any = (), keywords: Any = None
     ) -> Any:
-        name, keywords = function.__name__, keywords or {}
+        name, keywords = f"{function.__name__}", keywords or {}  # as text that Dynamo folds
         if name == "__getitem__":
             table, index = operands
             indices = index if isinstance(index, tuple) else (index,)
@@ -345,6 +348,62 @@ class _Value:
         if name == "where" and function is not torch.where:  # as a method: a.where(condition, b)
             operands = (operands[1], operands[0], *operands[2:])
         return tracer.apply(_OPERATORS.get(name.strip("_"), name), *operands, **keywords)
+
+
+class _OnTensors(TorchFunctionMode):
+    """Dynamo follows few operators on objects, so there each value is dressed as a meta tensor."""
+
+    def __init__(self, function: Callable[..., Any], values: int) -> None:
+        super().__init__()
+        self.function, self.dtypes = function, [torch.float32] * values + [torch.int32] * _INDICES
+        self.known: list[tuple[torch.Tensor, Any]] = []
+
+    def call(self, *arguments: _Value) -> Any:
+        tensors = [self.dressed(*each) for each in zip(arguments, self.dtypes, strict=True)]
+        with self:
+            result = self.function(*tensors)
+        return self.value_of(result)
+
+    def dressed(self, value: Any, dtype: torch.dtype) -> torch.Tensor:
+        self.known.append((torch.empty((), dtype=dtype, device="meta"), value))
+        return self.known[-1][0]
+
+    def value_of(self, x: Any) -> Any:
+        if isinstance(x, tuple):
+            return tuple([self.value_of(entry) for entry in x])
+        for tensor, value in self.known if isinstance(x, torch.Tensor) else ():
+            if tensor is x:
+                return value
+        if isinstance(x, torch.Tensor) and x.is_meta:
+            raise DefinitionError(
+                "torch.compile hides one of Python's own functions, such as abs, from the trace of "
+                "score_mod or mask_mod. Use torch's, such as torch.abs."
+            )
+        return x
+
+    def __torch_function__(
+        self, function: Any, types: object, operands: Any = (), keywords: Any = None
+    ) -> Any:
+        name, keywords = f"{function.__name__}", keywords or {}
+        values = self.value_of(tuple(operands))
+        named = {keyword: self.value_of(x) for keyword, x in keywords.items()}
+        indices = values[1] if name == "__getitem__" and isinstance(values[1], tuple) else ()
+        is_traced = any(
+            isinstance(x, (_Value, _Rows)) for x in (*values, *named.values(), *indices)
+        )
+        if name == "__get__" or not is_traced:
+            return function(*operands, **keywords)
+        if name == "__getitem__" and isinstance(values[0], _Rows):
+            return self.dressed(values[0][values[1]], operands[0].dtype)
+        if name.startswith("__r") or name.startswith("new_"):
+            method = getattr(_Value, "__rtruediv__" if name == "__rdiv__" else name)
+            result = method(*values, **named)
+        else:
+            result = _Value.__torch_function__(function, types, values, named)
+        if name == "__getitem__":
+            return self.dressed(result, operands[0].dtype)
+        shadows = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in operands]
+        return self.dressed(result, function(*shadows, **keywords).dtype)
 
 
 def _tracer_of(operands: Sequence[object]) -> _Tracer:
