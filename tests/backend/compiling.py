@@ -11,6 +11,8 @@ import fuser
 from fuser.frontend.backend import compile_graph
 
 ROWS = 72  # enough for the backend to take a product on a GPU, and ragged
+# Probing the CPU and precompiling headers would take Inductor most of a minute.
+_QUICK_CPP = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
 
 
 @dataclass
@@ -28,7 +30,7 @@ class Compiled:
         self.compiled = torch.compile(
             self.function,
             backend=functools.partial(compile_graph, rest_to_inductor=self.with_inductor),
-            options={"emulate": not support.HAS_GPU, "report": self.report.append},
+            options={"emulate": not support.HAS_GPU, "report": self.report.append, **_QUICK_CPP},
             dynamic=self.dynamic,
             fullgraph=True,
         )

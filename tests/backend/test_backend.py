@@ -150,7 +150,8 @@ def test_a_llama_layer_is_four_kernels_of_ours(is_soft_capped):
 def test_cpu_tensors_are_left_unless_emulated():
     torch._dynamo.reset()
     report, a = [], support.integers(ROWS, 32, device="cpu")
-    compiled = torch.compile(lambda a: a @ a.T, backend="fuser", options={"report": report.append})
+    options = {"report": report.append, "cpp.vec_isa_ok": False}
+    compiled = torch.compile(lambda a: a @ a.T, backend="fuser", options=options)
     with fuser.record() as launched:
         support.assert_exact(compiled(a), a @ a.T)
     assert not launched

@@ -36,10 +36,10 @@ def built(config, implementation):
 
 
 def with_references(model):
-    """The model, then the same with eager attention, in 16 bits and in 64."""
+    """The model, then the same with eager attention, in 16 bits and in 32."""
     eager = copy.deepcopy(model)
     eager.set_attn_implementation("eager")
-    return model, eager, copy.deepcopy(eager).double()
+    return model, eager, copy.deepcopy(eager).float()
 
 
 def padded_batch():

@@ -280,6 +280,7 @@ _OTHERS: dict[str, tuple[Kind, Callable[..., Value]]] = {
     "reshape": _RESHAPE,
     "_unsafe_view": _RESHAPE,
     "alias": (Kind.View, _SAME[1]),
+    "slice": (Kind.View, _SAME[1]),  # only of a whole dimension
     "unsqueeze": (Kind.View, _unsqueeze),
     "squeeze": (Kind.View, _squeeze),
     "permute": (Kind.View, lambda builder, _, given: builder.permute(*given.values())),

@@ -47,6 +47,9 @@ def obstacle(node: fx.Node) -> str | None:
     if node.target is operator.getitem:
         is_attention = named_kind(node.all_input_nodes[0]) is Kind.Attention
         return None if is_attention and node.args[1] == 0 else "fuser has no such operation"
+    is_slice = node.target is torch.ops.aten.slice.Tensor
+    if is_slice and str(value.shape) != str(value_of(node.all_input_nodes[0]).shape):
+        return "fuser has no such operation"
     if kind is Kind.Attention and any(user.args[1] != 0 and user.users for user in node.users):
         return "PyTorch's own backward needs its results"
     for each in map(value_of, (node, *node.all_input_nodes)):
