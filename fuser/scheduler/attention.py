@@ -23,7 +23,7 @@ def schedule_attention(fusion: Fusion, *inputs: torch.Tensor | float, arch: str)
     if [getattr(x, "ndim", 0) for x in inputs] != ranks:
         raise InputError(f"schedule_attention needs an example of each input, of ranks {ranks}.")
     layouts = tuple(
-        layout_of(x.shape, x.stride(), x.storage_offset() * x.itemsize, x.dtype)
+        layout_of(x.shape, x.stride(), int(x.storage_offset()) * x.itemsize, x.dtype)
         if isinstance(x, torch.Tensor)
         else Layout((), (), 16)
         for x in inputs
