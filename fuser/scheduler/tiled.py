@@ -251,7 +251,8 @@ class _Problem:
 
         for height, groups, budget, _ in sorted(options, key=cost):
             slabs = height // groups // (64 if self.is_hopper else 16)
-            widths = (128, 64, 32) if self.is_hopper else (64, 48, 32)
+            is_narrow = len(structure.firsts) > 1 and (groups > 2 or self.sizes[COLUMN] <= 64)
+            widths = [128, 64, 32][is_narrow:] if self.is_hopper else [64, 48, 32]
             for columns in [fixed[COLUMN]] if COLUMN in fixed else widths:
                 scores = columns // 2 * len(structure.firsts)
                 weights = columns // 4 * bool(structure.seconds) * self.is_hopper

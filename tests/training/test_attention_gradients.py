@@ -53,7 +53,8 @@ def test_causal_takes_three_kernels_backward(arch):
 
 
 def test_groups_window_cap_slopes_sinks_and_the_lse():
-    q, k, v = (leaf(2, length, heads, 32).transpose(1, 2) for length, heads in SHARED_HEADS)
+    sizes = (37, 4), (59, 2), (59, 2)
+    q, k, v = (leaf(2, length, heads, 32).transpose(1, 2) for length, heads in sizes)
     slopes = torch.tensor([0.5, 0.2, 0.1, 0.01], device=q.device, requires_grad=True)
     sinks = leaf(4, dtype=torch.float32)
     check(
@@ -67,9 +68,6 @@ def test_groups_window_cap_slopes_sinks_and_the_lse():
         sink_logits=sinks,
         return_lse=True,
     )
-
-
-SHARED_HEADS = [(37, 4), (75, 2), (75, 2)]
 
 
 def test_a_bias_even_where_it_swamps_a_whole_row():
@@ -89,11 +87,14 @@ def test_score_mod_and_the_tensors_that_it_captures():
         return torch.sigmoid(s) * gain + table[j, h] + s * torch.rsqrt((i - j + 1.0).abs())
 
     # Where j = i + 1 the slope is infinite, but masked.
-    out = fuser.attention(q, k, v, score_mod=score_mod, mask_mod=lambda b, h, i, j: j <= i)
-    exact = reference(
+    out, lse = fuser.attention(
+        q, k, v, score_mod=score_mod, mask_mod=lambda b, h, i, j: j <= i, return_lse=True
+    )
+    exact, exact_lse = reference(
         q, k, v, score_mod=lambda s, b, h, i, j: score_mod(s, b, h, i, j.minimum(i)), is_causal=True
     )
-    assert_gradients([out], exact, [q, gain, table])
+    # From the output alone, the terms of the gain's gradient cancel down to their rounding.
+    assert_gradients([out, lse.sum()], [exact, exact_lse.sum()], [q, gain, table])
 
 
 def test_unused_keys_and_rows_that_see_nothing_get_zeros():
