@@ -28,7 +28,7 @@ def forward_and_backward(setting: Setting, shape: tuple[int, ...]) -> Contest:
         *leaves, grad = (x.detach().requires_grad_() for x in tensors)
         return torch.autograd.grad(attend(*leaves, is_causal=True), leaves, grad.detach())
 
-    def by_cudnn(*arguments: torch.Tensor, **options: Any) -> torch.Tensor:
+    def by_cudnn(*arguments: Any, **options: Any) -> torch.Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return functional.scaled_dot_product_attention(*arguments, **options)
 

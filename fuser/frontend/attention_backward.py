@@ -91,11 +91,21 @@ class _Backward:
                 *rows, operand.expand(heads)
             )
             return summed_to(found, operand.shape, operand.dtype, self.arch)
+        if name == "attn_mask":
+            self.restore_extents(operand)
         (found,) = self.run(name)
         if name.startswith("score_mod"):
             return self.of_table(name, found)
         shape = (*operand.shape, 1, 1) if name == "alibi_slopes" else operand.shape
         return self.summed(found, shape, operand.dtype).view(operand.shape)
+
+    def restore_extents(self, mask: torch.Tensor) -> None:
+        """An expanded mask was lined up with one row or column, but each has its own gradient."""
+        argument = next(each for each in self.arguments if each.name == "attn_mask")
+        collapsed = self.arguments.pop(argument)
+        whole = collapsed.expand(*collapsed.shape[:-2], *(1, 1, *mask.shape)[-2:])
+        pattern = tuple(1 if size == 1 else None for size in whole.shape)
+        self.arguments[argument._replace(shape=pattern)] = whole
 
     def summed(self, found: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Of a bias that broadcasts from `shape` to the scores."""

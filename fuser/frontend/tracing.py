@@ -210,7 +210,8 @@ def parse(name: str, text: str) -> Trace | None:
     if not text:
         return None
     result, *steps = ast.literal_eval(text)
-    return Trace(name, tuple(Step(*s[:3], s[3] and leaf(s[3])) for s in steps), result)
+    parsed = (Step(*step[:3])._replace(leaf=step[3] and leaf(step[3])) for step in steps)
+    return Trace(name, tuple(parsed), result)
 
 
 def trace(name: str, function: Callable[..., Any], values: int) -> tuple[Trace, list[torch.Tensor]]:

@@ -79,6 +79,14 @@ def test_a_bias_even_where_it_swamps_a_whole_row():
     assert_gradients([fuser.attention(q, k, v, bias, scale=-0.3)], [exact], [q, k, v, bias])
 
 
+def test_an_expanded_bias_and_an_expanded_gradient():
+    q, k, v = (leaf(1, 2, 24, 32).detach() for _ in range(3))
+    bias = leaf(24, dtype=torch.float32).expand(2, 24, 24)
+    (found,) = torch.autograd.grad(fuser.attention(q, k, v, bias).sum(), bias)
+    (expected,) = torch.autograd.grad(reference(q, k, v, attn_mask=bias)[0].sum(), bias)
+    assert (found - expected).norm() <= 2 * torch.finfo(q.dtype).eps * expected.norm()
+
+
 def test_score_mod_and_the_tensors_that_it_captures():
     q, k, v = leaf(2, 2, 24, 32), leaf(2, 2, 40, 32).detach(), leaf(2, 2, 40, 32).detach()
     gain, table = leaf(dtype=torch.float32), leaf(50, 2)
@@ -173,5 +181,5 @@ def test_memory_is_linear_in_the_length():
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = fuser.attention(q, k, v, bias, is_causal=True)
-    out.backward(out.detach())
+    torch.autograd.grad(out, (q, k, v, bias), out.detach())
     assert torch.cuda.max_memory_allocated() - before < 6 * q.nbytes
