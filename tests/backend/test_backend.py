@@ -15,8 +15,7 @@ import fuser
 from fuser.benchmark import layer
 from fuser.benchmark.contest import Setting
 from fuser.frontend.backend.regions import Region
-
-without_gpu = pytest.mark.skipif(support.HAS_GPU, reason="a GPU's graphs all go to Inductor")
+from fuser.frontend.backend.segment import Place, Segment, Step
 
 
 def gated_mlp(x, gate, up, down):
@@ -69,6 +68,17 @@ def test_new_lengths_share_a_kernel_when_shapes_are_dynamic():
         kernels += compiled.launched
     assert compiled.took("attention") == 1
     assert len(kernels) == 2 and kernels[0] is kernels[1]
+
+
+def test_a_mask_made_of_indices_skips_the_tiles_that_it_hides():
+    def attend(q, k, v):
+        visible = torch.ones(ROWS, 512, dtype=torch.bool, device=q.device).tril()
+        return (q @ k.mT).masked_fill(~visible, -math.inf).softmax(-1) @ v
+
+    q, k, v = (support.random(1, length, 32) for length in (ROWS, 512, 512))
+    expected = attend(*widened((q, k, v)))
+    v[:, 256:] = math.nan  # a weight of 0 would not stop it
+    torch.testing.assert_close(Compiled(attend)(q, k, v).double(), expected, atol=5e-3, rtol=5e-3)
 
 
 def test_what_only_looks_like_attention_equals_eager():
@@ -166,17 +176,18 @@ def test_a_float32_product_is_left_and_the_report_says_why():
     assert "it is in torch.float32, and tensor cores take float16" in compiled.report[0]
 
 
-@without_gpu
-def test_a_reshape_across_factors_ends_the_epilogue_or_falls_back_to_eager():
-    def shuffled(a, w, bias):
-        return (a @ w.T).view(bias.shape[0], -1) + bias[:, None]
+def test_a_reshape_across_factors_ends_the_epilogue():
+    compiled = Compiled(lambda a, w, bias: (a @ w.T).view(16, -1) + bias)
+    compiled.check(support.integers(ROWS, 16), support.integers(24, 16), support.integers(108))
+    assert not compiled.took("a product with an epilogue")
 
-    compiled = Compiled(shuffled, dynamic=True)
-    w = support.integers(24, 16)
-    compiled.check(support.integers(12, 16), w, support.integers(6))
-    assert compiled.took("a product with an epilogue") == 1
-    with pytest.warns(UserWarning, match="leaves a segment to eager PyTorch: a reshape cuts"):
-        compiled.check(support.integers(12, 16), w, support.integers(9))
+
+def test_sizes_that_a_segment_cannot_be_translated_for_run_in_torch_with_a_warning():
+    steps = [Step(torch.ops.aten.reshape.default, (Place(0), [Place(1), -1]), {}, torch.float16)]
+    segment = Segment([(torch.float16, (True, True))], steps, [(Place(2), (0, 1))])
+    x = support.integers(4, 6)
+    with pytest.warns(UserWarning, match="to eager PyTorch: a reshape cuts 6 elements into runs"):
+        support.assert_exact(*segment.run([x], [6]), x.view(6, 4))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fuser.frontend.backend.factors import Untranslatable, Varying, dim_of, leaves
-from fuser.frontend.backend.values import Builder, Value
+from fuser.frontend.backend.values import SHORT, Builder, Value
 from fuser.ir import ops
 from fuser.ir.operations import Pointwise, Use
 from fuser.ir.tensor import Tensor
@@ -61,6 +61,11 @@ def translate(builder: Builder, target: Any, args: Any, kwargs: Any, dtype: torc
     operands = [builder.scalar(x) if isinstance(x, Varying) else x for x in arguments.values()]
     if folded := _folded(builder, target, dict(zip(arguments, operands, strict=True)), dtype):
         return folded
+    if dtype is torch.int64 and name in ("add", "sub", "neg", "convert_element_type"):
+        terms = operands[: 2 if name in ("add", "sub") else 1]
+        reaches = [x.reach if isinstance(x, Value) else int(abs(x) <= SHORT) for x in terms]
+        if all(reaches) and sum(reaches) * SHORT <= 2**30 and arguments.get("alpha", 1) == 1:
+            return builder.short_sum(_POINTWISE[name], sum(reaches), *operands)
     if name == "add" and arguments.get("alpha", 1) == 1:
         return _sum_of(builder, dtype, *operands[:2])
     return builder.pointwise(_POINTWISE[name], dtype, *operands)
@@ -178,7 +183,7 @@ Arguments = dict[str, Any]
 
 
 def _full(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
-    shape, number = given.get("size", ()), given.get("fill_value", given.get("s"))
+    shape, number = given.get("size", ()), given["s" if "s" in given else "fill_value"]
     if isinstance(number, Varying):
         scalar = builder.pointwise(lambda x: x, dtype, builder.scalar(number))
         return builder.expand(scalar, shape)
@@ -250,7 +255,7 @@ def _attention(
         s = _sum_of(builder, dtype, s, bias)
     if given["is_causal"]:
         i = builder.reshape(builder.iota(s.dims[2]), [queries, 1])
-        shift = builder.scalar(s.shape[3] - queries) if is_bottom_right else 0
+        shift = builder.scalar(s.shape[3] - queries, torch.int32) if is_bottom_right else 0
         visible = builder.pointwise(
             lambda i, j, shift: j <= i + shift, torch.bool, i, builder.iota(s.dims[3]), shift
         )

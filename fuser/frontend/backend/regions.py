@@ -86,7 +86,8 @@ def following(node: fx.Node) -> Iterator[fx.Node]:
 def grown(seeds: Collection[fx.Node], kinds: Collection[Kind], products: int = 0) -> list[fx.Node]:
     """The seeds and what follows them by operations of these kinds, and by so many products."""
     first = min(seeds)
-    inside, behind = {first: None}, set()  # behind: what needs the region but is not in it
+    inside = {first: None}
+    behind: set[fx.Node] = set()  # what needs the region but is not in it
     for node in following(first):
         operands = node.all_input_nodes
         if not behind.isdisjoint(operands):

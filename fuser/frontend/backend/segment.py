@@ -78,9 +78,9 @@ class Segment:
         results, outputs = self._evaluate([*operands, *map(Varying, sizes)], translate), []
         for value, (_, order) in zip(results, self.outputs, strict=True):
             builder.outputs.append(stored := builder.permute(value, order))
-            strides = dict(zip(order, dense_strides(stored.shape), strict=True))
+            steps = dict(zip(order, dense_strides(stored.shape), strict=True))
             shape = tuple(map(int, value.shape))
-            outputs.append(View(shape, tuple(strides[dim] for dim in range(len(shape)))))
+            outputs.append(View(shape, tuple(steps[dim] for dim in range(len(shape)))))
         key, inputs = builder.settle()
         if key not in self.programs:
             try:

@@ -30,6 +30,8 @@ from fuser.ir.fusion import Fusion
 from fuser.ir.operations import Iota, Number
 from fuser.ir.tensor import Tensor
 
+SHORT = 2**24  # the unit of a value's reach
+
 
 @dataclass(frozen=True, eq=False)
 class Value:
@@ -42,6 +44,7 @@ class Value:
     dtype: torch.dtype  # as torch has it; the tensor may be wider
     tensor: Callable[[], Tensor]
     choices: tuple[Number, Number] | None = None
+    reach: int = 0  # if not 0, it is at most so many times SHORT, and its tensor is int32
 
     @property
     def shape(self) -> list[int]:
@@ -73,10 +76,12 @@ class Builder:
         self.inputs.append((value, view))
         return value
 
-    def scalar(self, number: int) -> Value:
+    def scalar(self, number: int, dtype: torch.dtype = torch.int64) -> Value:
         place = "scalar", len(self.scalars)
         self.scalars.append(int(number))
-        return self._add(Value((), torch.int64, lambda: self._given[place]))
+        return self._add(
+            Value((), dtype, lambda: self._given[place], reach=int(abs(number) <= SHORT))
+        )
 
     def constant(self, shape: Sequence[int], number: Number, dtype: torch.dtype) -> Value:
         def refuse() -> Tensor:
@@ -97,7 +102,7 @@ class Builder:
 
         if not dim:
             return self.constant([1], 0, torch.int32)
-        return self._add(Value((dim,), torch.int32, build))
+        return self._add(Value((dim,), torch.int32, build, reach=int(size_of(dim) <= SHORT)))
 
     def _holder_of(self, factor: Factor) -> tuple[Tensor, int]:
         for value, _ in self.inputs:
@@ -147,6 +152,12 @@ class Builder:
 
         return self._add(Value(dims, dtype, build))
 
+    def short_sum(self, function: Callable[..., Any], reach: int, *operands: Any) -> Value:
+        """An int64 that is computed in 32 bits, so that the lowering can solve a mask for it."""
+        narrow = [replace(x, dtype=torch.int32) if isinstance(x, Value) else x for x in operands]
+        value = self.pointwise(function, torch.int32, *narrow)
+        return self._add(replace(value, dtype=torch.int64, reach=reach))
+
     def choice(self, x: Value, choices: Any, dtype: torch.dtype, others: Sequence[Value]) -> Value:
         """Other numbers for the condition of x, in the shape that it and the others make."""
         dims = _common([x.dims, *(other.dims for other in others)])
@@ -194,8 +205,8 @@ class Builder:
             for value in self.values
             for dim in (*value.dims, ())
         )
-        choices = tuple(value.choices for value in self.values)
-        return (key, choices, tuple(None if f.varies else f.size for f in numbers)), views
+        facts = tuple((value.choices, value.reach) for value in self.values)
+        return (key, facts, tuple(None if f.varies else f.size for f in numbers)), views
 
     def define(self) -> Fusion:
         for place, (value, _) in enumerate(self.inputs):
@@ -263,7 +274,10 @@ def _operand(x: Any, dims: tuple[Dim, ...]) -> Any:
     tensor = _spread(x.tensor(), x.dims, dims)
     if x.choices and x.dtype is torch.bool:
         return tensor if x.choices[0] else ~tensor
-    return ops.where(tensor, *x.choices) if x.choices else tensor
+    if x.choices:
+        return ops.where(tensor, *x.choices)
+    is_narrow = x.dtype is torch.int64 and tensor.dtype is torch.int32
+    return ops.cast(tensor, torch.int64) if is_narrow else tensor
 
 
 def _rounded(x: Value) -> Tensor:
