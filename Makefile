@@ -28,7 +28,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[cu13,transformers,test,lint]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[cu13,transformers,test,lint]'
 	touch $@
 
 # Its own packages come first, and the rest are borrowed from .venv.
