@@ -3,6 +3,8 @@
 
 #define INLINE __device__ __forceinline__
 
+#define NOINLINE __device__ __noinline__
+
 using u32 = unsigned;
 
 using u64 = unsigned long long;
@@ -92,6 +94,13 @@ INLINE float divide(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+
+// These are long, and unrolled over a tile they would keep the compiler busy for minutes.
+NOINLINE float sine(float x) { return sinf(x); }
+
+NOINLINE float cosine(float x) { return cosf(x); }
+
+NOINLINE float power(float base, float exponent) { return powf(base, exponent); }
 
 INLINE float square_root(float x) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(x));

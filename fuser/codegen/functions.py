@@ -24,7 +24,7 @@ _ON_ANY_TYPE = {name: f"({{}} {symbol} {{}})" for name, symbol in _INFIX.items()
 }
 _ON_FLOATS = (
     _ON_ANY_TYPE
-    | {name: f"{name}f({{}})" for name in ("log", "log2", "log1p", "expm1", "erf", "sin", "cos")}
+    | {name: f"{name}f({{}})" for name in ("log", "log2", "log1p", "expm1", "erf")}
     | {name: f"{name}f({{}})" for name in ("floor", "ceil", "rsqrt", "tanh")}
     | {
         "abs": "fabsf({})",
@@ -32,7 +32,9 @@ _ON_FLOATS = (
         "div": "divide({}, {})",
         "reciprocal": "divide(1.0f, {})",
         "rounded_mul": "__fmul_rn({}, {})",
-        "pow": "powf({}, {})",
+        "sin": "sine({})",
+        "cos": "cosine({})",
+        "pow": "power({}, {})",
         "sqrt": "square_root({})",
         "exp": "power_of_2({} * 1.4426950408889634f)",
         "exp2": "power_of_2({})",

@@ -86,6 +86,10 @@ def pointwise(
     operands = tuple(float(x) if isinstance(x, float) else x for x in operands)
     if any(isinstance(x, int) and not -(2**63) < x < 2**63 for x in operands):
         raise DefinitionError(f"An integer in {function} does not fit in 64 bits.")
+    if function == "pow" and type(operands[1]) in (int, float) and operands[1] in (2, 3):
+        base = operands[0]
+        if promoted(operands) is promoted([base]) is not torch.bool:  # the usual powers, cheaply
+            return reduce(lambda a, b: pointwise("mul", a, b), [base] * int(operands[1]))  # type: ignore[arg-type, return-value]
     selects = function in ("where", "rarely")
     if selects and promoted(operands[:1]) is not torch.bool:
         raise DefinitionError("The condition of where must be boolean. Compare it with 0 first.")

@@ -10,7 +10,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from weakref import WeakKeyDictionary
 
 import torch
@@ -39,6 +39,14 @@ from fuser.scheduler.tiled_structure import (
 )
 
 _WIDEST = 256  # the most columns of one accumulator
+_TILES = [  # of a plain product on Hopper: rows and columns
+    *((128, columns) for columns in (256, 224, 192, 128, 96)),
+    *((256, columns) for columns in (192, 160, 128)),
+    *((192, columns) for columns in (192, 128)),
+    *((64, columns) for columns in (128, 96, 64)),
+    (128, 64),
+]
+_FEW_TILES, _FAMILIAR_COST = 4, 1.25
 _RESERVED_BYTES = 1024  # of shared memory, for barriers
 _L2_BYTES = 16 << 20  # what the blocks that run together may expect to find cached
 _structures: WeakKeyDictionary[Fusion, dict[tuple[int, int, bool], Structure | None]] = (
@@ -99,6 +107,16 @@ class _Shape:
     groups: tuple[int, int]
     teams: int = 1
     cluster: str | None = None
+
+
+@lru_cache(maxsize=1024)
+def _tiles_used(*problem: object) -> set[_Shape]:
+    return set()
+
+
+def _misalignment(row_elements: int) -> int:
+    """0 if rows start on cache lines, 1 if on sectors, else 2."""
+    return bool(row_elements % 64) + bool(row_elements % 16)
 
 
 def _ceil(a: int, b: int) -> int:
@@ -172,21 +190,30 @@ class _Problem:
             tiles = [(128, 128), (128, 64), (64, 64), (32, 64)]
             shapes = [_Shape(m, n, 32, (2, 2)) for m, n in tiles if m * n * count <= 16384]
             return sorted(shapes, key=self._cycles)
-        # One warpgroup holds up to 192 x 128 sums. Few rows leave room for deeper stages.
-        tiles = [(128, 256), (256, 128), (256, 192), (128, 192), (128, 128), (64, 128), (128, 64)]
-        depth = 128 if self.sizes[ROW] <= 32 else 64
-        shapes = [_Shape(m, n, depth, (min(m // 64, 2), 1)) for m, n in (*tiles, (64, 64))]
+        depth = 128 if self.sizes[ROW] <= 32 else 64  # few rows leave room for deeper stages
+        shapes = [_Shape(m, n, depth, (3 if m == 192 else min(m // 64, 2), 1)) for m, n in _TILES]
         if all(self._load(o, True).instruction is LoadStoreOp.Tma for o in self.structure.operands):
             if self.epilogue > 2 and not self.has_prologue:
                 shapes += [_Shape(m, n, 64, (1, 1), 2) for m, n in ((192, 128), (128, 96))]
-            paired = [shape for shape in shapes if shape.rows * shape.columns * count >= 24576]
-            shapes += [
-                replace(s, cluster=ROW if s.columns * count > s.rows else COLUMN) for s in paired
-            ]
+            for shape in list(shapes):
+                rows, columns = shape.rows, shape.columns * count
+                if shape.teams == 1 and (self.misalignment or rows * columns >= 128 * 128):
+                    pairs = [ROW] * (2 * columns > rows) + [COLUMN] * (2 * rows > columns)
+                    shapes += [replace(shape, cluster=label) for label in pairs]
         if self.has_prologue:  # its fragments need registers too, and are worth many columns
             shapes = [s for s in shapes if s.rows <= 128 and s.cluster != COLUMN]
-        fitting = [s for s in shapes if s.rows * s.columns * count <= 24576 * s.groups[0]]
-        return sorted(fitting, key=self._cycles)
+        most = {1: 192 * 128, 2: 256 * 192, 3: 192 * (192 if self.epilogue < 2 else 128)}  # sums
+        fitting = [s for s in shapes if s.rows * s.columns * count <= most[s.groups[0]]]
+        return self._familiar_first(sorted(fitting, key=self._cycles))
+
+    def _familiar_first(self, shapes: list[_Shape]) -> list[_Shape]:
+        """When only the rows change from call to call, settle on a few tiles. Bits are the same."""
+        used = _tiles_used(self.structure, self.target, self.sizes[COLUMN], self.sizes[DEPTH])
+        affordable = _FAMILIAR_COST * self._cycles(shapes[0])
+        familiar = [s for s in shapes if s in used and self._cycles(s) <= affordable]
+        best = familiar[0] if familiar and len(used) >= _FEW_TILES else shapes[0]
+        used.add(best)
+        return [best, *(shape for shape in shapes if shape != best)]
 
     @cached_property
     def epilogue(self) -> int:
@@ -194,16 +221,17 @@ class _Problem:
         return sum(function_of(t) not in ("", "product", "cast") for t in self.structure.followers)
 
     @cached_property
-    def straddles_lines(self) -> bool:
-        """Whether the operands' rows start inside cache lines, which nearly doubles their cost."""
+    def misalignment(self) -> int:
         inputs = dict(zip(self.structure.fusion.inputs, self.call.inputs, strict=True))
         layouts = [inputs[o.root] for o in self.structure.operands if o.root in inputs]
-        return any(stride % 64 for layout in layouts for stride in layout.strides if stride > 64)
+        return max((_misalignment(s) for x in layouts for s in x.strides if s > 64), default=0)
 
     def _cycles(self, shape: _Shape) -> float:
-        """Waves times the time of a tile, in cycles of an H100, whose ratios serve for all.
+        """Waves times the time of a tile, in a unit of which 128 x 256 x 64 takes about 1700.
 
-        A step of depth 64 is bound by the tensor cores, by shared memory or by the L2 cache.
+        A step is bound by the tensor cores with their shared memory, or by loads. Loads and stores
+        slow down as more processors make them, and where rows start inside a cache line. The
+        constants are a least-squares fit to 53 tilings of 48 shapes on an H100.
         """
         count, sizes = len(self.structure.firsts), self.sizes
         sides = {ROW: shape.rows, COLUMN: shape.columns}
@@ -211,20 +239,22 @@ class _Problem:
         tiles = self.batch * math.prod(
             _ceil(sizes[x], sides[x] * pairs[x]) * pairs[x] for x in sides
         )
+        waves = _ceil(tiles, self.call.processors)
+        busy = tiles / waves / self.call.processors
         area, streamed = shape.rows * shape.columns, shape.columns * count
-        fetched = shape.rows / pairs[COLUMN] + streamed / pairs[ROW]
-        step = max(
-            area * count / 32 + 0.12 * fetched,
-            2.4 * (shape.rows + streamed),
-            4.2 * fetched * self.straddles_lines,
+        multiplying = area * count / 32 + 1.7 * (shape.rows + streamed)
+        loading = (shape.rows / pairs[COLUMN] + streamed / pairs[ROW]) * (1 + 2 * busy)
+        loading *= (0.73, 1.28, 2.23)[self.misalignment]
+        step = (multiplying**4 + loading**4) ** 0.25
+        products = _ceil(sizes[DEPTH], 64) * step + 400 * bool(shape.cluster)
+        storing = (0.1, 0.117, 0.165)[_misalignment(sizes[COLUMN])] + 0.012 * bool(
+            shape.columns % 64
         )
-        products = _ceil(sizes[DEPTH], 64) * step + 400 * (1 + bool(shape.cluster))
-        epilogue = area * (1 / 24 + self.epilogue / 80)
-        full = tiles / self.call.processors  # a short last wave draws less power and runs faster
-        waves = max(0.6 * math.ceil(full) + 0.4 * full, 1)
-        if shape.teams > 1:  # one warpgroup does each epilogue, under the next team's products
-            return waves * max(products, products / 2 + epilogue) + 2 * epilogue
-        return waves * (products + epilogue)
+        epilogue = area * (storing * (1 + 2.24 * busy) + self.epilogue / 50)
+        pace = 0.7 + 0.3 * busy  # idle processors leave power to the rest
+        if shape.teams > 1:  # each epilogue runs under the next team's products
+            return pace * (waves * max(products, (products + epilogue) / 2) + epilogue)
+        return pace * waves * (products + epilogue)
 
     def repeated_factors(self, fixed: dict[str, int]) -> dict[int, int]:
         """Those whose one tile can serve both products."""
