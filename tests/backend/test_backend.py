@@ -19,7 +19,8 @@ from fuser.frontend.backend.segment import Place, Segment, Step
 
 
 def gated_mlp(x, gate, up, down):
-    return x + functional.linear(functional.silu(x @ gate.T) * (x @ up.T), down)
+    h = functional.linear(functional.silu(x @ gate.T) * (x @ up.T), down)
+    return x + functional.dropout(h, 0.1, training=False)
 
 
 def bias_gelu(x, w, bias):

@@ -36,7 +36,7 @@ from fuser.scheduler.plan import layout_of
 
 _FEWEST_ROWS = 64  # below this a tile is mostly padding, and the launch costs more than it saves
 _DEEPEST_PAIR = 256  # a pair of products keeps whole rows of its first operand on chip
-_EPILOGUE = (Kind.View, Kind.Pointwise)
+_EPILOGUE = (Kind.View, Kind.Copy, Kind.Pointwise)  # dropout in inference is a copy
 _ANCHORS = (Kind.Product, Kind.Attention)
 
 Report = Callable[[str], object]
@@ -177,7 +177,7 @@ def _pair(first: fx.Node) -> list[fx.Node]:
     """From this product to the next, if nothing else needs what lies between them."""
     if hint(value_of(_left(first)).shape[-1]) > _DEEPEST_PAIR:
         return []
-    nodes = grown([first], (*_EPILOGUE, Kind.Copy, Kind.Reduction), products=1)
+    nodes = grown([first], (*_EPILOGUE, Kind.Reduction), products=1)
     ends = [place for place, node in enumerate(nodes) if kind_of(node) is Kind.Product]
     if len(ends) < 2:
         return []
@@ -188,13 +188,15 @@ def _pair(first: fx.Node) -> list[fx.Node]:
 
 def _with_endings(what: str, core: list[fx.Node]) -> Offers:
     """The core with a gate and the copy that merges heads, then with less."""
-    for kinds in ((*_EPILOGUE, Kind.Copy), (Kind.View, Kind.Copy), ()):
-        nodes = _trimmed([*core[:-1], *grown(core[-1:], kinds)], core)
+    for kinds in (_EPILOGUE, (Kind.View, Kind.Copy), ()):
+        nodes = _trimmed([*core[:-1], *grown(core[-1:], kinds)], core, idle=(Kind.View,))
         yield what, Region(nodes, is_copy_or_mask)
     yield what, Region(core)
 
 
-def _trimmed(nodes: list[fx.Node], core: Sequence[fx.Node]) -> list[fx.Node]:
+def _trimmed(
+    nodes: list[fx.Node], core: Sequence[fx.Node], idle: Sequence[Kind] = (Kind.View, Kind.Copy)
+) -> list[fx.Node]:
     """Without last steps that would only add to what is stored.
 
     The start of a norm would store float32. The start of a rotary embedding would store a second
@@ -212,6 +214,6 @@ def _trimmed(nodes: list[fx.Node], core: Sequence[fx.Node]) -> list[fx.Node]:
         is_wide = value_of(node).dtype.itemsize > 2 and not is_result
         is_second = is_read_raw and all(kind_of(user) is Kind.Pointwise for user in node.users)
         is_last = node not in core and kept.isdisjoint(node.users)
-        if is_last and (is_wide or is_second or kind_of(node) is Kind.View):
+        if is_last and (is_wide or is_second or kind_of(node) in idle):
             kept.remove(node)
     return [node for node in nodes if node in kept]
