@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # Any torch from 2.11 serves. To use another: make TORCH=torch==2.11.0 test
 TORCH ?= torch==2.13.0
+# The tests assert register counts and spills, which depend on the release of NVRTC.
+NVRTC ?= cuda-toolkit[nvrtc]==13.0.*
 PYTEST_FLAGS ?= -n 2
 BIN := .venv/bin
 PRINT_SITE := import site; print(site.getsitepackages()[0])
@@ -28,7 +30,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[cu13,transformers,test,lint]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' '$(NVRTC)' --editable '.[cu13,transformers,test,lint]'
 	touch $@
 
 # Its own packages come first, and the rest are borrowed from .venv.
