@@ -79,8 +79,8 @@ def _call_once(name: str, setting: Setting) -> None:
     contest = (ROWS | CHECKS)[name](setting)
     assert isinstance(contest, Contest)
     # Inductor picks its kernels by timing them, which it cannot do on a crowded GPU.
-    flex = {peer: call for peer, call in contest.peers.items() if peer == "FlexAttention"}
-    for call in (contest.ours | flex).values():
+    slow = {x: call for x, call in contest.peers.items() if x in ("FlexAttention", "torch.compile")}
+    for call in (contest.ours | slow).values():
         call()
 
 
