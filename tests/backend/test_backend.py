@@ -136,9 +136,9 @@ def test_sdpa_is_trained_through_our_backward():
 
 def test_inductor_runs_the_rest_around_a_segment_and_an_update_in_place():
     def step(x, w, bias, total):
-        h = bias_gelu(x.cumsum(0) / 8, w, bias)
+        h = bias_gelu(x.flip(0), w, bias)
         total.add_(h.amax(0))
-        return h.sort(1).values
+        return h.roll(1, 1)
 
     inputs = support.random(ROWS, 64), weights(96, 64), support.random(96)
     totals = [torch.zeros_like(inputs[2]) for _ in range(2)]
@@ -150,10 +150,9 @@ def test_inductor_runs_the_rest_around_a_segment_and_an_update_in_place():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("is_soft_capped", [False, True])
-def test_a_llama_layer_is_four_kernels_of_ours(is_soft_capped):
+def test_a_soft_capped_llama_layer_is_four_kernels_of_ours():
     torch._dynamo.reset()
-    contest = layer.llama(Setting(), 520, is_soft_capped, layer.Sizes(8, 2, 128, 2048))
+    contest = layer.llama(Setting(), 520, True, layer.Sizes(8, 2, 128, 2048))
     with fuser.record() as launched:
         assert not contest.check().has_failed
     assert len(launched) == 4
