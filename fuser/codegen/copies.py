@@ -77,7 +77,8 @@ def _check_route(elements: Elements, tensor: Tensor, op: LoadStoreOp, source: Pl
     capability, routes = _ROUTES[op]
     if elements.target.capability < capability:
         raise ScheduleError(
-            f"{tensor.name} uses {op.name}, which needs sm_{capability}, not {elements.target.name}."
+            f"{tensor.name} uses {op.name}, which needs sm_{capability}, not "
+            f"{elements.target.name}."
         )
     found = (source.buffer.memory if source else _L), tensor.memory
     if not source or found not in routes:

@@ -165,7 +165,7 @@ class Tile:
         return found
 
     def continues(self) -> tuple[Expr, bool]:
-        """Whether this step adds to an earlier one's sum, and whether that makes a fill needless."""
+        """Whether this step adds to an earlier one's sum, and whether that replaces a fill."""
         tensor, nest = self.tensor, self.nest
         loops = [nest.loop(n) for n, axis in enumerate(tensor.axes) if tensor.space.reduces(axis)]
         serial = [loop for loop in loops if loop.is_printed]

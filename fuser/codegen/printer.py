@@ -221,13 +221,11 @@ class Printer:
                     return []
                 if self._is_single(buffer):
                     return [f"{C_TYPES[buffer.dtype]} {buffer.name};"]
-                return [
-                    f"alignas(16) {C_TYPES[buffer.dtype]} {buffer.name}[{buffer.size * buffer.stages}];"
-                ]
+                count = buffer.size * buffer.stages
+                return [f"alignas(16) {C_TYPES[buffer.dtype]} {buffer.name}[{count}];"]
             case ir.Let(variable, value, is_counter):
-                return [
-                    f"{'' if is_counter else 'const '}int {variable.name} = {_bare(self.value(value))};"
-                ]
+                kind = "int" if is_counter else "const int"
+                return [f"{kind} {variable.name} = {_bare(self.value(value))};"]
             case ir.Advance(counter, by):
                 return [
                     f"++{counter.name};" if by == ONE else f"{counter.name} += {self.integer(by)};"
@@ -242,7 +240,8 @@ class Printer:
                     "long long" if self.is_all_wide and not unroll else "int",
                 )
                 advance = f"++{name}" if step == ONE else f"{name} += {self.integer(step)}"
-                head = f"for ({kind} {name} = {self.integer(start)}; {name} < {self.integer(stop)}; {advance}) {{"
+                first, end = self.integer(start), self.integer(stop)
+                head = f"for ({kind} {name} = {first}; {name} < {end}; {advance}) {{"
                 pragma = "#pragma unroll" if unroll else "#pragma unroll 1"
                 return [pragma, head, *self.block(body, () if unroll else [variable]), "}"]
             case ir.While(head_body, test, body):

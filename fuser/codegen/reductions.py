@@ -123,7 +123,7 @@ def _sweep(
     """Fresh loops that visit once each element that a thread has within the outer loops."""
     nest, space = elements.nests.of[tensor], elements.arguments.space(tensor)
     known: dict[Axis, Expr] = dict(nest.known)
-    fresh = []
+    fresh: list[Var] = []
     for number, axis in enumerate(tensor.axes):
         if axis in known and (loop := nest.loop(number)).variable and loop not in outer:
             del known[axis]

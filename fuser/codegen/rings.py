@@ -3,7 +3,8 @@
 A ring has a full and an empty barrier for each stage. Its writer and its reader each keep a running
 count, across all outer loops, from which follow the stage and the parity to wait for:
 
-    writer: wait(empty), write, count += 1        reader: wait(full), read, arrive(empty), count += 1
+    writer: wait(empty), write, count += 1
+    reader: wait(full), read, arrive(empty), count += 1
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ from fuser.codegen.kernel_ir import (
 from fuser.codegen.nests import Nests
 from fuser.codegen.tma import FULL_BARRIER
 from fuser.errors import ScheduleError
+from fuser.ir.bounds import extreme
 from fuser.ir.enums import MemoryType
 from fuser.ir.expr import (
     ZERO,
@@ -50,7 +52,6 @@ from fuser.ir.expr import (
     Var,
     all_of,
     ceil_divide,
-    extreme,
     less,
     negation,
     product_of,
@@ -109,9 +110,9 @@ class Rings:
                     groups.setdefault(handover, []).append(buffer)
             elif buffer.stages > 1 and _is_stored_by_tma(body, buffer):
                 count = self.counter(f"{buffer.name}count")
-                slots = buffer.write_slot.variables | buffer.read_slot.variables
+                both = buffer.write_slot.variables | buffer.read_slot.variables
                 body = (
-                    *substitute(body, dict.fromkeys(slots, count.expr % buffer.stages)),
+                    *substitute(body, dict.fromkeys(both, count.expr % buffer.stages)),
                     Advance(count),
                 )
         if not groups:
@@ -251,7 +252,7 @@ class Ring:
             is_uniform=True,
         )
 
-    def release(self) -> Statement:
+    def release(self) -> Release:
         name = (
             "barrier_release" if self.blocks == 1 else f"barrier_release_in_cluster<{self.blocks}>"
         )

@@ -68,7 +68,7 @@ def roles_in(body: Body) -> list[str]:
 def side_by_side(
     main: Body, helpers: list[Body], threads: int, has_setmaxnreg: bool
 ) -> tuple[Body, int]:
-    """The roles as branches, and the number of threads. Helpers give their registers to the rest."""
+    """The roles as branches, and the number of threads. Helpers give up their registers."""
     if not helpers:
         return main, threads
     first = threads // 32

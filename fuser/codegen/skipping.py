@@ -14,6 +14,7 @@ from functools import cache, reduce
 from fuser.codegen.elements import Elements
 from fuser.codegen.nests import Loop
 from fuser.codegen.padding import Known, follow
+from fuser.ir.bounds import extreme
 from fuser.ir.enums import GRID_TYPES, ParallelType
 from fuser.ir.expr import (
     ZERO,
@@ -23,7 +24,6 @@ from fuser.ir.expr import (
     Minimum,
     Var,
     all_of,
-    extreme,
     less,
     maximum,
     minimum,

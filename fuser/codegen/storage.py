@@ -197,7 +197,7 @@ class TileHome(Home):
                 terms += [axis] if space.holds_data(axis) else []
         mine, wanted = data_index(space, self.nest.index), data_index(space, index)
         for term in terms:
-            if tensor.step in term.history():
+            if tensor.step and tensor.step in term.history():
                 continue
             if not is_known(found := space.value(term, wanted)) or not proves_equal(
                 found, space.value(term, mine)

@@ -38,8 +38,9 @@ from fuser.codegen.kernel_ir import (
     warp_vote,
     writes,
 )
+from fuser.ir.bounds import extreme
 from fuser.ir.enums import MemoryType
-from fuser.ir.expr import FALSE, ZERO, Expr, Var, all_of, conjuncts, extreme
+from fuser.ir.expr import FALSE, ZERO, Expr, Var, all_of, conjuncts
 from fuser.ir.fusion import HALF_TYPES
 
 _REGISTER_BYTES = 2048  # a larger local buffer is in memory whatever we do

@@ -68,6 +68,6 @@ class TileQueue:
             )
         else:
             number = Apply("uniform({})", (Load(self.numbers, ring.taken.expr % 2),))
-            head = (*ring.wait_full(), Let(drawn, number), replace(ring.release(), buffers=()))  # type: ignore[call-arg]
+            head = (*ring.wait_full(), Let(drawn, number), replace(ring.release(), buffers=()))
         body = (Let(loop.variable, Index(drawn.expr)), *loop.body)
         return While(head, less(drawn.expr, loop.stop), body, loop.stop)

@@ -77,7 +77,7 @@ class Attention:
 
     @classmethod
     def run(cls, variant: Variant, arguments: Arguments) -> Any:
-        return _program(cls, variant, tuple(arguments))(*arguments.values())
+        return _program(cls, variant, tuple(arguments))(*arguments.values())  # type: ignore[arg-type]
 
     def __init__(self, variant: Variant, arguments: tuple[Argument, ...]) -> None:
         self.variant, self.fusion = variant, Fusion()

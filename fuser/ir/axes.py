@@ -201,7 +201,9 @@ class Space:
 
     @cached_property
     def _kinds(self) -> dict[Axis, frozenset[Kind]]:
-        kinds = {Dim(d): frozenset([x.kind]) for d, x in enumerate(self.dimensions)}
+        kinds: dict[Axis, frozenset[Kind]] = {
+            Dim(d): frozenset([x.kind]) for d, x in enumerate(self.dimensions)
+        }
         return {**kinds, **dict.fromkeys(self.unreduced, frozenset([Kind.Iteration]))}
 
     def kinds(self, axis: Axis) -> frozenset[Kind]:

@@ -247,8 +247,8 @@ class Fusion:
     @contextmanager
     def _defining(self) -> Iterator[None]:
         """If the block raises, forget the tensors that it added and the extents that it equated."""
-        bindings, lists = self._bindings, (self._constraints, self._respaced)
-        constraints, respaced, tensors = *map(len, lists), len(self._by_name)
+        bindings, tensors = self._bindings, len(self._by_name)
+        constraints, respaced = len(self._constraints), len(self._respaced)
         try:
             yield
         except BaseException:

@@ -87,10 +87,11 @@ def _without_scale(scores: Tensor) -> tuple[Tensor, Tensor | float]:
     if function == "where" and -math.inf in operands[1:]:
         place = 1 if operands[2] == -math.inf else 2
         if isinstance(inner := operands[place], Use):
-            raw, scale = _without_scale(inner.tensor)
-            if raw is not inner.tensor:
+            unscaled, factor = _without_scale(inner.tensor)
+            if unscaled is not inner.tensor:
                 arguments = [x.tensor if isinstance(x, Use) else x for x in operands]
-                return pointwise("where", *arguments[:place], raw, *arguments[place + 1 :]), scale
+                arguments[place] = unscaled
+                return pointwise("where", *arguments), factor
     return scores, 1.0
 
 
@@ -274,7 +275,8 @@ def roll(top: Tensor, tile: int, slack: float) -> list[Tensor]:
     old = set(fusion._by_name.values())
     roller.build_loop()
     roller.redefine_maximum()
-    scaled, sums = {}, {}
+    scaled: dict[Tensor, _Scaled] = {}
+    sums: dict[Tensor, _Scaled] = {}
     for tensor in roller.order:
         if tensor in shifts:
             factors = (("mul", roller.correction(shifts[tensor])),)

@@ -71,7 +71,7 @@ def pays(fusion: Fusion, recipe: Recipe | None, call: Call) -> bool:
 
 
 class Survey:
-    """`fusion` gives a table of four bounds, and `bounded` is the maths that takes them as inputs."""
+    """`fusion` gives a table of four bounds, and `bounded` is the maths with them as inputs."""
 
     def __init__(self, original: Fusion, recipe: Tiled) -> None:
         self.tile_rows, self.dims = recipe.rows, recipe.dims

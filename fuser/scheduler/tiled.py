@@ -82,7 +82,7 @@ def _has_fragment_prologues(target: Target) -> bool:
 
 
 def _orientations(fusion: Fusion, call: Call) -> list[tuple[int, int]]:
-    """Which dimensions of the first product could be its rows and columns: each operand's longest."""
+    """The first product's possible rows and columns: each operand's longest own dimension."""
     products = first_products(fusion)
     if not products or any(0 in layout.shape for layout in call.inputs):
         return []
@@ -373,7 +373,10 @@ class _Problem:
         plan = Tiled(
             self.family,
             self.dims,
-            *(tile[label] for label in (ROW, COLUMN, DEPTH, WIDTH)),  # type: ignore[arg-type]
+            rows=tile[ROW],
+            columns=tile[COLUMN],
+            depth=tile[DEPTH],
+            width=tile[WIDTH],
             groups=shape.groups,
             loads=tuple(loads),
             stores_by_tma=stores,

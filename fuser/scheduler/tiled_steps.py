@@ -13,13 +13,22 @@ from dataclasses import dataclass
 import torch
 
 from fuser.arch.mma import Macro, MmaLayout, Operand, macro_named
-from fuser.ir.axes import Axis, Dim, Part
+from fuser.ir.axes import Axis, Dim
 from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.fragments import MmaOptions
 from fuser.ir.fusion import HALF_TYPES, Fusion
 from fuser.ir.operations import Copy, Reduce
 from fuser.ir.tensor import Tensor
 from fuser.scheduler import tiled_structure
+from fuser.scheduler.moves import (
+    bind,
+    connected,
+    inline,
+    outer_count,
+    put_in_order,
+    split_axis,
+    vectorize_copy,
+)
 from fuser.scheduler.tiled_structure import (
     COLUMN,
     DEPTH,
@@ -75,60 +84,14 @@ class Tiled:
 
     def apply(self, fusion: Fusion) -> None:
         roll_softmax(fusion, self.columns, self.slack)
-        _Steps(self, Structure(fusion, *self.dims, self.prologue_in_registers)).run()
+        Steps(self, Structure(fusion, *self.dims, self.prologue_in_registers)).run()
 
 
 def swizzle_for(row_elements: int) -> int:
     return next(width for width in (128, 64, 32, 16) if 2 * row_elements % width == 0)
 
 
-def _put_in_order(tensor: Tensor, axes: Sequence[Axis], start: int = 0) -> None:
-    moves = {tensor.axes.index(axis): place for place, axis in enumerate(axes, start)}
-    if any(old != new for old, new in moves.items()):
-        tensor.reorder(moves)
-
-
-def _split(tensor: Tensor, axis: Axis, factor: int) -> tuple[Axis, Axis]:
-    place = tensor.axes.index(axis)
-    tensor.split(place, factor)
-    return tensor.axes[place], tensor.axes[place + 1]
-
-
-def _bind(tensor: Tensor, axis: Axis, kind: ParallelType) -> None:
-    tensor.axis(tensor.axes.index(axis)).parallelize(kind)
-
-
-def _outer_count(tensor: Tensor) -> int:
-    """How many leading axes count whole tiles."""
-    for place, axis in enumerate(tensor.axes):
-        parts = [term for term in axis.history() if isinstance(term, Part)]
-        if any(part.is_inner and isinstance(part.whole, Dim) for part in parts):
-            return place
-    return len(tensor.axes)
-
-
-def _inline(tensor: Tensor, position: int) -> None:
-    if position:
-        tensor.inline_at(position, best_effort=True)
-
-
-def _vectorize_copy(tensor: Tensor) -> None:
-    last = tensor.axes[-1] if isinstance(tensor.operation, Copy) and tensor.axes else None
-    if last and last not in tensor.parallel and tensor.space.holds_data(last):
-        tensor.axis(-1).parallelize(ParallelType.Vectorize)
-
-
-def _connected(start: Tensor, among: Iterable[Tensor]) -> list[Tensor]:
-    among, reached, pending = list(among), {start}, [start]
-    while pending:
-        tensor = pending.pop()
-        found = {*tensor.producers, *tensor.consumers}.intersection(among) - reached
-        reached |= found
-        pending += found
-    return [tensor for tensor in among if tensor in reached and tensor is not start]
-
-
-class _Steps:
+class Steps:
     def __init__(self, plan: Tiled, structure: Structure) -> None:
         self.plan, self.structure, self.labels = plan, structure, structure.labels
         self.sizes = {ROW: plan.rows, COLUMN: plan.columns, DEPTH: plan.depth, WIDTH: plan.width}
@@ -139,7 +102,7 @@ class _Steps:
         self.staged: set[Tensor] = set()  # scheduled on their own, not as fragments
 
     def run(self) -> None:
-        structure, fusion = self.structure, self.structure.fusion
+        fusion = self.structure.fusion
         for label in self.plan.bounded:
             for product in (p for p in self.products if label in self.labels[p]):
                 product.bound(self.labels[product].index(label), self.sizes[label])
@@ -157,25 +120,25 @@ class _Steps:
         for cache in self.column_caches:
             self.stage_column_values(cache)
         for tensor in reversed(fusion._live.order):
-            _inline(tensor, self.inlines.get(tensor, 0))
+            inline(tensor, self.inlines.get(tensor, 0))
 
     # ---- Tiles ----
 
     def cut(self, tensor: Tensor, across: str, summed: str | None = None) -> tuple[list[Axis], int]:
-        """Split into tiles, and put their loops first. Gives the tile's axes and the loops' count."""
+        """Split into tiles, and put their loops first. Gives the tile's axes and a loop count."""
         plan, labels = self.plan, self.labels[tensor]
         parts = {
-            label: _split(tensor, Dim(labels.index(label)), self.sizes[label])
+            label: split_axis(tensor, Dim(labels.index(label)), self.sizes[label])
             for label in (ROW, across, *([summed] if summed else []))
         }
         batch = [Dim(labels.index(label)) for label in self.structure.batch]
         outer = {label: outer for label, (outer, _) in parts.items()}
         pair: list[Axis] = []
         if plan.cluster:
-            outer[plan.cluster], *pair = _split(tensor, outer[plan.cluster], 2)
+            outer[plan.cluster], *pair = split_axis(tensor, outer[plan.cluster], 2)
         tiles = [outer.pop(label) for label in (ROW, COLUMN)[: 2 - self.structure.streams]]
         loops = [*pair, *(outer[label] for label in (COLUMN, WIDTH, DEPTH) if label in outer)]
-        _put_in_order(tensor, [*batch, *tiles, *loops, *(inner for _, inner in parts.values())])
+        put_in_order(tensor, [*batch, *tiles, *loops, *(inner for _, inner in parts.values())])
         if plan.last_rows_first:
             tensor.reverse(len(batch))
         if not self.structure.streams:
@@ -184,7 +147,7 @@ class _Steps:
             tensor.merge(0, plan.band if self.structure.streams and number == len(batch) - 1 else 1)
         tensor.axis(0).parallelize(plan.blocks)
         for axis in pair:
-            _bind(tensor, axis, ParallelType.Cluster)
+            bind(tensor, axis, ParallelType.Cluster)
         return [inner for _, inner in parts.values()], 1 + len(loops)
 
     def macro(self, across: str) -> Macro:
@@ -198,22 +161,22 @@ class _Steps:
         across, summed = (COLUMN, DEPTH) if is_first else (WIDTH, COLUMN)
         macro, (row_groups, column_groups) = self.macro(across), self.plan.groups
         (rows, columns, depth), outer = self.cut(product, across, summed)
-        group, rows = _split(product, rows, self.plan.rows // row_groups)
+        group, rows = split_axis(product, rows, self.plan.rows // row_groups)
         threads = [group]
         if not self.is_hopper:
-            warp, columns = _split(product, columns, self.sizes[across] // column_groups)
+            warp, columns = split_axis(product, columns, self.sizes[across] // column_groups)
             threads.append(warp)
         steps, tile = zip(
             *(
-                _split(product, *each)
+                split_axis(product, *each)
                 for each in zip((rows, columns, depth), macro.shape, strict=True)
             ),
             strict=True,
         )
-        _put_in_order(product, [*threads, steps[2], *steps[:2], *tile], outer)
+        put_in_order(product, [*threads, steps[2], *steps[:2], *tile], outer)
         for axis, kind in zip(threads, (ParallelType.TIDz, ParallelType.TIDy), strict=False):
-            _bind(product, axis, kind)
-        _bind(product, steps[2], ParallelType.Unroll)
+            bind(product, axis, kind)
+        bind(product, steps[2], ParallelType.Unroll)
         loads = zip(self.structure.operands, self.plan.loads, strict=True)
         majors = {o.sides[0]: load.is_k_major for o, load in loads if product in o.products}
         layout = MmaLayout("NT"[majors.get(ROW, True)] + "TN"[majors[across]])
@@ -303,7 +266,7 @@ class _Steps:
                 product.propagate(-len(product.fragment_axes) - 1, above, parallel=True)
         self.staged |= {tile, *below, *operand.prologue}
         if fragments:
-            _put_in_order(
+            put_in_order(
                 fragments,
                 self.inner_axes(fragments, operand.labels, (free, summed)),
                 len(fragments.axes) - 2,
@@ -315,13 +278,13 @@ class _Steps:
         for tensor in (tile, *below):
             self.inlines[tensor] = self.operand_position(operand, tensor, tile)
             if tensor in operand.in_registers:
-                _vectorize_copy(tensor)
+                vectorize_copy(tensor)
 
         slow, fast = (free, summed) if load.is_k_major else (summed, free)
         last = [operand.labels.index(slow), operand.labels.index(fast)]
         order = [dim for dim in range(tile.ndim) if dim not in last] + last
         tile.set_storage(order, swizzle_for(self.sizes[fast]))
-        _put_in_order(tile, self.inner_axes(tile, operand.labels, (slow, fast)), len(tile.axes) - 2)
+        put_in_order(tile, self.inner_axes(tile, operand.labels, (slow, fast)), len(tile.axes) - 2)
         if load.stages > 1:
             tile.circular_buffer(load.stages)
         if load.instruction is LoadStoreOp.Tma:
@@ -337,7 +300,7 @@ class _Steps:
     ) -> int:
         is_shared = len({product in self.structure.firsts for product in operand.products}) > 1
         if isinstance(tensor.operation, Reduce) or is_shared:
-            return _outer_count(tensor) - 1
+            return outer_count(tensor) - 1
         if tensor in operand.in_registers and len(tensor.consumers) == 1:
             is_factor = tensor.consumers[0] not in operand.in_registers
             if not is_factor and tile in tensor.fusion._live.ancestors(tensor):
@@ -352,15 +315,15 @@ class _Steps:
         )
 
     def tile_loops(self, tensor: Tensor, stays: bool) -> int:
-        """The position of an operand's tile. One that stays while the columns stream has one loop."""
-        return 1 if stays else _outer_count(tensor)
+        """The position of an operand's tile. One that stays has only the loop over tiles."""
+        return 1 if stays else outer_count(tensor)
 
     def copy_together(self, tile: Tensor, prologue: list[Tensor], stays: bool) -> None:
         """All threads fill the tile, eight elements at a time."""
         row_groups, column_groups = self.plan.groups
         tile.merge(-2)
         for factor in (8, 32, 4 if self.is_hopper else column_groups, row_groups):
-            tile.split(_outer_count(tile), factor)
+            tile.split(outer_count(tile), factor)
         kinds = ParallelType.TIDz, ParallelType.TIDy, ParallelType.TIDx, ParallelType.Vectorize
         for number, kind in enumerate(kinds, -4):
             tile.axis(number).parallelize(kind)
@@ -398,10 +361,10 @@ class _Steps:
 
     def stage_column_values(self, cache: Tensor) -> None:
         """They come through shared memory, and take registers for one fragment at a time."""
-        tile, outer = cache.producers[0].cache_after(LoadStoreOp.Tma), _outer_count(cache)
+        tile, outer = cache.producers[0].cache_after(LoadStoreOp.Tma), outer_count(cache)
         tile.set_memory_type(MemoryType.Shared)
         cache.propagate(outer, [tile])
-        _put_in_order(tile, self.inner_axes(tile, self.labels[cache], [COLUMN]), len(tile.axes) - 1)
+        put_in_order(tile, self.inner_axes(tile, self.labels[cache], [COLUMN]), len(tile.axes) - 1)
         tile.axis(-1).parallelize(ParallelType.Bulk)
         tile.circular_buffer(max(load.stages for load in self.plan.loads))
         tile.specialize("loader")
@@ -411,23 +374,23 @@ class _Steps:
         """Spread a tile as fragments. Gives the number of axes outside one patch."""
         row_groups, column_groups = self.plan.groups
         (rows, columns), outer = self.cut(tensor, across)
-        group, rows = _split(tensor, rows, self.plan.rows // row_groups)
+        group, rows = split_axis(tensor, rows, self.plan.rows // row_groups)
         if self.is_hopper:
-            slab, rows = _split(tensor, rows, 64)
-            warp, rows = _split(tensor, rows, 16)
+            slab, rows = split_axis(tensor, rows, 64)
+            warp, rows = split_axis(tensor, rows, 16)
             leading = [group, slab, warp]
         else:
-            warp, columns = _split(tensor, columns, self.sizes[across] // column_groups)
-            slab, rows = _split(tensor, rows, 16)
+            warp, columns = split_axis(tensor, columns, self.sizes[across] // column_groups)
+            slab, rows = split_axis(tensor, rows, 16)
             leading = [group, warp, slab]
         if in_patches:
-            patch, columns = _split(tensor, columns, self.patch_columns(across))
+            patch, columns = split_axis(tensor, columns, self.patch_columns(across))
             leading.append(patch)
-        step, columns = _split(tensor, columns, 16)
+        step, columns = split_axis(tensor, columns, 16)
         others = [a for a in tensor.axes[outer:] if a not in (*leading, step, rows, columns)]
-        _put_in_order(tensor, [*leading, step, *others, rows, columns], outer)
-        _bind(tensor, group, ParallelType.TIDz)
-        _bind(tensor, warp, ParallelType.TIDy)
+        put_in_order(tensor, [*leading, step, *others, rows, columns], outer)
+        bind(tensor, group, ParallelType.TIDz)
+        bind(tensor, warp, ParallelType.TIDy)
         if self.is_volta:
             tensor.apply_mma_swizzle(MmaOptions(self.macro(across)))
         else:
@@ -457,7 +420,7 @@ class _Steps:
             in_patches = any(self.labels[output][-1] == across for output in patches)
             outside_patch = self.lay_out(reference, across, in_patches)
             eligible = [t for t in pending if across == WIDTH or not structure.has(t, WIDTH)]
-            group = _connected(reference, eligible)
+            group = connected(reference, eligible)
             reference.propagate(-1, group, parallel=True)
             pending = [t for t in pending if t is not reference and t not in group]
             for output, patch in patches.items():
@@ -468,7 +431,7 @@ class _Steps:
         for tensor in dict.fromkeys([*chained, *fusion.outputs]):
             reads_or_writes = tensor.is_output or any(map(is_source, tensor.producers))
             if reads_or_writes and tensor not in patches:
-                _vectorize_copy(tensor)
+                vectorize_copy(tensor)
 
     def position_of(self, tensor: Tensor) -> int:
         """As far in as it goes, unless several tensors read it or a whole tile should be tested."""
@@ -486,7 +449,7 @@ class _Steps:
         is_whole = is_whole or is_small_input  # one latency, not one a patch
         is_shared = self.structure.streams and len(readers) > 1
         if is_whole or is_shared or not readers or isinstance(tensor.operation, Reduce):
-            return _outer_count(tensor)
+            return outer_count(tensor)
         is_rounded = tensor.dtype in HALF_TYPES and isinstance(readers[0].operation, Copy)
         return len(tensor.axes) - is_rounded  # two at a time
 
@@ -509,7 +472,7 @@ class _Steps:
         """Each warp stages and stores its own patches, so warps never wait for each other."""
         labels = self.labels[output]
         patch.propagate(outside_patch, [output], parallel=True)
-        _put_in_order(output, self.inner_axes(output, labels, (ROW, across)), len(output.axes) - 2)
+        put_in_order(output, self.inner_axes(output, labels, (ROW, across)), len(output.axes) - 2)
         output.axis(-2).parallelize(ParallelType.Bulk)
         output.axis(-1).parallelize(ParallelType.Bulk)
         patch.set_memory_type(MemoryType.Shared)

@@ -249,12 +249,12 @@ class Structure:
         for tensor in reversed(self.fusion._live.order):
             if tensor in self.followers:
                 continue
-            wishes: dict[tuple[Labels, object], list[Tensor]] = {}
+            wishes: dict[tuple[Labels, str | int], list[Tensor]] = {}
             for reader, use in tensor._uses():
                 if reader in self.labels and not (isinstance(reader.operation, Gather)):
                     labels = tuple(None if d is None else self.labels[reader][d] for d in use.dims)
                     is_factor = reader in feeds or function_of(reader) == "product"
-                    destination = "factor" if is_factor else id(owner.get(reader))
+                    destination: str | int = "factor" if is_factor else id(owner.get(reader))
                     wishes.setdefault((labels, destination), []).append(reader)
             is_free = is_source(tensor) or tensor in self.formulas
             if isinstance(tensor.operation, Gather):

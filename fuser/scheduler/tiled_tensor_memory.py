@@ -21,14 +21,16 @@ from fuser.ir.fragments import MmaOptions
 from fuser.ir.fusion import Fusion
 from fuser.ir.operations import Reduce
 from fuser.ir.tensor import Tensor
+from fuser.scheduler.moves import (
+    bind,
+    outer_count,
+    put_in_order,
+    split_axis,
+)
 from fuser.scheduler.tiled_steps import (
     Load,
+    Steps,
     Tiled,
-    _bind,
-    _outer_count,
-    _put_in_order,
-    _split,
-    _Steps,
     swizzle_for,
 )
 from fuser.scheduler.tiled_structure import (
@@ -135,7 +137,7 @@ def fitted(
     )
 
 
-class _LaneSteps(_Steps):
+class _LaneSteps(Steps):
     plan: InTensorMemory
 
     def __init__(self, plan: InTensorMemory, structure: Structure) -> None:
@@ -150,9 +152,9 @@ class _LaneSteps(_Steps):
         across, summed = (COLUMN, DEPTH) if is_first else (WIDTH, COLUMN)
         macro = self.macro(across)
         (rows, columns, depth), outer = self.cut(product, across, summed)
-        step, depth = _split(product, depth, macro.shape[2])
-        _put_in_order(product, [step, rows, columns, depth], outer)
-        _bind(product, step, ParallelType.Unroll)
+        step, depth = split_axis(product, depth, macro.shape[2])
+        put_in_order(product, [step, rows, columns, depth], outer)
+        bind(product, step, ParallelType.Unroll)
         product.configure_mma(macro)
         product.apply_mma_swizzle(MmaOptions(macro))
         product.set_memory_type(MemoryType.Tensor)
@@ -167,16 +169,16 @@ class _LaneSteps(_Steps):
 
     def lay_out(self, tensor: Tensor, across: str, in_patches: bool) -> int:
         (rows, columns), outer = self.cut(tensor, across)
-        warp, row = _split(tensor, rows, ROWS // 4)
+        warp, row = split_axis(tensor, rows, ROWS // 4)
         leading = [warp]
         if in_patches:
-            patch, columns = _split(tensor, columns, self.patch_columns(across))
+            patch, columns = split_axis(tensor, columns, self.patch_columns(across))
             leading.append(patch)
-        step, columns = _split(tensor, columns, math.gcd(self.sizes[across], _CHUNK))
+        step, columns = split_axis(tensor, columns, math.gcd(self.sizes[across], _CHUNK))
         others = [a for a in tensor.axes[outer:] if a not in (*leading, step, row, columns)]
-        _put_in_order(tensor, [*leading, step, *others, row, columns], outer)
-        _bind(tensor, warp, ParallelType.TIDy)
-        _bind(tensor, row, ParallelType.TIDx)
+        put_in_order(tensor, [*leading, step, *others, row, columns], outer)
+        bind(tensor, warp, ParallelType.TIDy)
+        bind(tensor, row, ParallelType.TIDx)
         return outer + len(leading)
 
     def add_patch(self, output: Tensor) -> Tensor:
@@ -188,7 +190,7 @@ class _LaneSteps(_Steps):
         for tensor in (*self.structure.results.values(), *factors):
             tensor.axis(-1).parallelize(ParallelType.Vectorize)
         for tensor in factors:
-            self.inlines[tensor] = _outer_count(tensor)
+            self.inlines[tensor] = outer_count(tensor)
 
     def pass_through_lanes(self, product: Tensor) -> Tensor:
         """Gives the copy in tensor memory of the operand that earlier products lead to."""

@@ -7,6 +7,7 @@ import random
 import pytest
 
 from fuser.ir import expr as E
+from fuser.ir.bounds import extreme
 from fuser.ir.expr import Guarded, Remainder, expr, variable
 
 # `n` is an extent, `j` runs along it and `t` over its tiles of 4.
@@ -152,7 +153,7 @@ def test_extremes_bound_the_value_and_lose_the_variables(sampler):
     for _ in range(2 * CASES_PER_SEED):
         sample = sampler.number(3) if sampler.random.random() < 0.5 else sampler.condition(1)
         over = frozenset(sampler.random.sample([i, o, s, j, t], 2))
-        low, high = (E.extreme(sample.value, over, greatest) for greatest in (False, True))
+        low, high = (extreme(sample.value, over, greatest) for greatest in (False, True))
         assert over.isdisjoint(low.variables | high.variables)
         assert all(map(operator.le, sampler.evaluate(low), sample.numbers)), sample.value
         assert all(map(operator.ge, sampler.evaluate(high), sample.numbers)), sample.value
@@ -185,7 +186,7 @@ def test_a_guarded_value_is_right_wherever_its_guard_holds(sampler):
         (E.less(j.expr, n.expr), E.TRUE),
         (E.less(o.expr * 4 + i.expr, 12), E.TRUE),
         (E.less(o.expr * 4 + i.expr, 8), E.less(o.expr, 2)),
-        (E.extreme(t.expr * 4 + i.expr, frozenset([i]), True), t.expr * 4 + 3),
+        (extreme(t.expr * 4 + i.expr, frozenset([i]), True), t.expr * 4 + 3),
     ],
 )
 def test_the_simplifications_that_indexing_relies_on(found, expected):
