@@ -33,6 +33,9 @@ def _seconds(setting: Setting) -> dict[str, float]:
         "attention": attention.plain(setting, (4, 16, 4096, 128), is_causal=True),
         "forward and backward": training.forward_and_backward(setting, (4, 16, 4096, 128)),
     }
+    # The first gradient in any process has torch import sympy, which is not a kernel's cost.
+    leaf = torch.ones(1, device=setting.device, requires_grad=True)
+    torch.autograd.grad(leaf * 2, leaf, leaf.detach())
     seconds = {}
     for name, contest in contests.items():
         torch.cuda.synchronize()

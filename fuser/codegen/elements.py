@@ -209,9 +209,15 @@ class Elements:
             else expr(int(x))
             for x in operation.operands
         ]
-        if tensor.dtype is torch.int64 and operation.function in ("add", "sub", "mul"):
-            operands = [widened(operand) for operand in operands]
-        value = functions.ON_FORMULAS[operation.function](*operands)
+        function = functions.ON_FORMULAS[operation.function]
+        value = function(*operands)
+        may_overflow = not -(2**31) <= value.low <= value.high < 2**31
+        if (
+            may_overflow
+            and tensor.dtype is torch.int64
+            and operation.function in ("add", "sub", "mul")
+        ):
+            value = function(*map(widened, operands))
         is_condition = value.low >= 0 and value.high <= 1
         return (
             negation(equal(value, 0)) if tensor.dtype is torch.bool and not is_condition else value

@@ -19,6 +19,7 @@ from attention_reference import (
 )
 
 import fuser
+from fuser.runtime.kernel import Kernel
 
 main_targets = pytest.mark.parametrize("arch", MAIN_TARGETS)
 
@@ -28,7 +29,8 @@ main_targets = pytest.mark.parametrize("arch", MAIN_TARGETS)
 def test_is_one_tensor_core_kernel(arch, size, dtype):
     (kernel,) = check(arch, *operands(arch, 140, 300, size, dtype=dtype))
     assert {"sm_90a": "wgmma.mma_async", "sm_80": "mma.sync"}[arch] in kernel.ptx
-    assert kernel.spill_bytes == 0
+    on_its_own_target = Kernel(kernel._lowered, kernel.schedule, arch, built_for=arch)
+    assert on_its_own_target.spill_bytes == 0
 
 
 @pytest.mark.parametrize("arch", OTHER_TARGETS)

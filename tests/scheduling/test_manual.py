@@ -12,7 +12,7 @@ from fuser.ir.tensor import Tensor
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["operations.md", "scheduling.md", "blackwell.md"])
+@pytest.mark.parametrize("page", ["../README.md", "operations.md", "scheduling.md", "blackwell.md"])
 def test_the_code_runs_as_shown(page):
     blocks = re.findall(r"```(python|pycon)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert blocks
