@@ -52,11 +52,11 @@ class MmaLayout(Enum):
     NN = "NN"
 
     @property
-    def a_is_k_major(self) -> bool:
+    def _a_is_k_major(self) -> bool:
         return self.value[0] == "T"
 
     @property
-    def b_is_k_major(self) -> bool:
+    def _b_is_k_major(self) -> bool:
         return self.value[1] == "N"
 
 
@@ -127,10 +127,10 @@ _M16N8K8 = WarpInstruction(
 @cache
 def _m8n8k4(layout: MmaLayout) -> WarpInstruction:
     """Four 8 x 8 products at once, one per quad pair, which we lay out as one of 16 x 16."""
-    a_lanes, a_elements = (m(1, 2), k(1, 2)) if layout.a_is_k_major else (k(1, 2), m(1, 2))
-    b_lanes, b_elements = (n(1, 2), k(1, 2)) if layout.b_is_k_major else (k(1, 2), n(1, 2))
-    a_order = "row" if layout.a_is_k_major else "col"
-    b_order = "col" if layout.b_is_k_major else "row"
+    a_lanes, a_elements = (m(1, 2), k(1, 2)) if layout._a_is_k_major else (k(1, 2), m(1, 2))
+    b_lanes, b_elements = (n(1, 2), k(1, 2)) if layout._b_is_k_major else (k(1, 2), n(1, 2))
+    a_order = "row" if layout._a_is_k_major else "col"
+    b_order = "col" if layout._b_is_k_major else "row"
     quad_pair = n(8) + m(8)
     return WarpInstruction(
         f"mma.sync.aligned.m8n8k4.{a_order}.{b_order}.f32.{{type}}.{{type}}.f32",

@@ -125,7 +125,7 @@ class Arguments:
 
     def space(self, tensor: Tensor) -> KnownSpace:
         if tensor not in self._spaces:
-            space = tensor.space
+            space = tensor._space
             self._spaces[tensor] = KnownSpace(space.dimensions, space.unreduced, self.known)
         return self._spaces[tensor]
 

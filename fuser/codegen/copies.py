@@ -46,7 +46,7 @@ _ROUTES = {  # the first compute capability that has it, and from where to where
 
 def copy_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body | None:
     """The statement of a copy, or None if it goes element by element like any other tensor."""
-    operation, nest = tensor.operation, elements.nests.of[tensor]
+    operation, nest = tensor._operation, elements.nests.of[tensor]
     if not isinstance(operation, Copy | Alias):
         return None
     instruction = operation.instruction if isinstance(operation, Copy) else None
@@ -80,7 +80,7 @@ def _check_route(elements: Elements, tensor: Tensor, op: LoadStoreOp, source: Pl
             f"{tensor.name} uses {op.name}, which needs sm_{capability}, not "
             f"{elements.target.name}."
         )
-    found = (source.buffer.memory if source else _L), tensor.memory
+    found = (source.buffer.memory if source else _L), tensor._memory
     if not source or found not in routes:
         allowed = " or ".join(f"{a.name} to {b.name}" for a, b in routes)
         raise ScheduleError(
@@ -134,8 +134,8 @@ def _matrix_copy(
 
     Lane 8 j + r gives the address of row r of matrix j.
     """
-    assert isinstance(tensor.operation, Copy) and tensor.operation.instruction
-    op, nests = tensor.operation.instruction, elements.nests
+    assert isinstance(tensor._operation, Copy) and tensor._operation.instruction
+    op, nests = tensor._operation.instruction, elements.nests
     is_store, transposes = op is LoadStoreOp.StMatrix, op is LoadStoreOp.LdMatrixTranspose
     shared, lane = (target if is_store else source), nests.hardware[ParallelType.TIDx]
     if not vector or vector.limit.value not in (2, 4, 8) or nests.block[0] != 32:

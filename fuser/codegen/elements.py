@@ -52,7 +52,7 @@ class Elements:
                 )
             if tensor in self.arguments.globals:
                 self.homes[tensor] = GlobalHome(tensor, self.arguments)
-            elif tensor.memory is MemoryType.Tensor:
+            elif tensor._memory is MemoryType.Tensor:
                 self.homes[tensor] = TensorHome(tensor, residence.dtypes[tensor], nests)
             elif tensor not in residence.free and not tensor.is_input:
                 self.homes[tensor] = TileHome(tensor, residence.dtypes[tensor], nests)
@@ -64,7 +64,7 @@ class Elements:
         self, alias: Tensor, index: Sequence[Expr]
     ) -> tuple[Tensor, tuple[Expr, ...], Expr]:
         """One step from an alias or a copy to its operand: which element, and whether any."""
-        operation, (use, *others) = alias.operation, alias.operation.uses
+        operation, (use, *others) = alias._operation, alias._operation.uses
         found = list(self.operand_index(alias, use, index))
         if not isinstance(operation, View | Slice | Gather):
             return use.tensor, tuple(found), expr(1)
@@ -99,7 +99,7 @@ class Elements:
     ) -> tuple[Tensor, tuple[Expr, ...], Expr]:
         """Look through free aliases to the tensor that holds the element."""
         index, valid = tuple(index), expr(1)
-        while tensor in self.residence.free and isinstance(tensor.operation, Alias):
+        while tensor in self.residence.free and isinstance(tensor._operation, Alias):
             tensor, index, exists = self.through(tensor, index)
             valid = all_of([valid, exists])
         return tensor, index, valid
@@ -158,7 +158,7 @@ class Elements:
 
     def compute(self, tensor: Tensor, index: Sequence[Expr]) -> Value:
         """The element of a tensor that is no reduction, from its operands."""
-        operation = tensor.operation
+        operation = tensor._operation
         if isinstance(operation, Iota | Extent):
             return Index(self.formula(tensor, index))
         if not isinstance(operation, Pointwise):
@@ -180,11 +180,13 @@ class Elements:
     def _may_be_coarse(self, tensor: Tensor) -> bool:
         """The hardware's tanh has 11 good bits: enough when only 16-bit results depend on it."""
         graph = tensor.fusion._live
-        results = [t for t in (tensor, *graph.descendants(tensor)) if t.memory is MemoryType.Global]
+        results = [
+            t for t in (tensor, *graph.descendants(tensor)) if t._memory is MemoryType.Global
+        ]
         return self.target.capability >= 75 and all(t.dtype in HALF_TYPES for t in results)
 
     def formula(self, tensor: Tensor, index: Sequence[Expr]) -> Expr:
-        operation = tensor.operation
+        operation = tensor._operation
         if tensor in self.arguments.scalars:
             low, high = _range_of(tensor.dtype)
             return variable(self.arguments.scalars[tensor], high + 1, low).expr

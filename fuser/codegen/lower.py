@@ -40,7 +40,7 @@ def lower(fusion: Fusion, signature: Signature, target: Target) -> Lowered:
     if nests.teams > 1:
         bodies[""] = roles.deal_tiles(bodies[""], handovers)
     main, *others = (_lower_role(body, nests, bool(helpers)) for body in bodies.values())
-    if any(tensor.takes_turns for tensor in nests.tensors):
+    if any(tensor._takes_turns for tensor in nests.tensors):
         main = roles.take_turns(main, nests)
     main = tensor_memory.finish_main(main, elements, handovers, bool(helpers))
     return finish_kernel(fusion, elements, handovers, main, others)

@@ -53,7 +53,7 @@ class Tile:
     """One macro step of a product: its accumulator and operands by place in the tile."""
 
     def __init__(self, elements: Elements, tensor: Tensor) -> None:
-        operation = tensor.operation
+        operation = tensor._operation
         assert isinstance(operation, Reduce) and operation.macro
         self.elements, self.tensor, self.operation = elements, tensor, operation
         self.nests, self.nest = elements.nests, elements.nests.of[tensor]
@@ -61,10 +61,10 @@ class Tile:
         self.space = elements.arguments.space(tensor)
         self.type = "f16" if operation.terms[0].tensor.dtype is torch.float16 else "bf16"
         self._check_schedule()
-        assert tensor.fragment is not None
-        self.terms = tensor.fragment.tile
-        others = complement([*self.terms.values(), *tensor.absent], len(self.space.dimensions))
-        self.corner = dict.fromkeys(tensor.absent, ZERO) | {
+        assert tensor._fragment is not None
+        self.terms = tensor._fragment.tile
+        others = complement([*self.terms.values(), *tensor._absent], len(self.space.dimensions))
+        self.corner = dict.fromkeys(tensor._absent, ZERO) | {
             term: self.nest.values.get(term) or self.space.value(term, self.nest.index)
             for term in others
         }
@@ -72,7 +72,7 @@ class Tile:
         self.a, self.b = self._operands()
 
     def _check_schedule(self) -> None:
-        tensor, target, fragment = self.tensor, self.elements.target, self.tensor.fragment
+        tensor, target, fragment = self.tensor, self.elements.target, self.tensor._fragment
         if self.macro.family not in target.families:
             raise ScheduleError(
                 f"{target.name} has no {self.macro.name}, which {tensor.name} uses. Its macros "
@@ -86,7 +86,7 @@ class Tile:
                 "[M N K], laid out by apply_mma_swizzle as the accumulator."
             )
         unprinted = [x for x in self.nest.loops if x.variable and not x.is_printed]
-        inside = [self.nest.loop(tensor.axes.index(axis)) for axis in fragment.axes]
+        inside = [self.nest.loop(tensor._axes.index(axis)) for axis in fragment.axes]
         fits = all(
             x.kind in (ParallelType.Mma, ParallelType.TIDx, ParallelType.TIDy) for x in inside
         )
@@ -118,7 +118,7 @@ class Tile:
     def _varies(self, use: Use, along: str) -> bool:
         visible = use.tensor._visible_dims()
         theirs = [visible[use.dims.index(d)] for d in self.terms[along].dims if d in use.dims]
-        return not all(use.tensor.space.is_broadcast(Dim(d)) for d in theirs)
+        return not all(use.tensor._space.is_broadcast(Dim(d)) for d in theirs)
 
     def index(self, *offsets: Offsets) -> tuple[Expr, ...]:
         at = {term: total(o.get(name, ZERO) for o in offsets) for name, term in self.terms.items()}
@@ -150,12 +150,12 @@ class Tile:
             self.tensor, use, self.index({along: x.expr, "k": k.expr})
         )
         holder = self.elements.resolve(use.tensor, index)[0]
-        if holder.memory is not MemoryType.Shared:
+        if holder._memory is not MemoryType.Shared:
             return None
         place = self.elements.locate(use.tensor, index, self.tensor)
         assert place is not None
         found = (
-            None if holder.swizzles else descriptors.describe(place, x, k, holder.storage.swizzle)
+            None if holder._swizzles else descriptors.describe(place, x, k, holder._storage.swizzle)
         )
         if not found or place.buffer.dtype is not use.tensor.dtype:
             raise ScheduleError(
@@ -167,7 +167,7 @@ class Tile:
     def continues(self) -> tuple[Expr, bool]:
         """Whether this step adds to an earlier one's sum, and whether that replaces a fill."""
         tensor, nest = self.tensor, self.nest
-        loops = [nest.loop(n) for n, axis in enumerate(tensor.axes) if tensor.space.reduces(axis)]
+        loops = [nest.loop(n) for n, axis in enumerate(tensor._axes) if tensor._space.reduces(axis)]
         serial = [loop for loop in loops if loop.is_printed]
         may_not_run = any(loop.trips is not None or loop.extent.low < 1 for loop in serial)
         if self.operation.rescale or may_not_run or self.runs != TRUE:
@@ -214,7 +214,7 @@ def _warp_mma(tile: Tile) -> Body:
 
 def _warpgroup_mma(tile: Tile) -> tuple[Body, bool]:
     tensor, columns = tile.tensor, tile.macro.shape[1]
-    if tile.nests.block[1] != 4 or tensor.memory is not MemoryType.Local:
+    if tile.nests.block[1] != 4 or tensor._memory is not MemoryType.Local:
         raise ScheduleError(
             f"{tile.macro.name} sums into the registers of four warps, so {tensor.name} must be "
             f"Local and TIDy must be 4, not {tile.nests.block[1]}. Bind warpgroups to TIDz."

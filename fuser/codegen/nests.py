@@ -80,8 +80,8 @@ class Nest:
 
 def operand_index(arguments: Arguments, tensor: Tensor, use: Use, index: Sequence[Expr]) -> Index:
     """The element of an operand that goes into this element; gathered dimensions are UNKNOWN."""
-    operation, visible = tensor.operation, use.tensor._visible_dims()
-    found = [UNKNOWN] * len(use.tensor.space.dimensions)
+    operation, visible = tensor._operation, use.tensor._visible_dims()
+    found = [UNKNOWN] * len(use.tensor._space.dimensions)
     for mine, theirs in zip(visible, use.dims, strict=True):
         if theirs is not None:
             found[mine] = index[theirs]
@@ -89,7 +89,7 @@ def operand_index(arguments: Arguments, tensor: Tensor, use: Use, index: Sequenc
             found[mine] = ZERO
     if isinstance(operation, Slice):
         start = operation.start.substitute(arguments.known)
-        place = data_index(tensor.space, index)[operation.dim]  # a slice of one broadcasts
+        place = data_index(tensor._space, index)[operation.dim]  # a slice of one broadcasts
         found[visible[operation.dim]] = start + place * operation.step
     for sources, results in operation.groups if isinstance(operation, View) else ():
         flat = ZERO
@@ -142,17 +142,17 @@ class Nests:
     @property
     def teams(self) -> int:
         """How many copies of the threads a block has, each taking its own tiles."""
-        return max((tensor.teams for tensor in self.tensors), default=1)
+        return max((tensor._teams for tensor in self.tensors), default=1)
 
     def variables_of(self, *kinds: ParallelType) -> frozenset[Var]:
         return frozenset().union(*(self.hardware[kind].variables for kind in kinds))
 
     def position(self, tensor: Tensor) -> int:
-        return tensor.position if self._hosts(tensor) else 0
+        return tensor._position if self._hosts(tensor) else 0
 
     def _hosts(self, tensor: Tensor) -> list[tuple[Tensor, Use]]:
         """The uses inside whose loops the tensor is computed."""
-        return [use for use in tensor._uses() if not isinstance(use[0].operation, Final)]
+        return [use for use in tensor._uses() if not isinstance(use[0]._operation, Final)]
 
     def _share_loops(self) -> None:
         same = UnionFind()
@@ -170,7 +170,7 @@ class Nests:
                 loops = theirs.loops[: depth(found)]
                 if outer is None:
                     outer, places = loops, found
-                elif len(loops) != len(outer) and not isinstance(consumer.operation, Final):
+                elif len(loops) != len(outer) and not isinstance(consumer._operation, Final):
                     raise ScheduleError(
                         f"The consumers of {tensor} put it at different depths of their loops. "
                         "Inline it further out, or duplicate it."
@@ -178,7 +178,7 @@ class Nests:
                 for mine, other in zip(outer, loops, strict=False):
                     same.union(mine, other)
             outer = outer or []
-            own = [Loop() for _ in tensor.axes[len(places) :]]
+            own = [Loop() for _ in tensor._axes[len(places) :]]
             places += range(len(outer), len(outer) + len(own))
             self.of[tensor] = Nest(outer + own, places, len(outer))
         first: dict[Loop, Loop] = {}
@@ -193,8 +193,8 @@ class Nests:
     def _choose_kinds_and_extents(self, residence: Residence) -> None:
         for tensor, nest in self.of.items():
             space = self.arguments.space(tensor)
-            for number, axis in enumerate(tensor.axes):
-                loop, kind = nest.loop(number), tensor.parallel.get(axis, ParallelType.Serial)
+            for number, axis in enumerate(tensor._axes):
+                loop, kind = nest.loop(number), tensor._parallel.get(axis, ParallelType.Serial)
                 is_own = number >= self.position(tensor)
                 if tensor in residence.free and is_own:
                     kind = ParallelType.Serial
@@ -228,13 +228,13 @@ class Nests:
             )
 
     def _check_kinds(self, tensor: Tensor, nest: Nest) -> None:
-        kinds = [nest.loop(number).kind for number in range(len(tensor.axes))]
+        kinds = [nest.loop(number).kind for number in range(len(tensor._axes))]
         for kind in (*_HARDWARE_NAMES, *PERSISTENT_TYPES):
             if kinds.count(kind) > 1:
                 raise ScheduleError(f"{tensor} has two axes that are {kind.name}.")
         if any(loop.kind in INSTRUCTION_TYPES for loop in nest.loops[: nest.scope]) or any(
-            kind in INSTRUCTION_TYPES and tensor.parallel.get(axis) is not kind
-            for axis, kind in zip(tensor.axes, kinds, strict=True)
+            kind in INSTRUCTION_TYPES and tensor._parallel.get(axis) is not kind
+            for axis, kind in zip(tensor._axes, kinds, strict=True)
         ):
             raise ScheduleError(
                 f"{tensor} is inlined into an axis that lies inside one instruction. Inline it "
@@ -266,12 +266,12 @@ class Nests:
 
     def _find_index(self, tensor: Tensor) -> None:
         nest, space, position = self.of[tensor], self.arguments.space(tensor), self.position(tensor)
-        nest.known = dict.fromkeys(tensor.absent, ZERO)
+        nest.known = dict.fromkeys(tensor._absent, ZERO)
         if position:
             consumer, use = self._hosts(tensor)[0]
             theirs = operand_index(self.arguments, consumer, use, self.of[consumer].index)
             visible = {v for loop in nest.loops[: nest.scope] for v in loop.value.variables}
-            for term in coarsen(tensor.axes[:position]):
+            for term in coarsen(tensor._axes[:position]):
                 wanted = space.value(term, theirs)
                 inner = [v for v in wanted.variables if v.depth and v not in visible]
                 value = wanted.substitute(dict.fromkeys(inner, ZERO))
@@ -283,7 +283,7 @@ class Nests:
                         )
                     value = ZERO
                 nest.known[term] = value
-        for number, axis in list(enumerate(tensor.axes))[position:]:
+        for number, axis in list(enumerate(tensor._axes))[position:]:
             value = nest.loop(number).value
             if space.extent(axis) == ONE and space.holds_data(axis):
                 value = ZERO  # in every thread: no index would show that only the first has it

@@ -29,7 +29,7 @@ def follow(tensor: Tensor, known: Callable[[Use], Known], strict: bool) -> Known
 
     Unless strict, zero times anything is zero.
     """
-    operation = tensor.operation
+    operation = tensor._operation
     if isinstance(operation, Alias | Copy):
         return known(operation.uses[0])
     if not isinstance(operation, Pointwise):
@@ -59,7 +59,7 @@ def _is_finite(value: Known) -> bool:
 
 
 def reduced_dims(tensor: Tensor) -> list[int]:
-    return [d for d in range(len(tensor.space.dimensions)) if tensor.space.reduces(Dim(d))]
+    return [d for d in range(len(tensor._space.dimensions)) if tensor._space.reduces(Dim(d))]
 
 
 class Padding:
@@ -70,7 +70,7 @@ class Padding:
         sums = [
             (tensor, operation, dim)
             for tensor in elements.residence.order
-            if isinstance(operation := tensor.operation, Reduce)
+            if isinstance(operation := tensor._operation, Reduce)
             for dim in reduced_dims(tensor)
         ]
         for tensor, operation, dim in sums:
@@ -93,7 +93,7 @@ class Padding:
         if dim not in use.dims:
             return None
         own = use.tensor._visible_dims()[use.dims.index(dim)]
-        return None if use.tensor.space.is_broadcast(Dim(own)) else own
+        return None if use.tensor._space.is_broadcast(Dim(own)) else own
 
     def of(self, tensor: Tensor, dim: int) -> Known:
         if (tensor, dim) not in self._known:
@@ -101,7 +101,7 @@ class Padding:
         return self._known[tensor, dim]
 
     def _work_out(self, tensor: Tensor, dim: int) -> Known:
-        operation = tensor.operation
+        operation = tensor._operation
         if tensor.is_input or dim in self.masked.get(tensor, ()):
             return 0.0
         if isinstance(operation, Alias) and dim not in operation.uses[0].dims:
@@ -126,9 +126,9 @@ class Padding:
                 continue
             tensor, own = use.tensor, self._own_dim(use, dim)
             while own is not None and self._only_moves(tensor):
-                (use,) = tensor.operation.uses
+                (use,) = tensor._operation.uses
                 tensor, own = use.tensor, self._own_dim(use, own)
-            if own is None or isinstance(tensor.operation, Reduce):
+            if own is None or isinstance(tensor._operation, Reduce):
                 raise ScheduleError(
                     f"The MMA {product.name} needs zeros past the end of {tensor.name}, which "
                     "is a reduction or is broadcast along K. Put a cache_after between them."
@@ -137,8 +137,8 @@ class Padding:
             self._known.clear()
 
     def _only_moves(self, tensor: Tensor) -> bool:
-        operation = tensor.operation
+        operation = tensor._operation
         if isinstance(operation, Copy):
-            is_last_chance = isinstance(tensor.producers[0].operation, Reduce)
+            is_last_chance = isinstance(tensor.producers[0]._operation, Reduce)
             return operation.instruction is not None or not is_last_chance
         return isinstance(operation, Alias) and tensor in self.elements.residence.free

@@ -50,7 +50,7 @@ _WORTH_A_VOTE = 16  # registers to rescale, from which a branch is cheaper than 
 
 def _home(elements: Elements, tensor: Tensor) -> TileHome:
     home = elements.homes[tensor]
-    if not isinstance(home, TileHome) or tensor.memory is MemoryType.Shared or tensor.stages > 1:
+    if not isinstance(home, TileHome) or tensor._memory is MemoryType.Shared or tensor._stages > 1:
         raise ScheduleError(
             f"{tensor.name} accumulates, so it must be Local and have one stage. Use cache_after "
             "for a copy elsewhere."
@@ -65,8 +65,8 @@ def _start_value(value: float, dtype: torch.dtype) -> Value:
 
 
 def _combine(tensor: Tensor, a: Value, b: Value) -> Value:
-    assert isinstance(tensor.operation, Reduce)
-    function = "maximum" if tensor.operation.function == "max" else "add"
+    assert isinstance(tensor._operation, Reduce)
+    function = "maximum" if tensor._operation.function == "max" else "add"
     return functions.apply(function, [a, b], a.dtype, a.dtype)
 
 
@@ -82,7 +82,7 @@ def fill(elements: Elements, tensor: Tensor, value: float) -> Body:
 
 
 def accumulate(elements: Elements, padding: Padding, tensor: Tensor) -> Body:
-    operation, nest = tensor.operation, elements.nests.of[tensor]
+    operation, nest = tensor._operation, elements.nests.of[tensor]
     assert isinstance(operation, Reduce)
     space, place = elements.arguments.space(tensor), _home(elements, tensor).place(nest.index)
     dtype = place.buffer.dtype
@@ -93,7 +93,7 @@ def accumulate(elements: Elements, padding: Padding, tensor: Tensor) -> Body:
     unpadded = [
         dim
         for dim in reduced_dims(tensor)
-        if tensor.absent
+        if tensor._absent
         or any(padding.of_operand(use, dim) != operation.identity for use in operation.terms)
     ]
     identity = _start_value(operation.identity, dtype)
@@ -106,7 +106,7 @@ def accumulate(elements: Elements, padding: Padding, tensor: Tensor) -> Body:
 
 def counts_once(nests: Nests, tensor: Tensor) -> Expr:
     """False on a serial loop's further visits to one element, along a broadcast."""
-    nest, space = nests.of[tensor], tensor.space
+    nest, space = nests.of[tensor], tensor._space
     parallel = nests.variables_of(*THREAD_TYPES, *GRID_TYPES)
     inner = frozenset(x.variable for x in nest.loops[nest.scope :] if x.variable)
     repeats = [
@@ -124,7 +124,7 @@ def _sweep(
     nest, space = elements.nests.of[tensor], elements.arguments.space(tensor)
     known: dict[Axis, Expr] = dict(nest.known)
     fresh: list[Var] = []
-    for number, axis in enumerate(tensor.axes):
+    for number, axis in enumerate(tensor._axes):
         if axis in known and (loop := nest.loop(number)).variable and loop not in outer:
             del known[axis]
             for digit in flat_digits([axis]):
@@ -144,10 +144,10 @@ def _over(variables: Sequence[Var], body: Body) -> Body:
 
 
 def carry(elements: Elements, tensor: Tensor, steps: Sequence[Loop]) -> Body:
-    assert isinstance(tensor.operation, Carried)
+    assert isinstance(tensor._operation, Carried)
     variables, index, valid = _sweep(elements, tensor, steps)
     place = _home(elements, tensor).place(index)
-    following = tensor.fusion[tensor.operation.next]
+    following = tensor.fusion[tensor._operation.next]
     if steps[-1] not in elements.nests.of[following].loops:
         raise ScheduleError(f"{tensor} and {following} must be inlined into one rolling loop.")
     store = Store(place.buffer, place.offset, elements.read(following, index, tensor))
@@ -173,7 +173,7 @@ def rescale(elements: Elements, tensor: Tensor, use: Use, steps: Sequence[Loop])
 def _reduced_thread_digits(nests: Nests, tensor: Tensor) -> list[tuple[int, int]]:
     """The stride in the thread number and the extent of each digit that is reduced."""
     nest, space, found = nests.of[tensor], nests.arguments.space(tensor), []
-    for number, axis in enumerate(tensor.axes):
+    for number, axis in enumerate(tensor._axes):
         if (kind := nest.loop(number).kind) in THREAD_TYPES and space.reduces(axis):
             stride = product_of(
                 nests.sizes[k] for k in THREAD_TYPES[: THREAD_TYPES.index(kind)]
@@ -210,12 +210,12 @@ def across_threads(elements: Elements, tensor: Tensor) -> Body:
     peers = [names.variable(f"{buffer.name}peer", extent) for _, extent in far]
     for (stride, extent), other_digit in zip(far, peers, strict=True):
         peer += (other_digit.expr - thread // stride % extent) * stride
-    assert isinstance(tensor.operation, Reduce)
+    assert isinstance(tensor._operation, Reduce)
     return repeat(
         slot,
         *body,
         Store(parts, thread, mine),
-        Store(buffer, offset, _start_value(tensor.operation.identity, buffer.dtype)),
+        Store(buffer, offset, _start_value(tensor._operation.identity, buffer.dtype)),
         *_over(peers, (Store(buffer, offset, _combine(tensor, mine, Load(parts, peer))),)),
         unroll=False,
     )
@@ -235,7 +235,9 @@ class GridSum:
 
 def across_blocks(elements: Elements, tensor: Tensor) -> tuple[Body, GridSum | None]:
     nests, arguments, nest = elements.nests, elements.arguments, elements.nests.of[tensor]
-    summed = [nest.loop(n).kind for n, axis in enumerate(tensor.axes) if tensor.space.reduces(axis)]
+    summed = [
+        nest.loop(n).kind for n, axis in enumerate(tensor._axes) if tensor._space.reduces(axis)
+    ]
     if any(kind in PERSISTENT_TYPES for kind in summed):
         raise ScheduleError(f"{tensor} cannot reduce over a persistent axis. Bind it to BIDx.")
     kinds = tuple(kind for kind in GRID_TYPES if kind in summed and nests.sizes[kind] != ONE)
@@ -270,7 +272,7 @@ def across_blocks(elements: Elements, tensor: Tensor) -> tuple[Body, GridSum | N
     other = Address(parts, part(batch.expr * together + peer.expr))
     theirs = Apply("load_fresh({})", (other,), buffer.dtype)
     count = (Address(arrivals, group), Index(members))
-    assert isinstance(tensor.operation, Reduce)
+    assert isinstance(tensor._operation, Reduce)
     total = repeat(slot, Store(buffer, offset, _combine(tensor, mine, theirs)), unroll=False)
     total = repeat(peer, *total, unroll=(home.size.value or math.inf) <= _LOADS_IN_FLIGHT)
     body = (
@@ -282,7 +284,7 @@ def across_blocks(elements: Elements, tensor: Tensor) -> tuple[Body, GridSum | N
         ),
         Declare(is_last),
         Store(is_last, ZERO, Load(verdict, ZERO)),
-        *fill(elements, tensor, tensor.operation.identity),
+        *fill(elements, tensor, tensor._operation.identity),
         If(Load(is_last, ZERO), (Call("__threadfence"), *repeat(batch, *total, unroll=False))),
     )
     return body, GridSum(tensor, kinds, Load(is_last, ZERO))
@@ -293,10 +295,10 @@ def _check_readers_follow(nests: Nests, tensor: Tensor, kinds: Sequence[Parallel
     outer = {loop for loop in nest.loops[: nest.scope] if loop.variable}
     for reader in sorted(tensor.fusion._live.descendants(tensor), key=lambda t: t.name):
         theirs = nests.of[reader]
-        spread = [theirs.loop(n).kind in kinds for n in range(len(reader.axes))]
+        spread = [theirs.loop(n).kind in kinds for n in range(len(reader._axes))]
         sums_blocks = any(
-            theirs.loop(n).kind in GRID_TYPES and reader.space.reduces(axis)
-            for n, axis in enumerate(reader.axes)
+            theirs.loop(n).kind in GRID_TYPES and reader._space.reduces(axis)
+            for n, axis in enumerate(reader._axes)
         )
         if any(spread) or sums_blocks or not outer <= {*theirs.loops}:
             raise ScheduleError(

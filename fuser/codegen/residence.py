@@ -17,16 +17,18 @@ def stage_results(fusion: Fusion) -> None:
     """Give registers to each reduction that lacks them, and to each output that has readers."""
     for tensor in list(fusion._live.order):
         readers = tensor.consumers if tensor.is_output else []
-        summed = isinstance(tensor.operation, Reduce) and not tensor.space.unreduced
-        if not readers and not (summed and tensor.memory in (MemoryType.Global, MemoryType.Shared)):
+        summed = isinstance(tensor._operation, Reduce) and not tensor._space.unreduced
+        if not readers and not (
+            summed and tensor._memory in (MemoryType.Global, MemoryType.Shared)
+        ):
             continue
         local = rewrites.cache_before(tensor, None, check=False)
-        tensor.parallel = {a: t for a, t in tensor.parallel.items() if t is not ParallelType.Mma}
-        local.position = tensor.position
+        tensor._parallel = {a: t for a, t in tensor._parallel.items() if t is not ParallelType.Mma}
+        local._position = tensor._position
         if readers:
             rewrites.hand_over(tensor, local, readers)
         else:
-            inlining.inline_at(local, len(local.axes), best_effort=True)
+            inlining.inline_at(local, len(local._axes), best_effort=True)
 
 
 class Residence:
@@ -38,7 +40,7 @@ class Residence:
         self.free: set[Tensor] = set()
         self.outside_loops: set[Tensor] = set()  # inputs, and free tensors that read only those
         for tensor in self.order:
-            local = tensor.memory is MemoryType.Local
+            local = tensor._memory is MemoryType.Local
             if local and (tensor in self.formulas or self._is_transparent(tensor)):
                 self.free.add(tensor)
             if tensor.is_input or (
@@ -49,9 +51,9 @@ class Residence:
 
     def _is_transparent(self, tensor: Tensor) -> bool:
         """An alias needs a buffer only if its operand does not outlive the alias's own loops."""
-        uses = tensor.operation.uses[: 1 if isinstance(tensor.operation, Gather) else None]
-        return isinstance(tensor.operation, Alias) and all(
-            use.tensor in self.outside_loops or depth(shared_loops(tensor, use)) <= tensor.position
+        uses = tensor._operation.uses[: 1 if isinstance(tensor._operation, Gather) else None]
+        return isinstance(tensor._operation, Alias) and all(
+            use.tensor in self.outside_loops or depth(shared_loops(tensor, use)) <= tensor._position
             for use in uses
         )
 
@@ -59,15 +61,18 @@ class Residence:
         """16 bits where the value is rounded already, or where every reader would round it."""
         narrow = set()
         for tensor in self.order:
-            operation = tensor.operation
+            operation = tensor._operation
             is_cast = isinstance(operation, Pointwise) and operation.function == "cast"
             moves = isinstance(operation, Alias | Copy) and tensor.producers[0] in narrow
-            if tensor.memory is MemoryType.Global or is_cast or moves:
+            if tensor._memory is MemoryType.Global or is_cast or moves:
                 narrow.add(tensor)
         for tensor in reversed(self.order):
-            if not isinstance(tensor.operation, Reduce) and all(
-                (isinstance(reader.operation, Alias | Copy) and reader in narrow)
-                or (isinstance(reader.operation, Reduce) and reader.operation.function == "product")
+            if not isinstance(tensor._operation, Reduce) and all(
+                (isinstance(reader._operation, Alias | Copy) and reader in narrow)
+                or (
+                    isinstance(reader._operation, Reduce)
+                    and reader._operation.function == "product"
+                )
                 for reader in tensor.consumers
             ):
                 narrow.add(tensor)

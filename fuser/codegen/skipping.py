@@ -43,8 +43,8 @@ def skip_hidden_tiles(elements: Elements) -> None:
         for loop in nest.loops:
             if loop.variable and loop.kind is ParallelType.Serial and loop.extent.value is None:
                 inside.setdefault(loop, []).append(tensor)
-            elif loop.variable and loop.kind is ParallelType.Serial and tensor.step:
-                is_step = loop is nest.loop(tensor.axes.index(tensor.step))
+            elif loop.variable and loop.kind is ParallelType.Serial and tensor._step:
+                is_step = loop is nest.loop(tensor._axes.index(tensor._step))
                 inside |= (
                     {loop: [t for t, n in nests.of.items() if loop in n.loops]} if is_step else {}
                 )
@@ -58,7 +58,7 @@ def skip_hidden_tiles(elements: Elements) -> None:
 
 def _visibility(elements: Elements, loop: Loop, mask: Tensor, tensors: list[Tensor]) -> Expr:
     """A condition without which this iteration is sure to change nothing."""
-    operation, nests = mask.operation, elements.nests
+    operation, nests = mask._operation, elements.nests
     if not isinstance(operation, Pointwise) or operation.function != "where":
         return less(0, 1)
     test, then, otherwise = operation.operands
@@ -89,15 +89,15 @@ def _changes_nothing(
         return follow(use.tensor, known, strict=False) if use.tensor in tensors else None
 
     for tensor in tensors:
-        nest, operation = elements.nests.of[tensor], tensor.operation
+        nest, operation = elements.nests.of[tensor], tensor._operation
         is_scratch = loop in nest.loops[: nest.scope] or tensor in elements.residence.free
-        if isinstance(operation, Reduce) and (tensor.step or not is_scratch):
+        if isinstance(operation, Reduce) and (tensor._step or not is_scratch):
             # A rolling maximum that sees only -inf leaves what it carries alone.
-            axes = [axis for n, axis in enumerate(tensor.axes) if nest.loop(n) is loop]
-            sums_here = tensor.step or (axes and not tensor.space.holds_data(axes[0]))
+            axes = [axis for n, axis in enumerate(tensor._axes) if nest.loop(n) is loop]
+            sums_here = tensor._step or (axes and not tensor._space.holds_data(axes[0]))
             if not sums_here or all(known(use) != operation.identity for use in operation.terms):
                 return False
-        elif not (is_scratch or tensor.step or isinstance(operation, Carried)):
+        elif not (is_scratch or tensor._step or isinstance(operation, Carried)):
             return False
     return True
 

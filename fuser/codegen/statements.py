@@ -71,8 +71,8 @@ class _Builder:
         for tensor in tensors:
             self._add_tensor(tensor)
         for carried, update in self.updates.items():
-            assert isinstance(carried.operation, Carried)
-            update.after += self._sources(carried.fusion[carried.operation.next])
+            assert isinstance(carried._operation, Carried)
+            update.after += self._sources(carried.fusion[carried._operation.next])
             readers = [item for item in self.items if self.last[carried] in item.after]
             update.after += [item for item in readers if item is not update]
         return self._nest(self.items, 0)
@@ -94,19 +94,19 @@ class _Builder:
         return self._operands(tensor)
 
     def _operands(self, tensor: Tensor) -> list[_Item]:
-        if isinstance(tensor.operation, Final):
+        if isinstance(tensor._operation, Final):
             return [self.updates[tensor.producers[0]]]
         return [item for producer in tensor.producers for item in self._sources(producer)]
 
     def _step_loops(self, tensor: Tensor) -> list[Loop]:
         """The loops down to the one in whose every step the tensor has a new value."""
         nest = self.nests.of[tensor]
-        if tensor.step not in tensor.axes[: tensor.position]:
+        if tensor._step not in tensor._axes[: tensor._position]:
             raise ScheduleError(
                 f"{tensor} takes a new value in each step of a rolling reduction, so it must be "
                 "inlined into that loop: the outer part of the row, split by the rolling tile."
             )
-        place = nest.places[tensor.axes.index(tensor.step)]
+        place = nest.places[tensor._axes.index(tensor._step)]
         if place is None or nest.loops[place].kind not in (
             ParallelType.Serial,
             ParallelType.Unroll,
@@ -115,9 +115,9 @@ class _Builder:
         return nest.loops[: place + 1]
 
     def _add_tensor(self, tensor: Tensor) -> None:
-        elements, nest, operation = self.elements, self.nests.of[tensor], tensor.operation
+        elements, nest, operation = self.elements, self.nests.of[tensor], tensor._operation
         scope = nest.loops[: nest.scope]
-        if tensor.step:
+        if tensor._step:
             steps = self._step_loops(tensor)
             scope = steps[:-1] if isinstance(operation, Carried) else scope
         if (buffer := elements.homes[tensor].buffer).memory is not MemoryType.Global:
@@ -135,11 +135,11 @@ class _Builder:
             self._add(tensor, nest.loops, body, *self._operands(tensor))
 
     def _work(self, tensor: Tensor, body: Body) -> Body:
-        return (Work(body, tensor.role, tensor.lags),) if tensor.role or tensor.lags else body
+        return (Work(body, tensor._role, tensor._lags),) if tensor._role or tensor._lags else body
 
     def _add_reduction(self, tensor: Tensor, operation: Reduce, scope: list[Loop]) -> None:
         elements, nest = self.elements, self.nests.of[tensor]
-        sums = tcgen05 if tensor.memory is MemoryType.Tensor else reductions
+        sums = tcgen05 if tensor._memory is MemoryType.Tensor else reductions
         if operation.macro and operation.macro.family == "Blackwell":
             body, starts_itself = tcgen05.mma_statement(elements, tensor)
         elif operation.macro:
@@ -171,7 +171,7 @@ class _Builder:
         masked = sorted(self.padding.masked.get(tensor, ()))
         runs = all_of([nest.guard, self._is_chosen_writer(tensor)])
         body = None
-        if not masked and not isinstance(tensor.operation, Pointwise):
+        if not masked and not isinstance(tensor._operation, Pointwise):
             body = copy_statement(elements, tensor, runs)
         if body is None:
             place = elements.destination(tensor, nest.index)
@@ -193,8 +193,8 @@ class _Builder:
 
     def _is_chosen_writer(self, tensor: Tensor) -> Expr:
         """Of the threads and blocks that would write the same memory, only the first does."""
-        nest, nests, space = self.nests.of[tensor], self.nests, tensor.space
-        if tensor.memory not in (MemoryType.Shared, MemoryType.Global):
+        nest, nests, space = self.nests.of[tensor], self.nests, tensor._space
+        if tensor._memory not in (MemoryType.Shared, MemoryType.Global):
             return all_of([])
         indices = [nests.hardware[kind] for kind in THREAD_TYPES]
         firsts = []

@@ -81,27 +81,27 @@ class TileHome(Home):
     def __init__(self, tensor: Tensor, dtype: torch.dtype, nests: Nests) -> None:
         self.tensor, self.nests, self.nest = tensor, nests, nests.of[tensor]
         self.space = space = nests.arguments.space(tensor)
-        self.kinds = [self.nest.loop(number).kind for number in range(len(tensor.axes))]
-        is_private = tensor.memory is MemoryType.Local
+        self.kinds = [self.nest.loop(number).kind for number in range(len(tensor._axes))]
+        is_private = tensor._memory is MemoryType.Local
         fixed = [
             axis
-            for number, (axis, kind) in enumerate(zip(tensor.axes, self.kinds, strict=True))
+            for number, (axis, kind) in enumerate(zip(tensor._axes, self.kinds, strict=True))
             if (is_private if kind in THREAD_TYPES else number < nests.position(tensor))
             or kind in GRID_TYPES + PERSISTENT_TYPES
         ]
         self.fixed = [term for term in coarsen(fixed) if space.holds_data(term)]
         if is_private:
-            stored = flat_digits([axis for axis in tensor.axes if axis not in fixed])
+            stored = flat_digits([axis for axis in tensor._axes if axis not in fixed])
         else:
-            stored = complement([*fixed, *tensor.absent], len(space.dimensions))
-            if order := tensor.storage.order:
+            stored = complement([*fixed, *tensor._absent], len(space.dimensions))
+            if order := tensor._storage.order:
                 stored.sort(key=lambda term: max(order.index(d) for d in term.dims if d in order))
         self.stored = [term for term in stored if space.holds_data(term)]
         self.covered = [self._covered(term) for term in self.stored]
         self.limits = [*zip(self.stored, self.covered, strict=True), *self._inner_sides()]
         self.limits += [  # threads and blocks beyond these hold nothing
             (axis, space.extent(axis))
-            for axis in tensor.axes[nests.position(tensor) :]
+            for axis in tensor._axes[nests.position(tensor) :]
             if axis in fixed and isinstance(self.nest.known[axis].atom, Guarded)
         ]
         self.base = ZERO
@@ -109,7 +109,7 @@ class TileHome(Home):
 
     def _covered(self, term: Axis) -> Expr:
         """How far the tensor's own loops fill a stored axis: its extent, up to whole tiles."""
-        for axis in self.tensor.axes:
+        for axis in self.tensor._axes:
             for part in axis.history():
                 is_outer = isinstance(part, Part) and part.whole == term and not part.is_inner
                 if is_outer and self.space._overhangs_past_the_end(term):
@@ -119,11 +119,13 @@ class TileHome(Home):
     def _allocate(self, dtype: torch.dtype, is_private: bool) -> Buffer:
         tensor, arguments = self.tensor, self.nests.arguments
         name = arguments.names.of(tensor)
-        if (tensor.swizzles or tensor.storage.swizzle) and tensor.memory is not MemoryType.Shared:
+        if (
+            tensor._swizzles or tensor._storage.swizzle
+        ) and tensor._memory is not MemoryType.Shared:
             raise ScheduleError(f"{tensor.name} is swizzled, so it must be in Shared memory.")
         size = product_of(self.covered)
-        if is_private and size.high * dtype.itemsize * tensor.stages > _MOST_LOCAL_BYTES:
-            if tensor.stages > 1 or self.nests.cluster * self.nests.teams > 1:
+        if is_private and size.high * dtype.itemsize * tensor._stages > _MOST_LOCAL_BYTES:
+            if tensor._stages > 1 or self.nests.cluster * self.nests.teams > 1:
                 raise ScheduleError(f"{tensor} is too large to buffer. Inline it further in.")
             self.capacities, self.size = self.covered, size
             self.base = (BLOCK * self.nests.threads + thread_number(self.nests)) * size
@@ -131,28 +133,28 @@ class TileHome(Home):
             buffer.alignment = dtype.itemsize
             return buffer
         sizes = [max(arguments.constant(extent, or_bound=True), 1) for extent in self.covered]
-        self.panel = tensor.storage.swizzle // dtype.itemsize
+        self.panel = tensor._storage.swizzle // dtype.itemsize
         if self.panel and (not sizes or sizes[-1] % self.panel):
             raise ScheduleError(
-                f"A swizzle of {tensor.storage.swizzle} bytes does not divide the rows of "
+                f"A swizzle of {tensor._storage.swizzle} bytes does not divide the rows of "
                 f"{tensor.name}, of {sizes[-1] * dtype.itemsize if sizes else 0} bytes."
             )
         self.capacities, self.size = [*map(expr, sizes)], expr(math.prod(sizes))
-        alignment = 16 if is_private else max(128, 8 * tensor.storage.swizzle)
-        unit = alignment // dtype.itemsize if tensor.stages > 1 else 1
+        alignment = 16 if is_private else max(128, 8 * tensor._storage.swizzle)
+        unit = alignment // dtype.itemsize if tensor._stages > 1 else 1
         size_of_stage = -(-math.prod(sizes) // unit) * unit
-        buffer = Buffer(name, dtype, tensor.memory, size_of_stage, tensor.stages, alignment)
+        buffer = Buffer(name, dtype, tensor._memory, size_of_stage, tensor._stages, alignment)
         buffer.label, buffer.stays_in_warp = tensor.name, self.nests.block[0] == 32
-        if tensor.stages > 1:
-            buffer.write_slot = arguments.names.variable(f"{name}write", tensor.stages).expr
-            buffer.read_slot = arguments.names.variable(f"{name}read", tensor.stages).expr
+        if tensor._stages > 1:
+            buffer.write_slot = arguments.names.variable(f"{name}write", tensor._stages).expr
+            buffer.read_slot = arguments.names.variable(f"{name}read", tensor._stages).expr
         return buffer
 
     def place(self, index: Sequence[Expr], slot: Expr = ZERO) -> Place:
         space = self.space
         index = data_index(space, index)
         valid = all_of(less(space.value(term, index), extent) for term, extent in self.limits)
-        for swizzle in self.tensor.swizzles:
+        for swizzle in self.tensor._swizzles:
             if not all(
                 any(t in axis.history() for t in self.stored) for axis in (swizzle.x, swizzle.y)
             ):
@@ -161,7 +163,7 @@ class TileHome(Home):
             index = space.index(at | {swizzle.y: at[swizzle.y] ^ at[swizzle.x]})
         digits = [space.value(term, index) for term in self.stored]
         start = self.base + slot * self.buffer.size
-        if not self.tensor.storage.swizzle:
+        if not self.tensor._storage.swizzle:
             offset = start + row_major(digits, self.capacities)
             return Place(self.buffer, offset, valid, offset)
         row, column = row_major(digits[:-1], self.capacities[:-1]), digits[-1]
@@ -187,7 +189,7 @@ class TileHome(Home):
         """Prove that the element is in this tile, and already computed, when the reader runs."""
         tensor, space, theirs = self.tensor, self.space, self.nests.of[reader].loops
         terms = list(self.fixed)
-        for number, axis in list(enumerate(tensor.axes))[self.nests.position(tensor) :]:
+        for number, axis in list(enumerate(tensor._axes))[self.nests.position(tensor) :]:
             if (loop := self.nest.loop(number)).variable and loop in theirs:
                 if space.reduces(axis):
                     raise ScheduleError(
@@ -197,17 +199,17 @@ class TileHome(Home):
                 terms += [axis] if space.holds_data(axis) else []
         mine, wanted = data_index(space, self.nest.index), data_index(space, index)
         for term in terms:
-            if tensor.step and tensor.step in term.history():
+            if tensor._step and tensor._step in term.history():
                 continue
             if not is_known(found := space.value(term, wanted)) or not proves_equal(
                 found, space.value(term, mine)
             ):
                 raise ScheduleError(self._explain(term, reader))
-        if tensor.memory is MemoryType.Shared and not self._is_own_warps(wanted):
+        if tensor._memory is MemoryType.Shared and not self._is_own_warps(wanted):
             self.buffer.stays_in_warp = False
 
     def _is_own_warps(self, index: Index) -> bool:
-        owners = dict(zip(self.kinds, self.tensor.axes, strict=True))
+        owners = dict(zip(self.kinds, self.tensor._axes, strict=True))
         return all(
             self.nests.sizes[kind] == ONE
             or (
@@ -220,7 +222,7 @@ class TileHome(Home):
     def _explain(self, term: Axis, reader: Tensor) -> str:
         kinds = {
             kind
-            for axis, kind in zip(self.tensor.axes, self.kinds, strict=True)
+            for axis, kind in zip(self.tensor._axes, self.kinds, strict=True)
             if term in axis.history()
         }
         subject = f"{reader} reads elements of {self.tensor}"

@@ -104,11 +104,11 @@ def mma_statement(elements: Elements, tensor: Tensor) -> tuple[Body, bool]:
         ),
         (*(x.buffer for x in in_lanes), *(x.buffer for x in shared)),
         (home.buffer,),
-        None if tensor.role else Queue.Tcgen05,  # a role's rings order its work
+        None if tensor._role else Queue.Tcgen05,  # a role's rings order its work
         text,
-        cost=rows * columns // (32 if tensor.role else tile.nests.threads),
+        cost=rows * columns // (32 if tensor._role else tile.nests.threads),
     )
-    issues = all_of([tile.runs, TRUE if tensor.role else less(WARP, 1)])
+    issues = all_of([tile.runs, TRUE if tensor._role else less(WARP, 1)])
     return guard(issues, If(ELECTED, (call,))), starts_itself
 
 
@@ -224,7 +224,7 @@ def _writes_once(elements: Elements, copy: Tensor, rectangle: _Rectangle) -> Exp
 
 
 def copy_statement(elements: Elements, tensor: Tensor, source: Place, target: Place) -> Body:
-    index, operation = elements.nests.of[tensor].index, tensor.operation
+    index, operation = elements.nests.of[tensor].index, tensor._operation
     if "Blackwell" not in elements.target.families:
         raise ScheduleError(
             f"{tensor.name} copies Tensor memory, which needs sm_100a, not {elements.target.name}."
@@ -233,7 +233,7 @@ def copy_statement(elements: Elements, tensor: Tensor, source: Place, target: Pl
         source.buffer.memory,
         target.buffer.memory,
     ):
-        raise misplaced(source.buffer if tensor.memory is not MemoryType.Tensor else target.buffer)
+        raise misplaced(source.buffer if tensor._memory is not MemoryType.Tensor else target.buffer)
     if isinstance(home := elements.homes[tensor], TensorHome):
         if target.buffer.dtype not in (torch.float32, *HALF_TYPES):
             raise ScheduleError(f"Tensor memory holds floats, and {tensor.name} is {tensor.dtype}.")
@@ -276,7 +276,7 @@ def _sweep(
     """Each thread visits the part of an accumulator that it will read in the end."""
     home, reader = elements.homes[product], product.consumers[0]
     assert isinstance(home, TensorHome)
-    if not isinstance(reader.operation, Copy) or reader.memory is not MemoryType.Local:
+    if not isinstance(reader._operation, Copy) or reader._memory is not MemoryType.Local:
         raise misplaced(home.buffer)
     nest = elements.nests.of[reader]
     index = elements.through(reader, nest.index)[1]

@@ -46,10 +46,10 @@ class TensorHome(TileHome):
                 f"must be 32 and TIDy 4, not {self.nests.block[0]} and {self.nests.block[1]}. "
                 "Lay out the copy that reads it with apply_mma_swizzle."
             )
-        if tensor.swizzles or tensor.storage.swizzle or tensor.storage.order:
+        if tensor._swizzles or tensor._storage.swizzle or tensor._storage.order:
             raise ScheduleError(f"{tensor.name} is in Tensor memory, whose layout is fixed.")
         self.quarter, self.row, fastest = self._lane_axes()
-        taken = [*self.fixed, *tensor.absent, self.quarter, self.row]
+        taken = [*self.fixed, *tensor._absent, self.quarter, self.row]
         left = complement(taken, len(self.space.dimensions))
         self.stored = sorted(filter(self.space.holds_data, left), key=lambda t: t.dims == fastest)
         self.covered = [self._covered(term) for term in self.stored]
@@ -57,25 +57,25 @@ class TensorHome(TileHome):
         sizes = [max(arguments.constant(extent, or_bound=True), 1) for extent in self.covered]
         self.capacities, self.size = [*map(expr, sizes)], expr(math.prod(sizes))
         name = arguments.names.of(tensor)
-        buffer = Buffer(name, dtype, tensor.memory, math.prod(sizes), tensor.stages)
+        buffer = Buffer(name, dtype, tensor._memory, math.prod(sizes), tensor._stages)
         buffer.label = tensor.name
-        if tensor.stages > 1:
-            buffer.write_slot = arguments.names.variable(f"{name}write", tensor.stages).expr
-            buffer.read_slot = arguments.names.variable(f"{name}read", tensor.stages).expr
+        if tensor._stages > 1:
+            buffer.write_slot = arguments.names.variable(f"{name}write", tensor._stages).expr
+            buffer.read_slot = arguments.names.variable(f"{name}read", tensor._stages).expr
         return buffer
 
     def _lane_axes(self) -> tuple[Axis, Axis, frozenset[int]]:
         """The quarter, the row in it, and the dimensions that run along a lane."""
-        tensor, fragment = self.tensor, self.tensor.fragment
-        if isinstance(tensor.operation, Reduce) and fragment and "k" in fragment.tile:
+        tensor, fragment = self.tensor, self.tensor._fragment
+        if isinstance(tensor._operation, Reduce) and fragment and "k" in fragment.tile:
             if fragment.macro.family == "Blackwell":
                 quarter, row = split(fragment.tile["m"], fragment.macro.shape[0] // 4)
                 return quarter, row, fragment.tile["n"].dims
-        elif isinstance(tensor.operation, Copy):
-            bound = dict(zip(self.kinds, tensor.axes, strict=True))
+        elif isinstance(tensor._operation, Copy):
+            bound = dict(zip(self.kinds, tensor._axes, strict=True))
             warp, lane = bound.get(ParallelType.TIDy), bound.get(ParallelType.TIDx)
             if warp and lane:
-                return warp, flat_digits([lane])[-1], tensor.axes[-1].dims
+                return warp, flat_digits([lane])[-1], tensor._axes[-1].dims
         raise ScheduleError(
             f"{tensor} cannot be in Tensor memory: only a product with a Blackwell macro or a "
             "copy from registers can, once apply_mma_swizzle has laid it out."

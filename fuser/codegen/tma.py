@@ -38,7 +38,7 @@ FULL_BARRIER = variable("full_barrier", 2**18)  # a placeholder, until rings are
 
 def tma_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body:
     nests, nest = elements.nests, elements.nests.of[tensor]
-    is_load = tensor.memory is MemoryType.Shared
+    is_load = tensor._memory is MemoryType.Shared
     operand, index, exists = elements.resolve(*elements.through(tensor, nest.index)[:2])
     whole, tile, index = (operand, tensor, index) if is_load else (tensor, operand, nest.index)
     place = (
@@ -53,7 +53,7 @@ def tma_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body:
         or not place.valid == nest.guard == TRUE
         or (exists != TRUE and (not is_load or any(x.is_printed for x in nest.loops[nest.scope :])))
         or place.buffer.dtype is not whole.dtype
-        or tile.swizzles
+        or tile._swizzles
     ):
         raise ScheduleError(
             f"TMA cannot make {tensor}: it copies whole boxes, given by Bulk axes of fixed extent, "
@@ -63,7 +63,7 @@ def tma_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body:
     sides = [side for _, side in dims if side]
 
     # Cut the box into the pieces that one instruction takes.
-    size, swizzle = whole.dtype.itemsize, tile.storage.swizzle
+    size, swizzle = whole.dtype.itemsize, tile._storage.swizzle
     rank, cluster = nests.hardware[ParallelType.Cluster], nests.cluster
     inputs = [*index, *(x for loop in nest.loops for x in (loop.trips or ZERO, loop.visited))]
     is_common = (
@@ -144,7 +144,7 @@ def _map_dimensions(
     dims: list[tuple[int, Var | None]] = []
     for dim, position in enumerate(index):
         side = next((side for side in sides if side in position.variables), None)
-        if whole.space.is_broadcast(Dim(dim)) or (argument.strides[dim] == ZERO and not side):
+        if whole._space.is_broadcast(Dim(dim)) or (argument.strides[dim] == ZERO and not side):
             continue
         if side and not (position - side.expr).variables.isdisjoint(sides):
             raise ScheduleError(f"Each Bulk axis of {copy} must be the inner part of a dimension.")

@@ -117,7 +117,7 @@ class Gradients(Attention):
     def of_bias(self, operand: Tensor) -> Tensor:
         """In float32, and summed over the keys, or else the queries, if it is alike for them."""
         readers = [t for t in Graph([self.s]).order if operand in t.producers]
-        source = next((t for t in readers if isinstance(t.operation, Gather)), operand)
+        source = next((t for t in readers if isinstance(t._operation, Gather)), operand)
         found = self.back_to(source)
         queries, keys = (1, 1, *source.shape)[-2:]
         return ops.sum(found, -1 if keys == 1 else -2) if 1 in (queries, keys) else found

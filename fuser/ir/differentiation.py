@@ -100,7 +100,7 @@ def gradient(result: Tensor, seed: Tensor, source: Tensor) -> Tensor:
     for tensor in reversed(order):
         if tensor is source or tensor not in found or tensor not in varying:
             continue
-        operation = tensor.operation
+        operation = tensor._operation
         if not isinstance(operation, Pointwise) or operation.function not in _RULES:
             raise DefinitionError(
                 f"{tensor.name} lies between {source.name} and {result.name}, but only pointwise "

@@ -23,13 +23,13 @@ _LARGEST_FORMULA = 300  # operations, counted as a tree
 def formulas_of(fusion: Fusion) -> set[Tensor]:
     sizes: dict[Tensor, int] = {}
     for tensor in fusion._live.order:
-        if tensor.memory is MemoryType.Local or tensor.is_input:
+        if tensor._memory is MemoryType.Local or tensor.is_input:
             sizes[tensor] = _size(tensor, sizes)
     return {tensor for tensor, size in sizes.items() if size}
 
 
 def _size(tensor: Tensor, sizes_so_far: dict[Tensor, int]) -> int:
-    operation = tensor.operation
+    operation = tensor._operation
     if tensor.dtype.is_floating_point:
         return 0
     if tensor.is_input or isinstance(operation, Iota | Extent):

@@ -76,9 +76,9 @@ def _consume(tensor: Tensor, options: MmaOptions, dimensions: str) -> dict[str, 
             "A Blackwell MMA reads no operand from registers. Use set_storage, or lay out A in "
             "Tensor memory as an accumulator."
         )
-    axes = tensor.axes[-len(dimensions) :]
+    axes = tensor._axes[-len(dimensions) :]
     fits = len(axes) == len(dimensions) and all(
-        tensor.space.extent(axis).value == sizes[name] or tensor.space.is_broadcast(axis)
+        tensor._space.extent(axis).value == sizes[name] or tensor._space.is_broadcast(axis)
         for name, axis in zip(dimensions, axes, strict=True)
     )
     if not fits:
@@ -98,7 +98,7 @@ def apply_mma_swizzle(tensor: Tensor, options: MmaOptions) -> None:
         )
     family, operand = options.macro.family, options.operand
     if operand is Operand.Accumulator:
-        summing = bool(tensor.axes) and tensor.space.reduces(tensor.axes[-1])
+        summing = bool(tensor._axes) and tensor._space.reduces(tensor._axes[-1])
         dimensions = "mnk" if summing else "mn"
     else:
         dimensions = "mnk" if family == "Volta" else "mk" if operand is Operand.A else "nk"
@@ -109,14 +109,14 @@ def apply_mma_swizzle(tensor: Tensor, options: MmaOptions) -> None:
         axes, types = _accumulator_axes(dict(tile), options)
     else:
         axes, types = _operand_axes(dict(tile), options)
-        if isinstance(tensor.operation, Copy) and tensor.operation.instruction in MATRIX_COPIES:
+        if isinstance(tensor._operation, Copy) and tensor._operation.instruction in MATRIX_COPIES:
             types[axes[-1]] = ParallelType.Vectorize
-    is_product = isinstance(tensor.operation, Reduce) and tensor.operation.function == "product"
+    is_product = isinstance(tensor._operation, Reduce) and tensor._operation.function == "product"
     if is_product and "k" in tile:
         types = dict.fromkeys(axes, ParallelType.Mma) | types
-    tensor._set_axes((*tensor.axes[: -len(tile)], *axes))
-    tensor.parallel |= types
-    tensor.fragment = Fragment(options.macro, tile, tuple(axes))
+    tensor._set_axes((*tensor._axes[: -len(tile)], *axes))
+    tensor._parallel |= types
+    tensor._fragment = Fragment(options.macro, tile, tuple(axes))
 
 
 def _lane_axes(tile: dict[str, Axis], macro: Macro) -> tuple[list[Axis], dict[Axis, ParallelType]]:

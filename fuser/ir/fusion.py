@@ -48,10 +48,10 @@ class Graph:
                 pending += [(tensor, True), *((p, False) for p in reversed(tensor.producers))]
                 continue
             self.consumers[tensor] = []
-            for use in tensor.operation.uses:
+            for use in tensor._operation.uses:
                 self.consumers[use.tensor].append((tensor, use))
-            if isinstance(tensor.operation, Carried):
-                pending.insert(0, (tensor.fusion[tensor.operation.next], False))
+            if isinstance(tensor._operation, Carried):
+                pending.insert(0, (tensor.fusion[tensor._operation.next], False))
         self.order = list(self.consumers)
 
     @cached_property
@@ -121,7 +121,7 @@ class Fusion:
             raise DefinitionError(f"An output must be a tensor of this fusion, not {tensor!r}.")
         if tensor.is_input or tensor in self.outputs:  # results are always new tensors
             tensor = self._add(Copy((tensor._use(),)), tensor._visible(), tensor.dtype, "copy")
-        tensor.memory = MemoryType.Global
+        tensor._memory = MemoryType.Global
         self.outputs.append(tensor)
         self._graph = None
 
@@ -143,7 +143,7 @@ class Fusion:
         twins = {tensor: copy.copy(tensor) for tensor in self._by_name.values()}
         for tensor in twins.values():
             vars(tensor).update(_snapshot(tensor), fusion=twin)
-            tensor.operation = with_operands_replaced(tensor.operation, twins)
+            tensor._operation = with_operands_replaced(tensor._operation, twins)
         twin._by_name = {tensor.name: tensor for tensor in twins.values()}
         twin._mentions = {
             symbol: [twins[tensor] for tensor in tensors if tensor in twins]
@@ -199,7 +199,7 @@ class Fusion:
             Dimension(e, Kind.Broadcast if e.value == 1 else Kind.Iteration) for e in extents
         ]
         tensor = self._add(operation, dimensions, dtype, name or f"in{len(self.inputs)}")
-        tensor.memory = MemoryType.Global
+        tensor._memory = MemoryType.Global
         self.inputs.append(tensor)
         return tensor
 
@@ -210,7 +210,7 @@ class Fusion:
             raise DefinitionError(f"The fusion already has a tensor named {name!r}.")
 
     def _redefine(self, tensor: Tensor, operation: Operation) -> None:
-        tensor.operation = operation
+        tensor._operation = operation
         self._graph = None
 
     def _drop_unused(self, candidates: Iterable[Tensor]) -> None:
@@ -237,7 +237,7 @@ class Fusion:
                 self._bindings[symbol] = new
                 mentions = self._mentions.get(symbol, [])
                 for tensor in mentions:
-                    self._respaced.append((tensor, tensor.space))
+                    self._respaced.append((tensor, tensor._space))
                     tensor._substitute({symbol: new})
                 for other in new.variables:
                     self._mentions.setdefault(other, []).extend(mentions)
@@ -253,7 +253,7 @@ class Fusion:
             yield
         except BaseException:
             for tensor, space in reversed(self._respaced[respaced:]):
-                tensor.space = space
+                tensor._space = space
             del self._constraints[constraints:], self._respaced[respaced:]
             while len(self._by_name) > tensors:
                 self._by_name.popitem()

@@ -30,14 +30,14 @@ def _seen_from_sum(use: Use, dims: Dims) -> Dims:
 def _is_late_row(use: Use, dims: Dims, summed: set[int]) -> bool:
     pairs = zip(_seen_from_sum(use, dims), use.tensor._visible(), strict=True)
     sources = (use.tensor, *use.tensor.fusion._live.ancestors(use.tensor))
-    return any(isinstance(source.operation, Reduce) for source in sources) and all(
+    return any(isinstance(source._operation, Reduce) for source in sources) and all(
         dim not in summed or dimension.kind is Kind.Broadcast for dim, dimension in pairs
     )
 
 
 def _unscaled(tensor: Tensor, dims: Dims, summed: set[int]) -> tuple[Tensor, Factor] | None:
     """The tensor without one factor that is constant along the sum, and that factor."""
-    operation = tensor.operation
+    operation = tensor._operation
     function = operation.function if isinstance(operation, Pointwise) else ""
     is_linear = type(operation) is Alias or function in ("cast", "neg", "mul", "div")
     if not is_linear or not tensor.dtype.is_floating_point:
@@ -58,15 +58,15 @@ def _unscaled(tensor: Tensor, dims: Dims, summed: set[int]) -> tuple[Tensor, Fac
 
 
 def hoist_scale(tensor: Tensor) -> Tensor:
-    operation, fusion = tensor.operation, tensor.fusion
+    operation, fusion = tensor._operation, tensor.fusion
     if not isinstance(operation, Reduce) or operation.function == "max" or operation.rescale:
         raise ScheduleError(f"Cannot hoist a scale out of {tensor.name}: it is not a plain sum.")
-    if not fusion.outputs or tensor.absent or any(map(frozen_count, fusion._live.order)):
+    if not fusion.outputs or tensor._absent or any(map(frozen_count, fusion._live.order)):
         raise ScheduleError(
             "Hoist a scale after marking the outputs, and before rfactor and inlining."
         )
     visible, before = tensor._visible_dims(), list(fusion._live.order)
-    summed = set(range(len(tensor.space.dimensions))) - set(visible)
+    summed = set(range(len(tensor._space.dimensions))) - set(visible)
     for use in operation.terms:
         if found := _unscaled(use.tensor, use.dims, summed):
             core, (function, row) = found

@@ -30,10 +30,10 @@ Translation = Callable[[Sequence[Axis]], list[Axis | None]]
 def replay(target: Tensor, source_axes: list[Axis | None], position: int) -> int:
     """Make the target begin with the first `position` of these axes; return how many it has."""
     prefix = [axis for axis in source_axes[:position] if axis and target._can_have(axis)]
-    if list(target.axes[: len(prefix)]) == prefix:
+    if list(target._axes[: len(prefix)]) == prefix:
         return len(prefix)
-    leaves = complement([*prefix, *target.absent], len(target.space.dimensions))
-    for term in reversed([term for axis in target.axes for term in axis.history()]):
+    leaves = complement([*prefix, *target._absent], len(target._space.dimensions))
+    for term in reversed([term for axis in target._axes for term in axis.history()]):
         sources = [source for source in term.sources if not isinstance(source, Gap)]
         if sources and all(
             source in leaves for source in sources
@@ -42,10 +42,10 @@ def replay(target: Tensor, source_axes: list[Axis | None], position: int) -> int
             leaves += [term, term.sibling] if isinstance(term, Part) else [term]
     involved = frozenset().union(*(axis.dims for axis in prefix))
     leftovers = [a for a in source_axes[position:] if a and a in leaves and a.dims <= involved]
-    survivors = [axis for axis in target.axes if axis in leaves]
+    survivors = [axis for axis in target._axes if axis in leaves]
     axes = tuple(dict.fromkeys([*prefix, *leftovers, *survivors, *leaves]))
     frozen = frozen_count(target)
-    if axes[:frozen] != target.axes[:frozen] or not set(target.fragment_axes) <= set(axes):
+    if axes[:frozen] != target._axes[:frozen] or not set(target._fragment_axes) <= set(axes):
         raise ScheduleError(
             f"Cannot copy that loop structure to {target.name} {describe_axes(target)}: it would "
             "change axes that are inlined or laid out for an MMA. Transform before inlining."
@@ -58,7 +58,7 @@ def _edges(tensor: Tensor) -> Iterator[tuple[Tensor, bool, Translation]]:
     """Each neighbour, whether it is a consumer, and the map of axes towards it."""
     for consumer, use in tensor._uses():
         yield consumer, True, lambda axes, c=consumer, u=use: downward(axes, c, u)  # type: ignore[misc]
-    for use in tensor.operation.uses:
+    for use in tensor._operation.uses:
         yield use.tensor, False, lambda axes, u=use: upward(axes, tensor, u)  # type: ignore[misc]
 
 
@@ -69,7 +69,7 @@ def walk(
     parallel: bool = False,
 ) -> dict[Tensor, int]:
     """Replay outwards from `start`, each tensor once, by the route that keeps most dimensions."""
-    behind = sorted(frozenset().union(*(axis.dims for axis in start.axes[:position])))
+    behind = sorted(frozenset().union(*(axis.dims for axis in start._axes[:position])))
     positions = {start: position}
     frontier: list[tuple[int, int, Tensor, Tensor, Translation, list[Axis]]] = []
     serial = 0
@@ -86,7 +86,7 @@ def walk(
         _, _, source, target, translate, kept = heapq.heappop(frontier)
         if target in positions:
             continue
-        translated = translate(source.axes)
+        translated = translate(source._axes)
         positions[target] = replay(target, translated, positions[source])
         if parallel:
             _copy_parallel_types(source, target, translated[: positions[source]])
@@ -95,10 +95,10 @@ def walk(
 
 
 def _copy_parallel_types(source: Tensor, target: Tensor, translated: list[Axis | None]) -> None:
-    for axis, counterpart in zip(source.axes, translated, strict=False):
-        kind = source.parallel.get(axis)
-        if kind and kind not in INSTRUCTION_TYPES and counterpart in target.axes:
-            target.parallel[counterpart] = kind
+    for axis, counterpart in zip(source._axes, translated, strict=False):
+        kind = source._parallel.get(axis)
+        if kind and kind not in INSTRUCTION_TYPES and counterpart in target._axes:
+            target._parallel[counterpart] = kind
 
 
 def propagate(start: Tensor, position: int, to: Collection[Tensor] | None, parallel: bool) -> None:
@@ -130,7 +130,7 @@ def _joins(producer: Tensor) -> Iterator[Tensor]:
 
 def _needs_whole(tensor: Tensor, axis: Axis) -> Tensor | None:
     """A reduction along the axis whose result meets the tensor's elements again, as in softmax."""
-    operations = (other.operation for other in tensor.fusion._live.order)
+    operations = (other._operation for other in tensor.fusion._live.order)
     if len(tensor.consumers) < 2 or not any(isinstance(x, Reduce) for x in operations):
         return None
     digits = axis.digits if isinstance(axis, Digits) else [axis]
@@ -143,9 +143,9 @@ def _reduced_and_read_again(tensor: Tensor, axis: Axis) -> Tensor | None:
         producer, term = pending.pop()
         for consumer, use in producer._uses():
             (found,) = downward([term], consumer, use)
-            if found and consumer.space.reduces(found):
+            if found and consumer._space.reduces(found):
                 reductions.append(consumer)
-            if found and consumer.space.holds_data(found) and (consumer, found) not in carrying:
+            if found and consumer._space.holds_data(found) and (consumer, found) not in carrying:
                 carrying.add((consumer, found))
                 pending.append((consumer, found))
     readers = {reader for reader, _ in carrying}.union(reductions)
@@ -158,33 +158,33 @@ def _reduced_and_read_again(tensor: Tensor, axis: Axis) -> Tensor | None:
 
 def _obstacle(tensor: Tensor, position: int) -> str | None:
     """Why the tensor's axis `position - 1` cannot be a loop shared with its consumers."""
-    axis = tensor.axes[position - 1]
-    if tensor.space.reduces(axis):
+    axis = tensor._axes[position - 1]
+    if tensor._space.reduces(axis):
         return f"{tensor.name} is still being reduced there"
-    if (kind := tensor.parallel.get(axis)) in INSTRUCTION_TYPES:
+    if (kind := tensor._parallel.get(axis)) in INSTRUCTION_TYPES:
         return f"that axis is inside one instruction ({kind and kind.name})"
-    if tensor.step in tensor.axes[: position - 1] and _holds_for_a_step(tensor):
+    if tensor._step in tensor._axes[: position - 1] and _holds_for_a_step(tensor):
         return f"{tensor.name} is computed once per step of a rolling loop"
     for consumer, use in tensor._uses():
         shared = shared_loops(consumer, use, position)
         if shared is None:
             return f"its consumer {consumer.name} {describe_axes(consumer)} has other loops"
-        theirs = [consumer.parallel.get(consumer.axes[i]) for i in shared if i is not None]
+        theirs = [consumer._parallel.get(consumer._axes[i]) for i in shared if i is not None]
         if any(kind in INSTRUCTION_TYPES for kind in theirs):
             return f"in its consumer {consumer.name} that axis is inside one instruction"
-    if tensor.space.holds_data(axis) and (reduction := _needs_whole(tensor, axis)):
+    if tensor._space.holds_data(axis) and (reduction := _needs_whole(tensor, axis)):
         return f"it must be kept whole until {reduction.name} has reduced it"
     return None
 
 
 def _holds_for_a_step(tensor: Tensor) -> bool:
-    operations = (other.operation for other in tensor.fusion._live.order)
+    operations = (other._operation for other in tensor.fusion._live.order)
     is_next = any(isinstance(x, Carried) and x.next == tensor.name for x in operations)
     return (
         is_next
-        or isinstance(tensor.operation, Carried)
+        or isinstance(tensor._operation, Carried)
         or any(
-            isinstance(consumer.operation, Reduce) and consumer.operation.rescale is use
+            isinstance(consumer._operation, Reduce) and consumer._operation.rescale is use
             for consumer, use in tensor._uses()
         )
     )
@@ -195,24 +195,24 @@ def inline_at(tensor: Tensor, position: int, best_effort: bool = False) -> None:
         return
 
     def step_left(end: int) -> int:
-        while end and tensor.space.is_broadcast(axis := tensor.axes[end - 1]):
-            if axis == tensor.step:
+        while end and tensor._space.is_broadcast(axis := tensor._axes[end - 1]):
+            if axis == tensor._step:
                 break
             end -= 1
         return end
 
     position = step_left(position)
-    for end in range(tensor.position + 1, position + 1):
+    for end in range(tensor._position + 1, position + 1):
         if obstacle := _obstacle(tensor, end):
             if best_effort:
                 position = step_left(end - 1)
                 break
             raise ScheduleError(
                 f"Cannot compute {tensor.name} {describe_axes(tensor)} inside its axis {end - 1} "
-                f"({describe_axis(tensor, tensor.axes[end - 1])}): {obstacle}. "
+                f"({describe_axis(tensor, tensor._axes[end - 1])}): {obstacle}. "
                 f"Choose a position from 0 to {end - 1}."
             )
-    tensor.position = max(tensor.position, position)
+    tensor._position = max(tensor._position, position)
 
 
 def _selection(producer: Tensor, consumer: Tensor) -> set[Tensor]:
@@ -245,7 +245,7 @@ def compute_at(producer: Tensor, consumer: Tensor, position: int) -> None:
 def check_parallel_type(tensor: Tensor, axis: Axis, kind: ParallelType) -> None:
     if not isinstance(kind, ParallelType):
         raise ScheduleError(f"parallelize takes a ParallelType, not {kind!r}.")
-    if kind in INSTRUCTION_TYPES and axis in tensor.axes[: tensor.position]:
+    if kind in INSTRUCTION_TYPES and axis in tensor._axes[: tensor._position]:
         raise ScheduleError(
             f"Cannot make axis {describe_axis(tensor, axis)} of {tensor.name} {kind.name}: it is "
             "a loop shared with another tensor. Inline further out."

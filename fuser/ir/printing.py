@@ -52,24 +52,24 @@ def axis_name(axis: Axis) -> str:
 
 
 def describe_axis(tensor: Tensor, axis: Axis) -> str:
-    space = tensor.space
+    space = tensor._space
     kind = "b" if space.is_broadcast(axis) else "" if space.holds_data(axis) else "r"
     size = space.extent(axis).value
-    parallel = tensor.parallel.get(axis, ParallelType.Serial)
+    parallel = tensor._parallel.get(axis, ParallelType.Serial)
     suffix = "" if parallel is ParallelType.Serial else f":{parallel.name}"
     return f"{kind}{axis_name(axis)}{'' if size is None else f'={size}'}{suffix}"
 
 
 def describe_axes(tensor: Tensor) -> str:
     """The loop axes, with `/` at the inline position."""
-    names = [describe_axis(tensor, axis) for axis in tensor.axes]
-    if tensor.position:
-        names.insert(tensor.position, "/")
+    names = [describe_axis(tensor, axis) for axis in tensor._axes]
+    if tensor._position:
+        names.insert(tensor._position, "/")
     return f"[{' '.join(names)}]"
 
 
 def _describe_operation(tensor: Tensor) -> str:
-    operation = tensor.operation
+    operation = tensor._operation
     operands = [x.tensor.name if isinstance(x, Use) else repr(x) for x in operation.operands]
     match operation:
         case Input(is_scalar=is_scalar):
@@ -92,10 +92,10 @@ def describe_fusion(fusion: Fusion) -> str:
     for tensor in fusion.tensors:
         shape = ", ".join(describe_extent(fusion, d.extent) for d in tensor._visible())
         notes = [describe_axes(tensor)]
-        if tensor.memory is not MemoryType.Local:
-            notes.append("output" if tensor.is_output else tensor.memory.name)
-        notes += [f"{tensor.stages} stages"] if tensor.stages > 1 else []
-        notes += [f"role {tensor.role}"] if tensor.role else []
+        if tensor._memory is not MemoryType.Local:
+            notes.append("output" if tensor.is_output else tensor._memory.name)
+        notes += [f"{tensor._stages} stages"] if tensor._stages > 1 else []
+        notes += [f"role {tensor._role}"] if tensor._role else []
         dtype = str(tensor.dtype).removeprefix("torch.")
         lines.append(f"{tensor.name}: {dtype}[{shape}] = {_describe_operation(tensor)}")
         lines.append(f"    {', '.join(notes)}")

@@ -27,12 +27,12 @@ def links(consumer: Tensor, use: Use) -> list[tuple[Axis, Axis]]:
         for mine, theirs in zip(visible, use.dims, strict=True)
         if theirs is not None
     ]
-    if isinstance(consumer.operation, View):
-        for sources, results in consumer.operation.groups:
+    if isinstance(consumer._operation, View):
+        for sources, results in consumer._operation.groups:
             merged: list[Axis] = [Dim(visible[dim]) for dim in sources]
             rest = reduce(Merge, merged)
             for place, dim in enumerate(results[:-1]):
-                below = product_of(consumer.space.extent(Dim(d)) for d in results[place + 1 :])
+                below = product_of(consumer._space.extent(Dim(d)) for d in results[place + 1 :])
                 outer, rest = split(rest, below)
                 pairs.append((outer, Dim(dim)))
             pairs.append((rest, Dim(results[-1])))
@@ -68,13 +68,13 @@ def _translate(axis: Axis, known: Mapping[Axis, Axis], source: Space, down: bool
 def upward(axes: Sequence[Axis], consumer: Tensor, use: Use) -> list[Axis | None]:
     """The producer's counterpart of each of the consumer's axes."""
     known = {theirs: mine for mine, theirs in links(consumer, use)}
-    return [_translate(axis, known, consumer.space, down=False) for axis in axes]
+    return [_translate(axis, known, consumer._space, down=False) for axis in axes]
 
 
 def downward(axes: Sequence[Axis], consumer: Tensor, use: Use) -> list[Axis | None]:
     """The consumer's counterpart of each of the producer's axes."""
     known = dict(links(consumer, use))
-    return [_translate(axis, known, use.tensor.space, down=True) for axis in axes]
+    return [_translate(axis, known, use.tensor._space, down=True) for axis in axes]
 
 
 def shared_loops(
@@ -85,15 +85,15 @@ def shared_loops(
     None if the two do not begin alike. A broadcast axis that a view drops has no counterpart.
     """
     producer = use.tensor
-    prefix = producer.axes[: producer.position if position is None else position]
-    if isinstance(consumer.operation, Final) and producer.step in prefix:
-        prefix = prefix[: prefix.index(producer.step)]
-    theirs = [(i, axis) for i, axis in enumerate(upward(consumer.axes, consumer, use)) if axis]
+    prefix = producer._axes[: producer._position if position is None else position]
+    if isinstance(consumer._operation, Final) and producer._step in prefix:
+        prefix = prefix[: prefix.index(producer._step)]
+    theirs = [(i, axis) for i, axis in enumerate(upward(consumer._axes, consumer, use)) if axis]
     found: list[int | None] = []
     for axis in prefix:
         if theirs and theirs[0][1] == axis:
             found.append(theirs.pop(0)[0])
-        elif producer.space.is_broadcast(axis) and downward([axis], consumer, use) == [None]:
+        elif producer._space.is_broadcast(axis) and downward([axis], consumer, use) == [None]:
             found.append(None)
         else:
             return None
@@ -107,5 +107,5 @@ def depth(shared: Sequence[int | None] | None) -> int:
 
 def frozen_count(tensor: Tensor) -> int:
     """How many leading axes are loops shared with another tensor."""
-    inlined = (use for use in tensor.operation.uses if use.tensor.position)
-    return max([tensor.position, *(depth(shared_loops(tensor, use)) for use in inlined)])
+    inlined = (use for use in tensor._operation.uses if use.tensor._position)
+    return max([tensor._position, *(depth(shared_loops(tensor, use)) for use in inlined)])

@@ -38,20 +38,20 @@ def hand_over(old: Tensor, new: Tensor, consumers: Collection[Tensor] | None = N
     for consumer in everyone if consumers is None else consumers:
         operands = tuple(
             Use(new, x.dims) if isinstance(x, Use) and x.tensor is old else x
-            for x in consumer.operation.operands
+            for x in consumer._operation.operands
         )
-        old.fusion._redefine(consumer, replace(consumer.operation, operands=operands))
+        old.fusion._redefine(consumer, replace(consumer._operation, operands=operands))
 
 
 def cache_after(tensor: Tensor, op: LoadStoreOp | None, uses: Collection[Tensor] | None) -> Tensor:
     _check_instruction(op)
-    _check_not_inlined(tensor, "cache_after", tensor.position)
+    _check_not_inlined(tensor, "cache_after", tensor._position)
     if not tensor._uses():
         raise ScheduleError(
             f"Cannot cache {tensor.name} for its readers: it has none. For an output, use "
             "cache_before."
         )
-    if tensor.space.unreduced or tensor.step:
+    if tensor._space.unreduced or tensor._step:
         raise ScheduleError(f"Cannot cache {tensor.name}: it holds partial results.")
     operation = Copy((tensor._use(),), op)
     cache = tensor.fusion._add(operation, tensor._visible(), tensor.dtype, f"{tensor.name}_cache")
@@ -62,20 +62,24 @@ def cache_after(tensor: Tensor, op: LoadStoreOp | None, uses: Collection[Tensor]
 def twin_of(tensor: Tensor, suffix: str) -> Tensor:
     """A new local tensor with the same definition and axes."""
     twin = tensor.fusion._add(
-        tensor.operation, tensor.space.dimensions, tensor.dtype, f"{tensor.name}_{suffix}"
+        tensor._operation, tensor._space.dimensions, tensor.dtype, f"{tensor.name}_{suffix}"
     )
-    twin.space, twin.axes, twin.absent = tensor.space, tensor.axes, tensor.absent
-    twin.parallel, twin.fragment, twin.step = dict(tensor.parallel), tensor.fragment, tensor.step
+    twin._space, twin._axes, twin._absent = tensor._space, tensor._axes, tensor._absent
+    twin._parallel, twin._fragment, twin._step = (
+        dict(tensor._parallel),
+        tensor._fragment,
+        tensor._step,
+    )
     return twin
 
 
 def become(tensor: Tensor, operation: Operation, source: Tensor) -> None:
     """Redefine a tensor, without its reduction axes, from the `source` that took those over."""
-    axes, parallel = tensor.axes, tensor.parallel
-    tensor.space, tensor.absent, tensor.fragment = Space(tensor._visible()), (), None
+    axes, parallel = tensor._axes, tensor._parallel
+    tensor._space, tensor._absent, tensor._fragment = Space(tensor._visible()), (), None
     tensor.fusion._redefine(tensor, operation)
     kept = dict(zip(axes, downward(axes, tensor, source._use()), strict=True))
-    tensor.parallel = {new: parallel[old] for old, new in kept.items() if new and old in parallel}
+    tensor._parallel = {new: parallel[old] for old, new in kept.items() if new and old in parallel}
     tensor._set_axes(axis for axis in kept.values() if axis)
 
 
@@ -83,7 +87,7 @@ def cache_before(tensor: Tensor, op: LoadStoreOp | None, check: bool = True) -> 
     _check_instruction(op)
     if tensor.is_input:
         raise ScheduleError(f"{tensor.name} is an input, so nothing computes it. Use cache_after.")
-    if tensor.space.unreduced or tensor.step:
+    if tensor._space.unreduced or tensor._step:
         raise ScheduleError(f"Cannot cache {tensor.name}: it holds partial results.")
     if check:
         _check_not_inlined(tensor, "cache_before", frozen_count(tensor))
@@ -102,26 +106,26 @@ def duplicate(tensor: Tensor, uses: Collection[Tensor]) -> Tensor:
 
 
 def rfactor(tensor: Tensor, chosen: list[Axis]) -> Tensor:
-    operation = tensor.operation
-    if not isinstance(operation, Reduce) or operation.rescale or tensor.step:
+    operation = tensor._operation
+    if not isinstance(operation, Reduce) or operation.rescale or tensor._step:
         raise ScheduleError(f"Cannot rfactor {tensor.name}: it is not a plain reduction.")
     for axis in chosen:
-        if tensor.space.holds_data(axis) or not tensor.space.reduces(axis):
+        if tensor._space.holds_data(axis) or not tensor._space.reduces(axis):
             raise ScheduleError(
                 f"Cannot rfactor axis {describe_axis(tensor, axis)} of {tensor.name}: it is not "
                 "a reduction axis."
             )
-    others = [axis for axis in tensor.axes if tensor.space.reduces(axis) and axis not in chosen]
-    if not chosen or not others or tensor.fragment:
+    others = [axis for axis in tensor._axes if tensor._space.reduces(axis) and axis not in chosen]
+    if not chosen or not others or tensor._fragment:
         raise ScheduleError(
             f"rfactor on {tensor.name} must take some of its reduction axes and leave some, "
             "before any MMA swizzle. Split a reduction axis first."
         )
     first = twin_of(tensor, "partial")
-    first.space = Space(tensor.space.dimensions, tensor.space.unreduced | frozenset(others))
+    first._space = Space(tensor._space.dimensions, tensor._space.unreduced | frozenset(others))
     use = Use(first, tuple(first._visible_dims()))
     function = "sum" if operation.function == "product" else operation.function
     tensor.fusion._redefine(tensor, Reduce((use,), function))
-    tensor.absent = (*tensor.absent, *chosen)
-    tensor._set_axes(axis for axis in tensor.axes if axis not in chosen)
+    tensor._absent = (*tensor._absent, *chosen)
+    tensor._set_axes(axis for axis in tensor._axes if axis not in chosen)
     return first

@@ -59,21 +59,21 @@ class _Scaled:
 
 
 def _function(tensor: Tensor) -> str:
-    operation = tensor.operation
+    operation = tensor._operation
     return operation.function if isinstance(operation, Pointwise | Reduce) else ""
 
 
 def is_positive(x: Use | Number) -> bool:
     if not isinstance(x, Use):
         return 0 < x < math.inf
-    operands = x.tensor.operation.operands
+    operands = x.tensor._operation.operands
     every = {"maximum": any, "mul": all}.get(_function(x.tensor))
     return every is not None and every(map(is_positive, operands))
 
 
 def _without_scale(scores: Tensor) -> tuple[Tensor, Tensor | float]:
     """Scores as raw * scale with a positive scalar scale, which then joins the exponent's."""
-    operands, function = scores.operation.operands, _function(scores)
+    operands, function = scores._operation.operands, _function(scores)
     if len(scores.consumers) > 2 or scores.is_output or not scores.dtype.is_floating_point:
         return scores, 1.0
     if function in ("mul", "div"):
@@ -113,22 +113,22 @@ class _Roller:
         uses = tuple(x if isinstance(x, int | float) else x._use() for x in operands)
         tensor = self.add(Pointwise(uses, function), self.row, label)
         tensor.dtype = torch.bool if function in ("gt", "eq") else torch.float32
-        tensor.step = self.step
+        tensor._step = self.step
         return tensor
 
     def carried(self, label: str) -> Tensor:
         tensor = self.add(Carried((), -math.inf, ""), self.row, label)
-        tensor.step = self.step
+        tensor._step = self.step
         return tensor
 
     def final(self, carried: Tensor, following: Tensor) -> Tensor:
-        carried.operation = Carried((), -math.inf, following.name)
+        carried._operation = Carried((), -math.inf, following.name)
         return self.add(Final((carried._use(),), "final"), self.row, "final")
 
     def shift_of(self, tensor: Tensor) -> Tensor | None:
         """r, if the tensor is exp(s - r) for a row value r that depends on the maximum."""
         if _function(tensor) == "exp" and _function(inner := tensor.producers[0]) == "sub":
-            left, right = inner.operation.operands
+            left, right = inner._operation.operands
             if isinstance(left, Use) and left.tensor is self.scores and isinstance(right, Use):
                 is_row = inner.shape == self.scores.shape and self.is_row(right, self.dim)
                 return right.tensor if is_row and right.tensor in self.late else None
@@ -149,11 +149,11 @@ class _Roller:
         self.masked = masked = self.rename(masked, "masked")
 
         tile_top = self.add(
-            Reduce((masked._use(),), "max"), list(self.top.space.dimensions), "tile"
+            Reduce((masked._use(),), "max"), list(self.top._space.dimensions), "tile"
         )
-        tile_top.space = Space(tile_top.space.dimensions, frozenset([self.step]))
+        tile_top._space = Space(tile_top._space.dimensions, frozenset([self.step]))
         seen = self.add(Alias((tile_top._use(),), "broadcast"), self.row, "tile_b")
-        tile_top.step = seen.step = self.step
+        tile_top._step = seen._step = self.step
 
         before = self.carried("before")
         reference = self.per_step("so_far", "maximum", before, seen)
@@ -179,7 +179,7 @@ class _Roller:
 
     def rename(self, tensor: Tensor, label: str) -> Tensor:
         del self.fusion._by_name[tensor.name]
-        named = self.add(tensor.operation, list(tensor.space.dimensions), label)
+        named = self.add(tensor._operation, list(tensor._space.dimensions), label)
         named.dtype = tensor.dtype
         return named
 
@@ -191,7 +191,9 @@ class _Roller:
 
     def twin_of(self, tensor: Tensor) -> Tensor:
         """The tensor as it is now, to relate its old axes to those it has after a rewrite."""
-        return type(tensor)(self.fusion, tensor.name, tensor.dtype, tensor.space, tensor.operation)
+        return type(tensor)(
+            self.fusion, tensor.name, tensor.dtype, tensor._space, tensor._operation
+        )
 
     def correction(self, shift: Tensor) -> Use:
         """exp(ref - r), computed so that it is exactly 1 when ref is the maximum and so is r."""
@@ -201,7 +203,7 @@ class _Roller:
 
     def follow(self, tensor: Tensor, scaled: dict[Tensor, _Scaled]) -> _Scaled | None:
         """The tensor in terms of the rolled weights, if it is linear in one scaled operand."""
-        operation, function = tensor.operation, _function(tensor)
+        operation, function = tensor._operation, _function(tensor)
         sources = [use for use in operation.uses if use.tensor in scaled]
         if len(sources) != 1 or None in sources[0].dims:
             return None
@@ -233,7 +235,7 @@ class _Roller:
                 return _Scaled(source.core, dims, factors)
             operation = Pointwise((), "mul")
             operands = (core, 1.0)
-        dimensions, label = tensor.space.dimensions, f"{tensor.name}_rolled"
+        dimensions, label = tensor._space.dimensions, f"{tensor.name}_rolled"
         if isinstance(operation, Reduce):
             reduced = set(range(len(dimensions))) - set(tensor._visible_dims())
             if reduced != {dims[self.dim]}:
@@ -258,9 +260,9 @@ class _Roller:
 
 
 def roll(top: Tensor, tile: int, slack: float) -> list[Tensor]:
-    operation, fusion = top.operation, top.fusion
+    operation, fusion = top._operation, top.fusion
     is_maximum = isinstance(operation, Reduce) and operation.function == "max"
-    if not is_maximum or top.step or top.absent or len(top.space.dimensions) != top.ndim + 1:
+    if not is_maximum or top._step or top._absent or len(top._space.dimensions) != top.ndim + 1:
         raise ScheduleError(f"Cannot roll {top.name}: roll takes a max over one dimension.")
     if not isinstance(slack, int | float) or not 0 <= slack <= 8:
         raise ScheduleError(f"The slack is from 0 to 8, or float16 would overflow; not {slack!r}.")
@@ -282,7 +284,7 @@ def roll(top: Tensor, tile: int, slack: float) -> list[Tensor]:
             factors = (("mul", roller.correction(shifts[tensor])),)
             scaled[tensor] = _Scaled(roller.weights, roller.identity, factors)
         elif found := roller.follow(tensor, scaled):
-            (sums if isinstance(tensor.operation, Reduce) else scaled)[tensor] = found
+            (sums if isinstance(tensor._operation, Reduce) else scaled)[tensor] = found
     for tensor, rolled in sums.items():
         roller.finish(tensor, rolled)
     if not sums or any(tensor in fusion._live.consumers for tensor in shifts):

@@ -57,36 +57,36 @@ class LoopAxis:
 
     @property
     def number(self) -> int:
-        if self._axis not in self.tensor.axes:
+        if self._axis not in self.tensor._axes:
             raise ScheduleError(f"That axis of {self.tensor.name} has since been transformed.")
-        return self.tensor.axes.index(self._axis)
+        return self.tensor._axes.index(self._axis)
 
     @property
     def extent(self) -> int | None:
         """None if it depends on the inputs."""
-        return self.tensor.space.extent(self._axis).value
+        return self.tensor._space.extent(self._axis).value
 
     @property
     def is_reduction(self) -> bool:
-        return self.tensor.space.reduces(self._axis) and not self.tensor.space.holds_data(
+        return self.tensor._space.reduces(self._axis) and not self.tensor._space.holds_data(
             self._axis
         )
 
     @property
     def is_broadcast(self) -> bool:
-        return self.tensor.space.is_broadcast(self._axis)
+        return self.tensor._space.is_broadcast(self._axis)
 
     @property
     def parallel_type(self) -> ParallelType:
-        return self.tensor.parallel.get(self._axis, ParallelType.Serial)
+        return self.tensor._parallel.get(self._axis, ParallelType.Serial)
 
     @primitive()
     def parallelize(self, kind: ParallelType) -> None:
         """Run this axis over blocks or threads, or inside one instruction."""
         inlining.check_parallel_type(self.tensor, self._axis, kind)
-        self.tensor.parallel[self._axis] = kind
+        self.tensor._parallel[self._axis] = kind
         if kind is ParallelType.Serial:
-            del self.tensor.parallel[self._axis]
+            del self.tensor._parallel[self._axis]
 
     def __repr__(self) -> str:
         return describe_axis(self.tensor, self._axis)
@@ -99,21 +99,21 @@ class Tensor(Arithmetic):
         self, fusion: Fusion, name: str, dtype: torch.dtype, space: Space, operation: Operation
     ) -> None:
         self.fusion, self.name, self.dtype = fusion, name, dtype
-        self.space, self.operation = space, operation
-        self.axes: tuple[Axis, ...] = tuple(map(Dim, range(len(space.dimensions))))
-        self.absent: tuple[Axis, ...] = ()  # reduced already, by the tensor that rfactor made
-        self.parallel: dict[Axis, ParallelType] = {}
-        self.position = 0
-        self.memory = MemoryType.Local
-        self.storage = Storage()
-        self.swizzles: tuple[XorSwizzle, ...] = ()
-        self.stages = 1
-        self.role = ""
-        self.lags = False
-        self.takes_turns = False
-        self.teams = 1
-        self.fragment: Fragment | None = None
-        self.step: Axis | None = None  # the rolling loop in whose every step it takes a new value
+        self._space, self._operation = space, operation
+        self._axes: tuple[Axis, ...] = tuple(map(Dim, range(len(space.dimensions))))
+        self._absent: tuple[Axis, ...] = ()  # reduced already, by the tensor that rfactor made
+        self._parallel: dict[Axis, ParallelType] = {}
+        self._position = 0
+        self._memory = MemoryType.Local
+        self._storage = Storage()
+        self._swizzles: tuple[XorSwizzle, ...] = ()
+        self._stages = 1
+        self._role = ""
+        self._lags = False
+        self._takes_turns = False
+        self._teams = 1
+        self._fragment: Fragment | None = None
+        self._step: Axis | None = None  # the rolling loop in whose every step it takes a new value
 
     @property
     def shape(self) -> tuple[int | Expr, ...]:
@@ -126,7 +126,7 @@ class Tensor(Arithmetic):
 
     @property
     def is_input(self) -> bool:
-        return isinstance(self.operation, Input)
+        return isinstance(self._operation, Input)
 
     @property
     def is_output(self) -> bool:
@@ -134,7 +134,7 @@ class Tensor(Arithmetic):
 
     @property
     def producers(self) -> list[Tensor]:
-        return list(dict.fromkeys(use.tensor for use in self.operation.uses))
+        return list(dict.fromkeys(use.tensor for use in self._operation.uses))
 
     @property
     def consumers(self) -> list[Tensor]:
@@ -149,6 +149,11 @@ class Tensor(Arithmetic):
             self.fusion._by_name[name] = self.fusion._by_name.pop(self.name)
             self.name = name
         return self
+
+    @property
+    def axes(self) -> tuple[LoopAxis, ...]:
+        """The loops, from the outermost in."""
+        return tuple(LoopAxis(self, axis) for axis in self._axes)
 
     def axis(self, number: int) -> LoopAxis:
         return LoopAxis(self, self._axis(number))
@@ -170,10 +175,10 @@ class Tensor(Arithmetic):
         """[a, b] becomes [a * b]. With a band, it counts down that many a for each b in turn."""
         check_count(band, "A merge's band")
         outer = self._axis(axis)
-        if outer == self.axes[-1]:
+        if outer == self._axes[-1]:
             raise ScheduleError(f"Cannot merge the last axis of {self}: no axis follows it.")
-        inner = self.axes[self.axes.index(outer) + 1]
-        if self.space.reduces(outer) != self.space.reduces(inner):
+        inner = self._axes[self._axes.index(outer) + 1]
+        if self._space.reduces(outer) != self._space.reduces(inner):
             raise ScheduleError(
                 f"Cannot merge axis {axis} of {self} with the next: only one is a reduction."
             )
@@ -191,13 +196,13 @@ class Tensor(Arithmetic):
         if not isinstance(old_to_new, dict):
             raise ScheduleError(f"reorder takes a dict of old to new axes, not {old_to_new!r}.")
         placed = {
-            self.axes.index(self._axis(new)): self._axis(old) for old, new in old_to_new.items()
+            self._axes.index(self._axis(new)): self._axis(old) for old, new in old_to_new.items()
         }
         if len(set(placed.values())) < len(old_to_new):
             raise ScheduleError(f"reorder({old_to_new}) on {self} names an axis or a place twice.")
-        rest = (axis for axis in self.axes if axis not in placed.values())
-        axes = [placed.get(place) or next(rest) for place in range(len(self.axes))]
-        moved = [old for old, new in zip(self.axes, axes, strict=True) if old != new]
+        rest = (axis for axis in self._axes if axis not in placed.values())
+        axes = [placed.get(place) or next(rest) for place in range(len(self._axes))]
+        moved = [old for old, new in zip(self._axes, axes, strict=True) if old != new]
         self._check_transformable(moved, "reorder", serial=False)
         self._set_axes(axes)
 
@@ -207,25 +212,25 @@ class Tensor(Arithmetic):
     ) -> None:
         """Give every tensor, or those listed, this one's first axes and perhaps their types."""
         check_list(to, "propagate's `to`", Tensor, optional=True)
-        inlining.propagate(self, self._position(position), to, parallel)
+        inlining.propagate(self, self._checked_position(position), to, parallel)
 
     @primitive()
     def inline_at(self, position: int, best_effort: bool = False) -> None:
         """Compute inside the consumers' loops over the first axes, or as many as is legal."""
-        inlining.inline_at(self, self._position(position), best_effort)
+        inlining.inline_at(self, self._checked_position(position), best_effort)
 
     @primitive(touches_others=True)
     def compute_at(self, consumer: Tensor, position: int) -> None:
         """Copy the consumer's first axes to all tensors from here to it, and inline them there."""
         if not isinstance(consumer, Tensor):
             raise ScheduleError(f"compute_at takes a tensor to compute at, not {consumer!r}.")
-        inlining.compute_at(self, consumer, consumer._position(position))
+        inlining.compute_at(self, consumer, consumer._checked_position(position))
 
     @primitive()
     def bound(self, axis: int, at_most: int) -> None:
         """Rely on a symbolic extent being at most this. A larger input is an InputError."""
         check_count(at_most, "A bound")
-        extent = self.space.extent(self._axis(axis))
+        extent = self._space.extent(self._axis(axis))
         if isinstance(symbol := extent.atom, Var):
             self.fusion._limits[symbol] = min(at_most, self.fusion._limits.get(symbol, at_most))
         elif extent.high > at_most:
@@ -287,7 +292,7 @@ class Tensor(Arithmetic):
                 f"Cannot put {self.name} in {memory.name} memory: inputs and outputs are Global, "
                 "and nothing else is. Use cache_after or cache_before for a copy on chip."
             )
-        self.memory = memory
+        self._memory = memory
 
     @primitive()
     def set_storage(self, order: Sequence[int] | None = None, swizzle: int = 0) -> None:
@@ -305,29 +310,29 @@ class Tensor(Arithmetic):
         if swizzle not in (0, 16, 32, 64, 128):
             raise ScheduleError(f"A swizzle is 0, 16, 32, 64 or 128 bytes, not {swizzle!r}.")
         visible = self._visible_dims()
-        self.storage = Storage(order and tuple(visible[dim] for dim in order), swizzle)  # type: ignore[arg-type]
+        self._storage = Storage(order and tuple(visible[dim] for dim in order), swizzle)  # type: ignore[arg-type]
 
     @primitive()
     def swizzle(self, kind: Swizzle, x: int, y: int) -> None:
         """Store the element at (x, y) at (x, x ^ y). The loops stay as they are."""
         first, second = self._axis(x), self._axis(y)
-        size = self.space.extent(first).value
+        size = self._space.extent(first).value
         if kind is not Swizzle.XOR:
             raise ScheduleError(f"swizzle takes Swizzle.XOR, not {kind!r}.")
         if (
             first == second
             or not size
             or size & (size - 1)
-            or self.space.extent(second).value != size
+            or self._space.extent(second).value != size
         ):
             raise ScheduleError(
                 f"An XOR swizzle needs two axes of one power-of-two extent, not {x} and {y} of "
                 f"{self}."
             )
-        if not (self.space.holds_data(first) and self.space.holds_data(second)):
+        if not (self._space.holds_data(first) and self._space.holds_data(second)):
             raise ScheduleError(f"Cannot swizzle a broadcast or reduction axis of {self}.")
         self._check_transformable([first, second], "swizzle")
-        self.swizzles += (XorSwizzle((*self.axes, *self.absent), first, second),)
+        self._swizzles += (XorSwizzle((*self._axes, *self._absent), first, second),)
 
     @primitive()
     def circular_buffer(self, stages: int) -> None:
@@ -335,7 +340,7 @@ class Tensor(Arithmetic):
         check_count(stages, "The number of stages", high=MAX_STAGES)
         if self.is_input or self.is_output:
             raise ScheduleError(f"{self.name} is in global memory. Buffer a cache of it instead.")
-        self.stages = stages
+        self._stages = stages
 
     def double_buffer(self) -> None:
         self.circular_buffer(2)
@@ -345,11 +350,11 @@ class Tensor(Arithmetic):
     @primitive()
     def configure_mma(self, macro: Macro, layout: MmaLayout = MmaLayout.TN) -> None:
         """Compute this product on tensor cores. Only Volta's instruction depends on the layout."""
-        if not (isinstance(self.operation, Reduce) and self.operation.function == "product"):
+        if not (isinstance(self._operation, Reduce) and self._operation.function == "product"):
             raise ScheduleError(f"{self.name} is not a fused_multiply_sum, so it has no MMA.")
         if not isinstance(macro, Macro) or not isinstance(layout, MmaLayout):
             raise ScheduleError("configure_mma takes an MmaMacro and an MmaLayout.")
-        self.fusion._redefine(self, replace(self.operation, macro=macro, layout=layout))
+        self.fusion._redefine(self, replace(self._operation, macro=macro, layout=layout))
 
     @primitive()
     def apply_mma_swizzle(self, options: MmaOptions) -> None:
@@ -359,25 +364,25 @@ class Tensor(Arithmetic):
     @primitive()
     def copy_with(self, op: LoadStoreOp) -> None:
         """Make this copy with an instruction, as if its cache had been created with it."""
-        if not isinstance(self.operation, Copy) or not isinstance(op, LoadStoreOp):
+        if not isinstance(self._operation, Copy) or not isinstance(op, LoadStoreOp):
             raise ScheduleError(f"copy_with needs a copy and a LoadStoreOp, not {self.name}, {op}.")
-        self.fusion._redefine(self, replace(self.operation, instruction=op))
+        self.fusion._redefine(self, replace(self._operation, instruction=op))
 
     @primitive()
     def specialize(self, role: str) -> None:
         """Give this asynchronous copy or MMA to a warp of its own; one warp serves each role."""
         if not isinstance(role, str) or not role:
             raise ScheduleError(f"A role is a non-empty string, not {role!r}.")
-        self.role = role
+        self._role = role
 
     @primitive()
     def overlap(self) -> None:
         """Issue this MMA one step late, so that it runs under the next step's other work."""
-        if not (isinstance(self.operation, Reduce) and self.operation.macro):
+        if not (isinstance(self._operation, Reduce) and self._operation.macro):
             raise ScheduleError(
                 f"Only an MMA can be overlapped. Call configure_mma on {self.name}."
             )
-        self.lags = True
+        self._lags = True
 
     @primitive()
     def take_turns(self, teams: int = 1) -> None:
@@ -387,27 +392,27 @@ class Tensor(Arithmetic):
         tiles of the persistent loop, and its epilogue runs under the next team's MMAs.
         """
         check_count(teams, "The number of teams", high=3)
-        if not (isinstance(self.operation, Reduce) and self.operation.macro):
+        if not (isinstance(self._operation, Reduce) and self._operation.macro):
             raise ScheduleError(f"Only MMAs take turns. Call configure_mma on {self.name}.")
-        self.takes_turns, self.teams = True, teams
+        self._takes_turns, self._teams = True, teams
 
     # ---- For the compiler ----
 
     @property
-    def fragment_axes(self) -> tuple[Axis, ...]:
-        return self.fragment.axes if self.fragment else ()
+    def _fragment_axes(self) -> tuple[Axis, ...]:
+        return self._fragment.axes if self._fragment else ()
 
     def _visible_dims(self) -> list[int]:
         """The logical dimensions that consumers see."""
-        partial = frozenset().union(*(axis.dims for axis in self.space.unreduced))
+        partial = frozenset().union(*(axis.dims for axis in self._space.unreduced))
         return [
             number
-            for number, dimension in enumerate(self.space.dimensions)
+            for number, dimension in enumerate(self._space.dimensions)
             if dimension.kind is not Kind.Reduction or number in partial
         ]
 
     def _visible(self) -> tuple[Dimension, ...]:
-        return tuple(self.space.dimensions[number] for number in self._visible_dims())
+        return tuple(self._space.dimensions[number] for number in self._visible_dims())
 
     def _use(self, offset: int = 0) -> Use:
         """This tensor as an operand whose dimensions are the user's, from `offset` on."""
@@ -417,53 +422,53 @@ class Tensor(Arithmetic):
         return self.fusion._live.consumers.get(self, [])
 
     def _substitute(self, values: Mapping[Var, Expr]) -> None:
-        if any(not d.extent.variables.isdisjoint(values) for d in self.space.dimensions):
-            known = (replace(d, extent=d.extent.substitute(values)) for d in self.space.dimensions)
-            self.space = replace(self.space, dimensions=tuple(known))
+        if any(not d.extent.variables.isdisjoint(values) for d in self._space.dimensions):
+            known = (replace(d, extent=d.extent.substitute(values)) for d in self._space.dimensions)
+            self._space = replace(self._space, dimensions=tuple(known))
 
     def _can_have(self, axis: Axis) -> bool:
         """Whether the axis is made of what rfactor has left here, and `merge` would allow it."""
         merges = (term for term in axis.history() if isinstance(term, Merge))
-        if any(self.space.reduces(m.outer) != self.space.reduces(m.inner) for m in merges):
+        if any(self._space.reduces(m.outer) != self._space.reduces(m.inner) for m in merges):
             return False
-        cut = (*self.absent, *self.space.unreduced)
-        pieces = {*self.space.unreduced, *complement(cut, len(self.space.dimensions))}
+        cut = (*self._absent, *self._space.unreduced)
+        pieces = {*self._space.unreduced, *complement(cut, len(self._space.dimensions))}
 
         def fits(term: Axis) -> bool:
-            is_gone = isinstance(term, Dim) or term in self.absent
+            is_gone = isinstance(term, Dim) or term in self._absent
             return term in pieces or (not is_gone and all(map(fits, term.sources)))
 
         return not cut or fits(axis)
 
     def _axis(self, number: int) -> Axis:
-        if type(number) is not int or not -len(self.axes) <= number < len(self.axes):
-            raise ScheduleError(f"{self} has {len(self.axes)} axes, so no axis {number!r}.")
-        return self.axes[number]
+        if type(number) is not int or not -len(self._axes) <= number < len(self._axes):
+            raise ScheduleError(f"{self} has {len(self._axes)} axes, so no axis {number!r}.")
+        return self._axes[number]
 
-    def _position(self, position: int) -> int:
-        count = len(self.axes)
+    def _checked_position(self, position: int) -> int:
+        count = len(self._axes)
         if type(position) is not int or not -count - 1 <= position <= count:
             raise ScheduleError(f"{self} has positions 0 to {count}, so none at {position!r}.")
         return position + count + 1 if position < 0 else position
 
     def _set_axes(self, axes: Iterable[Axis]) -> None:
-        self.axes = tuple(axes)
-        self.parallel = {axis: kind for axis, kind in self.parallel.items() if axis in self.axes}
+        self._axes = tuple(axes)
+        self._parallel = {axis: kind for axis, kind in self._parallel.items() if axis in self._axes}
 
     def _check_transformable(self, axes: Sequence[Axis], verb: str, serial: bool = True) -> None:
-        frozen = self.axes[: frozen_count(self)]
+        frozen = self._axes[: frozen_count(self)]
         for axis in axes:
             if axis in frozen:
                 reason = "it is a loop shared with another tensor. Transform before inlining"
-            elif axis in self.fragment_axes:
+            elif axis in self._fragment_axes:
                 reason = "it is laid out for an MMA. Transform before apply_mma_swizzle"
-            elif serial and axis in self.parallel:
+            elif serial and axis in self._parallel:
                 reason = "it is already parallel. Transform before parallelize"
             else:
                 continue
-            raise ScheduleError(f"Cannot {verb} axis {self.axes.index(axis)} of {self}: {reason}.")
+            raise ScheduleError(f"Cannot {verb} axis {self._axes.index(axis)} of {self}: {reason}.")
 
     def _replace_axes(self, old: Sequence[Axis], new: Sequence[Axis], verb: str) -> None:
         self._check_transformable(old, verb)
-        place = self.axes.index(old[0])
-        self._set_axes((*self.axes[:place], *new, *self.axes[place + len(old) :]))
+        place = self._axes.index(old[0])
+        self._set_axes((*self._axes[:place], *new, *self._axes[place + len(old) :]))

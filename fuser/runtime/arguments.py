@@ -21,7 +21,7 @@ SCALAR = Layout((), (), 16)
 
 
 def is_scalar(tensor: Tensor) -> bool:
-    return isinstance(tensor.operation, Input) and tensor.operation.is_scalar
+    return isinstance(tensor._operation, Input) and tensor._operation.is_scalar
 
 
 def bind(fusion: Fusion, values: Sequence[Any]) -> tuple[torch.device, tuple[Layout, ...]]:
@@ -142,7 +142,7 @@ def _check_extents(fusion: Fusion, layouts: Sequence[Layout]) -> None:
                 f"The schedule relies on at most {limit} elements, but {shown(symbol.expr)}. "
                 "Raise the bound in the schedule."
             )
-    extents = {d.extent for tensor in fusion._live.order for d in tensor.space.dimensions}
+    extents = {d.extent for tensor in fusion._live.order for d in tensor._space.dimensions}
     for extent in extents:
         if value(extent) > MAX_EXTENT:
             raise InputError(

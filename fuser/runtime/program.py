@@ -110,7 +110,7 @@ class Program:
     def _check_schedule(self) -> None:
         """Refuse now what no arguments could make right, by lowering for the easiest ones."""
         fusion = self._fusion
-        operations = [tensor.operation for tensor in fusion._live.order]
+        operations = [tensor._operation for tensor in fusion._live.order]
         if any(isinstance(x, Copy) and x.instruction is LoadStoreOp.Tma for x in operations):
             return  # which layout is easiest then depends on the schedule
         macros = {x.macro.family for x in operations if isinstance(x, Reduce) and x.macro}

@@ -44,7 +44,7 @@ def signature_of(fusion: Fusion, layouts: Sequence[Layout], exact: Collection[in
 def _longest_sum(fusion: Fusion, layouts: Sequence[Layout]) -> int:
     sizes = {symbol.name: layouts[i].shape[dim] for symbol, (i, dim) in fusion._symbols.items()}
     return max(
-        math.prod(d.extent.evaluate(sizes) for d in t.space.dimensions if d.kind is Kind.Reduction)
+        math.prod(d.extent.evaluate(sizes) for d in t._space.dimensions if d.kind is Kind.Reduction)
         for t in fusion._live.order
     )
 

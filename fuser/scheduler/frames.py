@@ -29,27 +29,27 @@ Link = tuple[Tensor, list[tuple[int, int]]]  # a neighbour, and pairs of my dime
 
 def is_alias(tensor: Tensor) -> bool:
     """Whether it is another tensor's elements, at indices that the host can work out."""
-    return isinstance(tensor.operation, Alias) and not isinstance(tensor.operation, Gather)
+    return isinstance(tensor._operation, Alias) and not isinstance(tensor._operation, Gather)
 
 
 def root_of(tensor: Tensor) -> Tensor:
     while is_alias(tensor):
-        tensor = tensor.operation.uses[0].tensor
+        tensor = tensor._operation.uses[0].tensor
     return tensor
 
 
 def is_index(tensor: Tensor) -> bool:
-    return isinstance(tensor.operation, Iota | Extent)
+    return isinstance(tensor._operation, Iota | Extent)
 
 
 def reindexes(tensor: Tensor) -> bool:
     """Whether its dimensions are not simply its operands'."""
-    return isinstance(tensor.operation, View | Slice | Gather)
+    return isinstance(tensor._operation, View | Slice | Gather)
 
 
 def addresses_of(tensor: Tensor, formulas: Collection[Tensor]) -> set[Tensor]:
     """The index arithmetic that a gather does for itself. It reads other indices from memory."""
-    indices = tensor.operation.uses[1:] if isinstance(tensor.operation, Gather) else []
+    indices = tensor._operation.uses[1:] if isinstance(tensor._operation, Gather) else []
     found, pending = set(), [use.tensor for use in indices if use.tensor in formulas]
     while pending:
         if not (root := root_of(pending.pop())).is_input and root not in found:
@@ -59,11 +59,11 @@ def addresses_of(tensor: Tensor, formulas: Collection[Tensor]) -> set[Tensor]:
 
 
 def is_reduction(tensor: Tensor) -> bool:
-    return isinstance(tensor.operation, Reduce)
+    return isinstance(tensor._operation, Reduce)
 
 
 def is_product(tensor: Tensor) -> bool:
-    return isinstance(tensor.operation, Reduce) and tensor.operation.function == "product"
+    return isinstance(tensor._operation, Reduce) and tensor._operation.function == "product"
 
 
 @dataclass(frozen=True)
@@ -76,14 +76,14 @@ class Frame:
 
     @property
     def dimensions(self) -> tuple[Dimension, ...]:
-        return self.reference.space.dimensions
+        return self.reference._space.dimensions
 
     def dims(self, kind: Kind) -> set[int]:
         return {dim for dim, dimension in enumerate(self.dimensions) if dimension.kind is kind}
 
     def spans(self, tensor: Tensor) -> set[int]:
         """The frame's dimensions along which the tensor varies, or that it reduces."""
-        pairs = zip(self.places[tensor], tensor.space.dimensions, strict=True)
+        pairs = zip(self.places[tensor], tensor._space.dimensions, strict=True)
         return {p for p, dimension in pairs if p is not None and dimension.kind != Kind.Broadcast}
 
     @property
@@ -120,7 +120,7 @@ def frame_of(computed: Sequence[Tensor], outputs: Collection[Tensor]) -> Frame |
     frame = Frame(reference, places, computed, reductions, list(links)[len(computed) :])
     kept, reduced = frame.dims(Kind.Iteration), frame.dims(Kind.Reduction)
     for tensor in reductions:
-        pairs = zip(places[tensor], tensor.space.dimensions, strict=True)
+        pairs = zip(places[tensor], tensor._space.dimensions, strict=True)
         summed = {place for place, dimension in pairs if dimension.kind is Kind.Reduction}
         if summed != reduced or frame.spans(tensor) != kept | reduced:
             return None
@@ -137,7 +137,7 @@ def _links(computed: Sequence[Tensor]) -> dict[Tensor, list[Link]] | None:
     inside = set(computed)
     links: dict[Tensor, list[Link]] = {tensor: [] for tensor in computed}
     for tensor in computed:
-        operation = tensor.operation
+        operation = tensor._operation
         for use in operation.uses:
             source = use.tensor
             if source not in inside:
@@ -155,7 +155,7 @@ def _links(computed: Sequence[Tensor]) -> dict[Tensor, list[Link]] | None:
 def _spread(reference: Tensor, links: dict[Tensor, list[Link]]) -> dict[Tensor, Places]:
     """Reach each tensor by the route that keeps the most dimensions, as `propagate` will."""
     places: dict[Tensor, Places] = {}
-    everything: Places = tuple(range(len(reference.space.dimensions)))
+    everything: Places = tuple(range(len(reference._space.dimensions)))
     frontier, serial = [(0, 0, reference, everything)], 0
     while frontier:
         _, _, tensor, mine = heapq.heappop(frontier)
@@ -165,7 +165,7 @@ def _spread(reference: Tensor, links: dict[Tensor, list[Link]]) -> dict[Tensor, 
         for other, pairs in links[tensor]:
             if other not in places:
                 known = {theirs: mine[dim] for dim, theirs in pairs if mine[dim] is not None}
-                found = tuple(map(known.get, range(len(other.space.dimensions))))
+                found = tuple(map(known.get, range(len(other._space.dimensions))))
                 serial += 1
                 heapq.heappush(frontier, (-len(known), serial, other, found))
     return places
@@ -174,11 +174,11 @@ def _spread(reference: Tensor, links: dict[Tensor, list[Link]]) -> dict[Tensor, 
 def _agree(
     reference: Tensor, places: dict[Tensor, Places], links: dict[Tensor, list[Link]]
 ) -> bool:
-    frame = reference.space.dimensions
+    frame = reference._space.dimensions
     fusion = reference.fusion
     equal = {frozenset(map(fusion._resolve, (a, b))) for a, b, _ in fusion._constraints}
     for tensor, mine in places.items():
-        for place, dimension in zip(mine, tensor.space.dimensions, strict=True):
+        for place, dimension in zip(mine, tensor._space.dimensions, strict=True):
             if dimension.kind is Kind.Broadcast or (
                 place is None and dimension.kind is Kind.Reduction
             ):

@@ -53,7 +53,7 @@ def _loaded_masks(fusion: Fusion, column: int) -> list[Tensor]:
         if function_of(tensor) == "where"
         and tensor.shape == scores.shape
         and scores in graph.ancestors(tensor)
-        and not isinstance(tensor.operation.operands[2], Use)
+        and not isinstance(tensor._operation.operands[2], Use)
         and (test := tensor.producers[0]) in formulas
         and is_loaded(test)
     ]
@@ -65,7 +65,7 @@ def pays(fusion: Fusion, recipe: Recipe | None, call: Call) -> bool:
     scores, count = first_products(fusion)[0], 1
     for dimension in scores._visible():
         count *= call.size(fusion, dimension.extent)
-    columns = call.size(fusion, scores.space.dimensions[recipe.dims[1]].extent)
+    columns = call.size(fusion, scores._space.dimensions[recipe.dims[1]].extent)
     is_large = count >= _LEAST_SCORES and columns >= _LEAST_COLUMN_TILES * recipe.columns
     return is_large and bool(_loaded_masks(fusion, recipe.dims[1]))
 
@@ -124,8 +124,8 @@ class Survey:
         j, length = ops.iota(mask, column), ops.size(mask, column)
         is_clear = (j >= full_start) & (j < length - after_full)
         test = (j >= length - after_start) & (j < stop) & (is_clear | mask)
-        operands = (test._use(), *masked.operation.operands[1:])
-        fusion._redefine(masked, replace(masked.operation, operands=operands))
+        operands = (test._use(), *masked._operation.operands[1:])
+        fusion._redefine(masked, replace(masked._operation, operands=operands))
 
     def ahead_of(self, step: Step, measuring: Plan) -> Plan:
         """The plan that measures, then takes the step. Its inputs are the step's."""

@@ -49,13 +49,13 @@ class MmaBuilder:
 
     def accumulator_tv(self, accumulator: Tensor) -> None:
         """Say which tensor the MMA defines, once caching and rfactor are done."""
-        operation = accumulator.operation
+        operation = accumulator._operation
         if not (isinstance(operation, Reduce) and operation.function == "product"):
             raise ScheduleError(
                 f"{accumulator.name} is not the result of an MMA. After cache_before or rfactor, "
                 "that is the tensor which the call returned."
             )
-        if accumulator.memory is MemoryType.Global:
+        if accumulator._memory is MemoryType.Global:
             raise ScheduleError(
                 f"{accumulator.name} is in global memory, where no MMA accumulates. Pass the "
                 f"result of {accumulator.name}.cache_before()."
@@ -73,5 +73,5 @@ class MmaBuilder:
         if self._operand is Operand.Accumulator:
             raise ScheduleError("ldmatrix loads operands. Choose Operand.A or Operand.B first.")
         layout = self._layout
-        is_k_major = layout.a_is_k_major if self._operand is Operand.A else layout.b_is_k_major
+        is_k_major = layout._a_is_k_major if self._operand is Operand.A else layout._b_is_k_major
         return LoadStoreOp.LdMatrix if is_k_major else LoadStoreOp.LdMatrixTranspose

@@ -11,28 +11,28 @@ from fuser.ir.tensor import Tensor
 
 
 def put_in_order(tensor: Tensor, axes: Sequence[Axis], start: int = 0) -> None:
-    moves = {tensor.axes.index(axis): place for place, axis in enumerate(axes, start)}
+    moves = {tensor._axes.index(axis): place for place, axis in enumerate(axes, start)}
     if any(old != new for old, new in moves.items()):
         tensor.reorder(moves)
 
 
 def split_axis(tensor: Tensor, axis: Axis, factor: int) -> tuple[Axis, Axis]:
-    place = tensor.axes.index(axis)
+    place = tensor._axes.index(axis)
     tensor.split(place, factor)
-    return tensor.axes[place], tensor.axes[place + 1]
+    return tensor._axes[place], tensor._axes[place + 1]
 
 
 def bind(tensor: Tensor, axis: Axis, kind: ParallelType) -> None:
-    tensor.axis(tensor.axes.index(axis)).parallelize(kind)
+    tensor.axis(tensor._axes.index(axis)).parallelize(kind)
 
 
 def outer_count(tensor: Tensor) -> int:
     """How many leading axes count whole tiles."""
-    for place, axis in enumerate(tensor.axes):
+    for place, axis in enumerate(tensor._axes):
         parts = [term for term in axis.history() if isinstance(term, Part)]
         if any(part.is_inner and isinstance(part.whole, Dim) for part in parts):
             return place
-    return len(tensor.axes)
+    return len(tensor._axes)
 
 
 def inline(tensor: Tensor, position: int) -> None:
@@ -41,8 +41,8 @@ def inline(tensor: Tensor, position: int) -> None:
 
 
 def vectorize_copy(tensor: Tensor) -> None:
-    last = tensor.axes[-1] if isinstance(tensor.operation, Copy) and tensor.axes else None
-    if last and last not in tensor.parallel and tensor.space.holds_data(last):
+    last = tensor._axes[-1] if isinstance(tensor._operation, Copy) and tensor._axes else None
+    if last and last not in tensor._parallel and tensor._space.holds_data(last):
         tensor.axis(-1).parallelize(ParallelType.Vectorize)
 
 

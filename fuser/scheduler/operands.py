@@ -21,7 +21,7 @@ _LINE_BYTES = 128
 def _operands(fusion: Fusion, call: Call) -> Iterator[tuple[int, int, bool]]:
     """Each input of a large product: its place, the product's work, and whether it is reshaped."""
     for product in filter(is_product, fusion._live.order if call.target.has_tma else ()):
-        work = math.prod(call.size(fusion, d.extent) for d in product.space.dimensions)
+        work = math.prod(call.size(fusion, d.extent) for d in product._space.dimensions)
         for operand in product.producers if work > LARGE_PRODUCT else ():
             is_reshaped = False
             while is_alias(operand):

@@ -157,8 +157,8 @@ def _replaced(plan: Plan, inputs: int, step: Step, inner: Plan, inner_inputs: in
 
 
 def _keeps_order(alias: Tensor) -> bool:
-    dims = [dim for dim in alias.operation.uses[0].dims if dim is not None]
-    return not isinstance(alias.operation, Slice) and dims == sorted(dims)
+    dims = [dim for dim in alias._operation.uses[0].dims if dim is not None]
+    return not isinstance(alias._operation, Slice) and dims == sorted(dims)
 
 
 class _Builder:
@@ -242,7 +242,7 @@ class _Builder:
 
     def aliased(self, value: Value) -> tuple[torch.Tensor, int] | None:
         """An alias as a meta tensor, if strides can express it, and the alignment of its root."""
-        tensor, operation = value.tensor, value.tensor.operation
+        tensor, operation = value.tensor, value.tensor._operation
         if not is_alias(tensor):
             layout = self.argument(value).layout
             meta = torch.empty_strided(

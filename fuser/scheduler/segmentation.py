@@ -109,7 +109,7 @@ class _Segmenter:
             is_cheap = not any(t.dtype.is_floating_point for t in cone)
             if len(cone) <= (MAX_TENSORS // 2 if is_cheap else _MOST_RECOMPUTED):
                 self.cones[tensor] = cone
-        is_scalar = not tensor.ndim and isinstance(tensor.operation, Pointwise)
+        is_scalar = not tensor.ndim and isinstance(tensor._operation, Pointwise)
         is_small = is_scalar and tensor in self.cones and self.copied.issuperset(roots)
         if (is_index(tensor) or is_small) and tensor not in self.results:
             self.copied.add(tensor)
@@ -211,7 +211,7 @@ class _Segmenter:
     def following(self, product: Tensor) -> list[Tensor]:
         """The product, then in order those of its descendants that could share its kernel."""
         taken, mask, products = {product: None}, self.groups[product].mask, 1
-        dimensions = (d for d in product.space.dimensions if d.kind is Kind.Reduction)
+        dimensions = (d for d in product._space.dimensions if d.kind is Kind.Reduction)
         depth = math.prod(self.call.size(self.fusion, d.extent) for d in dimensions)
         waiting = {self.place[node]: node for node in self.readers[product]}
         while waiting:
@@ -333,7 +333,7 @@ class _Segmenter:
         node = mine.members[0]
         return (
             len(mine.members) == 1
-            and isinstance(node.operation, Pointwise)
+            and isinstance(node._operation, Pointwise)
             and all(self.groups.get(t) is theirs and t.shape == node.shape for t in node.producers)
         )
 

@@ -32,14 +32,14 @@ class Value(NamedTuple):
 
 
 def _is_cast(tensor: Tensor) -> bool:
-    return isinstance(tensor.operation, Pointwise) and tensor.operation.function == "cast"
+    return isinstance(tensor._operation, Pointwise) and tensor._operation.function == "cast"
 
 
 def needs_unrounded(reader: Tensor, operand: Tensor) -> bool:
     root = root_of(operand)
     if root.dtype not in HALF_TYPES or root.is_input or _is_cast(root):
         return False
-    keeps_type = _is_cast(reader) or isinstance(reader.operation, Copy)
+    keeps_type = _is_cast(reader) or isinstance(reader._operation, Copy)
     return not (is_product(reader) or (keeps_type and reader.dtype == root.dtype))
 
 
@@ -67,13 +67,13 @@ class _Copier:
         self.fusion, self.inside, self.given = Fusion(), set(tensors), given
         self.order: dict[Value, None] = {}  # all that is copied, producers first
         for tensor in tensors:
-            for use in tensor.operation.uses:
+            for use in tensor._operation.uses:
                 self.visit(self.read_by(tensor, use.tensor))
             self.order[Value(tensor)] = None
         self.inputs = [value for value in self.order if self.is_given(value.tensor)]
         # Unless a view relates them, extents are independent, and each gets a plain symbol.
         self.relates_extents = any(
-            isinstance(tensor.operation, View | Slice) and not self.is_given(tensor)
+            isinstance(tensor._operation, View | Slice) and not self.is_given(tensor)
             for tensor, _ in self.order
         )
         self.symbols: dict[Expr, Var] = {}
@@ -105,7 +105,7 @@ class _Copier:
     def segment(self, outputs: Sequence[Value]) -> Segment:
         for value in self.inputs:
             tensor = value.tensor
-            operation = tensor.operation if isinstance(tensor.operation, Input) else Input(())
+            operation = tensor._operation if isinstance(tensor._operation, Input) else Input(())
             extents = [self.extent(dimension.extent) for dimension in tensor._visible()]
             self.copies[value] = self.add_input(operation, extents, value.dtype, tensor.name)
         for value in self.order:
@@ -131,7 +131,7 @@ class _Copier:
         return self.fusion._add_input(kind, extents, dtype, name)
 
     def copy(self, value: Value) -> Tensor:
-        tensor, operation = value.tensor, value.tensor.operation
+        tensor, operation = value.tensor, value.tensor._operation
 
         def operand(use: Use) -> Use:
             if is_alias(tensor):
@@ -148,7 +148,7 @@ class _Copier:
         if isinstance(operation, Extent):
             known = tensor.fusion._resolve(operation.extent)
             operation = replace(operation, extent=self.extent(known))
-        dimensions = [replace(d, extent=self.extent(d.extent)) for d in tensor.space.dimensions]
+        dimensions = [replace(d, extent=self.extent(d.extent)) for d in tensor._space.dimensions]
         dtype = operation.uses[0].tensor.dtype if hasattr(operation, "label") else tensor.dtype
         return self.fusion._add(operation, dimensions, dtype, tensor.name)
 
@@ -166,13 +166,13 @@ def _structure(fusion: Fusion) -> Hashable:
     numbers = {tensor: number for number, tensor in enumerate(fusion._by_name.values())}
 
     def described(tensor: Tensor) -> tuple[object, ...]:
-        operation = tensor.operation
+        operation = tensor._operation
         operands = tuple(
             (numbers[x.tensor], x.dims) if isinstance(x, Use) else repr(x)
             for x in operation.operands
         )
         options = tuple(getattr(operation, field.name) for field in fields(operation)[1:])
-        return type(operation), operands, options, tensor.dtype, tensor.space.dimensions
+        return type(operation), operands, options, tensor.dtype, tensor._space.dimensions
 
     constraints = tuple((a, b) for a, b, _ in fusion._constraints)
     return tuple(map(described, numbers)), tuple(map(numbers.get, fusion.outputs)), constraints

@@ -32,7 +32,7 @@ def _candidate(fusion: Fusion) -> tuple[Tensor, int] | None:
     if len(products) != 1 or not all(root_of(t).is_input for t in products[0].producers):
         return None
     (product,) = products
-    summed = [d for d, x in enumerate(product.space.dimensions) if x.kind is Kind.Reduction]
+    summed = [d for d, x in enumerate(product._space.dimensions) if x.kind is Kind.Reduction]
     return (product, summed[0]) if len(summed) == 1 else None
 
 
@@ -41,7 +41,7 @@ def parts_for(fusion: Fusion, call: Call) -> int:
     if not (found := _candidate(fusion)):
         return 1
     product, summed = found
-    sizes = [call.size(fusion, dimension.extent) for dimension in product.space.dimensions]
+    sizes = [call.size(fusion, dimension.extent) for dimension in product._space.dimensions]
     depth = sizes[summed]
     if depth < 8 * LEAST_DEPTH:
         return 1
@@ -51,7 +51,7 @@ def parts_for(fusion: Fusion, call: Call) -> int:
             for dim, x in zip(use.dims, use.tensor._visible(), strict=True)
             if x.kind is Kind.Iteration
         }
-        for use in product.operation.uses
+        for use in product._operation.uses
     )
     if summed not in a & b:
         return 1
@@ -82,7 +82,7 @@ def split(fusion: Fusion) -> Fusion:
     found = _candidate(fusion)
     assert found is not None
     product, summed = found
-    rank = len(product.space.dimensions)
+    rank = len(product._space.dimensions)
     (parts,) = fusion.input([None], torch.uint8).shape
 
     def in_parts(operand: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ def split(fusion: Fusion) -> Fusion:
         )
         return ops.permute(cut, sorted(range(rank + 1), key=lambda dim: dim != summed))
 
-    a, b = (in_parts(use.tensor) for use in product.operation.uses)
+    a, b = (in_parts(use.tensor) for use in product._operation.uses)
     total = ops.sum(ops.fused_multiply_sum(a, b, [summed + 1]), 0)
     hand_over(product, total)
     fusion.outputs = [total if output is product else output for output in fusion.outputs]

@@ -72,7 +72,7 @@ class Threaded:
                 tensor.axis(-1).parallelize(ParallelType.Vectorize)
         held = _separate_passes(fusion, frame, holds_rows=self.bounds is not None)
         for tensor in filter(is_reduction, list(fusion._live.order)):
-            axes = [tensor.axis(number) for number in range(len(tensor.axes))]
+            axes = [tensor.axis(number) for number in range(len(tensor._axes))]
             if self.reduced_threads * self.reduced_blocks > 1:
                 tensor.rfactor([a.number for a in axes if a.is_reduction and _is_serial(a)])
         for tensor in reversed(fusion._live.order):
@@ -81,7 +81,7 @@ class Threaded:
                 in_steps = in_row and tensor not in held and not is_reduction(tensor)
                 position = _parallel_prefix(tensor) + in_steps * (1 + (self.unroll > 1))
                 if len(tensor.consumers) == 1 and (in_steps or not reduced):
-                    position = len(tensor.axes)
+                    position = len(tensor._axes)
                 if position:
                     tensor.inline_at(position, best_effort=True)
 
@@ -147,7 +147,7 @@ def _is_serial(axis: LoopAxis) -> bool:
 
 
 def _parallel_prefix(tensor: Tensor) -> int:
-    count = len(tensor.axes)
+    count = len(tensor._axes)
     return next((number for number in range(count) if _is_serial(tensor.axis(number))), count)
 
 
@@ -159,8 +159,8 @@ def _stage(fusion: Fusion) -> tuple[Frame, list[Tensor]] | None:
             output.duplicate(output.consumers)
     order, formulas = fusion._live.order, formulas_of(fusion)
     sources = {*fusion.inputs, *filter(is_index, order)}
-    for gather in (tensor for tensor in order if isinstance(tensor.operation, Gather)):
-        if not formulas.issuperset(use.tensor for use in gather.operation.uses[1:]):
+    for gather in (tensor for tensor in order if isinstance(tensor._operation, Gather)):
+        if not formulas.issuperset(use.tensor for use in gather._operation.uses[1:]):
             return None
         sources |= addresses_of(gather, formulas)
     computed = [tensor for tensor in order if root_of(tensor) not in sources]
@@ -287,7 +287,7 @@ def _traffic(copies: list[Tensor], call: Call, frame: Frame, sizes: list[int]) -
 
 def _adjacent(tensor: Tensor, call: Call) -> int | None:
     """The dimension with the least stride, of an argument or of an alias of one."""
-    operation = tensor.operation
+    operation = tensor._operation
     dims = [d for d, dimension in enumerate(tensor._visible()) if dimension.kind is Kind.Iteration]
     if tensor.is_input:
         strides = call.inputs[tensor.fusion.inputs.index(tensor)].strides

@@ -87,10 +87,10 @@ def _orientations(fusion: Fusion, call: Call) -> list[tuple[int, int]]:
     if not products or any(0 in layout.shape for layout in call.inputs):
         return []
     product = products[0]
-    assert isinstance(product.operation, Reduce)
-    a, b = map(varying_dims, product.operation.terms)
+    assert isinstance(product._operation, Reduce)
+    a, b = map(varying_dims, product._operation.terms)
     sizes = {
-        d: call.size(fusion, product.space.dimensions[d].extent) for d in product._visible_dims()
+        d: call.size(fusion, product._space.dimensions[d].extent) for d in product._visible_dims()
     }
     sides = [[(size, d) for d, size in sizes.items() if d in x - y] for x, y in ((a, b), (b, a))]
     if not all(sides):
@@ -138,7 +138,7 @@ class _Problem:
     def whole(self, label: str) -> int | None:
         """The tile that holds a whole dimension, if one can. Symbolic extents have few classes."""
         extents = {
-            product.space.dimensions[labels.index(label)].extent
+            product._space.dimensions[labels.index(label)].extent
             for product in (*self.structure.firsts, *self.structure.seconds)
             if label in (labels := self.structure.labels[product])
         }
@@ -298,10 +298,10 @@ class _Problem:
 
     def _load(self, operand: Operand, has_tma: bool) -> Load:
         root, (free, summed) = operand.root, operand.sides
-        if is_window := isinstance(root.operation, Window) and root.producers[0].is_input:
+        if is_window := isinstance(root._operation, Window) and root.producers[0].is_input:
             root = root.producers[0]
         sources = [root] if root.is_input else [
-            use.tensor for tensor in operand.prologue for use in tensor.operation.uses
+            use.tensor for tensor in operand.prologue for use in tensor._operation.uses
             if use.tensor.is_input and use.tensor.shape == root.shape
         ]  # fmt: skip
         places = [operand.labels.index(label) for label in (free, summed)]
@@ -313,7 +313,7 @@ class _Problem:
             strides = [s for dim, s in enumerate(layout.strides) if is_real(root, dim) and s]
             is_aligned = layout.alignment == 16 and [s for s in strides if s % 8] == [1]
             is_box = not (
-                is_window and layout.strides[operand.root.operation.uses[0].dims.index(None)] == 1
+                is_window and layout.strides[operand.root._operation.uses[0].dims.index(None)] == 1
             )
             is_box &= min(across, along) == 1 and max(across, along) < 2**39 and len(strides) <= 5
             if root.is_input and has_tma and is_aligned and is_box:

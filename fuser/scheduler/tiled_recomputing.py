@@ -66,9 +66,9 @@ def column_values(structure: Structure, call: Call) -> tuple[int, ...]:
 def first_rows_see_most(structure: Structure) -> bool:
     """Whether a mask such as `row <= column` shortens the later rows."""
     for mask in structure.followers:
-        test = mask.operation.uses[0] if function_of(mask) == "where" else None
+        test = mask._operation.uses[0] if function_of(mask) == "where" else None
         if test and (side := _LESSER_SIDE.get(function_of(test.tensor))) is not None:
-            operands, labels = test.tensor.operation.operands, structure.labels[mask]
+            operands, labels = test.tensor._operation.operands, structure.labels[mask]
             shift = len(labels) - test.tensor.ndim
             lesser, greater = (
                 {labels[shift + d] for d in varying_dims(x) if d is not None}

@@ -214,7 +214,7 @@ class Steps:
             self.labels[root] = operand.labels
         tile = root.cache_after(load.instruction, uses=readers)
         for work in (operand.prologue, operand.in_registers):
-            for tensor in [t for t in work if not isinstance(t.operation, Copy)]:
+            for tensor in [t for t in work if not isinstance(t._operation, Copy)]:
                 sources = filter(self.is_worth_a_vector, tensor.producers)
                 work += [source.cache_after(uses=[tensor]) for source in sources]
         tile.set_memory_type(MemoryType.Shared)
@@ -244,7 +244,7 @@ class Steps:
     ) -> list[Axis]:
         """The last axis that is a part of each of these dimensions."""
         return [
-            next(a for a in reversed(tensor.axes) if a.dims == {labels.index(w)}) for w in wanted
+            next(a for a in reversed(tensor._axes) if a.dims == {labels.index(w)}) for w in wanted
         ]
 
     def schedule_operand(
@@ -263,13 +263,13 @@ class Steps:
             above = [t for t in below if t in self.structure.fusion._live.ancestors(product)]
             product.propagate(depths[product], [*above, tile])
             if fragments:
-                product.propagate(-len(product.fragment_axes) - 1, above, parallel=True)
+                product.propagate(-len(product._fragment_axes) - 1, above, parallel=True)
         self.staged |= {tile, *below, *operand.prologue}
         if fragments:
             put_in_order(
                 fragments,
                 self.inner_axes(fragments, operand.labels, (free, summed)),
-                len(fragments.axes) - 2,
+                len(fragments._axes) - 2,
             )
             role = Operand.A if free == ROW else Operand.B
             fragments.apply_mma_swizzle(MmaOptions(self.macro(free), operand=role))
@@ -284,7 +284,7 @@ class Steps:
         last = [operand.labels.index(slow), operand.labels.index(fast)]
         order = [dim for dim in range(tile.ndim) if dim not in last] + last
         tile.set_storage(order, swizzle_for(self.sizes[fast]))
-        put_in_order(tile, self.inner_axes(tile, operand.labels, (slow, fast)), len(tile.axes) - 2)
+        put_in_order(tile, self.inner_axes(tile, operand.labels, (slow, fast)), len(tile._axes) - 2)
         if load.stages > 1:
             tile.circular_buffer(load.stages)
         if load.instruction is LoadStoreOp.Tma:
@@ -299,19 +299,19 @@ class Steps:
         self, operand: tiled_structure.Operand, tensor: Tensor, tile: Tensor
     ) -> int:
         is_shared = len({product in self.structure.firsts for product in operand.products}) > 1
-        if isinstance(tensor.operation, Reduce) or is_shared:
+        if isinstance(tensor._operation, Reduce) or is_shared:
             return outer_count(tensor) - 1
         if tensor in operand.in_registers and len(tensor.consumers) == 1:
             is_factor = tensor.consumers[0] not in operand.in_registers
             if not is_factor and tile in tensor.fusion._live.ancestors(tensor):
-                return len(tensor.axes)
+                return len(tensor._axes)
         if tensor is tile or self.is_hopper or self.is_volta or self.is_read_whole(operand):
             return self.tile_loops(tensor, self.stays(operand))
         # Behind the warps' axes, at one instruction's depth.
         return 1 + max(
             n
-            for n, axis in enumerate(tensor.axes)
-            if tensor.parallel.get(axis) is ParallelType.Unroll
+            for n, axis in enumerate(tensor._axes)
+            if tensor._parallel.get(axis) is ParallelType.Unroll
         )
 
     def tile_loops(self, tensor: Tensor, stays: bool) -> int:
@@ -330,10 +330,12 @@ class Steps:
         if prologue:
             tile.propagate(-1, prologue, parallel=True)
         for tensor in prologue:
-            if isinstance(tensor.operation, Copy) and tensor.axes:
+            if isinstance(tensor._operation, Copy) and tensor._axes:
                 tensor.axis(-1).parallelize(ParallelType.Vectorize)
             is_stored = tensor is tile.producers[0]
-            self.inlines[tensor] = self.tile_loops(tensor, stays) if is_stored else len(tensor.axes)
+            self.inlines[tensor] = (
+                self.tile_loops(tensor, stays) if is_stored else len(tensor._axes)
+            )
 
     # ---- Everything else, in registers ----
 
@@ -343,7 +345,7 @@ class Steps:
         for tensor in [
             t for t in structure.fusion._live.order if t in {*structure.followers, *structure.sides}
         ]:
-            for use in tensor.operation.uses if not isinstance(tensor.operation, Reduce) else ():
+            for use in tensor._operation.uses if not isinstance(tensor._operation, Reduce) else ():
                 along = {self.labels[tensor][dim] for dim in varying_dims(use) if dim is not None}
                 is_new = use.tensor in tensor.producers
                 is_of_row = ROW in along and COLUMN not in along and structure.has(tensor, COLUMN)
@@ -364,11 +366,11 @@ class Steps:
         tile, outer = cache.producers[0].cache_after(LoadStoreOp.Tma), outer_count(cache)
         tile.set_memory_type(MemoryType.Shared)
         cache.propagate(outer, [tile])
-        put_in_order(tile, self.inner_axes(tile, self.labels[cache], [COLUMN]), len(tile.axes) - 1)
+        put_in_order(tile, self.inner_axes(tile, self.labels[cache], [COLUMN]), len(tile._axes) - 1)
         tile.axis(-1).parallelize(ParallelType.Bulk)
         tile.circular_buffer(max(load.stages for load in self.plan.loads))
         tile.specialize("loader")
-        self.inlines |= {tile: outer, cache: len(cache.axes) - 1}
+        self.inlines |= {tile: outer, cache: len(cache._axes) - 1}
 
     def lay_out(self, tensor: Tensor, across: str, in_patches: bool) -> int:
         """Spread a tile as fragments. Gives the number of axes outside one patch."""
@@ -387,7 +389,7 @@ class Steps:
             patch, columns = split_axis(tensor, columns, self.patch_columns(across))
             leading.append(patch)
         step, columns = split_axis(tensor, columns, 16)
-        others = [a for a in tensor.axes[outer:] if a not in (*leading, step, rows, columns)]
+        others = [a for a in tensor._axes[outer:] if a not in (*leading, step, rows, columns)]
         put_in_order(tensor, [*leading, step, *others, rows, columns], outer)
         bind(tensor, group, ParallelType.TIDz)
         bind(tensor, warp, ParallelType.TIDy)
@@ -441,23 +443,23 @@ class Steps:
             for reader in readers
             for second in reader.consumers
         )
-        is_whole = is_factor or tensor.step or function_of(tensor) == "rarely"
+        is_whole = is_factor or tensor._step or function_of(tensor) == "rarely"
         is_small_input = any(map(is_source, tensor.producers)) and isinstance(
-            tensor.operation, Copy
+            tensor._operation, Copy
         )
         is_small_input &= not self.structure.has(tensor, ROW) and self.plan.columns <= 128
         is_whole = is_whole or is_small_input  # one latency, not one a patch
         is_shared = self.structure.streams and len(readers) > 1
-        if is_whole or is_shared or not readers or isinstance(tensor.operation, Reduce):
+        if is_whole or is_shared or not readers or isinstance(tensor._operation, Reduce):
             return outer_count(tensor)
-        is_rounded = tensor.dtype in HALF_TYPES and isinstance(readers[0].operation, Copy)
-        return len(tensor.axes) - is_rounded  # two at a time
+        is_rounded = tensor.dtype in HALF_TYPES and isinstance(readers[0]._operation, Copy)
+        return len(tensor._axes) - is_rounded  # two at a time
 
     def pass_through_shared(self, product: Tensor) -> None:
         """A Volta accumulator is not laid out as an operand, so it changes threads on the way."""
-        assert isinstance(product.operation, Reduce)
+        assert isinstance(product._operation, Reduce)
         (factor,) = (
-            u.tensor for u in product.operation.terms if u.tensor in self.structure.followers
+            u.tensor for u in product._operation.terms if u.tensor in self.structure.followers
         )
         passed = factor.cache_after(uses=[product])
         passed.set_memory_type(MemoryType.Shared)
@@ -472,7 +474,7 @@ class Steps:
         """Each warp stages and stores its own patches, so warps never wait for each other."""
         labels = self.labels[output]
         patch.propagate(outside_patch, [output], parallel=True)
-        put_in_order(output, self.inner_axes(output, labels, (ROW, across)), len(output.axes) - 2)
+        put_in_order(output, self.inner_axes(output, labels, (ROW, across)), len(output._axes) - 2)
         output.axis(-2).parallelize(ParallelType.Bulk)
         output.axis(-1).parallelize(ParallelType.Bulk)
         patch.set_memory_type(MemoryType.Shared)

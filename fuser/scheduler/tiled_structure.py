@@ -35,12 +35,12 @@ def require(condition: object) -> None:
 
 
 def function_of(tensor: Tensor) -> str:
-    operation = tensor.operation
+    operation = tensor._operation
     return operation.function if isinstance(operation, Pointwise | Reduce) else ""
 
 
 def is_real(tensor: Tensor, dim: int) -> bool:
-    return tensor.space.dimensions[dim].kind is not Kind.Broadcast
+    return tensor._space.dimensions[dim].kind is not Kind.Broadcast
 
 
 def varying_dims(use: Use) -> set[int | None]:
@@ -53,13 +53,13 @@ def varying_dims(use: Use) -> set[int | None]:
 
 def is_source(tensor: Tensor) -> bool:
     """An input, or a view of one, which is read in place."""
-    while isinstance(tensor.operation, Alias) and not tensor.is_output:
+    while isinstance(tensor._operation, Alias) and not tensor.is_output:
         tensor = tensor.producers[0]
     return tensor.is_input
 
 
 def only_rearranges(tensor: Tensor) -> bool:
-    operation = tensor.operation
+    operation = tensor._operation
     return isinstance(operation, Alias) and not isinstance(operation, View | Slice | Gather)
 
 
@@ -84,7 +84,7 @@ def roll_softmax(fusion: Fusion, tile: int, slack: float) -> bool:
 
 def hoist_scales(fusion: Fusion) -> None:
     for product in first_products(fusion):
-        if any(isinstance(t.operation, Reduce) for t in fusion._live.ancestors(product)):
+        if any(isinstance(t._operation, Reduce) for t in fusion._live.ancestors(product)):
             with contextlib.suppress(ScheduleError):
                 product.hoist_scale()
 
@@ -121,7 +121,7 @@ class Structure:
         self.fusion = fusion
         if in_registers:
             hoist_scales(fusion)
-        require(not any(isinstance(t.operation, View | Slice | Gather) for t in self._followers()))
+        require(not any(isinstance(t._operation, View | Slice | Gather) for t in self._followers()))
         require(all(output in self._followers() for output in fusion.outputs))
         for output in fusion.outputs:
             output.cache_before()
@@ -150,7 +150,7 @@ class Structure:
         """The first products and all that depends on them."""
         graph = self.fusion._live
         starts = first_products(self.fusion)
-        starts += [tensor for tensor in graph.order if isinstance(tensor.operation, Carried)]
+        starts += [tensor for tensor in graph.order if isinstance(tensor._operation, Carried)]
         return set(starts).union(*map(graph.descendants, starts))
 
     @property
@@ -168,7 +168,7 @@ class Structure:
             ((use.tensor, mine), (tensor, theirs))
             for tensor in order
             if tensor in self.followers
-            for use in tensor.operation.uses
+            for use in tensor._operation.uses
             if use.tensor in self.followers
             for mine, theirs in zip(use.tensor._visible_dims(), use.dims, strict=True)
             if theirs is not None and is_real(use.tensor, mine) == is_real(tensor, theirs)
@@ -186,13 +186,13 @@ class Structure:
 
         spread()
         for product in (*self.firsts, *self.seconds):
-            dims = range(len(product.space.dimensions))
+            dims = range(len(product._space.dimensions))
             new = [dim for dim in dims if dim not in found[product] and is_real(product, dim)]
             require(len(new) == 1)
             found[product][new[0]] = DEPTH if product in self.firsts else WIDTH
         spread()
         for tensor, labels in found.items():
-            self._set_labels(tensor, tuple(map(labels.get, range(len(tensor.space.dimensions)))))
+            self._set_labels(tensor, tuple(map(labels.get, range(len(tensor._space.dimensions)))))
         for product in self.firsts:
             self._check_product(product, ROW, COLUMN, DEPTH)
         for product in self.seconds:
@@ -204,16 +204,16 @@ class Structure:
         self.labels[tensor] = labels
         for dim, label in enumerate(labels):
             if label and is_real(tensor, dim):
-                self.extents.setdefault(label, tensor.space.dimensions[dim].extent)
+                self.extents.setdefault(label, tensor._space.dimensions[dim].extent)
 
     def _check_product(self, product: Tensor, m: str, n: str, k: str) -> None:
-        assert isinstance(product.operation, Reduce)
+        assert isinstance(product._operation, Reduce)
         labels = self.labels[product]
         require({m, n, k, *self.batch} == set(labels) and len(labels) == 3 + len(self.batch))
         require([labels[d] for d in range(len(labels)) if d not in product._visible_dims()] == [k])
         operands = {
             frozenset(labels[d] for d in varying_dims(use) if d is not None) & {m, n, k}: use.tensor
-            for use in product.operation.terms
+            for use in product._operation.terms
         }
         require(set(operands) == {frozenset({m, k}), frozenset({n, k})})
         require((operands[frozenset({m, k})] in self.followers) == (product in self.seconds))
@@ -223,10 +223,10 @@ class Structure:
         graph, self.streams, self.needs_whole_rows = self.fusion._live, False, False
         for tensor in self.followers:
             labels = self.labels[tensor]
-            if not isinstance(tensor.operation, Reduce) or tensor in self.firsts:
+            if not isinstance(tensor._operation, Reduce) or tensor in self.firsts:
                 continue
             summed = {label for d, label in enumerate(labels) if d not in tensor._visible_dims()}
-            require(tensor.step or summed in ({COLUMN}, {WIDTH}))
+            require(tensor._step or summed in ({COLUMN}, {WIDTH}))
             self.streams = True
             if summed == {COLUMN}:
                 self.needs_whole_rows |= any(self.has(t, COLUMN) for t in graph.descendants(tensor))
@@ -251,29 +251,29 @@ class Structure:
                 continue
             wishes: dict[tuple[Labels, str | int], list[Tensor]] = {}
             for reader, use in tensor._uses():
-                if reader in self.labels and not (isinstance(reader.operation, Gather)):
+                if reader in self.labels and not (isinstance(reader._operation, Gather)):
                     labels = tuple(None if d is None else self.labels[reader][d] for d in use.dims)
                     is_factor = reader in feeds or function_of(reader) == "product"
                     destination: str | int = "factor" if is_factor else id(owner.get(reader))
                     wishes.setdefault((labels, destination), []).append(reader)
             is_free = is_source(tensor) or tensor in self.formulas
-            if isinstance(tensor.operation, Gather):
+            if isinstance(tensor._operation, Gather):
                 require(is_source(tensor) and self.formulas.issuperset(tensor.producers[1:]))
             wanted = [
                 (key, readers)
                 for key, readers in wishes.items()
                 if key[1] == "factor" or not is_free
             ]
-            require(is_free or not isinstance(tensor.operation, View | Slice))
+            require(is_free or not isinstance(tensor._operation, View | Slice))
             for number, ((labels, destination), readers) in enumerate(wanted):
                 is_root = not only_rearranges(tensor)
                 is_shared = len(wishes) > 1 if is_free else number < len(wanted) - 1
                 twin = (
                     tensor.duplicate(readers) if is_shared and not (is_free and is_root) else tensor
                 )
-                if isinstance(twin.operation, Reduce):
+                if isinstance(twin._operation, Reduce):
                     require(len(wanted) == 1 and destination == id(None))
-                    require(len(twin.space.dimensions) == twin.ndim + 1)
+                    require(len(twin._space.dimensions) == twin.ndim + 1)
                     kept = dict(zip(twin._visible_dims(), labels, strict=True))
                     self._set_labels(twin, tuple(kept.get(d, DEPTH) for d in range(twin.ndim + 1)))
                     owner[twin] = self.row_sums
@@ -304,7 +304,7 @@ class Structure:
         """The sources that these tensors read along both the rows and the depth, and who does."""
         found: dict[tuple[Tensor, Labels], list[Tensor]] = {}
         for tensor in tensors:
-            for use in tensor.operation.uses:
+            for use in tensor._operation.uses:
                 labels = tuple(None if d is None else self.labels[tensor][d] for d in use.dims)
                 along = {self.labels[tensor][d] for d in varying_dims(use) if d is not None}
                 if is_source(use.tensor) and {ROW, DEPTH} <= along:
@@ -317,7 +317,7 @@ class Structure:
         if operand.sides[0] != ROW or len(reads) != 1:
             return
         ((root, labels),) = reads
-        is_loaded = root.is_input or isinstance(root.operation, Window)
+        is_loaded = root.is_input or isinstance(root._operation, Window)
         if not is_loaded or root.dtype not in HALF_TYPES:
             return
         work, sums = operand.prologue, self.row_sums.prologue
@@ -339,7 +339,7 @@ class Structure:
         """Whether a condition on both the row and the column may hide tiles."""
         return any(
             function_of(tensor) == "where"
-            and (test := tensor.operation.uses[0]).tensor in self.formulas
+            and (test := tensor._operation.uses[0]).tensor in self.formulas
             and {ROW, COLUMN}
             <= {self.labels[tensor][d] for d in varying_dims(test) if d is not None}
             for tensor in self.followers

@@ -63,7 +63,7 @@ class InTensorMemory(Tiled):
 def column_tiles(structure: Structure, fixed: dict[str, int]) -> Iterator[int]:
     """The tiles along the columns for which registers and tensor memory suffice, widest first."""
     count, width = len(structure.firsts), fixed.get(WIDTH, 0)
-    sums = [t for t in structure.followers if isinstance(t.operation, Reduce)]
+    sums = [t for t in structure.followers if isinstance(t._operation, Reduce)]
     if width > _LONGEST_ROW and any(
         structure.has(t, WIDTH) for t in sums if t not in structure.seconds
     ):
@@ -86,8 +86,8 @@ def _spare_rows(structure: Structure) -> int:
         and any(t.is_input and t.ndim for t in (use.tensor, *graph.ancestors(use.tensor)))
         and COLUMN in {structure.labels[tensor][d] for d in varying_dims(use) if d is not None}
         for tensor in structure.followers
-        if not isinstance(tensor.operation, Reduce)
-        for use in tensor.operation.uses
+        if not isinstance(tensor._operation, Reduce)
+        for use in tensor._operation.uses
     )
     return min(reads, 2) or int(len(work) > _SHORT_WORK)
 
@@ -175,7 +175,7 @@ class _LaneSteps(Steps):
             patch, columns = split_axis(tensor, columns, self.patch_columns(across))
             leading.append(patch)
         step, columns = split_axis(tensor, columns, math.gcd(self.sizes[across], _CHUNK))
-        others = [a for a in tensor.axes[outer:] if a not in (*leading, step, row, columns)]
+        others = [a for a in tensor._axes[outer:] if a not in (*leading, step, row, columns)]
         put_in_order(tensor, [*leading, step, *others, row, columns], outer)
         bind(tensor, warp, ParallelType.TIDy)
         bind(tensor, row, ParallelType.TIDx)
@@ -194,12 +194,12 @@ class _LaneSteps(Steps):
 
     def pass_through_lanes(self, product: Tensor) -> Tensor:
         """Gives the copy in tensor memory of the operand that earlier products lead to."""
-        assert isinstance(product.operation, Reduce)
-        terms = (use.tensor for use in product.operation.terms)
+        assert isinstance(product._operation, Reduce)
+        terms = (use.tensor for use in product._operation.terms)
         reader, factor = product, next(t for t in terms if t not in self.staged)
         while only_rearranges(factor):
             reader, factor = factor, factor.producers[0]
-        if factor.memory is MemoryType.Tensor:
+        if factor._memory is MemoryType.Tensor:
             return factor
         passed = factor.cache_after(uses=[reader])
         passed.set_memory_type(MemoryType.Tensor)

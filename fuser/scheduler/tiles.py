@@ -50,7 +50,7 @@ def count_warps(tiles: MatMulTileOptions) -> GemmTile:
 
 
 def _check_ends_in(tensor: Tensor, extents: tuple[int, ...]) -> None:
-    last = range(max(len(tensor.axes) - len(extents), 0), len(tensor.axes))
+    last = range(max(len(tensor._axes) - len(extents), 0), len(tensor._axes))
     if tuple(tensor.axis(number).extent for number in last) != extents:
         raise ScheduleError(
             f"To be cut into warp tiles, {tensor} must end in axes of the cta tile's extents, "

@@ -136,8 +136,8 @@ def _product_of(c: Tensor, a: Tensor, b: Tensor) -> Tensor:
                 f"the fusion with 2 dimensions, not {matrix!r}. Use the primitives for others."
             )
     graph = c.fusion._live
-    reductions = [t for t in graph.order if isinstance(t.operation, Reduce)]
-    if len(reductions) != 1 or reductions[0].operation.function != "product":  # type: ignore[attr-defined]
+    reductions = [t for t in graph.order if isinstance(t._operation, Reduce)]
+    if len(reductions) != 1 or reductions[0]._operation.function != "product":  # type: ignore[attr-defined]
         raise ScheduleError(
             "schedule_matmul needs a fusion with one product and no other reduction, but this "
             f"has: {', '.join(t.name for t in reductions) or 'none'}."
@@ -149,10 +149,10 @@ def _roles(product: Tensor, a: Tensor, b: Tensor, layout: MmaLayout) -> tuple[in
     """Which of the product's axes are M, N and K."""
     sides = [_axes_in(product, side, source) for side, source in enumerate((a, b))]
     (m, k), (other_k, n) = (
-        sides[0] if layout.a_is_k_major else sides[0][::-1],
-        sides[1][::-1] if layout.b_is_k_major else sides[1],
+        sides[0] if layout._a_is_k_major else sides[0][::-1],
+        sides[1][::-1] if layout._b_is_k_major else sides[1],
     )
-    if k != other_k or not product.axis(k).is_reduction or len({m, n, k}) != len(product.axes):
+    if k != other_k or not product.axis(k).is_reduction or len({m, n, k}) != len(product._axes):
         raise ScheduleError(
             f"{product.name} is not the product of {a.name} and {b.name} in layout {layout.name}. "
             "TT is A[M,K] B[K,N], TN is A[M,K] B[N,K], NT is A[K,M] B[K,N] and NN is A[K,M] "
@@ -163,18 +163,18 @@ def _roles(product: Tensor, a: Tensor, b: Tensor, layout: MmaLayout) -> tuple[in
 
 def _axes_in(product: Tensor, side: int, source: Tensor) -> list[int]:
     """The product's axis for each dimension of the input behind one of its operands."""
-    path = [(product, product.operation.uses[side])]
+    path = [(product, product._operation.uses[side])]
     while (tensor := path[-1][1].tensor) is not source and len(tensor.producers) == 1:
-        path.append((tensor, tensor.operation.uses[0]))
+        path.append((tensor, tensor._operation.uses[0]))
     axes = [Dim(0), Dim(1)] if tensor is source else []
     for consumer, use in reversed(path):
         axes = [axis for axis in downward(axes, consumer, use) if isinstance(axis, Dim)]
-    if len(axes) != 2 or not set(axes) <= set(product.axes) or len(source.consumers) > 1:
+    if len(axes) != 2 or not set(axes) <= set(product._axes) or len(source.consumers) > 1:
         raise ScheduleError(
             f"Operand {'AB'[side]} of {product.name} must be unscheduled, and be made from "
             f"{source.name} alone, which nothing else may read. Are a and b in the right order?"
         )
-    return [product.axes.index(axis) for axis in axes]
+    return [product._axes.index(axis) for axis in axes]
 
 
 def _stage(source: Tensor, operand: Operand, builder: MmaBuilder, params: MatmulParams) -> _Staging:

@@ -17,9 +17,9 @@ _SUFFIXES = {
 
 def loops(tensor):
     words = []
-    for axis in map(tensor.axis, range(len(tensor.axes))):
+    for axis in map(tensor.axis, range(len(tensor._axes))):
         kind = "r" if axis.is_reduction else "b" if axis.is_broadcast else ""
         words.append(f"{kind}{axis.extent or '?'}{_SUFFIXES[axis.parallel_type]}")
-    if tensor.position:
-        words.insert(tensor.position, "/")
+    if tensor._position:
+        words.insert(tensor._position, "/")
     return " ".join(words)

@@ -139,13 +139,13 @@ def _as_tuple(results):
 
 
 def _random_primitive(rng, fusion):
-    tensors = [t for t in fusion._live.order if t.axes]
+    tensors = [t for t in fusion._live.order if t._axes]
     computed = [t for t in tensors if not t.is_input]
     leaders = [t for t in computed if t.is_output or t.axis(-1).is_reduction] or computed
     tensor = rng.choice(rng.choice([computed, leaders]))
-    axis, other = rng.randrange(len(tensor.axes)), rng.randrange(len(tensor.axes))
+    axis, other = rng.randrange(len(tensor._axes)), rng.randrange(len(tensor._axes))
     inner = rng.choice([t for t in computed if not t.is_output] or computed)
-    taken = {kind.name for kind in tensor.parallel.values()}
+    taken = {kind.name for kind in tensor._parallel.values()}
     free = [name for name in ("BIDx", "BIDy", "TIDx", "TIDx", "TIDy", "TIDz") if name not in taken]
     choices = [
         (6, lambda: tensor.split(axis, rng.choice([1, 2, 2, 3, 4, 4, 8, 32]), rng.random() < 0.8)),
@@ -179,12 +179,12 @@ def _random_primitive(rng, fusion):
 def _inline_all(tensor, position):
     tensor.propagate(parallel=True)
     for other in reversed(tensor.fusion._live.order):
-        other.inline_at(min(position, len(other.axes)), best_effort=True)
+        other.inline_at(min(position, len(other._axes)), best_effort=True)
 
 
 def _flatten(rng, tensor):
     """The usual pointwise schedule: one long axis, cut into blocks and threads."""
-    for _ in range(rng.randrange(len(tensor.axes))):
+    for _ in range(rng.randrange(len(tensor._axes))):
         tensor.merge(0)
     tensor.split(0, rng.choice([2, 4, 32]))
     _spread(tensor, 0, rng.choice(["BIDx", "Serial"]), everywhere=False)

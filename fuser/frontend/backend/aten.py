@@ -80,7 +80,7 @@ def _times(a: Any, b: Any) -> Any:
         a, b = b, a
     if isinstance(b, Tensor) or not isinstance(a, Tensor) or not a.dtype.is_floating_point:
         return a * b
-    match a.operation:
+    match a._operation:
         case Pointwise((Use(inner), float(factor)), "mul") if 1e-20 < abs(factor * b) < 1e20:
             a, b = inner, factor * b
     return a if b == 1 else a * float(b)
@@ -89,7 +89,7 @@ def _times(a: Any, b: Any) -> Any:
 def _divided(a: Any, b: Any, rounding_mode: None = None) -> Any:
     if not isinstance(b, Tensor):
         return a / b if abs(b) < 1e-20 else _times(a, 1 / b)
-    match b.operation:  # SiLU arrives as x / (exp(-x) + 1), and a sigmoid is cheaper
+    match b._operation:  # SiLU arrives as x / (exp(-x) + 1), and a sigmoid is cheaper
         case Pointwise((Use(power), 1), "add") if function_of(power) == "exp":
             if function_of(exponent := power.producers[0]) == "neg":
                 return a * ops.sigmoid(exponent.producers[0])
