@@ -7,7 +7,7 @@ PYTEST_FLAGS ?= -n 2
 BIN := .venv/bin
 PRINT_SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: demo test test-volta lint
+.PHONY: demo test test-volta lint notebooks
 
 demo: .venv/.installed
 	$(BIN)/python -m fuser demo
@@ -25,6 +25,10 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Runs the notebooks and stores their outputs in them.
+notebooks: .venv/.installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
