@@ -13,11 +13,11 @@ import torch
 from torch.library import register_autograd, register_fake
 
 from fuser.errors import InputError
-from fuser.frontend.attention_backward import attention_backward
-from fuser.frontend.attention_call import Options, attend
+from fuser.frontend.attention.backward import attention_backward
+from fuser.frontend.attention.call import Options, attend
+from fuser.frontend.attention.tracing import parse
 from fuser.frontend.matmul import multiply
 from fuser.frontend.matmul_backward import matmul_backward
-from fuser.frontend.tracing import parse
 
 _OPTIONS = (
     "str names, str score_mod, str mask_mod, float? scale, float? softcap, float dropout_p, "

@@ -9,8 +9,8 @@ from torch import fx
 from torch._subclasses import FakeTensor
 from torch.nn import functional
 
-from fuser.frontend.attention_call import Options
-from fuser.frontend.attention_shapes import MAX_HEAD_SIZE
+from fuser.frontend.attention.call import Options
+from fuser.frontend.attention.shapes import MAX_HEAD_SIZE
 from fuser.frontend.backend.regions import hint
 from fuser.frontend.backend.selection import Report, refusal
 from fuser.ir.fusion import HALF_TYPES

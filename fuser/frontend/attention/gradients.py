@@ -15,7 +15,7 @@ import math
 
 import torch
 
-from fuser.frontend.attention_fusion import Attention, as_column
+from fuser.frontend.attention.definition import Attention, as_column
 from fuser.ir import ops
 from fuser.ir.differentiation import gradient
 from fuser.ir.fusion import Fusion, Graph

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from fuser.frontend import attention_packed
-from fuser.frontend.attention_fusion import OF_QUERIES, Arguments, Variant
-from fuser.frontend.attention_gradients import Gradients
-from fuser.frontend.attention_packed import Slots
+from fuser.frontend.attention import packed as attention_packed
+from fuser.frontend.attention.definition import OF_QUERIES, Arguments, Variant
+from fuser.frontend.attention.gradients import Gradients
+from fuser.frontend.attention.packed import Slots
 from fuser.ir import ops
 
 

@@ -7,12 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fuser.frontend.attention_fusion import LEAST_FACTOR, Argument, Arguments, Attention, Variant
-from fuser.frontend.attention_packed import attend_packed, set_apart_sequences
-from fuser.frontend.attention_shapes import arrange
-from fuser.frontend.attention_split import attend_in_parts, parts_for
+from fuser.frontend.attention.definition import (
+    LEAST_FACTOR,
+    Argument,
+    Arguments,
+    Attention,
+    Variant,
+)
+from fuser.frontend.attention.packed import attend_packed, set_apart_sequences
+from fuser.frontend.attention.shapes import arrange
+from fuser.frontend.attention.split import attend_in_parts, parts_for
+from fuser.frontend.attention.tracing import Trace
 from fuser.frontend.batches import Shape
-from fuser.frontend.tracing import Trace
 
 Tensors = dict[str, torch.Tensor]  # by the name of the argument; captured ones are score_mod_0, ...
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fuser.arch.targets import target_named
-from fuser.frontend.attention_fusion import (
+from fuser.frontend.attention.definition import (
     LINED_UP,
     Argument,
     Arguments,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fuser.errors import DefinitionError
-from fuser.frontend.tracing import Trace
+from fuser.frontend.attention.tracing import Trace
 from fuser.ir import ops
 from fuser.ir.fusion import Fusion
 from fuser.ir.tensor import Tensor

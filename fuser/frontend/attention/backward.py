@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import torch
 
-from fuser.frontend import attention_gradients
-from fuser.frontend.attention_call import LinedUp, Options, Tensors, line_up
-from fuser.frontend.attention_fusion import Argument
-from fuser.frontend.attention_gradients import LOG2_E, Gradients
-from fuser.frontend.attention_packed_gradients import packed_gradients
+from fuser.frontend.attention import gradients as attention_gradients
+from fuser.frontend.attention.call import LinedUp, Options, Tensors, line_up
+from fuser.frontend.attention.definition import Argument
+from fuser.frontend.attention.gradients import LOG2_E, Gradients
+from fuser.frontend.attention.packed_gradients import packed_gradients
 from fuser.frontend.batches import Shape
 from fuser.frontend.sums import summed_to
 from fuser.ir import ops

@@ -11,10 +11,10 @@ import torch
 
 from fuser.arch.targets import target_named
 from fuser.errors import InputError
-from fuser.frontend.attention_call import Options, Tensors, attend
+from fuser.frontend.attention.call import Options, Tensors, attend
+from fuser.frontend.attention.tracing import Trace, trace
 from fuser.frontend.checks import check_tensor
 from fuser.frontend.dispatch import as_autocast, is_distributed, is_plain_eager, needs_gradient
-from fuser.frontend.tracing import Trace, trace
 from fuser.ir.expr import MAX_EXTENT
 from fuser.ir.fusion import DTYPES, HALF_TYPES
 

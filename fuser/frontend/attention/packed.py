@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from fuser.errors import InputError
-from fuser.frontend.attention_fusion import (
+from fuser.frontend.attention.definition import (
     LINED_UP,
     Argument,
     Arguments,
@@ -29,7 +29,7 @@ from fuser.frontend.attention_fusion import (
     Variant,
     as_column,
 )
-from fuser.frontend.attention_shapes import LIKE_QUERY, check_broadcast
+from fuser.frontend.attention.shapes import LIKE_QUERY, check_broadcast
 from fuser.ir import ops
 from fuser.ir.fusion import Fusion
 from fuser.ir.tensor import Tensor
