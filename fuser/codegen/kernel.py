@@ -36,7 +36,7 @@ from fuser.errors import ScheduleError
 from fuser.ir.enums import BLOCK_TYPES, THREAD_TYPES, MemoryType, ParallelType
 from fuser.ir.expr import ONE, Expr, less, product_of, total
 from fuser.ir.fusion import Fusion
-from fuser.ir.printing import identifier
+from fuser.ir.printing import identifier, main_operations
 
 _LINEAR_BLOCK = "blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z)"
 
@@ -73,7 +73,7 @@ def finish_kernel(
     code = "\n".join(lines[:indices] + declarations + lines[indices:])
     used = words_of(code)
     parameters = {name: entry for name, entry in arguments.parameters.items() if name in used}
-    name = "fuser_" + "_".join(identifier(tensor.name) for tensor in fusion.outputs[:3])
+    name = "fuser_" + identifier(fusion.name or "_".join(main_operations(fusion)))
     listed = ", ".join(f"{kind.replace(' ', '~')}~{name}" for name, (kind, _) in parameters.items())
     head = textwrap.fill(f"{name}({listed}) {{", 100, subsequent_indent="    ").replace("~", " ")
     bounds = f"{threads}, 1" if helpers else f"{threads}"

@@ -16,7 +16,7 @@ from fuser.errors import DefinitionError
 from fuser.ir.axes import Dimension, Kind, Space
 from fuser.ir.enums import MemoryType
 from fuser.ir.expr import MAX_EXTENT, Expr, Var, expr, variable
-from fuser.ir.operations import Carried, Copy, Input, Operation, Use
+from fuser.ir.operations import Alias, Carried, Copy, Input, Operation, Use
 from fuser.ir.printing import describe_extent, describe_fusion
 from fuser.ir.tensor import Tensor
 
@@ -69,12 +69,20 @@ class Graph:
 
 
 class Fusion:
-    """A graph of tensor operations, compiled as a whole. The `with` is optional."""
+    """A graph of tensor operations, compiled as a whole. The `with` is optional.
 
-    def __init__(self) -> None:
+    A profiler shows its kernels under its name, or else under those of its main operations.
+    """
+
+    def __init__(self, name: str | None = None) -> None:
+        if not (name is None or (isinstance(name, str) and name)):
+            raise DefinitionError(f"A fusion's name is a non-empty string, not {name!r}.")
+        self.name = name
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self._by_name: dict[str, Tensor] = {}
+        self._numbers: dict[str, int] = {}  # the last that each label was given to make it free
+        self._shorthand = ""  # the one that is being expanded
         self._graph: Graph | None = None
         self._symbols: dict[Var, tuple[int, int]] = {}  # the input and dimension that set each
         self._bindings: dict[Var, Expr] = {}  # symbols found equal to something else
@@ -180,10 +188,10 @@ class Fusion:
             )
         if len(self._by_name) >= MAX_TENSORS:
             raise DefinitionError(f"A fusion may have {MAX_TENSORS} tensors. Cut it in parts.")
-        name, number = label, len(self._by_name)
-        while name in self._by_name:
-            name, number = f"{label}{number}", number + 1
+        is_inside = self._shorthand and not isinstance(operation, Alias)
+        name = self._free_name(f"{self._shorthand}_{label}" if is_inside else label)
         tensor = self._by_name[name] = Tensor(self, name, dtype, space, operation)
+        tensor._shorthand = self._shorthand
         for symbol in frozenset().union(*(d.extent.variables for d in space.dimensions)):
             self._mentions.setdefault(symbol, []).append(tensor)
         self._graph = None
@@ -194,20 +202,34 @@ class Fusion:
     ) -> Tensor:
         check_dtype(dtype)
         if name is not None:
-            self._check_free(name)
+            self._claim(name)
         dimensions = [
             Dimension(e, Kind.Broadcast if e.value == 1 else Kind.Iteration) for e in extents
         ]
         tensor = self._add(operation, dimensions, dtype, name or f"in{len(self.inputs)}")
-        tensor._memory = MemoryType.Global
+        tensor._memory, tensor._is_named = MemoryType.Global, name is not None
         self.inputs.append(tensor)
         return tensor
 
-    def _check_free(self, name: str) -> None:
+    def _free_name(self, label: str) -> str:
+        name = label
+        while name in self._by_name:
+            self._numbers[label] = self._numbers.get(label, 1) + 1
+            name = f"{label}{self._numbers[label]}"
+        return name
+
+    def _rename(self, tensor: Tensor, name: str) -> None:
+        self._by_name[name] = self._by_name.pop(tensor.name)
+        tensor.name = name
+
+    def _claim(self, name: str) -> None:
+        """Free a name for the user. A tensor that we had given it to gets another."""
         if not isinstance(name, str) or not name:
             raise DefinitionError(f"A tensor's name is a non-empty string, not {name!r}.")
         if name in self._by_name:
-            raise DefinitionError(f"The fusion already has a tensor named {name!r}.")
+            if self._by_name[name]._is_named or self._calls:
+                raise DefinitionError(f"The fusion already has a tensor named {name!r}.")
+            self._rename(self._by_name[name], self._free_name(name))
 
     def _redefine(self, tensor: Tensor, operation: Operation) -> None:
         tensor._operation = operation

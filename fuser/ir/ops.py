@@ -5,9 +5,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import ParamSpec
 
 import torch
 
@@ -20,6 +22,7 @@ from fuser.ir.operations import Alias, Extent, Gather, Iota, Number, Reduce, Use
 from fuser.ir.reshaping import slice_of, view_of
 from fuser.ir.tensor import Tensor
 
+P = ParamSpec("P")
 _BROADCAST = Dimension(ONE, Kind.Broadcast)
 
 
@@ -46,6 +49,27 @@ def _dims(t: Tensor, axes: int | Sequence[int], operation: str) -> list[int]:
     if len(set(dims)) < len(dims):
         raise DefinitionError(f"{operation}: the dimensions {listed} of {t.name} repeat.")
     return dims
+
+
+def _shorthand(expand: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Name the result after the shorthand, as in `softmax`, and its parts as in `softmax_max`."""
+
+    @functools.wraps(expand)
+    def define(*arguments: P.args, **keywords: P.kwargs) -> Tensor:
+        given = (*arguments, *keywords.values())
+        fusion = next((x.fusion for x in given if isinstance(x, Tensor)), None)
+        if fusion is None or fusion._shorthand:
+            return expand(*arguments, **keywords)
+        fusion._shorthand = expand.__name__
+        try:
+            with fusion._defining():
+                result = expand(*arguments, **keywords)
+        finally:
+            fusion._shorthand = ""
+        fusion._rename(result, fusion._free_name(expand.__name__))
+        return result
+
+    return define
 
 
 # ---- Shapes and indices ----
@@ -169,6 +193,7 @@ def max(t: Tensor, axes: int | Sequence[int], keepdim: bool = False) -> Tensor:
     return _kept(_reduce("max", [t], dims, t.dtype), t.ndim, dims, keepdim)
 
 
+@_shorthand
 def mean(t: Tensor, axes: int | Sequence[int], keepdim: bool = False) -> Tensor:
     result = sum(t, axes, keepdim)
     for dim in _dims(t, axes, "mean"):
@@ -199,6 +224,7 @@ def fused_multiply_sum(a: Tensor, b: Tensor, axes: int | Sequence[int]) -> Tenso
     return _reduce("product", [a, b], dims, torch.float32)
 
 
+@_shorthand
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """torch.matmul, in float32. The product's axes are [..., M, N, K]."""
     _check_factors("matmul", a, b)
@@ -207,6 +233,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return _contract(a, b, b.ndim - 2 if b.ndim > 1 else 0, "matmul")
 
 
+@_shorthand
 def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ w.T + bias, in float32."""
     _check_factors("linear", x, w)
@@ -279,6 +306,7 @@ def clamp(
 # ---- Shorthands ----
 
 
+@_shorthand
 def softmax(t: Tensor, axis: int) -> Tensor:
     """A row of all -inf gives 0, as in torch's scaled_dot_product_attention."""
     top = max(t, axis, keepdim=True)
@@ -287,6 +315,7 @@ def softmax(t: Tensor, axis: int) -> Tensor:
     return weights * where(eq(total, 0.0), 0.0, reciprocal(total))
 
 
+@_shorthand
 def logsumexp(t: Tensor, axis: int, keepdim: bool = False) -> Tensor:
     dims = _dims(t, axis, "logsumexp")
     top = max(t, dims)
@@ -295,6 +324,7 @@ def logsumexp(t: Tensor, axis: int, keepdim: bool = False) -> Tensor:
     return _kept(log(total) + shift, t.ndim, dims, keepdim)
 
 
+@_shorthand
 def gelu(t: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise DefinitionError(f"gelu's approximate is 'none' or 'tanh', not {approximate!r}.")
@@ -305,16 +335,19 @@ def gelu(t: Tensor, approximate: str = "none") -> Tensor:
     return half * tanh(t * (t * t * (0.044715 * root) + root)) + half
 
 
+@_shorthand
 def silu(t: Tensor) -> Tensor:
     return t * sigmoid(t)
 
 
+@_shorthand
 def rms_norm(t: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """Over the last dimension."""
     result = t * rsqrt(mean(t * t, -1, keepdim=True) + eps)
     return result if weight is None else result * weight
 
 
+@_shorthand
 def layer_norm(
     t: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:

@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from fuser.ir.fusion import Fusion
     from fuser.ir.tensor import Tensor
 
+_EVERYDAY = frozenset(
+    {"add", "sub", "mul", "div", "neg", "cast", "where", "rarely", "and", "or", "not"}
+    | {"lt", "le", "gt", "ge", "eq", "ne"}
+)
+
 
 def describe_extent(fusion: Fusion, extent: Expr) -> str:
     def atom_text(atom: Atom) -> str:
@@ -114,6 +119,16 @@ def as_python(value: object) -> str:
     if isinstance(value, list | tuple | range):
         return f"[{', '.join(map(as_python, value))}]"
     return repr(value)
+
+
+def main_operations(fusion: Fusion) -> list[str]:
+    """The few shorthands, reductions and functions that best tell what a fusion does."""
+    words = dict.fromkeys(
+        tensor._shorthand or tensor._operation.function
+        for tensor in fusion._live.order
+        if isinstance(tensor._operation, Pointwise | Reduce)
+    )
+    return ([word for word in words if word not in _EVERYDAY] or list(words) or ["copy"])[:4]
 
 
 def identifier(name: str) -> str:

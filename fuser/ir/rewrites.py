@@ -65,11 +65,8 @@ def twin_of(tensor: Tensor, suffix: str) -> Tensor:
         tensor._operation, tensor._space.dimensions, tensor.dtype, f"{tensor.name}_{suffix}"
     )
     twin._space, twin._axes, twin._absent = tensor._space, tensor._axes, tensor._absent
-    twin._parallel, twin._fragment, twin._step = (
-        dict(tensor._parallel),
-        tensor._fragment,
-        tensor._step,
-    )
+    twin._parallel, twin._fragment = dict(tensor._parallel), tensor._fragment
+    twin._step, twin._shorthand = tensor._step, tensor._shorthand
     return twin
 
 

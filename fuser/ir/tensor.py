@@ -101,6 +101,8 @@ class Tensor(Arithmetic):
         self.fusion, self.name, self.dtype = fusion, name, dtype
         self._space, self._operation = space, operation
         self._axes: tuple[Axis, ...] = tuple(map(Dim, range(len(space.dimensions))))
+        self._is_named = False  # by the user
+        self._shorthand = ""  # that it is a part of, such as "softmax"
         self._absent: tuple[Axis, ...] = ()  # reduced already, by the tensor that rfactor made
         self._parallel: dict[Axis, ParallelType] = {}
         self._position = 0
@@ -145,9 +147,9 @@ class Tensor(Arithmetic):
         if self.fusion._calls:
             raise DefinitionError("Name tensors before scheduling: the schedule refers to them.")
         if name != self.name:
-            self.fusion._check_free(name)
-            self.fusion._by_name[name] = self.fusion._by_name.pop(self.name)
-            self.name = name
+            self.fusion._claim(name)
+            self.fusion._rename(self, name)
+        self._is_named = True
         return self
 
     @property

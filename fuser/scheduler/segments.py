@@ -16,6 +16,7 @@ from fuser.ir import ops
 from fuser.ir.expr import MAX_EXTENT, Expr, Var, variable
 from fuser.ir.fusion import HALF_TYPES, Fusion
 from fuser.ir.operations import Copy, Extent, Input, Pointwise, Slice, Use, View
+from fuser.ir.printing import main_operations
 from fuser.ir.tensor import Tensor
 from fuser.scheduler.frames import is_alias, is_product, root_of
 
@@ -115,7 +116,10 @@ class _Copier:
             result = self.copies[Value(tensor)]
             dtype = torch.float32 if is_unrounded else tensor.dtype
             self.fusion.output(result if result.dtype == dtype else ops.cast(result, dtype))
-        self.copy_constraints(outputs[0].tensor.fusion)
+        whole = outputs[0].tensor.fusion
+        self.copy_constraints(whole)
+        if whole.name:
+            self.fusion.name = "_".join(dict.fromkeys([whole.name, *main_operations(self.fusion)]))
         lengths = [old for old, new in self.symbols.items() if new not in self.fusion._symbols]
         for old in lengths:
             self.add_input(Input(()), [self.symbols[old].expr], torch.uint8, "length")
@@ -150,7 +154,9 @@ class _Copier:
             operation = replace(operation, extent=self.extent(known))
         dimensions = [replace(d, extent=self.extent(d.extent)) for d in tensor._space.dimensions]
         dtype = operation.uses[0].tensor.dtype if hasattr(operation, "label") else tensor.dtype
-        return self.fusion._add(operation, dimensions, dtype, tensor.name)
+        copy = self.fusion._add(operation, dimensions, dtype, tensor.name)
+        copy._shorthand = tensor._shorthand
+        return copy
 
     def copy_constraints(self, whole: Fusion) -> None:
         def is_used(extent: Expr) -> bool:
