@@ -36,12 +36,13 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.nests import Loop, Nests
 from fuser.codegen.padding import Padding, reduced_dims
-from fuser.codegen.storage import TileHome, flat_digits, in_range, row_major, thread_number
+from fuser.codegen.storage import TileHome, flat_digits, in_range, thread_number
 from fuser.errors import ScheduleError
 from fuser.ir.axes import Axis
 from fuser.ir.enums import GRID_TYPES, PERSISTENT_TYPES, THREAD_TYPES, MemoryType, ParallelType
 from fuser.ir.expr import ONE, ZERO, Expr, Var, all_of, guards_in, less, product_of
 from fuser.ir.operations import Carried, Reduce, Use
+from fuser.ir.storage import row_major
 from fuser.ir.tensor import Tensor
 
 _LOADS_IN_FLIGHT = 16  # of other blocks' parts, so that the last does not wait for each in turn

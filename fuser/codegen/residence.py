@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import torch
-
 from fuser.ir import inlining, rewrites
 from fuser.ir.enums import MemoryType, ParallelType
 from fuser.ir.formulas import formulas_of
-from fuser.ir.fusion import HALF_TYPES, Fusion
-from fuser.ir.operations import Alias, Copy, Gather, Pointwise, Reduce
+from fuser.ir.fusion import Fusion
+from fuser.ir.operations import Alias, Gather, Reduce
 from fuser.ir.relations import depth, shared_loops
+from fuser.ir.storage import storage_types
 from fuser.ir.tensor import Tensor
 
 
@@ -47,7 +46,7 @@ class Residence:
                 tensor in self.free and self.outside_loops >= {*tensor.producers}
             ):
                 self.outside_loops.add(tensor)
-        self.dtypes = self._storage_types()
+        self.dtypes = storage_types(self.order)
 
     def _is_transparent(self, tensor: Tensor) -> bool:
         """An alias needs a buffer only if its operand does not outlive the alias's own loops."""
@@ -56,27 +55,3 @@ class Residence:
             use.tensor in self.outside_loops or depth(shared_loops(tensor, use)) <= tensor._position
             for use in uses
         )
-
-    def _storage_types(self) -> dict[Tensor, torch.dtype]:
-        """16 bits where the value is rounded already, or where every reader would round it."""
-        narrow = set()
-        for tensor in self.order:
-            operation = tensor._operation
-            is_cast = isinstance(operation, Pointwise) and operation.function == "cast"
-            moves = isinstance(operation, Alias | Copy) and tensor.producers[0] in narrow
-            if tensor._memory is MemoryType.Global or is_cast or moves:
-                narrow.add(tensor)
-        for tensor in reversed(self.order):
-            if not isinstance(tensor._operation, Reduce) and all(
-                (isinstance(reader._operation, Alias | Copy) and reader in narrow)
-                or (
-                    isinstance(reader._operation, Reduce)
-                    and reader._operation.function == "product"
-                )
-                for reader in tensor.consumers
-            ):
-                narrow.add(tensor)
-        return {
-            t: torch.float32 if t.dtype in HALF_TYPES and t not in narrow else t.dtype
-            for t in self.order
-        }

@@ -1,8 +1,7 @@
 """Buffers, and where in its buffer each element of a tensor lies.
 
-A buffer on chip holds one tile: the axes left of the position and those bound to blocks (for
-registers, to threads as well) are *fixed*, and the rest are stored. A reader must be proved to want
-the tile that is there. That one proof is what makes a schedule right or refused.
+A buffer on chip holds one tile (ir/storage.py). A reader must be proved to want the tile that is
+there. That one proof is what makes a schedule right or refused.
 """
 
 from __future__ import annotations
@@ -17,8 +16,8 @@ from fuser.codegen.arguments import Arguments
 from fuser.codegen.kernel_ir import Buffer
 from fuser.codegen.nests import Index, Nests, data_index, is_known
 from fuser.errors import ScheduleError
-from fuser.ir.axes import Axis, Digits, Dim, Merge, Part, Reversed, Space, coarsen, complement
-from fuser.ir.enums import GRID_TYPES, PERSISTENT_TYPES, THREAD_TYPES, MemoryType, ParallelType
+from fuser.ir.axes import Axis, Digits, Dim, Merge, Reversed, Space, coarsen
+from fuser.ir.enums import GRID_TYPES, THREAD_TYPES, MemoryType, ParallelType
 from fuser.ir.expr import (
     ONE,
     ZERO,
@@ -26,7 +25,6 @@ from fuser.ir.expr import (
     Guarded,
     all_of,
     expr,
-    join_digits,
     less,
     product_of,
     proves_equal,
@@ -34,6 +32,15 @@ from fuser.ir.expr import (
     variable,
 )
 from fuser.ir.printing import describe_axis
+from fuser.ir.storage import (
+    covered_extent,
+    fixed_axes,
+    panel_width,
+    row_major,
+    shared_axes,
+    stored_digits,
+    tile_offsets,
+)
 from fuser.ir.tensor import Tensor
 
 BLOCKS = variable("blocks", 2**31, 1).expr
@@ -83,38 +90,22 @@ class TileHome(Home):
         self.space = space = nests.arguments.space(tensor)
         self.kinds = [self.nest.loop(number).kind for number in range(len(tensor._axes))]
         is_private = tensor._memory is MemoryType.Local
-        fixed = [
-            axis
-            for number, (axis, kind) in enumerate(zip(tensor._axes, self.kinds, strict=True))
-            if (is_private if kind in THREAD_TYPES else number < nests.position(tensor))
-            or kind in GRID_TYPES + PERSISTENT_TYPES
-        ]
+        fixed = fixed_axes(tensor, self.kinds, nests.position(tensor))
         self.fixed = [term for term in coarsen(fixed) if space.holds_data(term)]
         if is_private:
             stored = flat_digits([axis for axis in tensor._axes if axis not in fixed])
         else:
-            stored = complement([*fixed, *tensor._absent], len(space.dimensions))
-            if order := tensor._storage.order:
-                stored.sort(key=lambda term: max(order.index(d) for d in term.dims if d in order))
+            stored = shared_axes(tensor, fixed)
         self.stored = [term for term in stored if space.holds_data(term)]
-        self.covered = [self._covered(term) for term in self.stored]
+        self.covered = [covered_extent(tensor, space, term) for term in self.stored]
         self.limits = [*zip(self.stored, self.covered, strict=True), *self._inner_sides()]
         self.limits += [  # threads and blocks beyond these hold nothing
             (axis, space.extent(axis))
             for axis in tensor._axes[nests.position(tensor) :]
             if axis in fixed and isinstance(self.nest.known[axis].atom, Guarded)
         ]
-        self.base = ZERO
+        self.base, self.panel = ZERO, 0
         self.buffer = self._allocate(dtype, is_private)
-
-    def _covered(self, term: Axis) -> Expr:
-        """How far the tensor's own loops fill a stored axis: its extent, up to whole tiles."""
-        for axis in self.tensor._axes:
-            for part in axis.history():
-                is_outer = isinstance(part, Part) and part.whole == term and not part.is_inner
-                if is_outer and self.space._overhangs_past_the_end(term):
-                    return self._covered(part) * self.space.extent(part.sibling)  # type: ignore[attr-defined]
-        return self.space.extent(term)
 
     def _allocate(self, dtype: torch.dtype, is_private: bool) -> Buffer:
         tensor, arguments = self.tensor, self.nests.arguments
@@ -133,12 +124,7 @@ class TileHome(Home):
             buffer.alignment = dtype.itemsize
             return buffer
         sizes = [max(arguments.constant(extent, or_bound=True), 1) for extent in self.covered]
-        self.panel = tensor._storage.swizzle // dtype.itemsize
-        if self.panel and (not sizes or sizes[-1] % self.panel):
-            raise ScheduleError(
-                f"A swizzle of {tensor._storage.swizzle} bytes does not divide the rows of "
-                f"{tensor.name}, of {sizes[-1] * dtype.itemsize if sizes else 0} bytes."
-            )
+        self.panel = panel_width(tensor, sizes, dtype.itemsize)
         self.capacities, self.size = [*map(expr, sizes)], expr(math.prod(sizes))
         alignment = 16 if is_private else max(128, 8 * tensor._storage.swizzle)
         unit = alignment // dtype.itemsize if tensor._stages > 1 else 1
@@ -154,26 +140,12 @@ class TileHome(Home):
         space = self.space
         index = data_index(space, index)
         valid = all_of(less(space.value(term, index), extent) for term, extent in self.limits)
-        for swizzle in self.tensor._swizzles:
-            if not all(
-                any(t in axis.history() for t in self.stored) for axis in (swizzle.x, swizzle.y)
-            ):
-                raise ScheduleError(f"{self.tensor} is inlined into an axis that it swizzles.")
-            at = {axis: space.value(axis, index) for axis in swizzle.axes}
-            index = space.index(at | {swizzle.y: at[swizzle.y] ^ at[swizzle.x]})
-        digits = [space.value(term, index) for term in self.stored]
+        digits = stored_digits(self.tensor, space, self.stored, index)
+        offset, plain = tile_offsets(
+            digits, self.capacities, self.panel, self.buffer.dtype.itemsize
+        )
         start = self.base + slot * self.buffer.size
-        if not self.tensor._storage.swizzle:
-            offset = start + row_major(digits, self.capacities)
-            return Place(self.buffer, offset, valid, offset)
-        row, column = row_major(digits[:-1], self.capacities[:-1]), digits[-1]
-        rows, piece = product_of(self.capacities[:-1]), 16 // self.buffer.dtype.itemsize
-        pieces = self.panel // piece
-        row += column // self.panel * rows
-        start += row * self.panel
-        turned = (column // piece % pieces) ^ (row // (8 // pieces) % pieces)
-        offset = start + turned * piece + column % piece
-        return Place(self.buffer, offset, valid, start + column % self.panel)
+        return Place(self.buffer, start + offset, valid, start + plain)
 
     def _inner_sides(self) -> list[tuple[Axis, Expr]]:
         """Past the end of these lies another row of a merge or a negative place, not padding."""
@@ -239,13 +211,6 @@ class TileHome(Home):
 def thread_number(nests: Nests) -> Expr:
     kinds = THREAD_TYPES[::-1]
     return row_major([nests.hardware[k] for k in kinds], [nests.sizes[k] for k in kinds])
-
-
-def row_major(digits: Sequence[Expr], extents: Sequence[Expr]) -> Expr:
-    offset = ZERO
-    for digit, extent in zip(digits, extents, strict=True):
-        offset = join_digits(offset, extent, digit)
-    return offset
 
 
 def within(place: Place, also: Expr) -> Place:

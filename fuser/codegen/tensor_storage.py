@@ -21,6 +21,7 @@ from fuser.ir.axes import Axis, complement, split
 from fuser.ir.enums import ParallelType
 from fuser.ir.expr import Expr, expr
 from fuser.ir.operations import Copy, Reduce
+from fuser.ir.storage import covered_extent
 
 _COLUMN_BYTES = 4
 
@@ -52,7 +53,7 @@ class TensorHome(TileHome):
         taken = [*self.fixed, *tensor._absent, self.quarter, self.row]
         left = complement(taken, len(self.space.dimensions))
         self.stored = sorted(filter(self.space.holds_data, left), key=lambda t: t.dims == fastest)
-        self.covered = [self._covered(term) for term in self.stored]
+        self.covered = [covered_extent(tensor, self.space, term) for term in self.stored]
         self.limits = [*zip(self.stored, self.covered, strict=True), *self._inner_sides()]
         sizes = [max(arguments.constant(extent, or_bound=True), 1) for extent in self.covered]
         self.capacities, self.size = [*map(expr, sizes)], expr(math.prod(sizes))

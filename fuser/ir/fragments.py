@@ -104,7 +104,7 @@ def apply_mma_swizzle(tensor: Tensor, options: MmaOptions) -> None:
         dimensions = "mnk" if family == "Volta" else "mk" if operand is Operand.A else "nk"
     tile = _consume(tensor, options, dimensions)
     if family == "Blackwell":
-        axes, types = _lane_axes(tile, options.macro)
+        axes, types = lane_axes(tile, options.macro)
     elif operand is Operand.Accumulator:
         axes, types = _accumulator_axes(dict(tile), options)
     else:
@@ -119,7 +119,7 @@ def apply_mma_swizzle(tensor: Tensor, options: MmaOptions) -> None:
     tensor._fragment = Fragment(options.macro, tile, tuple(axes))
 
 
-def _lane_axes(tile: dict[str, Axis], macro: Macro) -> tuple[list[Axis], dict[Axis, ParallelType]]:
+def lane_axes(tile: dict[str, Axis], macro: Macro) -> tuple[list[Axis], dict[Axis, ParallelType]]:
     """No thread holds a product in tensor memory. Of a copy, each warp takes a quarter of the
     rows, and each thread one row, or half of one if there are 64."""
     if "k" in tile:
