@@ -6,17 +6,16 @@ import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-import networkx
 import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.axes import Dimension, Kind, Space
 from fuser.ir.enums import MemoryType
 from fuser.ir.expr import MAX_EXTENT, Expr, Var, expr, variable
-from fuser.ir.operations import Alias, Carried, Copy, Input, Operation, Use
+from fuser.ir.graph import Graph
+from fuser.ir.operations import Alias, Copy, Input, Operation, Use
 from fuser.ir.printing import describe_extent, describe_fusion
 from fuser.ir.tensor import Tensor
 
@@ -32,40 +31,6 @@ def check_dtype(dtype: object) -> None:
         raise DefinitionError(
             f"{dtype} is not a supported type. Choose one of: {', '.join(map(str, DTYPES))}."
         )
-
-
-class Graph:
-    """The tensors that the outputs need, producers first. Valid until the next rewrite."""
-
-    def __init__(self, roots: Iterable[Tensor]) -> None:
-        self.consumers: dict[Tensor, list[tuple[Tensor, Use]]] = {}
-        pending = [(root, False) for root in reversed(list(roots))]
-        while pending:
-            tensor, expanded = pending.pop()
-            if tensor in self.consumers:
-                continue
-            if not expanded:
-                pending += [(tensor, True), *((p, False) for p in reversed(tensor.producers))]
-                continue
-            self.consumers[tensor] = []
-            for use in tensor._operation.uses:
-                self.consumers[use.tensor].append((tensor, use))
-            if isinstance(tensor._operation, Carried):
-                pending.insert(0, (tensor.fusion[tensor._operation.next], False))
-        self.order = list(self.consumers)
-
-    @cached_property
-    def network(self) -> networkx.DiGraph:
-        network = networkx.DiGraph()
-        network.add_nodes_from(self.order)
-        network.add_edges_from((p, tensor) for tensor in self.order for p in tensor.producers)
-        return network
-
-    def descendants(self, tensor: Tensor) -> set[Tensor]:
-        return networkx.descendants(self.network, tensor) if tensor in self.consumers else set()
-
-    def ancestors(self, tensor: Tensor) -> set[Tensor]:
-        return networkx.ancestors(self.network, tensor) if tensor in self.consumers else set()
 
 
 class Fusion:
@@ -163,6 +128,11 @@ class Fusion:
 
     def __str__(self) -> str:
         return describe_fusion(self)
+
+    def _repr_svg_(self) -> str:
+        from fuser.ir.pictures import fusion_picture
+
+        return fusion_picture(self)
 
     # ---- For the compiler ----
 

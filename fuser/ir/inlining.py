@@ -10,8 +10,6 @@ import heapq
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-import networkx
-
 from fuser.errors import ScheduleError
 from fuser.ir.axes import Axis, Digits, Dim, Gap, Part, complement
 from fuser.ir.enums import INSTRUCTION_TYPES, ParallelType
@@ -116,18 +114,6 @@ def propagate(start: Tensor, position: int, to: Collection[Tensor] | None, paral
 # ---- Inlining ----
 
 
-def _joins(producer: Tensor) -> Iterator[Tensor]:
-    """The tensors that every path from the producer to an output crosses, nearest first."""
-    graph = producer.fusion._live
-    below = graph.descendants(producer) | {producer}
-    backwards = networkx.DiGraph(graph.network.subgraph(below)).reverse()
-    backwards.add_edges_from(("end", t) for t in below if t.is_output or not t._uses())
-    nearest = networkx.immediate_dominators(backwards, "end")
-    join = producer
-    while (join := nearest[join]) != "end":
-        yield join
-
-
 def _needs_whole(tensor: Tensor, axis: Axis) -> Tensor | None:
     """A reduction along the axis whose result meets the tensor's elements again, as in softmax."""
     operations = (other._operation for other in tensor.fusion._live.order)
@@ -151,7 +137,9 @@ def _reduced_and_read_again(tensor: Tensor, axis: Axis) -> Tensor | None:
     readers = {reader for reader, _ in carrying}.union(reductions)
     graph = tensor.fusion._live
     reductions = [r for r in reductions if not readers.isdisjoint(graph.descendants(r))]
-    if reductions and (join := next(_joins(tensor), None)):  # from there on, it is the one kept
+    if reductions and (
+        join := next(graph.joins(tensor), None)
+    ):  # from there on, it is the one kept
         reductions = [r for r in reductions if join in graph.descendants(r)]
     return next(iter(reductions), None)
 
@@ -224,7 +212,7 @@ def _selection(producer: Tensor, consumer: Tensor) -> set[Tensor]:
             f"Cannot compute {producer.name} at {consumer.name}, which does not depend on it."
         )
     late = graph.descendants(consumer) | {consumer}
-    join = next((tensor for tensor in _joins(producer) if tensor in late), None)
+    join = next((tensor for tensor in graph.joins(producer) if tensor in late), None)
     if join is None:
         return {producer} | {tensor for tensor in below if tensor._uses()}
     return {producer} | (below & graph.ancestors(join))

@@ -135,3 +135,9 @@ class Carried(Operation):
 @dataclass(frozen=True, eq=False)
 class Final(Alias):
     """What a Carried tensor holds after the last step."""
+
+
+def function_of(tensor: Tensor) -> str:
+    """The name of a pointwise function or a reduction; "" for anything else."""
+    operation = tensor._operation
+    return operation.function if isinstance(operation, Pointwise | Reduce) else ""

@@ -25,7 +25,9 @@ def _check_not_inlined(tensor: Tensor, primitive: str, frozen: int) -> None:
         )
 
 
-def _check_instruction(op: object) -> None:
+def _check_cache(op: object, name: object) -> None:
+    if name is not None and not (isinstance(name, str) and name):
+        raise ScheduleError(f"A cache's name is a non-empty string or None, not {name!r}.")
     if op is not None and not isinstance(op, LoadStoreOp):
         raise ScheduleError(f"A cache's op is a LoadStoreOp or None, not {op!r}.")
 
@@ -43,8 +45,10 @@ def hand_over(old: Tensor, new: Tensor, consumers: Collection[Tensor] | None = N
         old.fusion._redefine(consumer, replace(consumer._operation, operands=operands))
 
 
-def cache_after(tensor: Tensor, op: LoadStoreOp | None, uses: Collection[Tensor] | None) -> Tensor:
-    _check_instruction(op)
+def cache_after(
+    tensor: Tensor, op: LoadStoreOp | None, uses: Collection[Tensor] | None, name: str | None
+) -> Tensor:
+    _check_cache(op, name)
     _check_not_inlined(tensor, "cache_after", tensor._position)
     if not tensor._uses():
         raise ScheduleError(
@@ -53,17 +57,16 @@ def cache_after(tensor: Tensor, op: LoadStoreOp | None, uses: Collection[Tensor]
         )
     if tensor._space.unreduced or tensor._step:
         raise ScheduleError(f"Cannot cache {tensor.name}: it holds partial results.")
-    operation = Copy((tensor._use(),), op)
-    cache = tensor.fusion._add(operation, tensor._visible(), tensor.dtype, f"{tensor.name}_cache")
+    operation, name = Copy((tensor._use(),), op), name or f"{tensor.name}_cache"
+    cache = tensor.fusion._add(operation, tensor._visible(), tensor.dtype, name)
     hand_over(tensor, cache, uses)
     return cache
 
 
-def twin_of(tensor: Tensor, suffix: str) -> Tensor:
+def twin_of(tensor: Tensor, suffix: str, name: str | None = None) -> Tensor:
     """A new local tensor with the same definition and axes."""
-    twin = tensor.fusion._add(
-        tensor._operation, tensor._space.dimensions, tensor.dtype, f"{tensor.name}_{suffix}"
-    )
+    name = name or f"{tensor.name}_{suffix}"
+    twin = tensor.fusion._add(tensor._operation, tensor._space.dimensions, tensor.dtype, name)
     twin._space, twin._axes, twin._absent = tensor._space, tensor._axes, tensor._absent
     twin._parallel, twin._fragment = dict(tensor._parallel), tensor._fragment
     twin._step, twin._shorthand = tensor._step, tensor._shorthand
@@ -80,15 +83,17 @@ def become(tensor: Tensor, operation: Operation, source: Tensor) -> None:
     tensor._set_axes(axis for axis in kept.values() if axis)
 
 
-def cache_before(tensor: Tensor, op: LoadStoreOp | None, check: bool = True) -> Tensor:
-    _check_instruction(op)
+def cache_before(
+    tensor: Tensor, op: LoadStoreOp | None, name: str | None = None, check: bool = True
+) -> Tensor:
+    _check_cache(op, name)
     if tensor.is_input:
         raise ScheduleError(f"{tensor.name} is an input, so nothing computes it. Use cache_after.")
     if tensor._space.unreduced or tensor._step:
         raise ScheduleError(f"Cannot cache {tensor.name}: it holds partial results.")
     if check:
         _check_not_inlined(tensor, "cache_before", frozen_count(tensor))
-    cache = twin_of(tensor, "local")
+    cache = twin_of(tensor, "local", name)
     become(tensor, Copy((cache._use(),), op), cache)
     return cache
 

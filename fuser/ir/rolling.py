@@ -34,6 +34,7 @@ from fuser.ir.operations import (
     Pointwise,
     Reduce,
     Use,
+    function_of,
 )
 from fuser.ir.relations import frozen_count
 from fuser.ir.rewrites import become
@@ -58,22 +59,17 @@ class _Scaled:
     factors: tuple[tuple[str, Use], ...] = ()
 
 
-def _function(tensor: Tensor) -> str:
-    operation = tensor._operation
-    return operation.function if isinstance(operation, Pointwise | Reduce) else ""
-
-
 def is_positive(x: Use | Number) -> bool:
     if not isinstance(x, Use):
         return 0 < x < math.inf
     operands = x.tensor._operation.operands
-    every = {"maximum": any, "mul": all}.get(_function(x.tensor))
+    every = {"maximum": any, "mul": all}.get(function_of(x.tensor))
     return every is not None and every(map(is_positive, operands))
 
 
 def _without_scale(scores: Tensor) -> tuple[Tensor, Tensor | float]:
     """Scores as raw * scale with a positive scalar scale, which then joins the exponent's."""
-    operands, function = scores._operation.operands, _function(scores)
+    operands, function = scores._operation.operands, function_of(scores)
     if len(scores.consumers) > 2 or scores.is_output or not scores.dtype.is_floating_point:
         return scores, 1.0
     if function in ("mul", "div"):
@@ -127,7 +123,7 @@ class _Roller:
 
     def shift_of(self, tensor: Tensor) -> Tensor | None:
         """r, if the tensor is exp(s - r) for a row value r that depends on the maximum."""
-        if _function(tensor) == "exp" and _function(inner := tensor.producers[0]) == "sub":
+        if function_of(tensor) == "exp" and function_of(inner := tensor.producers[0]) == "sub":
             left, right = inner._operation.operands
             if isinstance(left, Use) and left.tensor is self.scores and isinstance(right, Use):
                 is_row = inner.shape == self.scores.shape and self.is_row(right, self.dim)
@@ -203,7 +199,7 @@ class _Roller:
 
     def follow(self, tensor: Tensor, scaled: dict[Tensor, _Scaled]) -> _Scaled | None:
         """The tensor in terms of the rolled weights, if it is linear in one scaled operand."""
-        operation, function = tensor._operation, _function(tensor)
+        operation, function = tensor._operation, function_of(tensor)
         sources = [use for use in operation.uses if use.tensor in scaled]
         if len(sources) != 1 or None in sources[0].dims:
             return None

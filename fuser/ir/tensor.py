@@ -163,6 +163,11 @@ class Tensor(Arithmetic):
     def __repr__(self) -> str:
         return f"{self.name} {describe_axes(self)}"
 
+    def _repr_svg_(self) -> str:
+        from fuser.ir.pictures import tensor_picture
+
+        return tensor_picture(self)
+
     # ---- Loop structure ----
 
     @primitive()
@@ -245,16 +250,19 @@ class Tensor(Arithmetic):
 
     @primitive(touches_others=True)
     def cache_after(
-        self, op: LoadStoreOp | None = None, uses: Sequence[Tensor] | None = None
+        self,
+        op: LoadStoreOp | None = None,
+        uses: Sequence[Tensor] | None = None,
+        name: str | None = None,
     ) -> Tensor:
         """An unscheduled copy, made by `op`, that all consumers read instead, or just `uses`."""
         check_list(uses, "A cache's uses", Tensor, optional=True)
-        return rewrites.cache_after(self, op, uses)
+        return rewrites.cache_after(self, op, uses, name)
 
     @primitive()
-    def cache_before(self, op: LoadStoreOp | None = None) -> Tensor:
+    def cache_before(self, op: LoadStoreOp | None = None, name: str | None = None) -> Tensor:
         """A local tensor that takes over the definition; this one becomes its copy, by `op`."""
-        return rewrites.cache_before(self, op)
+        return rewrites.cache_before(self, op, name)
 
     @primitive(touches_others=True)
     def duplicate(self, uses: Sequence[Tensor]) -> Tensor:

@@ -15,9 +15,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from fuser.ir.axes import Dimension, Kind
-from fuser.ir.operations import Alias, Extent, Gather, Iota, Reduce, Slice, View
+from fuser.ir.operations import Alias, Gather
 from fuser.ir.tensor import Tensor
 from fuser.scheduler.call import Call
+from fuser.scheduler.kinds import is_index, is_reduction, reindexes, root_of
 
 MAX_TENSORS = 300  # in one kernel; compile time and registers grow with them
 MAX_REDUCTIONS = 8
@@ -25,26 +26,6 @@ _BLOCK_ELEMENTS = 2**17  # about what one block gets through in the time of two 
 
 Places = tuple[int | None, ...]  # the frame's dimension for each of a tensor's
 Link = tuple[Tensor, list[tuple[int, int]]]  # a neighbour, and pairs of my dimension and its
-
-
-def is_alias(tensor: Tensor) -> bool:
-    """Whether it is another tensor's elements, at indices that the host can work out."""
-    return isinstance(tensor._operation, Alias) and not isinstance(tensor._operation, Gather)
-
-
-def root_of(tensor: Tensor) -> Tensor:
-    while is_alias(tensor):
-        tensor = tensor._operation.uses[0].tensor
-    return tensor
-
-
-def is_index(tensor: Tensor) -> bool:
-    return isinstance(tensor._operation, Iota | Extent)
-
-
-def reindexes(tensor: Tensor) -> bool:
-    """Whether its dimensions are not simply its operands'."""
-    return isinstance(tensor._operation, View | Slice | Gather)
 
 
 def addresses_of(tensor: Tensor, formulas: Collection[Tensor]) -> set[Tensor]:
@@ -56,14 +37,6 @@ def addresses_of(tensor: Tensor, formulas: Collection[Tensor]) -> set[Tensor]:
             found.add(root)
             pending += root.producers
     return found
-
-
-def is_reduction(tensor: Tensor) -> bool:
-    return isinstance(tensor._operation, Reduce)
-
-
-def is_product(tensor: Tensor) -> bool:
-    return isinstance(tensor._operation, Reduce) and tensor._operation.function == "product"
 
 
 @dataclass(frozen=True)

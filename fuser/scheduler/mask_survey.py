@@ -20,12 +20,12 @@ from fuser.ir.axes import Dimension, Kind
 from fuser.ir.expr import ONE, Expr, ceil_divide
 from fuser.ir.formulas import formulas_of
 from fuser.ir.fusion import Fusion
-from fuser.ir.operations import Iota, Use
+from fuser.ir.operations import Iota, Use, function_of
 from fuser.ir.tensor import Tensor
 from fuser.scheduler.call import Call, Recipe
 from fuser.scheduler.plan import Argument, Buffer, Plan, Step, layout_of
-from fuser.scheduler.tiled_steps import Tiled
-from fuser.scheduler.tiled_structure import first_products, function_of
+from fuser.scheduler.tiled import Tiled
+from fuser.scheduler.tiled.structure import first_products
 
 BOUNDS = 4
 _LEAST_COLUMN_TILES = 8

@@ -10,7 +10,7 @@ import torch
 
 from fuser.ir.fusion import Fusion
 from fuser.scheduler.call import Call, Layout
-from fuser.scheduler.frames import is_alias, is_product, reindexes
+from fuser.scheduler.kinds import is_alias, is_product, reindexes
 from fuser.scheduler.plan import VECTOR_BYTES, dense_strides, layout_of
 
 LARGE_PRODUCT = 2**27  # multiply-adds; past this, a copy of an operand pays for its launch

@@ -15,7 +15,8 @@ from fuser.ir.operations import Copy, Slice, View
 from fuser.ir.tensor import Tensor
 from fuser.scheduler import mask_survey, split_k, threaded, tiled
 from fuser.scheduler.call import Call, Layout, Recipe
-from fuser.scheduler.frames import MAX_TENSORS, is_alias, is_product, reindexes, root_of
+from fuser.scheduler.frames import MAX_TENSORS
+from fuser.scheduler.kinds import is_alias, is_product, reindexes, root_of
 from fuser.scheduler.operands import as_copied, has_reshaped, misaligned, padded
 from fuser.scheduler.plan import (
     Argument,
@@ -28,7 +29,7 @@ from fuser.scheduler.plan import (
 )
 from fuser.scheduler.segmentation import Cut, segment
 from fuser.scheduler.segments import Segment, Value, cut_out
-from fuser.scheduler.tiled_steps import Tiled
+from fuser.scheduler.tiled import Tiled
 
 _RIVALS = 5
 _LONGEST_CHAIN = 100

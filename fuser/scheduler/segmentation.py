@@ -21,17 +21,8 @@ from fuser.ir.fusion import Fusion
 from fuser.ir.operations import Pointwise
 from fuser.ir.tensor import Tensor
 from fuser.scheduler.call import Call
-from fuser.scheduler.frames import (
-    MAX_TENSORS,
-    addresses_of,
-    frame_of,
-    is_alias,
-    is_index,
-    is_product,
-    is_reduction,
-    reindexes,
-    root_of,
-)
+from fuser.scheduler.frames import MAX_TENSORS, addresses_of, frame_of
+from fuser.scheduler.kinds import is_alias, is_index, is_product, is_reduction, reindexes, root_of
 from fuser.scheduler.segments import Value, needs_unrounded
 
 _MOST_PRODUCTS = 3  # that follow one another in a group

@@ -18,7 +18,7 @@ from fuser.ir.fusion import HALF_TYPES, Fusion
 from fuser.ir.operations import Copy, Extent, Input, Pointwise, Slice, Use, View
 from fuser.ir.printing import main_operations
 from fuser.ir.tensor import Tensor
-from fuser.scheduler.frames import is_alias, is_product, root_of
+from fuser.scheduler.kinds import is_alias, is_product, root_of
 
 
 class Value(NamedTuple):

@@ -18,7 +18,7 @@ from fuser.ir.fusion import Fusion
 from fuser.ir.rewrites import hand_over
 from fuser.ir.tensor import Tensor
 from fuser.scheduler.call import Call
-from fuser.scheduler.frames import is_product, root_of
+from fuser.scheduler.kinds import is_product, root_of
 
 LEAST_DEPTH = 512  # of one part
 _TILES = ((64, 64), (128, 128), (128, 256))

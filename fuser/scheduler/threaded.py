@@ -24,17 +24,8 @@ from fuser.ir.fusion import Fusion
 from fuser.ir.operations import Gather, Slice, View
 from fuser.ir.tensor import LoopAxis, Tensor
 from fuser.scheduler.call import Call
-from fuser.scheduler.frames import (
-    MAX_TENSORS,
-    Frame,
-    addresses_of,
-    frame_of,
-    is_alias,
-    is_index,
-    is_reduction,
-    reindexes,
-    root_of,
-)
+from fuser.scheduler.frames import MAX_TENSORS, Frame, addresses_of, frame_of
+from fuser.scheduler.kinds import is_alias, is_index, is_reduction, reindexes, root_of
 from fuser.scheduler.plan import VECTOR_BYTES
 
 _THREADS = 256

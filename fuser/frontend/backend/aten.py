@@ -14,9 +14,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fuser.frontend.backend.factors import Untranslatable, Varying, dim_of, leaves
 from fuser.frontend.backend.values import SHORT, Builder, Value
 from fuser.ir import ops
-from fuser.ir.operations import Pointwise, Use
+from fuser.ir.operations import Pointwise, Use, function_of
 from fuser.ir.tensor import Tensor
-from fuser.scheduler.tiled_structure import function_of
 
 
 class Kind(enum.Enum):

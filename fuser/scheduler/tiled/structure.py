@@ -14,12 +14,20 @@ import contextlib
 from dataclasses import dataclass, field
 
 from fuser.errors import ScheduleError
-from fuser.ir.axes import Kind
 from fuser.ir.expr import Expr
 from fuser.ir.formulas import formulas_of
 from fuser.ir.fusion import HALF_TYPES, Fusion
-from fuser.ir.operations import Alias, Carried, Gather, Pointwise, Reduce, Slice, Use, View, Window
+from fuser.ir.operations import Carried, Gather, Reduce, Slice, Use, View, Window, function_of
 from fuser.ir.tensor import Tensor
+from fuser.scheduler.kinds import (
+    is_product,
+    is_real,
+    is_reduction,
+    is_source,
+    only_rearranges,
+    reindexes,
+    varying_dims,
+)
 
 ROW, COLUMN, DEPTH, WIDTH = "row", "column", "depth", "width"
 Labels = tuple[str | None, ...]  # by logical dimension; a batch dimension's is "batch" and a number
@@ -34,57 +42,26 @@ def require(condition: object) -> None:
         raise DoesNotFit
 
 
-def function_of(tensor: Tensor) -> str:
-    operation = tensor._operation
-    return operation.function if isinstance(operation, Pointwise | Reduce) else ""
-
-
-def is_real(tensor: Tensor, dim: int) -> bool:
-    return tensor._space.dimensions[dim].kind is not Kind.Broadcast
-
-
-def varying_dims(use: Use) -> set[int | None]:
-    """The user's dimensions along which an operand varies."""
-    visible = use.tensor._visible_dims()
-    return {
-        theirs for mine, theirs in zip(visible, use.dims, strict=True) if is_real(use.tensor, mine)
-    }
-
-
-def is_source(tensor: Tensor) -> bool:
-    """An input, or a view of one, which is read in place."""
-    while isinstance(tensor._operation, Alias) and not tensor.is_output:
-        tensor = tensor.producers[0]
-    return tensor.is_input
-
-
-def only_rearranges(tensor: Tensor) -> bool:
-    operation = tensor._operation
-    return isinstance(operation, Alias) and not isinstance(operation, View | Slice | Gather)
-
-
 def first_products(fusion: Fusion) -> list[Tensor]:
-    graph = fusion._live
-    products = [tensor for tensor in graph.order if function_of(tensor) == "product"]
-    return [p for p in products if not any(function_of(a) == "product" for a in graph.ancestors(p))]
+    """Those that depend on no other product."""
+    products = list(filter(is_product, fusion._live.order))
+    later = fusion._live.reached_from(reader for p in products for reader in p.consumers)
+    return [product for product in products if product not in later]
 
 
-def roll_softmax(fusion: Fusion, tile: int, slack: float) -> bool:
+def roll_softmax(fusion: Fusion, tile: int, slack: float) -> None:
     """Roll the first maximum that follows a product and can be rolled."""
-    after = set().union(*map(fusion._live.descendants, first_products(fusion)))
+    after = fusion._live.reached_from(first_products(fusion))
     for tensor in fusion._live.order:
         if tensor in after and function_of(tensor) == "max":
-            try:
+            with contextlib.suppress(ScheduleError):
                 tensor.roll(tile, slack)
-            except ScheduleError:
-                continue
-            return True
-    return False
+                return
 
 
-def hoist_scales(fusion: Fusion) -> None:
+def _hoist_scales(fusion: Fusion) -> None:
     for product in first_products(fusion):
-        if any(isinstance(t._operation, Reduce) for t in fusion._live.ancestors(product)):
+        if any(map(is_reduction, fusion._live.ancestors(product))):
             with contextlib.suppress(ScheduleError):
                 product.hoist_scale()
 
@@ -118,20 +95,17 @@ class Structure:
     """
 
     def __init__(self, fusion: Fusion, row: int, column: int, in_registers: bool = False) -> None:
-        self.fusion = fusion
+        self.fusion, self.dims = fusion, (row, column)
         if in_registers:
-            hoist_scales(fusion)
-        require(not any(isinstance(t._operation, View | Slice | Gather) for t in self._followers()))
-        require(all(output in self._followers() for output in fusion.outputs))
+            _hoist_scales(fusion)
+        followers = self._followers()
+        require(not any(map(reindexes, followers)) and followers.issuperset(fusion.outputs))
         for output in fusion.outputs:
             output.cache_before()
         self.firsts = first_products(fusion)
-        followers = self._followers()
-        self.seconds = [
-            t for t in fusion._live.order
-            if t in followers and function_of(t) == "product" and t not in self.firsts
-        ]  # fmt: skip
-        self.results = {product: product.cache_after() for product in (*self.firsts, *self.seconds)}
+        self.seconds = [t for t in fusion._live.order if is_product(t) and t not in self.firsts]
+        self.products = [*self.firsts, *self.seconds]
+        self.results = {product: product.cache_after() for product in self.products}
         self.followers = self._followers()
         self.formulas = formulas_of(fusion)
         self.labels: dict[Tensor, Labels] = {}
@@ -146,18 +120,45 @@ class Structure:
             self._move_to_registers(operand)
         require(not self.row_sums.prologue)
 
-    def _followers(self) -> set[Tensor]:
-        """The first products and all that depends on them."""
-        graph = self.fusion._live
-        starts = first_products(self.fusion)
-        starts += [tensor for tensor in graph.order if isinstance(tensor._operation, Carried)]
-        return set(starts).union(*map(graph.descendants, starts))
-
     @property
     def batch(self) -> list[str]:
         return [
             label for label in self.labels[self.firsts[0]] if label and label.startswith("batch")
         ]
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether a condition on both the row and the column may hide tiles."""
+        return any(
+            function_of(tensor) == "where"
+            and (test := tensor._operation.uses[0]).tensor in self.formulas
+            and {ROW, COLUMN} <= self.along(tensor, test)
+            for tensor in self.followers
+        )
+
+    def has(self, tensor: Tensor, label: str) -> bool:
+        labels = self.labels[tensor]
+        return any(label == found and is_real(tensor, dim) for dim, found in enumerate(labels))
+
+    def labels_in(self, reader: Tensor, use: Use) -> Labels:
+        """The labels that an operand has in one of its uses."""
+        return tuple(None if dim is None else self.labels[reader][dim] for dim in use.dims)
+
+    def along(self, reader: Tensor, use: Use) -> set[str | None]:
+        """The reader's labels along which an operand varies."""
+        return {self.labels[reader][dim] for dim in varying_dims(use)}
+
+    def stays(self, operand: Operand) -> bool:
+        """Whether a tile of it with the whole depth would serve all the columns that stream by."""
+        return self.streams and operand.sides[0] == ROW
+
+    # ---- Labelling ----
+
+    def _followers(self) -> set[Tensor]:
+        """The first products and all that depends on them."""
+        graph = self.fusion._live
+        starts = (t for t in graph.order if is_product(t) or isinstance(t._operation, Carried))
+        return graph.reached_from(starts)
 
     def _label_followers(self, row: int, column: int) -> None:
         anchor, order = self.firsts[0], self.fusion._live.order
@@ -185,7 +186,7 @@ class Structure:
                             found[target].setdefault(dim, label)
 
         spread()
-        for product in (*self.firsts, *self.seconds):
+        for product in self.products:
             dims = range(len(product._space.dimensions))
             new = [dim for dim in dims if dim not in found[product] and is_real(product, dim)]
             require(len(new) == 1)
@@ -212,7 +213,7 @@ class Structure:
         require({m, n, k, *self.batch} == set(labels) and len(labels) == 3 + len(self.batch))
         require([labels[d] for d in range(len(labels)) if d not in product._visible_dims()] == [k])
         operands = {
-            frozenset(labels[d] for d in varying_dims(use) if d is not None) & {m, n, k}: use.tensor
+            frozenset(self.along(product, use) & {m, n, k}): use.tensor
             for use in product._operation.terms
         }
         require(set(operands) == {frozenset({m, k}), frozenset({n, k})})
@@ -223,7 +224,7 @@ class Structure:
         graph, self.streams, self.needs_whole_rows = self.fusion._live, False, False
         for tensor in self.followers:
             labels = self.labels[tensor]
-            if not isinstance(tensor._operation, Reduce) or tensor in self.firsts:
+            if not is_reduction(tensor) or tensor in self.firsts:
                 continue
             summed = {label for d, label in enumerate(labels) if d not in tensor._visible_dims()}
             require(tensor._step or summed in ({COLUMN}, {WIDTH}))
@@ -238,10 +239,6 @@ class Structure:
                 not (self.has(tensor, COLUMN) and self.has(tensor, WIDTH)) or tensor in self.seconds
             )
 
-    def has(self, tensor: Tensor, label: str) -> bool:
-        labels = self.labels[tensor]
-        return any(label == found and is_real(tensor, dim) for dim, found in enumerate(labels))
-
     def _label_the_rest(self) -> None:
         """Walk up from the followers. Each tensor has one set of labels and one destination."""
         feeds: dict[Tensor, tuple[Tensor, ...]] = {}  # the products that an alias is an operand of
@@ -251,9 +248,9 @@ class Structure:
                 continue
             wishes: dict[tuple[Labels, str | int], list[Tensor]] = {}
             for reader, use in tensor._uses():
-                if reader in self.labels and not (isinstance(reader._operation, Gather)):
-                    labels = tuple(None if d is None else self.labels[reader][d] for d in use.dims)
-                    is_factor = reader in feeds or function_of(reader) == "product"
+                if reader in self.labels and not isinstance(reader._operation, Gather):
+                    labels = self.labels_in(reader, use)
+                    is_factor = reader in feeds or is_product(reader)
                     destination: str | int = "factor" if is_factor else id(owner.get(reader))
                     wishes.setdefault((labels, destination), []).append(reader)
             is_free = is_source(tensor) or tensor in self.formulas
@@ -271,7 +268,7 @@ class Structure:
                 twin = (
                     tensor.duplicate(readers) if is_shared and not (is_free and is_root) else tensor
                 )
-                if isinstance(twin._operation, Reduce):
+                if is_reduction(twin):
                     require(len(wanted) == 1 and destination == id(None))
                     require(len(twin._space.dimensions) == twin.ndim + 1)
                     kept = dict(zip(twin._visible_dims(), labels, strict=True))
@@ -291,8 +288,7 @@ class Structure:
                     feeds[twin] = products
                     continue
                 operand = Operand(twin, labels, list(products), readers)
-                below = self.fusion._live.descendants(twin)
-                operand.aliases = [a for a in feeds if a in below and self._leads_from(a, readers)]
+                operand.aliases = [alias for alias in feeds if _leads_from(alias, readers)]
                 self.operands.append(operand)
                 if not is_free:
                     self._set_labels(twin, labels)
@@ -305,10 +301,8 @@ class Structure:
         found: dict[tuple[Tensor, Labels], list[Tensor]] = {}
         for tensor in tensors:
             for use in tensor._operation.uses:
-                labels = tuple(None if d is None else self.labels[tensor][d] for d in use.dims)
-                along = {self.labels[tensor][d] for d in varying_dims(use) if d is not None}
-                if is_source(use.tensor) and {ROW, DEPTH} <= along:
-                    found.setdefault((use.tensor, labels), []).append(tensor)
+                if is_source(use.tensor) and {ROW, DEPTH} <= self.along(tensor, use):
+                    found.setdefault((use.tensor, self.labels_in(tensor, use)), []).append(tensor)
         return found
 
     def _move_to_registers(self, operand: Operand) -> None:
@@ -328,19 +322,8 @@ class Structure:
         operand.in_registers = work
         operand.readers = list(dict.fromkeys(self._tile_reads(work)[root, labels]))
 
-    @staticmethod
-    def _leads_from(alias: Tensor, readers: list[Tensor]) -> bool:
-        while alias not in readers and only_rearranges(alias):
-            alias = alias.producers[0]
-        return alias in readers
 
-    @property
-    def is_masked(self) -> bool:
-        """Whether a condition on both the row and the column may hide tiles."""
-        return any(
-            function_of(tensor) == "where"
-            and (test := tensor._operation.uses[0]).tensor in self.formulas
-            and {ROW, COLUMN}
-            <= {self.labels[tensor][d] for d in varying_dims(test) if d is not None}
-            for tensor in self.followers
-        )
+def _leads_from(alias: Tensor, readers: list[Tensor]) -> bool:
+    while alias not in readers and only_rearranges(alias):
+        alias = alias.producers[0]
+    return alias in readers

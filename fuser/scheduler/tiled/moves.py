@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from fuser.ir.axes import Axis, Dim, Part
 from fuser.ir.enums import ParallelType
-from fuser.ir.operations import Copy
 from fuser.ir.tensor import Tensor
+from fuser.scheduler.kinds import is_copy
 
 
 def put_in_order(tensor: Tensor, axes: Sequence[Axis], start: int = 0) -> None:
     moves = {tensor._axes.index(axis): place for place, axis in enumerate(axes, start)}
     if any(old != new for old, new in moves.items()):
         tensor.reorder(moves)
+
+
+def put_last(tensor: Tensor, labels: Sequence[str | None], wanted: Sequence[str]) -> None:
+    """End with the innermost part of each of the wanted dimensions."""
+    axes = [next(a for a in tensor._axes[::-1] if a.dims == {labels.index(w)}) for w in wanted]
+    put_in_order(tensor, axes, len(tensor._axes) - len(axes))
 
 
 def split_axis(tensor: Tensor, axis: Axis, factor: int) -> tuple[Axis, Axis]:
@@ -35,22 +41,18 @@ def outer_count(tensor: Tensor) -> int:
     return len(tensor._axes)
 
 
-def inline(tensor: Tensor, position: int) -> None:
-    if position:
-        tensor.inline_at(position, best_effort=True)
-
-
 def vectorize_copy(tensor: Tensor) -> None:
-    last = tensor._axes[-1] if isinstance(tensor._operation, Copy) and tensor._axes else None
+    last = tensor._axes[-1] if is_copy(tensor) and tensor._axes else None
     if last and last not in tensor._parallel and tensor._space.holds_data(last):
         tensor.axis(-1).parallelize(ParallelType.Vectorize)
 
 
-def connected(start: Tensor, among: Iterable[Tensor]) -> list[Tensor]:
-    among, reached, pending = list(among), {start}, [start]
+def connected(start: Tensor, among: Sequence[Tensor]) -> list[Tensor]:
+    """Those of the tensors that a path through them joins to `start`."""
+    unreached, pending = set(among), [start]
     while pending:
         tensor = pending.pop()
-        found = {*tensor.producers, *tensor.consumers}.intersection(among) - reached
-        reached |= found
+        found = unreached.intersection([*tensor.producers, *tensor.consumers])
+        unreached -= found
         pending += found
-    return [tensor for tensor in among if tensor in reached and tensor is not start]
+    return [tensor for tensor in among if tensor not in unreached and tensor is not start]

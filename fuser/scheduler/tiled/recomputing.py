@@ -10,10 +10,10 @@ from __future__ import annotations
 
 import torch
 
-from fuser.ir.operations import Use
-from fuser.ir.tensor import Tensor
+from fuser.ir.operations import Use, function_of
 from fuser.scheduler.call import Call
-from fuser.scheduler.tiled_structure import COLUMN, ROW, WIDTH, Structure, function_of, varying_dims
+from fuser.scheduler.kinds import varying_dims
+from fuser.scheduler.tiled.structure import COLUMN, ROW, WIDTH, Structure
 
 _LESSER_SIDE = {"lt": 0, "le": 0, "gt": 1, "ge": 1}
 
@@ -38,10 +38,6 @@ def repeated_factors(structure: Structure) -> dict[int, int]:
     }
 
 
-def _along(structure: Structure, reader: Tensor, use: Use) -> set[str | None]:
-    return {structure.labels[reader][dim] for dim in varying_dims(use) if dim is not None}
-
-
 def column_values(structure: Structure, call: Call) -> tuple[int, ...]:
     """The float32 inputs that one tensor reads along the columns alone, and that TMA can load."""
     found = []
@@ -50,11 +46,9 @@ def column_values(structure: Structure, call: Call) -> tuple[int, ...]:
         if tensor.dtype is not torch.float32 or len(uses) != 1:
             continue
         ((reader, use),) = uses
-        if reader in structure.followers and _along(structure, reader, use) & {
-            ROW,
-            COLUMN,
-            WIDTH,
-        } == {COLUMN}:
+        if reader not in structure.followers:
+            continue
+        if structure.along(reader, use) & {ROW, COLUMN, WIDTH} == {COLUMN}:
             labels = [structure.labels[reader][dim or 0] for dim in use.dims]
             strides = [s for s, size in zip(layout.strides, tensor.shape, strict=True) if size != 1]
             is_box = layout.strides[labels.index(COLUMN)] == 1 and len(strides) <= 5
@@ -71,9 +65,7 @@ def first_rows_see_most(structure: Structure) -> bool:
             operands, labels = test.tensor._operation.operands, structure.labels[mask]
             shift = len(labels) - test.tensor.ndim
             lesser, greater = (
-                {labels[shift + d] for d in varying_dims(x) if d is not None}
-                if isinstance(x, Use)
-                else set()
+                {labels[shift + d] for d in varying_dims(x)} if isinstance(x, Use) else set()
                 for x in (operands[side], operands[1 - side])
             )
             if ROW in lesser and COLUMN in greater:

@@ -1,0 +1,52 @@
+"""Every decision of a tiled kernel, as a value. Each optimisation can be left out on its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fuser.ir.enums import LoadStoreOp, ParallelType
+from fuser.ir.fusion import Fusion
+from fuser.scheduler.tiled import steps
+from fuser.scheduler.tiled.structure import Structure, roll_softmax
+
+
+@dataclass(frozen=True)
+class Load:
+    """How one operand reaches shared memory."""
+
+    instruction: LoadStoreOp | None
+    is_k_major: bool
+    stages: int
+    same_as: int | None = None  # the operand whose tile it reads, in place of one of its own
+
+
+@dataclass(frozen=True)
+class Tiled:
+    family: str  # of the MMA macros
+    dims: tuple[int, int]  # of the first product: its rows and its columns
+    rows: int  # these four are the tile
+    columns: int
+    depth: int
+    width: int
+    groups: tuple[int, int]  # of threads, along rows and along columns: warps, or warpgroups
+    loads: tuple[Load, ...]
+    stores_by_tma: tuple[bool, ...]
+    bounded: tuple[str, ...] = ()  # the labels whose whole extent fits one tile
+    blocks: ParallelType = ParallelType.BIDx
+    band: int = 1  # so many rows of tiles, or batch entries if it streams, advance together
+    last_rows_first: bool = False
+    specializes: bool = False
+    overlaps: bool = False
+    patch_stages: int = 2  # a patch is the 16 rows by up to 64 columns that a warp stores at once
+    takes_turns: bool = False
+    teams: int = 1
+    cluster: str | None = None  # the label along which two blocks pair up
+    rows_in_registers: bool = False  # an operand that stays is read from shared memory once
+    prologue_in_registers: bool = False
+    staged_inputs: tuple[int, ...] = ()  # values of a column that arrive by TMA, by input number
+    accumulators: int = 1  # of each first product in tensor memory; more need a warp that issues
+    slack: float = 8.0  # of the rolling maximum
+
+    def apply(self, fusion: Fusion) -> None:
+        roll_softmax(fusion, self.columns, self.slack)
+        steps.schedule(self, Structure(fusion, *self.dims, self.prologue_in_registers))

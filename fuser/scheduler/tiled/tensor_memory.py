@@ -1,0 +1,122 @@
+"""The tiling on Blackwell, where products lie in tensor memory and a thread owns a row.
+
+    loader warp     TMA  -> rings in shared memory
+    issuer warp     first products -> two accumulators
+    four warps      load a row, 32 columns at a time; the rest of the fusion; store
+
+A second product's left operand goes back into tensor memory, and the four warps issue that MMA
+themselves, as they issue all of them when TMA cannot bring the operands.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from fuser.arch.mma import Macro, macro_named
+from fuser.arch.targets import TENSOR_MEMORY_COLUMNS
+from fuser.ir.axes import Axis
+from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType
+from fuser.ir.fragments import MmaOptions
+from fuser.ir.operations import Reduce, function_of
+from fuser.ir.tensor import Tensor
+from fuser.scheduler.kinds import is_reduction, only_rearranges
+from fuser.scheduler.tiled.moves import bind, outer_count, put_in_order, split_axis
+from fuser.scheduler.tiled.structure import COLUMN, WIDTH, Structure
+from fuser.scheduler.tiled.tiling import Tiling
+
+ROWS = 128
+_CHUNK = 32  # the columns that a thread loads at once
+_LONGEST_ROW = 128  # the floats that a thread can keep, beside what it needs to work on them
+_SHORT_WORK = 12  # operations on each element; a masked softmax and its two products have so many
+
+
+def column_tiles(structure: Structure, fixed: dict[str, int]) -> Iterator[int]:
+    """The tiles along the columns for which registers and tensor memory suffice, widest first."""
+    count, width = len(structure.firsts), fixed.get(WIDTH, 0)
+    sums = (t for t in structure.followers if is_reduction(t) and t not in structure.seconds)
+    if width > _LONGEST_ROW and any(structure.has(tensor, WIDTH) for tensor in sums):
+        return
+    rows_kept = count + (0 if COLUMN in fixed else _spare_rows(structure))
+    for columns in [fixed[COLUMN]] if COLUMN in fixed else (256, 128, 64, 32):
+        fits = not structure.streams or columns * rows_kept <= _LONGEST_ROW
+        if fits and has_room(structure, columns, width, accumulators=1):
+            yield columns
+
+
+def _spare_rows(structure: Structure) -> int:
+    """Registers for each column whose work draws random numbers, is long, or reads inputs."""
+    if any(function_of(t) == "uniform" for t in (*structure.followers, *structure.sides)):
+        return 2
+    work = [t for t in structure.followers if structure.has(t, COLUMN) and function_of(t)]
+    loaded = structure.fusion._live.reached_from(t for t in structure.fusion.inputs if t.ndim)
+    reads = sum(
+        use.tensor not in structure.followers
+        and use.tensor in loaded
+        and COLUMN in structure.along(tensor, use)
+        for tensor in structure.followers
+        if not is_reduction(tensor)
+        for use in tensor._operation.uses
+    )
+    return min(reads, 2) or int(len(work) > _SHORT_WORK)
+
+
+def has_room(structure: Structure, columns: int, width: int, accumulators: int) -> bool:
+    first = max(columns, 32) * accumulators
+    second = max(width, 32) + math.ceil(columns / 64) * 32
+    return len(structure.firsts) * first + len(structure.seconds) * second <= TENSOR_MEMORY_COLUMNS
+
+
+class LaneTiling(Tiling):
+    def macro(self, across: str) -> Macro:
+        return macro_named("Blackwell", ROWS, self.sizes[across])
+
+    def make_mma(self, product: Tensor, tile: list[Axis], outer: int, across: str) -> None:
+        macro, (rows, columns, depth) = self.macro(across), tile
+        step, depth = split_axis(product, depth, macro.shape[2])
+        put_in_order(product, [step, rows, columns, depth], outer)
+        bind(product, step, ParallelType.Unroll)
+        product.configure_mma(macro)
+        product.apply_mma_swizzle(MmaOptions(macro))
+        product.set_memory_type(MemoryType.Tensor)
+        if product in self.structure.seconds:
+            if self.recipe.overlaps:
+                product.overlap()
+        elif self.recipe.specializes:
+            product.specialize("issuer")
+            product.circular_buffer(self.recipe.accumulators)
+
+    def lay_out(self, tensor: Tensor, across: str, in_patches: bool) -> int:
+        (rows, columns), outer = self.cut(tensor, across)
+        warp, row = split_axis(tensor, rows, ROWS // 4)
+        leading = [warp]
+        if in_patches:
+            patch, columns = split_axis(tensor, columns, self.patch_columns(across))
+            leading.append(patch)
+        step, columns = split_axis(tensor, columns, math.gcd(self.sizes[across], _CHUNK))
+        others = [a for a in tensor._axes[outer:] if a not in (*leading, step, row, columns)]
+        put_in_order(tensor, [*leading, step, *others, row, columns], outer)
+        bind(tensor, warp, ParallelType.TIDy)
+        bind(tensor, row, ParallelType.TIDx)
+        return outer + len(leading)
+
+    def add_patch(self, output: Tensor) -> Tensor:
+        return output.cache_before(LoadStoreOp.Tma, name=f"{output.name}_patch")
+
+    def pass_factors(self) -> list[Tensor]:
+        passed = []
+        for product in self.structure.seconds:
+            assert isinstance(product._operation, Reduce)
+            terms = (use.tensor for use in product._operation.terms)
+            reader, factor = product, next(t for t in terms if t not in self.scheduled)
+            while only_rearranges(factor):
+                reader, factor = factor, factor.producers[0]
+            if factor._memory is not MemoryType.Tensor:
+                passed.append(self.pass_through(MemoryType.Tensor, factor, reader))
+        return passed
+
+    def finish(self, factors: list[Tensor]) -> None:
+        for tensor in (*self.structure.results.values(), *factors):
+            tensor.axis(-1).parallelize(ParallelType.Vectorize)
+        for tensor in factors:
+            self.positions[tensor] = outer_count(tensor)
