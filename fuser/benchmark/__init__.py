@@ -1,5 +1,5 @@
-"""fuser against its peers: `python -m fuser bench`. `race` times any calls the same way."""
+"""fuser against its peers: `python -m fuser bench`.
 
-from fuser.benchmark.timing import race
-
-__all__ = ["race"]
+`rows` names the contests, `runner` has each checked and timed, and `table` and `chart` show the
+`results`.
+"""

@@ -13,7 +13,9 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fuser
-from fuser.benchmark.contest import Contenders, Contest, Result, Setting
+from fuser.benchmark.contest import Contenders, Contest
+from fuser.benchmark.results import Result
+from fuser.benchmark.setting import Setting
 from fuser.benchmark.timing import host_times, race
 
 _BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
@@ -148,7 +150,7 @@ def growth(setting: Setting, length: int) -> Result:
         output_bytes = contest.ours["fuser"]().nbytes
         extra = torch.cuda.max_memory_allocated() - before - output_bytes
         times |= race({f"{size} keys": contest.ours["fuser"]}, rounds=1)
-        parts.append(f"{size} keys: {extra} extra bytes, {times[f'{size} keys']:.0f} us")
+        parts.append(f"{size} keys: {extra} extra bytes, {times[f'{size} keys']:.0f} µs")
     short, long = times.values()
     parts.append(f"{long / short:.0f} times as long for 100 times the arithmetic")
-    return Result("; ".join(parts), microseconds=times)
+    return Result("; ".join(parts))

@@ -5,35 +5,17 @@ from __future__ import annotations
 import textwrap
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from fuser.benchmark.results import Result
 from fuser.benchmark.timing import Calls, race
 
 TOLERANCE = 0.03  # of a row's greatest magnitude; a few roundings to bfloat16 stay below it
 
 Contenders = dict[str, Callable[[], Any]]
-
-
-@dataclass(frozen=True)
-class Setting:
-    device: str = "cuda"
-    dtype: torch.dtype = torch.bfloat16
-    arch: str | None = None
-    with_inductor: bool = False
-
-    def randn(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, device=self.device, dtype=self.dtype)
-
-
-@dataclass(frozen=True)
-class Result:
-    text: str
-    ratio: float | None = None  # the fastest peer's time over our slowest
-    microseconds: dict[str, float] = field(default_factory=dict)
-    has_failed: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,7 +35,7 @@ class Contest:
         }
         if wrong := [name for name, error in errors.items() if not error < TOLERANCE]:
             return Result(f"WRONG: {wrong[0]} is off by {errors[wrong[0]]:.3g}", has_failed=True)
-        return Result(f"error {max(errors.values()):.4f}")
+        return Result(error=max(errors.values()))
 
     def run(self) -> Result:
         if (checked := self.check()).has_failed:
@@ -63,13 +45,14 @@ class Contest:
             source, target = torch.ones(2, self.traffic // 2, dtype=torch.uint8, device="cuda")
             peers["copy"] = lambda: target.copy_(source)
         times = self.timer(self.ours | peers)
-        ours = max(times[name] for name in self.ours)
-        ratio = min(times[name] for name in peers) / ours if peers else None
-        parts = [f"{ratio:5.3f}x" if ratio else "     -"]
-        parts += [f"{self.flop / ours / 1e6:4.0f} TFLOP/s"] if self.flop else []
-        parts += [f"{self.traffic / ours / 1e6:4.2f} TB/s"] if self.traffic else []
-        parts += [f"{name} {time:.1f} us" for name, time in times.items()]
-        return Result("  ".join([*parts, checked.text, *notes]), ratio, times)
+        return Result(
+            "; ".join(notes),
+            error=checked.error,
+            ours={name: times[name] for name in self.ours},
+            peers={name: times[name] for name in peers},
+            flop=self.flop,
+            traffic=self.traffic,
+        )
 
     def working_peers(self) -> tuple[Contenders, list[str]]:
         """Those that run here and are right, and a word on each of the others."""
@@ -79,12 +62,12 @@ class Contest:
                 with warnings.catch_warnings(action="ignore"):
                     error = worst_error(self.as_tensor(call()), expected)
             except Exception as refusal:  # many have no kernel for some shapes or GPUs
-                notes.append(f"({name}: {textwrap.shorten(str(refusal), 80)})")
+                notes.append(f"{name}: {textwrap.shorten(str(refusal), 80)}")
                 continue
             if error < TOLERANCE:
                 peers[name] = call
             else:
-                notes.append(f"({name}: off by {error:.3g})")
+                notes.append(f"{name}: off by {error:.3g}")
         return peers, notes
 
 

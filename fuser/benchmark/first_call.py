@@ -11,7 +11,8 @@ import torch
 
 import fuser
 from fuser.benchmark import attention, products, training
-from fuser.benchmark.contest import Result, Setting
+from fuser.benchmark.results import Result
+from fuser.benchmark.setting import Setting
 
 
 def first_calls(setting: Setting) -> Result:
@@ -23,8 +24,7 @@ def first_calls(setting: Setting) -> Result:
         for state in ("cold", "warm"):
             printed = subprocess.check_output(command, env=environment, text=True)
             seconds |= {f"{name} {state}": value for name, value in json.loads(printed).items()}
-    text = "  ".join(f"{name} {value:.2f} s" for name, value in seconds.items())
-    return Result(text, microseconds={name: value * 1e6 for name, value in seconds.items()})
+    return Result("; ".join(f"{name} {value:.2f} s" for name, value in seconds.items()))
 
 
 def _seconds(setting: Setting) -> dict[str, float]:

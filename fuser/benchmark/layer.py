@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from fuser.benchmark.contest import Contest, Setting
+from fuser.benchmark.contest import Contest
+from fuser.benchmark.setting import Setting
 
 
 class Sizes(NamedTuple):

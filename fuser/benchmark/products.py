@@ -11,7 +11,8 @@ from torch.nn import functional
 
 import fuser
 from fuser import ops
-from fuser.benchmark.contest import Contenders, Contest, Setting
+from fuser.benchmark.contest import Contenders, Contest
+from fuser.benchmark.setting import Setting
 from fuser.benchmark.timing import host_times
 
 
@@ -37,7 +38,8 @@ def matmul(
 
 def matmul_on_the_host(setting: Setting) -> Contest:
     contest = matmul(setting, 128, 128, 128)
-    return Contest(contest.ours, contest.peers, contest.expected, timer=host_times)
+    peers = {"torch": contest.peers["cuBLAS"]}
+    return Contest(contest.ours, peers, contest.expected, timer=host_times)
 
 
 def _fused(

@@ -4,16 +4,37 @@ from __future__ import annotations
 
 import fnmatch
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
 from fuser.benchmark import attention, layer, products, training
-from fuser.benchmark.contest import Contest, Result, Setting
+from fuser.benchmark.contest import Contest
 from fuser.benchmark.first_call import first_calls
+from fuser.benchmark.results import Result
+from fuser.benchmark.setting import Setting
 from fuser.errors import InputError
 
 Row = Callable[[Setting], Contest | Result]
 
+GROUPS = {
+    "matmul": "Matmul",
+    "random": "Matmul, random shapes",
+    "autotuned": "Matmul, autotuned",
+    "fusion": "Fusions around matmuls",
+    "attention": "Attention, full and causal",
+    "variant": "Attention variants",
+    "decode": "Attention, decoding",
+    "training": "Attention, forward and backward",
+    "ampere": "Attention, Ampere's instructions",
+    "layer": "A Llama-8B-sized layer",
+    "bandwidth": "Pointwise operations and norms",
+    "host": "The host's time for a warm call",
+    "memory": "Attention's growth with length",
+    "loss": "Training a small transformer",
+    "compile": "A first call, for each kernel",
+    "check": "Small ragged cases, not timed",
+}
+PEERLESS_GROUPS = ("memory", "loss", "compile")  # their rows measure as they are built
 MAIN_GROUPS = ("matmul", "fusion", "attention", "ampere", "decode", "bandwidth", "host")
 
 _MATMULS = [
@@ -68,6 +89,7 @@ def _attentions(
 
 ROWS: dict[str, Row] = {
     **_matmuls("matmul", _MATMULS),
+    **_matmuls("random", _random_matmuls(30)),
     **_matmuls("autotuned", _MATMULS, autotune=True),
     "fusion/bias-gelu": partial(products.bias_gelu, m=8192, n=4096, k=1024),
     "fusion/swiglu": partial(products.swiglu, m=8192, n=4096, k=1024),
@@ -97,7 +119,6 @@ ROWS: dict[str, Row] = {
     "host/attention": attention.on_the_host,
     "memory/attention": partial(attention.growth, length=4096),
     "compile/first-call": first_calls,
-    **_matmuls("random", _random_matmuls(30)),
 }
 
 # Small and ragged, so that the emulator can run them too. They are checked but not timed.
@@ -116,13 +137,14 @@ def group_of(name: str) -> str:
     return name.partition("/")[0]
 
 
-def select(patterns: Sequence[str]) -> list[str]:
+def select(patterns: Sequence[str], among: Collection[str] = ROWS) -> list[str]:
     """The rows that these name: "all", a group, or the start of a row's name, with wildcards."""
     chosen = []
     for pattern in patterns:
         start = "" if pattern == "all" else pattern if "/" in pattern else f"{pattern}/"
-        if not (found := fnmatch.filter(ROWS, f"{start}*")):
-            groups = ", ".join(dict.fromkeys(map(group_of, ROWS)))
+        if not (found := fnmatch.filter(among, f"{start}*")):
+            groups = ", ".join(dict.fromkeys(map(group_of, among)))
             raise InputError(f"No row matches {pattern!r}. See --list; the groups are: {groups}.")
         chosen += found
-    return list(dict.fromkeys(chosen))
+    order = list(map(group_of, chosen))
+    return sorted(dict.fromkeys(chosen), key=lambda name: order.index(group_of(name)))

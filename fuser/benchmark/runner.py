@@ -2,63 +2,64 @@
 
 from __future__ import annotations
 
-import itertools
 import multiprocessing
-import statistics
+import signal
+import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
+from tqdm import tqdm
 
-from fuser.benchmark.contest import Contest, Result, Setting
-from fuser.benchmark.rows import CHECKS, ROWS, group_of
+from fuser.benchmark.contest import Contest
+from fuser.benchmark.results import Result
+from fuser.benchmark.rows import CHECKS, PEERLESS_GROUPS, ROWS, group_of
+from fuser.benchmark.setting import Setting
 
-_UNCONTESTED = ("memory", "compile", "loss")  # these measure as they are built
+_progress = partial(tqdm, unit="row", leave=False, disable=None)  # on stderr, if it is a terminal
 
 
-def run(names: Sequence[str], setting: Setting, timeout: float, jobs: int = 1) -> dict[str, Result]:
-    """Print each row as it finishes, and each group's summary after its last."""
+def run(
+    names: Sequence[str], setting: Setting, timeout: float, jobs: int = 1
+) -> Generator[tuple[str, Result], None, None]:
+    """Each row's name and result, as it finishes."""
     if jobs > 1 and len(names) > 1:
         _compile_ahead(names, setting, timeout, jobs)
-    results: dict[str, Result] = {}
-    outcomes = zip(names, _outcomes(names, setting, timeout), strict=True)
-    for group, rows in itertools.groupby(outcomes, key=lambda row: group_of(row[0])):
-        ratios = []
-        for name, result in rows:
-            print(f"{name:34}{result.text}", flush=True)
-            results[name] = result
-            ratios += [result.ratio] if result.ratio else []
-        if len(ratios) > 1:
-            mean, least = statistics.geometric_mean(ratios), min(ratios)
-            summary = f"{mean:5.3f}x  geometric mean of {len(ratios)} rows; least {least:.3f}x"
-            print(f"{group:34}{summary}\n", flush=True)
-    return results
+    waiting = deque(names)
+    with _progress(total=len(names)) as progress:
+        while waiting:
+            with _workers(1) as worker:
+                while waiting:
+                    progress.set_description(name := waiting.popleft())
+                    result = _awaited(worker.submit(_measure, name, setting), timeout)
+                    progress.update()
+                    yield name, result
+                    if result.has_failed:
+                        break  # the context may be lost
 
 
-def _outcomes(names: Sequence[str], setting: Setting, timeout: float) -> Iterator[Result]:
-    waiting = list(names)
-    while waiting:
-        with _workers(1) as worker:
-            while waiting:
-                try:
-                    result = worker.submit(_measure, waiting.pop(0), setting).result(timeout)
-                except TimeoutError:
-                    result = Result(f"FAILED: no result in {timeout:g} s", has_failed=True)
-                except futures.BrokenExecutor:
-                    result = Result("FAILED: its process died", has_failed=True)
-                yield result
-                if result.has_failed:
-                    break  # the context may be lost
+def _awaited(row: futures.Future[Result], timeout: float) -> Result:
+    try:
+        return row.result(timeout)
+    except TimeoutError:
+        return Result(f"FAILED: no result in {timeout:g} s", has_failed=True)
+    except futures.BrokenExecutor:
+        return Result("FAILED: its process died", has_failed=True)
 
 
 def _compile_ahead(names: Sequence[str], setting: Setting, timeout: float, jobs: int) -> None:
     """Fill the disk caches in parallel. What fails here fails again, in view, when it is timed."""
-    contests = [name for name in names if group_of(name) not in _UNCONTESTED]
-    print(f"Compiling in {jobs} processes...", flush=True)
-    with _workers(min(jobs, len(names))) as workers:
-        futures.wait([workers.submit(_call_once, name, setting) for name in contests], timeout)
+    contests = [name for name in names if group_of(name) not in PEERLESS_GROUPS]
+    jobs = min(jobs, len(names))
+    print(f"Compiling {len(contests)} rows in {jobs} processes...", file=sys.stderr)
+    with _workers(jobs) as workers, suppress(TimeoutError):
+        calls = [workers.submit(_call_once, name, setting) for name in contests]
+        for _ in _progress(futures.as_completed(calls, timeout), "Compiling", len(calls)):
+            pass
 
 
 @contextmanager
@@ -66,7 +67,10 @@ def _workers(count: int) -> Iterator[futures.Executor]:
     context = multiprocessing.get_context("forkserver")  # CUDA does not survive a plain fork
     context.set_forkserver_preload([__name__])
     others = set(multiprocessing.active_children())
-    pool = futures.ProcessPoolExecutor(count, context)
+    # Ctrl-C is left to this process, which ends the others.
+    pool = futures.ProcessPoolExecutor(
+        count, context, signal.signal, (signal.SIGINT, signal.SIG_IGN)
+    )
     try:
         yield pool
     finally:

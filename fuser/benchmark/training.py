@@ -14,7 +14,9 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fuser
-from fuser.benchmark.contest import Contest, Result, Setting
+from fuser.benchmark.contest import Contest
+from fuser.benchmark.results import Result
+from fuser.benchmark.setting import Setting
 
 _HEADS, _WIDTH, _LENGTH, _VOCABULARY, _BATCH = 4, 256, 256, 64, 16
 _LOSS_TOLERANCE = 0.02  # of the first loss, between averages over ten steps

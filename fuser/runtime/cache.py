@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import marshal
 import os
+import tempfile
 import uuid
 import zlib
 from contextlib import suppress
@@ -15,6 +16,17 @@ from typing import Any
 def directory() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("FUSER_CACHE_DIR") or Path(home, "fuser"))
+
+
+def describe() -> str:
+    folder = directory()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        sizes = [entry.stat().st_size for entry in folder.iterdir()]
+    except OSError as error:
+        return f"{folder}: not usable ({error.strerror}); set FUSER_CACHE_DIR to another folder"
+    return f"{folder}: {len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB"
 
 
 def _path(key: object) -> Path:

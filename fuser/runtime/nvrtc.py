@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import shlex
+import sys
 from typing import Any, NamedTuple
 
+from cuda import bindings
 from cuda.bindings import nvrtc
 
 from fuser.errors import CompileError
@@ -17,15 +20,21 @@ class Binary(NamedTuple):
     log: str
 
 
+def _how_to_install(major: int) -> str:
+    """Each release of the bindings loads NVRTC of its own major version, so they go together."""
+    release = "12.9" if major == 12 else major
+    packages = [f"cuda-bindings=={release}.*", f"cuda-toolkit[nvrtc]=={release}.*"]
+    command = shlex.join([sys.executable, "-m", "pip", "install", *packages])
+    return f"Install NVRTC {major}, as the extra tensor-fuser[cu{major}] does, with:\n    {command}"
+
+
 @functools.cache
 def version() -> tuple[int, int]:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError as error:
-        raise CompileError(
-            "NVRTC, which compiles the kernels, was not found. Install it with "
-            "`pip install 'tensor-fuser[cu13]'`, or with [cu12] for a CUDA 12 driver."
-        ) from error
+        remedy = _how_to_install(int(bindings.__version__.partition(".")[0]))
+        raise CompileError(f"NVRTC, which compiles the kernels, was not found. {remedy}") from error
     return major, minor
 
 
@@ -37,11 +46,9 @@ def can_build(arch: str) -> bool:
 @functools.lru_cache(maxsize=256)
 def build(source: str, name: str, arch: str) -> Binary:
     if not can_build(arch):
-        extra = "cu12" if version() >= (13, 0) else "cu13"
-        raise CompileError(
-            f"NVRTC {'.'.join(map(str, version()))} cannot build a cubin for {arch}. Install "
-            f"NVRTC {extra[2:]} with `pip install 'tensor-fuser[{extra}]'`."
-        )
+        major, minor = version()
+        remedy = _how_to_install(12 if major > 12 else 13)
+        raise CompileError(f"NVRTC {major}.{minor} cannot build a cubin for {arch}. {remedy}")
     options = [f"-arch={arch}", "-std=c++17", "-lineinfo", "--ptxas-options=-v"]
     if version() >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache starts CUDA, and its hits have no log

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import fuser
 from fuser.benchmark import layer
-from fuser.benchmark.contest import Setting
+from fuser.benchmark.setting import Setting
 from fuser.frontend.backend.regions import Region
 from fuser.frontend.backend.segment import Place, Segment, Step
 

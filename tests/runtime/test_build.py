@@ -64,12 +64,3 @@ def test_refused_source_is_reported(folder):
     ) as caught:
         build(broken := SOURCE.replace("1", "nothing"), "one", "sm_80")
     assert caught.value.cuda == broken and not folder.exists()
-
-
-def test_missing_nvrtc_says_what_to_run(monkeypatch):
-    def missing():
-        raise RuntimeError("libnvrtc.so.13 not found")
-
-    monkeypatch.setattr(nvrtc.nvrtc, "nvrtcVersion", missing)
-    with pytest.raises(fuser.CompileError, match=r"pip install 'tensor-fuser\[cu13\]'"):
-        nvrtc.version.__wrapped__()

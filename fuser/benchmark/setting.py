@@ -1,0 +1,42 @@
+"""Where rows run, and in which type."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fuser.arch.targets import TARGETS, Target
+from fuser.runtime.emulation import Emulator
+from fuser.runtime.gpu import gpu_numbered, runs
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: str = "cuda"
+    dtype: torch.dtype = torch.bfloat16
+    arch: str | None = None
+    with_inductor: bool = False
+
+    @staticmethod
+    def here(arch: str | None = None, with_inductor: bool = False) -> Setting:
+        """On this machine's GPU if it runs `arch`, else on the emulator."""
+        has_gpu = torch.cuda.is_available()
+        on_gpu = has_gpu and (arch is None or runs(gpu_numbered(0).capability, TARGETS[arch]))
+        dtype = torch.bfloat16 if _target(arch, on_gpu).has_bfloat16 else torch.float16
+        return Setting("cuda" if on_gpu else "cpu", dtype, arch, with_inductor)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
+    @property
+    def target(self) -> str:
+        return _target(self.arch, self.on_gpu).name
+
+    def randn(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+
+def _target(arch: str | None, on_gpu: bool) -> Target:
+    return TARGETS[arch] if arch else (gpu_numbered(0) if on_gpu else Emulator()).default_target()
