@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Callable
 from enum import Enum
 from typing import TYPE_CHECKING
 
@@ -73,9 +74,9 @@ def describe_axes(tensor: Tensor) -> str:
     return f"[{' '.join(names)}]"
 
 
-def _describe_operation(tensor: Tensor) -> str:
+def describe_operation(tensor: Tensor, name_of: Callable[[Tensor], str] = lambda t: t.name) -> str:
     operation = tensor._operation
-    operands = [x.tensor.name if isinstance(x, Use) else repr(x) for x in operation.operands]
+    operands = [name_of(x.tensor) if isinstance(x, Use) else repr(x) for x in operation.operands]
     match operation:
         case Input(is_scalar=is_scalar):
             name = "scalar" if is_scalar else "input"
@@ -102,7 +103,7 @@ def describe_fusion(fusion: Fusion) -> str:
         notes += [f"{tensor._stages} stages"] if tensor._stages > 1 else []
         notes += [f"role {tensor._role}"] if tensor._role else []
         dtype = str(tensor.dtype).removeprefix("torch.")
-        lines.append(f"{tensor.name}: {dtype}[{shape}] = {_describe_operation(tensor)}")
+        lines.append(f"{tensor.name}: {dtype}[{shape}] = {describe_operation(tensor)}")
         lines.append(f"    {', '.join(notes)}")
     return "\n".join(lines)
 

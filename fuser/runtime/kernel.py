@@ -53,6 +53,11 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<Kernel {self.name} for {self.arch}, {self._lowered.threads} threads>"
 
+    def _repr_html_(self) -> str:
+        from fuser.runtime.listing import kernel_listing
+
+        return kernel_listing(self)
+
 
 # Not per thread: autograd launches from threads of its own.
 recordings: dict[int, list[Kernel]] = {}
