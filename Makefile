@@ -3,11 +3,14 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 # The tests assert register counts and spills, which depend on the release of NVRTC.
 NVRTC ?= cuda-toolkit[nvrtc]==13.0.*
-PYTEST_FLAGS ?= -n 2
+PYTEST_FLAGS ?= -n 2 --dist worksteal
 BIN := .venv/bin
 PRINT_SITE := import site; print(site.getsitepackages()[0])
 
-.PHONY: demo test test-volta lint notebooks
+# pip compiles nothing, to save time, so Python must be free to keep what it compiles on import.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-volta test-install lint notebooks
 
 demo: .venv/.installed
 	$(BIN)/python -m fuser demo
@@ -18,7 +21,10 @@ test: .venv/.installed
 # NVRTC 13 dropped sm_70, so its cubins are built in a second environment, with NVRTC 12.
 test-volta: .venv/cu12/.installed
 	.venv/cu12/bin/python -m fuser info | grep 'NVRTC *12'
-	OMP_NUM_THREADS=1 .venv/cu12/bin/python -m pytest $(PYTEST_FLAGS) -k 'volta or sm_70'
+	OMP_NUM_THREADS=1 .venv/cu12/bin/python -m pytest -k 'volta or sm_70'
+
+test-install: .venv/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/check_install.py
 
 lint: .venv/.installed
 	$(BIN)/ruff check
@@ -28,7 +34,7 @@ lint: .venv/.installed
 
 # Runs the notebooks and stores their outputs in them.
 notebooks: .venv/.installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+	$(BIN)/python tests/test_notebooks.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

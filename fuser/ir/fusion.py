@@ -129,6 +129,9 @@ class Fusion:
     def __str__(self) -> str:
         return describe_fusion(self)
 
+    def __repr__(self) -> str:
+        return f"<Fusion {self.name or 'without a name'}, {len(self._by_name)} tensors>"
+
     def _repr_svg_(self) -> str:
         from fuser.ir.pictures import fusion_picture
 
