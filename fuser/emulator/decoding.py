@@ -205,6 +205,9 @@ class Operation:
         read = self.source(text, type_)
         return lambda machine: machine.active.pick(read(machine.registers))
 
+    def each_picked(self, text: str, type_: str) -> list[Callable[[Machine], Array]]:
+        return [self.picked(element, type_) for element in elements(text)]
+
     def elementwise(self, function: Callable[..., Array], result: str, *types: str) -> Run:
         """Run `first operand = function(the other operands)`."""
         if len(types) != len(self.operands) - 1:

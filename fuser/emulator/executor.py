@@ -59,7 +59,10 @@ class Executor:
                 elif not any(map(self._advance, sorted(self.standing))):
                     self._break_stall()
                 if self.steps > STEP_BUDGET:
-                    raise Fault(f"Runaway loop: the budget of {STEP_BUDGET:,} steps is spent")
+                    raise Fault(
+                        f"Runaway loop: the emulator's budget of {STEP_BUDGET:,} steps is spent. "
+                        "If the loop is only long, use smaller tensors, more threads or a GPU"
+                    )
         except Fault as fault:
             thread = "" if fault.thread is None else f", in {machine.describe(fault.thread)}"
             place = cite_instruction(self.step.instruction, self.source)
@@ -71,8 +74,8 @@ class Executor:
         for slot, value in slots.literals.items():
             registers[slot] = value
         for slot, name in slots.symbols.items():
-            if name in machine.launch.symbols:
-                space, address = machine.launch.symbols[name]
+            if name in machine.launch.variables.symbols:
+                space, address = machine.launch.variables.symbols[name]
                 value = np.array([address])
                 if space == "shared" and machine.cluster_size > 1:
                     value = value + (machine.special_registers["%cluster_ctarank"] << RANK_SHIFT)

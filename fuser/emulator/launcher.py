@@ -1,4 +1,4 @@
-"""A launch: lay out the variables, then run the grid in batches of whole clusters."""
+"""A launch runs the grid in batches of whole clusters."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,17 +8,16 @@ import numpy as np
 
 from fuser.emulator.executor import Executor, cite, cite_instruction
 from fuser.emulator.faults import WAIVABLE
-from fuser.emulator.formats import Array, equal_units
+from fuser.emulator.formats import equal_units
 from fuser.emulator.machine import Launch, Machine
 from fuser.emulator.memory import Allocation, Garbage, GlobalMemory, Span
-from fuser.emulator.parser import Kernel, Variable
+from fuser.emulator.parser import Kernel
 from fuser.emulator.program import Program, UnknownInstruction, prepare
-from fuser.emulator.shared import RESERVED_BYTES
+from fuser.emulator.variables import Variables
 from fuser.errors import EmulationError
 
 _BATCH_THREADS = 8192
 _BATCH_SHARED_BYTES = 4 << 20
-_MOST_SHARED_BYTES = 227 * 1024
 
 # In every float type, the first is a NaN, which survives a product with zero, and the second is
 # large, which survives a maximum.
@@ -59,27 +58,12 @@ def launch(
     kernel = program.kernel
     cluster = kernel.directives.get("reqnctapercluster", (1, 1, 1))
     _check_dimensions(kernel, grid, block, cluster)
-    symbols: dict[str, tuple[str, int]] = {}
-    shared_end = _lay_out(kernel, "shared", RESERVED_BYTES, symbols) + shared_bytes
-    if shared_end - RESERVED_BYTES > _MOST_SHARED_BYTES:
-        raise EmulationError(f"No GPU gives a block {shared_end - RESERVED_BYTES} shared bytes.")
-    local_bytes = _round_up(_lay_out(kernel, "local", 0, symbols), 32)
-    parameters = _parameter_bytes(kernel, params, symbols)
-    module_variables = _module_variables(kernel, symbols)
-    spans = [Span(each) for each in [*memory, *module_variables] if each.size]
-    plan = Launch(
-        kernel.target,
-        grid,
-        block,
-        cluster,
-        shared_bytes,
-        shared_end,
-        local_bytes,
-        parameters,
-        symbols,
-        waive,
+    variables = Variables(kernel, params, shared_bytes)
+    spans = [Span(each) for each in [*memory, *variables.allocations] if each.size]
+    plan = Launch(kernel.target, grid, block, cluster, variables, waive)
+    blocks = min(
+        _BATCH_THREADS // (32 * plan.block_warps), _BATCH_SHARED_BYTES // variables.shared_end
     )
-    blocks = min(_BATCH_THREADS // (32 * plan.block_warps), _BATCH_SHARED_BYTES // shared_end)
     clusters, size = range(prod(grid) // prod(cluster)), max(1, blocks // prod(cluster))
     with np.errstate(all="ignore"):
         reports = [
@@ -138,46 +122,3 @@ def _check_dimensions(
         raise EmulationError(f"Grid {grid} must be positive and below (2^31, 2^16, 2^16).")
     if any(size % part for size, part in zip(grid, cluster, strict=True)):
         raise EmulationError(f"Grid {grid} must be a multiple of the cluster {cluster}.")
-
-
-def _round_up(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment
-
-
-def _in_space(kernel: Kernel, *spaces: str) -> list[Variable]:
-    return [variable for variable in kernel.variables if variable.space in spaces]
-
-
-def _lay_out(kernel: Kernel, space: str, end: int, symbols: dict[str, tuple[str, int]]) -> int:
-    """Give the variables of one space addresses from `end` on, dynamic ones last."""
-    for variable in sorted(_in_space(kernel, space), key=lambda variable: not variable.size):
-        address = _round_up(end, variable.alignment)
-        symbols[variable.name], end = (space, address), address + variable.size
-    return end
-
-
-def _parameter_bytes(
-    kernel: Kernel, params: Sequence[bytes], symbols: dict[str, tuple[str, int]]
-) -> Array:
-    declared = _in_space(kernel, "param")
-    expected, given = [variable.size for variable in declared], [len(each) for each in params]
-    if expected != given:
-        raise EmulationError(f"The kernel takes parameters of {expected} bytes, not {given}.")
-    parameters = np.zeros(_round_up(_lay_out(kernel, "param", 0, symbols), 32), np.uint8)
-    for variable, value in zip(declared, params, strict=True):
-        parameters[symbols[variable.name][1] :][: len(value)] = np.frombuffer(value, np.uint8)
-    return parameters
-
-
-def _module_variables(
-    kernel: Kernel, symbols: dict[str, tuple[str, int]]
-) -> dict[Allocation, Array]:
-    """`__device__` and `__constant__` variables, each with the array that keeps it alive."""
-    allocations = {}
-    for variable in _in_space(kernel, "global", "const"):
-        room = np.zeros(variable.size + variable.alignment, np.uint8)
-        array = room[-room.ctypes.data % variable.alignment :]
-        array[: len(variable.initial)] = np.frombuffer(variable.initial, np.uint8)
-        symbols[variable.name] = "global", array.ctypes.data
-        allocations[Allocation(variable.name, array.ctypes.data, variable.size)] = array
-    return allocations

@@ -18,6 +18,7 @@ from fuser.emulator.formats import Array
 from fuser.emulator.memory import GlobalMemory, Storage
 from fuser.emulator.ordering import Accessor, Kind, Ordering
 from fuser.emulator.shared import SharedMemory
+from fuser.emulator.variables import Variables
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,7 @@ class Launch:
     grid: tuple[int, ...]
     block: tuple[int, ...]
     cluster: tuple[int, ...]
-    dynamic_shared_bytes: int
-    shared_end: int
-    local_bytes: int
-    parameters: Array
-    symbols: dict[str, tuple[str, int]]  # name -> state space, address
+    variables: Variables
     waived: Collection[str]
 
     @property
@@ -109,12 +106,12 @@ class Machine:
         self.shared = SharedMemory(
             self.block_count,
             self.cluster_size,
-            launch.shared_end,
+            launch.variables.shared_end,
             self.ordering,
             memory.garbage,
             launch.waived,
         )
-        self.local = Storage(self.thread_count * launch.local_bytes, memory.garbage)
+        self.local = Storage(self.thread_count * launch.variables.local_bytes, memory.garbage)
         self.units: dict[type[Unit], Unit] = {}
         self.events = 0  # counts whatever may wake a waiting thread
 
@@ -170,7 +167,7 @@ class Machine:
             "%lanemask_lt": (1 << thread % 32) - 1,
             "%cluster_ctarank": rank,
             "%cluster_nctarank": self.cluster_size,
-            "%dynamic_smem_size": launch.dynamic_shared_bytes,
+            "%dynamic_smem_size": launch.variables.dynamic_shared_bytes,
             "WARP_SZ": 32,
         }
         return {name: np.atleast_1d(value).astype(np.uint32) for name, value in values.items()}

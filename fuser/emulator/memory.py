@@ -32,6 +32,10 @@ class Garbage:
     byte: int
     was_read: bool = False
 
+    @property
+    def word(self) -> int:
+        return 0x01010101 * self.byte
+
 
 def require_aligned(addresses: Array, size: int, space: str) -> None:
     if int(np.bitwise_or.reduce(addresses, axis=None)) % size:

@@ -61,7 +61,7 @@ def misuse(rule: str, thread: int | None = None) -> Fault:
 class TensorMemory(Unit):
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
-        self.garbage = 0x01010101 * machine.memory.garbage.byte
+        self.garbage = machine.memory.garbage.word
         self.blocks = [
             _BlockState(np.full((LANES, COLUMNS), self.garbage, np.uint32))
             for _ in range(machine.block_count)

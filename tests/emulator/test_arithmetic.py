@@ -1,5 +1,7 @@
 """Scalar instructions, against Python's integers and numpy's floats."""
 
+import functools
+import itertools
 import math
 
 import numpy as np
@@ -105,6 +107,24 @@ def test_bit_instructions():
     }
     borrow = 'asm("sub.cc.u32 %0, %1, %2; subc.u32 %0, %3, 0;" : "=r"(r) : "r"(x), "r"(y), "r"(z))'
     check_integers(cases | {borrow: lambda x, y, z: z - (x < y)}, "u32", np.uint32)
+
+
+def test_dot_products_of_bytes_and_halves():
+    def parts(word, count, type_):
+        bits = 32 // count
+        unsigned = [(word >> bits * place) % 2**bits for place in range(count)]
+        return [signed(part, bits) if type_ == "s32" else part for part in unsigned]
+
+    def dot(count, first, left, right, x, y, z):
+        return z + int(np.dot(parts(x, count, left), parts(y, 4, right)[first : first + count]))
+
+    forms = {"dp4a": (4, 0), "dp2a.lo": (2, 0), "dp2a.hi": (2, 2)}
+    cases = {
+        ptx(f"{name}.{left}.{right}", "xyz"): functools.partial(dot, *form, left, right)
+        for name, form in forms.items()
+        for left, right in itertools.product(("u32", "s32"), repeat=2)
+    }
+    check_integers(cases, "int", np.int32)
 
 
 def floats(seed, dtype=np.float32):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fuser.emulator.decoding import Operation, Run, decodes, elements
+from fuser.emulator.decoding import Operation, Run, decodes
 from fuser.emulator.faults import Fault, Unknown
 from fuser.emulator.formats import DTYPES, UNITS, Array
 from fuser.emulator.instructions.loads import load
@@ -95,7 +95,7 @@ def _tensor_transfers(op: Operation, shared: str, tensor: str) -> _Transfers:
     op.take("tile")
     pointer, _, vector = tensor.strip("[]").partition(",")
     start, map_address = op.address(shared), op.address(pointer)
-    coordinates = [op.picked(each, "s32") for each in elements(vector.strip())]
+    coordinates = op.each_picked(vector.strip(), "s32")
 
     def transfers(machine: Machine) -> Iterator[_Transfer]:
         threads, starts, maps = machine.active.threads, start(machine), map_address(machine)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from fuser.emulator.decoding import Operation, Run, decodes, elements
+from fuser.emulator.decoding import Operation, Run, decodes
 from fuser.emulator.faults import Fault
 from fuser.emulator.formats import DTYPES, UNITS, Array, join, narrow, split, widen
 from fuser.emulator.instructions.conversion import take_space
@@ -27,8 +27,8 @@ def _by_space(space: str | None, addresses: Array) -> Iterator[tuple[str, slice 
 
 def _local_indices(machine: Machine, threads: Array, addresses: Array, size: int) -> Array:
     require_aligned(addresses, size, "local")
-    require_inside(addresses, size, 0, machine.launch.local_bytes, "local")
-    return (threads * machine.launch.local_bytes + addresses) // size
+    require_inside(addresses, size, 0, machine.launch.variables.local_bytes, "local")
+    return (threads * machine.launch.variables.local_bytes + addresses) // size
 
 
 def load(machine: Machine, space: str | None, threads: Array, addresses: Array, size: int) -> Array:
@@ -42,8 +42,8 @@ def load(machine: Machine, space: str | None, threads: Array, addresses: Array, 
         return machine.local.load(_local_indices(machine, threads, addresses, size), size)
     if space == "param":
         require_aligned(addresses, size, "parameter")
-        require_inside(addresses, size, 0, len(machine.launch.parameters), "parameter")
-        return machine.launch.parameters.view(UNITS[size])[addresses // size]
+        require_inside(addresses, size, 0, len(machine.launch.variables.parameters), "parameter")
+        return machine.launch.variables.parameters.view(UNITS[size])[addresses // size]
     values = np.empty(len(addresses), UNITS[size])
     for name, chosen, inside in _by_space(None, addresses):
         values[chosen] = load(machine, name, threads[chosen], inside, size)
@@ -99,7 +99,7 @@ def _load(op: Operation) -> Run:
 def _store(op: Operation) -> Run:
     space, type_ = _space_and_type(op)
     address = op.address(op.operands[0])
-    readers = [op.picked(element, type_) for element in elements(op.operands[1])]
+    readers = op.each_picked(op.operands[1], type_)
 
     def run(machine: Machine) -> None:
         values = join([read(machine) for read in readers])
@@ -150,7 +150,7 @@ def _atomic(op: Operation) -> Run:
     writers = op.targets(op.operands[0], type_) if op.name == "atom" else []
     place, *arguments = op.operands[bool(writers) :]
     address = op.address(place)
-    readers = [[op.picked(part, type_) for part in elements(each)] for each in arguments]
+    readers = [op.each_picked(each, type_) for each in arguments]
     size = dtype.itemsize * len(readers[0])
 
     def updated(old: Array, values: list[Array]) -> Array:

@@ -66,10 +66,6 @@ def _by_warp(machine: Machine, readers: list[Callable[[Machine], Array]]) -> Arr
     return np.concatenate([read(machine).reshape(-1, 32) for read in readers], axis=1)
 
 
-def _picked(op: Operation, operand: str, type_: str) -> list[Callable[[Machine], Array]]:
-    return [op.picked(element, type_) for element in elements(operand)]
-
-
 class _RecentOperands(Unit):
     """An operand serves a whole row or column of a warp's MMAs, and is decoded only once."""
 
@@ -80,7 +76,7 @@ class _RecentOperands(Unit):
 
 
 def _operand(op: Operation, text: str, type_: str, positions: Array) -> Callable[[Machine], Array]:
-    readers, slots = _picked(op, text, "b32"), [op.slot(each, "b32") for each in elements(text)]
+    readers, slots = op.each_picked(text, "b32"), [op.slot(each, "b32") for each in elements(text)]
 
     def matrices(machine: Machine) -> Array:
         recent = machine.unit(_RecentOperands).matrices
@@ -178,7 +174,7 @@ def _load_tiles(op: Operation) -> Run:
 @decodes("stmatrix.sync.aligned")
 def _store_tiles(op: Operation) -> Run:
     transposes, rows = op.take("trans"), _tile_rows(op, op.operands[0])
-    readers = _picked(op, op.operands[1], "b32")
+    readers = op.each_picked(op.operands[1], "b32")
 
     def run(machine: Machine) -> None:
         threads, places = rows(machine)

@@ -128,7 +128,7 @@ def _load(op: Operation) -> Run:
 
 @decodes("tcgen05.st.sync.aligned")
 def _store(op: Operation) -> Run:
-    readers = [op.picked(element, "b32") for element in elements(op.operands[-1])]
+    readers = op.each_picked(op.operands[-1], "b32")
     pieces = _pieces(op, op.operands[0], len(readers), op.operands[1:-1])
 
     def run(machine: Machine) -> None:
@@ -187,10 +187,10 @@ def _multiply_once(
     who, lanes = machine.accessor(Kind.TCGEN05_MMA, np.array([thread])), _ROW_LANES[product.m]
 
     def from_shared(descriptor: int, rows: int, k_major: bool) -> Array:
-        type_ = product.type_
-        return read_operands(machine, [descriptor], who, rows, type_, k_major, _DESCRIPTOR_VERSION)[
-            0
-        ]
+        [operand] = read_operands(
+            machine, [descriptor], who, rows, product.type_, k_major, _DESCRIPTOR_VERSION
+        )
+        return operand
 
     if a_shared:
         left = from_shared(a, product.m, product.a_k_major)

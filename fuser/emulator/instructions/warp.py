@@ -52,7 +52,7 @@ def _shuffle(op: Operation) -> Run:
             absent = machine.active.mask & ~machine.active.mask.take(origins)
             if absent.any():
                 machine.memory.garbage.was_read = True
-                values[absent] = 0x01010101 * machine.memory.garbage.byte
+                values[absent] = machine.memory.garbage.word
         write(registers, values)
         if write_valid:
             write_valid(registers, valid)
