@@ -49,8 +49,10 @@ class Fusion:
         self._numbers: dict[str, int] = {}  # the last that each label was given to make it free
         self._shorthand = ""  # the one that is being expanded
         self._graph: Graph | None = None
+        self._readers: dict[Tensor, list[Tensor]] = {}  # all that ever read each tensor
         self._symbols: dict[Var, tuple[int, int]] = {}  # the input and dimension that set each
         self._bindings: dict[Var, Expr] = {}  # symbols found equal to something else
+        self._stand_ins: set[Var] = set()  # the symbols that others were bound to
         self._mentions: dict[Var, list[Tensor]] = {}  # the tensors whose extents use each symbol
         self._respaced: list[tuple[Tensor, Space]] = []  # to undo the definition under way
         self._constraints: list[tuple[Expr, Expr, str]] = []  # equalities left to the call
@@ -112,11 +114,11 @@ class Fusion:
     def copy(self) -> Fusion:
         """An independent fusion with the same maths, names and schedule."""
         twin = Fusion()
-        vars(twin).update(_snapshot(self), _graph=None, _respaced=[])
+        vars(twin).update(_snapshot(self), _graph=None, _readers={}, _respaced=[])
         twins = {tensor: copy.copy(tensor) for tensor in self._by_name.values()}
         for tensor in twins.values():
             vars(tensor).update(_snapshot(tensor), fusion=twin)
-            tensor._operation = with_operands_replaced(tensor._operation, twins)
+            twin._redefine(tensor, _with_operands_replaced(tensor._operation, twins))
         twin._by_name = {tensor.name: tensor for tensor in twins.values()}
         twin._mentions = {
             symbol: [twins[tensor] for tensor in tensors if tensor in twins]
@@ -167,7 +169,7 @@ class Fusion:
         tensor._shorthand = self._shorthand
         for symbol in frozenset().union(*(d.extent.variables for d in space.dimensions)):
             self._mentions.setdefault(symbol, []).append(tensor)
-        self._graph = None
+        self._redefine(tensor, operation)
         return tensor
 
     def _add_input(
@@ -205,8 +207,18 @@ class Fusion:
             self._rename(self._by_name[name], self._free_name(name))
 
     def _redefine(self, tensor: Tensor, operation: Operation) -> None:
-        tensor._operation = operation
-        self._graph = None
+        tensor._operation, self._graph = operation, None
+        for use in operation.uses:
+            self._readers.setdefault(use.tensor, []).append(tensor)
+
+    def _readers_of(self, tensor: Tensor) -> Iterator[Tensor]:
+        """Unlike its consumers, these need no new graph after a rewrite, and some may be unused."""
+        for reader in dict.fromkeys(self._readers.get(tensor, ())):
+            if self._by_name.get(reader.name) is reader and tensor in reader.producers:
+                yield reader
+
+    def _set_outputs(self, outputs: Iterable[Tensor]) -> None:
+        self.outputs, self._graph = list(outputs), None
 
     def _drop_unused(self, candidates: Iterable[Tensor]) -> None:
         """Forget tensors that a rewrite has cut off from the outputs, and what reads them."""
@@ -216,7 +228,8 @@ class Fusion:
                 dead.add(self._by_name.pop(tensor.name))
 
     def _resolve(self, extent: Expr) -> Expr:
-        return extent.substitute(self._bindings)
+        bound = {s: self._bindings[s] for s in extent.variables if s in self._bindings}
+        return extent.substitute(bound) if bound else extent
 
     def _equate(self, a: Expr, b: Expr, context: str) -> None:
         """Require two extents to be equal: now if they are numbers, else at the call."""
@@ -228,16 +241,23 @@ class Fusion:
             raise DefinitionError(f"{context}: the extents {shown} differ.")
         for old, new in sorted([(a, b), (b, a)], key=lambda pair: pair[0].key, reverse=True):
             if isinstance(symbol := old.atom, Var) and symbol not in new.variables:
-                self._bindings = {s: e.substitute({symbol: new}) for s, e in self._bindings.items()}
-                self._bindings[symbol] = new
-                mentions = self._mentions.get(symbol, [])
-                for tensor in mentions:
-                    self._respaced.append((tensor, tensor._space))
-                    tensor._substitute({symbol: new})
-                for other in new.variables:
-                    self._mentions.setdefault(other, []).extend(mentions)
+                self._bind(symbol, new)
                 return
-        self._constraints.append((a, b, context))
+        if not any((a, b) == known[:2] for known in self._constraints):
+            self._constraints.append((a, b, context))
+
+    def _bind(self, symbol: Var, value: Expr) -> None:
+        change = {symbol: value}
+        if symbol in self._stand_ins:
+            self._bindings = {s: extent.substitute(change) for s, extent in self._bindings.items()}
+        self._bindings = self._bindings | change  # a new one, as `_defining` may keep the old
+        self._stand_ins |= value.variables
+        mentions = self._mentions.get(symbol, [])
+        for tensor in mentions:
+            self._respaced.append((tensor, tensor._space))
+            tensor._substitute(change)
+        for other in value.variables:
+            self._mentions.setdefault(other, []).extend(mentions)
 
     @contextmanager
     def _defining(self) -> Iterator[None]:
@@ -270,12 +290,12 @@ class Fusion:
 
 def _snapshot(owner: object) -> dict[str, Any]:
     return {
-        name: value.copy() if isinstance(value, list | dict) else value
+        name: value.copy() if isinstance(value, list | dict | set) else value
         for name, value in vars(owner).items()
     }
 
 
-def with_operands_replaced(operation: Operation, others: dict[Tensor, Tensor]) -> Operation:
+def _with_operands_replaced(operation: Operation, others: dict[Tensor, Tensor]) -> Operation:
     return replace(
         operation,
         operands=tuple(

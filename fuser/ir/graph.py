@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from fuser.ir.operations import Carried, Use
+from fuser.ir.operations import Carried, Reduce, Use
 
 if TYPE_CHECKING:
     from fuser.ir.tensor import Tensor
@@ -39,9 +39,20 @@ class Graph:
     def place(self) -> dict[Tensor, int]:
         return {tensor: number for number, tensor in enumerate(self.order)}
 
-    def reached_from(self, starts: Iterable[Tensor]) -> set[Tensor]:
-        """These tensors, and all that depends on them."""
-        return self._closure(starts, lambda t: (reader for reader, _ in self.consumers[t]))
+    @cached_property
+    def before_reductions(self) -> set[Tensor]:
+        reductions = (tensor for tensor in self.order if isinstance(tensor._operation, Reduce))
+        return self.leading_to(source for tensor in reductions for source in tensor.producers)
+
+    def reached_from(self, starts: Iterable[Tensor], end: Tensor | None = None) -> set[Tensor]:
+        """These tensors and all that depends on them, without looking past `end` in the order."""
+
+        def readers(tensor: Tensor) -> Iterator[Tensor]:
+            for reader, _ in self.consumers[tensor]:
+                if end is None or self.place[reader] <= self.place[end]:
+                    yield reader
+
+        return self._closure(starts, readers)
 
     def leading_to(self, ends: Iterable[Tensor]) -> set[Tensor]:
         """These tensors, and all that they depend on."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from fuser.errors import ScheduleError
@@ -60,10 +61,23 @@ def _edges(tensor: Tensor) -> Iterator[tuple[Tensor, bool, Translation]]:
         yield use.tensor, False, lambda axes, u=use: upward(axes, tensor, u)  # type: ignore[misc]
 
 
-def walk(
+@contextmanager
+def _undone_on_error() -> Iterator[Callable[[Tensor], None]]:
+    """Gives a function to call once with each tensor, before its loops change."""
+    saved = []
+    try:
+        yield lambda t: saved.append((t, t._axes, dict(t._parallel), t._position))
+    except BaseException:
+        for tensor, *state in saved:
+            tensor._axes, tensor._parallel, tensor._position = state  # type: ignore[assignment]
+        raise
+
+
+def _walk(
     start: Tensor,
     position: int,
     may_cross: Callable[[Tensor, Tensor, bool], bool],
+    save: Callable[[Tensor], None],
     parallel: bool = False,
 ) -> dict[Tensor, int]:
     """Replay outwards from `start`, each tensor once, by the route that keeps most dimensions."""
@@ -84,6 +98,7 @@ def walk(
         _, _, source, target, translate, kept = heapq.heappop(frontier)
         if target in positions:
             continue
+        save(target)
         translated = translate(source._axes)
         positions[target] = replay(target, translated, positions[source])
         if parallel:
@@ -101,14 +116,15 @@ def _copy_parallel_types(source: Tensor, target: Tensor, translated: list[Axis |
 
 def propagate(start: Tensor, position: int, to: Collection[Tensor] | None, parallel: bool) -> None:
     chosen = None if to is None else set(to)
-    reached = walk(
-        start, position, lambda _, other, __: chosen is None or other in chosen, parallel
-    )
-    if missed := [tensor.name for tensor in to or () if tensor not in reached]:
-        raise ScheduleError(
-            f"Cannot propagate from {start.name} to {', '.join(missed)}: no path through the "
-            "listed tensors leads there. List the tensors in between too."
+    with _undone_on_error() as save:
+        reached = _walk(
+            start, position, lambda _, other, __: chosen is None or other in chosen, save, parallel
         )
+        if missed := [tensor.name for tensor in to or () if tensor not in reached]:
+            raise ScheduleError(
+                f"Cannot propagate from {start.name} to {', '.join(missed)}: no path through the "
+                "listed tensors leads there. List the tensors in between too."
+            )
 
 
 # ---- Inlining ----
@@ -116,32 +132,36 @@ def propagate(start: Tensor, position: int, to: Collection[Tensor] | None, paral
 
 def _needs_whole(tensor: Tensor, axis: Axis) -> Tensor | None:
     """A reduction along the axis whose result meets the tensor's elements again, as in softmax."""
-    operations = (other._operation for other in tensor.fusion._live.order)
-    if len(tensor.consumers) < 2 or not any(isinstance(x, Reduce) for x in operations):
+    graph = tensor.fusion._live
+    if len(tensor.consumers) < 2 or tensor not in graph.before_reductions:
         return None
-    digits = axis.digits if isinstance(axis, Digits) else [axis]
-    return next(filter(None, (_reduced_and_read_again(tensor, digit) for digit in digits)), None)
+    join = next(graph.joins(tensor), None)  # from there on, it is the one kept
+    between = graph.reached_from([tensor], join)
+    if not any(isinstance(t._operation, Reduce) for t in between - {tensor, join}):
+        return None
+    for digit in axis.digits if isinstance(axis, Digits) else [axis]:
+        reductions, readers = _follow_axis(tensor, digit, between)
+        for reduction in reductions:
+            if not readers.isdisjoint(graph.reached_from(reduction.consumers, join) & between):
+                return reduction
+    return None
 
 
-def _reduced_and_read_again(tensor: Tensor, axis: Axis) -> Tensor | None:
+def _follow_axis(
+    tensor: Tensor, axis: Axis, among: set[Tensor]
+) -> tuple[list[Tensor], set[Tensor]]:
+    """The tensors that reduce the axis, and all that read along it."""
     carrying, pending, reductions = {(tensor, axis)}, [(tensor, axis)], []
     while pending:
         producer, term = pending.pop()
         for consumer, use in producer._uses():
-            (found,) = downward([term], consumer, use)
+            (found,) = downward([term], consumer, use) if consumer in among else [None]
             if found and consumer._space.reduces(found):
                 reductions.append(consumer)
             if found and consumer._space.holds_data(found) and (consumer, found) not in carrying:
                 carrying.add((consumer, found))
                 pending.append((consumer, found))
-    readers = {reader for reader, _ in carrying}.union(reductions)
-    graph = tensor.fusion._live
-    reductions = [r for r in reductions if not readers.isdisjoint(graph.descendants(r))]
-    if reductions and (
-        join := next(graph.joins(tensor), None)
-    ):  # from there on, it is the one kept
-        reductions = [r for r in reductions if join in graph.descendants(r)]
-    return next(iter(reductions), None)
+    return reductions, {reader for reader, _ in carrying}.union(reductions)
 
 
 def _obstacle(tensor: Tensor, position: int) -> str | None:
@@ -206,16 +226,13 @@ def inline_at(tensor: Tensor, position: int, best_effort: bool = False) -> None:
 def _selection(producer: Tensor, consumer: Tensor) -> set[Tensor]:
     """The tensors between the producer and the first join of its paths at or after the consumer."""
     graph = producer.fusion._live
-    below = graph.descendants(producer)
-    if consumer not in below:
+    is_live = consumer is not producer and consumer in graph.consumers
+    if not (is_live and consumer in graph.reached_from([producer], consumer)):
         raise ScheduleError(
             f"Cannot compute {producer.name} at {consumer.name}, which does not depend on it."
         )
-    late = graph.descendants(consumer) | {consumer}
-    join = next((tensor for tensor in graph.joins(producer) if tensor in late), None)
-    if join is None:
-        return {producer} | {tensor for tensor in below if tensor._uses()}
-    return {producer} | (below & graph.ancestors(join))
+    join = next((t for t in graph.joins(producer) if graph.place[t] >= graph.place[consumer]), None)
+    return {tensor for tensor in graph.reached_from([producer], join) - {join} if tensor._uses()}
 
 
 def compute_at(producer: Tensor, consumer: Tensor, position: int) -> None:
@@ -224,9 +241,10 @@ def compute_at(producer: Tensor, consumer: Tensor, position: int) -> None:
     def may_cross(source: Tensor, target: Tensor, downwards: bool) -> bool:
         return (source if downwards else target) in selected or (downwards and target in selected)
 
-    positions = walk(consumer, position, may_cross)
-    for tensor in reversed(producer.fusion._live.order):
-        if tensor in selected and tensor in positions:
+    with _undone_on_error() as save:
+        positions = _walk(consumer, position, may_cross, save)
+        place = producer.fusion._live.place
+        for tensor in sorted(selected.intersection(positions), key=place.__getitem__, reverse=True):
             inline_at(tensor, positions[tensor])
 
 

@@ -14,8 +14,8 @@ from fuser.ir.printing import as_python
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def primitive(touches_others: bool = False) -> Callable[[Method], Method]:
-    """Record each successful call as Python. One that touches other tensors is undone on error.
+def primitive(may_fail_midway: bool = False) -> Callable[[Method], Method]:
+    """Record each successful call as Python. One that may fail midway is undone on error.
 
     The method belongs to a tensor, or to one of its loop axes.
     """
@@ -33,7 +33,7 @@ def primitive(touches_others: bool = False) -> Callable[[Method], Method]:
                 subject += f".axis({owner.number})"
             shown = [*map(as_python, arguments)]
             shown += [f"{name}={as_python(value)}" for name, value in keywords.items()]
-            with fusion._all_or_nothing() if touches_others else nullcontext():
+            with fusion._all_or_nothing() if may_fail_midway else nullcontext():
                 result = method(owner, *arguments, **keywords)
             fusion._calls.append(f"{subject}.{method.__name__}({', '.join(shown)})")
             return result

@@ -32,12 +32,16 @@ def _check_cache(op: object, name: object) -> None:
         raise ScheduleError(f"A cache's op is a LoadStoreOp or None, not {op!r}.")
 
 
+def _check_readers(tensor: Tensor, readers: Collection[Tensor] | None) -> None:
+    if strangers := [reader.name for reader in readers or () if tensor not in reader.producers]:
+        raise ScheduleError(f"{', '.join(strangers)} does not read {tensor.name}.")
+
+
 def hand_over(old: Tensor, new: Tensor, consumers: Collection[Tensor] | None = None) -> None:
     """Make the consumers of `old`, or just these, read `new`."""
-    everyone = [t for t in old.fusion._by_name.values() if old in t.producers and t is not new]
-    if strangers := [t.name for t in consumers or () if t not in everyone]:
-        raise ScheduleError(f"{', '.join(strangers)} does not read {old.name}.")
-    for consumer in everyone if consumers is None else consumers:
+    if consumers is None:
+        consumers = [reader for reader in old.fusion._readers_of(old) if reader is not new]
+    for consumer in consumers:
         operands = tuple(
             Use(new, x.dims) if isinstance(x, Use) and x.tensor is old else x
             for x in consumer._operation.operands
@@ -50,7 +54,8 @@ def cache_after(
 ) -> Tensor:
     _check_cache(op, name)
     _check_not_inlined(tensor, "cache_after", tensor._position)
-    if not tensor._uses():
+    _check_readers(tensor, uses)
+    if not any(tensor.fusion._readers_of(tensor)):
         raise ScheduleError(
             f"Cannot cache {tensor.name} for its readers: it has none. For an output, use "
             "cache_before."
@@ -102,6 +107,7 @@ def duplicate(tensor: Tensor, uses: Collection[Tensor]) -> Tensor:
     if tensor.is_input:
         raise ScheduleError(f"{tensor.name} is an input. Use cache_after(uses=...).")
     _check_not_inlined(tensor, "duplicate", frozen_count(tensor))
+    _check_readers(tensor, uses)
     twin = twin_of(tensor, "again")
     hand_over(tensor, twin, uses)
     return twin

@@ -213,7 +213,7 @@ class Tensor(Arithmetic):
         self._check_transformable(moved, "reorder", serial=False)
         self._set_axes(axes)
 
-    @primitive(touches_others=True)
+    @primitive()
     def propagate(
         self, position: int = -1, to: Sequence[Tensor] | None = None, parallel: bool = False
     ) -> None:
@@ -226,7 +226,7 @@ class Tensor(Arithmetic):
         """Compute inside the consumers' loops over the first axes, or as many as is legal."""
         inlining.inline_at(self, self._checked_position(position), best_effort)
 
-    @primitive(touches_others=True)
+    @primitive()
     def compute_at(self, consumer: Tensor, position: int) -> None:
         """Copy the consumer's first axes to all tensors from here to it, and inline them there."""
         if not isinstance(consumer, Tensor):
@@ -248,7 +248,7 @@ class Tensor(Arithmetic):
 
     # ---- New tensors ----
 
-    @primitive(touches_others=True)
+    @primitive()
     def cache_after(
         self,
         op: LoadStoreOp | None = None,
@@ -264,7 +264,7 @@ class Tensor(Arithmetic):
         """A local tensor that takes over the definition; this one becomes its copy, by `op`."""
         return rewrites.cache_before(self, op, name)
 
-    @primitive(touches_others=True)
+    @primitive()
     def duplicate(self, uses: Sequence[Tensor]) -> Tensor:
         """A tensor that computes the same again, for these consumers."""
         check_list(uses, "A duplicate's uses", Tensor)
@@ -276,7 +276,7 @@ class Tensor(Arithmetic):
         check_list(axes, "rfactor's axes", int)
         return rewrites.rfactor(self, list(dict.fromkeys(map(self._axis, axes))))
 
-    @primitive(touches_others=True)
+    @primitive(may_fail_midway=True)
     def roll(self, tile: int, slack: float = 0.0) -> list[Tensor]:
         """Compute this maximum, and the sums of exponentials that need it, in one pass.
 
@@ -286,7 +286,7 @@ class Tensor(Arithmetic):
         check_count(tile, "A rolling tile")
         return rolling.roll(self, tile, slack)
 
-    @primitive(touches_others=True)
+    @primitive(may_fail_midway=True)
     def hoist_scale(self) -> Tensor:
         """Apply a row's scale, such as RMSNorm's, after this sum. Returns the sum without it."""
         return hoisting.hoist_scale(self)

@@ -28,8 +28,8 @@ class Call:
 
     def size(self, fusion: Fusion, extent: Expr) -> int:
         """The value in this call of one of the fusion's extents."""
-        symbols = fusion._symbols.items()
-        return extent.evaluate({s.name: self.inputs[i].shape[dim] for s, (i, dim) in symbols})
+        places = {symbol.name: fusion._symbols[symbol] for symbol in extent.variables}
+        return extent.evaluate({s: self.inputs[i].shape[dim] for s, (i, dim) in places.items()})
 
 
 class Recipe(Hashable, Protocol):

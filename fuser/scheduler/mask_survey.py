@@ -109,7 +109,7 @@ class Survey:
             tile = counting(column + 1, ceil_divide(mask._visible()[row].extent, self.tile_rows))
             start, size = tile * self.tile_rows, tile * 0 + self.tile_rows
             table = ops.max(ops.window(table, row + 1, start, size, self.tile_rows), row + 1, True)
-        fusion.outputs = []
+        fusion._set_outputs([])
         fusion.output(table.named("mask_bounds"))
 
     def _bound(self, masked: Tensor, mask: Tensor) -> None:

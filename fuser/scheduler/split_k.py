@@ -96,6 +96,5 @@ def split(fusion: Fusion) -> Fusion:
     a, b = (in_parts(use.tensor) for use in product._operation.uses)
     total = ops.sum(ops.fused_multiply_sum(a, b, [summed + 1]), 0)
     hand_over(product, total)
-    fusion.outputs = [total if output is product else output for output in fusion.outputs]
-    fusion._graph = None
+    fusion._set_outputs(total if output is product else output for output in fusion.outputs)
     return fusion

@@ -63,9 +63,8 @@ class Threaded:
                 tensor.axis(-1).parallelize(ParallelType.Vectorize)
         held = _separate_passes(fusion, frame, holds_rows=self.bounds is not None)
         for tensor in filter(is_reduction, list(fusion._live.order)):
-            axes = [tensor.axis(number) for number in range(len(tensor._axes))]
             if self.reduced_threads * self.reduced_blocks > 1:
-                tensor.rfactor([a.number for a in axes if a.is_reduction and _is_serial(a)])
+                tensor.rfactor([a.number for a in tensor.axes if a.is_reduction and _is_serial(a)])
         for tensor in reversed(fusion._live.order):
             if tensor.consumers and (tensor in frame.places or is_reduction(tensor)):
                 in_row = tensor in frame.places and not frame.spans(tensor).isdisjoint(reduced)
@@ -138,16 +137,16 @@ def _is_serial(axis: LoopAxis) -> bool:
 
 
 def _parallel_prefix(tensor: Tensor) -> int:
-    count = len(tensor._axes)
-    return next((number for number in range(count) if _is_serial(tensor.axis(number))), count)
+    return next((n for n, axis in enumerate(tensor.axes) if _is_serial(axis)), len(tensor._axes))
 
 
 def _stage(fusion: Fusion) -> tuple[Frame, list[Tensor]] | None:
     """Make every load and store a copy of its own. Returns the frame, and those copies."""
     for output in fusion.outputs:
         output.cache_before()
-        if output.consumers:
-            output.duplicate(output.consumers)
+    for output, readers in [(output, output.consumers) for output in fusion.outputs]:
+        if readers:
+            output.duplicate(readers)
     order, formulas = fusion._live.order, formulas_of(fusion)
     sources = {*fusion.inputs, *filter(is_index, order)}
     for gather in (tensor for tensor in order if isinstance(tensor._operation, Gather)):
@@ -157,10 +156,10 @@ def _stage(fusion: Fusion) -> tuple[Frame, list[Tensor]] | None:
     computed = [tensor for tensor in order if root_of(tensor) not in sources]
     if (frame := frame_of(computed, fusion.outputs)) is None:
         return None
-    copies = list(fusion.outputs)
-    for source in frame.loaded:
-        readers = [t for t in source.consumers if t in computed and not reindexes(t)]
-        everyone = readers == source.consumers
+    copies, plain = list(fusion.outputs), {tensor for tensor in computed if not reindexes(tensor)}
+    for source, consumers in [(source, source.consumers) for source in frame.loaded]:
+        readers = [tensor for tensor in consumers if tensor in plain]
+        everyone = readers == consumers
         copies.append(source.cache_after() if everyone else source.cache_after(uses=readers))
         frame.places[copies[-1]] = frame.places.pop(source)
     return frame, copies
