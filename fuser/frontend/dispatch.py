@@ -15,10 +15,21 @@ _CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 def is_plain_eager() -> bool:
     """Whether no mode is on that could change a call."""
     return not (
-        torch.compiler.is_compiling()
-        or torch._C._is_any_autocast_enabled()
-        or forward_ad._current_level >= 0
+        _is_watched() or torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0
     )
+
+
+def _is_watched() -> bool:
+    """Tracers and dispatch modes see operators. Of a launch they would see only an empty result."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
+
+
+def needs_operator(*tensors: torch.Tensor) -> bool:
+    return _is_watched() or all(tensor.is_meta for tensor in tensors)
 
 
 def as_autocast(x: Any) -> Any:
@@ -36,8 +47,14 @@ def is_distributed(*tensors: torch.Tensor) -> bool:
 
 
 def needs_gradient(*tensors: torch.Tensor) -> bool:
+    """Refuses the ways to take one that fuser lacks."""
     if forward_ad._current_level >= 0 and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise InputError("fuser has no forward-mode derivatives. Use backward or autograd.grad.")
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        raise InputError(
+            "fuser does not work under vmap or torch.func. Pass the batch as a leading dimension, "
+            "and take gradients with backward or autograd.grad."
+        )
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

@@ -11,7 +11,13 @@ from fuser.arch.targets import target_named
 from fuser.errors import InputError
 from fuser.frontend.batches import Shape, View, broadcast_shape, fold
 from fuser.frontend.checks import check_tensor
-from fuser.frontend.dispatch import as_autocast, is_distributed, is_plain_eager, needs_gradient
+from fuser.frontend.dispatch import (
+    as_autocast,
+    is_distributed,
+    is_plain_eager,
+    needs_gradient,
+    needs_operator,
+)
 from fuser.ir import ops
 from fuser.ir.fusion import FLOAT_TYPES, HALF_TYPES, Fusion
 from fuser.runtime.program import Program, compile
@@ -43,7 +49,8 @@ def matmul(
         try:  # two matrices need no views, and their program checks them
             is_trained = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
             if a.ndim == b.ndim == 2 and not is_trained:
-                return _matrix_programs[a.dtype, out_dtype or a.dtype, arch](a, b)
+                result_dtype = a.dtype if out_dtype is None else out_dtype
+                return _matrix_programs[a.dtype, result_dtype, arch](a, b)
         except (AttributeError, KeyError, TypeError, InputError):
             pass  # a first call, or a mistake that is better worded below
     check_tensor("a", a, HALF_TYPES)
@@ -56,7 +63,7 @@ def matmul(
         from fuser.frontend.sharding import sharded_matmul
 
         return sharded_matmul(matmul, a, b, out_dtype=out_dtype, arch=arch)
-    if needs_gradient(a, b) or torch.compiler.is_compiling():
+    if needs_gradient(a, b) or needs_operator(a, b):
         return torch.ops.fuser.matmul(a, b, out_dtype or a.dtype, arch)
     return multiply(a, b, out_dtype or a.dtype, arch)
 
@@ -138,7 +145,7 @@ def _program(
     out_dtype: torch.dtype,
     arch: str | None,
 ) -> Program:
-    fusion = Fusion()
+    fusion = Fusion("matmul")
     a = fusion.input([*a_batch, None, None], dtype, "a")
     b = fusion.input([*b_batch, None, None], dtype, "b")
     product = ops.matmul(a, b).named("product")

@@ -2,6 +2,7 @@
 
 An operator takes tensors, numbers and text, so attention's operands travel as a list beside their
 names, and a traced score_mod or mask_mod as its text. Each backward pass is an operator too.
+Users see their names in graphs and profiles; their arguments are internal.
 """
 
 from __future__ import annotations
@@ -13,9 +14,11 @@ import torch
 from torch.library import register_autograd, register_fake
 
 from fuser.errors import InputError
+from fuser.frontend.attention.arguments import forms_of, line_up
 from fuser.frontend.attention.backward import attention_backward
-from fuser.frontend.attention.call import Options, attend
-from fuser.frontend.attention.tracing import parse
+from fuser.frontend.attention.forward import forward_for
+from fuser.frontend.attention.options import Options, Tensors
+from fuser.frontend.attention.traces import parse
 from fuser.frontend.matmul import multiply
 from fuser.frontend.matmul_backward import matmul_backward
 
@@ -83,19 +86,16 @@ def _differentiate_matmul(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | 
 
 def _named(
     operands: Sequence[torch.Tensor], names: str, score_mod: str, mask_mod: str, *rest: Any
-) -> tuple[dict[str, torch.Tensor], Options]:
+) -> tuple[Tensors, Options]:
     options = Options(parse("score_mod", score_mod), parse("mask_mod", mask_mod), *rest)
     return dict(zip(names.split(), operands, strict=True)), options
 
 
-@_operator(
-    "attention",
-    f"(Tensor[] operands, {_OPTIONS}) -> (Tensor, Tensor)",
-)
+@_operator("attention", f"(Tensor[] operands, {_OPTIONS}) -> (Tensor, Tensor)")
 def _attention(operands: list[torch.Tensor], *options: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Without `returns_lse` the second result is empty, and there is no gradient."""
     tensors, parsed = _named(operands, *options)
-    found = attend(tensors, parsed)
+    found = forward_for(forms_of(tensors), parsed)(tensors)
     if parsed.returns_lse:
         return _own(found[0]), _own(found[1])
     return _own(found), found.new_empty(0, dtype=torch.float32)
@@ -104,6 +104,9 @@ def _attention(operands: list[torch.Tensor], *options: Any) -> tuple[torch.Tenso
 @register_fake(_attention)
 def _(operands: list[torch.Tensor], *options: Any) -> tuple[torch.Tensor, torch.Tensor]:
     tensors, parsed = _named(operands, *options)
+    sizes = [size for x in operands for size in (*x.shape, *x.stride())]
+    if not any(isinstance(x, torch.SymInt) for x in (*sizes, *options)):
+        line_up(forms_of(tensors), parsed)  # for its refusals; symbols must wait for the launch
     is_packed = "cu_seqlens_q" in tensors
     query, key, value = (x.transpose(0, 1) if is_packed else x for x in operands[:3])
     shared = torch.broadcast_shapes(key.shape[:-2], value.shape[:-2])

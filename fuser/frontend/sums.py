@@ -34,7 +34,7 @@ def summed_to(
 def summing(
     summed: tuple[bool, ...], dtype: torch.dtype, out_dtype: torch.dtype, arch: str | None
 ) -> Program:
-    fusion = Fusion()
+    fusion = Fusion("grad_sum" if any(summed) else "grad_cast")
     x = ops.cast(fusion.input([None] * len(summed), dtype, "parts"), torch.float32)
     if any(summed):
         x = ops.sum(x, [axis for axis, is_summed in enumerate(summed) if is_summed])

@@ -1,18 +1,28 @@
 """Compiling a function with the backend, and holding its results to float64."""
 
-import functools
 from dataclasses import dataclass, field
+from unittest import mock
 
 import support
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fuser
-from fuser.frontend.backend import compile_graph
+from fuser.frontend import backend
 
 ROWS = 72  # enough for the backend to take a product on a GPU, and ragged
 # Probing the CPU and precompiling headers would take Inductor most of a minute.
 _QUICK_CPP = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+
+
+def _emulating_with_inductor(module, examples, options):
+    """Tries the hand-over to Inductor without a GPU too."""
+
+    def with_inductor(*arguments):
+        return backend._with_inductor(*arguments, _QUICK_CPP)
+
+    with mock.patch.object(backend, "_with_eager", with_inductor):
+        return backend.compile_graph(module, examples, options=options)
 
 
 @dataclass
@@ -20,7 +30,7 @@ class Compiled:
     """On a GPU the rest goes to Inductor. Without one it runs eagerly, unless `with_inductor`."""
 
     function: object
-    with_inductor: bool = support.HAS_GPU
+    with_inductor: bool = False
     dynamic: bool = False
     report: list = field(default_factory=list)
     launched: list = field(default_factory=list)
@@ -29,7 +39,7 @@ class Compiled:
         torch._dynamo.reset()
         self.compiled = torch.compile(
             self.function,
-            backend=functools.partial(compile_graph, rest_to_inductor=self.with_inductor),
+            backend=_emulating_with_inductor if self.with_inductor else "fuser",
             options={"emulate": not support.HAS_GPU, "report": self.report.append, **_QUICK_CPP},
             dynamic=self.dynamic,
             fullgraph=True,

@@ -10,12 +10,13 @@ import torch
 from compiling import ROWS, Compiled, assert_as_close_as_eager, weights, widened
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fuser
 from fuser.benchmark import layer
 from fuser.benchmark.setting import Setting
 from fuser.frontend.backend.regions import Region
-from fuser.frontend.backend.segment import Place, Segment, Step
+from fuser.frontend.backend.segment import Names, Place, Segment, Step
 
 
 def gated_mlp(x, gate, up, down):
@@ -43,18 +44,24 @@ def test_soft_capped_grouped_attention_written_out_is_one_kernel():
     assert (compiled.took("attention"), len(compiled.launched)) == (1, 1)
 
 
-def test_sdpa_with_a_mask_gives_zeros_where_a_row_sees_nothing():
+@pytest.mark.parametrize("name", ["EFFICIENT", "CUDNN"] if support.HAS_GPU else ["FLASH"])
+def test_sdpa_with_a_mask_equals_eager_where_a_row_sees_nothing(name):
+    """That is 0, except where torch has turned False into a finite bias, as 2.11 does for cuDNN."""
+
     def attend(q, k, v, visible):
         return functional.scaled_dot_product_attention(q, k, v, visible, scale=0.3)
 
-    visible = support.random(2, 1, ROWS, 48) > 0
-    q, k, v = heads(2), heads(2, 48), heads(2, 48)
+    inputs = heads(2), heads(2, 48), heads(2, 48), support.random(2, 1, ROWS, 48) > 0
     compiled = Compiled(attend)
-    compiled.check(q, k, v, visible)
+    with sdpa_kernel([getattr(SDPBackend, f"{name}_ATTENTION"), SDPBackend.MATH]):
+        compiled.check(*inputs)
+        inputs[3][:, :, 3] = False
+        ours, eager = (function(*inputs)[:, :, 3] for function in (compiled, attend))
     assert (compiled.took("attention"), len(compiled.launched)) == (1, 1)
-    if not support.HAS_GPU:  # for cuDNN, torch may turn the mask into finite numbers
-        visible[:, :, 3] = False
-        assert not compiled(q, k, v, visible)[:, :, 3].any()
+    if name == "CUDNN" and eager.any():  # float32 scores near -65504 are multiples of 2**-8
+        torch.testing.assert_close(ours, eager, atol=2**-7, rtol=0)
+    else:
+        assert not ours.any() and not eager.any()
 
 
 def test_new_lengths_share_a_kernel_when_shapes_are_dynamic():
@@ -97,7 +104,25 @@ def test_swiglu_and_a_residual_are_a_kernel_each():
     compiled.check(support.random(2, 37, 64), weights(96, 64), weights(96, 64), weights(64, 96))
     assert compiled.took("two products with one epilogue") == 1
     assert compiled.took("a product with an epilogue") == 1
-    assert len(compiled.launched) == 2
+    swiglu, residual = compiled.launched
+    assert (swiglu.name, residual.name) == ("fuser_matmul_silu_mul", "fuser_matmul_add")
+
+
+def test_a_kernel_has_the_names_of_the_model_s_arguments_parameters_and_variables():
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = torch.nn.Linear(32, 40, dtype=torch.float16, device=support.device_for())
+
+        def forward(self, tokens):
+            hidden = self.up(tokens).tanh()
+            return hidden * 3
+
+    compiled = Compiled(Layer().requires_grad_(False))
+    compiled(support.random(ROWS, 32))
+    (kernel,) = compiled.launched
+    assert kernel.name == "fuser_matmul_tanh_mul"
+    assert all(name in kernel.cuda for name in ("tokens", "up_weight", "up_bias", "hidden"))
 
 
 def gradients_match(compiled, *inputs):
@@ -184,7 +209,8 @@ def test_a_reshape_across_factors_ends_the_epilogue():
 
 def test_sizes_that_a_segment_cannot_be_translated_for_run_in_torch_with_a_warning():
     steps = [Step(torch.ops.aten.reshape.default, (Place(0), [Place(1), -1]), {}, torch.float16)]
-    segment = Segment([(torch.float16, (True, True))], steps, [(Place(2), (0, 1))])
+    names = Names("reshape", {Place(0): "x"})
+    segment = Segment([(torch.float16, (True, True))], steps, [(Place(2), (0, 1))], names)
     x = support.integers(4, 6)
     with pytest.warns(UserWarning, match="to eager PyTorch: a reshape cuts 6 elements into runs"):
         support.assert_exact(*segment.run([x], [6]), x.view(6, 4))

@@ -1,5 +1,6 @@
 """score_mod and mask_mod. The reference calls the same functions on whole tensors of indices."""
 
+import numpy
 import pytest
 import support
 import torch
@@ -60,6 +61,8 @@ def pointwise_functions(s, b, h, i, j):
     s = torch.clamp(s, min=-6, max=6) + functional.softplus(s) - functional.logsigmoid(s)
     s = s.where(i > 2, -s.abs()) + torch.where(j > 3, s.sigmoid(), 2 ** (-s.square()))
     s = s.masked_fill((i + j) % 5 == 0, 1.5) * torch.sign(j - 7) / (1 + h).to(s.dtype)
+    s = torch.where(i == j + 9, torch.finfo(s.dtype).min, +s * numpy.float32(0.5))
+    s = s + torch.where(j == 4, torch.full_like(s, 2), torch.ones_like(i).to(s.device))
     return s + torch.log1p((i - j).abs().float()) + torch.div(j - 9, 4, rounding_mode="floor")
 
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.nn.attention.bias import causal_lower_right
 
 import fuser
 
@@ -82,6 +83,11 @@ PACKED |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], TABLE.int())
         ({"scale": torch.tensor(1.0)}, "scale must be a Python number"),
         ({"softcap": 0.0}, "softcap must be positive, or None for no cap"),
         ({"dropout_p": 1.5}, "dropout_p must be from 0 to 1, not 1.5"),
+        ({"dropout_p": True}, "dropout_p must be a Python number, finite in float32; not True"),
+        ({"scale": 10**400}, "scale must be a Python number, finite in float32"),
+        ({"is_causal": 0.125}, "is_causal must be True or False, not 0.125"),
+        ({"is_causal": TABLE}, "is_causal must be True or False, not a tensor"),
+        ({"attn_mask": causal_lower_right(5, 6)}, 'CausalBias.*is_causal=True.*"bottom_right"'),
         ({"arch": "hopper"}, "'hopper' is not a target"),
         ({"cu_seqlens_q": TABLE.int()}, "need both cu_seqlens_q and cu_seqlens_k"),
         (
@@ -98,6 +104,36 @@ PACKED |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], TABLE.int())
 def test_attention(changes, words):
     with pytest.raises(fuser.InputError, match=words):
         attend(**changes)
+
+
+def test_a_call_like_one_that_passed_is_still_checked():
+    """No rows, so that nothing is compiled."""
+    right = {"query": half(2, 4, 0, 8), "window": [1, 0], "sink_tokens": 1}
+    for _ in range(2):
+        assert attend(**right).shape == (2, 4, 0, 8)
+    for wrong, words in (
+        ({"sink_tokens": True}, "sink_tokens must be an integer"),
+        ({"window": [1.0, 0]}, "left side must be an integer"),
+        ({"key": half(2, 4, 6, 8).bfloat16()}, "key is torch.bfloat16"),
+        ({"key": half(2, 4, 6, 8).to_sparse()}, "key is sparse"),
+        ({"key": half(2, 4, 6, 8).to("meta")}, "key is on meta"),
+        ({"key": torch._neg_view(half(2, 4, 6, 8))}, "key is a lazily negated view"),
+    ):
+        with pytest.raises(fuser.InputError, match=words):
+            attend(**right | wrong)
+    assert attend(**right, key=half(2, 4, 6, 8).requires_grad_()).requires_grad
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])
+@pytest.mark.parametrize("function", [lambda x: fuser.matmul(x, x), lambda x: attend(query=x)])
+def test_torch_func(transform, function):
+    with pytest.raises(fuser.InputError, match=r"vmap or torch.func. Pass the batch as a leading"):
+        transform(function)(half(4, 8, 8))
+
+
+def test_shapes_are_checked_on_meta_tensors_too():
+    with pytest.raises(fuser.InputError, match="query and key must have the same head size"):
+        fuser.attention(*(half(4, size).to("meta") for size in (8, 16, 8)))
 
 
 def endless(s, b, h, i, j):
@@ -120,6 +156,9 @@ def endless(s, b, h, i, j):
         (lambda s, b, h, i, j: s.div(2, rounding_mode="trunc"), "rounds by None or 'floor'"),
         (lambda s, b, h, i, j: s.add(1, alpha=2), "In score_mod, add.*alpha"),
         (lambda s, b, h, i, j: None, "score_mod must return a score, not None"),
+        (lambda s, b, h, i, j: i >= j, "a score, not a boolean. Use mask_mod"),
+        (lambda b, h, i, j: i, r"score_mod\(score, b, h, i, j\) failed: .*takes 4 positional"),
+        (lambda s, b, h, i, j: s + TABLE[7], "failed: index 7 is out of bounds"),
         (endless, "more than 2000 operations"),
     ],
 )

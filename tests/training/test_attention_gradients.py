@@ -49,7 +49,8 @@ def test_causal_takes_three_kernels_backward(arch):
     q, k, v = (leaf(1, 2, length, 64, arch=arch) for length in (200, 136, 136))
     with fuser.record() as launched:
         check(q, k, v, arch=arch, is_causal=True)
-    assert len(launched) == 1 + 3
+    names = ("causal", "grad_delta", "grad_key_value", "grad_query")
+    assert [kernel.name for kernel in launched] == [f"fuser_attention_{name}" for name in names]
 
 
 def test_groups_window_cap_slopes_sinks_and_the_lse():

@@ -1,8 +1,9 @@
-"""Both functions under torch.compile, autocast and activation checkpointing."""
+"""Both functions under torch's tracers, autocast and activation checkpointing."""
 
 import pytest
 import support
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import fuser
@@ -42,6 +43,22 @@ def test_one_graph_serves_every_length():
         torch._dynamo.mark_dynamic(x, 2)
         assert_same(*(with_gradients(f, x, weight, dropout_p=0.5) for f in (compiled, layer)))
     assert len(graphs) == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_tracers_record_the_call_and_not_an_empty_result():
+    def model(x, weight):
+        return layer(x, weight)
+
+    examples, operands = ([x.detach() for x in leaves()] for _ in range(2))
+    model(*examples)  # so that the calls below are warm
+    for traced in (make_fx(model)(*examples), torch.jit.trace(model, examples, check_trace=False)):
+        support.assert_exact(traced(*operands), model(*operands))
+
+
+def test_meta_tensors_give_shapes():
+    out, lse = layer(support.meta(3, 2, 24, 32), support.meta(32, 32), return_lse=True)
+    assert (out.shape, lse.shape, out.is_meta) == ((3, 2, 24, 32), (3, 2, 24), True)
 
 
 def test_mods_are_traced_without_a_graph_break():

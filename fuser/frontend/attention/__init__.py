@@ -1,27 +1,38 @@
-"""fuser.attention: its options checked, and the call launched or handed to torch as an operator."""
+"""fuser.attention. A call is checked, and then launched or handed to torch as an operator.
+
+Read `definition` first: it is the maths, of which `split`, `packed` and `gradients` are variations.
+A call goes through `options` (with `tracing` for the mods), `shapes` and `arguments` to `forward`.
+"""
 
 from __future__ import annotations
 
 import functools
-import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
-from fuser.arch.targets import target_named
 from fuser.errors import InputError
-from fuser.frontend.attention.call import Options, Tensors, attend
-from fuser.frontend.attention.tracing import Trace, trace
-from fuser.frontend.checks import check_tensor
-from fuser.frontend.dispatch import as_autocast, is_distributed, is_plain_eager, needs_gradient
-from fuser.ir.expr import MAX_EXTENT
-from fuser.ir.fusion import DTYPES, HALF_TYPES
+from fuser.frontend.attention.arguments import forms_of
+from fuser.frontend.attention.forward import Forward, forward_for
+from fuser.frontend.attention.options import (
+    Options,
+    Settings,
+    Tensors,
+    check_gradients,
+    check_operands,
+    checked_options,
+)
+from fuser.frontend.dispatch import (
+    as_autocast,
+    is_distributed,
+    is_plain_eager,
+    needs_gradient,
+    needs_operator,
+)
 
-_REAL_TYPES = (torch.float32, *HALF_TYPES)
-_CAPTURED_TYPES = (torch.float32, *(dtype for dtype in DTYPES if dtype is not torch.float32))
-_OR_NO_BOUND = ", or None for no bound"
-_GREATEST_FLOAT = torch.finfo(torch.float32).max
+_REMEMBERED_CALLS = 1024
+_checked: dict[Hashable, Forward] = {}  # calls that passed every check, by all that those read
 
 
 def attention(
@@ -54,137 +65,67 @@ def attention(
     option combines with every other; docs/attention.md defines them. A row that sees no key gives
     0. With `return_lse` the result is a pair: the output, and each row's float32 log-sum-exp.
     """
-    if not is_plain_eager():
+    is_plain = is_plain_eager()
+    if not is_plain:
         query, key, value = as_autocast(query), as_autocast(key), as_autocast(value)
-    check_tensor("query", query, HALF_TYPES)
-    tensors = {"query": query}
-    for name, tensor, dtypes in (
-        ("key", key, (query.dtype,)),
-        ("value", value, (query.dtype,)),
-        ("attn_mask", attn_mask, (torch.bool, *_REAL_TYPES)),
-        ("alibi_slopes", alibi_slopes, _REAL_TYPES),
-        ("sink_logits", sink_logits, _REAL_TYPES),
-        ("kv_lengths", kv_lengths, (torch.int32,)),
-        ("cu_seqlens_q", cu_seqlens_q, (torch.int32,)),
-        ("cu_seqlens_k", cu_seqlens_k, (torch.int32,)),
+    tensors = {"query": query, "key": key, "value": value}
+    for name, tensor in (
+        ("attn_mask", attn_mask),
+        ("alibi_slopes", alibi_slopes),
+        ("sink_logits", sink_logits),
+        ("kv_lengths", kv_lengths),
+        ("cu_seqlens_q", cu_seqlens_q),
+        ("cu_seqlens_k", cu_seqlens_k),
     ):
-        if tensor is not None or name in ("key", "value"):
-            tensors[name] = check_tensor(name, tensor, dtypes)
-    if (cu_seqlens_q is None) != (cu_seqlens_k is None):
-        raise InputError("Packed sequences need both cu_seqlens_q and cu_seqlens_k.")
-    if align not in ("top_left", "bottom_right"):
-        raise InputError(f"align must be 'top_left' or 'bottom_right', not {align!r}.")
-    if arch is not None:
-        target_named(arch)
+        if tensor is not None:
+            tensors[name] = tensor
+    settings = (
+        *(dropout_p, is_causal, scale, enable_gqa, align),
+        *(window, sink_tokens, softcap, return_lse, arch),
+    )
+    has_mods = score_mod is not None or mask_mod is not None  # which are traced on every call
+    call = _identity(tensors, settings) if is_plain and not has_mods else None
+    if call and (forward := _checked.get(call)):
+        try:
+            return forward(tensors)
+        except InputError:
+            pass  # a mistake that may be better worded below
+
+    check_operands(tensors)
     if is_distributed(*tensors.values()):
         from fuser.frontend.sharding import sharded_attention
 
-        attend_locally = functools.partial(
-            attention,
-            dropout_p=dropout_p,
-            is_causal=is_causal,
-            scale=scale,
-            enable_gqa=enable_gqa,
-            align=align,
-            window=window,
-            sink_tokens=sink_tokens,
-            softcap=softcap,
-            return_lse=return_lse,
-            arch=arch,
-        )
+        attend_locally = functools.partial(attention, **Settings(*settings)._asdict())
         return sharded_attention(attend_locally, tensors, score_mod, mask_mod)
-
-    traces = _traced(tensors, "score_mod", score_mod), _traced(tensors, "mask_mod", mask_mod)
-    is_trained = needs_gradient(*tensors.values())
-    options = Options(
-        *traces,
-        *_factors(scale, softcap),
-        _dropout(tensors, dropout_p),
-        *_window(window),
-        _count("sink_tokens", sink_tokens),
-        bool(is_causal),
-        align == "bottom_right",
-        bool(enable_gqa),
-        bool(return_lse) or is_trained,
-        arch,
-    )
-    if not (is_trained or torch.compiler.is_compiling()):
-        return attend(tensors, options)
-    if is_trained:
-        _check_gradients(tensors, options.score_mod)
-    texts = ["" if traced is None else traced.as_text() for traced in traces]
-    results = torch.ops.fuser.attention(
-        [*tensors.values()], " ".join(tensors), *texts, *options[2:]
-    )
+    options = checked_options(tensors, Settings(*settings), score_mod, mask_mod)
+    if needs_gradient(*tensors.values()):
+        check_gradients(tensors, options)
+        results = through_operator(tensors, options._replace(returns_lse=True))
+    elif needs_operator(*tensors.values()):
+        results = through_operator(tensors, options)
+    else:
+        forward = forward_for(forms_of(tensors), options)
+        if call and "seed" not in tensors:
+            if len(_checked) >= _REMEMBERED_CALLS:
+                _checked.clear()
+            _checked[call] = forward
+        return forward(tensors)
     return results if return_lse else results[0]
 
 
-def _check_gradients(tensors: Tensors, score_mod: Trace | None) -> None:
-    """Refuse now what the backward pass could not give."""
-    for name, tensor in tensors.items():
-        if not tensor.requires_grad or name in ("query", "key", "value", "sink_logits"):
-            continue
-        if "cu_seqlens_q" in tensors:
-            raise InputError(
-                f"With cu_seqlens, only query, key, value and sink_logits get gradients, not "
-                f"{name}. Detach it, or pad the batch and pass kv_lengths."
-            )
-        if score_mod is not None and name.startswith("score_mod_"):
-            score_mod.plain_indices(int(name[len("score_mod_") :]))
+def through_operator(tensors: Tensors, options: Options) -> tuple[torch.Tensor, torch.Tensor]:
+    """The output and the LSE, in a way that autograd and torch's tracers can follow."""
+    mods = ["" if x is None else x.as_text() for x in (options.score_mod, options.mask_mod)]
+    return torch.ops.fuser.attention([*tensors.values()], " ".join(tensors), *mods, *options[2:])
 
 
-def _real(name: str, number: Any) -> float:
-    if not isinstance(number, (float, numbers.Real)) or not abs(float(number)) <= _GREATEST_FLOAT:
-        raise InputError(f"{name} must be a Python number, finite in float32; not {number!r}.")
-    return float(number)
-
-
-def _count(name: str, number: Any, hint: str = "") -> int:
-    if isinstance(number, bool) or not isinstance(number, (int, numbers.Integral)) or number < 0:
-        raise InputError(f"{name} must be an integer of at least 0{hint}, not {number!r}.")
-    return min(int(number), MAX_EXTENT)
-
-
-def _factors(scale: float | None, softcap: float | None) -> tuple[float | None, float | None]:
-    scale = None if scale is None else _real("scale", scale)
-    if softcap is not None:
-        softcap = _real("softcap", softcap)
-        if softcap <= 0:
-            raise InputError(f"softcap must be positive, or None for no cap; not {softcap}.")
-        _real("scale / softcap", (1.0 if scale is None else scale) / softcap)
-    return scale, softcap
-
-
-def _window(window: object) -> tuple[int | None, int | None]:
-    if window is None:
-        return None, None
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise InputError(f"window must be a pair (left, right), not {window!r}.")
-    left, right = (
-        None if bound is None else _count(f"The window's {side} side", bound, _OR_NO_BOUND)
-        for side, bound in zip(("left", "right"), window, strict=True)
-    )
-    return left, right
-
-
-def _traced(tensors: Tensors, name: str, function: Callable[..., Any] | None) -> Trace | None:
-    """Adds what the function captures to the tensors. A mask has no slope."""
-    if function is None:
+def _identity(tensors: Tensors, settings: tuple[object, ...]) -> Hashable:
+    """The settings count as text: 1 == 1.0 == True, but the checks tell them apart."""
+    try:
+        facts: list[object] = [repr(settings), torch.is_grad_enabled()]
+        for name, x in tensors.items():
+            facts += name, type(x), x.layout, x.requires_grad
+            facts += x.dtype, x.shape, x.stride(), x.device
+    except (AttributeError, TypeError, RuntimeError):  # not a dense tensor
         return None
-    traced, captured = trace(name, function, values=int(name == "score_mod"))
-    for number, tensor in enumerate(captured):
-        check_tensor(f"A tensor that {name} captures", tensor, _CAPTURED_TYPES)
-        is_detached = name == "mask_mod" and tensor.requires_grad
-        tensors[f"{name}_{number}"] = tensor.detach() if is_detached else tensor
-    return traced
-
-
-def _dropout(tensors: Tensors, dropout_p: float) -> float:
-    """Adds the seed to the tensors."""
-    dropout_p = _real("dropout_p", dropout_p)
-    if not 0 <= dropout_p <= 1:
-        raise InputError(f"dropout_p must be from 0 to 1, not {dropout_p}.")
-    if dropout_p:
-        # Drawn on the device, so that each replay of a CUDA graph draws again.
-        tensors["seed"] = torch.randint(2**62, (), device=tensors["query"].device)
-    return dropout_p
+    return tuple(facts)

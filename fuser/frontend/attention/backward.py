@@ -8,11 +8,17 @@ from collections.abc import Sequence
 
 import torch
 
-from fuser.frontend.attention import gradients as attention_gradients
-from fuser.frontend.attention.call import LinedUp, Options, Tensors, line_up
+from fuser.frontend.attention.arguments import arguments_of, forms_of, line_up
 from fuser.frontend.attention.definition import Argument
-from fuser.frontend.attention.gradients import LOG2_E, Gradients
-from fuser.frontend.attention.packed_gradients import packed_gradients
+from fuser.frontend.attention.gradients import (
+    LOG2_E,
+    Gradients,
+    log_of_excess,
+    of_sinks,
+    row_values,
+)
+from fuser.frontend.attention.options import Options, Tensors
+from fuser.frontend.attention.packed import Slots
 from fuser.frontend.batches import Shape
 from fuser.frontend.sums import summed_to
 from fuser.ir import ops
@@ -32,21 +38,26 @@ def attention_backward(
 ) -> list[torch.Tensor]:
     """The contiguous gradient of each wanted operand, given the output and the LSE."""
     out, lse = results
-    call = line_up(tensors | {"out": out, "grad_out": grad_out}, options)
-    backward = _Backward(call, tensors, lse, grad_lse)
+    backward = _Backward(tensors | {"out": out, "grad_out": grad_out}, options, lse, grad_lse)
     size = tensors["query"].shape[-1]
     is_paired = {"key", "value"} <= {*wanted} and size == out.shape[-1] <= _WIDEST_PAIR
     pair = backward.of_main("key", "value") if is_paired else {}
     return [pair[name] if name in pair else backward.of(name) for name in wanted]
 
 
+class _PackedGradients(Gradients, Slots):
+    pass
+
+
 class _Backward:
     def __init__(
-        self, call: LinedUp, tensors: Tensors, lse: torch.Tensor, grad_lse: torch.Tensor | None
+        self, tensors: Tensors, options: Options, lse: torch.Tensor, grad_lse: torch.Tensor | None
     ) -> None:
+        call = line_up(forms_of(tensors), options)
+        arguments = arguments_of(call.sources, tensors)
         self.tensors, self.scores, self.lse = tensors, call.scores, lse
-        self.arguments = {a: x for a, x in call.arguments.items() if a.name != "out"}
-        given = {argument.name: x for argument, x in call.arguments.items()}
+        self.arguments = {a: x for a, x in arguments.items() if a.name != "out"}
+        given = {argument.name: x for argument, x in arguments.items()}
         has_bias = "attn_mask" in given and given["attn_mask"].dtype is not torch.bool
         self.variant = call.variant._replace(is_biased=has_bias or bool(call.variant.score_mod))
         self.arch, self.is_packed = call.variant.arch, "cu_seqlens_q" in given
@@ -54,31 +65,23 @@ class _Backward:
         out, unit = given["out"], 1.0 if self.variant.is_biased else LOG2_E
         *rows, size = out.shape
         of_rows = [x.reshape(rows) for x in (lse, grad_lse) if x is not None]
-        program = attention_gradients.row_values(
-            out.ndim, size, out.dtype, grad_lse is not None, unit, self.arch
-        )
+        program = row_values(out.ndim, size, out.dtype, grad_lse is not None, unit, self.arch)
         self.delta, shift = program(out, given["grad_out"], *of_rows)
         self.add_row_value("delta", self.delta)
         self.add_row_value("shift", shift)
         if self.variant.is_biased:
             sinks = [given["sink_logits"].expand(rows)] if "sink_logits" in given else []
-            (excess,) = self.run("excess")
-            excess = excess[..., 0].mT.view(rows) if self.is_packed else excess
-            program = attention_gradients.log_of_excess(
-                len(rows), sinks[0].dtype if sinks else None, self.arch
-            )
+            excess = self.run("excess")[0].view(rows)
+            program = log_of_excess(len(rows), sinks[0].dtype if sinks else None, self.arch)
             self.add_row_value("log_excess", program(excess, *([shift, *sinks] if sinks else [])))
 
     def add_row_value(self, name: str, values: torch.Tensor) -> None:
-        self.arguments[Argument(name, values.dtype, (None,) * values.ndim + (1,))] = values[
-            ..., None
-        ]
+        column = Argument(name, values.dtype, (None,) * values.ndim + (1,))
+        self.arguments[column] = values[..., None]
 
     def run(self, *results: str) -> Sequence[torch.Tensor]:
-        variant = self.variant._replace(results=results)
-        if self.is_packed:
-            return packed_gradients(variant, self.arguments)
-        found = Gradients.run(variant, self.arguments)
+        definition = _PackedGradients if self.is_packed else Gradients
+        found = definition.run(self.variant._replace(results=results), self.arguments)
         return found if len(results) > 1 else [found]
 
     def of(self, name: str) -> torch.Tensor:
@@ -87,9 +90,7 @@ class _Backward:
         operand, (*batch, heads, queries, _) = self.tensors[name], (1, 1, *self.scores)
         if name == "sink_logits":
             rows = (x.view(math.prod(batch), heads, queries) for x in (self.lse, self.delta))
-            found = attention_gradients.of_sinks(operand.dtype, self.arch)(
-                *rows, operand.expand(heads)
-            )
+            found = of_sinks(operand.dtype, self.arch)(*rows, operand.expand(heads))
             return summed_to(found, operand.shape, operand.dtype, self.arch)
         if name == "attn_mask":
             self.restore_extents(operand)
@@ -148,7 +149,7 @@ class _Backward:
 @functools.cache
 def _padding(rank: int, dtype: torch.dtype, arch: str | None) -> Program:
     """Gives its first argument with zeros after it, in the shape and type of the second."""
-    fusion = Fusion()
+    fusion = Fusion("attention_grad_table")
     read = fusion.input([None] * rank, torch.float32, "read")
     table = fusion.input([None] * rank, dtype, "table")
     padded = ops.gather(read, [ops.iota(table, axis) for axis in range(rank)])

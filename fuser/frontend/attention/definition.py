@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fuser.errors import DefinitionError
-from fuser.frontend.attention.tracing import Trace
+from fuser.frontend.attention.traces import Trace
 from fuser.ir import ops
 from fuser.ir.fusion import Fusion
 from fuser.ir.tensor import Tensor
@@ -67,6 +67,8 @@ class Softmax(NamedTuple):
 class Attention:
     """The definition for whole sequences. A subclass may lay other parts of them in the scores."""
 
+    layout = ""  # for the kernel's name
+
     # Set by `place`: the scores, the sequence that each lies in, and where.
     qk: Tensor
     b: Tensor
@@ -76,11 +78,16 @@ class Attention:
     keys: Tensor
 
     @classmethod
+    @functools.lru_cache(maxsize=512)
+    def program(cls, variant: Variant, arguments: tuple[Argument, ...]) -> Program:
+        return compile(cls(variant, arguments).fusion, arch=variant.arch)
+
+    @classmethod
     def run(cls, variant: Variant, arguments: Arguments) -> Any:
-        return _program(cls, variant, tuple(arguments))(*arguments.values())  # type: ignore[arg-type]
+        return cls.program(variant, tuple(arguments))(*arguments.values())
 
     def __init__(self, variant: Variant, arguments: tuple[Argument, ...]) -> None:
-        self.variant, self.fusion = variant, Fusion()
+        self.variant, self.fusion = variant, Fusion(_kernel_name(self.layout, variant, arguments))
         self.given = given = {
             name: self.fusion.scalar(dtype, name)
             if shape is None
@@ -96,10 +103,10 @@ class Attention:
     def define(self) -> None:
         given = self.given
         row = softmax(self.masked(self.scores()), given.get("sink_logits"))
-        p = (row.weights * as_column(row.inverse)).named("p")
+        p = (row.weights * as_column(row.inverse)).named("probabilities")
         if "seed" in given:
-            p = ops.where(self.kept(), p, 0.0).named("p_kept")
-        out = ops.matmul(ops.cast(p, self.dtype).named("p_rounded"), given["value"]).named("pv")
+            p = ops.where(self.kept(), p, 0.0).named("surviving")
+        out = ops.matmul(ops.cast(p, self.dtype).named("rounded"), given["value"]).named("attended")
         self.finish(out * given["dropout_gain"] if "seed" in given else out, row)
 
     def place(self) -> None:
@@ -129,7 +136,7 @@ class Attention:
             self.given[name] = ops.window(whole, axis, start, length, extent or whole.shape[axis])
 
     def multiply(self) -> None:
-        self.qk = ops.linear(self.given["query"], self.given["key"]).named("qk")
+        self.qk = ops.linear(self.given["query"], self.given["key"]).named("scores")
         self.i, self.j = ops.iota(self.qk, -2).named("i"), ops.iota(self.qk, -1).named("j")
 
     def flat_index(self, axes: range) -> Tensor:
@@ -155,19 +162,22 @@ class Attention:
             s, factor = ops.tanh(s * factor).named("capped"), given["softcap"]
         if self.variant.has_positive_factor:
             factor = ops.maximum(factor, LEAST_FACTOR).named("positive")
-        s = (s * factor).named("scaled")
+        s = self.scaled = (s * factor).named("scaled")
         if "attn_mask" in given and given["attn_mask"].dtype is not torch.bool:
             s = (s + given["attn_mask"]).named("biased")
         if "alibi_slopes" in given:
             distance = ops.abs(ops.cast(self.diagonal - self.j, torch.float32)).named("distance")
             s = (s - given["alibi_slopes"] * distance).named("sloped")
         if self.variant.score_mod:
-            s = self.as_scores(self.replayed(self.variant.score_mod, s))
+            modified = self.as_scores(self.replayed(self.variant.score_mod, s))
+            s = modified if modified._is_named else modified.named("modified")
         return s
 
     def as_scores(self, x: object) -> Tensor:
         if not isinstance(x, Tensor | int | float):
             raise DefinitionError(f"score_mod must return a score, not {x!r}.")
+        if isinstance(x, bool) or (isinstance(x, Tensor) and x.dtype is torch.bool):
+            raise DefinitionError("score_mod must return a score, not a boolean. Use mask_mod.")
         if not isinstance(x, Tensor) or x.shape != self.qk.shape:  # it ignores the score
             return ops.where(self.j >= 0, x, self.qk)
         return x if x.dtype is torch.float32 else ops.cast(x, torch.float32)
@@ -212,9 +222,21 @@ class Attention:
         return (draw >= self.given["dropout_p"]).named("kept")
 
 
-@functools.lru_cache(maxsize=512)
-def _program(kind: type[Attention], variant: Variant, arguments: tuple[Argument, ...]) -> Program:
-    return compile(kind(variant, arguments).fusion, arch=variant.arch)
+def _kernel_name(layout: str, variant: Variant, arguments: tuple[Argument, ...]) -> str:
+    """Such as attention_causal_softcap, or attention_packed_grad_query."""
+    given = {argument.name: argument.dtype for argument in arguments}
+    options = {
+        "causal": variant.is_causal,
+        "window": "window_left" in given or "window_right" in given,
+        "masked": variant.mask_mod or given.get("attn_mask") is torch.bool,
+        "bias": given.get("attn_mask", torch.bool) is not torch.bool,
+        "alibi": "alibi_slopes" in given,
+        "softcap": "softcap" in given,
+        "score_mod": variant.score_mod,
+        "dropout": "seed" in given,
+    }
+    words = ["grad", *variant.results] if variant.results else [*filter(options.get, options)][:3]
+    return "_".join(filter(None, ["attention", layout, *words]))
 
 
 def softmax(s: Tensor, sink: Tensor | None = None, counts: Tensor | None = None) -> Softmax:
@@ -222,14 +244,14 @@ def softmax(s: Tensor, sink: Tensor | None = None, counts: Tensor | None = None)
     top = ops.max(s, -1).named("row_max")
     if sink is not None:
         top = ops.maximum(top, sink)
-    shift = ops.where(ops.eq(top, -math.inf), 0.0, top).named("shift")
+    shift = ops.where(ops.eq(top, -math.inf), 0.0, top).named("row_shift")
     weights = ops.exp(s - as_column(shift)).named("weights")
     if counts is not None:
         weights = weights * counts
     total = ops.sum(weights, -1).named("row_sum")
     if sink is not None:
         total = total + ops.exp(sink - shift)
-    inverse = ops.where(ops.eq(total, 0.0), 0.0, ops.reciprocal(total)).named("inverse")
+    inverse = ops.where(ops.eq(total, 0.0), 0.0, ops.reciprocal(total)).named("inverse_sum")
     return Softmax(weights, inverse, top, total)
 
 

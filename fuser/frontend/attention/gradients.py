@@ -31,7 +31,7 @@ def row_values(
     rank: int, size: int, dtype: torch.dtype, has_grad_lse: bool, unit: float, arch: str | None
 ) -> Program:
     """Gives each row's delta, and its shift: the LSE times `unit`, or 0 if it sees nothing."""
-    fusion, rows = Fusion(), [None] * (rank - 1)
+    fusion, rows = Fusion("attention_grad_delta"), [None] * (rank - 1)
     out, grad_out = (fusion.input([*rows, size], dtype, name) for name in ("out", "grad_out"))
     lse = fusion.input(rows, torch.float32, "lse")
     delta = ops.sum(ops.cast(out, torch.float32) * grad_out, -1)
@@ -57,7 +57,7 @@ class Gradients(Attention):
 
     def define(self) -> None:
         self.s = self.scores()
-        self.p = ops.exp2(self.masked(self.exponent())).named("p")
+        self.p = ops.exp2(self.masked(self.exponent().named("exponent"))).named("probabilities")
         for name in self.variant.results:
             self.fusion.output(self.result(name))
 
@@ -77,14 +77,19 @@ class Gradients(Attention):
             return ops.sum(self.p, -1).named(name)
         if name == "value":
             p = ops.where(self.is_kept, self.p, 0.0) if "seed" in given else self.p
-            total = _over_queries(ops.cast(p, self.dtype).named("p_rounded"), given["grad_out"])
-            total = total * given["dropout_gain"] if "seed" in given else total
+            total = _over_queries(ops.cast(p, self.dtype).named("rounded"), given["grad_out"])
         elif name == "key":
-            total = self.scaled(_over_queries(self.ds_rounded, given["query"]))
+            total = _over_queries(self.ds_rounded, given["query"])
         elif name == "query":
-            total = self.scaled(ops.matmul(self.ds_rounded, given["key"]))
+            total = ops.matmul(self.ds_rounded, given["key"])
         else:
             return self.of_bias(given[name]).named(f"grad_{name}")
+        total.named(f"{name}_sum")
+        # Plain factors wait until after the sum, where there are fewer elements.
+        if name == "value" and "seed" in given:
+            total = total * given["dropout_gain"]
+        elif name != "value" and "softcap" not in given:
+            total = total * given["scale"]
         return ops.cast(total, self.dtype).named(f"grad_{name}")
 
     @functools.cached_property
@@ -94,10 +99,10 @@ class Gradients(Attention):
     @functools.cached_property
     def ds(self) -> Tensor:
         given = self.given
-        dp = ops.linear(given["grad_out"], given["value"]).named("dp")
+        dp = ops.linear(given["grad_out"], given["value"]).named("grad_probabilities")
         if "seed" in given:
             dp = ops.where(self.is_kept, dp * given["dropout_gain"], 0.0)
-        return (self.p * (dp - given["delta"])).named("ds")
+        return (self.p * (dp - given["delta"])).named("grad_scores")
 
     def back_to(self, source: Tensor) -> Tensor:
         found = gradient(self.s, self.ds, source)
@@ -107,12 +112,8 @@ class Gradients(Attention):
 
     @functools.cached_property
     def ds_rounded(self) -> Tensor:
-        source = self.qk if "softcap" in self.given else self.fusion["scaled"]
-        return ops.cast(self.back_to(source), self.dtype).named("ds_rounded")
-
-    def scaled(self, total: Tensor) -> Tensor:
-        """A plain scale waits until after the sum, where there are fewer elements."""
-        return total if "softcap" in self.given else total * self.given["scale"]
+        source = self.qk if "softcap" in self.given else self.scaled
+        return ops.cast(self.back_to(source), self.dtype).named("grad_rounded")
 
     def of_bias(self, operand: Tensor) -> Tensor:
         """In float32, and summed over the keys, or else the queries, if it is alike for them."""
@@ -131,7 +132,7 @@ def _over_queries(weights: Tensor, rows: Tensor) -> Tensor:
 
 @functools.cache
 def log_of_excess(rank: int, sink_dtype: torch.dtype | None, arch: str | None) -> Program:
-    fusion = Fusion()
+    fusion = Fusion("attention_grad_log_excess")
     excess = fusion.input([None] * rank, torch.float32, "excess")
     if sink_dtype:
         lse = fusion.input([None] * rank, torch.float32, "shift")
@@ -143,7 +144,7 @@ def log_of_excess(rank: int, sink_dtype: torch.dtype | None, arch: str | None) -
 @functools.cache
 def of_sinks(dtype: torch.dtype, arch: str | None) -> Program:
     """Of [batch, heads, queries] values. A sink is a column whose dO V' is 0."""
-    fusion = Fusion()
+    fusion = Fusion("attention_grad_sink_logits")
     lse, delta = (fusion.input([None] * 3, torch.float32, name) for name in ("lse", "delta"))
     sink = as_column(fusion.input([None], dtype, "sink_logits"))
     p = ops.where(ops.eq(lse, -math.inf), 0.0, ops.exp(sink - lse))

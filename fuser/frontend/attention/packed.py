@@ -8,134 +8,76 @@ leaves each enough slots and needs no running sum. With a height of 4 and offset
     rows       0-3   4-5  6    7-10   11    none
 
 One fusion finds each slot's sequence, attention runs on windows of the packed tensors, and a last
-fusion gathers the rows out of the slots.
+fusion gathers the rows out of the slots. For dK and dV, the slots hold keys in place of queries.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fuser.errors import InputError
 from fuser.frontend.attention.definition import (
     LINED_UP,
+    OF_QUERIES,
     Argument,
     Arguments,
     Attention,
     Variant,
     as_column,
 )
-from fuser.frontend.attention.shapes import LIKE_QUERY, check_broadcast
 from fuser.ir import ops
 from fuser.ir.fusion import Fusion
 from fuser.ir.tensor import Tensor
 from fuser.runtime.program import Program, compile
 
-_PER_SEQUENCE = {"kv_lengths", "alibi_slopes"}
-
-
-def set_apart_sequences(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """View the packed operands as [H, total, D], and take out those with an entry per sequence."""
-    apart = {name: tensors.pop(name) for name in ("cu_seqlens_q", "cu_seqlens_k")}
-    first, second = (tuple(offsets.shape) for offsets in apart.values())
-    if first != second or len(first) != 1 or first == (0,):
-        raise InputError(
-            f"cu_seqlens_q has shape {first} and cu_seqlens_k {second}, but for B sequences each "
-            "must hold B + 1 offsets."
-        )
-    for name in filter(tensors.__contains__, (*LIKE_QUERY, "key", "value")):
-        if tensors[name].ndim != 3:
-            raise InputError(
-                f"With cu_seqlens, {name} must be [total length, heads, head size], not "
-                f"{tuple(tensors[name].shape)}."
-            )
-        tensors[name] = tensors[name].transpose(0, 1)
-    sequences, heads = first[0] - 1, max(len(tensors[name]) for name in ("query", "key", "value"))
-    for name, shape in (("kv_lengths", (sequences,)), ("alibi_slopes", (sequences, heads))):
-        if (tensor := tensors.pop(name, None)) is not None:
-            check_broadcast(name, tuple(tensor.shape), shape)
-            apart[name] = tensor.expand(shape)
-    return apart
-
-
-def attend_packed(variant: Variant, arguments: Arguments) -> Any:
-    """The operands are one batch entry, [1, H, total, D]. Gives [total, H, Dv] and [H, total]."""
-    given = {argument.name: x for argument, x in arguments.items()}
-    offsets, total = given["cu_seqlens_q"], given["query"].shape[-2]
-    placed = in_slots(arguments, offsets, total, variant.arch)
-    results = Slots.run(variant, placed)
-    return unpacked(results if variant.returns_lse else [results], offsets, total, variant.arch)
-
-
-def in_slots(
-    arguments: Arguments, offsets: torch.Tensor, total: int, arch: str | None
-) -> Arguments:
-    """The arguments of a fusion whose slots hold the rows that these offsets divide."""
-    sequences = len(offsets) - 1
-    height = 16 if total <= 4 * sequences else 64 if total <= 64 * sequences else 128
-    slots = total // height + sequences
-    sequence = _finding(height, arch)(offsets, _unread(offsets, slots))
-    placed: Arguments = {}
-    for argument, x in arguments.items():
-        if argument.shape and argument.name in set(LINED_UP) - _PER_SEQUENCE:
-            argument = argument._replace(shape=(1, *argument.shape[1:]))
-        placed[argument] = x
-    ones = (1,) * (next(iter(arguments.values())).ndim - 1)
-    placed[Argument("sequence", torch.int32, (None, *ones))] = sequence.view(slots, *ones)
-    placed[Argument("slot_rows", torch.int32, (height,))] = _unread(offsets, height)
-    return placed
-
-
-def unpacked(
-    results: Sequence[torch.Tensor], offsets: torch.Tensor, total: int, arch: str | None
-) -> Any:
-    """The slots' rows as [total, H, size], and if an LSE follows them, that as [H, total]."""
-    results = [x.flatten(1, results[0].ndim - 3) for x in results]
-    _, heads, height, size = results[0].shape
-    unpack = _unpacking(height, size, results[0].dtype, len(results) > 1, arch)
-    sequence = _finding(None, arch)(offsets, _unread(offsets, total))
-    return unpack(offsets, sequence, _unread(offsets, heads), _unread(offsets, size), *results)
-
-
-def _unread(like: torch.Tensor, extent: int) -> torch.Tensor:
-    """An argument of which only the extent matters."""
-    return like.as_strided((extent,), (0,))
-
-
-def _first_slot(start: Tensor, sequence: Tensor, height: int) -> Tensor:
-    return start // height + sequence
-
-
-@functools.cache
-def _finding(height: int | None, arch: str | None) -> Program:
-    """The sequence of each slot, or with no height, of each row."""
-    fusion = Fusion()
-    starts, places = (fusion.input([None], torch.int32, name) for name in ("offsets", "places"))
-    if height:
-        starts = _first_slot(starts, ops.iota(starts, 0), height)
-    begun = ops.sum(starts <= as_column(ops.iota(places, 0)), -1)
-    fusion.output((ops.cast(begun, torch.int32) - 1).named("sequence"))
-    return compile(fusion, arch=arch)
+_ONE_BATCH_ENTRY = set(LINED_UP) - {"kv_lengths", "alibi_slopes"}  # those two are per sequence
 
 
 class Slots(Attention):
+    """The operands are one batch entry, [1, H, total, D]."""
+
+    layout = "packed"
+
+    @classmethod
+    def run(cls, variant: Variant, arguments: Arguments) -> Any:
+        """Gives each result as [total, H, size], but an LSE or a row's "excess" as [H, total]."""
+        given = {argument.name: x for argument, x in arguments.items()}
+        side = "key" if _holds_keys(variant) else "query"
+        offsets, total = given[f"cu_seqlens_{side[0]}"], given[side].shape[-2]
+        found = super().run(variant, _in_slots(arguments, offsets, total, variant.arch))
+        unpacked = functools.partial(_unpacked, offsets, total, variant.arch)
+        if variant.results == ("excess",):
+            return unpacked(found[..., None])[..., 0].mT
+        if len(variant.results) > 1:
+            return [unpacked(gradient) for gradient in found]
+        return unpacked(*found) if isinstance(found, tuple) else unpacked(found)
+
     def place(self) -> None:
         first_query, first_key = self.find_sequence()
-        height, above = self.find_slot(first_query)
-        rows = (self.queries - above).named("rows")
-        columns = ops.where(rows > 0, self.keys, 0).named("columns")  # a spare slot does nothing
-        for name in ("query", "attn_mask"):
-            self.take(name, -2, first_query + above, rows, height)
+        holds_keys = _holds_keys(self.variant)
+        height, above = self.find_slot(first_key if holds_keys else first_query)
+        own, other = (self.keys, self.queries) if holds_keys else (self.queries, self.keys)
+        rows = (own - above).named("rows")
+        columns = ops.where(rows > 0, other, 0).named("columns")  # a spare slot does nothing
+        queries, keys = (  # each a start, a length and an extent
+            ((first_query, columns, None), (first_key + above, rows, height))
+            if holds_keys
+            else ((first_query + above, rows, height), (first_key, columns, None))
+        )
+        for name in (*OF_QUERIES, "attn_mask"):
+            self.take(name, -2, *queries)
         for name, axis in (("key", -2), ("value", -2), ("attn_mask", -1)):
-            self.take(name, axis, first_key, columns)
+            self.take(name, axis, *keys)
         self.multiply()
-        self.conditions.append(self.j < columns)
-        self.i = self.i + above
-        self.find_slopes()
+        if self.variant.results:  # going forward, nothing reads the rows past the end
+            self.conditions.append(self.i < queries[1])
+        self.conditions.append(self.j < keys[1])
+        self.i, self.j = (self.i, self.j + above) if holds_keys else (self.i + above, self.j)
+        if "alibi_slopes" in self.given:
+            self.given["alibi_slopes"] = ops.gather(self.given["alibi_slopes"], [self.b, self.h])
 
     def find_sequence(self) -> tuple[Tensor, Tensor]:
         """Gives where its queries and its keys start."""
@@ -159,23 +101,72 @@ class Slots(Attention):
         earlier = ops.iota(self.b, 0) - _first_slot(first_row, self.b, height)
         return height, (earlier * height).named("above")
 
-    def find_slopes(self) -> None:
-        if "alibi_slopes" in self.given:
-            self.given["alibi_slopes"] = ops.gather(self.given["alibi_slopes"], [self.b, self.h])
+
+def _holds_keys(variant: Variant) -> bool:
+    return variant.results[:1] in (("key",), ("value",))
+
+
+def _in_slots(
+    arguments: Arguments, offsets: torch.Tensor, total: int, arch: str | None
+) -> Arguments:
+    """The arguments of a fusion whose slots hold the rows that these offsets divide."""
+    sequences = len(offsets) - 1
+    height = 16 if total <= 4 * sequences else 64 if total <= 64 * sequences else 128
+    slots = total // height + sequences
+    sequence = _finding(height, arch)(offsets, _unread(offsets, slots))
+    placed: Arguments = {}
+    for argument, x in arguments.items():
+        if argument.shape and argument.name in _ONE_BATCH_ENTRY:
+            argument = argument._replace(shape=(1, *argument.shape[1:]))
+        placed[argument] = x
+    ones = (1,) * (next(iter(arguments.values())).ndim - 1)
+    placed[Argument("sequence", torch.int32, (None, *ones))] = sequence.view(slots, *ones)
+    placed[Argument("slot_rows", torch.int32, (height,))] = _unread(offsets, height)
+    return placed
+
+
+def _unpacked(offsets: torch.Tensor, total: int, arch: str | None, *slots: torch.Tensor) -> Any:
+    """The slots' rows as [total, H, size], and if an LSE follows them, that as [H, total]."""
+    results = [x.flatten(1, slots[0].ndim - 3) for x in slots]
+    _, heads, height, size = results[0].shape
+    unpack = _unpacking(height, size, results[0].dtype, len(results) > 1, arch)
+    sequence = _finding(None, arch)(offsets, _unread(offsets, total))
+    return unpack(offsets, sequence, _unread(offsets, heads), _unread(offsets, size), *results)
+
+
+def _unread(like: torch.Tensor, extent: int) -> torch.Tensor:
+    """An argument of which only the extent matters."""
+    return like.as_strided((extent,), (0,))
+
+
+def _first_slot(start: Tensor, sequence: Tensor, height: int) -> Tensor:
+    return start // height + sequence
+
+
+@functools.cache
+def _finding(height: int | None, arch: str | None) -> Program:
+    """The sequence of each slot, or with no height, of each row."""
+    fusion = Fusion("attention_find_slots" if height else "attention_find_rows")
+    starts, places = (fusion.input([None], torch.int32, name) for name in ("offsets", "places"))
+    if height:
+        starts = _first_slot(starts, ops.iota(starts, 0), height)
+    begun = ops.sum(starts <= as_column(ops.iota(places, 0)), -1).named("begun")
+    fusion.output((ops.cast(begun, torch.int32) - 1).named("sequence"))
+    return compile(fusion, arch=arch)
 
 
 @functools.cache
 def _unpacking(
     height: int, size: int, dtype: torch.dtype, returns_lse: bool, arch: str | None
 ) -> Program:
-    fusion = Fusion()
+    fusion = Fusion("attention_unpack")
     offsets, sequence, heads, columns = (
         fusion.input([size if name == "columns" else None], torch.int32, name)
         for name in ("offsets", "sequence", "heads", "columns")
     )
     row, head, column = (ops.iota(t, 0) for t in (sequence, heads, columns))
     slots = fusion.input([None, None, height, size], dtype, "slots")
-    start = ops.gather(offsets, [sequence])
+    start = ops.gather(offsets, [sequence]).named("start")
     slot = _first_slot(start, sequence, height) + (row - start) // height
     is_used = (sequence >= 0) & (sequence < ops.size(offsets, 0) - 1)
     slot, within = ops.where(is_used, slot, -1).named("slot"), (row - start) % height

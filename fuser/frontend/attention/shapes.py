@@ -10,7 +10,8 @@ from fuser.frontend.batches import Shape, View, broadcast_shape, fold
 
 MAX_HEAD_SIZE = 256
 _MAIN = ("query", "key", "value")
-LIKE_QUERY = ("query", "out", "grad_out")  # the last two only in the backward pass
+_LIKE_QUERY = ("query", "out", "grad_out")  # the last two only in the backward pass
+_MATRICES = (*_LIKE_QUERY, "key", "value")
 _MEANINGS = {
     "attn_mask": "[..., heads, queries, keys]",
     "alibi_slopes": "[batch, heads]",
@@ -20,7 +21,7 @@ _MEANINGS = {
 
 
 class Arrangement(NamedTuple):
-    views: tuple[View | None, ...]  # of each operand; None if it serves as it is
+    views: tuple[View, ...]  # of each operand
     patterns: tuple[tuple[int | None, ...], ...]  # each one's shape as a fusion's input
     is_grouped: bool
     shared_by: int  # how many query heads read each key head
@@ -28,9 +29,8 @@ class Arrangement(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def arrange(operands: tuple[tuple[str, Shape, Shape], ...], enable_gqa: bool) -> Arrangement:
-    """Line up operands given by name, shape and strides."""
-    given = {name: View(tuple(shape), strides) for name, shape, strides in operands}
+def arrange(operands: tuple[tuple[str, View], ...], enable_gqa: bool) -> Arrangement:
+    given = dict(operands)
     query, key, value = (given[name].shape for name in _MAIN)
     scores, groups = _scores_shape(query, key, value, enable_gqa)
     *batch, heads, queries, keys = (1, 1, *scores)[-max(4, len(scores)) :]
@@ -44,22 +44,42 @@ def arrange(operands: tuple[tuple[str, Shape, Shape], ...], enable_gqa: bool) ->
         front = folded if folded.shape else View((1,), (0,))
         front = front.followed_by(_heads(view.part(-3, -2), name, groups))
         matrix = view.part(-2, None)
-        if name in _MAIN or name in LIKE_QUERY:
-            own = front if name in LIKE_QUERY else front.collapsed()  # the query sets the extents
+        if name in _MATRICES:
+            own = front if name in _LIKE_QUERY else front.collapsed()  # the query sets the extents
             pattern = (*own.pattern(front.shape), None, matrix.shape[1])
             own = own.followed_by(matrix)
         else:
             own = front.followed_by(matrix).collapsed()
             own = own.part(0, -1) if name == "sink_logits" else own
             pattern = tuple(1 if size == 1 else None for size in own.shape)
-        views.append(None if _is_same(own, given[name]) else own)
+        views.append(own)
         patterns.append(pattern)
     shared_by = heads if whole["key"].strides[-3] == 0 else groups
     return Arrangement(tuple(views), tuple(patterns), groups > 1, shared_by, scores)
 
 
-def _is_same(a: View, b: View) -> bool:
-    return a.expanded(a.shape) == b.expanded(b.shape)
+def set_apart_sequences(views: dict[str, View]) -> dict[str, View]:
+    """View the packed operands as [H, total, D], and take out those with an entry per sequence."""
+    apart = {name: views.pop(name) for name in ("cu_seqlens_q", "cu_seqlens_k")}
+    first, second = (offsets.shape for offsets in apart.values())
+    if first != second or len(first) != 1 or first == (0,):
+        raise InputError(
+            f"cu_seqlens_q has shape {first} and cu_seqlens_k {second}, but for B sequences each "
+            "must hold B + 1 offsets."
+        )
+    for name in filter(views.__contains__, _MATRICES):
+        if len(views[name].shape) != 3:
+            raise InputError(
+                f"With cu_seqlens, {name} must be [total length, heads, head size], not "
+                f"{views[name].shape}."
+            )
+        views[name] = View(*((heads, rows, columns) for rows, heads, columns in views[name]))
+    sequences, heads = first[0] - 1, max(views[name].shape[0] for name in _MAIN)
+    for name, shape in (("kv_lengths", (sequences,)), ("alibi_slopes", (sequences, heads))):
+        if (view := views.pop(name, None)) is not None:
+            _check_broadcast(name, view.shape, shape)
+            apart[name] = view.expanded(shape)
+    return apart
 
 
 def _scores_shape(query: Shape, key: Shape, value: Shape, enable_gqa: bool) -> tuple[Shape, int]:
@@ -94,15 +114,15 @@ def _scores_shape(query: Shape, key: Shape, value: Shape, enable_gqa: bool) -> t
 
 def _whole(name: str, view: View, scores: Shape) -> View:
     """The operand broadcast over the batch and the heads, with two dimensions after them."""
-    if name in _MAIN or name in LIKE_QUERY:
+    if name in _MATRICES:
         return view.part(0, -2).expanded(scores[:-2]).followed_by(view.part(-2, None))
     shapes = {"alibi_slopes": scores[:-2], "sink_logits": scores[-3:-2], "kv_lengths": scores[:-3]}
-    check_broadcast(name, view.shape, shapes.get(name, scores))
+    _check_broadcast(name, view.shape, shapes.get(name, scores))
     missing = {"attn_mask": 0, "kv_lengths": 3}.get(name, 2)
     return view.followed_by(View((1,) * missing, (0,) * missing)).expanded(scores)
 
 
-def check_broadcast(name: str, shape: Shape, whole: Shape) -> None:
+def _check_broadcast(name: str, shape: Shape, whole: Shape) -> None:
     if broadcast_shape(shape, whole) != whole:
         raise InputError(
             f"{name} has shape {shape}, but must broadcast to {_MEANINGS[name]}, {whole}."

@@ -8,21 +8,23 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fuser.arch.targets import target_named
+from fuser.frontend.attention.arguments import Sources, Viewed
 from fuser.frontend.attention.definition import (
     LINED_UP,
     Argument,
-    Arguments,
     Attention,
     Softmax,
     Variant,
     as_column,
     softmax,
 )
+from fuser.frontend.batches import View
 from fuser.ir import ops
 from fuser.ir.enums import ParallelType
 from fuser.ir.fusion import Fusion
@@ -52,30 +54,29 @@ def parts_for(
     return max(1, min(processors // blocks, keys // _FEWEST_KEYS_IN_A_PART))
 
 
-def attend_in_parts(variant: Variant, arguments: Arguments, parts: int) -> Any:
-    """Gives the rows of all batches and heads in one dimension."""
-    query, key, *_ = arguments.values()
-    lifted: Arguments = {}
-    for argument, x in arguments.items():
-        if argument.shape and argument.name in LINED_UP:
-            argument, x = argument._replace(shape=(1, *argument.shape)), x[None]
-        lifted[argument] = x
-    ones = (1,) * (query.ndim - 1)
+def in_parts(variant: Variant, whole: Sources, parts: int) -> tuple[Callable[..., Any], Sources]:
+    """What to call, and with what. Its results have all batches and heads in one dimension."""
+    sources: Sources = {}
+    shapes = {}
+    for argument, source in whole.items():
+        if argument.shape and argument.name in LINED_UP and isinstance(source, Viewed):
+            shapes[argument.name] = source.view.shape
+            argument = argument._replace(shape=(1, *argument.shape))
+            source = source._replace(view=View((1,), (0,)).followed_by(source.view))
+        sources[argument] = source
+    dtype, ones = next(iter(whole)).dtype, (1,) * (len(shapes["query"]) - 1)
     fraction = -(-_WHOLE // parts)
-    lifted[Argument("fraction", torch.int32)] = fraction
-    # Only the extents of these two matter.
-    lifted[Argument("parts", query.dtype, (None, *ones))] = _unread(query, parts, *ones)
-    lifted[Argument("longest", query.dtype, (None,))] = _unread(
-        query, _share(key.shape[-2], fraction)
-    )
-    results = _Part.run(variant._replace(returns_lse=False), lifted)
-    shape = parts, results[1].numel() // parts
-    join = _joining(query.dtype, variant.returns_lse, variant.arch)
-    return join(*(x.view(*shape, -1) for x in results))
+    sources[Argument("fraction", torch.int32)] = fraction
+    sources[Argument("parts", dtype, (None, *ones))] = _unread(parts, *ones)
+    sources[Argument("longest", dtype, (None,))] = _unread(_share(shapes["key"][-2], fraction))
+    attend = _Part.program(variant._replace(returns_lse=False), tuple(sources))
+    join, rows = _joining(dtype, variant.returns_lse, variant.arch), math.prod(shapes["query"][:-1])
+    return lambda *values: join(*[x.view(parts, rows, -1) for x in attend(*values)]), sources
 
 
-def _unread(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
-    return tensor.as_strided(shape, (0,) * len(shape))
+def _unread(*shape: int) -> Viewed:
+    """An argument of which only the extents matter."""
+    return Viewed("query", View(shape, (0,) * len(shape)))
 
 
 def _share(keys: Any, fraction: Any) -> Any:
@@ -85,6 +86,8 @@ def _share(keys: Any, fraction: Any) -> Any:
 
 
 class _Part(Attention):
+    layout = "split"
+
     def place(self) -> None:
         given = self.given
         self.count_rows()
@@ -108,14 +111,14 @@ class _Part(Attention):
 @functools.cache
 def _joining(dtype: torch.dtype, returns_lse: bool, arch: str | None) -> Program:
     """It has little to do and is bound by latency, so every part of every element gets a thread."""
-    fusion = Fusion()
+    fusion = Fusion("attention_join")
     parts, tops, totals = (
         ops.permute(fusion.input([None, None, width], torch.float32, name), [1, 2, 0])
         for name, width in (("parts", None), ("tops", 1), ("totals", 1))
     )
     row = softmax(tops, counts=totals)
-    weighted = ops.sum(row.weights * parts, -1)
-    fusion.output(ops.cast(weighted * row.inverse, dtype).named("joined"))
+    weighted = ops.sum(row.weights * parts, -1).named("weighted")
+    fusion.output(ops.cast(weighted * row.inverse, dtype).named("out"))
     if returns_lse:
         fusion.output(row.lse)
     weighted.split(2, 16)

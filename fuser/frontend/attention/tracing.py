@@ -1,118 +1,27 @@
-"""score_mod and mask_mod, traced into a list of steps that any fusion can replay.
+"""Tracing a score_mod or mask_mod: it is called with stand-ins that note what is done to them.
 
-The function is called with stand-ins that note what is done to them:
-
-    lambda b, h, i, j: doc[i] == doc[j]     0 argument b    4 tensor 0      6 gather 4, 3
-                                            ...             5 gather 4, 2   7 eq 5, 6
-
-Tracing takes microseconds and is done on every call, so a closure may capture anything. The steps
-are the key of the program; the captured tensors are its inputs.
+That takes microseconds and is done on every call, so a closure may capture anything.
 """
 
 from __future__ import annotations
 
-import ast
-import functools
-import math
-import operator
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from fuser.errors import DefinitionError, InputError
-from fuser.ir import ops
-from fuser.ir.tensor import Tensor
+from fuser.frontend.attention.traces import FUNCTIONS, PARAMETERS, Step, Trace, dtype_of
 
 MAX_STEPS = 2000
-_INDICES = 4  # b, h, i and j are a function's last arguments
-
-
-def _truth(x: Any) -> Any:
-    if not isinstance(x, Tensor):
-        return bool(x)
-    return x if x.dtype is torch.bool else ops.ne(x, 0)
-
-
-def _to(x: Tensor, dtype: torch.dtype | Tensor) -> Tensor:
-    return ops.cast(x, dtype.dtype if isinstance(dtype, Tensor) else dtype)
-
-
-def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
-    if rounding_mode not in (None, "floor"):
-        raise DefinitionError(f"div rounds by None or 'floor', not {rounding_mode!r}.")
-    return a // b if rounding_mode else a / b
-
-
-def _with_identity(function: Callable[[Any, Any], Any], identity: bool) -> Callable[..., Any]:
-    """FlexAttention's and_masks and or_masks start from a constant, which is best left out."""
-
-    def apply(a: Any, b: Any) -> Any:
-        is_mask = isinstance(b, Tensor) and b.dtype is torch.bool
-        return b if a is identity and is_mask else function(a, b)
-
-    return apply
-
-
-def _softplus(x: Tensor) -> Tensor:
-    is_positive = x > 0  # not relu and abs, whose slopes at 0 would add up to 0
-    return ops.where(is_positive, x, 0.0) + ops.log1p(ops.exp(ops.where(is_positive, -x, x)))
-
-
-_SAME_NAME = """
-    abs add ceil clamp cos eq erf exp exp2 expm1 floor ge gelu gt isnan le log log1p log2 lt
-    maximum minimum mul ne neg pow reciprocal relu rsqrt sigmoid silu sin sqrt sub tanh where
-"""
-_CASTS = {
-    "float": torch.float32,
-    "half": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "int": torch.int32,
-    "long": torch.int64,
-    "bool": torch.bool,
-}
-# Torch's name for each function that can be traced, and its meaning in a fusion.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(ops, name) for name in _SAME_NAME.split()},
-    **{name: (lambda x, dtype=dtype: ops.cast(x, dtype)) for name, dtype in _CASTS.items()},
-    "to": _to,
-    "type_as": _to,
-    "div": _div,
-    "true_divide": ops.div,
-    "floor_divide": operator.floordiv,
-    "remainder": operator.mod,
-    "bitwise_and": _with_identity(operator.and_, True),
-    "bitwise_or": _with_identity(operator.or_, False),
-    "bitwise_xor": operator.xor,
-    "bitwise_not": operator.invert,
-    "bitwise_left_shift": operator.lshift,
-    "bitwise_right_shift": operator.rshift,
-    "logical_and": lambda a, b: _truth(a) & _truth(b),
-    "logical_or": lambda a, b: _truth(a) | _truth(b),
-    "logical_xor": lambda a, b: _truth(a) ^ _truth(b),
-    "logical_not": lambda a: ~_truth(a),
-    "clip": ops.clamp,
-    "clamp_min": ops.maximum,
-    "clamp_max": ops.minimum,
-    "max": ops.maximum,
-    "min": ops.minimum,
-    "masked_fill": lambda x, mask, value: ops.where(mask, value, x),
-    "square": lambda x: x * x,
-    "sign": lambda x: ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype),
-    "log10": lambda x: ops.log2(x) * math.log10(2),
-    "softplus": _softplus,
-    "log_sigmoid": lambda x: -_softplus(-x),
-}
-_INDEXING: dict[str, Callable[..., Tensor]] = {
-    "gather": lambda table, *indices: ops.gather(table, indices),
-    "wrap": lambda index, table, dim: ops.where(index < 0, index + ops.size(table, dim), index),
-}
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "pow", "eq", "ne", "lt", "le", "gt", "ge")},
     **{name: name for name in ("neg", "abs")},
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    "pos": "positive",
     "truediv": "true_divide",
     "floordiv": "floor_divide",
     "mod": "remainder",
@@ -122,115 +31,33 @@ _OPERATORS = {
 }
 
 
-class Step(NamedTuple):
-    """A function of earlier steps, or a leaf: an "argument", a captured "tensor", a "constant"."""
-
-    function: str
-    operands: tuple[int, ...] = ()
-    keywords: tuple[str, ...] = ()  # the names of the last operands
-    leaf: tuple[type, Any] | None = None  # with its type, since 1 == 1.0 == True
-
-
-class Trace(NamedTuple):
-    name: str
-    steps: tuple[Step, ...]
-    result: int
-
-    def replay(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
-        """The function's result on a fusion's tensors: one more of them, or a number."""
-        values: list[Any] = []
-        for step in self.steps:
-            if step.leaf:
-                places = {"argument": arguments, "tensor": tensors}.get(step.function)
-                values.append(step.leaf[1] if places is None else places[step.leaf[1]])
-                continue
-            operands = [values[place] for place in step.operands]
-            count = len(operands) - len(step.keywords)
-            keywords = dict(zip(step.keywords, operands[count:], strict=True))
-            function = _INDEXING.get(step.function) or _FUNCTIONS[step.function]
-            try:
-                values.append(function(*operands[:count], **keywords))
-            except (TypeError, DefinitionError) as error:
-                raise DefinitionError(f"In {self.name}, {step.function}: {error}") from error
-        return values[self.result]
-
-    def _lookups(self) -> list[tuple[int, list[int | None]]]:
-        """Each read of a captured tensor: which, and its indices as 0 to 3 for b, h, i, j."""
-        first = sum(step.function == "argument" for step in self.steps) - _INDICES
-        return [
-            (
-                self.steps[step.operands[0]].leaf[1],  # type: ignore[index]
-                [x - first if first <= x < first + _INDICES else None for x in step.operands[1:]],
-            )
-            for step in self.steps
-            if step.function == "gather"
-        ]
-
-    def check_tables(self, tensors: Sequence[torch.Tensor], extents: Sequence[int]) -> None:
-        """Refuse a captured tensor that b, h, i or j, below these extents, would run past."""
-        for number, indices in self._lookups() if tensors else ():
-            shape = tuple(tensors[number].shape)
-            for dim, index in enumerate(indices):
-                if index is not None and extents[index] > shape[dim]:
-                    raise InputError(
-                        f"{self.name} indexes dimension {dim} of a tensor of shape {shape} up to "
-                        f"{extents[index] - 1}. Capture a tensor that covers every index."
-                    )
-
-    def plain_indices(self, number: int) -> list[int]:
-        """Which of b, h, i and j index a captured tensor whose gradient is wanted."""
-        lookups = [indices for table, indices in self._lookups() if table == number]
-        plain = [index for indices in lookups for index in indices if index is not None]
-        if len(lookups) > 1 or (lookups and len(set(plain)) < len(lookups[0])):
-            raise InputError(
-                f"A tensor that {self.name} captures gets a gradient only if it is read once, at "
-                "b, h, i or j themselves. Detach it, or index it outside and pass an attn_mask."
-            )
-        return plain
-
-    def as_text(self) -> str:
-        """For an operator's schema, in a way that torch.compile can follow."""
-        text = f"{self.result}"
-        for function, operands, keywords, leaf in self.steps:
-            shown = None if leaf is None else f"{leaf[1]!r}"
-            text += f", {(function, operands, keywords, shown)!r}"
-        return text
-
-
-@functools.lru_cache(maxsize=512)
-def parse(name: str, text: str) -> Trace | None:
-    """The trace that has this text, or None for no text."""
-
-    def leaf(shown: str) -> tuple[type, Any]:
-        if shown.startswith("torch."):
-            return torch.dtype, getattr(torch, shown.removeprefix("torch."))
-        value = float(shown) if shown in ("inf", "-inf", "nan") else ast.literal_eval(shown)
-        return type(value), value
-
-    if not text:
-        return None
-    result, *steps = ast.literal_eval(text)
-    parsed = (Step(*step[:3])._replace(leaf=step[3] and leaf(step[3])) for step in steps)
-    return Trace(name, tuple(parsed), result)
-
-
-def trace(name: str, function: Callable[..., Any], values: int) -> tuple[Trace, list[torch.Tensor]]:
-    """Call a function whose arguments are so many values, and then b, h, i and j."""
+def trace(name: str, function: Callable[..., Any]) -> tuple[Trace, list[torch.Tensor]]:
+    """The steps of a score_mod or mask_mod, and the tensors that it captures."""
     if not callable(function):
-        raise InputError(f"{name} must be a function, not {type(function).__name__}.")
-    tracer = _Tracer(name, values)
-    arguments = [tracer.leaf("argument", place) for place in range(values + _INDICES)]
+        hint = " Pass its mask_mod." if hasattr(function, "mask_mod") else ""  # a BlockMask
+        raise InputError(f"{name} must be a function, not {type(function).__name__}.{hint}")
+    tracer, parameters = _Tracer(name), PARAMETERS[name]
+    arguments = [tracer.leaf("argument", place) for place in range(len(parameters))]
     if torch.compiler.is_compiling():
-        function = _OnTensors(function, values).call
-    result = tracer.place_of(function(*arguments))
-    return Trace(name, tuple(tracer.steps), result), tracer.tensors
+        function = _OnTensors(function, list(parameters.values())).call
+    try:
+        result = function(*arguments)
+    except (TypeError, IndexError) as error:
+        raise DefinitionError(
+            f"{name}({', '.join(parameters)}) failed: {error}. It takes these arguments, each like "
+            "a tensor of no dimensions, and may index torch tensors with them."
+        ) from error
+    return tracer.up_to(tracer.place_of(result)), tracer.tensors
 
 
 class _Tracer:
-    def __init__(self, name: str, values: int) -> None:
-        self.name, self.first_index = name, values
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.steps: dict[Step, int] = {}  # equal steps are one
         self.tensors: list[torch.Tensor] = []
+
+    def up_to(self, result: int) -> Trace:
+        return Trace(self.name, tuple(self.steps), result)
 
     def refuse(self, what: str) -> NoReturn:
         raise DefinitionError(f"{self.name} {what}")
@@ -259,12 +86,14 @@ class _Tracer:
         if isinstance(x, torch.Tensor):
             return self.capture(x)
         if not isinstance(x, int | float | str | torch.dtype | None):
-            self.refuse(f"computes with tensors and Python numbers, not {type(x).__name__}.")
+            if not isinstance(x, numbers.Real):
+                self.refuse(f"computes with tensors and Python numbers, not {type(x).__name__}.")
+            x = int(x) if isinstance(x, numbers.Integral) else float(x)  # one of numpy's
         return self.leaf("constant", float(x) if isinstance(x, float) else x).place
 
     def apply(self, function: str, *operands: object, **keywords: object) -> Any:
-        if function not in _FUNCTIONS:
-            self.refuse(f"calls {function}, but may use only: {', '.join(sorted(_FUNCTIONS))}.")
+        if function not in FUNCTIONS:
+            self.refuse(f"calls {function}, but may use only: {', '.join(sorted(FUNCTIONS))}.")
         places = tuple(map(self.place_of, (*operands, *keywords.values())))
         return self.add(Step(function, places, tuple(keywords)))
 
@@ -284,7 +113,7 @@ class _Tracer:
 
     def in_range(self, place: int, source: int, dim: int) -> int:
         """An index that counts from the front, as a negative one does not."""
-        if self.first_index <= place < self.first_index + _INDICES:
+        if place < len(PARAMETERS[self.name]):  # an argument
             return place
         return self.add(Step("wrap", (place, source, self.place_of(dim)))).place
 
@@ -311,8 +140,9 @@ class _Value:
         self.tracer, self.place = tracer, place
 
     @property
-    def dtype(self) -> _Value:
-        return self  # unknown until the replay; `to` takes a tensor in place of its type
+    def dtype(self) -> torch.dtype:
+        tables = tuple((table.dtype, table.ndim) for table in self.tracer.tensors)
+        return dtype_of(self.tracer.up_to(self.place), tables)
 
     def new_ones(self, size: object = (), dtype: object = None, device: object = None) -> Any:
         return True if dtype is torch.bool else 1
@@ -354,9 +184,9 @@ class _Value:
 class _OnTensors(TorchFunctionMode):
     """Dynamo follows few operators on objects, so there each value is dressed as a meta tensor."""
 
-    def __init__(self, function: Callable[..., Any], values: int) -> None:
+    def __init__(self, function: Callable[..., Any], dtypes: list[torch.dtype]) -> None:
         super().__init__()
-        self.function, self.dtypes = function, [torch.float32] * values + [torch.int32] * _INDICES
+        self.function, self.dtypes = function, dtypes
         self.known: list[tuple[torch.Tensor, Any]] = []
 
     def call(self, *arguments: _Value) -> Any:

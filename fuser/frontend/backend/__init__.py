@@ -19,10 +19,13 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from fuser.errors import InputError
-from fuser.frontend.backend.selection import Report, take_segments
+from fuser.frontend.backend.names import argument_names, name_arguments
+from fuser.frontend.backend.selection import take_segments
 from fuser.frontend.backend.trained import take_trained_attention
 
 _log = logging.getLogger("fuser.backend")
+
+Rewrite = Callable[[fx.Graph], None]
 
 
 def compile_graph(
@@ -30,9 +33,8 @@ def compile_graph(
     examples: Sequence[Any],
     mode: str | None = None,
     options: dict[str, Any] | None = None,
-    rest_to_inductor: bool = False,
 ) -> Callable[..., Any]:
-    """`rest_to_inductor` keeps Inductor while emulating, to try the hand-over without a GPU."""
+    """What torch.compile calls. docs/torch-compile.md lists the options."""
     options = dict(options or {})
     emulates, report = options.pop("emulate", False), options.pop("report", _log.info)
     if not isinstance(emulates, bool):
@@ -47,14 +49,20 @@ def compile_graph(
             "of torch._inductor.list_options()."
         )
     take_trained_attention(module, emulates, report)
-    if emulates and not rest_to_inductor:
-        return _with_eager(module, examples, report)
+    names = argument_names(module)
+
+    def take(graph: fx.Graph) -> None:
+        name_arguments(graph, names)
+        take_segments(graph, emulates, report)
+
+    if emulates:
+        return _with_eager(module, examples, take)
     options = torch._inductor.list_mode_options(mode or "default") | options
-    return _with_inductor(module, examples, emulates, report, options)
+    return _with_inductor(module, examples, take, options)
 
 
 class _Pass(CustomGraphPass):
-    def __init__(self, run: Callable[[fx.Graph], None]) -> None:
+    def __init__(self, run: Rewrite) -> None:
         self.run = run
 
     def __call__(self, graph: fx.Graph) -> None:
@@ -68,11 +76,7 @@ class _Pass(CustomGraphPass):
 
 
 def _with_inductor(
-    module: fx.GraphModule,
-    examples: Sequence[Any],
-    emulates: bool,
-    report: Report,
-    options: dict[str, Any],
+    module: fx.GraphModule, examples: Sequence[Any], take: Rewrite, options: dict[str, Any]
 ) -> Any:
     from torch._inductor.compile_fx import compile_fx  # takes seconds
 
@@ -84,11 +88,11 @@ def _with_inductor(
         if any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder")):
             is_training = True
         else:
-            take_segments(graph, emulates, report)
+            take(graph)
 
     def after_partition(graph: fx.Graph) -> None:
         if is_training:
-            take_segments(graph, emulates, report)
+            take(graph)
 
     passes = {
         "joint_custom_pre_pass": _Pass(before_patterns),
@@ -99,9 +103,9 @@ def _with_inductor(
     return compile_fx(module, list(examples), config_patches=options | passes)
 
 
-def _with_eager(module: fx.GraphModule, examples: Sequence[Any], report: Report) -> Any:
+def _with_eager(module: fx.GraphModule, examples: Sequence[Any], take: Rewrite) -> Any:
     def rewritten(module: fx.GraphModule, examples: object) -> Any:
-        take_segments(module.graph, True, report)
+        take(module.graph)
         module.recompile()
         return make_boxed_func(module.forward)
 

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fuser.frontend.backend.factors import Untranslatable, Varying, dim_of, leaves
 from fuser.frontend.backend.values import SHORT, Builder, Value
+from fuser.frontend.pointwise import POINTWISE
 from fuser.ir import ops
 from fuser.ir.operations import Pointwise, Use, function_of
 from fuser.ir.tensor import Tensor
@@ -99,48 +100,14 @@ def _scaled(x: Any, factor: Any) -> Any:
     return x if factor == 1 else _times(x, factor)
 
 
-def _power(x: Any, exponent: Any) -> Any:
-    if not isinstance(exponent, Tensor) and exponent in (2, 3):
-        return x * x if exponent == 2 else x * x * x
-    return ops.pow(x, exponent)
-
-
-def _truth(x: Any) -> Any:
-    if not isinstance(x, Tensor):
-        return bool(x)
-    return x if x.dtype is torch.bool else ops.ne(x, 0)
-
-
-def _both(a: Any, b: Any) -> Any:
-    """`tril` of a tensor of ones leaves a constant, which would hide the mask's form."""
-    if a is True:
-        a, b = b, a
-    return a if b is True and a.dtype is torch.bool else a & b
-
-
-_SAME_NAME = """
-    abs ceil clamp cos eq erf exp exp2 expm1 floor ge gt isnan le log log1p log2 lt maximum minimum
-    ne neg reciprocal relu rsqrt sigmoid sin sqrt tanh where
-"""
 _POINTWISE: dict[str, Callable[..., Any]] = {
-    **{name: getattr(ops, name) for name in _SAME_NAME.split()},
+    **POINTWISE,
     "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
     "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
     "mul": _times,
     "div": _divided,
-    "pow": _power,
     "fma": lambda a, b, c: a * b + c,
-    "remainder": operator.mod,
-    "clamp_min": ops.maximum,
-    "clamp_max": ops.minimum,
     "convert_element_type": lambda x, dtype: x,
-    "bitwise_and": _both,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": operator.xor,
-    "bitwise_not": operator.invert,
-    "logical_and": lambda a, b: _both(_truth(a), _truth(b)),
-    "logical_or": lambda a, b: _truth(a) | _truth(b),
-    "logical_not": lambda a: ~_truth(a),
 }
 
 
@@ -248,7 +215,7 @@ def _attention(
         factor.varies = False  # the default scale depends on it
     key, value = (_repeated(builder, given[name], heads) for name in ("key", "value"))
     scale = depth**-0.5 if given["scale"] is None else given["scale"]
-    s = builder.product(query, builder.permute(key, [0, 1, 3, 2]))
+    s = builder.named(builder.product(query, builder.permute(key, [0, 1, 3, 2])), "scores")
     s = builder.pointwise(_times, dtype, s, scale)
     if (bias := given.get("attn_bias", given.get("attn_mask"))) is not None:
         s = _sum_of(builder, dtype, s, bias)
@@ -259,12 +226,22 @@ def _attention(
             lambda i, j, shift: j <= i + shift, torch.bool, i, builder.iota(s.dims[3]), shift
         )
         s = builder.pointwise(ops.where, dtype, visible, s, -math.inf)
-    top = builder.reduce(ops.max, s, [-1])
-    top = builder.pointwise(lambda m: ops.where(ops.eq(m, -math.inf), 0.0, m), dtype, top)
-    weights = builder.pointwise(lambda s, top: ops.exp(s - top), dtype, s, top)
-    total = builder.reduce(ops.sum, weights, [-1])
-    inverse = builder.pointwise(lambda x: ops.where(ops.eq(x, 0.0), 0.0, 1 / x), dtype, total)
-    return builder.product(builder.pointwise(operator.mul, dtype, weights, inverse), value)
+    attended = builder.product(_softmax(builder, dtype, s), value)
+    return builder.named(attended, "attended")
+
+
+def _softmax(builder: Builder, dtype: torch.dtype, s: Value) -> Value:
+    """A row that sees nothing gives 0."""
+
+    def step(name: str, function: Callable[..., Any], *operands: Value) -> Value:
+        return builder.named(builder.pointwise(function, dtype, *operands), name)
+
+    top = builder.named(builder.reduce(ops.max, s, [-1]), "row_max")
+    shift = step("row_shift", lambda top: ops.where(ops.eq(top, -math.inf), 0.0, top), top)
+    weights = step("weights", lambda s, shift: ops.exp(s - shift), s, shift)
+    total = builder.named(builder.reduce(ops.sum, weights, [-1]), "row_sum")
+    inverse = step("inverse_sum", lambda x: ops.where(ops.eq(x, 0.0), 0.0, 1 / x), total)
+    return step("probabilities", operator.mul, weights, inverse)
 
 
 def _repeated(builder: Builder, x: Value, heads: int) -> Value:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fuser.frontend.backend import aten
+from fuser.frontend.backend import aten, names
 from fuser.frontend.backend.aten import Kind
 from fuser.frontend.backend.factors import Untranslatable
-from fuser.frontend.backend.segment import Place, Segment, Step, Translation, numbered
+from fuser.frontend.backend.segment import Names, Place, Segment, Step, Translation, numbered
 from fuser.ir.fusion import DTYPES, HALF_TYPES
 
 MAX_NODES = 100  # that follow the first of a region
@@ -188,7 +188,18 @@ class Region:
             (value.dtype, tuple(isinstance(size, torch.SymInt) for size in value.shape))
             for value in map(value_of, self.tensors)
         ]
-        return Segment(inputs, steps, [(places[n], _order(value_of(n))) for n in self.outputs])
+        outputs = [(places[node], _order(value_of(node))) for node in self.outputs]
+        return Segment(inputs, steps, outputs, self._names(nodes, places))
+
+    def _names(self, nodes: list[fx.Node], places: dict[fx.Node, Place]) -> Names:
+        """Of the steps that one statement of the user's became, the last takes its name."""
+        work = [node for node in nodes if kind_of(node) not in (Kind.View, Kind.Copy)]
+        results = {names.statement_of(node): node for node in work}.values()
+        tensors = {places[n]: names.tensor_name(base_of(n)) for n in (*self.tensors, *results)}
+        kinds = set(map(kind_of, self.nodes))
+        is_attention = Kind.Attention in kinds or {Kind.Product, Kind.Reduction} <= kinds
+        own = [node for node in work if node in self.nodes]
+        return Names("attention" if is_attention else names.kernel_name(own), tensors)
 
     def translation(self) -> Translation:
         """For the sizes that the graph was traced with."""

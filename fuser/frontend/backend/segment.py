@@ -18,7 +18,7 @@ from torch import fx
 from fuser.errors import DefinitionError
 from fuser.frontend.backend import aten
 from fuser.frontend.backend.factors import Untranslatable, Varying
-from fuser.frontend.backend.values import Builder
+from fuser.frontend.backend.values import Builder, Value
 from fuser.frontend.batches import Shape, View
 from fuser.runtime.program import Program, compile
 from fuser.scheduler.plan import dense_strides
@@ -40,6 +40,11 @@ class Step(NamedTuple):
     dtype: torch.dtype
 
 
+class Names(NamedTuple):
+    kernel: str
+    tensors: dict[Place, str]
+
+
 class Translation(NamedTuple):
     program: Program
     inputs: list[View]
@@ -53,28 +58,37 @@ class Segment:
         inputs: Sequence[tuple[torch.dtype, tuple[bool, ...]]],
         steps: Sequence[Step],
         outputs: Sequence[tuple[Place, Shape]],
+        names: Names,
     ) -> None:
         self.inputs = inputs  # the type of each, and which of its dimensions vary
         self.steps = steps
         self.outputs = outputs  # each with its dimensions in the order of memory
+        self.names = names
         self.programs: dict[Hashable, Program] = {}
         self.translated = functools.lru_cache(_REMEMBERED_CALLS)(self._translate)
 
-    def _evaluate(self, operands: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
+    def _evaluate(self, operands: Sequence[Any], apply: Callable[[Step, Place], Any]) -> list[Any]:
+        """`apply` gets each step with values for its operands, and the place of its result."""
         values = list(operands)
         for target, *arguments, dtype in self.steps:
             args, kwargs = fx.node.map_aggregate(
                 arguments, lambda x: values[x.number] if isinstance(x, Place) else x
             )
-            values.append(apply(target, args, kwargs, dtype))
+            values.append(apply(Step(target, args, kwargs, dtype), Place(len(values))))
         return [values[place.number] for place, _ in self.outputs]
 
     def _translate(self, layouts: tuple[tuple[Shape, Shape], ...], sizes: Shape) -> Translation:
-        builder, operands = Builder(), []
+        builder, names = Builder(self.names.kernel), self.names.tensors
+        operands: list[Value] = []
         for (dtype, varies), (shape, strides) in zip(self.inputs, layouts, strict=True):
             marked = (Varying(n) if flag else n for n, flag in zip(shape, varies, strict=True))
-            operands.append(builder.input(View(tuple(marked), strides), dtype))
-        translate = functools.partial(aten.translate, builder)
+            name = names[Place(len(operands))]
+            operands.append(builder.input(View(tuple(marked), strides), dtype, name))
+
+        def translate(step: Step, place: Place) -> Value:
+            value = aten.translate(builder, *step)
+            return builder.named(value, names[place]) if place in names else value
+
         results, outputs = self._evaluate([*operands, *map(Varying, sizes)], translate), []
         for value, (_, order) in zip(results, self.outputs, strict=True):
             builder.outputs.append(stored := builder.permute(value, order))
@@ -102,7 +116,7 @@ class Segment:
         return [t.as_strided(*view) for t, view in zip(results, outputs, strict=True)]
 
     def run_in_torch(self, tensors: Sequence[Any], sizes: Sequence[Any]) -> list[torch.Tensor]:
-        results = self._evaluate([*tensors, *sizes], lambda op, args, kw, _: op(*args, **kw))
+        results = self._evaluate([*tensors, *sizes], lambda x, _: x.target(*x.args, **x.kwargs))
         return [
             torch.empty_permuted(t.shape, order, dtype=t.dtype, device=t.device).copy_(t)
             for t, (_, order) in zip(results, self.outputs, strict=True)
@@ -114,7 +128,10 @@ _numbers: dict[str, int] = {}
 
 
 def numbered(segment: Segment) -> tuple[int, Segment]:
-    """The number by which a graph calls it. Equal segments, such as a model's layers, are one."""
+    """The number by which a graph calls it.
+
+    Equal segments, such as a model's layers, are one, which keeps the names of the first.
+    """
     text = repr((segment.inputs, segment.steps, segment.outputs))
     number = _numbers.setdefault(text, len(_numbers))
     return number, _segments.setdefault(number, segment)

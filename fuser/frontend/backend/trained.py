@@ -9,7 +9,8 @@ from torch import fx
 from torch._subclasses import FakeTensor
 from torch.nn import functional
 
-from fuser.frontend.attention.call import Options
+from fuser.frontend.attention import through_operator
+from fuser.frontend.attention.options import Options
 from fuser.frontend.attention.shapes import MAX_HEAD_SIZE
 from fuser.frontend.backend.regions import hint
 from fuser.frontend.backend.selection import Report, refusal
@@ -56,20 +57,5 @@ def _attention(
 ) -> torch.Tensor:
     tensors = {name: operands[name].to(dtype) for name in _POSITIONAL[:3]}  # as autocast would
     tensors |= {} if attn_mask is None else {"attn_mask": attn_mask}
-    options = Options(
-        score_mod=None,
-        mask_mod=None,
-        scale=scale,
-        softcap=None,
-        dropout_p=0.0,
-        window_left=None,
-        window_right=None,
-        sink_tokens=0,
-        is_causal=is_causal,
-        is_bottom_right=False,
-        enable_gqa=enable_gqa,
-        returns_lse=True,
-        arch=None,
-    )
-    names = " ".join(tensors)
-    return torch.ops.fuser.attention([*tensors.values()], names, "", "", *options[2:])[0]
+    options = Options(scale=scale, is_causal=is_causal, enable_gqa=enable_gqa, returns_lse=True)
+    return through_operator(tensors, options)[0]

@@ -56,10 +56,11 @@ class Value:
 
 
 class Builder:
-    def __init__(self) -> None:
-        self.fusion = Fusion()
+    def __init__(self, name: str) -> None:
+        self.fusion = Fusion(name)
         self.values: list[Value] = []
         self.inputs: list[tuple[Value, View]] = []
+        self.input_names: list[str] = []
         self.scalars: list[int] = []
         self.outputs: list[Value] = []
         self._given: dict[object, Tensor] = {}  # the fusion's inputs, by their place
@@ -68,10 +69,19 @@ class Builder:
         self.values.append(replace(value, tensor=functools.cache(value.tensor)))
         return self.values[-1]
 
+    def named(self, x: Value, name: str) -> Value:
+        """The same value. Its tensor takes the name, unless it has one."""
+        return replace(x, tensor=lambda: self._named(x.tensor(), name))
+
+    def _named(self, tensor: Tensor, name: str) -> Tensor:
+        is_settled = tensor._is_named or tensor.name == name
+        return tensor if is_settled else tensor.named(self.fusion._free_name(name))
+
     # ---- Sources ----
 
-    def input(self, view: View, dtype: torch.dtype) -> Value:
+    def input(self, view: View, dtype: torch.dtype, name: str) -> Value:
         place = len(self.inputs)
+        self.input_names.append(name)
         value = self._add(Value(tuple(map(dim_of, view.shape)), dtype, lambda: self._given[place]))
         self.inputs.append((value, view))
         return value
@@ -211,11 +221,12 @@ class Builder:
     def define(self) -> Fusion:
         for place, (value, _) in enumerate(self.inputs):
             shape = [None if factor.varies else factor.size for factor in leaves(*value.dims)]
-            self._given[place] = self.fusion.input(shape, value.dtype)
+            name = self.fusion._free_name(self.input_names[place])
+            self._given[place] = self.fusion.input(shape, value.dtype, name)
         for place in range(len(self.scalars)):
-            self._given["scalar", place] = self.fusion.scalar(torch.int32)
+            self._given["scalar", place] = self._named(self.fusion.scalar(torch.int32), "size")
         for value in self.outputs:
-            tensor = _rounded(value)
+            tensor = self._named(_rounded(value), "out")
             self.fusion.output(_whole(tensor, range(tensor.ndim)))
         return self.fusion
 

@@ -1,0 +1,183 @@
+"""What a call of fuser.attention may say, and the words in which the rest is refused."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from fuser.arch.targets import target_named
+from fuser.errors import InputError
+from fuser.frontend.attention.traces import Trace
+from fuser.frontend.attention.tracing import trace
+from fuser.frontend.checks import check_tensor
+from fuser.ir.expr import MAX_EXTENT
+from fuser.ir.fusion import DTYPES, HALF_TYPES
+
+Tensors = dict[str, torch.Tensor]  # by the name of the argument; captured ones are score_mod_0, ...
+
+_REAL_TYPES = (torch.float32, *HALF_TYPES)
+_CAPTURED_TYPES = (torch.float32, *(dtype for dtype in DTYPES if dtype is not torch.float32))
+_OPERAND_TYPES = {  # key and value have the query's
+    "query": HALF_TYPES,
+    "attn_mask": (torch.bool, *_REAL_TYPES),
+    **dict.fromkeys(("alibi_slopes", "sink_logits"), _REAL_TYPES),
+    **dict.fromkeys(("kv_lengths", "cu_seqlens_q", "cu_seqlens_k"), (torch.int32,)),
+}
+_GREATEST_FLOAT = torch.finfo(torch.float32).max
+
+
+class Settings(NamedTuple):
+    """The arguments that are neither tensors nor functions, as they were given."""
+
+    dropout_p: Any
+    is_causal: Any
+    scale: Any
+    enable_gqa: Any
+    align: Any
+    window: Any
+    sink_tokens: Any
+    softcap: Any
+    return_lse: Any
+    arch: Any
+
+
+class Options(NamedTuple):
+    """All of a call but its tensors, once it is checked."""
+
+    score_mod: Trace | None = None
+    mask_mod: Trace | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    dropout_p: float = 0.0
+    window_left: int | None = None
+    window_right: int | None = None
+    sink_tokens: int = 0
+    is_causal: bool = False
+    is_bottom_right: bool = False
+    enable_gqa: bool = False
+    returns_lse: bool = False
+    arch: str | None = None
+
+
+def check_operands(tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        check_tensor(name, tensor, _OPERAND_TYPES.get(name) or (tensors["query"].dtype,))
+    if ("cu_seqlens_q" in tensors) != ("cu_seqlens_k" in tensors):
+        raise InputError("Packed sequences need both cu_seqlens_q and cu_seqlens_k.")
+    if hasattr(tensors.get("attn_mask"), "seq_len_kv"):  # importing its class would import Dynamo
+        raise InputError(
+            "attn_mask is a CausalBias, whose elements mean nothing. Pass is_causal=True, with "
+            'align="bottom_right" for causal_lower_right.'
+        )
+
+
+def checked_options(
+    tensors: Tensors,
+    given: Settings,
+    score_mod: Callable[..., Any] | None,
+    mask_mod: Callable[..., Any] | None,
+) -> Options:
+    """Adds to the tensors those that the mods capture, and dropout's seed."""
+    if not isinstance(given.align, str) or given.align not in ("top_left", "bottom_right"):
+        raise InputError(f"align must be 'top_left' or 'bottom_right', not {given.align!r}.")
+    if given.arch is not None:
+        target_named(given.arch)
+    return Options(
+        _traced(tensors, "score_mod", score_mod),
+        _traced(tensors, "mask_mod", mask_mod),
+        *_factors(given.scale, given.softcap),
+        _dropout(tensors, given.dropout_p),
+        *_window(given.window),
+        _count("sink_tokens", given.sink_tokens),
+        _flag("is_causal", given.is_causal),
+        given.align == "bottom_right",
+        _flag("enable_gqa", given.enable_gqa),
+        _flag("return_lse", given.return_lse),
+        given.arch,
+    )
+
+
+def check_gradients(tensors: Tensors, options: Options) -> None:
+    """Refuse now what the backward pass could not give."""
+    for name, tensor in tensors.items():
+        if not tensor.requires_grad or name in ("query", "key", "value", "sink_logits"):
+            continue
+        if "cu_seqlens_q" in tensors:
+            raise InputError(
+                f"With cu_seqlens, only query, key, value and sink_logits get gradients, not "
+                f"{name}. Detach it, or pad the batch and pass kv_lengths."
+            )
+        if options.score_mod is not None and name.startswith("score_mod_"):
+            options.score_mod.plain_indices(int(name[len("score_mod_") :]))
+
+
+def _flag(name: str, flag: Any) -> bool:
+    if not isinstance(flag, (bool, int, numpy.bool_, torch.SymBool)):
+        raise InputError(f"{name} must be True or False, not {_shown(flag)}.")
+    return bool(flag)
+
+
+def _real(name: str, number: Any) -> float:
+    is_real = isinstance(number, (float, numbers.Real)) and not isinstance(number, bool)
+    # An int may be too large for float(), and numpy's float16 too narrow for the comparison.
+    if is_real and abs(number if isinstance(number, int) else float(number)) <= _GREATEST_FLOAT:
+        return float(number)
+    raise InputError(f"{name} must be a Python number, finite in float32; not {_shown(number)}.")
+
+
+def _count(name: str, number: Any, hint: str = "") -> int:
+    if isinstance(number, bool) or not isinstance(number, (int, numbers.Integral)) or number < 0:
+        raise InputError(f"{name} must be an integer of at least 0{hint}, not {_shown(number)}.")
+    return min(int(number), MAX_EXTENT)
+
+
+def _shown(x: object) -> str:
+    return "a tensor" if isinstance(x, torch.Tensor) else repr(x)
+
+
+def _factors(scale: float | None, softcap: float | None) -> tuple[float | None, float | None]:
+    scale = None if scale is None else _real("scale", scale)
+    if softcap is not None:
+        softcap = _real("softcap", softcap)
+        if softcap <= 0:
+            raise InputError(f"softcap must be positive, or None for no cap; not {softcap}.")
+        _real("scale / softcap", (1.0 if scale is None else scale) / softcap)
+    return scale, softcap
+
+
+def _window(window: object) -> tuple[int | None, int | None]:
+    if window is None:
+        return None, None
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise InputError(f"window must be a pair (left, right), not {window!r}.")
+    hint = ", or None for no bound"
+    left, right = (
+        None if bound is None else _count(f"The window's {side} side", bound, hint)
+        for side, bound in zip(("left", "right"), window, strict=True)
+    )
+    return left, right
+
+
+def _traced(tensors: Tensors, name: str, function: Callable[..., Any] | None) -> Trace | None:
+    if function is None:
+        return None
+    traced, captured = trace(name, function)
+    for number, tensor in enumerate(captured):
+        check_tensor(f"A tensor that {name} captures", tensor, _CAPTURED_TYPES)
+        is_detached = name == "mask_mod" and tensor.requires_grad  # a mask has no slope
+        tensors[f"{name}_{number}"] = tensor.detach() if is_detached else tensor
+    return traced
+
+
+def _dropout(tensors: Tensors, dropout_p: float) -> float:
+    dropout_p = _real("dropout_p", dropout_p)
+    if not 0 <= dropout_p <= 1:
+        raise InputError(f"dropout_p must be from 0 to 1, not {dropout_p}.")
+    if dropout_p:
+        # Drawn on the device, so that each replay of a CUDA graph draws again.
+        tensors["seed"] = torch.randint(2**62, (), device=tensors["query"].device)
+    return dropout_p
