@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from fuser.runtime.launch import TENSOR_MAP_BYTES, Launch, Launcher
 from fuser.runtime.signature import span
 
 MAX_WORK = 30_000_000  # warp instructions in one call: about a minute
+MAX_WORK_OF_A_WARP = 1_000_000  # a lone warp is slow, as there is nothing to batch
 # Few enough that a persistent kernel loops on a small problem. A large one gets more, since the
 # emulator is faster with many blocks at once.
 _FEWEST_BLOCKS = _WAVES = 3
@@ -51,7 +53,18 @@ class Emulator:
                 f"a call (about a minute), and this call needs about {work:,}. Move the tensors "
                 "to a GPU, use smaller ones, or call program.kernels(...) to compile only."
             )
+        if (longest := max(map(_work_of_a_warp, launches), default=0)) > MAX_WORK_OF_A_WARP:
+            raise EmulationError(
+                f"CPU tensors run on the emulator, whose limit is {MAX_WORK_OF_A_WARP:,} "
+                f"instructions for each warp, and this call needs about {longest:,}. Spread the "
+                "loops over more threads and blocks, use smaller tensors, or move them to a GPU."
+            )
         return [functools.partial(_run, launch) for launch in launches]
+
+
+def _work_of_a_warp(launch: Launch) -> int:
+    warps = math.prod(launch.grid) * -(-launch.lowered.threads // 32)
+    return launch.lowered.work.evaluate(launch.values) // max(warps, 1)
 
 
 def _run(launch: Launch, buffers: Sequence[Any]) -> None:

@@ -94,6 +94,14 @@ def test_emulator_refuses_large_work_at_once():
         fuser.compile(scaled_sum())(large, large, 1.0)
 
 
+def test_emulator_refuses_a_long_serial_loop_at_once():
+    fusion = fuser.Fusion()
+    fusion.output(doubled := fusion.input([None, None], torch.float32) * 2)
+    doubled.split(1, 4)  # scheduled, and so left on one thread
+    with pytest.raises(fuser.EmulationError, match=r"instructions for each warp.*more threads"):
+        fuser.compile(fusion)(torch.ones(1000, 1000))
+
+
 def test_compile_refusals(monkeypatch):
     with pytest.raises(fuser.DefinitionError, match="takes a Fusion, not function"):
         fuser.compile(scaled_sum)
