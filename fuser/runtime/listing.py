@@ -41,7 +41,11 @@ class _Colours(Style):
 
 
 def kernel_listing(kernel: Kernel) -> str:
-    facts = [f"{kernel._lowered.threads} threads", f"{kernel.shared_bytes} bytes of shared memory"]
+    threads = kernel._lowered.threads
+    facts = [
+        f"{threads} thread{'s' * (threads > 1)}",
+        f"{kernel.shared_bytes} bytes of shared memory",
+    ]
     try:
         facts += [f"{kernel.registers} registers", f"{kernel.spill_bytes} bytes spilled"]
     except CompileError as error:

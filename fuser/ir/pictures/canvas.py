@@ -32,7 +32,7 @@ _FONT, _SIZE, _ADVANCE = "Menlo,Consolas,DejaVu Sans Mono,monospace", 12, 0.605
 
 def free_tensors(fusion: Fusion) -> set[Tensor]:
     """Those drawn lightly or not at all: views, broadcasts and formulas of the index."""
-    aliases = {tensor for tensor in fusion.tensors if isinstance(tensor._operation, Alias)}
+    aliases = {t for t in fusion._by_name.values() if isinstance(t._operation, Alias)}
     return {t for t in aliases | formulas_of(fusion) if t._memory is MemoryType.Local}
 
 
@@ -118,7 +118,7 @@ class Canvas:
             f"fill='{PAPER}' stroke='#d0d7de'/>{''.join(self.elements)}</svg>"
         )
 
-    def _add(self, tag: str, text: str = "", **attributes: object) -> None:
+    def _add(self, tag: str, text: str = "", /, **attributes: object) -> None:
         listed = "".join(f" {name.replace('_', '-')}='{x}'" for name, x in attributes.items())
         ending = f">{_escaped(text)}</{tag}>" if text else "/>"
         self.elements.append(f"<{tag}{listed}{ending}")

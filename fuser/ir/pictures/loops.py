@@ -176,6 +176,8 @@ class _Nest:
     def _spell(self, loop: Loop) -> None:
         canvas, space, kind = self.canvas, loop.tensor._space, self.loops.kind(loop)
         y, name = canvas.next_line(), shortened(axis_name(loop.axis), 32)
+        if loop.tensor is not self.focus:
+            name = f"{shortened(loop.tensor.name)}.{name}"
         x = canvas.text(self.margin, y, f"for {name} < {shortened(_extent(*loop), 72)}")
         if kind is not ParallelType.Serial:
             x = canvas.chip(x, y, kind.name, _colour(kind))
@@ -205,7 +207,7 @@ def _draw_statement(
         tensor._takes_turns and "in turns",
     ]
     if any(notes):
-        x = canvas.text(x, y, ", ".join(filter(None, notes)), FAINT, 11)
+        x = canvas.text(x, y, ", ".join(note for note in notes if note), FAINT, 11)
     return x, y
 
 
