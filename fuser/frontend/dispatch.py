@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from fuser.errors import InputError
 
@@ -14,18 +16,12 @@ _CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 def is_plain_eager() -> bool:
     """Whether no mode is on that could change a call."""
-    return not (
-        _is_watched() or torch._C._is_any_autocast_enabled() or forward_ad._current_level >= 0
-    )
+    return not (_is_watched() or _is_any_autocast_enabled() or forward_ad._current_level >= 0)
 
 
 def _is_watched() -> bool:
     """Tracers and dispatch modes see operators. Of a launch they would see only an empty result."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
+    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def needs_operator(*tensors: torch.Tensor) -> bool:
@@ -52,7 +48,7 @@ def needs_gradient(*tensors: torch.Tensor) -> bool:
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise InputError("fuser has no forward-mode derivatives. Use backward or autograd.grad.")
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+    if not is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
         raise InputError(
             "fuser does not work under vmap or torch.func. Pass the batch as a leading dimension, "
             "and take gradients with backward or autograd.grad."

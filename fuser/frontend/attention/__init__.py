@@ -32,7 +32,7 @@ from fuser.frontend.dispatch import (
 )
 
 _REMEMBERED_CALLS = 1024
-_checked: dict[Hashable, Forward] = {}  # calls that passed every check, by all that those read
+_checked: dict[Hashable, Forward] = {}  # calls that have passed every check
 
 
 def attention(
@@ -120,12 +120,14 @@ def through_operator(tensors: Tensors, options: Options) -> tuple[torch.Tensor, 
 
 
 def _identity(tensors: Tensors, settings: tuple[object, ...]) -> Hashable:
-    """The settings count as text: 1 == 1.0 == True, but the checks tell them apart."""
+    """All that the checks read, but for what the program checks again, such as mixed devices.
+
+    The settings count as text: 1 == 1.0 == True, but the checks tell them apart.
+    """
     try:
-        facts: list[object] = [repr(settings), torch.is_grad_enabled()]
-        for name, x in tensors.items():
-            facts += name, type(x), x.layout, x.requires_grad
-            facts += x.dtype, x.shape, x.stride(), x.device
+        facts = [repr(settings), torch.is_grad_enabled(), tensors["query"].get_device(), *tensors]
+        for x in tensors.values():
+            facts += type(x), x.layout, x.dtype, x.shape, x.stride(), x.requires_grad
     except (AttributeError, TypeError, RuntimeError):  # not a dense tensor
         return None
     return tuple(facts)

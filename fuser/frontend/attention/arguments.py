@@ -19,12 +19,22 @@ from fuser.frontend.attention.options import Options, Tensors
 from fuser.frontend.attention.shapes import arrange, set_apart_sequences
 from fuser.frontend.batches import Shape, View
 
-# Of each tensor: its name, type, shape, strides and device.
-Forms = tuple[tuple[str, torch.dtype, Shape, Shape, torch.device], ...]
+
+class Form(NamedTuple):
+    """All of a tensor but its address and its contents."""
+
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    device: torch.device
+
+
+Forms = tuple[Form, ...]
 
 
 def forms_of(tensors: Tensors) -> Forms:
-    return tuple([(name, x.dtype, x.shape, x.stride(), x.device) for name, x in tensors.items()])
+    return tuple(Form(name, x.dtype, x.shape, x.stride(), x.device) for name, x in tensors.items())
 
 
 class Viewed(NamedTuple):
@@ -47,24 +57,22 @@ class LinedUp(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def line_up(forms: Forms, options: Options) -> LinedUp:
     views = _views_of(forms)
-    head_size = views["query"].shape[-1:]
     apart = set_apart_sequences(views) if "cu_seqlens_q" in views else {}
     apart |= {name: views.pop(name) for name in list(views) if name == "seed" or "_mod_" in name}
     arranged, patterns, is_grouped, shared_by, scores = arrange(
         tuple(views.items()), options.enable_gqa
     )
-    dtypes = {name: dtype for name, dtype, *_ in forms}
+    given = {form.name: form for form in forms}
     sources: Sources = {
-        Argument(name, dtypes[name], pattern): Viewed(name, view)
+        Argument(name, given[name].dtype, pattern): Viewed(name, view)
         for name, view, pattern in zip(views, arranged, patterns, strict=True)
     }
-    # As in torch, a CPU tensor of no dimensions mixes with any device. It is passed as a number.
-    numbers = {name for name, _, shape, _, device in forms if not shape and device.type == "cpu"}
     for name, view in apart.items():
-        is_number = name in numbers and "_mod_" in name
+        # As in torch, a CPU tensor of no dimensions mixes with any device. It becomes a number.
+        is_number = name != "seed" and not view.shape and given[name].device.type == "cpu"
         pattern = None if is_number else (None,) * len(view.shape)
-        sources[Argument(name, dtypes[name], pattern)] = Viewed(name, view)
-    scale = math.prod(head_size) ** -0.5 if options.scale is None else options.scale
+        sources[Argument(name, given[name].dtype, pattern)] = Viewed(name, view)
+    scale = views["query"].shape[-1] ** -0.5 if options.scale is None else options.scale
     sources |= _numbers(options, scale, reach=sum(scores[-2:]))
     _check_tables(options, apart, scores)
     variant = Variant(
@@ -81,7 +89,7 @@ def line_up(forms: Forms, options: Options) -> LinedUp:
 
 
 def _views_of(forms: Forms) -> dict[str, View]:
-    return {name: View(tuple(shape), strides) for name, _, shape, strides, _ in forms}
+    return {form.name: View(tuple(form.shape), form.strides) for form in forms}
 
 
 def _numbers(options: Options, scale: float, reach: int) -> Sources:

@@ -22,17 +22,17 @@ Forward = Callable[[Tensors], Any]  # gives the output, or the output and the LS
 def forward_for(forms: Forms, options: Options) -> Forward:
     """Does now all that does not depend on where the tensors are or on what they hold."""
     variant, sources, scores, shared_by = line_up(forms, options)
-    (*_, device), _, (_, _, value_shape, *_), *others = forms
-    if any(name == "cu_seqlens_q" for name, *_ in others):
+    given = {form.name: form for form in forms}
+    if "cu_seqlens_q" in given:
         named = dict(zip(sources, readers(sources, forms), strict=True))
         return lambda tensors: Slots.run(variant, {a: read(tensors) for a, read in named.items()})
 
-    if (parts := parts_for(scores, shared_by, device, options.arch)) > 1:
+    if (parts := parts_for(scores, shared_by, given["query"].device, options.arch)) > 1:
         run, sources = in_parts(variant, sources, parts)
     else:
         run = Attention.program(variant, tuple(sources))
     reads, rows = readers(sources, forms), scores[:-1]
-    shape = (*rows, value_shape[-1])
+    shape = (*rows, given["value"].shape[-1])
 
     def forward(tensors: Tensors) -> Any:
         results = run(*[read(tensors) for read in reads])

@@ -44,14 +44,14 @@ def tensor_name(node: fx.Node) -> str:
     if name == "linear" and (modules := node.meta.get("nn_module_stack")):
         path, _ = list(modules.values())[-1]
         return last if (last := path.rpartition(".")[2]).isidentifier() else name
-    return name
+    return "cast" if name == "convert_element_type" else name
 
 
 def kernel_name(work: Sequence[fx.Node]) -> str:
     """The operations as they were before torch decomposed them, such as matmul_gelu."""
     words = []
     for node in work:
-        word = (node.meta.get("original_aten") or node.target).__name__.split(".")[0].strip("_")
+        word = str(node.meta.get("original_aten") or node.target).split(".")[1].strip("_")
         if word not in ("to_copy", "convert_element_type"):
             words.append("matmul" if word in _PRODUCTS else word)
     return "_".join(list(dict.fromkeys(words))[:_MOST_WORDS]) or "cast"
