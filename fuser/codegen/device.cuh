@@ -5,6 +5,14 @@
 
 #define NOINLINE __device__ __noinline__
 
+#define UNROLL _Pragma("unroll")
+
+#define ROLLED _Pragma("unroll 1")
+
+#define INF __uint_as_float(0x7f800000)
+
+#define NOT_A_NUMBER __uint_as_float(0x7fc00000)
+
 using u32 = unsigned;
 
 using u64 = unsigned long long;
@@ -14,6 +22,18 @@ using half = unsigned short;
 using bfloat = unsigned short;
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
+
+// For a power of two.
+template <int N> constexpr int LOG2 = 1 + LOG2<N / 2>;
+template <> constexpr int LOG2<1> = 0;
+template <int SIZE, class T> INLINE auto ceil_divide(T n) {
+  return (n + (SIZE - 1)) >> LOG2<SIZE>;
+}
+
+// A macro, as ptxas keeps a loop's bounds in uniform registers with this and not with min().
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 // A guarded load without a branch, so that equal ones merge. The tensor is not empty.
 template <class T, class I> INLINE T load_if(bool exists, const T* data, I offset) {
@@ -70,7 +90,9 @@ INLINE float greater(float a, float b) {
 
 template <class T> INLINE T lesser(T a, T b) { return a < b || a != a ? a : b; }
 
-template <class T> INLINE T floor_divide(T a, T b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+template <class T> INLINE T floor_divide(T a, T b) {
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
 INLINE float floor_divide(float a, float b) {
   const float rest = fmodf(a, b);
   return b == 0 ? a / b : rintf((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
@@ -151,7 +173,9 @@ INLINE bool elect_one() {
 
 template <class T> INLINE T load_fresh(const T* at) { return *(const volatile T*)at; }
 
-INLINE bool arrives_last(int* arrivals, int expected) { return atomicAdd(arrivals, 1) == expected - 1; }
+INLINE bool arrives_last(int* arrivals, int expected) {
+  return atomicAdd(arrivals, 1) == expected - 1;
+}
 
 // A block's first tile is its own number, and the later ones come from the counter.
 INLINE int draw_tile(int* counter, int round, int block, int blocks) {
@@ -172,7 +196,9 @@ INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+INLINE void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
 template <int BYTES> INLINE void zero_shared(u32 at) {
   asm volatile("st.shared.b%1 [%0], 0;" ::"r"(at), "n"(8 * BYTES) : "memory");
@@ -249,9 +275,11 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
                "  @!p bra again; }" ::"r"(barrier), "r"(parity) : "memory");
 }
 
-// `low` counts 16 bytes from the buffer's start, and holds the leading offset above bit 16.
-INLINE u64 descriptor(u32 buffer, u32 low, u32 high) {
-  return u64(high) << 32 | (((buffer & 0x3ffff) >> 4) + low);
+// A tile in shared memory: its leading and stride offsets in bytes, and the bits of its swizzle.
+// `start` counts 16 bytes from the buffer's address.
+template <int LEADING, int STRIDE, u32 MODE> INLINE u64 descriptor(u32 buffer, int start) {
+  const u32 low = start + (LEADING / 16 << 16);
+  return u64(MODE | STRIDE / 16) << 32 | (((buffer & 0x3ffff) >> 4) + low);
 }
 
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -268,7 +296,8 @@ template <int N> INLINE void renew(unsigned short (&x)[N]) {
   u32 zero;
   asm volatile("{ mov.u32 %0, %%nctaid.x; shr.u32 %0, %0, 31; }" : "=r"(zero));
 #pragma unroll
-  for (int i = 0; i < N / 2; ++i) asm volatile("xor.b32 %0, %0, %1;" : "+r"(((u32*)x)[i]) : "r"(zero));
+  for (int i = 0; i < N / 2; ++i)
+    asm volatile("xor.b32 %0, %0, %1;" : "+r"(((u32*)x)[i]) : "r"(zero));
 }
 
 template <int N> INLINE void pin(float (&x)[N]) {
@@ -280,9 +309,13 @@ template <int N> INLINE void pin(unsigned short (&x)[N]) {
   for (int i = 0; i < N / 2; ++i) asm volatile("" : "+r"(((u32*)x)[i]));
 }
 
-INLINE void tcgen05_fence_before() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
+INLINE void tcgen05_fence_before() {
+  asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory");
+}
 
-INLINE void tcgen05_fence_after() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
+INLINE void tcgen05_fence_after() {
+  asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory");
+}
 
 // Writes the first column's address to shared memory, and lets the next block allocate.
 template <int COLUMNS> INLINE void tcgen05_allocate(u32 at) {
@@ -305,7 +338,8 @@ INLINE void tcgen05_arrive(u32 barrier) {
 }
 
 // Until at most PENDING commits are incomplete. Commit n arrives on barrier n % GROUPS.
-template <int PENDING, int GROUPS> INLINE void tcgen05_wait(u32 barriers, int committed, int& finished) {
+template <int PENDING, int GROUPS>
+INLINE void tcgen05_wait(u32 barriers, int committed, int& finished) {
 #pragma unroll 1
   for (; finished + PENDING < committed; ++finished)
     barrier_wait(barriers + u32(finished) % GROUPS * 8, u32(finished) / GROUPS % 2);

@@ -1,21 +1,20 @@
 """The kernel IR: loops over buffers, with asynchrony spelled out.
 
 Integers and conditions on them are `Expr`s; everything else that a statement computes is a
-`Value`. Nodes are frozen, and the passes rebuild them with `map_children` and `substitute`.
+`Value`. Nodes are frozen, and the passes rebuild them (traversal.py).
 """
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, TypeVar
 
 import torch
 
+from fuser.arch.targets import MAX_THREADS
+from fuser.ir.conditions import FALSE, TRUE
 from fuser.ir.enums import MemoryType
-from fuser.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Var
+from fuser.ir.expr import ONE, ZERO, Expr, Var, variable
 
 
 class Queue(Enum):
@@ -36,6 +35,8 @@ class Buffer:
     stages: int = 1
     alignment: int = 16
     label: str = ""  # the tensor's name, for messages
+    is_named: bool = False  # by the user
+    layout: str = ""  # in words, for a comment
     write_slot: Expr = ZERO  # placeholders, which the pass that runs the stages replaces
     read_slot: Expr = ZERO
     stays_in_warp: bool = False  # each element is written and read by one warp
@@ -44,6 +45,10 @@ class Buffer:
     is_multicast: bool = False  # every block of the cluster receives what each one loads
     overhang: Overhang | None = None
     is_ring: bool = False  # mbarriers order its writes and reads
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.memory is MemoryType.Local and self.size * self.stages == 1
 
     def __repr__(self) -> str:
         return self.name
@@ -99,6 +104,14 @@ class Address(Value):
 
     buffer: Buffer
     offset: Expr
+    dtype: torch.dtype = torch.int32
+
+
+@dataclass(frozen=True)
+class Registers(Value):
+    """A whole local buffer, passed by reference."""
+
+    buffer: Buffer
     dtype: torch.dtype = torch.int32
 
 
@@ -171,6 +184,10 @@ class Store(Statement):
     offset: Expr
     value: Value
     width: int = 1
+    declares: bool = False  # it stands for the Declare of a scalar too
+
+
+Access = Load | Store | Address | Registers
 
 
 @dataclass(frozen=True)
@@ -194,6 +211,7 @@ class For(Statement):
     body: Body
     step: Expr = ONE
     unroll: bool = False
+    remark: str = ""
 
 
 @dataclass(frozen=True)
@@ -212,6 +230,7 @@ class If(Statement):
     body: Body
     otherwise: Body = ()
     is_uniform: bool = False  # all threads of the role agree, so it may hold barriers
+    remark: str = ""
 
 
 @dataclass(frozen=True)
@@ -252,103 +271,10 @@ class Release(Statement):
     is_late: bool = False
 
 
-def guard(test: Expr, *body: Statement, is_uniform: bool = False) -> Body:
+def guard(test: Expr, *body: Statement, is_uniform: bool = False, remark: str = "") -> Body:
     if test == FALSE or not body:
         return ()
-    return body if test == TRUE else (If(condition(test), body, is_uniform=is_uniform),)
-
-
-def repeat(variable: Var, *body: Statement, unroll: bool = True) -> Body:
-    """A loop over the variable's whole range."""
-    if variable.limit == ONE:
-        return substitute(body, {variable: ZERO})
-    return (For(variable, ZERO, variable.limit, body, unroll=unroll),)
-
-
-# ---- Traversal ----
-
-N = TypeVar("N")
-
-
-def map_children(node: N, change: Callable[[Any], Any]) -> N:
-    """Rebuild a node or a tuple from its changed parts. A statement may become a whole body."""
-    if isinstance(node, tuple):
-        parts = [change(part) for part in node]
-        return tuple(x for part in parts for x in (part if isinstance(part, tuple) else (part,)))  # type: ignore[return-value]
-    if not isinstance(node, Node):
-        return node
-    changed = {
-        name: change(part) for name, part in vars(node).items() if isinstance(part, _TRAVERSED)
-    }
-    return dataclasses.replace(node, **changed)  # type: ignore[type-var]
-
-
-_TRAVERSED = (tuple, Node, Expr)
-
-
-def walk(node: object) -> Iterator[Any]:
-    """The node and all inside it, down to whole expressions."""
-    pending = [node]
-    while pending:
-        node = pending.pop()
-        yield node
-        if isinstance(node, tuple):
-            pending += reversed(node)
-        elif isinstance(node, Node):
-            pending += [
-                part for part in reversed(vars(node).values()) if isinstance(part, _TRAVERSED)
-            ]
-
-
-def fold(node: Any) -> Any:
-    """Resolve a branch whose condition has become a constant."""
-    match node:
-        case Select(test, then, otherwise, is_rare):
-            return select(test, then, otherwise, is_rare)
-        case If(Index(test), body, otherwise) if test in (TRUE, FALSE):
-            return body if test == TRUE else otherwise
-    return node
-
-
-def substitute(node: N, values: Mapping[Var, Expr]) -> N:
-    if isinstance(node, Expr):
-        return node.substitute(values)  # type: ignore[return-value]
-    return fold(map_children(node, lambda part: substitute(part, values)))
-
-
-def map_bodies(body: Body, change: Callable[[Body], Body]) -> Body:
-    """Change every body, the innermost first."""
-
-    def inside(statement: Statement) -> Statement:
-        names = [name for name in ("head", "body", "otherwise") if name in vars(statement)]
-        parts = {name: map_bodies(getattr(statement, name), change) for name in names}
-        return dataclasses.replace(statement, **parts) if parts else statement  # type: ignore[type-var]
-
-    return change(tuple(map(inside, body)))
-
-
-def variables(node: object) -> frozenset[Var]:
-    return frozenset().union(*(part.variables for part in walk(node) if isinstance(part, Expr)))
-
-
-def reads(node: object) -> list[Buffer]:
-    return _distinct(
-        (part.buffer,) if isinstance(part, Load) else part.reads
-        for part in walk(node)
-        if isinstance(part, Load | Call)
-    )
-
-
-def writes(node: object) -> list[Buffer]:
-    return _distinct(
-        (part.buffer,) if isinstance(part, Store) else part.writes
-        for part in walk(node)
-        if isinstance(part, Store | Call | Advance)
-    )
-
-
-def _distinct(groups: Iterable[tuple[Buffer, ...]]) -> list[Buffer]:
-    return list(dict.fromkeys(buffer for group in groups for buffer in group))
+    return body if test == TRUE else (If(condition(test), body, (), is_uniform, remark),)
 
 
 def warp_vote(buffer: Buffer, test: str) -> Value:
@@ -358,4 +284,25 @@ def warp_vote(buffer: Buffer, test: str) -> Value:
     return Apply(f"any_lane({each})", loads, torch.bool)
 
 
+COMMIT_CP_ASYNC = Call("cp_async_commit")
 ELECTED = Apply("elect_one()", (), torch.bool)  # true in one lane of the warp, always the same
+
+
+C_TYPES = {
+    torch.float16: "half",
+    torch.bfloat16: "bfloat",
+    torch.float32: "float",
+    torch.int64: "long long",
+    torch.int32: "int",
+    torch.int8: "signed char",
+    torch.uint8: "unsigned char",
+    torch.bool: "bool",
+}
+
+
+# The hardware's indices. In a cluster, blocks that work together count as one.
+BLOCKS = variable("blocks", 2**31, 1).expr
+BLOCK = variable("block", 2**31, 0, 1).expr
+THREAD = variable("thread", MAX_THREADS, 0, 2).expr
+WARP = variable("warp", MAX_THREADS // 32, 0, 2).expr
+TEAM = variable("team", 3, 0, 2).expr

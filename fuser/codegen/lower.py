@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 from fuser.arch.targets import Target
-from fuser.codegen import pipelines, rings, roles, tensor_memory, tightening
-from fuser.codegen.arguments import Arguments, Names
-from fuser.codegen.elements import Elements
+from fuser.codegen.analysis.arguments import Arguments
+from fuser.codegen.analysis.elements import Elements
+from fuser.codegen.analysis.nests import Nests
+from fuser.codegen.analysis.residence import Residence, stage_results
+from fuser.codegen.analysis.skipping import skip_hidden_tiles
+from fuser.codegen.cuda.kernel import finish_kernel
+from fuser.codegen.instructions.wgmma import renew_register_operands
 from fuser.codegen.interface import Lowered, Signature
-from fuser.codegen.kernel import finish_kernel
 from fuser.codegen.kernel_ir import Body
-from fuser.codegen.nests import Nests
-from fuser.codegen.residence import Residence, stage_results
-from fuser.codegen.skipping import skip_hidden_tiles
+from fuser.codegen.names import Names
+from fuser.codegen.passes import roles, tensor_memory
+from fuser.codegen.passes.overlapping import overlap
+from fuser.codegen.passes.pairing import round_in_pairs
+from fuser.codegen.passes.prefetching import prefetch
+from fuser.codegen.passes.rings import Rings
+from fuser.codegen.passes.synchronisation import synchronise
+from fuser.codegen.passes.tile_queue import TileQueue
+from fuser.codegen.passes.turns import take_turns
+from fuser.codegen.passes.unrolling import unroll_register_loops
+from fuser.codegen.passes.unswitching import unswitch
 from fuser.codegen.statements import build_statements
-from fuser.codegen.synchronisation import synchronise
-from fuser.codegen.tile_queue import TileQueue
 from fuser.ir.enums import THREAD_TYPES, ParallelType
 from fuser.ir.fusion import Fusion
 
@@ -28,29 +37,28 @@ def lower(fusion: Fusion, signature: Signature, target: Target) -> Lowered:
     elements = Elements(residence, nests, target)
     skip_hidden_tiles(elements)
     body = build_statements(elements)
-    body = tightening.round_in_pairs(body, names)
-    handovers = rings.Rings(nests)
-    body = handovers.insert(body)
-    body = tensor_memory.hand_over(body, elements, handovers)
+    body = round_in_pairs(body, names)
+    rings = Rings(nests)
+    body = rings.insert(body)
+    body = tensor_memory.hand_over(body, elements, rings)
     helpers = roles.roles_in(body)
     bodies = {role: roles.of_role(body, role) for role in ("", *helpers)}
     if helpers and nests.persistent and nests.persistent.kind is ParallelType.Queue:
-        queue = TileQueue(handovers, helpers)
+        queue = TileQueue(rings, helpers)
         bodies = {role: queue.apply(body, role) for role, body in bodies.items()}
     if nests.teams > 1:
-        bodies[""] = roles.deal_tiles(bodies[""], handovers)
-    main, *others = (_lower_role(body, nests, bool(helpers)) for body in bodies.values())
-    if any(tensor._takes_turns for tensor in nests.tensors):
-        main = roles.take_turns(main, nests)
-    main = tensor_memory.finish_main(main, elements, handovers, bool(helpers))
-    return finish_kernel(fusion, elements, handovers, main, others)
+        bodies[""] = roles.deal_tiles(bodies[""], rings)
+    bodies = {role: _lower_role(body, nests, bool(helpers)) for role, body in bodies.items()}
+    main = take_turns(bodies.pop(""), nests)
+    main = tensor_memory.finish_main(main, elements, rings, bool(helpers))
+    return finish_kernel(fusion, elements, rings, main, bodies)
 
 
 def _lower_role(body: Body, nests: Nests, has_helpers: bool) -> Body:
-    body = pipelines.prefetch(body, nests.arguments.names)
-    body = pipelines.overlap(body)
-    body = tightening.unroll_register_loops(body)
-    body = tightening.renew_register_operands(body)
+    body = prefetch(body, nests.arguments.names)
+    body = overlap(body)
+    body = unroll_register_loops(body)
+    body = renew_register_operands(body)
     lanes = (ParallelType.TIDx,) if nests.block[0] % 32 == 0 else THREAD_TYPES
-    body = tightening.unswitch(body, nests.variables_of(*lanes), nests.threads % 32 == 0)
+    body = unswitch(body, nests.variables_of(*lanes), nests.threads % 32 == 0)
     return synchronise(body, roles.role_barrier(nests, has_helpers))

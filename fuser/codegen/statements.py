@@ -6,12 +6,19 @@ from dataclasses import dataclass, field
 
 import networkx
 
-from fuser.codegen import functions, reductions, tcgen05
-from fuser.codegen.copies import copy_statement
-from fuser.codegen.elements import Elements
+from fuser.codegen.analysis import functions
+from fuser.codegen.analysis.elements import Elements
+from fuser.codegen.analysis.nests import Loop
+from fuser.codegen.analysis.padding import Padding
+from fuser.codegen.analysis.storage import in_range
+from fuser.codegen.instructions import reductions, tcgen05, tensor_copies, warp_mma, wgmma
+from fuser.codegen.instructions.copies import copy_statement
+from fuser.codegen.instructions.grid_reductions import GridSum, across_blocks
+from fuser.codegen.instructions.mma_tile import Tile
 from fuser.codegen.kernel_ir import (
+    BLOCK,
+    BLOCKS,
     Body,
-    Call,
     Constant,
     Declare,
     For,
@@ -20,17 +27,12 @@ from fuser.codegen.kernel_ir import (
     Store,
     Work,
     guard,
-    repeat,
     select,
-    substitute,
-    walk,
 )
-from fuser.codegen.mma import mma_statement
-from fuser.codegen.nests import Loop
-from fuser.codegen.padding import Padding
-from fuser.codegen.storage import BLOCK, BLOCKS, in_range
+from fuser.codegen.traversal import queues, repeat, substitute
 from fuser.errors import ScheduleError
 from fuser.ir.axes import Dim
+from fuser.ir.conditions import TRUE, all_of
 from fuser.ir.enums import (
     GRID_TYPES,
     INSTRUCTION_TYPES,
@@ -39,9 +41,11 @@ from fuser.ir.enums import (
     MemoryType,
     ParallelType,
 )
-from fuser.ir.expr import ZERO, Expr, Guarded, all_of, less, rewrite
+from fuser.ir.expr import ZERO, Expr, Guarded, less, rewrite
 from fuser.ir.operations import Carried, Final, Pointwise, Reduce
 from fuser.ir.tensor import Tensor
+
+_ASYNCHRONOUS_MMAS = {"Hopper": wgmma, "Blackwell": tcgen05}
 
 
 @dataclass(eq=False)
@@ -63,7 +67,7 @@ class _Builder:
         self.items: list[_Item] = []
         self.last: dict[Tensor, _Item] = {}  # the item after which a tensor can be read
         self.updates: dict[Tensor, _Item] = {}  # of each Carried tensor
-        self.grid_sums: list[reductions.GridSum] = []
+        self.grid_sums: list[GridSum] = []
 
     def build(self) -> Body:
         residence = self.elements.residence
@@ -139,11 +143,10 @@ class _Builder:
 
     def _add_reduction(self, tensor: Tensor, operation: Reduce, scope: list[Loop]) -> None:
         elements, nest = self.elements, self.nests.of[tensor]
-        sums = tcgen05 if tensor._memory is MemoryType.Tensor else reductions
-        if operation.macro and operation.macro.family == "Blackwell":
-            body, starts_itself = tcgen05.mma_statement(elements, tensor)
-        elif operation.macro:
-            body, starts_itself = mma_statement(elements, tensor)
+        sums = tensor_copies if tensor._memory is MemoryType.Tensor else reductions
+        if operation.macro:
+            instruction = _ASYNCHRONOUS_MMAS.get(operation.macro.family, warp_mma)
+            body, starts_itself = instruction.mma_statement(Tile(elements, tensor))
         else:
             body, starts_itself = reductions.accumulate(elements, self.padding, tensor), False
             body = self._inside_instruction(tensor, body)
@@ -154,9 +157,9 @@ class _Builder:
             rescale = sums.rescale(elements, tensor, use, steps)
             self._add(tensor, steps, rescale, *self._sources(use.tensor))
         self._add(tensor, nest.loops, self._work(tensor, body), *self._operands(tensor))
-        across_blocks, grid_sum = reductions.across_blocks(elements, tensor)
+        gathered, grid_sum = across_blocks(elements, tensor)
         self.grid_sums += [grid_sum] if grid_sum else []
-        if combine := reductions.across_threads(elements, tensor) + across_blocks:
+        if combine := reductions.across_threads(elements, tensor) + gathered:
             self._add(tensor, scope, combine)
 
     def _inside_instruction(self, tensor: Tensor, body: Body) -> Body:
@@ -186,7 +189,7 @@ class _Builder:
             body = (If(grid_sum.is_last, body),)
         return body
 
-    def _grid_sums_before(self, tensor: Tensor) -> list[reductions.GridSum]:
+    def _grid_sums_before(self, tensor: Tensor) -> list[GridSum]:
         if not tensor.is_output:
             return []
         return [found for found in self.grid_sums if found.feeds(tensor)]
@@ -195,7 +198,7 @@ class _Builder:
         """Of the threads and blocks that would write the same memory, only the first does."""
         nest, nests, space = self.nests.of[tensor], self.nests, tensor._space
         if tensor._memory not in (MemoryType.Shared, MemoryType.Global):
-            return all_of([])
+            return TRUE
         indices = [nests.hardware[kind] for kind in THREAD_TYPES]
         firsts = []
         if tensor.is_output:
@@ -231,7 +234,7 @@ class _Builder:
         turn = {item: number for number, item in enumerate(items)}
         place = {group: turn[members[-1]] for group, members in groups.items()}
         # MMAs that run in the background and need no other's result start one after the other.
-        mmas = [g for g in groups if all(map(_is_background_mma, groups[g]))]
+        mmas = [g for g in groups if all(Queue.Wgmma in queues(x.body) for x in groups[g])]
         ready = [g for g in mmas if not networkx.ancestors(network, g).intersection(mmas)]
         first = min((place[group] for group in ready), default=0)
         early = {x for group in ready for x in (group, *networkx.ancestors(network, group))}
@@ -242,10 +245,6 @@ class _Builder:
             is_loop = isinstance(group, Loop)
             body += _loop(group, self._nest(groups[group], level + 1)) if is_loop else group.body
         return body
-
-
-def _is_background_mma(item: _Item) -> bool:
-    return any(isinstance(x, Call) and x.queue is Queue.Wgmma for x in walk(item.body))
 
 
 def _loop(loop: Loop, body: Body) -> Body:

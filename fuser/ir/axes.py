@@ -15,20 +15,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-from fuser.ir.expr import (
-    ONE,
-    ZERO,
-    Expr,
-    ceil_divide,
-    expr,
-    guarded,
-    join_digits,
-    maximum,
-    minimum,
-    product_of,
-)
+from fuser.ir.digits import join_digits
+from fuser.ir.expr import ONE, ZERO, Expr, ceil_divide, expr, guarded, maximum, minimum, product_of
 
 
 class Kind(Enum):
@@ -48,9 +38,12 @@ class _Interned(type):
 
     terms: ClassVar[dict[tuple[object, ...], Any]] = {}
 
-    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
-        term = super().__call__(*arguments, **keywords)
-        return cls.terms.setdefault((cls, *vars(term).values()), term)
+    def __call__(cls, *arguments: Any) -> Any:
+        if (cls, *arguments) not in cls.terms:
+            term = super().__call__(*arguments)
+            with_defaults = cls, *vars(term).values()
+            cls.terms[cls, *arguments] = cls.terms.setdefault(with_defaults, term)
+        return cls.terms[cls, *arguments]
 
 
 class Axis(metaclass=_Interned):
@@ -178,6 +171,17 @@ def _significance(axis: Axis) -> tuple[int, ...]:
     return max(map(_significance, axis.sources), default=(0,))
 
 
+class Bands(NamedTuple):
+    """Where one value of a merge with a band lies. The last band may be lower than the others."""
+
+    band: Expr
+    place_in_band: Expr
+    rows_left: Expr
+    band_height: Expr
+    band_row: Expr
+    band_column: Expr
+
+
 @dataclass(frozen=True)
 class Space:
     """A tensor's dimensions. `unreduced` are pieces of a reduction that the tensor keeps apart."""
@@ -260,6 +264,13 @@ class Space:
         values = self.values(known)
         return tuple(values[Dim(number)] for number in range(len(self.dimensions)))
 
+    def bands(self, merge: Merge, value: Expr) -> Bands:
+        size = merge.band * self.extent(merge.inner)
+        band, place = value // size, value % size
+        rows = minimum(self.extent(merge.outer) - band * merge.band, merge.band)
+        height = maximum(rows, ONE)  # an overhang has no rows left
+        return Bands(band, place, rows, height, place % height, place // height)
+
     def _sources_of(self, axis: Axis, values: Mapping[Axis, Expr]) -> dict[Axis, Expr]:
         value = values[axis]
         match axis:
@@ -274,10 +285,11 @@ class Space:
             case Reversed(whole):
                 return {whole: _not_negative(self.extent(whole) - 1 - value, self.extent(whole))}
             case Merge(outer, inner, band) if band != ONE:
-                columns = self.extent(inner)
-                top, place = value // (band * columns) * band, value % (band * columns)
-                height = maximum(minimum(self.extent(outer) - top, band), ONE)  # 1 in an overhang
-                return {outer: top + place % height, inner: place // height % columns}
+                at = self.bands(axis, value)
+                return {
+                    outer: at.band * band + at.band_row,
+                    inner: at.band_column % self.extent(inner),
+                }
         found = {}
         for source in reversed(axis.sources[1:]):
             found[source], value = value % self.extent(source), value // self.extent(source)

@@ -8,12 +8,15 @@ What cannot be proved is left as it is, so a failed proof costs a guard, never a
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 UNBOUNDED = 2**62
 MAX_EXTENT = 2**31 - 2**16  # leaves room for a tile's overhang in a 32-bit index
+_remembered = lru_cache(maxsize=1 << 14)
 
 
 class _Keyed:
@@ -46,6 +49,9 @@ class Atom(_Keyed):
         """The same operation on other arguments, simplified."""
         raise NotImplementedError
 
+    def evaluate(self, values: Mapping[str, int]) -> int:
+        return _ON_THE_HOST[type(self)](*(x.evaluate(values) for x in self.arguments))
+
     @cached_property
     def variables(self) -> frozenset[Var]:
         return frozenset().union(*(argument.variables for argument in self.arguments))
@@ -76,6 +82,9 @@ class Var(Atom):
     def variables(self) -> frozenset[Var]:
         return frozenset([self])
 
+    def evaluate(self, values: Mapping[str, int]) -> int:
+        return values[self.name]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Pair(Atom):
@@ -90,6 +99,9 @@ class _Pair(Atom):
     def arguments(self) -> tuple[Expr, ...]:
         return self.left, self.right
 
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return _SIMPLIFIED[type(self)](*arguments)
+
 
 class Quotient(_Pair):
     """left // right, for right >= 1."""
@@ -100,9 +112,6 @@ class Quotient(_Pair):
         ends = [x // d for x in self.left.range for d in divisors]
         return min(ends), max(ends)
 
-    def rebuild(self, arguments: list[Expr]) -> Expr:
-        return arguments[0] // arguments[1]
-
 
 class Remainder(_Pair):
     """left % right, for right >= 1."""
@@ -112,9 +121,6 @@ class Remainder(_Pair):
         top = max(self.right.high - 1, 0)
         return 0, min(top, self.left.high) if self.left.low >= 0 else top
 
-    def rebuild(self, arguments: list[Expr]) -> Expr:
-        return arguments[0] % arguments[1]
-
 
 class Guarded(_Pair):
     """`left`, in a statement that runs only where left < right."""
@@ -123,17 +129,11 @@ class Guarded(_Pair):
     def range(self) -> tuple[int, int]:
         return self.left.low, max(self.left.low, min(self.left.high, self.right.high - 1))
 
-    def rebuild(self, arguments: list[Expr]) -> Expr:
-        return guarded(*arguments)
-
 
 class Xor(_Pair):
     @cached_property
     def range(self) -> tuple[int, int]:
         return 0, 2 ** max(self.left.high, self.right.high).bit_length() - 1
-
-    def rebuild(self, arguments: list[Expr]) -> Expr:
-        return arguments[0] ^ arguments[1]
 
 
 class Minimum(_Pair):
@@ -143,9 +143,6 @@ class Minimum(_Pair):
     def range(self) -> tuple[int, int]:
         return min(self.left.low, self.right.low), min(self.left.high, self.right.high)
 
-    def rebuild(self, arguments: list[Expr]) -> Expr:
-        return minimum(*arguments)
-
 
 class Maximum(_Pair):
     """The greater of two. Of two conditions it is their `or`."""
@@ -154,17 +151,11 @@ class Maximum(_Pair):
     def range(self) -> tuple[int, int]:
         return max(self.left.low, self.right.low), max(self.left.high, self.right.high)
 
-    def rebuild(self, arguments: list[Expr]) -> Expr:
-        return maximum(*arguments)
-
 
 class Less(_Pair):
     @cached_property
     def range(self) -> tuple[int, int]:
         return 0, 1
-
-    def rebuild(self, arguments: list[Expr]) -> Expr:
-        return less(*arguments)
 
 
 class Wide(_Pair):
@@ -173,9 +164,6 @@ class Wide(_Pair):
     @cached_property
     def range(self) -> tuple[int, int]:
         return self.left.range
-
-    def rebuild(self, arguments: list[Expr]) -> Expr:
-        return widened(arguments[0])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -243,6 +231,10 @@ class Expr(_Keyed):
         return None if self.terms else self.constant
 
     @property
+    def is_condition(self) -> bool:
+        return self.low >= 0 and self.high <= 1
+
+    @property
     def atom(self) -> Atom | None:
         """The atom, if it is exactly one."""
         match self.terms, self.constant:
@@ -270,19 +262,17 @@ class Expr(_Keyed):
 
     def __mul__(self, other: Expr | int) -> Expr:
         other = expr(other)
-        if other.value == 1:
-            return self
-        return _collect(
-            (tuple(sorted(p + q, key=lambda atom: atom.key)), a * b)
-            for p, a in (*self.terms, ((), self.constant))
-            for q, b in (*other.terms, ((), other.constant))
-        )
+        if other.terms:
+            return _multiply(self, other) if self.terms else other * self.constant
+        factor = other.constant
+        terms = tuple((product, scale * factor) for product, scale in self.terms if factor)
+        return self if factor == 1 else Expr(terms, self.constant * factor)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def __neg__(self) -> Expr:
-        return Expr(tuple((product, -scale) for product, scale in self.terms), -self.constant)
+        return self * -1
 
     def __sub__(self, other: Expr | int) -> Expr:
         return self + -expr(other)
@@ -312,7 +302,7 @@ class Expr(_Keyed):
     def evaluate(self, values: Mapping[str, int]) -> int:
         """The value on the host, given every variable's by name."""
         return self.constant + sum(
-            scale * math.prod(_evaluate(atom, values) for atom in product)
+            scale * math.prod(atom.evaluate(values) for atom in product)
             for product, scale in self.terms
         )
 
@@ -325,7 +315,6 @@ def expr(value: Expr | int) -> Expr:
 
 
 ZERO, ONE = expr(0), expr(1)
-FALSE, TRUE = ZERO, ONE
 
 
 def variable(name: str, limit: Expr | int, low: int = 0, depth: int = 0) -> Var:
@@ -354,6 +343,15 @@ def _collect(terms: Iterable[tuple[Product, int]], constant: int = 0) -> Expr:
     return Expr(tuple(kept), constant)
 
 
+@_remembered
+def _multiply(first: Expr, second: Expr) -> Expr:
+    return _collect(
+        (tuple(sorted(p + q, key=lambda atom: atom.key)), a * b)
+        for p, a in (*first.terms, ((), first.constant))
+        for q, b in (*second.terms, ((), second.constant))
+    )
+
+
 def _substitute(atom: Atom, values: Mapping[Var, Expr]) -> Expr:
     if isinstance(atom, Var):
         return values.get(atom, atom.expr)
@@ -362,28 +360,7 @@ def _substitute(atom: Atom, values: Mapping[Var, Expr]) -> Expr:
     return atom.rebuild([argument.substitute(values) for argument in atom.arguments])
 
 
-def _evaluate(atom: Atom, values: Mapping[str, int]) -> int:
-    if isinstance(atom, Var):
-        return values[atom.name]
-    a, b = (argument.evaluate(values) for argument in atom.arguments)
-    match atom:
-        case Quotient():
-            return a // b
-        case Remainder():
-            return a % b
-        case Xor():
-            return a ^ b
-        case Minimum():
-            return min(a, b)
-        case Maximum():
-            return max(a, b)
-        case Less():
-            return int(a < b)
-    assert isinstance(atom, Guarded), f"{atom} has no value on the host"
-    return a
-
-
-@lru_cache(maxsize=1 << 14)
+@_remembered
 def rewrite(whole: Expr, kind: type) -> Expr:
     """Spell out every Remainder as `a - b * (a // b)`, or drop every Guarded's promise."""
 
@@ -434,7 +411,7 @@ def _small_remainder(whole: Expr, size: int) -> tuple[int, Expr, Expr] | None:
     return None
 
 
-@lru_cache(maxsize=1 << 14)
+@_remembered
 def _divide(whole: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     if divisor.high <= 0:  # only an empty tensor has such an extent, and it is never indexed
         return ZERO, ZERO
@@ -469,27 +446,6 @@ def _divide_rest(rest: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     return Quotient(rest, divisor).expr, Remainder(rest, divisor).expr
 
 
-@lru_cache(maxsize=1 << 14)
-def join_digits(outer: Expr, size: Expr, inner: Expr) -> Expr:
-    """outer * size + inner, putting together again the digits of one number."""
-    whole = outer * size + inner
-    for product, scale in whole.terms:
-        if len(product) == 1 and isinstance(low := product[0], Remainder):
-            above = low.left // low.right
-            joined = [(above, low.left)] + [
-                (high.expr, low.left % (low.right * high.right))
-                for factors, _ in whole.terms
-                for high in factors
-                if isinstance(high, Remainder) and high.left == above
-            ]
-            for digit, number in joined:
-                wanted = (digit * low.right * scale).terms
-                if wanted and set(wanted) <= set(whole.terms):
-                    rest = whole + (number - digit * low.right - low.expr) * scale
-                    return join_digits(ZERO, ONE, rest)
-    return whole
-
-
 # ---- Comparison ----
 
 
@@ -512,7 +468,7 @@ def _raised(whole: Expr) -> Expr:
     ) + whole.constant  # fmt: skip
 
 
-@lru_cache(maxsize=1 << 14)
+@_remembered
 def proves_less(a: Expr, b: Expr) -> bool:
     excess = a - b
     while excess.high >= 0:
@@ -529,21 +485,17 @@ def proves_equal(a: Expr, b: Expr) -> bool:
     return excess.range == (0, 0) or rewrite(excess, Remainder).range == (0, 0)
 
 
-@lru_cache(maxsize=1 << 14)
+@_remembered
 def less(a: Expr | int, b: Expr | int) -> Expr:
     excess = expr(a) - b
     if excess.low >= 0:
-        return FALSE
+        return ZERO
     if proves_less(excess, ZERO):
-        return TRUE
+        return ONE
     if found := _small_remainder(excess, 0):  # g q + r < 0 exactly when q < 0
         return less(found[1], 0)
     right = _collect(((p, -s) for p, s in excess.terms if s < 0), max(-excess.constant, 0))
     return Less(excess + right, right).expr
-
-
-def equal(a: Expr, b: Expr | int) -> Expr:
-    return minimum(less(a, expr(b) + 1), less(b, a + 1))
 
 
 def guarded(value: Expr, limit: Expr) -> Expr:
@@ -552,12 +504,6 @@ def guarded(value: Expr, limit: Expr) -> Expr:
 
 def widened(value: Expr) -> Expr:
     return value if all(isinstance(p[0], Wide) for p, _ in value.terms) else Wide(value, ZERO).expr
-
-
-def guards_in(values: Iterable[Expr]) -> Expr:
-    """The condition that makes every Guarded in these values keep its promise."""
-    found = [atom for value in values for atom in value.atoms() if isinstance(atom, Guarded)]
-    return all_of(less(rewrite(atom.left, Guarded), atom.right) for atom in found)
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
@@ -572,25 +518,24 @@ def maximum(a: Expr, b: Expr) -> Expr:
     return a if proves_less(b, a + 1) else Maximum(a, b).expr
 
 
-def conjuncts(condition: Expr) -> list[Expr]:
-    if isinstance(both := condition.atom, Minimum):
-        return conjuncts(both.left) + conjuncts(both.right)
-    return [] if condition == TRUE else [condition]
-
-
-def all_of(conditions: Iterable[Expr]) -> Expr:
-    result = TRUE
-    for condition in dict.fromkeys(part for whole in conditions for part in conjuncts(whole)):
-        result = minimum(result, condition)
-    return result
-
-
-def negation(condition: Expr) -> Expr:
-    match condition.atom:
-        case Less(left, right):
-            return less(right, left + 1)
-        case Minimum(left, right):
-            return maximum(negation(left), negation(right))
-        case Maximum(left, right):
-            return minimum(negation(left), negation(right))
-    return 1 - condition
+# What each pair computes: of expressions, and of numbers.
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    Quotient: operator.floordiv,
+    Remainder: operator.mod,
+    Xor: operator.xor,
+}
+_SIMPLIFIED: dict[type, Callable[..., Expr]] = {
+    **_OPERATORS,
+    Minimum: minimum,
+    Maximum: maximum,
+    Less: less,
+    Guarded: guarded,
+    Wide: lambda value, _: widened(value),
+}
+_ON_THE_HOST: dict[type, Callable[..., int]] = {
+    **_OPERATORS,
+    Minimum: min,
+    Maximum: max,
+    Less: operator.lt,
+    Guarded: lambda value, _: value,
+}

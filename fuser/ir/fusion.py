@@ -166,7 +166,7 @@ class Fusion:
         is_inside = self._shorthand and not isinstance(operation, Alias)
         name = self._free_name(f"{self._shorthand}_{label}" if is_inside else label)
         tensor = self._by_name[name] = Tensor(self, name, dtype, space, operation)
-        tensor._shorthand = self._shorthand
+        tensor._origin = self._shorthand
         for symbol in frozenset().union(*(d.extent.variables for d in space.dimensions)):
             self._mentions.setdefault(symbol, []).append(tensor)
         self._redefine(tensor, operation)

@@ -51,6 +51,12 @@ def _dims(t: Tensor, axes: int | Sequence[int], operation: str) -> list[int]:
     return dims
 
 
+def _notable(result: Tensor, function: str) -> Tensor:
+    """Let the function have a say in the kernel's name."""
+    result._origin = result._origin or function
+    return result
+
+
 def _shorthand(expand: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """Name the result after the shorthand, as in `softmax`, and its parts as in `softmax_max`."""
 
@@ -173,7 +179,7 @@ def _reduce(function: str, operands: list[Tensor], dims: list[int], dtype: torch
         for place, dimension in enumerate(common_dimensions(operands, function))
     ]
     operation = Reduce(tuple(t._use(len(dimensions) - t.ndim) for t in operands), function)
-    return operands[0].fusion._add(operation, dimensions, dtype, function)
+    return _notable(operands[0].fusion._add(operation, dimensions, dtype, function), function)
 
 
 def _kept(result: Tensor, rank: int, dims: list[int], keepdim: bool) -> Tensor:
@@ -280,7 +286,7 @@ def uniform(seed: Tensor | int, counter: Tensor) -> Tensor:
 
 
 def _unary(function: str) -> Callable[[Tensor], Tensor]:
-    return lambda t: pointwise(function, t)
+    return lambda t: _notable(pointwise(function, t), function)
 
 
 def _binary(function: str) -> Callable[[Tensor | Number, Tensor | Number], Tensor]:

@@ -17,11 +17,6 @@ if TYPE_CHECKING:
     from fuser.ir.fusion import Fusion
     from fuser.ir.tensor import Tensor
 
-_EVERYDAY = frozenset(
-    {"add", "sub", "mul", "div", "neg", "cast", "where", "rarely", "and", "or", "not"}
-    | {"lt", "le", "gt", "ge", "eq", "ne"}
-)
-
 
 def describe_extent(fusion: Fusion, extent: Expr) -> str:
     def atom_text(atom: Atom) -> str:
@@ -124,12 +119,10 @@ def as_python(value: object) -> str:
 
 def main_operations(fusion: Fusion) -> list[str]:
     """The few shorthands, reductions and functions that best tell what a fusion does."""
-    words = dict.fromkeys(
-        tensor._shorthand or tensor._operation.function
-        for tensor in fusion._live.order
-        if isinstance(tensor._operation, Pointwise | Reduce)
-    )
-    return ([word for word in words if word not in _EVERYDAY] or list(words) or ["copy"])[:4]
+    order = [tensor for tensor in fusion._by_name.values() if tensor in fusion._live.consumers]
+    words = [tensor._origin for tensor in order if tensor._origin]
+    plain = [t._operation.function for t in order if isinstance(t._operation, Pointwise | Reduce)]
+    return list(dict.fromkeys(words or plain or ["copy"]))[:4]
 
 
 def identifier(name: str) -> str:

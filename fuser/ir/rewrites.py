@@ -74,7 +74,7 @@ def twin_of(tensor: Tensor, suffix: str, name: str | None = None) -> Tensor:
     twin = tensor.fusion._add(tensor._operation, tensor._space.dimensions, tensor.dtype, name)
     twin._space, twin._axes, twin._absent = tensor._space, tensor._axes, tensor._absent
     twin._parallel, twin._fragment = dict(tensor._parallel), tensor._fragment
-    twin._step, twin._shorthand = tensor._step, tensor._shorthand
+    twin._step = tensor._step
     return twin
 
 

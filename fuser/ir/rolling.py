@@ -103,7 +103,7 @@ class _Roller:
         self.identity = tuple(range(self.scores.ndim))
 
     def add(self, operation: Operation, dimensions: list[Dimension], label: str) -> Tensor:
-        return self.fusion._add(operation, dimensions, torch.float32, f"{self.top.name}_{label}")
+        return self.fusion._add(operation, dimensions, torch.float32, label)
 
     def per_step(self, label: str, function: str, *operands: Tensor | Number) -> Tensor:
         uses = tuple(x if isinstance(x, int | float) else x._use() for x in operands)
@@ -145,42 +145,42 @@ class _Roller:
         self.masked = masked = self.rename(masked, "masked")
 
         tile_top = self.add(
-            Reduce((masked._use(),), "max"), list(self.top._space.dimensions), "tile"
+            Reduce((masked._use(),), "max"), list(self.top._space.dimensions), "tile_max"
         )
         tile_top._space = Space(tile_top._space.dimensions, frozenset([self.step]))
-        seen = self.add(Alias((tile_top._use(),), "broadcast"), self.row, "tile_b")
+        seen = self.add(Alias((tile_top._use(),), "broadcast"), self.row, "tile_max_b")
         tile_top._step = seen._step = self.step
 
-        before = self.carried("before")
-        reference = self.per_step("so_far", "maximum", before, seen)
+        before = self.carried("old_max")
+        reference = self.per_step("new_max", "maximum", before, seen)
         self.greatest = self.reference = self.final(before, reference)
         if self.slack:
-            before = self.carried("stale")
-            limit = self.per_step("limit", "add", before, self.slack / rate)
-            moved = self.per_step("moved", "gt", seen, limit)
+            before = self.carried("old_reference")
+            limit = self.per_step("threshold", "add", before, self.slack / rate)
+            moved = self.per_step("has_moved", "gt", seen, limit)
             reference = self.per_step("reference", "where", moved, seen, before)
             self.reference = self.final(before, reference)
-        empty = self.per_step("empty", "eq", reference, -math.inf)
-        finite = self.per_step("finite", "where", empty, 0.0, reference)
-        drop = self.per_step("drop", "mul", self.per_step("gain", "sub", before, finite), rate)
+        empty = self.per_step("is_empty", "eq", reference, -math.inf)
+        finite = self.per_step("origin", "where", empty, 0.0, reference)
+        drop = self.per_step(
+            "log_shrink", "mul", self.per_step("fall", "sub", before, finite), rate
+        )
         shrink = self.per_step("shrink", "exp2", drop)
         self.rescale = self.per_step("rescale", "where", empty, 1.0, shrink)
 
-        offset = self.per_step("offset", "mul", finite, rate)
-        size = self.per_step("size", "abs", offset)
-        huge = self.per_step("huge", "gt", size, _EXACT_SUBTRACTION_ABOVE)
+        offset = self.per_step("scaled_origin", "mul", finite, rate)
+        size = self.per_step("magnitude", "abs", offset)
+        huge = self.per_step("is_huge", "gt", size, _EXACT_SUBTRACTION_ABOVE)
         centred = self.rename(pointwise("rarely", huge, masked - finite, masked), "centred")
-        bias = self.per_step("bias", "where", huge, 0.0, offset)
+        bias = self.per_step("offset", "where", huge, 0.0, offset)
         self.weights = self.rename(pointwise("exp2", centred * rate - bias), "weights")
 
     def rename(self, tensor: Tensor, label: str) -> Tensor:
-        del self.fusion._by_name[tensor.name]
-        named = self.add(tensor._operation, list(tensor._space.dimensions), label)
-        named.dtype = tensor.dtype
-        return named
+        self.fusion._rename(tensor, self.fusion._free_name(label))
+        return tensor
 
     def redefine_maximum(self) -> Tensor:
-        self.maximum = pointwise("rounded_mul", self.greatest, self.scale)
+        self.maximum = self.rename(pointwise("rounded_mul", self.greatest, self.scale), "row_max")
         dims = tuple(None if d == self.dim else d - (d > self.dim) for d in self.identity)
         become(self.top, Alias((Use(self.maximum, dims),), "squeeze"), self.twin_of(self.top))
         return self.maximum
@@ -195,7 +195,9 @@ class _Roller:
         """exp(ref - r), computed so that it is exactly 1 when ref is the maximum and so is r."""
         behind = (self.reference - self.greatest) * self.scale + (self.maximum - shift)
         empty = pointwise("eq", self.greatest, -math.inf)
-        return pointwise("where", empty, 0.0, pointwise("exp", behind))._use()
+        return self.rename(
+            pointwise("where", empty, 0.0, pointwise("exp", behind)), "correction"
+        )._use()
 
     def follow(self, tensor: Tensor, scaled: dict[Tensor, _Scaled]) -> _Scaled | None:
         """The tensor in terms of the rolled weights, if it is linear in one scaled operand."""

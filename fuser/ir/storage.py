@@ -13,8 +13,9 @@ import torch
 
 from fuser.errors import ScheduleError
 from fuser.ir.axes import Axis, Part, Space, complement
+from fuser.ir.digits import row_major
 from fuser.ir.enums import GRID_TYPES, PERSISTENT_TYPES, THREAD_TYPES, MemoryType, ParallelType
-from fuser.ir.expr import ZERO, Expr, join_digits, product_of
+from fuser.ir.expr import Expr, product_of
 from fuser.ir.fusion import HALF_TYPES
 from fuser.ir.operations import Alias, Copy, Pointwise, Reduce
 from fuser.ir.tensor import Tensor
@@ -105,10 +106,3 @@ def tile_offsets(
     row += column // panel * rows
     turned = (column // piece % pieces) ^ (row // (8 // pieces) % pieces)
     return row * panel + turned * piece + column % piece, row * panel + column % panel
-
-
-def row_major(digits: Sequence[Expr], extents: Sequence[Expr]) -> Expr:
-    offset = ZERO
-    for digit, extent in zip(digits, extents, strict=True):
-        offset = join_digits(offset, extent, digit)
-    return offset

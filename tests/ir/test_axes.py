@@ -17,7 +17,8 @@ from fuser.ir.axes import (
     complement,
     split,
 )
-from fuser.ir.expr import expr, guards_in, variable
+from fuser.ir.conditions import guards_in
+from fuser.ir.expr import expr, variable
 
 MAX_POINTS = 1500
 

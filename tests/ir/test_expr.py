@@ -8,6 +8,8 @@ import pytest
 
 from fuser.ir import expr as E
 from fuser.ir.bounds import extreme
+from fuser.ir.conditions import TRUE, all_of, equal, guards_in, negation
+from fuser.ir.digits import join_digits
 from fuser.ir.expr import Guarded, Remainder, expr, variable
 
 # `n` is an extent, `j` runs along it and `t` over its tiles of 4.
@@ -88,11 +90,11 @@ class Sampler:
             high = high.combine(count, operator.mod)
         size = size if self.random.random() < 0.8 else count
         numbers = map(lambda a, b, c: a * b + c, high.numbers, size.numbers, low.numbers)
-        return Sample(E.join_digits(high.value, size.value, low.value), list(numbers))
+        return Sample(join_digits(high.value, size.value, low.value), list(numbers))
 
     def condition(self, depth):
         if depth == 0:
-            compare = self.random.choice([(E.less, operator.lt), (E.equal, operator.eq)])
+            compare = self.random.choice([(E.less, operator.lt), (equal, operator.eq)])
             return self.number(2).combine(self.number(1), *compare)
         join = self.random.choice([(E.minimum, min), (E.maximum, max)])
         return self.condition(depth - 1).combine(self.condition(0), *join)
@@ -135,8 +137,8 @@ def test_conditions_negate_and_join(sampler):
     for _ in range(CASES_PER_SEED):
         first, second = sampler.condition(2), sampler.condition(1)
         assert sampler.evaluate(first.value) == first.numbers
-        assert sampler.evaluate(E.negation(first.value)) == [not x for x in first.numbers]
-        both = E.all_of([first.value, second.value])
+        assert sampler.evaluate(negation(first.value)) == [not x for x in first.numbers]
+        both = all_of([first.value, second.value])
         assert sampler.evaluate(both) == list(map(min, first.numbers, second.numbers))
 
 
@@ -165,7 +167,7 @@ def test_a_guarded_value_is_right_wherever_its_guard_holds(sampler):
         promise = Sample(E.guarded(inner.value, limit.value), inner.numbers)
         whole = sampler.of(o.expr).combine(limit, operator.mul).combine(promise, operator.add)
         holds = list(map(operator.lt, inner.numbers, limit.numbers))
-        assert sampler.evaluate(E.guards_in([promise.value])) == holds
+        assert sampler.evaluate(guards_in([promise.value])) == holds
         for function in (operator.floordiv, operator.mod):
             for result in (whole.combine(size, function), whole.combine(limit, function)):
                 for value in (result.value, E.rewrite(result.value, Guarded)):
@@ -182,9 +184,9 @@ def test_a_guarded_value_is_right_wherever_its_guard_holds(sampler):
         ((o.expr * n.expr + j.expr) // n.expr, o.expr),
         (j.expr // 2 // 2, j.expr // 4),
         (j.expr % 4 % 2, j.expr % 2),
-        (E.join_digits(j.expr // 3, expr(3), j.expr % 3), j.expr),
-        (E.less(j.expr, n.expr), E.TRUE),
-        (E.less(o.expr * 4 + i.expr, 12), E.TRUE),
+        (join_digits(j.expr // 3, expr(3), j.expr % 3), j.expr),
+        (E.less(j.expr, n.expr), TRUE),
+        (E.less(o.expr * 4 + i.expr, 12), TRUE),
         (E.less(o.expr * 4 + i.expr, 8), E.less(o.expr, 2)),
         (extreme(t.expr * 4 + i.expr, frozenset([i]), True), t.expr * 4 + 3),
     ],

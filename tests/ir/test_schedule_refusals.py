@@ -176,4 +176,4 @@ def test_a_rolling_value_stays_at_its_step():
     total.reorder({1: 0})
     total.propagate()
     with pytest.raises(fuser.ScheduleError, match="is computed once per step of a rolling loop"):
-        fusion["max_rescale"].inline_at(2)
+        fusion["rescale"].inline_at(2)

@@ -262,7 +262,7 @@ def rolling_case(rng):
     x, y = (fusion.input([rows, rng.choice([None, columns])], torch.float32) for _ in range(2))
     fusion.output(ops.sum(ops.softmax(x * 0.5, 1) * y, [1]))
     scheduled = fusion.copy()
-    sums = scheduled["max"].roll(tile, rng.choice([0, 2]))
+    sums = scheduled["softmax_max"].roll(tile, rng.choice([0, 2]))
     sums[0].split(1, tile)
     if rng.random() < 0.5:
         sums[0].reorder({1: 0})

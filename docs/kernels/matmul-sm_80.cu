@@ -1,0 +1,267 @@
+#define INLINE __device__ __forceinline__
+
+#define UNROLL _Pragma("unroll")
+
+#define ROLLED _Pragma("unroll 1")
+
+using u32 = unsigned;
+
+using half = unsigned short;
+
+// For a power of two.
+template <int N> constexpr int LOG2 = 1 + LOG2<N / 2>;
+template <> constexpr int LOG2<1> = 0;
+template <int SIZE, class T> INLINE auto ceil_divide(T n) {
+  return (n + (SIZE - 1)) >> LOG2<SIZE>;
+}
+
+// A macro, as ptxas keeps a loop's bounds in uniform registers with this and not with min().
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+INLINE half to_half(float x) {
+  half y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+}
+
+INLINE u32 join_halves(unsigned short low, unsigned short high) { return low | u32(high) << 16; }
+
+INLINE u32 to_half_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return join_halves(to_half(low), to_half(high));
+#endif
+}
+
+// Tells the compiler that all lanes agree, which keeps what follows in uniform registers.
+INLINE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
+
+// Fills with zeros, and reads nothing, unless valid.
+template <int BYTES> INLINE void cp_async(u32 to, const void* from, bool valid) {
+  if (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+                 ::"r"(to), "l"(from), "r"(valid ? BYTES : 0), "n"(BYTES) : "memory");
+}
+
+INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING> INLINE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+INLINE void ldmatrix_x4(u32& r0, u32& r1, u32& r2, u32& r3, u32 at) {
+  asm volatile(
+      "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+      : "=r"(r0), "=r"(r1), "=r"(r2), "=r"(r3)
+      : "r"(at)
+      : "memory");
+}
+
+INLINE void mma_m16n8k16_row_col_f16_f16(float& d0, float& d1, float& d2, float& d3, u32 a0, u32 a1,
+    u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d0), "+f"(d1), "+f"(d2), "+f"(d3)
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// Computes c from a, b. A size or stride ending in _byN is divided by N.
+extern "C" __global__ void __launch_bounds__(128)
+fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
+    const half* __restrict__ a, int b_stride0_by8, const half* __restrict__ b, int c_stride0_by8,
+    half* __restrict__ c) {
+  const int thread = threadIdx.x;
+  const int warp = uniform(thread >> 5);
+  const int tx = thread & 31;
+  const int ty = warp & 1;
+  const int tz = warp >> 1;
+  const int bx = blockIdx.x;
+  extern __shared__ __align__(1024) char shared[];
+  const u32 shared_at = __cvta_generic_to_shared(shared);
+  const u32 a_tile_at = shared_at + 0;  // 4 stages of half[128][32], swizzled
+  const u32 b_tile_at = shared_at + 32768;  // 4 stages of half[128][32], swizzled
+
+  const auto band = (int)(u32(bx) / (ceil_divide<16>(b_size0_by8) * 16));
+  const auto rows_left = MIN(ceil_divide<128>(a_size0) - band * 16, 16);
+  const auto band_height = MAX(rows_left, 1);
+  const auto place_in_band = (int)(u32(bx) % (ceil_divide<16>(b_size0_by8) * 16));
+  const auto band_row = (int)(u32(place_in_band) % band_height);
+  const auto band_column = (int)(u32(place_in_band) / band_height);
+  const auto dim1_tile = (int)(u32(band_column) % ceil_divide<16>(b_size0_by8));
+  float sums[128];
+  UNROLL for (int i = 0; i < 128; ++i) sums[i] = 0.0f;
+  // Fill the first stages.
+  UNROLL for (int stage = 0; stage < 3; ++stage) {
+    if (stage < ceil_divide<4>(a_size1_by8)) {
+      // Where the whole tile passes, no element needs a test.
+      if ((band * 2048 + band_row * 128 + ty * 8 + tz * 16 + 103 < a_size0) &
+          (stage * 4 + 3 < a_size1_by8)) {
+        UNROLL for (int i = 0; i < 4; ++i) {
+          cp_async<16>(a_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
+              tz * 1024 + stage * 8192 + i * 2048,
+              &a[band * a_stride0_by8 * 16384 + band_row * a_stride0_by8 * 1024 +
+                  (tx >> 2) * a_stride0_by8 * 8 + (tx & 3) * 8 + a_stride0_by8 * ty * 64 +
+                  a_stride0_by8 * tz * 128 + stage * 32 + i * a_stride0_by8 * 256], 1);
+        }
+      } else {
+        UNROLL for (int i = 0; i < 4; ++i) {
+          cp_async<16>(a_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
+              tz * 1024 + stage * 8192 + i * 2048,
+              &a[band * a_stride0_by8 * 16384 + band_row * a_stride0_by8 * 1024 +
+                  (tx >> 2) * a_stride0_by8 * 8 + (tx & 3) * 8 + a_stride0_by8 * ty * 64 +
+                  a_stride0_by8 * tz * 128 + stage * 32 + i * a_stride0_by8 * 256],
+              (band * 2048 + band_row * 128 + (tx >> 2) + ty * 8 + tz * 16 + i * 32 < a_size0) &
+              ((tx & 3) + stage * 4 < a_size1_by8));
+        }
+      }
+    }
+    if (stage < ceil_divide<4>(a_size1_by8)) {
+      // Where the whole tile passes, no element needs a test.
+      if ((dim1_tile * 16 + ty + tz * 2 + 12 < b_size0_by8) & (stage * 4 + 3 < a_size1_by8)) {
+        UNROLL for (int i = 0; i < 4; ++i) {
+          cp_async<16>(b_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
+              tz * 1024 + stage * 8192 + i * 2048,
+              &b[dim1_tile * b_stride0_by8 * 1024 + (tx >> 2) * b_stride0_by8 * 8 + (tx & 3) * 8 +
+                  b_stride0_by8 * ty * 64 + b_stride0_by8 * tz * 128 + stage * 32 +
+                  i * b_stride0_by8 * 256], 1);
+        }
+      } else {
+        UNROLL for (int i = 0; i < 4; ++i) {
+          cp_async<16>(b_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
+              tz * 1024 + stage * 8192 + i * 2048,
+              &b[dim1_tile * b_stride0_by8 * 1024 + (tx >> 2) * b_stride0_by8 * 8 + (tx & 3) * 8 +
+                  b_stride0_by8 * ty * 64 + b_stride0_by8 * tz * 128 + stage * 32 +
+                  i * b_stride0_by8 * 256], (dim1_tile * 16 + ty + tz * 2 + i * 4 < b_size0_by8) &
+              ((tx & 3) + stage * 4 < a_size1_by8));
+        }
+      }
+    }
+    cp_async_commit();
+  }
+  ROLLED for (int step = 0; step < ceil_divide<4>(a_size1_by8); ++step) {
+    cp_async_wait<2>();
+    __syncthreads();
+    if (step + 3 < ceil_divide<4>(a_size1_by8)) {
+      // Where the whole tile passes, no element needs a test.
+      if ((band * 2048 + band_row * 128 + ty * 8 + tz * 16 + 103 < a_size0) &
+          (step * 4 + 15 < a_size1_by8)) {
+        UNROLL for (int i = 0; i < 4; ++i) {
+          cp_async<16>(a_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
+              tz * 1024 + ((step + 3) & 3) * 8192 + i * 2048,
+              &a[band * a_stride0_by8 * 16384 + band_row * a_stride0_by8 * 1024 +
+                  (tx >> 2) * a_stride0_by8 * 8 + (tx & 3) * 8 + a_stride0_by8 * ty * 64 +
+                  a_stride0_by8 * tz * 128 + step * 32 + i * a_stride0_by8 * 256 + 96], 1);
+        }
+      } else {
+        UNROLL for (int i = 0; i < 4; ++i) {
+          cp_async<16>(a_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
+              tz * 1024 + ((step + 3) & 3) * 8192 + i * 2048,
+              &a[band * a_stride0_by8 * 16384 + band_row * a_stride0_by8 * 1024 +
+                  (tx >> 2) * a_stride0_by8 * 8 + (tx & 3) * 8 + a_stride0_by8 * ty * 64 +
+                  a_stride0_by8 * tz * 128 + step * 32 + i * a_stride0_by8 * 256 + 96],
+              (band * 2048 + band_row * 128 + (tx >> 2) + ty * 8 + tz * 16 + i * 32 < a_size0) &
+              ((tx & 3) + step * 4 + 12 < a_size1_by8));
+        }
+      }
+    }
+    if (step + 3 < ceil_divide<4>(a_size1_by8)) {
+      // Where the whole tile passes, no element needs a test.
+      if ((dim1_tile * 16 + ty + tz * 2 + 12 < b_size0_by8) & (step * 4 + 15 < a_size1_by8)) {
+        UNROLL for (int i = 0; i < 4; ++i) {
+          cp_async<16>(b_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
+              tz * 1024 + ((step + 3) & 3) * 8192 + i * 2048,
+              &b[dim1_tile * b_stride0_by8 * 1024 + (tx >> 2) * b_stride0_by8 * 8 + (tx & 3) * 8 +
+                  b_stride0_by8 * ty * 64 + b_stride0_by8 * tz * 128 + step * 32 +
+                  i * b_stride0_by8 * 256 + 96], 1);
+        }
+      } else {
+        UNROLL for (int i = 0; i < 4; ++i) {
+          cp_async<16>(b_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
+              tz * 1024 + ((step + 3) & 3) * 8192 + i * 2048,
+              &b[dim1_tile * b_stride0_by8 * 1024 + (tx >> 2) * b_stride0_by8 * 8 + (tx & 3) * 8 +
+                  b_stride0_by8 * ty * 64 + b_stride0_by8 * tz * 128 + step * 32 +
+                  i * b_stride0_by8 * 256 + 96],
+              (dim1_tile * 16 + ty + tz * 2 + i * 4 < b_size0_by8) &
+              ((tx & 3) + step * 4 + 12 < a_size1_by8));
+        }
+      }
+    }
+    cp_async_commit();
+    UNROLL for (int i = 0; i < 2; ++i) {
+      alignas(16) half a_fragments[32];
+      UNROLL for (int j = 0; j < 4; ++j) {
+        ldmatrix_x4((u32&)a_fragments[j * 8], (u32&)a_fragments[j * 8 + 2],
+            (u32&)a_fragments[j * 8 + 4], (u32&)a_fragments[j * 8 + 6],
+            a_tile_at + ((tx >> 3) & 1) * 512 + (tx & 7) * 64 + tz * 4096 + (step & 3) * 8192 +
+            (((tx >> 4) + i * 2) ^ ((tx >> 1) & 3)) * 16 + j * 1024);
+      }
+      alignas(16) half b_fragments[32];
+      UNROLL for (int j = 0; j < 4; ++j) {
+        ldmatrix_x4((u32&)b_fragments[j * 8], (u32&)b_fragments[j * 8 + 2],
+            (u32&)b_fragments[j * 8 + 4], (u32&)b_fragments[j * 8 + 6],
+            b_tile_at + (tx >> 4) * 512 + (tx & 7) * 64 + ty * 4096 + (step & 3) * 8192 +
+            ((((tx >> 3) & 1) + i * 2) ^ ((tx >> 1) & 3)) * 16 + j * 1024);
+      }
+      UNROLL for (int j = 0; j < 4; ++j) {
+        UNROLL for (int k = 0; k < 4; ++k) {
+          mma_m16n8k16_row_col_f16_f16(sums[j * 32 + k * 8], sums[j * 32 + k * 8 + 1],
+              sums[j * 32 + k * 8 + 2], sums[j * 32 + k * 8 + 3], (u32&)a_fragments[j * 8],
+              (u32&)a_fragments[j * 8 + 2], (u32&)a_fragments[j * 8 + 4],
+              (u32&)a_fragments[j * 8 + 6], (u32&)b_fragments[k * 8], (u32&)b_fragments[k * 8 + 2]);
+          mma_m16n8k16_row_col_f16_f16(sums[j * 32 + k * 8 + 4], sums[j * 32 + k * 8 + 5],
+              sums[j * 32 + k * 8 + 6], sums[j * 32 + k * 8 + 7], (u32&)a_fragments[j * 8],
+              (u32&)a_fragments[j * 8 + 2], (u32&)a_fragments[j * 8 + 4],
+              (u32&)a_fragments[j * 8 + 6], (u32&)b_fragments[k * 8 + 4],
+              (u32&)b_fragments[k * 8 + 6]);
+        }
+      }
+    }
+  }
+  // Where the whole tile passes, no element needs a test.
+  if ((band * 2048 + band_row * 128 + tz * 64 + 63 < a_size0) &
+      (dim1_tile * 16 + ty * 8 + 7 < b_size0_by8)) {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      UNROLL for (int j = 0; j < 4; ++j) {
+        alignas(16) half c_local[8];
+        UNROLL for (int k = 0; k < 4; ++k) {
+          (u32&)c_local[k * 2] =
+              to_half_pair(sums[i * 32 + j * 8 + k * 2], sums[i * 32 + j * 8 + k * 2 + 1]);
+        }
+        UNROLL for (int k = 0; k < 4; ++k) {
+          (u32&)c[band * c_stride0_by8 * 16384 + dim1_tile * 128 + band_row * c_stride0_by8 * 1024 +
+              (tx >> 2) * c_stride0_by8 * 8 + (tx & 3) * 2 + c_stride0_by8 * tz * 512 + ty * 64 +
+              i * c_stride0_by8 * 128 + j * 16 + (k >> 1) * 8 + (k & 1) * c_stride0_by8 * 64] =
+              (u32&)c_local[k * 2];
+        }
+      }
+    }
+  } else {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      UNROLL for (int j = 0; j < 4; ++j) {
+        alignas(16) half c_local[8];
+        UNROLL for (int k = 0; k < 4; ++k) {
+          (u32&)c_local[k * 2] =
+              to_half_pair(sums[i * 32 + j * 8 + k * 2], sums[i * 32 + j * 8 + k * 2 + 1]);
+        }
+        UNROLL for (int k = 0; k < 4; ++k) {
+          if ((band * 2048 + band_row * 128 + (tx >> 2) + tz * 64 + i * 16 + (k & 1) * 8 <
+                  a_size0) & (dim1_tile * 16 + ty * 8 + j * 2 + (k >> 1) < b_size0_by8)) {
+            (u32&)c[band * c_stride0_by8 * 16384 + dim1_tile * 128 +
+                band_row * c_stride0_by8 * 1024 + (tx >> 2) * c_stride0_by8 * 8 + (tx & 3) * 2 +
+                c_stride0_by8 * tz * 512 + ty * 64 + i * c_stride0_by8 * 128 + j * 16 +
+                (k >> 1) * 8 + (k & 1) * c_stride0_by8 * 64] = (u32&)c_local[k * 2];
+          }
+        }
+      }
+    }
+  }
+}

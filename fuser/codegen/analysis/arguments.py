@@ -1,0 +1,123 @@
+"""The kernel's view of its arguments: extents and strides as far as the signature fixes them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from fuser.codegen import interface
+from fuser.codegen.interface import NeedsExactExtents, Parameter, Quantity, Signature, Variable
+from fuser.codegen.kernel_ir import C_TYPES, Buffer
+from fuser.codegen.names import Names
+from fuser.ir.axes import Axis, Space
+from fuser.ir.enums import MemoryType
+from fuser.ir.expr import MAX_EXTENT, UNBOUNDED, Expr, Var, expr
+from fuser.ir.fusion import Fusion
+from fuser.ir.printing import identifier
+from fuser.ir.tensor import Tensor
+
+_SMALL_BOUND = 4096  # an extent bounded by this can size a buffer without being known exactly
+
+
+@dataclass(frozen=True, eq=False)
+class KnownSpace(Space):
+    """A tensor's space in terms of the kernel's variables."""
+
+    known: Mapping[Var, Expr] = field(default_factory=dict)
+    _extents: dict[Axis, Expr] = field(default_factory=dict)
+
+    def extent(self, axis: Axis) -> Expr:
+        if axis not in self._extents:
+            self._extents[axis] = super().extent(axis).substitute(self.known)
+        return self._extents[axis]
+
+
+@dataclass(frozen=True)
+class GlobalTensor:
+    argument: int
+    buffer: Buffer
+    strides: tuple[Expr, ...]
+
+
+class Arguments:
+    def __init__(self, fusion: Fusion, signature: Signature, names: Names) -> None:
+        self.names = names
+        self.variables: list[Variable] = []
+        self.parameters: dict[str, tuple[str, Parameter]] = {}  # by name: C type and meaning
+        self.globals: dict[Tensor, GlobalTensor] = {}
+        self.scalars: dict[Tensor, str] = {}
+        self.wide: set[Buffer] = set()
+        self._symbol_of: dict[Var, int] = {}
+        self._spaces: dict[Tensor, KnownSpace] = {}
+
+        self.known: dict[Var, Expr] = {}
+        free = [symbol for symbol in fusion._symbols if symbol not in fusion._bindings]
+        for place, (symbol, quantity) in enumerate(zip(free, signature.extents, strict=True)):
+            argument, dim = fusion._symbols[symbol]
+            most = fusion._limits.get(symbol, MAX_EXTENT)
+            found = self._quantity(fusion.inputs[argument], argument, dim, quantity, most)
+            self.known[symbol] = found
+            self._symbol_of |= dict.fromkeys(found.variables, place)
+        self.known |= {s: value.substitute(self.known) for s, value in fusion._bindings.items()}
+
+        tensors = [*fusion.inputs, *fusion.outputs]
+        for argument, (tensor, placed) in enumerate(zip(tensors, signature.arguments, strict=True)):
+            name = names.fresh(tensor.name)
+            if placed is None:
+                self.scalars[tensor] = name
+                kind = "float" if tensor.dtype.is_floating_point else "int"
+                kind = "long long" if tensor.dtype is torch.int64 else kind
+                self.parameters[name] = kind, interface.Scalar(argument, tensor.dtype)
+                continue
+            buffer = Buffer(name, tensor.dtype, MemoryType.Global, label=tensor.name)
+            buffer.alignment = placed.alignment
+            strides = tuple(
+                self._quantity(tensor, argument, dim, stride, None, placed.is_wide)
+                for dim, stride in enumerate(placed.strides)
+            )
+            self.globals[tensor] = GlobalTensor(argument, buffer, strides)
+            self.wide |= {buffer} if placed.is_wide else set()
+            pointer = f"{'const ' * tensor.is_input}{C_TYPES[tensor.dtype]}* __restrict__"
+            self.parameters[name] = pointer, interface.Pointer(argument)
+
+    def _quantity(
+        self,
+        tensor: Tensor,
+        argument: int,
+        dim: int,
+        quantity: Quantity,
+        most: int | None,
+        is_wide: bool = False,
+    ) -> Expr:
+        """An extent of at most `most`, or without one a stride."""
+        if quantity.value is not None:
+            return expr(quantity.value)
+        is_stride, unit = most is None, quantity.multiple
+        name = f"{identifier(tensor.name)}_{'stride' if is_stride else 'size'}{dim}"
+        limit = (most or (UNBOUNDED if is_wide else 2**31 - 1)) // unit + 1
+        found = self.names.variable(name + f"_by{unit}" * (unit > 1), limit, 0, int(not is_stride))
+        self.variables.append(Variable(found.name, argument, dim, is_stride, unit))
+        integer = interface.Integer(found.expr, is_wide)
+        self.parameters[found.name] = "long long" if is_wide else "int", integer
+        return found.expr * unit
+
+    def space(self, tensor: Tensor) -> KnownSpace:
+        if tensor not in self._spaces:
+            space = tensor._space
+            self._spaces[tensor] = KnownSpace(space.dimensions, space.unreduced, self.known)
+        return self._spaces[tensor]
+
+    def constant(self, extent: Expr, or_bound: bool = False) -> int:
+        """The value of an extent that must be known when compiling, or else a small bound."""
+        if extent.value is not None or (or_bound and extent.high <= _SMALL_BOUND):
+            return extent.high
+        raise NeedsExactExtents(frozenset(self._symbol_of[v] for v in extent.variables))
+
+    def workspace(self, label: str, dtype: torch.dtype, size: Expr, zeroed: bool = False) -> Buffer:
+        buffer = Buffer(self.names.fresh(label), dtype, MemoryType.Global, label=label)
+        meaning = interface.Workspace(size * dtype.itemsize, zeroed)
+        self.parameters[buffer.name] = f"{C_TYPES[dtype]}*", meaning
+        self.wide.add(buffer)
+        return buffer

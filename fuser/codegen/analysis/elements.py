@@ -1,0 +1,234 @@
+"""The value of one element of a tensor, read from its buffer or worked out on the spot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from fuser.arch.targets import Target
+from fuser.codegen.analysis import functions
+from fuser.codegen.analysis.arguments import Arguments
+from fuser.codegen.analysis.nests import Nests, data_index, operand_index
+from fuser.codegen.analysis.residence import Residence
+from fuser.codegen.analysis.storage import GlobalHome, Home, Place, TileHome, in_range, within
+from fuser.codegen.analysis.tensor_storage import TensorHome
+from fuser.codegen.kernel_ir import Address, Apply, Constant, Index, Load, Value, condition, select
+from fuser.errors import ScheduleError
+from fuser.ir.arithmetic import COMPARISONS, promoted
+from fuser.ir.conditions import all_of, equal, negation
+from fuser.ir.enums import MemoryType
+from fuser.ir.expr import ZERO, Expr, Fetch, expr, less, variable, widened
+from fuser.ir.fusion import HALF_TYPES
+from fuser.ir.operations import (
+    Alias,
+    Extent,
+    Gather,
+    Iota,
+    Number,
+    Pointwise,
+    Slice,
+    Use,
+    View,
+    Window,
+)
+from fuser.ir.tensor import Tensor
+
+
+def _range_of(dtype: torch.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+class Elements:
+    def __init__(self, residence: Residence, nests: Nests, target: Target) -> None:
+        self.residence, self.nests, self.target = residence, nests, target
+        self.arguments: Arguments = nests.arguments
+        self.homes: dict[Tensor, Home] = {}
+        self.fills: dict[Tensor, dict[int, float]] = {}  # padding other than 0, by dimension
+        for tensor in residence.order:
+            if tensor.dtype is torch.bfloat16 and not target.has_bfloat16:
+                raise ScheduleError(
+                    f"{tensor.name} is bfloat16, which needs sm_80, not {target.name}. Use float16."
+                )
+            if tensor in self.arguments.globals:
+                self.homes[tensor] = GlobalHome(tensor, self.arguments)
+            elif tensor._memory is MemoryType.Tensor:
+                self.homes[tensor] = TensorHome(tensor, residence.dtypes[tensor], nests)
+            elif tensor not in residence.free and not tensor.is_input:
+                self.homes[tensor] = TileHome(tensor, residence.dtypes[tensor], nests)
+
+    def operand_index(self, tensor: Tensor, use: Use, index: Sequence[Expr]) -> tuple[Expr, ...]:
+        return operand_index(self.arguments, tensor, use, index)
+
+    def through(
+        self, alias: Tensor, index: Sequence[Expr]
+    ) -> tuple[Tensor, tuple[Expr, ...], Expr]:
+        """One step from an alias or a copy to its operand: which element, and whether any."""
+        operation, (use, *others) = alias._operation, alias._operation.uses
+        found = list(self.operand_index(alias, use, index))
+        if not isinstance(operation, View | Slice | Gather):
+            return use.tensor, tuple(found), expr(1)
+        space = self.arguments.space(alias)
+        made = [d for d in range(alias.ndim) if d not in use.dims and alias.shape[d] != 1]
+        valid = [in_range(space, index, made)]
+        if isinstance(operation, Gather):
+            for other in others:
+                if other.tensor not in self.residence.formulas:
+                    raise ScheduleError(
+                        f"The index {other.tensor.name} of {alias.name} is computed from floats or "
+                        "on chip. Gather at integer arithmetic on iota and inputs."
+                    )
+            loaded = [self.formula(x.tensor, self.operand_index(alias, x, index)) for x in others]
+            dims = [
+                d for d, to in zip(use.tensor._visible_dims(), use.dims, strict=True) if to is None
+            ]
+            if isinstance(operation, Window):
+                # The other dimensions end where the operand's or the start's do.
+                along, (start, length) = use.dims.index(None), loaded
+                index = data_index(space, index)
+                loaded = [start + index[along]]
+                valid = [in_range(space, index, [along]), less(index[along], length)]
+            for dim, position in zip(dims, loaded, strict=True):
+                found[dim] = position
+                valid.append(less(-1, position))
+            valid.append(in_range(self.arguments.space(use.tensor), found, dims))
+        return use.tensor, tuple(found), all_of(valid)
+
+    def resolve(
+        self, tensor: Tensor, index: Sequence[Expr]
+    ) -> tuple[Tensor, tuple[Expr, ...], Expr]:
+        """Look through free aliases to the tensor that holds the element."""
+        index, valid = tuple(index), expr(1)
+        while tensor in self.residence.free and isinstance(tensor._operation, Alias):
+            tensor, index, exists = self.through(tensor, index)
+            valid = all_of([valid, exists])
+        return tensor, index, valid
+
+    def locate(self, tensor: Tensor, index: Sequence[Expr], reader: Tensor) -> Place | None:
+        """Where the reader finds the element; None if it is in no buffer."""
+        tensor, index, valid = self.resolve(tensor, index)
+        if (home := self.homes.get(tensor)) is None:
+            return None
+        if isinstance(home, TileHome):
+            home.check_read(index, reader)
+        return within(home.place(index, home.buffer.read_slot), valid)
+
+    def source(self, copy: Tensor, index: Sequence[Expr]) -> Place | None:
+        """Where a copy, or an alias with a buffer of its own, finds its element."""
+        operand, index, valid = self.through(copy, index)
+        place = self.locate(operand, index, copy)
+        return place and within(place, valid)
+
+    def destination(self, tensor: Tensor, index: Sequence[Expr]) -> Place:
+        home = self.homes[tensor]
+        return home.place(index, home.buffer.write_slot)
+
+    def read(self, tensor: Tensor, index: Sequence[Expr], reader: Tensor) -> Value:
+        """The element, or 0 where there is none."""
+        holder, found, valid = self.resolve(tensor, index)
+        if holder in self.residence.formulas and holder not in self.homes:
+            return Index(self.formula(tensor, index), tensor.dtype)
+        if holder in self.arguments.scalars:
+            value: Value = Apply(
+                self.arguments.scalars[holder], (), functions.working_type(tensor.dtype)
+            )
+        else:
+            place = self.locate(holder, found, reader)
+            assert place is not None
+            inside = all_of([valid, place.valid])
+            if holder.is_input and valid.value is None and inside != ZERO:  # as through a gather
+                parts = condition(inside), Address(place.buffer, ZERO), Index(place.offset)
+                return Apply("load_if({}, {}, {})", parts, place.buffer.dtype)
+            value = select(place.valid, Load(place.buffer, place.offset), self._fill(holder, found))
+        return select(valid, value, Constant(0, value.dtype))
+
+    def _fill(self, tensor: Tensor, index: Sequence[Expr]) -> Value:
+        """What stands for an element beyond the buffer: what the buffer would have held."""
+        dtype, space = self.residence.dtypes[tensor], self.arguments.space(tensor)
+        fill: Value = Constant(0, dtype)
+        for dim, value in self.fills.get(tensor, {}).items():
+            padding = functions.convert(Constant(value, torch.float32), dtype)
+            fill = select(in_range(space, index, [dim]), fill, padding)
+        return fill
+
+    def operand(self, tensor: Tensor, operand: Use | Number, index: Sequence[Expr]) -> Value:
+        if isinstance(operand, Use):
+            return self.read(operand.tensor, self.operand_index(tensor, operand, index), tensor)
+        return Constant(operand, promoted([operand]))
+
+    def compute(self, tensor: Tensor, index: Sequence[Expr]) -> Value:
+        """The element of a tensor that is no reduction, from its operands."""
+        operation = tensor._operation
+        if isinstance(operation, Iota | Extent):
+            return Index(self.formula(tensor, index))
+        if not isinstance(operation, Pointwise):
+            operand, found, valid = self.through(tensor, index)
+            value = self.read(operand, found, tensor)
+            return select(valid, value, Constant(0, value.dtype))
+        operands = [self.operand(tensor, operand, index) for operand in operation.operands]
+        function, common = operation.function, tensor.dtype
+        if function == "cast":
+            return functions.convert(operands[0], tensor.dtype)
+        if function in COMPARISONS:
+            common = promoted([x.tensor if isinstance(x, Use) else x for x in operation.operands])
+        elif function == "uniform":
+            common = torch.int64
+        elif function == "tanh" and tensor in self._coarse:
+            function = "coarse_tanh"
+        return functions.apply(function, operands, common, tensor.dtype)
+
+    @cached_property
+    def _coarse(self) -> set[Tensor]:
+        """The hardware's tanh has 11 good bits: enough when only 16-bit results depend on it."""
+        coarse: set[Tensor] = set()
+        for tensor in reversed(self.residence.order) if self.target.capability >= 75 else ():
+            is_exact = tensor._memory is MemoryType.Global and tensor.dtype not in HALF_TYPES
+            if not is_exact and coarse.issuperset(tensor.consumers):
+                coarse.add(tensor)
+        return coarse
+
+    def formula(self, tensor: Tensor, index: Sequence[Expr]) -> Expr:
+        operation = tensor._operation
+        if tensor in self.arguments.scalars:
+            low, high = _range_of(tensor.dtype)
+            return variable(self.arguments.scalars[tensor], high + 1, low).expr
+        if tensor.is_input:
+            place = self.homes[tensor].place(index)
+            if place.valid == ZERO:
+                return ZERO
+            used = (i for i, size in zip(index, tensor.shape, strict=True) if size != 1)
+            inside = all_of([place.valid, *(less(-1, i) for i in used)])
+            return Fetch(place.buffer.name, place.offset, inside, *_range_of(tensor.dtype)).expr
+        if isinstance(operation, Iota):
+            return ZERO if tensor.shape[operation.dim] == 1 else index[operation.dim]
+        if isinstance(operation, Extent):
+            return operation.extent.substitute(self.arguments.known)
+        if isinstance(operation, Alias):
+            operand, found, valid = self.through(tensor, index)
+            return self._only_if(valid, self.formula(operand, found))
+        assert isinstance(operation, Pointwise)
+        operands = [
+            self.formula(x.tensor, self.operand_index(tensor, x, index))
+            if isinstance(x, Use)
+            else expr(int(x))
+            for x in operation.operands
+        ]
+        function = functions.ON_FORMULAS[operation.function]
+        value = function(*operands)
+        may_overflow = not -(2**31) <= value.low <= value.high < 2**31
+        if (
+            may_overflow
+            and tensor.dtype is torch.int64
+            and operation.function in ("add", "sub", "mul")
+        ):
+            value = function(*map(widened, operands))
+        needs_test = tensor.dtype is torch.bool and not value.is_condition
+        return negation(equal(value, 0)) if needs_test else value
+
+    @staticmethod
+    def _only_if(valid: Expr, value: Expr) -> Expr:
+        if isinstance(fetch := value.atom, Fetch):
+            return replace(fetch, valid=all_of([valid, fetch.valid])).expr
+        return valid * value

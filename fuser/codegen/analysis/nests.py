@@ -1,0 +1,305 @@
+"""The loops around every tensor, and the tensor's logical index in terms of them.
+
+A tensor's axes left of its position are its consumers' loops, so their values come from a
+consumer's index. The other axes are loops of its own. A parallel axis is a loop that is never
+printed: its variable is the thread's or block's index.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+
+from networkx.utils import UnionFind
+
+from fuser.arch.targets import MAX_THREADS
+from fuser.codegen.analysis.arguments import Arguments
+from fuser.codegen.analysis.residence import Residence
+from fuser.errors import ScheduleError
+from fuser.ir.axes import Axis, Dim, Merge, Space, coarsen
+from fuser.ir.conditions import guards_in
+from fuser.ir.digits import join_digits
+from fuser.ir.enums import (
+    BLOCK_TYPES,
+    GRID_TYPES,
+    INSTRUCTION_TYPES,
+    PERSISTENT_TYPES,
+    THREAD_TYPES,
+    ParallelType,
+)
+from fuser.ir.expr import ONE, ZERO, Expr, Var, guarded, maximum, variable
+from fuser.ir.operations import Final, Gather, Slice, Use, View
+from fuser.ir.printing import describe_axis
+from fuser.ir.relations import depth, shared_loops
+from fuser.ir.tensor import Tensor
+
+Index = tuple[Expr, ...]
+UNKNOWN = variable("unknown", 2**31).expr  # the index of a dimension that a reader cannot see
+_HARDWARE_NAMES = dict(
+    zip(THREAD_TYPES + GRID_TYPES, ("tx", "ty", "tz", "bx", "by", "bz", "rank"), strict=True)
+)
+
+
+@dataclass(eq=False)
+class Loop:
+    kind: ParallelType = ParallelType.Serial
+    extent: Expr = ZERO
+    value: Expr = ZERO
+    variable: Var | None = None  # None if it is parallel or runs once
+    trips: Expr | None = None  # with `visited`, when only some of its values need a visit
+    visited: Expr = ZERO  # the value on trip number `variable`
+
+    @property
+    def is_printed(self) -> bool:
+        return self.variable is not None and self.kind not in INSTRUCTION_TYPES
+
+
+@dataclass
+class Nest:
+    loops: list[Loop]  # from the outermost in, those of consumers included
+    places: list[int | None]  # for each axis, its loop
+    scope: int  # this many loops enclose the tensor's buffer
+    known: dict[Axis, Expr] = field(default_factory=dict)
+    values: dict[Axis, Expr] = field(default_factory=dict)
+    index: Index = ()
+    guard: Expr = ONE
+
+    def loop(self, axis: int) -> Loop:
+        place = self.places[axis]
+        return Loop() if place is None else self.loops[place]
+
+
+def operand_index(arguments: Arguments, tensor: Tensor, use: Use, index: Sequence[Expr]) -> Index:
+    """The element of an operand that goes into this element; gathered dimensions are UNKNOWN."""
+    operation, visible = tensor._operation, use.tensor._visible_dims()
+    found = [UNKNOWN] * len(use.tensor._space.dimensions)
+    for mine, theirs in zip(visible, use.dims, strict=True):
+        if theirs is not None:
+            found[mine] = index[theirs]
+        elif not isinstance(operation, Gather):
+            found[mine] = ZERO
+    if isinstance(operation, Slice):
+        start = operation.start.substitute(arguments.known)
+        place = data_index(tensor._space, index)[operation.dim]  # a slice of one broadcasts
+        found[visible[operation.dim]] = start + place * operation.step
+    for sources, results in operation.groups if isinstance(operation, View) else ():
+        flat = ZERO
+        for dim in results:
+            flat = join_digits(flat, arguments.space(tensor).extent(Dim(dim)), index[dim])
+        for dim in reversed(sources[1:]):
+            extent = arguments.space(use.tensor).extent(Dim(visible[dim]))
+            found[visible[dim]], flat = flat % extent, flat // extent
+        found[visible[sources[0]]] = flat
+    return tuple(found)
+
+
+def is_known(value: Expr) -> bool:
+    return value.variables.isdisjoint(UNKNOWN.variables)
+
+
+def data_index(space: Space, index: Sequence[Expr]) -> Index:
+    """The index with 0 along broadcast dimensions, where all elements are one."""
+    return tuple(ZERO if space.is_broadcast(Dim(d)) else value for d, value in enumerate(index))
+
+
+def _hint(tensor: Tensor, axis: Axis, loop: Loop) -> str:
+    """What to call a loop's variable. Short loops are content with a letter."""
+    if loop.kind in PERSISTENT_TYPES:
+        return "tile"
+    is_step = axis == tensor._step or (tensor._space.reduces(axis) and loop.extent.value is None)
+    return "step" if is_step else ""
+
+
+class Nests:
+    def __init__(self, residence: Residence, arguments: Arguments) -> None:
+        self.arguments = arguments
+        self.tensors = [t for t in reversed(residence.order) if t not in residence.outside_loops]
+        self.of: dict[Tensor, Nest] = {}
+        self.hardware: dict[ParallelType, Expr] = dict.fromkeys(_HARDWARE_NAMES, ZERO)
+        self.sizes: dict[ParallelType, Expr] = dict.fromkeys(_HARDWARE_NAMES, ONE)
+        self.persistent: Loop | None = None
+        self._share_loops()
+        self._choose_kinds_and_extents(residence)
+        self._name_loops()
+        for tensor in self.tensors:
+            self._find_index(tensor)
+
+    @property
+    def block(self) -> tuple[int, int, int]:
+        x, y, z = (self.sizes[kind].constant for kind in THREAD_TYPES)
+        return x, y, z
+
+    @property
+    def threads(self) -> int:
+        x, y, z = self.block
+        return x * y * z
+
+    @property
+    def cluster(self) -> int:
+        return self.sizes[ParallelType.Cluster].constant
+
+    @property
+    def teams(self) -> int:
+        """How many copies of the threads a block has, each taking its own tiles."""
+        return max((tensor._teams for tensor in self.tensors), default=1)
+
+    def variables_of(self, *kinds: ParallelType) -> frozenset[Var]:
+        return frozenset().union(*(self.hardware[kind].variables for kind in kinds))
+
+    def position(self, tensor: Tensor) -> int:
+        return tensor._position if self._hosts(tensor) else 0
+
+    def _hosts(self, tensor: Tensor) -> list[tuple[Tensor, Use]]:
+        """The uses inside whose loops the tensor is computed."""
+        return [use for use in tensor._uses() if not isinstance(use[0]._operation, Final)]
+
+    def _share_loops(self) -> None:
+        same = UnionFind()
+        for tensor in self.tensors:
+            outer: list[Loop] | None = None
+            places: list[int | None] = []
+            for consumer, use in sorted(tensor._uses(), key=lambda u: u not in self._hosts(tensor)):
+                shared, theirs = shared_loops(consumer, use), self.of[consumer]
+                if shared is None:
+                    raise ScheduleError(
+                        f"{tensor} is inlined, but its consumer {consumer} begins with other "
+                        "loops. Give both the same axes left of that position."
+                    )
+                found = [None if axis is None else theirs.places[axis] for axis in shared]
+                loops = theirs.loops[: depth(found)]
+                if outer is None:
+                    outer, places = loops, found
+                elif len(loops) != len(outer) and not isinstance(consumer._operation, Final):
+                    raise ScheduleError(
+                        f"The consumers of {tensor} put it at different depths of their loops. "
+                        "Inline it further out, or duplicate it."
+                    )
+                for mine, other in zip(outer, loops, strict=False):
+                    same.union(mine, other)
+            outer = outer or []
+            own = [Loop() for _ in tensor._axes[len(places) :]]
+            places += range(len(outer), len(outer) + len(own))
+            self.of[tensor] = Nest(outer + own, places, len(outer))
+        first: dict[Loop, Loop] = {}
+        for nest in self.of.values():
+            nest.loops = [first.setdefault(same[loop], loop) for loop in nest.loops]
+        outside: dict[Loop, list[Loop]] = {}
+        for tensor, nest in self.of.items():
+            for place, loop in enumerate(nest.loops):
+                if outside.setdefault(loop, nest.loops[:place]) != nest.loops[:place]:
+                    raise ScheduleError(f"The loops of {tensor} are nested in two ways.")
+
+    def _choose_kinds_and_extents(self, residence: Residence) -> None:
+        for tensor, nest in self.of.items():
+            space = self.arguments.space(tensor)
+            for number, axis in enumerate(tensor._axes):
+                loop, kind = nest.loop(number), tensor._parallel.get(axis, ParallelType.Serial)
+                is_own = number >= self.position(tensor)
+                if tensor in residence.free and is_own:
+                    kind = ParallelType.Serial
+                if kind is not ParallelType.Serial and loop.kind is not kind:
+                    if loop.kind is not ParallelType.Serial:
+                        raise ScheduleError(
+                            f"Axis {describe_axis(tensor, axis)} of {tensor.name} is one loop "
+                            f"with an axis of another tensor that is {loop.kind.name}."
+                        )
+                    loop.kind = kind
+                if is_own:
+                    extent = ONE if space.is_broadcast(axis) else space.extent(axis)
+                    loop.extent = maximum(loop.extent, extent)
+        for tensor, nest in self.of.items():
+            if tensor not in residence.free:
+                self._check_kinds(tensor, nest)
+        for kind in _HARDWARE_NAMES:
+            extents = [x.extent for n in self.of.values() for x in n.loops if x.kind is kind]
+            size = self.sizes[kind] = reduce(maximum, extents, ONE)
+            if kind not in BLOCK_TYPES:
+                self.arguments.constant(size)
+            if size != ONE:
+                level = 1 if kind in GRID_TYPES else 2
+                self.hardware[kind] = self.arguments.names.variable(
+                    _HARDWARE_NAMES[kind], size, level
+                ).expr
+        if self.threads > MAX_THREADS:
+            raise ScheduleError(
+                f"The schedule needs blocks of {self.block} = {self.threads} threads, and a block "
+                f"has at most {MAX_THREADS}. Split the axes that are bound to threads."
+            )
+
+    def _check_kinds(self, tensor: Tensor, nest: Nest) -> None:
+        kinds = [nest.loop(number).kind for number in range(len(tensor._axes))]
+        for kind in (*_HARDWARE_NAMES, *PERSISTENT_TYPES):
+            if kinds.count(kind) > 1:
+                raise ScheduleError(f"{tensor} has two axes that are {kind.name}.")
+        if any(loop.kind in INSTRUCTION_TYPES for loop in nest.loops[: nest.scope]) or any(
+            kind in INSTRUCTION_TYPES and tensor._parallel.get(axis) is not kind
+            for axis, kind in zip(tensor._axes, kinds, strict=True)
+        ):
+            raise ScheduleError(
+                f"{tensor} is inlined into an axis that lies inside one instruction. Inline it "
+                "further out."
+            )
+
+    def _name_loops(self) -> None:
+        named: set[Loop] = set()
+        for tensor, nest in self.of.items():
+            for number, place in enumerate(nest.places):
+                if place is None or (loop := nest.loops[place]) in named:
+                    continue
+                named.add(loop)
+                if loop.kind in _HARDWARE_NAMES:
+                    loop.value = self.hardware[loop.kind]
+                elif loop.extent != ONE or loop.kind in PERSISTENT_TYPES:
+                    hint = _hint(tensor, tensor._axes[number], loop)
+                    loop.variable = self.arguments.names.loop(loop.extent, hint, 3 + place)
+                    loop.value = loop.variable.expr
+                if loop.kind in PERSISTENT_TYPES:
+                    outer = [x for x in nest.loops[:place] if x.variable]
+                    blocks = any(self.sizes[kind] != ONE for kind in BLOCK_TYPES)
+                    if self.persistent or outer or blocks:
+                        raise ScheduleError(
+                            f"The persistent axis of {tensor} must be the kernel's one outermost "
+                            "loop, with no other axis bound to blocks. Merge and inline them."
+                        )
+                    self.persistent = loop
+
+    def _find_index(self, tensor: Tensor) -> None:
+        nest, space, position = self.of[tensor], self.arguments.space(tensor), self.position(tensor)
+        nest.known = dict.fromkeys(tensor._absent, ZERO)
+        if position:
+            consumer, use = self._hosts(tensor)[0]
+            theirs = operand_index(self.arguments, consumer, use, self.of[consumer].index)
+            visible = {v for loop in nest.loops[: nest.scope] for v in loop.value.variables}
+            for term in coarsen(tensor._axes[:position]):
+                wanted = space.value(term, theirs)
+                inner = [v for v in wanted.variables if v.depth and v not in visible]
+                value = wanted.substitute(dict.fromkeys(inner, ZERO))
+                if (wanted - value).range != (0, 0) or not is_known(value):
+                    if not space.is_broadcast(term):
+                        raise ScheduleError(
+                            f"{tensor} is inlined into {consumer}, but one iteration of the "
+                            "shared loops does not pick one tile of it. Inline it further out."
+                        )
+                    value = ZERO
+                nest.known[term] = value
+        for number, axis in list(enumerate(tensor._axes))[position:]:
+            value = nest.loop(number).value
+            if space.extent(axis) == ONE and space.holds_data(axis):
+                value = ZERO  # in every thread: no index would show that only the first has it
+            nest.known[axis] = (
+                value if space.is_broadcast(axis) else guarded(value, space.extent(axis))
+            )
+        nest.values = space.values(nest.known)
+        nest.index = tuple(nest.values[Dim(d)] for d in range(len(space.dimensions)))
+        nest.guard = guards_in(v for term, v in nest.values.items() if not space.is_broadcast(term))
+        self._suggest_names(space, nest.values)
+
+    def _suggest_names(self, space: Space, values: dict[Axis, Expr]) -> None:
+        for term, value in values.items():
+            if isinstance(term, Merge) and term.band != ONE:
+                for hint, part in space.bands(term, value)._asdict().items():
+                    self.arguments.names.suggest(hint, part)
+            elif len(term.dims) == 1:
+                word = "index" if isinstance(term, Dim) else "tile"
+                self.arguments.names.suggest(f"dim{min(term.dims)}_{word}", value)

@@ -1,0 +1,158 @@
+"""What a tensor holds past its end, and in tiles that a mask hides.
+
+An MMA reads whole tiles, so what overhangs along K must be zero after any prologue. Loads fill
+with zeros; constants are followed through the graph from there, and where they are lost the last
+computed tensor before the MMA is made to mask itself. The same following tells a reduction that it
+needs no mask of its own, and a loop that a hidden tile would add nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from fuser.codegen.analysis.elements import Elements
+from fuser.errors import ScheduleError
+from fuser.ir.axes import Dim
+from fuser.ir.conditions import FALSE
+from fuser.ir.expr import variable
+from fuser.ir.operations import Alias, Copy, Number, Pointwise, Reduce, Use
+from fuser.ir.rolling import is_positive
+from fuser.ir.tensor import Tensor
+
+Known = float | None
+_AT_MINUS_INFINITY = {"exp": 0.0, "exp2": 0.0, "sigmoid": 0.0, "relu": 0.0, "cast": -math.inf}
+_KEEP_ZERO = frozenset({"cast", "neg", "abs", "relu", "tanh", "erf", "sqrt", "sin"})
+
+
+def follow(tensor: Tensor, known: Callable[[Use], Known], strict: bool) -> Known:
+    """The constant that a pointwise operation or a copy makes of constant operands.
+
+    Unless strict, zero times anything is zero.
+    """
+    operation = tensor._operation
+    if isinstance(operation, Alias | Copy):
+        return known(operation.uses[0])
+    if not isinstance(operation, Pointwise):
+        return None
+    function, operands = operation.function, operation.operands
+    values = [known(x) if isinstance(x, Use) else float(x) for x in operands]
+    first, last = values[0], values[-1]
+    if function in ("where", "rarely"):
+        return last if values[1] == last else None
+    if len(values) == 1:
+        if first == -math.inf and tensor.dtype.is_floating_point:
+            return _AT_MINUS_INFINITY.get(function)
+        return 0.0 if first == 0 and function in _KEEP_ZERO else None
+    if function == "mul":
+        for value, other in ((first, 1), (last, 0)):
+            if value == -math.inf and is_positive(operands[other]):
+                return value
+            if value == 0 and (not strict or _is_finite(values[other])):
+                return 0.0
+    if function in ("add", "sub") and first == -math.inf and last is None:
+        return first
+    return 0.0 if function in ("add", "sub") and first == last == 0 else None
+
+
+def _is_finite(value: Known) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+def reduced_dims(tensor: Tensor) -> list[int]:
+    return [d for d in range(len(tensor._space.dimensions)) if tensor._space.reduces(Dim(d))]
+
+
+class Padding:
+    def __init__(self, elements: Elements) -> None:
+        self.elements = elements
+        self.masked: dict[Tensor, set[int]] = {}  # these store 0 past the end of these dimensions
+        self._known: dict[tuple[Tensor, int], Known] = {}
+        sums = [
+            (tensor, operation, dim)
+            for tensor in elements.residence.order
+            if isinstance(operation := tensor._operation, Reduce)
+            for dim in reduced_dims(tensor)
+        ]
+        for tensor, operation, dim in sums:
+            if operation.macro:
+                self._zero_operands(tensor, operation, dim)
+        for _, operation, dim in sums:
+            for use in operation.terms:
+                self.of_operand(use, dim)
+        for (tensor, dim), value in self._known.items():
+            if value:
+                elements.fills.setdefault(tensor, {})[dim] = value
+
+    def of_operand(self, use: Use, dim: int) -> Known:
+        """What an operand holds where its user's index along `dim` is past the end."""
+        own = self._own_dim(use, dim)
+        return None if own is None else self.of(use.tensor, own)
+
+    @staticmethod
+    def _own_dim(use: Use, dim: int) -> int | None:
+        if dim not in use.dims:
+            return None
+        own = use.tensor._visible_dims()[use.dims.index(dim)]
+        return None if use.tensor._space.is_broadcast(Dim(own)) else own
+
+    def of(self, tensor: Tensor, dim: int) -> Known:
+        pending = [(tensor, dim)]  # a chain of operations may be deeper than Python's stack
+        while pending:
+            count, last = len(pending), pending[-1]
+            value = self._known[last] if last in self._known else self._work_out(*last, pending)
+            if len(pending) == count:
+                self._known[pending.pop()] = value
+        return self._known[tensor, dim]
+
+    def _work_out(self, tensor: Tensor, dim: int, pending: list[tuple[Tensor, int]]) -> Known:
+        """The answer, unless it adds to `pending` some operands that must come first."""
+
+        def known(use: Use) -> Known:
+            if (own := self._own_dim(use, dim)) is None:
+                return None
+            if (use.tensor, own) not in self._known:
+                pending.append((use.tensor, own))
+            return self._known.get((use.tensor, own))
+
+        operation = tensor._operation
+        if tensor.is_input or dim in self.masked.get(tensor, ()):
+            return 0.0
+        if isinstance(operation, Alias) and dim not in operation.uses[0].dims:
+            return 0.0
+        if isinstance(operation, Pointwise) and operation.function == "where":
+            test, _, otherwise = operation.operands
+            if not isinstance(otherwise, Use) and self._fails_past_the_end(tensor, test, dim):
+                return float(otherwise)
+        return follow(tensor, known, strict=True)
+
+    def _fails_past_the_end(self, tensor: Tensor, test: Use | Number, dim: int) -> bool:
+        elements = self.elements
+        if not isinstance(test, Use) or test.tensor not in elements.residence.formulas:
+            return False
+        index = [variable(f"any{d}", 2**31).expr for d in range(tensor.ndim)]
+        index[dim] += elements.arguments.space(tensor).extent(Dim(dim))
+        return elements.formula(test.tensor, elements.operand_index(tensor, test, index)) == FALSE
+
+    def _zero_operands(self, product: Tensor, operation: Reduce, dim: int) -> None:
+        for use in operation.terms:
+            if self.of_operand(use, dim) == 0:
+                continue
+            tensor, own = use.tensor, self._own_dim(use, dim)
+            while own is not None and self._only_moves(tensor):
+                (use,) = tensor._operation.uses
+                tensor, own = use.tensor, self._own_dim(use, own)
+            if own is None or isinstance(tensor._operation, Reduce):
+                raise ScheduleError(
+                    f"The MMA {product.name} needs zeros past the end of {tensor.name}, which "
+                    "is a reduction or is broadcast along K. Put a cache_after between them."
+                )
+            self.masked.setdefault(tensor, set()).add(own)
+            self._known.clear()
+
+    def _only_moves(self, tensor: Tensor) -> bool:
+        operation = tensor._operation
+        if isinstance(operation, Copy):
+            is_last_chance = isinstance(tensor.producers[0]._operation, Reduce)
+            return operation.instruction is not None or not is_last_chance
+        return isinstance(operation, Alias) and tensor in self.elements.residence.free

@@ -1,0 +1,147 @@
+"""Visiting only the tiles that a mask leaves something of.
+
+For a loop that does nothing but feed reductions, find each `where` whose constant, if it filled a
+whole tile, would leave all of them as they were. Its condition, bounded over the tile, says for
+which values of the loop's variable the tile may be visible. For causal attention with tiles of
+128, `j <= i` becomes `j_tile < i_tile + 1`. Two intervals are kept apart, as sinks and a window
+need; more are joined.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from fuser.codegen.analysis.elements import Elements
+from fuser.codegen.analysis.nests import Loop
+from fuser.codegen.analysis.padding import Known, follow
+from fuser.ir.bounds import extreme
+from fuser.ir.conditions import TRUE, all_of, negation
+from fuser.ir.enums import GRID_TYPES, ParallelType
+from fuser.ir.expr import (
+    ZERO,
+    Expr,
+    Less,
+    Maximum,
+    Minimum,
+    Var,
+    less,
+    maximum,
+    minimum,
+    proves_less,
+)
+from fuser.ir.operations import Carried, Pointwise, Reduce, Use
+from fuser.ir.tensor import Tensor
+
+Interval = tuple[Expr, Expr]  # start <= value < stop
+
+
+def skip_hidden_tiles(elements: Elements) -> None:
+    nests = elements.nests
+    inside: dict[Loop, list[Tensor]] = {}
+    rolling = set()
+    for tensor, nest in nests.of.items():
+        for loop in nest.loops:
+            inside.setdefault(loop, []).append(tensor)
+        if tensor._step in tensor._axes:
+            rolling.add(nest.loop(tensor._axes.index(tensor._step)))
+    for loop, tensors in inside.items():
+        may_be_long = loop.extent.value is None or loop in rolling
+        if not (loop.variable and loop.kind is ParallelType.Serial and may_be_long):
+            continue
+        visible = all_of(_visibility(elements, loop, mask, tensors) for mask in tensors)
+        intervals = _solve(visible, loop.variable, loop.extent)
+        if intervals != [(ZERO, loop.extent)]:
+            _visit_only(loop, loop.variable, intervals)
+            nests.arguments.names.suggest("first_visible", intervals[0][0])
+            nests.arguments.names.suggest("visible_steps", loop.trips or ZERO)
+
+
+def _visibility(elements: Elements, loop: Loop, mask: Tensor, tensors: list[Tensor]) -> Expr:
+    """A condition without which this iteration is sure to change nothing."""
+    operation, nests = mask._operation, elements.nests
+    if not isinstance(operation, Pointwise) or operation.function != "where":
+        return TRUE
+    test, then, otherwise = operation.operands
+    hidden = otherwise if isinstance(then, Use) else then
+    nest = nests.of[mask]
+    if (
+        isinstance(hidden, Use)
+        or not isinstance(test, Use)
+        or test.tensor not in elements.residence.formulas
+        or not _changes_nothing(elements, loop, tensors, mask, float(hidden))
+    ):
+        return TRUE
+    holds = elements.formula(test.tensor, elements.operand_index(mask, test, nest.index))
+    outer = nests.variables_of(*GRID_TYPES).union(
+        x.variable for x in nest.loops[: nest.loops.index(loop) + 1] if x.variable
+    )
+    inner = frozenset(v for v in holds.variables if v.depth and v not in outer)
+    return extreme(holds if isinstance(then, Use) else negation(holds), inner, greatest=True)
+
+
+def _changes_nothing(
+    elements: Elements, loop: Loop, tensors: list[Tensor], mask: Tensor, hidden: float
+) -> bool:
+    constants: dict[Tensor, Known] = {}
+
+    def known(use: Use) -> Known:
+        return constants.get(use.tensor)
+
+    for tensor in reversed(tensors):  # producers first
+        constants[tensor] = hidden if tensor is mask else follow(tensor, known, strict=False)
+        nest, operation = elements.nests.of[tensor], tensor._operation
+        is_scratch = loop in nest.loops[: nest.scope] or tensor in elements.residence.free
+        if isinstance(operation, Reduce) and (tensor._step or not is_scratch):
+            # A rolling maximum that sees only -inf leaves what it carries alone.
+            axes = [axis for n, axis in enumerate(tensor._axes) if nest.loop(n) is loop]
+            sums_here = tensor._step or (axes and not tensor._space.holds_data(axes[0]))
+            if not sums_here or all(known(use) != operation.identity for use in operation.terms):
+                return False
+        elif not (is_scratch or tensor._step or isinstance(operation, Carried)):
+            return False
+    return True
+
+
+def _solve(visible: Expr, variable: Var, extent: Expr) -> list[Interval]:
+    """One or two intervals that hold every value for which the condition is true."""
+    match visible.atom:
+        case Minimum(left, right):
+            return _at_most_two(
+                [
+                    (maximum(a, c), minimum(b, d))
+                    for a, b in _solve(left, variable, extent)
+                    for c, d in _solve(right, variable, extent)
+                ]
+            )
+        case Maximum(left, right):
+            return _at_most_two(_solve(left, variable, extent) + _solve(right, variable, extent))
+        case Less(left, right):
+            rest = (left - right).substitute({variable: ZERO})
+            slope = (left - right - rest).substitute({variable: ZERO + 1}).value
+            if slope and left - right == rest + variable.expr * slope:
+                if slope > 0:
+                    return [(ZERO, minimum(extent, (slope - 1 - rest) // slope))]
+                return [(maximum(ZERO, rest // -slope + 1), extent)]
+    return [(ZERO, extent)]
+
+
+def _at_most_two(intervals: list[Interval]) -> list[Interval]:
+    if len(intervals) == 1 or (len(intervals) == 2 and intervals[0][0] != intervals[1][0]):
+        return intervals
+    return [
+        (reduce(minimum, (a for a, _ in intervals)), reduce(maximum, (b for _, b in intervals)))
+    ]
+
+
+def _visit_only(loop: Loop, trip: Var, intervals: list[Interval]) -> None:
+    if len(intervals) == 2 and proves_less(intervals[1][0], intervals[0][0] + 1):
+        intervals = intervals[::-1]
+    if len(intervals) == 2 and not proves_less(intervals[0][0], intervals[1][0] + 1):
+        intervals = _at_most_two([*intervals, intervals[0]])
+    (start, stop), *others = intervals
+    loop.trips, loop.visited = maximum(stop - start, ZERO), start + trip.expr
+    for later_start, later_stop in others:
+        first, end = loop.trips, start + loop.trips
+        resume = maximum(later_start, end)
+        loop.trips = first + maximum(later_stop - resume, ZERO)
+        loop.visited += less(first, trip.expr + 1) * (resume - end)

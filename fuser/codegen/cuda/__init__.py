@@ -1,0 +1,1 @@
+"""The kernel IR as CUDA that people can read."""

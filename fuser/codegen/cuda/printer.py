@@ -1,0 +1,234 @@
+"""The kernel IR as CUDA. The printer decides nothing but spelling."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+
+import numpy
+import torch
+
+from fuser.codegen.analysis.arguments import Arguments
+from fuser.codegen.cuda.integers import Integers, is_costly, literal
+from fuser.codegen.cuda.lines import WIDTH, bare
+from fuser.codegen.kernel_ir import (
+    C_TYPES,
+    Access,
+    Address,
+    Advance,
+    Apply,
+    Body,
+    Buffer,
+    Call,
+    Constant,
+    Declare,
+    For,
+    If,
+    Index,
+    Let,
+    Load,
+    Registers,
+    Select,
+    Statement,
+    Store,
+    Value,
+    While,
+    condition,
+)
+from fuser.codegen.traversal import walk
+from fuser.ir.conditions import negation
+from fuser.ir.enums import MemoryType
+from fuser.ir.expr import ONE, ZERO, Atom, Expr, Fetch, Guarded, Maximum, Minimum, Var
+
+_VECTOR_TYPES = {2: "unsigned short", 4: "u32", 8: "uint2", 16: "uint4"}
+_ARGUMENT = re.compile(r"(\(|, )?\{\}(?=([,)])?)")  # with what stands on either side
+_SUM, _DIFFERENCE, _PRODUCT = "({} + {})", "({} - {})", "({} * {})"
+_UPDATES = {_SUM: "+=", _PRODUCT: "*="}
+_UNSUGGESTED = {Minimum: "lower", Maximum: "upper", Fetch: "loaded"}
+_BREAK = Statement()
+
+
+class Printer:
+    def __init__(self, arguments: Arguments, accesses: Iterable[Access]) -> None:
+        self.names, self.wide = arguments.names, arguments.wide
+        self.is_all_wide = any(x.buffer in self.wide for x in arguments.globals.values())
+        self.vectors = {x.buffer for x in accesses if isinstance(x, Load | Store) and x.width > 1}
+        self.named: dict[Atom, str] = {}  # the loops and the costly integers that are in scope
+        self.settled: frozenset[Var] = frozenset()  # variables that are in scope and never change
+
+    @property
+    def integers(self) -> Integers:
+        return Integers(self.named, self.is_all_wide)
+
+    # ---- Values ----
+
+    def element(self, buffer: Buffer, offset: Expr, width: int = 1) -> str:
+        is_wide = buffer.memory is MemoryType.Global and (self.is_all_wide or buffer in self.wide)
+        text = buffer.name
+        if not buffer.is_scalar:
+            text += f"[{Integers(self.named, is_wide).sum(offset)}]"
+        return text if width == 1 else f"({_VECTOR_TYPES[width * buffer.dtype.itemsize]}&){text}"
+
+    def value(self, value: Value) -> str:
+        """In parentheses unless it binds as tightly as a name."""
+        match value:
+            case Constant(number, dtype, width):
+                return _constant(number, dtype, width)
+            case Index(whole, dtype):
+                text = self.integers.operand(whole)
+                return text if dtype in (torch.int32, torch.bool) else f"({C_TYPES[dtype]}){text}"
+            case Load(buffer, offset, width):
+                return self.element(buffer, offset, width)
+            case Registers(buffer):
+                return buffer.name
+            case Address(buffer, offset) if buffer.memory in (MemoryType.Local, MemoryType.Global):
+                return f"&{self.element(buffer, offset)}"
+            case Address(buffer, offset):
+                unit = buffer.dtype.itemsize if buffer.memory is MemoryType.Shared else 1
+                start, distance = self.names.address(buffer), offset * unit
+                text = Integers(self.named, is_wide=False).summand(distance)
+                return start if offset == ZERO else f"({start} + {text})"
+            case Apply():
+                return self._application(value)
+        assert isinstance(value, Select)
+        test, then, otherwise = map(self.value, (value.condition, value.then, value.otherwise))
+        return (
+            f"({bare(test) if isinstance(value.condition, Index) else test} ? {then} : {otherwise})"
+        )
+
+    def _application(self, value: Apply) -> str:
+        texts = [self.value(argument) for argument in value.arguments]
+        for number, place in enumerate(_ARGUMENT.finditer(value.template)):
+            argument = value.arguments[number]
+            is_product = isinstance(argument, Apply) and argument.template == _PRODUCT
+            if (place[1] and place[2]) or (is_product and value.template in (_SUM, _DIFFERENCE)):
+                texts[number] = bare(texts[number])
+        return value.template.format(*texts).replace("--", "- -")
+
+    # ---- Statements ----
+
+    def block(self, body: Body, settled: Iterable[Var] = ()) -> list[str]:
+        """A body's lines. With variables that it newly settles, costly integers get names first."""
+        outer = self.named, self.settled
+        self.named, self.settled = dict(self.named), self.settled.union(settled)
+        lines = self._name_integers(body) if self.settled != outer[1] else []
+        for place, statement in enumerate(body):
+            if isinstance(statement, For | If) and statement.remark:
+                lines.append(f"// {statement.remark}")
+            lines += self.statement(statement)
+            if isinstance(statement, Let) and not statement.is_counter:
+                self.settled |= {statement.variable}
+                following = body[place + 1 :]
+                if not (following and isinstance(following[0], Let)):
+                    lines += self._name_integers(following)
+        self.named, self.settled = outer
+        return [f"  {line}" for line in lines]
+
+    def _name(self, atom: Atom, hint: str) -> str:
+        self.named[atom] = self.names.in_scope(hint, self.named.values())
+        return self.named[atom]
+
+    def _introduce(self, variable: Var) -> str:
+        hint, is_scoped, _ = variable.name.partition("#")
+        return self._name(variable, hint) if is_scoped else variable.name
+
+    def _name_integers(self, body: Body) -> list[str]:
+        lines = []
+        for whole in dict.fromkeys(part for part in walk(body) if isinstance(part, Expr)):
+            for atom in reversed(list(whole.atoms())):
+                if (
+                    atom not in self.named
+                    and is_costly(atom)
+                    and all(v in self.settled or not v.depth for v in atom.variables)
+                    and not any(isinstance(x, Guarded) for x in atom.expr.atoms())
+                ):
+                    text = self.integers.sum(atom.expr)
+                    plain = _UNSUGGESTED.get(type(atom), type(atom).__name__.lower())
+                    name = self._name(atom, self.names.suggestions.get(atom, plain))
+                    lines.append(f"const auto {name} = {text};")
+        return lines
+
+    def statement(self, statement: Statement) -> list[str]:
+        match statement:
+            case Declare(buffer) if buffer.memory is not MemoryType.Local:
+                return []
+            case Declare(buffer) if buffer.is_scalar:
+                return [f"{C_TYPES[buffer.dtype]} {buffer.name};"]
+            case Declare(buffer):
+                count = buffer.size * buffer.stages
+                aligned = "alignas(16) " if buffer in self.vectors else ""
+                return [f"{aligned}{C_TYPES[buffer.dtype]} {buffer.name}[{count}];"]
+            case Let(variable, value, is_counter):
+                kind, text = "int" if is_counter else "const int", bare(self.value(value))
+                return [f"{kind} {self._introduce(variable)} = {text};"]
+            case Advance(counter, by) if by == ONE:
+                return [f"++{counter.name};"]
+            case Advance(counter, by):
+                return [f"{counter.name} += {self.integers.sum(by)};"]
+            case Store():
+                return [self._assignment(statement)]
+            case Call(function, arguments):
+                return [f"{function}({', '.join(bare(self.value(x)) for x in arguments)});"]
+            case For():
+                return self._loop(statement)
+            case While(head, test, body):
+                leave = If(condition(negation(test)), (_BREAK,))
+                return ["while (true) {", *self.block((*head, leave, *body)), "}"]
+            case If(test, body, otherwise):
+                head_line = f"if ({bare(self.value(test))})"
+                if not otherwise:
+                    return _compound(head_line, body, self.block(body))
+                return [
+                    f"{head_line} {{",
+                    *self.block(body),
+                    "} else {",
+                    *self.block(otherwise),
+                    "}",
+                ]
+        assert statement is _BREAK, statement
+        return ["break;"]
+
+    def _assignment(self, store: Store) -> str:
+        target, value = self.element(store.buffer, store.offset, store.width), store.value
+        if store.declares:
+            return f"{C_TYPES[store.buffer.dtype]} {target} = {bare(self.value(value))};"
+        if isinstance(value, Apply) and value.template in _UPDATES:
+            old, change = value.arguments
+            if old == Load(store.buffer, store.offset):
+                return f"{target} {_UPDATES[value.template]} {bare(self.value(change))};"
+        return f"{target} = {bare(self.value(value))};"
+
+    def _loop(self, loop: For) -> list[str]:
+        start, step = self.integers.sum(loop.start), self.integers.sum(loop.step)
+        stop = self.integers.summand(loop.stop)
+        outer, self.named = self.named, dict(self.named)
+        name = self._introduce(loop.variable)
+        kind = "long long" if self.is_all_wide and not loop.unroll else "int"
+        advance = f"++{name}" if loop.step == ONE else f"{name} += {step}"
+        pragma = "UNROLL" if loop.unroll else "ROLLED"
+        head = f"{pragma} for ({kind} {name} = {start}; {name} < {stop}; {advance})"
+        lines = self.block(loop.body, () if loop.unroll else [loop.variable])
+        self.named = outer
+        return _compound(head, loop.body, lines)
+
+
+def _compound(head: str, body: Body, lines: list[str]) -> list[str]:
+    """One short statement shares its head's line."""
+    is_simple = len(lines) == len(body) == 1 and not isinstance(body[0], For | If)
+    if is_simple and len(head + lines[0]) <= WIDTH - 10:  # the rest is for indentation
+        return [f"{head} {lines[0].strip()}"]
+    return [f"{head} {{", *lines, "}"]
+
+
+def _constant(number: bool | int | float, dtype: torch.dtype, width: int) -> str:
+    if width > 1:
+        size = width * dtype.itemsize
+        return "half(0)" if size == 2 else f"{_VECTOR_TYPES[size]}{{}}"
+    if dtype is not torch.float32:
+        text = literal(int(number))
+        return text if dtype is torch.int32 and number >= 0 else f"(({C_TYPES[dtype]}){text})"
+    with numpy.errstate(over="ignore"):
+        single = numpy.float32(abs(number))
+    text = "NOT_A_NUMBER" if math.isnan(single) else "INF" if math.isinf(single) else f"{single!s}f"
+    return f"-{text}" if math.copysign(1, number) < 0 else text

@@ -1,0 +1,1 @@
+"""The statements that compute one tensor, for each kind of instruction."""

@@ -1,0 +1,196 @@
+"""Copies that move several elements at once: vectors, cp.async, ldmatrix and stmatrix.
+
+Each is proved from the addresses alone. A vector that cannot be proved contiguous and aligned is
+narrowed until it can, so unaligned input is slower and never wrong.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fuser.codegen.analysis.elements import Elements
+from fuser.codegen.analysis.storage import Place
+from fuser.codegen.instructions import tensor_copies
+from fuser.codegen.instructions.assembly import definition, word
+from fuser.codegen.instructions.tma import tma_statement
+from fuser.codegen.kernel_ir import (
+    Address,
+    Body,
+    Call,
+    Constant,
+    Load,
+    Queue,
+    Store,
+    condition,
+    guard,
+    select,
+)
+from fuser.codegen.traversal import reads, repeat
+from fuser.errors import ScheduleError
+from fuser.ir.conditions import TRUE, all_of
+from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType
+from fuser.ir.expr import ZERO, Expr, Var, proves_equal, variable
+from fuser.ir.fusion import HALF_TYPES
+from fuser.ir.operations import Alias, Copy
+from fuser.ir.tensor import Tensor
+
+_G, _S, _L = MemoryType.Global, MemoryType.Shared, MemoryType.Local
+_ROUTES = {  # the first compute capability that has it, and from where to where it copies
+    LoadStoreOp.CpAsync: (80, [(_G, _S)]),
+    LoadStoreOp.LdMatrix: (75, [(_S, _L)]),
+    LoadStoreOp.LdMatrixTranspose: (75, [(_S, _L)]),
+    LoadStoreOp.StMatrix: (90, [(_L, _S)]),
+    LoadStoreOp.Tma: (90, [(_G, _S), (_S, _G)]),
+}
+
+
+def copy_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body | None:
+    """The statement of a copy, or None if it goes element by element like any other tensor."""
+    operation, nest = tensor._operation, elements.nests.of[tensor]
+    if not isinstance(operation, Copy | Alias):
+        return None
+    instruction = operation.instruction if isinstance(operation, Copy) else None
+    source, target = elements.source(tensor, nest.index), elements.destination(tensor, nest.index)
+    if instruction:
+        _check_route(elements, tensor, instruction, source)
+    if source and MemoryType.Tensor in (source.buffer.memory, target.buffer.memory):
+        return tensor_copies.copy_statement(elements, tensor, source, target)
+    if source and instruction is LoadStoreOp.Tma:
+        return tma_statement(elements, tensor, runs)
+    last = nest.loops[-1] if nest.loops else None
+    vector = last.variable if last and last.kind is ParallelType.Vectorize else None
+    if source and instruction not in (None, LoadStoreOp.CpAsync):
+        return _matrix_copy(elements, tensor, vector, source, target, runs)
+    others = [x for x in nest.loops[:-1] if not x.is_printed and x.variable]
+    if not source or source.buffer.dtype is not target.buffer.dtype or others:
+        return None
+    if (last and last.variable and not last.is_printed and not vector) or (
+        source.valid != TRUE and elements.fills.get(tensor)
+    ):
+        return None
+    if not vector and not instruction:
+        return None
+    return _vector_copy(vector or variable("only", 1), source, target, runs, bool(instruction))
+
+
+def _check_route(elements: Elements, tensor: Tensor, op: LoadStoreOp, source: Place | None) -> None:
+    capability, routes = _ROUTES[op]
+    if elements.target.capability < capability:
+        raise ScheduleError(
+            f"{tensor.name} uses {op.name}, which needs sm_{capability}, not "
+            f"{elements.target.name}."
+        )
+    found = (source.buffer.memory if source else _L), tensor._memory
+    if not source or found not in routes:
+        allowed = " or ".join(f"{a.name} to {b.name}" for a, b in routes)
+        raise ScheduleError(
+            f"{op.name} copies from {allowed} memory, but {tensor.name} goes from {found[0].name} "
+            f"to {found[1].name}. Use set_memory_type."
+        )
+
+
+def _at(place: Place, values: dict[Var, Expr]) -> Place:
+    return replace(
+        place, offset=place.offset.substitute(values), valid=place.valid.substitute(values)
+    )
+
+
+def _vector_copy(vector: Var, source: Place, target: Place, runs: Expr, is_async: bool) -> Body:
+    size, count = source.buffer.dtype.itemsize, vector.limit.value
+    target = replace(target, valid=all_of([runs, target.valid]))
+    for width in (16, 8, 4, 2, 1):
+        if width > 1 and (width * size > 16 or not count or count % width):
+            continue
+        group, lane = replace(vector, limit=vector.limit // width), variable("lane", width)
+        start = group.expr * width if count != width else ZERO
+        first = [_at(place, {vector: start}) for place in (source, target)]
+        each = [_at(place, {vector: start + lane.expr}) for place in (source, target)]
+        if width == 1 or all(
+            proves_equal(any_.offset, head.offset + lane.expr)
+            and any_.valid == head.valid
+            and head.offset.is_multiple_of(width)
+            and head.buffer.alignment >= width * size
+            for head, any_ in zip(first, each, strict=True)
+        ):
+            break
+    source, target = first
+    statement: Call | Store
+    if is_async and width * size >= 4:
+        addresses = Address(target.buffer, target.offset), Address(source.buffer, source.offset)
+        arguments = (*addresses, condition(source.valid))
+        name = f"cp_async<{width * size}>"
+        statement = Call(name, arguments, writes=(target.buffer,), queue=Queue.CpAsync)
+    else:
+        zeros = Constant(0, source.buffer.dtype, width)
+        value = select(source.valid, Load(source.buffer, source.offset, width), zeros)
+        statement = Store(target.buffer, target.offset, value, width)
+    return repeat(group, *guard(target.valid, statement), unroll=count is not None)
+
+
+def _matrix_copy(
+    elements: Elements, tensor: Tensor, vector: Var | None, source: Place, target: Place, runs: Expr
+) -> Body:
+    """Register j of lane 4 g + t holds (g, 2 t) and (g, 2 t + 1) of matrix j, or its transpose.
+
+    Lane 8 j + r gives the address of row r of matrix j.
+    """
+    assert isinstance(tensor._operation, Copy) and tensor._operation.instruction
+    op, nests = tensor._operation.instruction, elements.nests
+    is_store, transposes = op is LoadStoreOp.StMatrix, op is LoadStoreOp.LdMatrixTranspose
+    shared, lane = (target if is_store else source), nests.hardware[ParallelType.TIDx]
+    if not vector or vector.limit.value not in (2, 4, 8) or nests.block[0] != 32:
+        raise ScheduleError(
+            f"{op.name} needs 32 threads along TIDx, and a vectorized last axis of 2, 4 or 8 "
+            f"elements, but got {tensor}. Use apply_mma_swizzle."
+        )
+    if not shared.buffer.dtype is tensor.dtype in HALF_TYPES:
+        raise ScheduleError(f"{op.name} moves rounded 16-bit values. Cast before {tensor.name}.")
+    count, (tx,) = vector.limit.constant // 2, lane.variables
+    g, t, j, h = (variable(f"{n}_", e).expr for n, e in zip("gtjh", (8, 4, count, 2), strict=True))
+
+    def offset(of_lane: Expr, element: Expr) -> Expr:
+        return shared.offset.substitute({tx: of_lane, vector: element})
+
+    def row_start(matrix: Expr, row: Expr) -> Expr:
+        return offset(row // 2, 2 * matrix + row % 2) if transposes else offset(4 * row, 2 * matrix)
+
+    row, column = (2 * t + h, g) if transposes else (g, 2 * t + h)
+    start = row_start(j, row)
+    if not (
+        proves_equal(offset(4 * g + t, 2 * j + h), start + column)
+        and start.is_multiple_of(8)
+        and shared.valid == TRUE
+        and runs.variables.isdisjoint({tx, vector})
+    ):
+        other = "" if is_store else ", or try the other of LdMatrix and LdMatrixTranspose"
+        raise ScheduleError(
+            f"{op.name} cannot make {tensor}: its 8 x 8 matrices must be whole, with rows of 16 "
+            f"aligned bytes in {shared.buffer.label}. Check the storage order{other}."
+        )
+    address = Address(shared.buffer, row_start(lane // 8 % count, lane % 8))
+    suffix = f"x{count}{'.trans' * transposes}"
+    ptx = f"{op.name[:8].lower()}.sync.aligned.m8n8.{suffix}.shared.b16"
+    name = f"{op.name[:8].lower()}_{suffix.replace('.', '_')}"
+    registers = [f"r{number}" for number in range(count)]
+    if is_store:
+        index = nests.of[tensor].index
+        halves = [[i.substitute({vector: ZERO + e}) for i in index] for e in range(2 * count)]
+        words = tuple(
+            word(elements, tensor.producers[0], low, high, tensor)
+            for low, high in zip(halves[::2], halves[1::2], strict=True)
+        )
+        inputs = ['"r"(at)', *(f'"r"({r})' for r in registers)]
+        parameters = ["u32 at", *(f"u32 {r}" for r in registers)]
+        text = definition(name, parameters, f"{ptx} [$], ${count};", [], inputs)
+        call = Call(name, (address, *words), tuple(reads(words)), (shared.buffer,), None, text)
+        return guard(runs, call)
+    first = _at(target, {vector: ZERO})
+    if target.offset != first.offset + vector.expr or target.valid != TRUE:
+        raise ScheduleError(f"{op.name} needs the last axis of {tensor} whole, in registers.")
+    outputs = [f'"=r"({r})' for r in registers]
+    parameters = [*(f"u32& {r}" for r in registers), "u32 at"]
+    text = definition(name, parameters, f"{ptx} ${count}, [$];", outputs, ['"r"(at)'])
+    results = tuple(Load(target.buffer, first.offset + 2 * number, 2) for number in range(count))
+    return guard(
+        runs, Call(name, (*results, address), (shared.buffer,), (target.buffer,), None, text)
+    )

@@ -1,0 +1,165 @@
+"""One step of a product on tensor cores, as every generation's MMA needs to know it.
+
+An instruction's layout says which element of the tile each lane must supply in each register. We
+ask the operands for exactly those elements, and the storage's proof does the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from fuser.arch.mma import Layout, Macro, Step
+from fuser.codegen.analysis.elements import Elements
+from fuser.codegen.analysis.storage import Place, TileHome
+from fuser.codegen.instructions import descriptors
+from fuser.codegen.instructions.assembly import word
+from fuser.codegen.instructions.descriptors import SharedOperand
+from fuser.codegen.instructions.reductions import counts_once
+from fuser.codegen.kernel_ir import Value
+from fuser.errors import ScheduleError
+from fuser.ir.axes import Dim, complement
+from fuser.ir.conditions import TRUE, all_of, conjuncts
+from fuser.ir.enums import MemoryType, ParallelType
+from fuser.ir.expr import ZERO, Expr, less, total, variable
+from fuser.ir.fragments import runs
+from fuser.ir.operations import Reduce, Use
+from fuser.ir.tensor import Tensor
+
+Offsets = dict[str, Expr]  # along "m", "n" and "k", from the corner of the macro's tile
+
+
+def offsets_of(steps: Sequence[Step], number: Expr) -> Offsets:
+    """Where the bits of a lane's or an element's number lead."""
+    offsets, below = dict.fromkeys("mnk", ZERO), 1
+    for step, extent in reversed(runs(steps)):
+        offsets[step.dimension] += number // below % extent * step.size
+        below *= extent
+    return offsets
+
+
+class Tile:
+    """One macro step of a product: its accumulator and operands by place in the tile."""
+
+    def __init__(self, elements: Elements, tensor: Tensor) -> None:
+        operation = tensor._operation
+        assert isinstance(operation, Reduce) and operation.macro
+        self.elements, self.tensor, self.operation = elements, tensor, operation
+        self.nests, self.nest = elements.nests, elements.nests.of[tensor]
+        self.macro: Macro = operation.macro
+        self.space = elements.arguments.space(tensor)
+        self.type = "f16" if operation.terms[0].tensor.dtype is torch.float16 else "bf16"
+        self._check_schedule()
+        assert tensor._fragment is not None
+        self.terms = tensor._fragment.tile
+        others = complement([*self.terms.values(), *tensor._absent], len(self.space.dimensions))
+        self.corner = dict.fromkeys(tensor._absent, ZERO) | {
+            term: self.nest.values.get(term) or self.space.value(term, self.nest.index)
+            for term in others
+        }
+        self.lane = self.nests.hardware[ParallelType.TIDx]
+        self.a, self.b = self._operands()
+
+    def _check_schedule(self) -> None:
+        tensor, target, fragment = self.tensor, self.elements.target, self.tensor._fragment
+        if self.macro.family not in target.families:
+            raise ScheduleError(
+                f"{target.name} has no {self.macro.name}, which {tensor.name} uses. Its macros "
+                f"are those of {', '.join(target.families)}."
+            )
+        if self.type == "bf16" and self.macro.family in ("Volta", "Turing"):
+            raise ScheduleError(f"{self.macro.name} takes float16, and {tensor.name} has bfloat16.")
+        if not fragment or fragment.macro is not self.macro or "k" not in fragment.tile:
+            raise ScheduleError(
+                f"{tensor} is computed by {self.macro.name}, so its last axes must be that tile, "
+                "[M N K], laid out by apply_mma_swizzle as the accumulator."
+            )
+        unprinted = [x for x in self.nest.loops if x.variable and not x.is_printed]
+        inside = [self.nest.loop(tensor._axes.index(axis)) for axis in fragment.axes]
+        fits = all(
+            x.kind in (ParallelType.Mma, ParallelType.TIDx, ParallelType.TIDy) for x in inside
+        )
+        if not fits or any(x not in inside for x in unprinted) or self.nests.block[0] != 32:
+            raise ScheduleError(
+                f"The MMA {tensor} needs exactly 32 threads along TIDx, not {self.nests.block[0]}, "
+                "and the parallel types that apply_mma_swizzle gave it."
+            )
+        moving = frozenset().union(*(loop.value.variables for loop in inside))
+        repeats = conjuncts(counts_once(self.nests, tensor))
+        self.runs = all_of([self.nest.guard, *(c for c in repeats if not c.variables & moving)])
+        if self.runs.variables & moving:
+            raise ScheduleError(
+                f"An MMA cannot skip part of its tile, but a split of {tensor} does not divide "
+                "the tile around it. Choose factors that divide."
+            )
+
+    def _operands(self) -> tuple[Use, Use]:
+        """A does not vary along the tile's N, nor B along its M."""
+        first, second = self.operation.terms
+        for a, b in ((first, second), (second, first)):
+            if not self._varies(a, "n") and not self._varies(b, "m"):
+                return a, b
+        raise ScheduleError(
+            f"{self.tensor} is no matrix product over its last axes: one operand must be "
+            "broadcast along M and the other along N."
+        )
+
+    def _varies(self, use: Use, along: str) -> bool:
+        visible = use.tensor._visible_dims()
+        theirs = [visible[use.dims.index(d)] for d in self.terms[along].dims if d in use.dims]
+        return not all(use.tensor._space.is_broadcast(Dim(d)) for d in theirs)
+
+    def index(self, *offsets: Offsets) -> tuple[Expr, ...]:
+        at = {term: total(o.get(name, ZERO) for o in offsets) for name, term in self.terms.items()}
+        return self.space.index(self.corner | at)
+
+    def accumulator(self, *offsets: Offsets) -> Place:
+        home = self.elements.homes[self.tensor]
+        if not isinstance(home, TileHome) or home.buffer.memory is MemoryType.Global:
+            raise ScheduleError(f"The accumulator {self.tensor} is too large. Inline it.")
+        return home.place(self.index(*offsets))
+
+    def words(self, use: Use, layout: Layout, *offsets: Offsets) -> list[Value]:
+        """The registers that hold an operand's fragment."""
+        lane = offsets_of(layout.lane, self.lane)
+        indices = [
+            self.elements.operand_index(
+                self.tensor, use, self.index(lane, offsets_of(layout.element, ZERO + e), *offsets)
+            )
+            for e in range(2 ** len(layout.element))
+        ]
+        pairs = zip(indices[::2], indices[1::2], strict=True)
+        return [word(self.elements, use.tensor, low, high, self.tensor) for low, high in pairs]
+
+    def shared(self, use: Use, along: str) -> SharedOperand | None:
+        """The operand's description, or None if it is not in shared memory."""
+        x = variable("tile_x", self.macro.shape["mn".index(along)])
+        k = variable("tile_k", self.macro.shape[2])
+        index = self.elements.operand_index(
+            self.tensor, use, self.index({along: x.expr, "k": k.expr})
+        )
+        holder = self.elements.resolve(use.tensor, index)[0]
+        if holder._memory is not MemoryType.Shared:
+            return None
+        place = self.elements.locate(use.tensor, index, self.tensor)
+        assert place is not None
+        found = (
+            None if holder._swizzles else descriptors.describe(place, x, k, holder._storage.swizzle)
+        )
+        if not found or place.buffer.dtype is not use.tensor.dtype:
+            raise ScheduleError(
+                f"{self.macro.name} cannot read {holder} in shared memory: it needs whole tiles of "
+                "rounded values in panels. Use set_storage with a swizzle of 16, 32, 64 or 128."
+            )
+        return found
+
+    def continues(self) -> tuple[Expr, bool]:
+        """Whether this step adds to an earlier one's sum, and whether that replaces a fill."""
+        tensor, nest = self.tensor, self.nest
+        loops = [nest.loop(n) for n, axis in enumerate(tensor._axes) if tensor._space.reduces(axis)]
+        serial = [loop for loop in loops if loop.is_printed]
+        may_not_run = any(loop.trips is not None or loop.extent.low < 1 for loop in serial)
+        if self.operation.rescale or may_not_run or self.runs != TRUE:
+            return TRUE, False
+        return less(0, total(loop.value for loop in serial)), True

@@ -1,0 +1,215 @@
+"""The statements of a reduction: its start, each thread's part, and combining the threads' parts.
+
+Every thread ends up with the combined result. Digits of the thread index that lie within a warp
+are combined by shuffles, and the others through shared memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from fuser.codegen.analysis import functions
+from fuser.codegen.analysis.elements import Elements
+from fuser.codegen.analysis.nests import Loop, Nests
+from fuser.codegen.analysis.padding import Padding, reduced_dims
+from fuser.codegen.analysis.storage import TileHome, flat_digits, in_range, thread_number
+from fuser.codegen.kernel_ir import (
+    Apply,
+    Body,
+    Buffer,
+    Constant,
+    If,
+    Load,
+    Store,
+    Value,
+    guard,
+    select,
+    warp_vote,
+)
+from fuser.codegen.traversal import repeat
+from fuser.errors import ScheduleError
+from fuser.ir.axes import Axis
+from fuser.ir.conditions import all_of, guards_in
+from fuser.ir.enums import GRID_TYPES, THREAD_TYPES, MemoryType
+from fuser.ir.expr import ZERO, Expr, Var, less, product_of
+from fuser.ir.operations import Carried, Reduce, Use
+from fuser.ir.tensor import Tensor
+
+_WORTH_A_VOTE = 16  # registers to rescale, from which a branch is cheaper than multiplying by 1
+
+
+def accumulator_of(elements: Elements, tensor: Tensor) -> TileHome:
+    home = elements.homes[tensor]
+    if not isinstance(home, TileHome) or tensor._memory is MemoryType.Shared or tensor._stages > 1:
+        raise ScheduleError(
+            f"{tensor.name} accumulates, so it must be Local and have one stage. Use cache_after "
+            "for a copy elsewhere."
+        )
+    return home
+
+
+def _start_value(value: float, dtype: torch.dtype) -> Value:
+    if not dtype.is_floating_point and value:
+        value = 0 if dtype is torch.bool else torch.iinfo(dtype).min
+    return Constant(value if dtype.is_floating_point else int(value), dtype)
+
+
+def combine(tensor: Tensor, a: Value, b: Value) -> Value:
+    assert isinstance(tensor._operation, Reduce)
+    function = "maximum" if tensor._operation.function == "max" else "add"
+    return functions.apply(function, [a, b], a.dtype, a.dtype)
+
+
+def each_slot(elements: Elements, home: TileHome) -> Var:
+    return elements.arguments.names.loop(home.size)
+
+
+def fill(elements: Elements, tensor: Tensor, value: float) -> Body:
+    home = accumulator_of(elements, tensor)
+    slot, buffer = each_slot(elements, home), home.buffer
+    start = Store(buffer, home.base + slot.expr, _start_value(value, buffer.dtype))
+    return repeat(slot, start, unroll=False)
+
+
+def accumulate(elements: Elements, padding: Padding, tensor: Tensor) -> Body:
+    operation, nest = tensor._operation, elements.nests.of[tensor]
+    assert isinstance(operation, Reduce)
+    space, place = (
+        elements.arguments.space(tensor),
+        accumulator_of(elements, tensor).place(nest.index),
+    )
+    dtype = place.buffer.dtype
+    terms = [
+        functions.convert(elements.operand(tensor, u, nest.index), dtype) for u in operation.terms
+    ]
+    term = terms[0] if len(terms) == 1 else functions.apply("mul", terms, dtype, dtype)
+    unpadded = [
+        dim
+        for dim in reduced_dims(tensor)
+        if tensor._absent
+        or any(padding.of_operand(use, dim) != operation.identity for use in operation.terms)
+    ]
+    identity = _start_value(operation.identity, dtype)
+    term = select(in_range(space, nest.index, unpadded), term, identity)
+    update = Store(
+        place.buffer, place.offset, combine(tensor, Load(place.buffer, place.offset), term)
+    )
+    return guard(all_of([nest.guard, place.valid, counts_once(elements.nests, tensor)]), update)
+
+
+def counts_once(nests: Nests, tensor: Tensor) -> Expr:
+    """False on a serial loop's further visits to one element, along a broadcast."""
+    nest, space = nests.of[tensor], tensor._space
+    parallel = nests.variables_of(*THREAD_TYPES, *GRID_TYPES)
+    inner = frozenset(x.variable for x in nest.loops[nest.scope :] if x.variable)
+    repeats = [
+        value
+        for term, value in nest.values.items()
+        if space.is_broadcast(term) and value.variables & inner and not value.variables & parallel
+    ]
+    return all_of(less(value, 1) for value in repeats)
+
+
+def _sweep(
+    elements: Elements, tensor: Tensor, outer: Sequence[Loop]
+) -> tuple[list[Var], tuple[Expr, ...], Expr]:
+    """Fresh loops that visit once each element that a thread has within the outer loops."""
+    nest, space = elements.nests.of[tensor], elements.arguments.space(tensor)
+    known: dict[Axis, Expr] = dict(nest.known)
+    fresh: list[Var] = []
+    for number, axis in enumerate(tensor._axes):
+        if axis in known and (loop := nest.loop(number)).variable and loop not in outer:
+            del known[axis]
+            for digit in flat_digits([axis]):
+                known[digit] = ZERO
+                if space.holds_data(digit):
+                    fresh.append(elements.arguments.names.loop(space.extent(digit)))
+                    known[digit] = fresh[-1].expr
+    values = space.values(known)
+    return fresh, space.index(known), guards_in(v for t, v in values.items() if space.holds_data(t))
+
+
+def _over(variables: Sequence[Var], body: Body) -> Body:
+    for variable in reversed(variables):
+        body = repeat(variable, *body, unroll=False)
+    return body
+
+
+def carry(elements: Elements, tensor: Tensor, steps: Sequence[Loop]) -> Body:
+    assert isinstance(tensor._operation, Carried)
+    variables, index, valid = _sweep(elements, tensor, steps)
+    place = accumulator_of(elements, tensor).place(index)
+    following = tensor.fusion[tensor._operation.next]
+    if steps[-1] not in elements.nests.of[following].loops:
+        raise ScheduleError(f"{tensor} and {following} must be inlined into one rolling loop.")
+    store = Store(place.buffer, place.offset, elements.read(following, index, tensor))
+    return _over(variables, guard(all_of([valid, place.valid]), store))
+
+
+def rescale(elements: Elements, tensor: Tensor, use: Use, steps: Sequence[Loop]) -> Body:
+    variables, index, valid = _sweep(elements, tensor, steps)
+    place = accumulator_of(elements, tensor).place(index)
+    factors = [Load(place.buffer, place.offset), elements.operand(tensor, use, index)]
+    product = functions.apply("mul", factors, torch.float32, torch.float32)
+    store = Store(place.buffer, place.offset, product)
+    body = _over(variables, guard(all_of([valid, place.valid]), store))
+    factor = elements.homes[use.tensor].buffer
+    can_vote = (
+        factor.memory is MemoryType.Local and factor.size <= 8 and not elements.nests.threads % 32
+    )
+    if can_vote and place.buffer.size >= _WORTH_A_VOTE:
+        return (If(warp_vote(factor, "!= 1.0f"), body, remark="Usually every factor is 1."),)
+    return body
+
+
+def _reduced_thread_digits(nests: Nests, tensor: Tensor) -> list[tuple[int, int]]:
+    """The stride in the thread number and the extent of each digit that is reduced."""
+    nest, space, found = nests.of[tensor], nests.arguments.space(tensor), []
+    for number, axis in enumerate(tensor._axes):
+        if (kind := nest.loop(number).kind) in THREAD_TYPES and space.reduces(axis):
+            stride = product_of(
+                nests.sizes[k] for k in THREAD_TYPES[: THREAD_TYPES.index(kind)]
+            ).constant
+            digits = flat_digits([axis])
+            for digit in reversed(digits):
+                extent = (space.extent(digit) if len(digits) > 1 else nests.sizes[kind]).constant
+                found += [(stride, extent)] if space.reduces(digit) and extent > 1 else []
+                stride *= extent
+    return found
+
+
+def across_threads(elements: Elements, tensor: Tensor) -> Body:
+    nests, names = elements.nests, elements.arguments.names
+    digits = _reduced_thread_digits(nests, tensor)
+    if not digits:
+        return ()
+    home = accumulator_of(elements, tensor)
+    slot, buffer = each_slot(elements, home), home.buffer
+    offset = home.base + slot.expr
+    mine, body, far = Load(buffer, offset), list[Store](), []
+    for stride, extent in digits:
+        while not nests.threads % 32 and not extent % 2 and stride in (1, 2, 4, 8, 16):
+            other = Apply(f"shuffle_xor({{}}, {stride})", (mine,), buffer.dtype)
+            body.append(Store(buffer, offset, combine(tensor, mine, other)))
+            stride, extent = 2 * stride, extent // 2
+        far += [(stride, extent)] if extent > 1 else []
+    if not far:
+        return repeat(slot, *body, unroll=False)
+    parts = Buffer(
+        names.fresh(buffer.name, "parts"), buffer.dtype, MemoryType.Shared, nests.threads
+    )
+    thread = peer = thread_number(nests)
+    peers = [names.loop(extent, "peer") for _, extent in far]
+    for (stride, extent), other_digit in zip(far, peers, strict=True):
+        peer += (other_digit.expr - thread // stride % extent) * stride
+    assert isinstance(tensor._operation, Reduce)
+    return repeat(
+        slot,
+        *body,
+        Store(parts, thread, mine),
+        Store(buffer, offset, _start_value(tensor._operation.identity, buffer.dtype)),
+        *_over(peers, (Store(buffer, offset, combine(tensor, mine, Load(parts, peer))),)),
+        unroll=False,
+    )

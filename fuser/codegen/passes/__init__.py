@@ -1,0 +1,1 @@
+"""Functions from kernel IR to kernel IR. lower.py has their order."""

@@ -1,0 +1,103 @@
+"""Issuing an MMA one iteration late, so that it runs under the next one's other work.
+
+for i:                  first(0); rest(0)
+    first(i)            for i from 1:
+    rest(i)      ->         first(i); late(i - 1); rest(i)
+    late(i)             late(n - 1)
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fuser.codegen.kernel_ir import (
+    Advance,
+    Body,
+    Declare,
+    For,
+    Queue,
+    Release,
+    Statement,
+    Work,
+    guard,
+)
+from fuser.codegen.passes.rings import is_late, unlabelled
+from fuser.codegen.traversal import map_statements, queues, reads, substitute, walk, writes
+from fuser.errors import ScheduleError
+from fuser.ir.enums import MemoryType
+from fuser.ir.expr import less
+
+
+def overlap(body: Body) -> Body:
+    return unlabelled(map_statements(body, lambda s: _overlap_in(s) if isinstance(s, For) else s))
+
+
+def _is_release(statement: Statement) -> bool:
+    return isinstance(statement, Work) and isinstance(statement.body[0], Release)
+
+
+def _release_late(loop: For) -> Body:
+    """With nothing else in the loop, an MMA stays in flight while the next stage is awaited."""
+    body: list[Statement] = []
+    last: list[Statement] = []
+    loads_itself = any(isinstance(s, Advance) and s.writes for s in walk(loop.body))
+    for statement in unlabelled(loop.body):
+        if not isinstance(statement, Release) or statement.buffers[0].stages < 2 or loads_itself:
+            body.append(statement)
+            continue
+        *arrive, advance = statement.body
+        assert isinstance(advance, Advance)
+        earlier = advance.counter.expr + statement.buffers[0].stages - 1
+        previous = substitute(tuple(arrive), {advance.counter: earlier})
+        started = less(loop.start, loop.variable.expr)
+        body += [Release(statement.buffers, guard(started, *previous), is_late=True), advance]
+        last.append(Release(statement.buffers, guard(less(loop.start, loop.stop), *previous)))
+    return (replace(loop, body=tuple(body)), *last)
+
+
+def _overlap_in(loop: For) -> Body:
+    late = tuple(s for s in loop.body if is_late(s))
+    if not late or len(late) == len(loop.body):
+        return (loop,)
+    declares = [s for s in loop.body if isinstance(s, Declare)]
+    work = [s for s in loop.body if not is_late(s) and not isinstance(s, Declare)]
+    needed, made = set(reads(late)), set(writes(late))
+    if any(s.buffer in made for s in declares):  # the sum has one step: nothing to overlap with
+        return (replace(loop, body=unlabelled(loop.body)),)
+    if not set(writes(tuple(work))) - {buffer for buffer in needed if buffer.is_ring}:
+        return _release_late(loop)
+    for buffer in needed:
+        is_reloaded = buffer.memory is MemoryType.Shared and buffer in writes(tuple(work))
+        if is_reloaded and not (buffer.is_ring and buffer.stages > 1):
+            raise ScheduleError(
+                f"An overlapped MMA reads {buffer.label} one step late, so that must arrive by "
+                "TMA, and have a role of its own or two stages."
+            )
+    needed = {buffer for buffer in needed if not buffer.is_ring}
+
+    # What disturbs the late MMA, or follows from that, waits until the rest is done.
+    free: list[Statement] = []
+    held: list[Statement] = []
+    for statement in work:
+        read, written = set(reads(statement)), set(writes(statement))
+        touched = needed | made | {*reads(tuple(held)), *writes(tuple(held))}
+        disturbs = written & touched or read & (made | {*writes(tuple(held))})
+        (held if disturbs or (held and not read | written) else free).append(statement)
+    mmas = {Queue.Wgmma, Queue.Tcgen05}
+    split = max((n + 1 for n, s in enumerate(free) if mmas & queues(s)), default=0)
+    issue = tuple(s for s in late if not _is_release(s))
+    releases = tuple(s for s in late if _is_release(s))
+
+    variable = loop.variable
+    local = [s for s in declares if s.buffer not in needed]
+    behind = substitute(issue, {variable: variable.expr - loop.step})
+    steady = (*local, *free[:split], *behind, *free[split:], *releases, *held)
+    remark = "The first step is done. Each further one overlaps with the MMA of the one before."
+    last = loop.start + (loop.stop - 1 - loop.start) // loop.step * loop.step
+    body = (
+        *(s for s in declares if s.buffer in needed),
+        *substitute((*local, *work), {variable: loop.start}),
+        replace(loop, start=loop.start + loop.step, body=unlabelled(steady), remark=remark),
+        *unlabelled(substitute(late, {variable: last})),
+    )
+    return guard(less(loop.start, loop.stop), *body, is_uniform=True)

@@ -1,0 +1,256 @@
+"""Buffers whose stages are handed over by mbarriers.
+
+A ring has a full and an empty barrier for each stage. Its writer and its reader each keep a running
+count, across all outer loops, from which follow the stage and the parity to wait for:
+
+    writer: wait(empty), write, count += 1
+    reader: wait(full), read, arrive(empty), count += 1
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from fuser.codegen.analysis.nests import Nests
+from fuser.codegen.instructions.tma import FULL_BARRIER
+from fuser.codegen.kernel_ir import (
+    ELECTED,
+    THREAD,
+    WARP,
+    Address,
+    Advance,
+    Apply,
+    Body,
+    Buffer,
+    Call,
+    For,
+    If,
+    Index,
+    Landed,
+    Let,
+    Overhang,
+    Queue,
+    Release,
+    Statement,
+    Work,
+    guard,
+)
+from fuser.codegen.traversal import (
+    calls,
+    declared,
+    map_bodies,
+    map_statements,
+    reads,
+    repeat,
+    substitute,
+    writes,
+)
+from fuser.errors import ScheduleError
+from fuser.ir.bounds import extreme
+from fuser.ir.conditions import all_of, negation
+from fuser.ir.enums import MemoryType
+from fuser.ir.expr import ZERO, Expr, Var, ceil_divide, less, product_of
+
+
+def is_late(statement: Statement) -> bool:
+    """Whether all that the statement does is to run one step late."""
+    if isinstance(statement, For):
+        return bool(statement.body) and all(map(is_late, statement.body))
+    return isinstance(statement, Work) and statement.lags
+
+
+def _roles_touching(node: object, buffer: Buffer, writing: bool, role: str = "") -> set[str]:
+    if isinstance(node, Work | For):
+        role = node.role if isinstance(node, Work) else role
+        return {r for part in node.body for r in _roles_touching(part, buffer, writing, role)}
+    return {role} if buffer in (writes(node) if writing else reads(node)) else set()
+
+
+@dataclass(frozen=True)
+class Handover:
+    """Where in one body a buffer is first and last read, and by whom. Equal ones share a ring."""
+
+    stages: int
+    writer: str
+    reader: str
+    first_read: int
+    last_read: int
+    other_readers: int = 0  # helper warps that read it too
+
+
+class Rings:
+    def __init__(self, nests: Nests) -> None:
+        self.nests, self.names = nests, nests.arguments.names
+        self.setup: Body = ()  # run by one thread before anything else
+        self.counters: list[Var] = []
+        self.taken: list[Var] = []  # the readers' counters
+
+    def insert(self, body: Body) -> Body:
+        return map_bodies(body, self._insert_in)
+
+    def counter(self, name: str) -> Var:
+        self.counters.append(self.names.variable(name, 2**31, 99))
+        return self.counters[-1]
+
+    def _insert_in(self, body: Body) -> Body:
+        groups: dict[Handover, list[Buffer]] = {}
+        for buffer in declared(body):
+            if buffer.arriving_bytes:
+                if handover := self._handover(body, buffer):
+                    groups.setdefault(handover, []).append(buffer)
+            elif buffer.stages > 1 and _is_stored_by_tma(body, buffer):
+                count = self.counter(f"{buffer.name}_stored")
+                both = buffer.write_slot.variables | buffer.read_slot.variables
+                body = (
+                    *substitute(body, dict.fromkeys(both, count.expr % buffer.stages)),
+                    Advance(count),
+                )
+        if not groups:
+            return body
+        before: list[list[Statement]] = [[] for _ in body]
+        after: list[list[Statement]] = [[] for _ in body]
+        kept: list[Body] = [(statement,) for statement in body]
+        slots: dict[Var, Expr] = {}
+        for handover, buffers in groups.items():
+            ring = Ring(self, handover, tuple(buffers))
+            writers = [n for n, statement in enumerate(body) if set(writes(statement)) & {*buffers}]
+            loads = tuple(body[n] for n in writers)
+            for n in writers:
+                kept[n] = ()
+            kept[writers[0]] = (ring.fill(loads),)
+            lags = all(is_late(s) for s in body if set(reads(s)) & {*buffers})
+            before[handover.first_read].append(Work(ring.wait_full(), handover.reader, lags))
+            last = handover.last_read if lags else _behind_next_mma(body, handover.last_read)
+            after[last].append(Work((ring.release(),), handover.reader, lags))
+            slots |= {
+                v: ring.taken.expr % ring.stages for b in buffers for v in b.read_slot.variables
+            }
+        parts = zip(before, kept, after, strict=True)
+        return substitute(tuple(s for part in parts for some in part for s in some), slots)
+
+    def _handover(self, body: Body, buffer: Buffer) -> Handover | None:
+        readers = [n for n, statement in enumerate(body) if buffer in reads(statement)]
+        writers = [n for n, statement in enumerate(body) if buffer in writes(statement)]
+        if not writers:
+            return None
+        roles = {role for n in readers for role in _roles_touching(body[n], buffer, writing=False)}
+        if len(roles) != 1 or readers[0] <= writers[-1] or writes(body[writers[0]]) != [buffer]:
+            raise ScheduleError(
+                f"{buffer.label} arrives by TMA, so one role must read it, and only after the "
+                "loops that load it. Give it loops of its own right of its position."
+            )
+        if self.nests.threads % 32:
+            raise ScheduleError(f"TMA needs whole warps, not {self.nests.threads} threads.")
+        (writer,) = _roles_touching(body[writers[0]], buffer, writing=True)
+        return Handover(buffer.stages, writer, roles.pop(), readers[0], readers[-1])
+
+
+def _behind_next_mma(body: Body, place: int) -> int:
+    """A release waits for the MMA that read the stage, so let an independent one start first."""
+
+    def is_mma(statement: Statement) -> bool:
+        return {call.queue for call in calls(statement)} == {Queue.Wgmma} and not is_late(statement)
+
+    results = set(writes(body[place]))
+    for later in range(place + 1, len(body)) if is_mma(body[place]) else ():
+        if results.intersection(reads(body[later])):
+            break
+        if is_mma(body[later]):
+            return later
+    return place
+
+
+def _is_stored_by_tma(body: Body, buffer: Buffer) -> bool:
+    return any(call.queue is Queue.TmaStore and buffer in call.reads for call in calls(body))
+
+
+class Ring:
+    def __init__(self, rings: Rings, handover: Handover, buffers: tuple[Buffer, ...]) -> None:
+        self.handover, self.buffers, self.stages = handover, buffers, handover.stages
+        name, names = buffers[0].name, rings.names
+        self.fulls, self.empties = (
+            Buffer(names.fresh(name, state), torch.int64, MemoryType.Shared, self.stages)
+            for state in ("full", "empty")
+        )
+        self.filled, self.taken = rings.counter(f"{name}_filled"), rings.counter(f"{name}_taken")
+        for buffer in (*buffers, self.fulls, self.empties):
+            buffer.is_ring = True
+        stage = names.loop(self.stages, "stage")
+        rings.taken.append(self.taken)
+        self.names, self.threads = names, 32 if handover.reader else rings.nests.threads
+        self.blocks = rings.nests.cluster if any(b.is_multicast for b in buffers) else 1
+        readers = self.blocks * self.threads // 32 + handover.other_readers
+        rings.setup += repeat(
+            stage,
+            Call("barrier_init", (self.full(stage), Index(ZERO + 1))),
+            Call("barrier_init", (self.empty(stage), Index(ZERO + readers))),
+        )
+
+    def full(self, count: Var) -> Address:
+        return Address(self.fulls, count.expr % self.stages)
+
+    def empty(self, count: Var) -> Address:
+        return Address(self.empties, count.expr % self.stages)
+
+    def parity(self, count: Var, laps_behind: int = 0) -> Index:
+        return Index((count.expr // self.stages + laps_behind) % 2)
+
+    def fill(self, loads: Body) -> Statement:
+        full, size = self.full(self.filled), sum(b.arriving_bytes for b in self.buffers)
+        slot = self.filled.expr % self.stages
+
+        def aimed(load: Statement) -> Statement:
+            if isinstance(load, Call) and load.arguments[-1] == Index(FULL_BARRIER.expr):
+                return replace(load, arguments=(*load.arguments[:-1], full))
+            return load
+
+        slots = {v: slot for buffer in self.buffers for v in buffer.write_slot.variables}
+        issue = (
+            Call("barrier_wait", (self.empty(self.filled), self.parity(self.filled, 1))),
+            If(ELECTED, (Call("barrier_expect", (full, Index(ZERO + size))),)),
+            *substitute(map_statements(unlabelled(loads), aimed), slots),
+        )
+        role = self.handover.writer
+        body = issue if role else guard(less(WARP, 1), *issue)
+        return Work((*body, Advance(self.filled, writes=self.buffers)), role)
+
+    def wait_full(self) -> Body:
+        wait = Call("barrier_wait", (self.full(self.taken), self.parity(self.taken)))
+        return (wait, *(s for b in self.buffers if b.overhang for s in self._zero(b, b.overhang)))
+
+    def _zero(self, buffer: Buffer, overhang: Overhang) -> Body:
+        """On the rare tile that runs past a length known only on the device, clear the excess."""
+        count = product_of(side.limit for side in overhang.sides)
+        piece = self.names.loop(ceil_divide(count, self.threads), "piece")
+        number = piece.expr * self.threads + THREAD % self.threads
+        at = dict.fromkeys(buffer.write_slot.variables, self.taken.expr % self.stages)
+        inside = less(number, count)
+        for side in overhang.sides:
+            at[side], number = number % side.limit, number // side.limit
+        address = Address(buffer, overhang.offset.substitute(at))
+        clear = Call(f"zero_shared<{buffer.dtype.itemsize}>", (address,))
+        missing = all_of([inside, negation(overhang.exists.substitute(at))])
+        return guard(
+            negation(extreme(overhang.exists, frozenset(overhang.sides), greatest=False)),
+            *repeat(piece, *guard(missing, clear), unroll=False),
+            Call("fence_async_proxy"),
+            Call("__syncwarp") if self.handover.reader else Landed(),
+            is_uniform=True,
+            remark="TMA clips only at the tensor's end, so clear what lies past the length.",
+        )
+
+    def release(self) -> Release:
+        name = (
+            "barrier_release" if self.blocks == 1 else f"barrier_release_in_cluster<{self.blocks}>"
+        )
+        return Release(self.buffers, (Call(name, (self.empty(self.taken),)), Advance(self.taken)))
+
+
+def start_counters(counters: list[Var], body: Body) -> Body:
+    return (*(Let(counter, Apply("0"), is_counter=True) for counter in counters), *body)
+
+
+def unlabelled(body: Body) -> Body:
+    return map_statements(body, lambda part: part.body if isinstance(part, Work) else part)

@@ -1,0 +1,128 @@
+"""Warps with different jobs in one block: helper roles, and teams.
+
+A helper role is one warp that runs the loops around its own statements. The other threads are the
+main role. With teams there are several copies of the main role, which take the tiles of the
+persistent loop in turn from the same rings.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fuser.arch.targets import MAX_THREADS, REGISTERS_PER_PROCESSOR
+from fuser.codegen.analysis.nests import Nests
+from fuser.codegen.kernel_ir import (
+    TEAM,
+    WARP,
+    Advance,
+    Body,
+    Call,
+    For,
+    If,
+    Index,
+    Statement,
+    Work,
+    condition,
+)
+from fuser.codegen.passes.rings import Rings
+from fuser.codegen.traversal import walk, writes
+from fuser.errors import ScheduleError
+from fuser.ir.conditions import equal
+from fuser.ir.expr import ZERO, Expr, Var, less
+from fuser.ir.printing import identifier
+
+_HELPER_REGISTERS = 24
+_MOST_REGISTERS = 240
+
+
+def of_role(body: Body, role: str) -> Body:
+    """The loops and statements that one role runs."""
+    kept: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, Work):
+            kept += [statement] if statement.role == role else []
+        elif isinstance(statement, For) and any(isinstance(x, Work) for x in walk(statement)):
+            kept += (
+                [replace(statement, body=inner)] if (inner := of_role(statement.body, role)) else []
+            )
+        elif not role:
+            kept.append(statement)
+    return tuple(kept)
+
+
+def roles_in(body: Body) -> list[str]:
+    """The roles besides the main one. They may only issue work that completes on an mbarrier."""
+    works = [part for part in walk(body) if isinstance(part, Work) and part.role]
+    for buffer in (buffer for work in works for buffer in writes(work)):
+        if not buffer.is_ring:
+            raise ScheduleError(
+                f"{buffer.label} cannot have a role of its own: only a TMA load or a Blackwell "
+                "MMA can, as they need no more than one thread."
+            )
+    return list(dict.fromkeys(work.role for work in works))
+
+
+def side_by_side(
+    main: Body, helpers: dict[str, Body], threads: int, has_setmaxnreg: bool
+) -> tuple[Body, int]:
+    """The roles as branches, and the number of threads. Helpers give up their registers."""
+    if not helpers:
+        return main, threads
+    first = threads // 32
+    branches: Body = tuple(
+        If(condition(equal(WARP, warp)), body, remark=f"Role: {identifier(role)}.")
+        for warp, (role, body) in enumerate(helpers.items(), first)
+    )
+    total = threads + 32 * len(helpers)
+    if has_setmaxnreg and threads in (256, 384, 512) and len(helpers) <= 4:
+        total = threads + 128
+        each = REGISTERS_PER_PROCESSOR // total // 8 * 8
+        many = min((each * total - 128 * _HELPER_REGISTERS) // threads // 8 * 8, _MOST_REGISTERS)
+        few = (each * total - many * threads) // 128 // 8 * 8
+        main = (Call(f"grow_registers<{many}>"), *main)
+        branches = (Call(f"shrink_registers<{few}>"), *branches)
+    if total > MAX_THREADS:
+        raise ScheduleError(f"With its roles the block has {total} threads; {MAX_THREADS} fit.")
+    remark = "These warps compute, and each of the others has a role."
+    return (If(condition(less(WARP, first)), main, branches, remark=remark),), total
+
+
+def role_barrier(nests: Nests, has_helpers: bool) -> Call:
+    """The barrier among the threads of the main role, or of one of its teams."""
+    if not has_helpers:
+        return Call("__syncthreads")
+    return Call(f"sync_named<{nests.threads}>", (Index(1 + TEAM * (nests.teams > 1)),))
+
+
+def deal_tiles(body: Body, rings: Rings) -> Body:
+    """Give each team every so-manieth tile. For the others' tiles it only counts the stages."""
+    nests = rings.nests
+    tiles = nests.persistent and nests.persistent.variable
+    loops = [s for s in body if isinstance(s, For) and s.variable == tiles]
+    loads_itself = any(isinstance(part, Advance) and part.writes for part in walk(body))
+    if not loops or loads_itself or not rings.taken or nests.threads != 128:
+        raise ScheduleError(
+            "Teams are single warpgroups that share a persistent loop, and all their TMA loads "
+            "need a role of their own. Use ParallelType.Persistent and specialize."
+        )
+    turn = rings.counter("turn")
+    skips = tuple(Advance(*each) for each in _advances(loops[0].body, rings.taken).items())
+    mine = If(
+        condition(equal(turn.expr % nests.teams, TEAM)),
+        loops[0].body,
+        skips,
+        is_uniform=True,
+        remark="Teams take tiles in turn.",
+    )
+    return tuple(replace(s, body=(mine, Advance(turn))) if s is loops[0] else s for s in body)  # type: ignore[call-arg]
+
+
+def _advances(node: object, counters: list[Var]) -> dict[Var, Expr]:
+    if isinstance(node, Advance):
+        return {node.counter: node.by} if node.counter in counters else {}
+    found: dict[Var, Expr] = {}
+    for part in node if isinstance(node, tuple) else getattr(node, "body", ()):
+        for counter, by in _advances(part, counters).items():
+            trips = node.stop - node.start if isinstance(node, For) else 1
+            found[counter] = found.get(counter, ZERO) + by * trips
+    return found

@@ -1,0 +1,202 @@
+"""Owning tensor memory, and handing it from the thread that multiplies to the warps that read.
+
+An MMA with a role of its own has its accumulator as a ring, and frees its operands by commits:
+
+    issuer: wait(empty), { wait(operands), mma, commit(operands' empty) }, commit(full)
+    main:   wait(full), load, arrive(empty)
+
+Without a role, the first warp issues. Its commits take turns on a few mbarriers, which gives the
+groups and waits that `synchronise` expects of every queue, and a barrier tells the other warps.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from fuser.arch.targets import TENSOR_MEMORY_COLUMNS
+from fuser.codegen.analysis.elements import Elements
+from fuser.codegen.analysis.tensor_storage import columns_of
+from fuser.codegen.instructions.tensor_copies import misplaced
+from fuser.codegen.kernel_ir import (
+    WARP,
+    Address,
+    Advance,
+    Apply,
+    Body,
+    Buffer,
+    Call,
+    Index,
+    Let,
+    Load,
+    Release,
+    Statement,
+    Store,
+    Work,
+    guard,
+)
+from fuser.codegen.passes.rings import Handover, Ring, Rings
+from fuser.codegen.passes.roles import role_barrier
+from fuser.codegen.traversal import (
+    calls,
+    declared,
+    map_bodies,
+    map_statements,
+    reads,
+    repeat,
+    substitute,
+    walk,
+    writes,
+)
+from fuser.errors import ScheduleError
+from fuser.ir.enums import MemoryType
+from fuser.ir.expr import ONE, ZERO, less, variable
+
+_GROUPS = 4  # commits of the main role that may be in flight
+_BEFORE, _AFTER = Call("tcgen05_fence_before"), Call("tcgen05_fence_after")
+
+
+def _buffers(elements: Elements) -> list[Buffer]:
+    return [h.buffer for h in elements.homes.values() if h.buffer.memory is MemoryType.Tensor]
+
+
+def hand_over(body: Body, elements: Elements, rings: Rings) -> Body:
+    """Make a ring of each accumulator whose MMA has a role. Its operands are rings already."""
+    for part in walk(body):
+        if isinstance(part, Load | Store) and part.buffer.memory is MemoryType.Tensor:
+            raise misplaced(part.buffer)
+    roles: dict[Buffer, str] = {}
+    for tensor, home in elements.homes.items():
+        if tensor._memory is not MemoryType.Tensor:
+            continue
+        if rings.nests.cluster > 1 or any(other._takes_turns for other in rings.nests.tensors):
+            raise ScheduleError(
+                f"{tensor.name} is in Tensor memory, which serves one block's threads as a whole. "
+                "Use neither a Cluster nor take_turns with it."
+            )
+        if tensor._role:
+            _check_issuer(body, home.buffer, tensor._role, tensor._lags)
+            roles[home.buffer] = tensor._role
+        elif tensor._stages > 1:
+            raise ScheduleError(
+                f"{tensor.name} has {tensor._stages} stages in Tensor memory, which only an MMA "
+                "that runs ahead can fill. Give the product a role with specialize."
+            )
+
+    def in_body(statements: Body) -> Body:
+        for buffer in declared(statements):
+            if buffer in roles:
+                statements = _as_ring(statements, buffer, roles[buffer], rings)
+        return tuple(_released_by_commit(s, roles.values()) for s in statements)
+
+    return map_bodies(body, in_body) if roles else body
+
+
+def _check_issuer(body: Body, accumulator: Buffer, role: str, lags: bool) -> None:
+    writers = [call for call in calls(body) if accumulator in call.writes]
+    if lags or not all(x.function.startswith("tcgen05_mma") for x in writers):
+        raise ScheduleError(
+            f"{accumulator.label} cannot have the role {role!r}: only a plain MMA can, one that is "
+            "not overlapped, rescaled or skipped. Leave it to the main threads."
+        )
+    for buffer in reads(tuple(writers)):
+        if not buffer.arriving_bytes:
+            raise ScheduleError(
+                f"The role {role!r} reads {buffer.label}, which must therefore arrive by TMA. "
+                f"Load it so, or leave {accumulator.label} to the main threads."
+            )
+
+
+def _released_by_commit(statement: Statement, issuers: Collection[str]) -> Statement:
+    """An issuer is done with an operand's stage only when its MMAs are."""
+    match statement:
+        case Work((Release(buffers, (Call() as arrive, *rest)),), role) if role in issuers:
+            commit = replace(arrive, function="tcgen05_arrive")
+            return Work((Release(buffers, (commit, *rest)),), role)
+    return statement
+
+
+def _as_ring(body: Body, buffer: Buffer, role: str, rings: Rings) -> Body:
+    writers = [n for n, statement in enumerate(body) if buffer in writes(statement)]
+    readers = [n for n, statement in enumerate(body) if buffer in reads(statement)]
+    if readers[0] <= writers[-1]:
+        raise ScheduleError(
+            f"{buffer.label} is handed from one role to another, so it must be complete before "
+            "it is read. Give it loops of its own right of its position."
+        )
+    ring = Ring(rings, Handover(buffer.stages, role, "", readers[0], readers[-1]), (buffer,))
+    is_empty = Call("barrier_wait", (ring.empty(ring.filled), ring.parity(ring.filled, 1)))
+    publish = Call("tcgen05_arrive", (ring.full(ring.filled),)), Advance(ring.filled)
+    slots = dict.fromkeys(buffer.write_slot.variables, ring.filled.expr % ring.stages)
+    slots |= dict.fromkeys(buffer.read_slot.variables, ring.taken.expr % ring.stages)
+    body = (
+        *body[: writers[0]],
+        Work((is_empty, _AFTER), role),
+        *body[writers[0] : writers[-1] + 1],
+        Work(publish, role),
+        *body[writers[-1] + 1 : readers[0]],
+        Work((*ring.wait_full(), _AFTER)),
+        *body[readers[0] : readers[-1] + 1],
+        Work((_BEFORE, ring.release())),
+        *body[readers[-1] + 1 :],
+    )
+    return substitute(body, slots)
+
+
+def finish_main(body: Body, elements: Elements, rings: Rings, has_roles: bool) -> Body:
+    """Spell out the main role's commits and waits, and fence its barriers."""
+    if not _buffers(elements):
+        return body
+    if Call("tcgen05_commit") in walk(body):
+        body = _with_groups(body, rings)
+    barrier = role_barrier(elements.nests, has_roles)
+    return map_statements(body, lambda s: (_BEFORE, s, _AFTER) if s == barrier else s)
+
+
+def _with_groups(body: Body, rings: Rings) -> Body:
+    barriers = Buffer(rings.names.fresh("mma_barriers"), torch.int64, MemoryType.Shared, _GROUPS)
+    group = rings.names.loop(_GROUPS, "group")
+    rings.setup += repeat(group, Call("barrier_init", (Address(barriers, group.expr), Index(ONE))))
+    committed, finished = rings.counter("mma_committed"), rings.counter("mma_finished")
+    state = Address(barriers, ZERO), Index(committed.expr), Index(finished.expr)
+
+    def spelled(statement: Statement) -> Body:
+        name = statement.function if isinstance(statement, Call) else ""
+        if found := re.fullmatch(r"tcgen05_wait<(\d+)>", name):
+            return guard(less(WARP, 1), Call(f"tcgen05_wait<{found[1]}, {_GROUPS}>", state))
+        if name == "tcgen05_commit":
+            return guard(less(WARP, 1), Call(f"tcgen05_commit<{_GROUPS}>", state))
+        return (statement,)
+
+    return map_statements(body, spelled)
+
+
+def _allocation(buffers: list[Buffer]) -> int:
+    needed = sum(map(columns_of, buffers))
+    if needed > TENSOR_MEMORY_COLUMNS:
+        sizes = ", ".join(f"{buffer.label} {columns_of(buffer)}" for buffer in buffers)
+        raise ScheduleError(
+            f"The schedule needs {needed} columns of tensor memory ({sizes}), and a block has "
+            f"{TENSOR_MEMORY_COLUMNS}. Use smaller tiles or fewer stages."
+        )
+    return 1 << (needed - 1).bit_length()
+
+
+def allocate(body: Body, elements: Elements) -> Body:
+    """The first warp takes the columns before any role starts, and frees them when all are done."""
+    if not (buffers := _buffers(elements)):
+        return body
+    slot = Buffer(elements.arguments.names.fresh("columns"), torch.int32, MemoryType.Shared, 1)
+    count, first = _allocation(buffers), Load(slot, ZERO)
+    take = guard(less(WARP, 1), Call(f"tcgen05_allocate<{count}>", (Address(slot, ZERO),)))
+    free = guard(less(WARP, 1), Call(f"tcgen05_free<{count}>", (first,)))
+    starts, column = [], 0
+    for buffer in buffers:
+        start = variable(elements.arguments.names.address(buffer), 2**31)
+        starts.append(Let(start, Apply(f"{{}} + {column}", (first,))))
+        column += columns_of(buffer)
+    together = _BEFORE, Call("__syncthreads"), _AFTER
+    return (*take, *together, *starts, *body, *together, *free)
