@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import torch
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from fuser.ir.fusion import Fusion
 
 MAX_STAGES = 32
+MAX_AXES = 64
+MAX_HISTORY = 128  # the terms behind one axis
 
 
 @dataclass(frozen=True)
@@ -98,11 +101,12 @@ class Tensor(Arithmetic):
     def __init__(
         self, fusion: Fusion, name: str, dtype: torch.dtype, space: Space, operation: Operation
     ) -> None:
-        self.fusion, self.name, self.dtype = fusion, name, dtype
+        self.fusion, self.dtype = fusion, dtype
+        self.name: str = name
         self._space, self._operation = space, operation
         self._axes: tuple[Axis, ...] = tuple(map(Dim, range(len(space.dimensions))))
         self._is_named = False  # by the user
-        self._shorthand = ""  # that it is a part of, such as "softmax"
+        self._origin = ""  # the function of fuser.ops that made it, if it is a notable one
         self._absent: tuple[Axis, ...] = ()  # reduced already, by the tensor that rfactor made
         self._parallel: dict[Axis, ParallelType] = {}
         self._position = 0
@@ -480,5 +484,11 @@ class Tensor(Arithmetic):
 
     def _replace_axes(self, old: Sequence[Axis], new: Sequence[Axis], verb: str) -> None:
         self._check_transformable(old, verb)
+        is_deep = next(islice(new[0].history(), MAX_HISTORY, None), None)
+        if is_deep or len(self._axes) + len(new) - len(old) > MAX_AXES:
+            raise ScheduleError(
+                f"Cannot {verb} {self.name} again: a tensor may have {MAX_AXES} loop axes, each "
+                f"made in at most {MAX_HISTORY} steps. Use fewer splits and merges."
+            )
         place = self._axes.index(old[0])
         self._set_axes((*self._axes[:place], *new, *self._axes[place + len(old) :]))

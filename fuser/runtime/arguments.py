@@ -14,10 +14,8 @@ from fuser.ir.fusion import Fusion
 from fuser.ir.operations import Input
 from fuser.ir.printing import describe_extent
 from fuser.ir.tensor import Tensor
-from fuser.scheduler.call import Layout
+from fuser.scheduler.call import SCALAR, Layout
 from fuser.scheduler.plan import layout_of
-
-SCALAR = Layout((), (), 16)
 
 
 def is_scalar(tensor: Tensor) -> bool:

@@ -9,12 +9,13 @@ from typing import Any, Protocol
 import torch
 
 from fuser.arch.targets import MAX_GRID, Target
-from fuser.codegen.interface import Integer, Scalar, TensorMap
+from fuser.codegen.interface import Integer, Scalar, TensorMap, Workspace
 from fuser.errors import InputError
 from fuser.runtime.kernel import Kernel
 from fuser.scheduler.plan import Step
 
 TENSOR_MAP_BYTES = 128
+MAX_WORKSPACE_BYTES = 2**34
 
 # Takes the address of each buffer, or the number where it is a scalar input.
 Launcher = Callable[[Sequence[Any]], None]
@@ -41,6 +42,14 @@ class Launch:
                     f"These arguments need {size} blocks along BID{name} of {kernel.name}, and a "
                     f"grid has at most {limit}. Use larger tiles, or merge the axis into BIDx."
                 )
+        least = self.values | {"blocks": 1} if self.lowered.is_persistent else self.values
+        workspaces = (each for each in self.lowered.parameters if isinstance(each, Workspace))
+        if (size := sum(each.size.evaluate(least) for each in workspaces)) > MAX_WORKSPACE_BYTES:
+            raise InputError(
+                f"For these arguments, {kernel.name} needs {size / 2**30:,.0f} GiB for tensors "
+                f"that are too large for registers, and may have {MAX_WORKSPACE_BYTES >> 30}. "
+                "Inline them further in: each thread keeps its own copy of what is not inlined."
+            )
 
     def fit(self, room: int) -> None:
         """Give a persistent kernel the fewest blocks that need no more waves than `room` do."""

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 
 from fuser.arch.targets import TARGETS, Target, target_named
-from fuser.codegen.interface import Lowered, NeedsExactExtents
+from fuser.codegen.interface import Lowered, NeedsExactExtents, Signature
 from fuser.codegen.lower import lower
 from fuser.errors import DefinitionError, InputError
 from fuser.ir.enums import LoadStoreOp
 from fuser.ir.fusion import Fusion
 from fuser.ir.operations import Copy, Reduce
-from fuser.runtime import nvrtc
+from fuser.runtime import limits, nvrtc
 from fuser.runtime.arguments import bind, check_scalar, is_scalar
 from fuser.runtime.emulation import Emulator
 from fuser.runtime.gpu import Gpu, gpu_numbered
@@ -29,7 +29,7 @@ from fuser.runtime.kernel import Kernel, recordings
 from fuser.runtime.launch import Executor, Launch, Launcher
 from fuser.runtime.signature import signature_of
 from fuser.runtime.tuning import Tuner
-from fuser.scheduler.call import Call
+from fuser.scheduler.call import Call, Recipe
 from fuser.scheduler.plan import Buffer, Plan, Step, one_kernel
 from fuser.scheduler.planning import Planner
 
@@ -44,6 +44,7 @@ def compile(fusion: Fusion, *, arch: str | None = None, autotune: bool = False) 
         raise DefinitionError(f"fuser.compile takes a Fusion, not {type(fusion).__name__}.")
     if not fusion.outputs:
         raise DefinitionError("The fusion has no outputs. Mark its results with fusion.output.")
+    limits.check_fusion(fusion)
     program = Program(fusion.copy(), None if arch is None else target_named(arch), autotune)
     if fusion._calls:
         program._check_schedule()
@@ -122,12 +123,13 @@ class Program:
                 for t in (*fusion.inputs, *fusion.outputs)
             ]
             signature = signature_of(fusion, layouts, ())
-            lowered = lower(fusion, signature, target), fusion._schedule_text
-            self._lowered[(fusion, None, target), signature] = lowered
+            self._lowered[(fusion, None, target), signature] = _lower(
+                fusion, None, signature, target
+            )
 
     def _plan(self, inputs: Sequence[Any]) -> tuple[torch.device, Call, Plan]:
         device, layouts = bind(self._fusion, inputs)
-        executor = _executor(device)
+        executor = executor_for(device)
         target = self._target or executor.default_target()
         call = Call(layouts, target, executor.processors(target))
         plan = self._planner.plan(call) if self._planner else one_kernel(self._fusion, call, None)
@@ -140,12 +142,12 @@ class Program:
                 raise InputError(
                     "Meta tensors hold no data to run on. Use program.kernels(...) to compile only."
                 )
-            executor, target = _executor(device), call.target
+            executor, target = executor_for(device), call.target
             build = partial(self._kernel, target=target, built_for=executor.built_for(target))
             if self._tuner and isinstance(executor, Gpu):
                 plan = self._tuner.tuned(plan, call, executor, inputs, build)
             launches = [Launch(build(step), step) for step in plan.steps if step.has_work]
-            stages = _stages(plan, len(inputs), launches, executor.prepare(launches))
+            stages = _stages(plan, launches, executor.prepare(launches))
             follows = None if self._target or device.type == "cuda" else target
             prepared = _Prepared(device, stages, plan.results, len(plan.buffers), follows)
             return _remember(self._prepared, key, prepared, _REMEMBERED_CALLS)
@@ -156,11 +158,8 @@ class Program:
         signature = signature_of(step.fusion, [each.layout for each in step.arguments], exact)
         source = schedule, signature
         if source not in self._lowered:
-            fusion = step.fusion
-            if step.recipe is not None:
-                step.recipe.apply(fusion := fusion.copy())
             try:
-                lowered = lower(fusion, signature, target), fusion._schedule_text
+                lowered = _lower(step.fusion, step.recipe, signature, target)
             except NeedsExactExtents as needed:
                 assert not needed.symbols <= exact, "the lowering was given these extents"
                 self._exact[schedule] = exact | needed.symbols
@@ -172,7 +171,18 @@ class Program:
         return self._kernels[source, built_for]
 
 
-def _executor(device: torch.device) -> Executor:
+def _lower(
+    fusion: Fusion, recipe: Recipe | None, signature: Signature, target: Target
+) -> tuple[Lowered, str]:
+    """The kernel, and the text of its schedule."""
+    if recipe is not None:
+        recipe.apply(fusion := fusion.copy())
+    lowered = lower(fusion, signature, target)
+    limits.check_kernel(lowered)
+    return lowered, fusion._schedule_text
+
+
+def executor_for(device: torch.device) -> Executor:
     return gpu_numbered(device.index) if device.type == "cuda" else Emulator()
 
 
@@ -193,9 +203,7 @@ class _Stage:
     dead: list[int]
 
 
-def _stages(
-    plan: Plan, inputs: int, launches: Sequence[Launch], launchers: Sequence[Launcher]
-) -> list[_Stage]:
+def _stages(plan: Plan, launches: Sequence[Launch], launchers: Sequence[Launcher]) -> list[_Stage]:
     stages = [
         _Stage([], each.kernel, run, []) for each, run in zip(launches, launchers, strict=True)
     ]
@@ -204,7 +212,7 @@ def _stages(
     for launch, stage in zip(launches, stages, strict=False):
         for argument in launch.step.arguments:
             users.setdefault(argument.buffer, []).append(stage)
-    for number, buffer in enumerate(plan.buffers, inputs):
+    for number, buffer in enumerate(plan.buffers, plan.inputs):
         uses = users.get(number, stages)
         uses[0].born.append((number, buffer))
         if number not in plan.results:

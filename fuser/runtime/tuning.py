@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from fuser.runtime import cache
 from fuser.runtime.gpu import Gpu
@@ -18,8 +18,6 @@ from fuser.runtime.launch import Launch
 from fuser.scheduler.call import Call
 from fuser.scheduler.plan import Plan, Step
 from fuser.scheduler.planning import rivals_of
-
-_BAR = 20
 
 
 class Tuner:
@@ -63,15 +61,16 @@ def _race(
 ) -> int:
     """The fastest rival's place. The steps before it run first, to give it real data."""
     kernels = [build(rival) for rival in rivals]
+    progress = tqdm(desc=f"Tuning {kernels[0].name}", total=len(kernels), unit="kernel")
     with ThreadPoolExecutor() as pool:  # NVRTC releases the interpreter
-        for done, _ in enumerate(pool.map(lambda kernel: kernel.cubin, kernels), 1):
-            bar = "#" * (_BAR * done // len(kernels))
-            print(f"\rTuning {kernels[0].name} [{bar:{_BAR}}]", end="", file=sys.stderr, flush=True)
+        for _ in pool.map(lambda kernel: kernel.cubin, kernels):
+            progress.update()
     tensors = [torch.empty(x.shape, dtype=x.dtype, device=gpu.device) for x in before.buffers]
     buffers = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in (*inputs, *tensors)]
     for run in gpu.prepare([Launch(build(step), step) for step in before.steps if step.has_work]):
         run(buffers)
     runs = gpu.prepare(list(map(Launch, kernels, rivals)))
     times = gpu.race([partial(run, buffers) for run in runs])
-    print(f" {times[0]:.1f} us untuned, {min(times):.1f} tuned", file=sys.stderr)
+    progress.set_postfix_str(f"{times[0]:.1f} us untuned, {min(times):.1f} tuned")
+    progress.close()
     return times.index(min(times))

@@ -8,7 +8,7 @@ from fuser.arch.targets import target_named
 from fuser.errors import InputError, ScheduleError
 from fuser.ir.fusion import Fusion
 from fuser.scheduler import tiled
-from fuser.scheduler.call import Call, Layout
+from fuser.scheduler.call import SCALAR, Call
 from fuser.scheduler.plan import layout_of
 
 
@@ -25,7 +25,7 @@ def schedule_attention(fusion: Fusion, *inputs: torch.Tensor | float, arch: str)
     layouts = tuple(
         layout_of(x.shape, x.stride(), int(x.storage_offset()) * x.itemsize, x.dtype)
         if isinstance(x, torch.Tensor)
-        else Layout((), (), 16)
+        else SCALAR
         for x in inputs
     )
     target = target_named(arch)

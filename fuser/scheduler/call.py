@@ -20,6 +20,14 @@ class Layout:
     alignment: int  # of its address, in bytes; at most 16
 
 
+SCALAR = Layout((), (), 16)
+
+
+def length_of(extent: int) -> Layout:
+    """An input that is never read, and only gives a symbol its value."""
+    return Layout((extent,), (0,), 16)
+
+
 @dataclass(frozen=True)
 class Call:
     inputs: tuple[Layout, ...]

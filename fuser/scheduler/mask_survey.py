@@ -12,6 +12,7 @@ which has the same values and can be bounded. The intervals take memory linear i
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -22,7 +23,7 @@ from fuser.ir.formulas import formulas_of
 from fuser.ir.fusion import Fusion
 from fuser.ir.operations import Iota, Use, function_of
 from fuser.ir.tensor import Tensor
-from fuser.scheduler.call import Call, Recipe
+from fuser.scheduler.call import Call
 from fuser.scheduler.plan import Argument, Buffer, Plan, Step, layout_of
 from fuser.scheduler.tiled import Tiled
 from fuser.scheduler.tiled.structure import first_products
@@ -36,31 +37,32 @@ def _loaded_masks(fusion: Fusion, column: int) -> list[Tensor]:
     """Each `where` over all scores whose condition reads a tensor along the columns."""
     graph, formulas, scores = fusion._live, formulas_of(fusion), first_products(fusion)[0]
     from_end = scores._visible_dims().index(column) - scores.ndim
+    after_scores = graph.descendants(scores)
+    loaded = graph.reached_from(tensor for tensor in fusion.inputs if tensor.ndim)
 
     def varies(tensor: Tensor) -> bool:
         return tensor.ndim >= -from_end and tensor.shape[from_end] != 1
 
+    @cache
     def is_loaded(test: Tensor) -> bool:
         if not varies(test) or test.is_input:
             return varies(test)
-        return any(map(is_loaded, test.producers)) or (
-            not function_of(test) and any(t.is_input and t.ndim for t in graph.ancestors(test))
-        )
+        return any(map(is_loaded, test.producers)) or (not function_of(test) and test in loaded)
 
     return [
         tensor
         for tensor in graph.order
         if function_of(tensor) == "where"
         and tensor.shape == scores.shape
-        and scores in graph.ancestors(tensor)
+        and tensor in after_scores
         and not isinstance(tensor._operation.operands[2], Use)
         and (test := tensor.producers[0]) in formulas
         and is_loaded(test)
     ]
 
 
-def pays(fusion: Fusion, recipe: Recipe | None, call: Call) -> bool:
-    if not isinstance(recipe, Tiled) or not recipe.width:
+def pays(fusion: Fusion, recipe: Tiled, call: Call) -> bool:
+    if not recipe.width:
         return False
     scores, count = first_products(fusion)[0], 1
     for dimension in scores._visible():
@@ -144,4 +146,4 @@ class Survey:
         buffers = [Buffer(argument.layout.shape, output.dtype) for argument, output in pairs]
         last = Step(self.bounded, step.recipe, (*inputs, *bounds, *outputs))
         results = tuple(argument.buffer for argument in outputs)
-        return Plan((*measuring.buffers, *buffers), (*measuring.steps, last), results)
+        return Plan(count, (*measuring.buffers, *buffers), (*measuring.steps, last), results)

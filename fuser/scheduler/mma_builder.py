@@ -6,8 +6,8 @@ from fuser.arch.mma import Macro, MmaLayout, Operand
 from fuser.errors import ScheduleError
 from fuser.ir.enums import LoadStoreOp, MemoryType
 from fuser.ir.fragments import MmaOptions
-from fuser.ir.operations import Reduce
 from fuser.ir.tensor import Tensor
+from fuser.scheduler.kinds import is_product
 from fuser.scheduler.tiles import MatMulTileOptions, count_warps
 
 
@@ -49,8 +49,7 @@ class MmaBuilder:
 
     def accumulator_tv(self, accumulator: Tensor) -> None:
         """Say which tensor the MMA defines, once caching and rfactor are done."""
-        operation = accumulator._operation
-        if not (isinstance(operation, Reduce) and operation.function == "product"):
+        if not is_product(accumulator):
             raise ScheduleError(
                 f"{accumulator.name} is not the result of an MMA. After cache_before or rfactor, "
                 "that is the tensor which the call returned."

@@ -57,9 +57,28 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Plan:
+    inputs: int  # how many the call has; its own buffers are numbered from there on
     buffers: tuple[Buffer, ...]
     steps: tuple[Step, ...]
     results: tuple[int, ...]  # the buffers that the call returns
+
+    def replacing(self, step: Step, inner: Plan) -> Plan:
+        """This plan with another, of the same arguments, in the place of one step."""
+        count, buffers = len(step.fusion.inputs), list(self.buffers)
+        outer = dict(zip([*range(count), *inner.results], step.arguments, strict=True))
+        for number, buffer in enumerate(inner.buffers, inner.inputs):
+            if number not in outer:
+                outer[number] = Argument(self.inputs + len(buffers), buffer.layout)
+                buffers.append(buffer)
+
+        def moved(argument: Argument) -> Argument:
+            base = outer[argument.buffer]
+            return Argument(base.buffer, argument.layout, base.offset + argument.offset)
+
+        new = [replace(each, arguments=tuple(map(moved, each.arguments))) for each in inner.steps]
+        place = self.steps.index(step)
+        steps = (*self.steps[:place], *new, *self.steps[place + 1 :])
+        return replace(self, buffers=tuple(buffers), steps=steps)
 
 
 def dense_strides(shape: Sequence[int]) -> list[int]:
@@ -101,4 +120,4 @@ def one_kernel(fusion: Fusion, call: Call, recipe: Recipe | None) -> Plan:
     layouts = [*call.inputs, *(buffer.layout for buffer in buffers)]
     arguments = tuple(Argument(number, layout) for number, layout in enumerate(layouts))
     results = tuple(range(len(call.inputs), len(layouts)))
-    return Plan(buffers, (Step(fusion, recipe, arguments),), results)
+    return Plan(len(call.inputs), buffers, (Step(fusion, recipe, arguments),), results)

@@ -142,11 +142,11 @@ def _parallel_prefix(tensor: Tensor) -> int:
 
 def _stage(fusion: Fusion) -> tuple[Frame, list[Tensor]] | None:
     """Make every load and store a copy of its own. Returns the frame, and those copies."""
+    read = {output for output in fusion.outputs if output.consumers}
     for output in fusion.outputs:
         output.cache_before()
-    for output, readers in [(output, output.consumers) for output in fusion.outputs]:
-        if readers:
-            output.duplicate(readers)
+        if output in read:
+            output.duplicate(output.consumers)
     order, formulas = fusion._live.order, formulas_of(fusion)
     sources = {*fusion.inputs, *filter(is_index, order)}
     for gather in (tensor for tensor in order if isinstance(tensor._operation, Gather)):

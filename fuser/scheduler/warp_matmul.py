@@ -17,10 +17,11 @@ from fuser.arch.mma import MmaLayout, Operand
 from fuser.errors import ScheduleError
 from fuser.ir.axes import Dim
 from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType
-from fuser.ir.operations import Reduce
 from fuser.ir.relations import downward
 from fuser.ir.tensor import Tensor
+from fuser.scheduler.kinds import is_product, is_reduction
 from fuser.scheduler.mma_builder import MmaBuilder, check_instruction_tile
+from fuser.scheduler.plan import VECTOR_BYTES
 from fuser.scheduler.tiles import (
     MatMulTileOptions,
     count_warps,
@@ -28,7 +29,6 @@ from fuser.scheduler.tiles import (
     schedule_warp_tile_with_reduction,
 )
 
-_VECTOR_BYTES = 16
 _BLOCK_LOOPS, _TILE_LOOPS, _FRAGMENT_LOOPS = 2, 3, 6  # of [Mo No Ko Mwo Nwo Kw Mw Nw Mi Ni Ki]
 _PARALLEL = {0: ParallelType.BIDx, 1: ParallelType.BIDy, 3: ParallelType.TIDz, 4: ParallelType.TIDy}
 
@@ -72,7 +72,7 @@ def schedule_matmul(c: Tensor, a: Tensor, b: Tensor, params: MatmulParams) -> No
         accumulator = product.cache_before() if product.is_output else product
         builder.accumulator_tv(accumulator)
         operands = [_stage(a, Operand.A, builder, params), _stage(b, Operand.B, builder, params)]
-        before = c.fusion._live.ancestors(accumulator) | {accumulator}
+        before = c.fusion._live.leading_to([accumulator])
         epilogue = [t for t in c.fusion._live.order if t not in before and not t.is_input]
 
         accumulator.reorder({m: 0, n: 1, k: 2})
@@ -135,9 +135,8 @@ def _product_of(c: Tensor, a: Tensor, b: Tensor) -> Tensor:
                 f"schedule_matmul's {name} must be an {'output' if name == 'c' else 'input'} of "
                 f"the fusion with 2 dimensions, not {matrix!r}. Use the primitives for others."
             )
-    graph = c.fusion._live
-    reductions = [t for t in graph.order if isinstance(t._operation, Reduce)]
-    if len(reductions) != 1 or reductions[0]._operation.function != "product":  # type: ignore[attr-defined]
+    reductions = list(filter(is_reduction, c.fusion._live.order))
+    if len(reductions) != 1 or not is_product(reductions[0]):
         raise ScheduleError(
             "schedule_matmul needs a fusion with one product and no other reduction, but this "
             f"has: {', '.join(t.name for t in reductions) or 'none'}."
@@ -199,7 +198,7 @@ def _schedule_tile_copy(staging: _Staging, builder: MmaBuilder, tiles: MatMulTil
     if builder.operand(staging.operand).ld_matrix() is LoadStoreOp.LdMatrixTranspose:
         tile.reorder({-2: -1})  # so that neighbouring threads copy neighbouring memory
     tile.merge(-2)
-    schedule_contiguous_vector_load(tile, tiles, _VECTOR_BYTES // tile.dtype.itemsize)
+    schedule_contiguous_vector_load(tile, tiles, VECTOR_BYTES // tile.dtype.itemsize)
     if (registers := tile.producers[0]) is not staging.source:
         tile.propagate(to=[registers], parallel=True)
         registers.axis(-1).parallelize(ParallelType.Vectorize)

@@ -119,7 +119,7 @@ def fake(monkeypatch):
     monkeypatch.setattr(gpu, "driver", fake)
     executor = gpu.Gpu(0)
     executor.device = torch.device("cpu")
-    monkeypatch.setattr("fuser.runtime.program._executor", lambda device: executor)
+    monkeypatch.setattr("fuser.runtime.program.executor_for", lambda device: executor)
 
     def tracked(*arguments, **options):
         fake.memory.append(empty(*arguments, **options).fill_(1))

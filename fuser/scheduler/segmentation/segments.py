@@ -155,7 +155,7 @@ class _Copier:
         dimensions = [replace(d, extent=self.extent(d.extent)) for d in tensor._space.dimensions]
         dtype = operation.uses[0].tensor.dtype if hasattr(operation, "label") else tensor.dtype
         copy = self.fusion._add(operation, dimensions, dtype, tensor.name)
-        copy._shorthand = tensor._shorthand
+        copy._origin, copy._is_named = tensor._origin, tensor._is_named
         return copy
 
     def copy_constraints(self, whole: Fusion) -> None:

@@ -1,0 +1,55 @@
+"""Refusing, before NVRTC sees it, what no GPU could run or NVRTC would take very long over."""
+
+from __future__ import annotations
+
+from fuser.codegen.interface import Integer, Lowered, Parameter, Scalar, TensorMap
+from fuser.errors import DefinitionError, ScheduleError
+from fuser.ir.fusion import Fusion
+from fuser.ir.operations import Alias, Reduce
+from fuser.ir.tensor import Tensor
+from fuser.runtime.launch import TENSOR_MAP_BYTES
+
+MAX_ALIASES = 100  # in a row
+MAX_PARAMETER_BYTES = 32_764
+
+
+def check_fusion(fusion: Fusion) -> None:
+    chains: dict[Tensor, tuple[Tensor, int]] = {}  # each alias's root, and its distance from it
+    for tensor in fusion._live.order:
+        match operation := tensor._operation:
+            case Alias():
+                source = operation.uses[0].tensor
+                root, length = chains.get(source, (source, 0))
+                if length == MAX_ALIASES:
+                    raise DefinitionError(
+                        f"{root.name} goes through more than {MAX_ALIASES} views, slices, gathers, "
+                        "permutes and broadcasts in a row. Combine some of them."
+                    )
+                chains[tensor] = root, length + 1
+            case Reduce(function="product", macro=None) if tensor._fragment:
+                raise ScheduleError(  # each MMA would be unrolled into thousands of multiply-adds
+                    f"{tensor.name} is laid out for an MMA, but has none. Call configure_mma on it."
+                )
+
+
+def check_kernel(lowered: Lowered) -> None:
+    end = 0
+    for size in map(_bytes, lowered.parameters):
+        end += -end % size + size
+    if end > MAX_PARAMETER_BYTES:
+        raise ScheduleError(
+            f"The pointers, extents and strides of {lowered.name} take {end:,} bytes, and a "
+            f"kernel's parameters may take {MAX_PARAMETER_BYTES:,}. Give inputs fixed extents, or "
+            "compile the fusion unscheduled, and it is cut into several kernels."
+        )
+
+
+def _bytes(parameter: Parameter) -> int:
+    match parameter:
+        case TensorMap():
+            return TENSOR_MAP_BYTES
+        case Integer(is_wide=False):
+            return 4
+        case Scalar(dtype=dtype):
+            return max(dtype.itemsize, 4)
+    return 8
