@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from enum import Enum
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
@@ -28,9 +29,24 @@ _DEFINED_ON_BOOLEANS = (
 ) | REAL_VALUED
 
 
+class _Identity(Enum):
+    """What `==` gives. It is no bool, or a mask made of it would silently be one constant."""
+
+    Same = True
+    Different = False
+
+    def __bool__(self) -> bool:
+        return self is _Identity.Same
+
+
 def fusion_of(operands: Sequence[object], operation: str) -> Fusion:
     """The one fusion that these tensors and numbers belong to."""
     for operand in operands:
+        if isinstance(operand, _Identity):
+            raise DefinitionError(
+                f"{operation} was given the result of == or !=, which ask whether two tensors are "
+                "the same one. Compare elements with ops.eq or ops.ne."
+            )
         if not isinstance(operand, Arithmetic | int | float):
             raise DefinitionError(
                 f"{operation} takes a fusion's tensors and Python numbers, not "
@@ -134,6 +150,22 @@ class Arithmetic:
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
     __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("not")
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return _Identity.Same if self is other else _Identity.Different
+
+    def __ne__(self, other: object) -> Any:
+        return _Identity.Different if self is other else _Identity.Same
+
+    def __bool__(self: Any) -> bool:
+        if self.dtype is torch.bool:
+            raise DefinitionError(
+                f"{self.name} has no value until the program runs, so Python's if, and, or, max "
+                "and min cannot test it. Use ops.where, &, |, ops.maximum or ops.minimum."
+            )
+        return True
 
     def __matmul__(self: Any, other: Tensor) -> Tensor:
         from fuser.ir.ops import matmul  # built on this module

@@ -32,9 +32,6 @@ class _Keyed:
     def __hash__(self) -> int:
         return hash(self.key)
 
-    def __repr__(self) -> str:
-        return self.key
-
 
 class Atom(_Keyed):
     @property
@@ -51,6 +48,15 @@ class Atom(_Keyed):
 
     def evaluate(self, values: Mapping[str, int]) -> int:
         return _ON_THE_HOST[type(self)](*(x.evaluate(values) for x in self.arguments))
+
+    def text(self, name_of: Callable[[Var], str]) -> str:
+        if isinstance(self, Var):
+            return name_of(self)
+        texts = [argument.text(name_of) for argument in self.arguments]
+        if symbol := {Quotient: "//", Remainder: "%"}.get(type(self)):
+            left, right = (f"({text})" if " " in text else text for text in texts)
+            return f"({left} {symbol} {right})"
+        return f"{type(self).__name__.lower()}({', '.join(texts)})"
 
     @cached_property
     def variables(self) -> frozenset[Var]:
@@ -305,6 +311,16 @@ class Expr(_Keyed):
             scale * math.prod(atom.evaluate(values) for atom in product)
             for product, scale in self.terms
         )
+
+    def text(self, name_of: Callable[[Var], str] = lambda variable: variable.name) -> str:
+        parts = [
+            " * ".join([str(scale)] * (scale != 1) + [atom.text(name_of) for atom in product])
+            for product, scale in self.terms
+        ]
+        return " + ".join(parts + [str(self.constant)] * bool(self.constant or not parts))
+
+    def __repr__(self) -> str:
+        return self.text()
 
     def is_multiple_of(self, factor: int) -> bool:
         return self.constant % factor == 0 and all(s % factor == 0 for _, s in self.terms)

@@ -180,7 +180,7 @@ def _obstacle(tensor: Tensor, position: int) -> str | None:
         theirs = [consumer._parallel.get(consumer._axes[i]) for i in shared if i is not None]
         if any(kind in INSTRUCTION_TYPES for kind in theirs):
             return f"in its consumer {consumer.name} that axis is inside one instruction"
-    if tensor._space.holds_data(axis) and (reduction := _needs_whole(tensor, axis)):
+    if tensor._space.holds_data(axis) and (reduction := _needs_whole(tensor, axis)) is not None:
         return f"it must be kept whole until {reduction.name} has reduced it"
     return None
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from fuser.ir.axes import Axis, Digits, Dim, Gap, Merge, Part, Reversed
 from fuser.ir.enums import MemoryType, ParallelType
-from fuser.ir.expr import Atom, Expr, Quotient, Remainder, Var
+from fuser.ir.expr import Expr, Var
 from fuser.ir.operations import Alias, Carried, Copy, Input, Pointwise, Reduce, Use
 
 if TYPE_CHECKING:
@@ -19,20 +19,11 @@ if TYPE_CHECKING:
 
 
 def describe_extent(fusion: Fusion, extent: Expr) -> str:
-    def atom_text(atom: Atom) -> str:
-        if isinstance(atom, Var):
-            number, dim = fusion._symbols[atom]
-            return f"{fusion.inputs[number].name}.shape[{dim}]"
-        left, right = (describe_extent(fusion, side) for side in atom.arguments)
-        if isinstance(atom, Quotient | Remainder):
-            return f"(({left}) {'//' if isinstance(atom, Quotient) else '%'} {right})"
-        return f"{type(atom).__name__.lower()}({left}, {right})"
+    def name_of(symbol: Var) -> str:
+        number, dim = fusion._symbols[symbol]
+        return f"{fusion.inputs[number].name}.shape[{dim}]"
 
-    parts = [
-        " * ".join([*([str(scale)] if scale != 1 else []), *map(atom_text, product)])
-        for product, scale in extent.terms
-    ]
-    return " + ".join(parts + ([str(extent.constant)] if extent.constant or not parts else []))
+    return extent.text(name_of)
 
 
 def axis_name(axis: Axis) -> str:
