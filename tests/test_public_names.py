@@ -1,0 +1,74 @@
+"""Every name here is kept for good, so adding one is a decision. The manual describes them all."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import fuser
+from fuser import scheduler
+
+ROOT = Path(__file__).parents[1]
+
+
+def objects():
+    fusion = fuser.Fusion()
+    x = fusion.input([4], torch.float32)
+    fusion.output(x * 2)
+    program = fuser.compile(fusion)
+    builder = scheduler.MmaBuilder(fuser.MmaMacro.Ampere_16_8_16, scheduler.MatMulTileOptions())
+    return {
+        "Fusion": fusion,
+        "Tensor": x,
+        "LoopAxis": x.axis(0),
+        "Program": program,
+        "Kernel": program.kernels(torch.ones(4))[0],
+        "MmaBuilder": builder,
+        "MmaMacro": fuser.MmaMacro.Ampere_16_8_16,
+        "MmaOptions": fuser.MmaOptions(fuser.MmaMacro.Ampere_16_8_16),
+    }
+
+
+MODULES = {"fuser": fuser, "ops": fuser.ops, "scheduler": scheduler}
+PUBLIC = {
+    "fuser": """
+        CompileError DefinitionError EmulationError FuserError Fusion InputError Kernel LoadStoreOp
+        MemoryType MmaLayout MmaMacro MmaOptions Operand ParallelType ScheduleError Swizzle
+        attention compile matmul ops record scheduler""",
+    "ops": """
+        abs add broadcast cast ceil clamp cos div eq erf exp exp2 expm1 floor fused_multiply_sum
+        gather ge gelu gt iota isnan layer_norm le linear log log1p log2 logsumexp lt matmul max
+        maximum mean minimum mul ne neg permute pow reciprocal relu rms_norm rsqrt sigmoid silu sin
+        size slice softmax sqrt sub sum tanh uniform view where""",
+    "scheduler": """
+        GemmTile MatMulTileOptions MatmulParams MmaBuilder schedule_attention
+        schedule_contiguous_vector_load schedule_matmul schedule_warp_tile_with_no_reduction
+        schedule_warp_tile_with_reduction""",
+    "Fusion": "copy input inputs name output outputs scalar tensors",
+    "Tensor": """
+        apply_mma_swizzle axes axis bound cache_after cache_before circular_buffer compute_at
+        configure_mma consumers copy_with double_buffer dtype duplicate fusion hoist_scale inline_at
+        is_input is_output merge name named ndim overlap producers propagate reorder reverse rfactor
+        roll set_memory_type set_storage shape specialize split swizzle take_turns""",
+    "LoopAxis": "extent is_broadcast is_reduction number parallel_type parallelize tensor",
+    "Program": "kernels",
+    "Kernel": "arch built_for cubin cuda log name ptx registers schedule shared_bytes spill_bytes",
+    "MmaBuilder": "accumulator_tv build configure_mma layout ld_matrix operand",
+    "MmaMacro": "family name shape value",
+    "MmaOptions": "layout macro operand",
+}
+
+
+def test_these_are_all_the_public_names():
+    found = {name: set(module.__all__) for name, module in MODULES.items()}
+    for name, example in objects().items():
+        found[name] = {attribute for attribute in dir(example) if not attribute.startswith("_")}
+    assert found == {name: set(words.split()) for name, words in PUBLIC.items()}
+
+
+@pytest.mark.parametrize("owner", PUBLIC)
+def test_the_manual_mentions_each(owner):
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    quoted = " ".join(re.findall(r"`[^`\n]+`", manual))
+    assert set(PUBLIC[owner].split()) - {"value"} <= set(re.findall(r"\w+", quoted))
