@@ -57,7 +57,7 @@ def bench(options: argparse.Namespace, setting: Setting) -> bool:
 def _measure(
     names: list[str], setting: Setting, options: argparse.Namespace, outputs: list[Output]
 ) -> Figures:
-    if not setting.on_gpu:
+    if not setting.on_gpu and any(rows.group_of(name) != "growth" for name in names):
         raise InputError(
             f"The benchmark needs a GPU that runs {setting.target}, and torch finds "
             "none. `python -m fuser check` checks results on the emulator."

@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
-from fuser.benchmark import attention, layer, products, training
+from fuser.benchmark import attention, growth, layer, products, training
 from fuser.benchmark.contest import Contest
 from fuser.benchmark.first_call import first_calls
 from fuser.benchmark.results import Result
@@ -32,9 +32,10 @@ GROUPS = {
     "memory": "Attention's growth with length",
     "loss": "Training a small transformer",
     "compile": "A first call, for each kernel",
+    "growth": "Compiling 100 operations, then 1,000",
     "check": "Small ragged cases, not timed",
 }
-PEERLESS_GROUPS = ("memory", "loss", "compile")  # their rows measure as they are built
+PEERLESS_GROUPS = ("memory", "loss", "compile", "growth")  # their rows measure as they are built
 MAIN_GROUPS = ("matmul", "fusion", "attention", "ampere", "decode", "bandwidth", "host")
 
 _MATMULS = [
@@ -119,6 +120,7 @@ ROWS: dict[str, Row] = {
     "host/attention": attention.on_the_host,
     "memory/attention": partial(attention.growth, length=4096),
     "compile/first-call": first_calls,
+    **{f"growth/{name}": partial(growth.compile_times, name=name) for name in growth.FAMILIES},
 }
 
 # Small and ragged, so that the emulator can run them too. They are checked but not timed.

@@ -112,4 +112,6 @@ class Lowered:
     threads: int  # blocks are one-dimensional
     shared_bytes: int  # all dynamic
     work: Expr  # about how many warp instructions one launch executes
+    statements: int  # in its code, once loops are unrolled
+    local_bytes: int  # that each thread declares
     cluster: int = 1  # grid[0] counts clusters of this many blocks

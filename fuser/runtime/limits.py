@@ -11,6 +11,8 @@ from fuser.runtime.launch import TENSOR_MAP_BYTES
 
 MAX_ALIASES = 100  # in a row
 MAX_PARAMETER_BYTES = 32_764
+MAX_LOCAL_BYTES = 2**19
+MAX_STATEMENTS = 20_000
 
 
 def check_fusion(fusion: Fusion) -> None:
@@ -41,6 +43,21 @@ def check_kernel(lowered: Lowered) -> None:
             f"The pointers, extents and strides of {lowered.name} take {end:,} bytes, and a "
             f"kernel's parameters may take {MAX_PARAMETER_BYTES:,}. Give inputs fixed extents, or "
             "compile the fusion unscheduled, and it is cut into several kernels."
+        )
+
+
+def check_hand_schedule(lowered: Lowered) -> None:
+    """An automatic schedule is bounded already, by the size of a segment."""
+    if lowered.statements > MAX_STATEMENTS:
+        raise ScheduleError(
+            f"With its loops unrolled, {lowered.name} has {lowered.statements:,} statements, and a "
+            f"schedule may make {MAX_STATEMENTS:,}. Loops over registers are always unrolled: give "
+            "each thread fewer elements, or inline tensors further in."
+        )
+    if lowered.local_bytes > MAX_LOCAL_BYTES:
+        raise ScheduleError(
+            f"Each thread of {lowered.name} keeps {lowered.local_bytes:,} bytes, and may keep "
+            f"{MAX_LOCAL_BYTES:,}. Give each thread fewer elements, or inline tensors further in."
         )
 
 

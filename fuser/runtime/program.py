@@ -179,6 +179,8 @@ def _lower(
         recipe.apply(fusion := fusion.copy())
     lowered = lower(fusion, signature, target)
     limits.check_kernel(lowered)
+    if recipe is None:
+        limits.check_hand_schedule(lowered)
     return lowered, fusion._schedule_text
 
 

@@ -18,7 +18,7 @@ from fuser.ir.axes import Dimension, Kind
 from fuser.ir.operations import Alias, Gather
 from fuser.ir.tensor import Tensor
 from fuser.scheduler.call import Call
-from fuser.scheduler.kinds import is_index, is_reduction, reindexes, root_of
+from fuser.scheduler.kinds import is_index, is_reduction, rank_of, reindexes, root_of
 
 MAX_TENSORS = 300  # in one kernel; compile time and registers grow with them
 MAX_REDUCTIONS = 8
@@ -86,7 +86,7 @@ def frame_of(computed: Sequence[Tensor], outputs: Collection[Tensor]) -> Frame |
         return None
     if (links := _links(computed)) is None:
         return None
-    reference = reductions[0] if reductions else max(outputs, key=_rank)
+    reference = reductions[0] if reductions else max(outputs, key=rank_of)
     places = _spread(reference, links)
     if len(places) < len(links) or not _agree(reference, places, links):
         return None
@@ -101,10 +101,6 @@ def frame_of(computed: Sequence[Tensor], outputs: Collection[Tensor]) -> Frame |
     return frame if all(frame.spans(t) in (kept, kept | reduced) for t in outputs) else None
 
 
-def _rank(tensor: Tensor) -> int:
-    return sum(dimension.kind is Kind.Iteration for dimension in tensor._visible())
-
-
 def _links(computed: Sequence[Tensor]) -> dict[Tensor, list[Link]] | None:
     """Each tensor's neighbours. None if a computed one is read at indices of another shape."""
     inside = set(computed)
@@ -114,7 +110,7 @@ def _links(computed: Sequence[Tensor]) -> dict[Tensor, list[Link]] | None:
         for use in operation.uses:
             source = use.tensor
             if source not in inside:
-                if isinstance(operation, Alias) or not _rank(source) or is_index(root_of(source)):
+                if isinstance(operation, Alias) or not rank_of(source) or is_index(root_of(source)):
                     continue
             elif reindexes(tensor):
                 return None

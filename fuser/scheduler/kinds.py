@@ -74,6 +74,11 @@ def is_real(tensor: Tensor, dim: int) -> bool:
     return tensor._space.dimensions[dim].kind is not Kind.Broadcast
 
 
+def rank_of(tensor: Tensor) -> int:
+    """Without broadcast and reduced dimensions."""
+    return sum(dimension.kind is Kind.Iteration for dimension in tensor._visible())
+
+
 def varying_dims(use: Use) -> set[int]:
     """The user's dimensions along which an operand varies."""
     pairs = zip(use.tensor._visible_dims(), use.dims, strict=True)

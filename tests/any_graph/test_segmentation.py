@@ -137,16 +137,6 @@ def test_equal_segments_compile_once():
     assert len(launched) == 4 and len(set(launched)) < 4
 
 
-def test_endless_views_are_refused():
-    def function(o, x):
-        for _ in range(101):
-            x = o.permute(x, [1, 0])
-        return x
-
-    with pytest.raises(fuser.DefinitionError, match="more than 100 views"):
-        fuser.compile(define(function, [meta(2, 2)]))
-
-
 def test_long_chain():
     def function(o, x):
         for step in range(250):

@@ -102,6 +102,7 @@ REFUSALS = [
     ("Call cache_before before inlining", inline_rows, lambda t: t.out.cache_before()),
     ("Call duplicate before inlining", inline_rows, lambda t: t.centred.duplicate([t.out])),
     ("op is a LoadStoreOp or None, not 'tma'", nothing, lambda t: t.a.cache_after("tma")),
+    ("name is a non-empty string or None", nothing, lambda t: t.a.cache_after(name=3)),
     ("For an output, use cache_before", nothing, lambda t: t.out.cache_after()),
     ("a is an input, so nothing computes it", nothing, lambda t: t.a.cache_before()),
     ("a is an input. Use cache_after(uses=...)", nothing, lambda t: t.a.duplicate([t.a_b])),

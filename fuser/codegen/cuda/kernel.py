@@ -37,6 +37,7 @@ from fuser.codegen.kernel_ir import (
 from fuser.codegen.passes import roles, tensor_memory
 from fuser.codegen.passes.rings import Rings, start_counters
 from fuser.codegen.passes.tidying import tidy
+from fuser.codegen.passes.unrolling import unrolled_size
 from fuser.codegen.traversal import calls, variables, walk
 from fuser.errors import ScheduleError
 from fuser.ir.enums import BLOCK_TYPES, THREAD_TYPES, MemoryType, ParallelType
@@ -92,6 +93,7 @@ def finish_kernel(
     definitions = dict.fromkeys(call.definition for call in calls(body))
 
     x, y, z = (nests.sizes[kind] for kind in BLOCK_TYPES)
+    private = {each.buffer for each in accesses if each.buffer.memory is MemoryType.Local}
     warps = -(-nests.threads // 32)
     return Lowered(
         name=name,
@@ -105,6 +107,8 @@ def finish_kernel(
         work=(_work(main) * warps + total(map(_work, helpers.values())))
         * product_of((x, y, z))
         * cluster,
+        statements=sum(map(unrolled_size, body)),
+        local_bytes=sum(map(_bytes, private)),
         cluster=cluster,
     )
 

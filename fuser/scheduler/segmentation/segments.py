@@ -15,10 +15,10 @@ import torch
 from fuser.ir import ops
 from fuser.ir.expr import MAX_EXTENT, Expr, Var, variable
 from fuser.ir.fusion import HALF_TYPES, Fusion
-from fuser.ir.operations import Copy, Extent, Input, Pointwise, Slice, Use, View
+from fuser.ir.operations import Copy, Extent, Input, Slice, Use, View, function_of
 from fuser.ir.printing import main_operations
 from fuser.ir.tensor import Tensor
-from fuser.scheduler.kinds import is_alias, is_product, root_of
+from fuser.scheduler.kinds import is_alias, is_product, is_reduction, rank_of, root_of
 
 
 class Value(NamedTuple):
@@ -33,7 +33,7 @@ class Value(NamedTuple):
 
 
 def _is_cast(tensor: Tensor) -> bool:
-    return isinstance(tensor._operation, Pointwise) and tensor._operation.function == "cast"
+    return function_of(tensor) == "cast"
 
 
 def needs_unrounded(reader: Tensor, operand: Tensor) -> bool:
@@ -118,8 +118,7 @@ class _Copier:
             self.fusion.output(result if result.dtype == dtype else ops.cast(result, dtype))
         whole = outputs[0].tensor.fusion
         self.copy_constraints(whole)
-        if whole.name:
-            self.fusion.name = "_".join(dict.fromkeys([whole.name, *main_operations(self.fusion)]))
+        self.fusion.name = _name(whole, self.fusion)
         lengths = [old for old, new in self.symbols.items() if new not in self.fusion._symbols]
         for old in lengths:
             self.add_input(Input(()), [self.symbols[old].expr], torch.uint8, "length")
@@ -166,6 +165,16 @@ class _Copier:
         for a, b, context in whole._constraints:
             if is_used(a := whole._resolve(a)) and is_used(b := whole._resolve(b)):
                 self.fusion._constraints.append((self.extent(a), self.extent(b), context))
+
+
+def _name(whole: Fusion, part: Fusion) -> str:
+    """It ends in what the part stores last, if that tells it from others: block_softmax_max."""
+    last, ending = part.outputs[-1], None
+    for tensor in part._live.order:
+        if is_reduction(tensor) and not is_product(tensor) and rank_of(last) <= rank_of(tensor):
+            ending = function_of(tensor)
+    ending = last.name if last._is_named else ending
+    return "_".join(filter(None, dict.fromkeys([whole.name, *main_operations(part), ending])))
 
 
 def _structure(fusion: Fusion) -> Hashable:

@@ -1,0 +1,50 @@
+"""Compiling takes work linear in the graph. Function calls are counted, as time is noisy."""
+
+import cProfile
+import pstats
+
+import pytest
+
+import fuser
+from fuser.arch.targets import TARGETS
+from fuser.benchmark.growth import FAMILIES
+from fuser.scheduler.call import Call
+from fuser.scheduler.plan import Buffer
+from fuser.scheduler.planning import Planner
+
+
+def planned(family, operations):
+    FAMILIES[family](fusion := fuser.Fusion(), operations)
+    shapes = (tuple(n if isinstance(n, int) else 4096 for n in x.shape) for x in fusion.inputs)
+    layouts = tuple(Buffer(shape, fusion.inputs[0].dtype).layout for shape in shapes)
+    return Planner(fusion).plan(Call(layouts, TARGETS["sm_90a"], 132)).steps
+
+
+def assert_linear(work, small, large):
+    calls = []
+    for operations in (small, large):
+        profile = cProfile.Profile()
+        profile.runcall(work, operations)
+        calls.append(pstats.Stats(profile).total_calls)
+    assert calls[1] / calls[0] < 1.15 * large / small
+
+
+def test_defining_and_cutting():
+    assert_linear(lambda operations: planned("inputs", operations), 320, 960)
+
+
+@pytest.mark.parametrize("family", ["epilogue", "prologue", "scores"])
+def test_scheduling_one_kernel(family):
+    def schedule(operations):
+        (step,) = planned(family, operations)
+        step.recipe.apply(step.fusion)
+
+    assert_linear(schedule, 9, 90)
+
+
+def test_scheduling_by_hand_and_lowering():
+    def lower(operations):
+        FAMILIES["by-hand"](fusion := fuser.Fusion(), operations)
+        fuser.compile(fusion)
+
+    assert_linear(lower, 30, 300)
