@@ -33,7 +33,7 @@ class _Colours(Style):
     styles: ClassVar = {
         Comment: "#656d76",
         Keyword: "#cf222e",
-        Keyword.Reserved: "noinherit",  # Microsoft's, such as `thread`
+        Keyword.Reserved: "#1f2328",  # the lexer counts our variable `thread` among them
         Keyword.Type: "#0550ae",
         Name.Builtin: "#8250df",
         String: "#116329",

@@ -17,6 +17,7 @@ import numpy
 from fuser.errors import ScheduleError
 from fuser.ir import storage
 from fuser.ir.axes import Axis, complement
+from fuser.ir.digits import row_major
 from fuser.ir.enums import THREAD_TYPES
 from fuser.ir.expr import ZERO, expr, variable
 from fuser.ir.fragments import Fragment, lane_axes
@@ -56,7 +57,7 @@ def draw_threads(canvas: Canvas, tensor: Tensor, fragment: Fragment) -> None:
         values[axis] if space.holds_data(axis) else ZERO
         for axis in (fragment.tile[down], fragment.tile[across])
     ] + [
-        storage.row_major([known[axis] for axis in group], [space.extent(axis) for axis in group])
+        row_major([known[axis] for axis in group], [space.extent(axis) for axis in group])
         for group in (threads, own)
     ]
     grids: Any = numpy.indices(list(sizes.values())).reshape(len(sizes), -1)
