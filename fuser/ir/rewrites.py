@@ -55,7 +55,7 @@ def cache_after(
     _check_cache(op, name)
     _check_not_inlined(tensor, "cache_after", tensor._position)
     _check_readers(tensor, uses)
-    if not any(tensor.fusion._readers_of(tensor)):
+    if next(iter(tensor.fusion._readers_of(tensor)), None) is None:
         raise ScheduleError(
             f"Cannot cache {tensor.name} for its readers: it has none. For an output, use "
             "cache_before."
