@@ -207,6 +207,12 @@ def test_a_reshape_across_factors_ends_the_epilogue():
     assert not compiled.took("a product with an epilogue")
 
 
+def test_a_view_as_another_type_is_no_reshape():
+    compiled = Compiled(lambda a: ((a @ a.T) * 2).view(torch.int16))
+    a = support.integers(ROWS, 16)
+    support.assert_exact(compiled(a), compiled.function(a))
+
+
 def test_sizes_that_a_segment_cannot_be_translated_for_run_in_torch_with_a_warning():
     steps = [Step(torch.ops.aten.reshape.default, (Place(0), [Place(1), -1]), {}, torch.float16)]
     names = Names("reshape", {Place(0): "x"})

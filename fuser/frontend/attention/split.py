@@ -29,9 +29,7 @@ from fuser.ir import ops
 from fuser.ir.enums import ParallelType
 from fuser.ir.fusion import Fusion
 from fuser.ir.tensor import Tensor
-from fuser.runtime.emulation import Emulator
-from fuser.runtime.gpu import gpu_numbered
-from fuser.runtime.program import Program, compile
+from fuser.runtime.program import Program, compile, executor_for
 
 _MOST_QUERIES = 8
 _FEWEST_KEYS = 4096  # below this, the second kernel costs about what the split saves
@@ -48,7 +46,7 @@ def parts_for(
     *_, queries, keys = scores
     if queries > _MOST_QUERIES or not _FEWEST_KEYS <= keys < _MOST_KEYS or 0 in scores:
         return 1
-    executor = gpu_numbered(device.index) if device.type == "cuda" else Emulator()
+    executor = executor_for(device)
     processors = executor.processors(target_named(arch) if arch else executor.default_target())
     blocks = math.prod(scores[:-1]) // max(queries, shared_by)  # the longer becomes a tile's rows
     return max(1, min(processors // blocks, keys // _FEWEST_KEYS_IN_A_PART))

@@ -18,6 +18,8 @@ from fuser.ir import ops
 from fuser.ir.operations import Pointwise, Use, function_of
 from fuser.ir.tensor import Tensor
 
+_PRIMS = ("convert_element_type", "iota", "fma")  # those that ATen lacks
+
 
 class Kind(enum.Enum):
     Source = enum.auto()  # made from nothing
@@ -30,10 +32,14 @@ class Kind(enum.Enum):
 
 
 def name_of(target: Any) -> str:
+    """Empty for an operation that only shares a name with the one that is translated."""
     if target is operator.getitem:
         return "getitem"
-    is_known = isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims")
-    return target.overloadpacket.__name__ if is_known else ""
+    if not isinstance(target, torch._ops.OpOverload) or target is torch.ops.aten.view.dtype:
+        return ""
+    name = target.overloadpacket.__name__
+    is_known = name in _PRIMS if target.namespace == "prims" else target.namespace == "aten"
+    return name if is_known else ""
 
 
 def by_name(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -28,8 +28,7 @@ from fuser.frontend.backend.regions import (
     obstacle,
     value_of,
 )
-from fuser.runtime.emulation import Emulator
-from fuser.runtime.gpu import gpu_numbered
+from fuser.runtime.program import executor_for
 from fuser.scheduler import tiled
 from fuser.scheduler.call import Call
 from fuser.scheduler.plan import layout_of
@@ -105,8 +104,7 @@ def _described(node: fx.Node) -> str:
 def _is_one_kernel(region: Region) -> bool:
     program, views, scalars, _ = region.translation()
     values = [value_of(node) for node in region.tensors]
-    device = values[0].device
-    executor = gpu_numbered(device.index) if device.type == "cuda" else Emulator()
+    executor = executor_for(values[0].device)
     layouts = [layout_of(*view, 0, x.dtype) for view, x in zip(views, values, strict=True)]
     layouts += [layout_of((), (), 0, torch.int32)] * len(scalars)
     target = executor.default_target()
