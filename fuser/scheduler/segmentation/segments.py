@@ -173,6 +173,8 @@ def _name(whole: Fusion, part: Fusion) -> str:
     for tensor in part._live.order:
         if is_reduction(tensor) and not is_product(tensor) and rank_of(last) <= rank_of(tensor):
             ending = function_of(tensor)
+    if whole.name and last._is_named:
+        return f"{whole.name}_{last.name}"
     ending = last.name if last._is_named else ending
     return "_".join(filter(None, dict.fromkeys([whole.name, *main_operations(part), ending])))
 
