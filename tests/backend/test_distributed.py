@@ -82,7 +82,7 @@ def check_ddp():
 
 
 def on_each_rank(rank, rendezvous):
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "FUSER_ARCH": "sm_80"}
     patience = datetime.timedelta(minutes=5)
     distributed.init_process_group("gloo", rendezvous, patience, world_size=2, rank=rank)
     torch.manual_seed(0)

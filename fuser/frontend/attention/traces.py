@@ -29,7 +29,7 @@ PARAMETERS = {"score_mod": {"score": torch.float32, **_INDICES}, "mask_mod": _IN
 
 
 def _to(x: Tensor, dtype: torch.dtype | Tensor | None = None) -> Tensor:
-    """A stand-in's device is None."""
+    """A device arrives as None."""
     if dtype is None:
         return x
     return ops.cast(x, dtype.dtype if isinstance(dtype, Tensor) else dtype)

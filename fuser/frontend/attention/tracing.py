@@ -85,6 +85,7 @@ class _Tracer:
             self.refuse(f"works on one score at a time: index every dimension of a {shape} tensor.")
         if isinstance(x, torch.Tensor):
             return self.capture(x)
+        x = None if isinstance(x, torch.device) else x  # as in i.to(score.device)
         if not isinstance(x, int | float | str | torch.dtype | None):
             if not isinstance(x, numbers.Real):
                 self.refuse(f"computes with tensors and Python numbers, not {type(x).__name__}.")

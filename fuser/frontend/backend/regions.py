@@ -224,7 +224,7 @@ class Region:
         for number, output in enumerate(self.outputs):
             with graph.inserting_after(tail):
                 tail = graph.call_function(operator.getitem, (call, number))
-            tail.meta["val"] = call.meta["val"][number]
+            tail.meta |= {"val": call.meta["val"][number], "fuser_name": names.tensor_name(output)}
             output.replace_all_uses_with(tail)
             late.add(tail)
         between = [self.nodes[0]]
