@@ -37,6 +37,10 @@ class Target:
         """TMA came with stmatrix, mbarrier transactions and clusters."""
         return self.capability >= 90
 
+    @property
+    def has_setmaxnreg(self) -> bool:
+        return self.capability in (90, 100)
+
 
 _WARP_LEVEL = ("Volta", "Turing", "Ampere")
 TARGETS = {

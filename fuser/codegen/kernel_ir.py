@@ -47,6 +47,10 @@ class Buffer:
     is_ring: bool = False  # mbarriers order its writes and reads
 
     @property
+    def bytes(self) -> int:
+        return self.size * self.stages * self.dtype.itemsize
+
+    @property
     def is_scalar(self) -> bool:
         return self.memory is MemoryType.Local and self.size * self.stages == 1
 

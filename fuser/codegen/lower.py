@@ -8,7 +8,7 @@ from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Nests
 from fuser.codegen.analysis.residence import Residence, stage_results
 from fuser.codegen.analysis.skipping import skip_hidden_tiles
-from fuser.codegen.cuda.kernel import finish_kernel
+from fuser.codegen.cuda.kernel import print_kernel
 from fuser.codegen.instructions.wgmma import renew_register_operands
 from fuser.codegen.interface import Lowered, Signature
 from fuser.codegen.kernel_ir import Body
@@ -18,12 +18,15 @@ from fuser.codegen.passes.overlapping import overlap
 from fuser.codegen.passes.pairing import round_in_pairs
 from fuser.codegen.passes.prefetching import prefetch
 from fuser.codegen.passes.rings import Rings
+from fuser.codegen.passes.setting_up import define_indices, set_up
 from fuser.codegen.passes.synchronisation import synchronise
-from fuser.codegen.passes.tile_queue import TileQueue
+from fuser.codegen.passes.tidying import tidy
+from fuser.codegen.passes.tile_queue import draw_tiles
 from fuser.codegen.passes.turns import take_turns
 from fuser.codegen.passes.unrolling import unroll_register_loops
 from fuser.codegen.passes.unswitching import unswitch
 from fuser.codegen.statements import build_statements
+from fuser.codegen.work import estimate_work
 from fuser.ir.enums import THREAD_TYPES, ParallelType
 from fuser.ir.fusion import Fusion
 
@@ -36,22 +39,27 @@ def lower(fusion: Fusion, signature: Signature, target: Target) -> Lowered:
     nests = Nests(residence, Arguments(fusion, signature, names))
     elements = Elements(residence, nests, target)
     skip_hidden_tiles(elements)
+
     body = build_statements(elements)
     body = round_in_pairs(body, names)
     rings = Rings(nests)
     body = rings.insert(body)
     body = tensor_memory.hand_over(body, elements, rings)
-    helpers = roles.roles_in(body)
-    bodies = {role: roles.of_role(body, role) for role in ("", *helpers)}
-    if helpers and nests.persistent and nests.persistent.kind is ParallelType.Queue:
-        queue = TileQueue(rings, helpers)
-        bodies = {role: queue.apply(body, role) for role, body in bodies.items()}
-    if nests.teams > 1:
-        bodies[""] = roles.deal_tiles(bodies[""], rings)
-    bodies = {role: _lower_role(body, nests, bool(helpers)) for role, body in bodies.items()}
-    main = take_turns(bodies.pop(""), nests)
+
+    # From here, each role has its own copy of the loops. The main one is "".
+    bodies = roles.separate(body)
+    bodies = draw_tiles(bodies, rings)
+    bodies[""] = roles.deal_tiles(bodies[""], rings)
+    helpers = {role: _lower_role(body, nests, len(bodies) > 1) for role, body in bodies.items()}
+    main = take_turns(helpers.pop(""), nests)
     main = tensor_memory.finish_main(main, elements, rings, bool(helpers))
-    return finish_kernel(fusion, elements, rings, main, bodies)
+    work = estimate_work(nests, main, helpers.values())
+
+    body, threads = roles.side_by_side(main, helpers, elements)
+    body = set_up(body, elements, rings)
+    body = tidy(body)
+    body = define_indices(body, nests)
+    return print_kernel(fusion, body, elements, threads, work)
 
 
 def _lower_role(body: Body, nests: Nests, has_helpers: bool) -> Body:

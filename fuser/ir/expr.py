@@ -53,7 +53,8 @@ class Atom(_Keyed):
         if isinstance(self, Var):
             return name_of(self)
         texts = [argument.text(name_of) for argument in self.arguments]
-        if symbol := {Quotient: "//", Remainder: "%"}.get(type(self)):
+        if isinstance(self, Quotient | Remainder):
+            symbol = "//" if isinstance(self, Quotient) else "%"
             left, right = (f"({text})" if " " in text else text for text in texts)
             return f"({left} {symbol} {right})"
         return f"{type(self).__name__.lower()}({', '.join(texts)})"

@@ -82,7 +82,8 @@ def without(statement, source):
         joined = re.sub(r'"\n\s+"', "", source)
         return re.subn(f"{statement};", "", joined)
     helpers, start, body = source.partition('extern "C" __global__')
-    body, count = re.subn(rf"(?m)^\s+{statement};$", "", body)
+    call = statement.replace(".*", "[^;]*")  # which may run over several lines
+    body, count = re.subn(rf"\b{call};", ";", body)
     return helpers + start + body, count
 
 

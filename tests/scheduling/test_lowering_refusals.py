@@ -38,9 +38,9 @@ def side_by_side():
     return fusion
 
 
-def pointwise(columns=64, dtype=torch.float32):
+def pointwise(columns=64, dtype=torch.float32, rows=(64,)):
     fusion = fuser.Fusion()
-    y = ops.exp(fusion.input([64, columns], dtype, "x")).named("y")
+    y = ops.exp(fusion.input([*rows, columns], dtype, "x")).named("y")
     fusion.output((y + 1).named("out"))
     return fusion
 
@@ -76,9 +76,22 @@ def gather_at_floats():
 def rolled():
     fusion = fuser.Fusion()
     fusion.output(ops.logsumexp(fusion.input([4, 64], torch.float32, "x"), 1).named("out"))
-    (total,) = fusion["max"].roll(16)
+    (total,) = fusion["logsumexp_max"].roll(16)
     total.split(1, 16)
     total.propagate()
+    return fusion
+
+
+def shifted():
+    fusion = fuser.Fusion()
+    fusion.output(ops.slice(fusion.input([8, 64], torch.float32, "x"), 1, 1, 33) + 1)
+    return fusion
+
+
+def row_by_row(a=(16, 8, 16), b=(16, 8, 16)):
+    fusion = fuser.Fusion()
+    operands = fusion.input(a, torch.float16, "a"), fusion.input(b, torch.float16, "b")
+    fusion.output(ops.fused_multiply_sum(*operands, [2]).named("c"))
     return fusion
 
 
@@ -189,7 +202,7 @@ REFUSALS = [
     (
         "must be serial",
         rolled,
-        f"{INLINE_ALL}; sum_rolled.axis(1).parallelize(TIDx)",
+        f"{INLINE_ALL}; logsumexp_sum_rolled.axis(1).parallelize(TIDx)",
     ),
     # Copies
     ("uses CpAsync, which needs sm_80, not sm_75", pipelined, "", "sm_75"),
@@ -227,7 +240,43 @@ REFUSALS = [
         pointwise,
         f"{STAGED}; c.split(0, 2, False); c.reorder({{0: 1}}); {BOX}",
     ),
+    (
+        "a box must start on a multiple of 16 bytes",
+        shifted,
+        f"c = x_slice.cache_after(Tma); c.set_memory_type(Shared); {BOX}",
+    ),
+    ("it takes at most 5 dimensions", lambda: pointwise(8, rows=[2] * 5), f"{STAGED}; {BOX}"),
+    (
+        "one role must read it, and only after the loops that load it",
+        side_by_side,
+        f"{STAGED}; c.axis(0).parallelize(Bulk); y.specialize('other')",
+    ),
     # Tensor cores
+    (
+        "is no matrix product over its last axes",
+        row_by_row,
+        "macro = fuser.MmaMacro.Ampere_16_8_16\n"
+        "c.configure_mma(macro); c.apply_mma_swizzle(fuser.MmaOptions(macro))",
+    ),
+    (
+        "needs zeros past the end of",
+        lambda: row_by_row([16, 1, 1], [1, 8, 16]),
+        "macro = fuser.MmaMacro.Ampere_16_8_16\n"
+        "c.configure_mma(macro); c.apply_mma_swizzle(fuser.MmaOptions(macro))",
+    ),
+    (
+        "sums into the registers of four warps",
+        lambda: row_by_row([64, 1, 16], [1, 64, 16]),
+        "macro = fuser.MmaMacro.Hopper_64_64_16; t = a.cache_after(); t.set_memory_type(Shared)\n"
+        "t.split(0, 8); t.axis(0).parallelize(TIDy)\n"
+        "c.configure_mma(macro); c.apply_mma_swizzle(fuser.MmaOptions(macro))",
+    ),
+    (
+        "With its roles the block has 1056 threads",
+        pointwise,
+        f"{STAGED}; {BOX}; c.specialize('loader')\n"
+        "[(t.merge(0), t.split(0, 1024), t.axis(1).parallelize(TIDx)) for t in (y, out)]",
+    ),
     ("sm_75 has no Ampere_16_8_16, which c_local uses", tile, "", "sm_75"),
     (
         "Turing_16_8_16 takes float16, and c_local has bfloat16",

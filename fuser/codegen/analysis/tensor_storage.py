@@ -27,7 +27,7 @@ _COLUMN_BYTES = 4
 
 def columns_of(buffer: Buffer) -> int:
     """Of all stages. Each buffer starts on a multiple of 32."""
-    return -(-buffer.size * buffer.stages * buffer.dtype.itemsize // _COLUMN_BYTES // 32) * 32
+    return -(-buffer.bytes // _COLUMN_BYTES // 32) * 32
 
 
 def address_of(buffer: Buffer, lane: Expr, offset: Expr) -> Address:

@@ -85,6 +85,12 @@ class Tile:
                 f"The MMA {tensor} needs exactly 32 threads along TIDx, not {self.nests.block[0]}, "
                 "and the parallel types that apply_mma_swizzle gave it."
             )
+        is_warpgroup = self.nests.block[1] == 4 and tensor._memory is MemoryType.Local
+        if self.macro.family == "Hopper" and not is_warpgroup:
+            raise ScheduleError(
+                f"{self.macro.name} sums into the registers of four warps, so {tensor.name} must "
+                f"be Local and TIDy must be 4, not {self.nests.block[1]}. Bind warpgroups to TIDz."
+            )
         moving = frozenset().union(*(loop.value.variables for loop in inside))
         repeats = conjuncts(counts_once(self.nests, tensor))
         self.runs = all_of([self.nest.guard, *(c for c in repeats if not c.variables & moving)])

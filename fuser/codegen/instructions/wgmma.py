@@ -30,11 +30,6 @@ _SWIZZLE_BITS = {0: 0, 128: 1 << 30, 64: 2 << 30, 32: 3 << 30}
 def mma_statement(tile: Tile) -> tuple[Body, bool]:
     """The statement, and whether its first step overwrites the accumulator."""
     tensor, columns = tile.tensor, tile.macro.shape[1]
-    if tile.nests.block[1] != 4 or tensor._memory is not MemoryType.Local:
-        raise ScheduleError(
-            f"{tile.macro.name} sums into the registers of four warps, so {tensor.name} must be "
-            f"Local and TIDy must be 4, not {tile.nests.block[1]}. Bind warpgroups to TIDz."
-        )
     warp = {"m": tile.nests.hardware[ParallelType.TIDy] * 16}
     a, b = tile.shared(tile.a, "m"), tile.shared(tile.b, "n")
     words = [] if a else tile.words(tile.a, A_16x16, warp)

@@ -21,7 +21,6 @@ from fuser.codegen.kernel_ir import (
     WARP,
     Address,
     Advance,
-    Apply,
     Body,
     Buffer,
     Call,
@@ -29,7 +28,6 @@ from fuser.codegen.kernel_ir import (
     If,
     Index,
     Landed,
-    Let,
     Overhang,
     Queue,
     Release,
@@ -246,10 +244,6 @@ class Ring:
             "barrier_release" if self.blocks == 1 else f"barrier_release_in_cluster<{self.blocks}>"
         )
         return Release(self.buffers, (Call(name, (self.empty(self.taken),)), Advance(self.taken)))
-
-
-def start_counters(counters: list[Var], body: Body) -> Body:
-    return (*(Let(counter, Apply("0"), is_counter=True) for counter in counters), *body)
 
 
 def unlabelled(body: Body) -> Body:

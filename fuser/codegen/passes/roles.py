@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser.arch.targets import MAX_THREADS, REGISTERS_PER_PROCESSOR
+from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Nests
 from fuser.codegen.kernel_ir import (
     TEAM,
@@ -35,7 +36,7 @@ _HELPER_REGISTERS = 24
 _MOST_REGISTERS = 240
 
 
-def of_role(body: Body, role: str) -> Body:
+def _of_role(body: Body, role: str) -> Body:
     """The loops and statements that one role runs."""
     kept: list[Statement] = []
     for statement in body:
@@ -43,15 +44,17 @@ def of_role(body: Body, role: str) -> Body:
             kept += [statement] if statement.role == role else []
         elif isinstance(statement, For) and any(isinstance(x, Work) for x in walk(statement)):
             kept += (
-                [replace(statement, body=inner)] if (inner := of_role(statement.body, role)) else []
+                [replace(statement, body=inner)]
+                if (inner := _of_role(statement.body, role))
+                else []
             )
         elif not role:
             kept.append(statement)
     return tuple(kept)
 
 
-def roles_in(body: Body) -> list[str]:
-    """The roles besides the main one. They may only issue work that completes on an mbarrier."""
+def separate(body: Body) -> dict[str, Body]:
+    """Each role's part. Helpers may only issue work that completes on an mbarrier."""
     works = [part for part in walk(body) if isinstance(part, Work) and part.role]
     for buffer in (buffer for work in works for buffer in writes(work)):
         if not buffer.is_ring:
@@ -59,13 +62,13 @@ def roles_in(body: Body) -> list[str]:
                 f"{buffer.label} cannot have a role of its own: only a TMA load or a Blackwell "
                 "MMA can, as they need no more than one thread."
             )
-    return list(dict.fromkeys(work.role for work in works))
+    roles = dict.fromkeys(["", *(work.role for work in works)])
+    return {role: _of_role(body, role) for role in roles}
 
 
-def side_by_side(
-    main: Body, helpers: dict[str, Body], threads: int, has_setmaxnreg: bool
-) -> tuple[Body, int]:
+def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tuple[Body, int]:
     """The roles as branches, and the number of threads. Helpers give up their registers."""
+    threads = elements.nests.threads * elements.nests.teams
     if not helpers:
         return main, threads
     first = threads // 32
@@ -74,7 +77,7 @@ def side_by_side(
         for warp, (role, body) in enumerate(helpers.items(), first)
     )
     total = threads + 32 * len(helpers)
-    if has_setmaxnreg and threads in (256, 384, 512) and len(helpers) <= 4:
+    if elements.target.has_setmaxnreg and threads in (256, 384, 512) and len(helpers) <= 4:
         total = threads + 128
         each = REGISTERS_PER_PROCESSOR // total // 8 * 8
         many = min((each * total - 128 * _HELPER_REGISTERS) // threads // 8 * 8, _MOST_REGISTERS)
@@ -97,6 +100,8 @@ def role_barrier(nests: Nests, has_helpers: bool) -> Call:
 def deal_tiles(body: Body, rings: Rings) -> Body:
     """Give each team every so-manieth tile. For the others' tiles it only counts the stages."""
     nests = rings.nests
+    if nests.teams == 1:
+        return body
     tiles = nests.persistent and nests.persistent.variable
     loops = [s for s in body if isinstance(s, For) and s.variable == tiles]
     loads_itself = any(isinstance(part, Advance) and part.writes for part in walk(body))

@@ -31,11 +31,20 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.passes.rings import Handover, Ring, Rings
 from fuser.errors import ScheduleError
-from fuser.ir.enums import MemoryType
+from fuser.ir.enums import MemoryType, ParallelType
 from fuser.ir.expr import ONE, ZERO, less
 
 
-class TileQueue:
+def draw_tiles(bodies: dict[str, Body], rings: Rings) -> dict[str, Body]:
+    """Without a helper role to draw them, a Queue's tiles go by stride."""
+    loop, helpers = rings.nests.persistent, [role for role in bodies if role]
+    if not (helpers and loop and loop.kind is ParallelType.Queue):
+        return bodies
+    queue = _Queue(rings, helpers)
+    return {role: queue.apply(body, role) for role, body in bodies.items()}
+
+
+class _Queue:
     def __init__(self, rings: Rings, roles: list[str]) -> None:
         nests = rings.nests
         if nests.cluster > 1 or nests.teams > 1:
