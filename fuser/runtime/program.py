@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 
 from fuser.arch.targets import TARGETS, Target, target_named
 from fuser.codegen.interface import Lowered, NeedsExactExtents, Signature
@@ -70,6 +71,8 @@ class Program:
         self._exact: dict[Hashable, frozenset[int]] = {}
 
     def __call__(self, *inputs: Any) -> Any:
+        if _is_tracing() or _len_torch_dispatch_stack():
+            _refuse_tracers()
         form: list[Any] = []
         buffers = []
         try:
@@ -87,7 +90,7 @@ class Program:
             raise
         key = tuple(form)
         prepared = self._prepared.get(key)
-        if prepared is None or not prepared.is_current():
+        if prepared is None or (prepared.from_environment and prepared.is_stale()):
             prepared = self._prepare(key, inputs)
         for place, tensor in self._integers:
             check_scalar(tensor, inputs[place])
@@ -171,6 +174,15 @@ class Program:
         return self._kernels[source, built_for]
 
 
+def _refuse_tracers() -> None:
+    """Of a launch, a trace would hold only the allocation of its results."""
+    if _is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        raise InputError(
+            "make_fx and torch.jit.trace cannot record a program from fuser.compile. Call it "
+            "inside a torch.library.custom_op."
+        )
+
+
 def _lower(
     fusion: Fusion, recipe: Recipe | None, signature: Signature, target: Target
 ) -> tuple[Lowered, str]:
@@ -232,8 +244,8 @@ class _Prepared:
     count: int  # of the plan's own buffers
     from_environment: Target | None  # the target, if FUSER_ARCH chose it
 
-    def is_current(self) -> bool:
-        return not self.from_environment or self.from_environment is Emulator().default_target()
+    def is_stale(self) -> bool:
+        return self.from_environment is not Emulator().default_target()
 
     def run(self, buffers: list[Any]) -> Any:
         buffers += [0] * self.count

@@ -71,6 +71,6 @@ def _race(
         run(buffers)
     runs = gpu.prepare(list(map(Launch, kernels, rivals)))
     times = gpu.race([partial(run, buffers) for run in runs])
-    progress.set_postfix_str(f"{times[0]:.1f} us untuned, {min(times):.1f} tuned")
+    progress.set_postfix_str(f"{times[0]:.1f} us untuned, {min(times):.1f} tuned", refresh=False)
     progress.close()
     return times.index(min(times))

@@ -4,6 +4,7 @@ import pytest
 import torch
 from programs import by_hand, matmul, scaled_sum
 from support import assert_exact, device_for, integers, meta
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fuser
 from fuser import InputError, ParallelType, ops
@@ -168,3 +169,13 @@ def test_offsets_past_32_bits():
     ones = torch.ones(64, 8, dtype=torch.float16, device=rows.device)
     assert fuser.compile(matmul())(rows, ones)[:, 0].tolist() == [64, 128, 192]
     assert fuser.compile(scaled_sum())(rows, rows, 1.0)[:, -1].tolist() == [2, 4, 6]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), torch.jit.trace])
+def test_a_tracer_would_miss_the_launch(trace):
+    fusion = fuser.Fusion()
+    fusion.output(fusion.input([None], torch.float32) + 1)
+    program = fuser.compile(fusion)
+    with pytest.raises(InputError, match=r"cannot record a program.*custom_op"):
+        trace(lambda x: program(x), torch.ones(3))
