@@ -50,7 +50,7 @@ def matmul(
             is_trained = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
             if a.ndim == b.ndim == 2 and not is_trained:
                 result_dtype = a.dtype if out_dtype is None else out_dtype
-                return _matrix_programs[a.dtype, result_dtype, arch](a, b)
+                return _matrix_programs[a.dtype, result_dtype, arch]._run((a, b))
         except (AttributeError, KeyError, TypeError, InputError):
             pass  # a first call, or a mistake that is better worded below
     check_tensor("a", a, HALF_TYPES)

@@ -35,13 +35,16 @@ def _is_late_row(use: Use, dims: Dims, summed: set[int]) -> bool:
     )
 
 
-def _unscaled(tensor: Tensor, dims: Dims, summed: set[int]) -> tuple[Tensor, Factor] | None:
+def _unscaled(
+    tensor: Tensor, dims: Dims, summed: set[int], tried: set[tuple[Tensor, Dims]]
+) -> tuple[Tensor, Factor] | None:
     """The tensor without one factor that is constant along the sum, and that factor."""
     operation = tensor._operation
     function = operation.function if isinstance(operation, Pointwise) else ""
     is_linear = type(operation) is Alias or function in ("cast", "neg", "mul", "div")
-    if not is_linear or not tensor.dtype.is_floating_point:
+    if not is_linear or not tensor.dtype.is_floating_point or (tensor, dims) in tried:
         return None
+    tried.add((tensor, dims))
     for place, use in enumerate(operation.operands[: 1 if function == "div" else 2]):
         if not isinstance(use, Use) or (function and use.tensor.shape != tensor.shape):
             continue
@@ -49,7 +52,7 @@ def _unscaled(tensor: Tensor, dims: Dims, summed: set[int]) -> tuple[Tensor, Fac
         if other is not use and isinstance(other, Use) and _is_late_row(other, dims, summed):
             if use.tensor.dtype == tensor.dtype:
                 return use.tensor, (function, Use(other.tensor, _seen_from_sum(other, dims)))
-        elif found := _unscaled(use.tensor, _seen_from_sum(use, dims), summed):
+        elif found := _unscaled(use.tensor, _seen_from_sum(use, dims), summed, tried):
             twin = twin_of(tensor, "unscaled")
             operands = tuple(Use(found[0], x.dims) if x is use else x for x in operation.operands)  # type: ignore[union-attr]
             tensor.fusion._redefine(twin, replace(operation, operands=operands))
@@ -68,7 +71,7 @@ def hoist_scale(tensor: Tensor) -> Tensor:
     visible, before = tensor._visible_dims(), list(fusion._live.order)
     summed = set(range(len(tensor._space.dimensions))) - set(visible)
     for use in operation.terms:
-        if found := _unscaled(use.tensor, use.dims, summed):
+        if found := _unscaled(use.tensor, use.dims, summed, set()):
             core, (function, row) = found
             inner = twin_of(tensor, "unscaled")
             operands = tuple(Use(core, use.dims) if x is use else x for x in operation.operands)

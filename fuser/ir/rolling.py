@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import TYPE_CHECKING
 
 import torch
@@ -60,11 +61,15 @@ class _Scaled:
 
 
 def is_positive(x: Use | Number) -> bool:
-    if not isinstance(x, Use):
-        return 0 < x < math.inf
-    operands = x.tensor._operation.operands
-    every = {"maximum": any, "mul": all}.get(function_of(x.tensor))
-    return every is not None and every(map(is_positive, operands))
+    def holds(operand: Use | Number) -> bool:
+        return of_tensor(operand.tensor) if isinstance(operand, Use) else 0 < operand < math.inf
+
+    @cache
+    def of_tensor(tensor: Tensor) -> bool:
+        every = {"maximum": any, "mul": all}.get(function_of(tensor))
+        return every is not None and every(map(holds, tensor._operation.operands))
+
+    return holds(x)
 
 
 def _without_scale(scores: Tensor) -> tuple[Tensor, Tensor | float]:

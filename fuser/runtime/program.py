@@ -73,6 +73,10 @@ class Program:
     def __call__(self, *inputs: Any) -> Any:
         if _is_tracing() or _len_torch_dispatch_stack():
             _refuse_tracers()
+        return self._run(inputs)
+
+    def _run(self, inputs: Sequence[Any]) -> Any:
+        """For callers that know that nothing is tracing."""
         form: list[Any] = []
         buffers = []
         try:

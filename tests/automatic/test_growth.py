@@ -4,8 +4,10 @@ import cProfile
 import pstats
 
 import pytest
+import torch
 
 import fuser
+from fuser import ops
 from fuser.arch.targets import TARGETS
 from fuser.benchmark.growth import FAMILIES
 from fuser.scheduler.call import Call
@@ -13,8 +15,17 @@ from fuser.scheduler.plan import Buffer
 from fuser.scheduler.planning import Planner
 
 
+def squares(fusion, operations):
+    """Where a search for a row's scale would follow both operands of every product."""
+    x, w = (fusion.input([None, 64], torch.float16) for _ in "xw")
+    x = x - ops.sum(x, 1, keepdim=True)
+    for _ in range(operations):
+        x = x * x
+    fusion.output(ops.linear(x, w))
+
+
 def planned(family, operations):
-    FAMILIES[family](fusion := fuser.Fusion(), operations)
+    (FAMILIES | {"squares": squares})[family](fusion := fuser.Fusion(), operations)
     shapes = (tuple(n if isinstance(n, int) else 4096 for n in x.shape) for x in fusion.inputs)
     layouts = tuple(Buffer(shape, fusion.inputs[0].dtype).layout for shape in shapes)
     return Planner(fusion).plan(Call(layouts, TARGETS["sm_90a"], 132)).steps
@@ -40,6 +51,10 @@ def test_scheduling_one_kernel(family):
         step.recipe.apply(step.fusion)
 
     assert_linear(schedule, 9, 90)
+
+
+def test_a_graph_is_not_searched_as_a_tree():
+    assert_linear(lambda operations: planned("squares", operations), 4, 16)
 
 
 def test_scheduling_by_hand_and_lowering():
