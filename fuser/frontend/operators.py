@@ -153,7 +153,10 @@ def _differentiate_attention(
 ) -> tuple[Any, ...]:
     out, lse, *operands = ctx.saved_tensors
     if not _named(operands, *ctx.options)[1].returns_lse:
-        raise InputError("The gradient of fuser::attention needs its LSE. Set returns_lse.")
+        raise InputError(
+            "This call of fuser.attention was traced without gradients. Trace it again with "
+            "operands that require them."
+        )
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     found = _attention_backward(grad_out, grad_lse, out, lse, ctx.wanted, operands, *ctx.options)
     by_place = dict(zip(ctx.wanted, found, strict=True))

@@ -81,6 +81,15 @@ def test_a_soft_cap_and_a_sliding_window_reach_the_kernel():
         assert_as_close_as_eager(*(m(tokens, mask).logits[mask.bool()] for m in models))
 
 
+def test_a_position_bias_joins_the_mask():
+    q, k, v, bias = (support.random(1, 2, 8, size) for size in (16, 16, 16, 8))
+    visible = torch.ones(8, 8, dtype=torch.bool, device=q.device).tril()
+    out, _ = transformers.AttentionInterface()["fuser"](None, q, k, v, visible, position_bias=bias)
+    s = (q.float() @ k.float().mT / 4 + bias).masked_fill(~visible, -torch.inf)
+    expected = (s.softmax(-1) @ v.float()).transpose(1, 2)
+    torch.testing.assert_close(out.float(), expected, atol=2e-3, rtol=2e-3)
+
+
 @pytest.mark.skipif(support.HAS_GPU, reason="GPU machines are tested with random weights")
 def test_distilgpt2_gives_the_logits_of_eager():
     name = "distilbert/distilgpt2"

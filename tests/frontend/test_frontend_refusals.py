@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.bias import causal_lower_right
 
 import fuser
@@ -131,6 +132,13 @@ def test_torch_func(transform, function):
         transform(function)(half(4, 8, 8))
 
 
+def test_a_gradient_of_a_graph_that_was_traced_without_one():
+    x = half(4, 8).to("meta")
+    traced = make_fx(lambda x: fuser.attention(x, x, x))(x)
+    with pytest.raises(fuser.InputError, match=r"traced without gradients. Trace it again"):
+        traced(x.requires_grad_()).sum().backward()
+
+
 def test_shapes_are_checked_on_meta_tensors_too():
     with pytest.raises(fuser.InputError, match="query and key must have the same head size"):
         fuser.attention(*(half(4, size).to("meta") for size in (8, 16, 8)))
@@ -159,6 +167,7 @@ def endless(s, b, h, i, j):
         (lambda s, b, h, i, j: i >= j, "a score, not a boolean. Use mask_mod"),
         (lambda b, h, i, j: i, r"score_mod\(score, b, h, i, j\) failed: .*takes 4 positional"),
         (lambda s, b, h, i, j: s + TABLE[7], "failed: index 7 is out of bounds"),
+        (lambda s, b, h, i, j: torch.stack([s, s]), "may use only torch's pointwise functions"),
         (endless, "more than 2000 operations"),
     ],
 )

@@ -57,8 +57,10 @@ def test_tracers_record_the_call_and_not_an_empty_result():
 
 
 def test_meta_tensors_give_shapes():
-    out, lse = layer(support.meta(3, 2, 24, 32), support.meta(32, 32), return_lse=True)
-    assert (out.shape, lse.shape, out.is_meta) == ((3, 2, 24, 32), (3, 2, 24), True)
+    query = fuser.matmul(support.meta(3, 4, 24, 16), support.meta(16, 32))
+    key, value = support.meta(3, 2, 9, 32), support.meta(3, 2, 9, 8)
+    out, lse = fuser.attention(query, key, value, enable_gqa=True, return_lse=True)
+    assert (out.shape, lse.shape, out.is_meta) == ((3, 4, 24, 8), (3, 4, 24), True)
 
 
 def test_mods_are_traced_without_a_graph_break():
