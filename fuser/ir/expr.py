@@ -20,7 +20,10 @@ _remembered = lru_cache(maxsize=1 << 14)
 
 
 class _Keyed:
-    """Equal when spelled alike. The spelling also orders terms, so output is repeatable."""
+    """Equal when spelled alike. The spelling also orders terms, so output is repeatable.
+
+    It must hold every field: results are remembered from one kernel to the next.
+    """
 
     @cached_property
     def key(self) -> str:
@@ -79,7 +82,7 @@ class Var(Atom):
 
     @cached_property
     def key(self) -> str:
-        return f"{self.name}<{self.low}:{self.limit.key}>"
+        return f"{self.name}<{self.low}:{self.limit.key}@{self.depth}>"
 
     @cached_property
     def range(self) -> tuple[int, int]:
@@ -185,7 +188,7 @@ class Fetch(Atom):
 
     @cached_property
     def key(self) -> str:
-        return f"{self.pointer}[{self.offset.key}?{self.valid.key}]"
+        return f"{self.pointer}[{self.offset.key}?{self.valid.key}]<{self.low}:{self.high}>"
 
     @property
     def arguments(self) -> tuple[Expr, ...]:

@@ -77,3 +77,11 @@ def test_no_name_can_clash_with_c_or_with_ours():
     fusion["first"].compute_at(total, 2)
     x = integers(3, 64, dtype=torch.float32) + len(names) + 3
     assert_exact(fuser.compile(fusion)(x), (x - len(names)).sum(1))
+
+
+def test_kernels_with_the_same_names_do_not_share_what_is_known_of_them():
+    for dtype in (torch.uint8, torch.int32):  # no uint8 is negative
+        fusion = fuser.Fusion()
+        fusion.output(ops.where(fusion.input([4], dtype, "x") < 0, 1.0, 2.0))
+        x = (integers(4, dtype=torch.int32) - 4).to(dtype)
+        assert_exact(fuser.compile(fusion)(x), torch.where(x < 0, 1.0, 2.0))

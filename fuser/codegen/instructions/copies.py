@@ -70,7 +70,7 @@ def copy_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body | Non
         return None
     if not vector and not instruction:
         return None
-    return _vector_copy(vector or variable("only", 1), source, target, runs, bool(instruction))
+    return _vector_copy(vector or variable("only#", 1), source, target, runs, bool(instruction))
 
 
 def _check_route(elements: Elements, tensor: Tensor, op: LoadStoreOp, source: Place | None) -> None:
@@ -101,7 +101,7 @@ def _vector_copy(vector: Var, source: Place, target: Place, runs: Expr, is_async
     for width in (16, 8, 4, 2, 1):
         if width > 1 and (width * size > 16 or not count or count % width):
             continue
-        group, lane = replace(vector, limit=vector.limit // width), variable("lane", width)
+        group, lane = replace(vector, limit=vector.limit // width), variable("lane#", width)
         start = group.expr * width if count != width else ZERO
         first = [_at(place, {vector: start}) for place in (source, target)]
         each = [_at(place, {vector: start + lane.expr}) for place in (source, target)]
@@ -146,7 +146,7 @@ def _matrix_copy(
     if not shared.buffer.dtype is tensor.dtype in HALF_TYPES:
         raise ScheduleError(f"{op.name} moves rounded 16-bit values. Cast before {tensor.name}.")
     count, (tx,) = vector.limit.constant // 2, lane.variables
-    g, t, j, h = (variable(f"{n}_", e).expr for n, e in zip("gtjh", (8, 4, count, 2), strict=True))
+    g, t, j, h = (variable(f"{n}#", e).expr for n, e in zip("gtjh", (8, 4, count, 2), strict=True))
 
     def offset(of_lane: Expr, element: Expr) -> Expr:
         return shared.offset.substitute({tx: of_lane, vector: element})

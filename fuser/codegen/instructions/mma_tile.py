@@ -140,8 +140,8 @@ class Tile:
 
     def shared(self, use: Use, along: str) -> SharedOperand | None:
         """The operand's description, or None if it is not in shared memory."""
-        x = variable("tile_x", self.macro.shape["mn".index(along)])
-        k = variable("tile_k", self.macro.shape[2])
+        x = variable("tile_x#", self.macro.shape["mn".index(along)])
+        k = variable("tile_k#", self.macro.shape[2])
         index = self.elements.operand_index(
             self.tensor, use, self.index({along: x.expr, "k": k.expr})
         )

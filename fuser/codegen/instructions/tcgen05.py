@@ -27,7 +27,7 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
         )
     if any(loop.kind in THREAD_TYPES for loop in tile.nest.loops):
         raise ScheduleError(f"One thread issues the MMA {tensor}: it can have no TID axis.")
-    n = variable("tile_n", columns).expr
+    n = variable("tile_n#", columns).expr
     first = elements.destination(tensor, tile.index())
     each = elements.destination(tensor, tile.index({"n": n}))
     if not proves_equal(each.offset, first.offset + n) or each.valid != TRUE:
@@ -78,7 +78,7 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
 
 def _operand_in_tensor_memory(tile: Tile) -> Address | None:
     elements, (rows, _, depth) = tile.elements, tile.macro.shape
-    m, k = variable("tile_m", rows), variable("tile_k", depth)
+    m, k = variable("tile_m#", rows), variable("tile_k#", depth)
     index = elements.operand_index(tile.tensor, tile.a, tile.index({"m": m.expr, "k": k.expr}))
     holder, found, _ = elements.resolve(tile.a.tensor, index)
     if not isinstance(home := elements.homes.get(holder), TensorHome):
