@@ -83,5 +83,6 @@ def test_kernels_with_the_same_names_do_not_share_what_is_known_of_them():
     for dtype in (torch.uint8, torch.int32):  # no uint8 is negative
         fusion = fuser.Fusion()
         fusion.output(ops.where(fusion.input([4], dtype, "x") < 0, 1.0, 2.0))
+        fusion.outputs[0].split(0, 2)
         x = (integers(4, dtype=torch.int32) - 4).to(dtype)
         assert_exact(fuser.compile(fusion)(x), torch.where(x < 0, 1.0, 2.0))
