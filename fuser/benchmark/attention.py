@@ -127,6 +127,62 @@ def variant(setting: Setting, name: str, shape: tuple[int, ...], window: int = 1
     )
 
 
+def masked(setting: Setting, shape: tuple[int, ...], is_boolean: bool) -> Contest:
+    """A dense mask in memory, shared by the batch: a bias, or booleans that hide no whole tile."""
+    operands, bias = _operands(setting, *shape), setting.randn(1, shape[1], shape[2], shape[2])
+    mask = bias > -1 if is_boolean else bias
+
+    def score_mod(s: torch.Tensor, b: Any, h: int, i: Any, j: Any) -> torch.Tensor:
+        return s.where(mask[0, h, i, j], -math.inf) if is_boolean else s + mask[0, h, i, j]
+
+    return Contest(
+        {"fuser": partial(fuser.attention, *operands, mask, arch=setting.arch)},
+        _torch_peers(operands, ("cuDNN",), attn_mask=mask),
+        partial(_expected, operands, score_mod),
+    )
+
+
+def documents(setting: Setting, shape: tuple[int, ...], length: int) -> Contest:
+    operands = _operands(setting, *shape)
+    document = torch.arange(shape[2], device=setting.device) // length
+
+    def mask_mod(b: Any, h: Any, i: Any, j: Any) -> torch.Tensor:
+        return (j <= i) & (document[i] == document[j])
+
+    return Contest(
+        {"fuser": partial(fuser.attention, *operands, mask_mod=mask_mod, arch=setting.arch)},
+        {"FlexAttention": _flex(operands, None, mask_mod)},
+        partial(_expected, operands, None, mask_mod),
+    )
+
+
+def dropout(setting: Setting, shape: tuple[int, ...]) -> Contest:
+    """With flat scores and values near 1, a long row's result hardly depends on what is dropped."""
+    q, k, v = _operands(setting, *shape)
+    operands = q / 4, k, v / 8 + 1
+    return Contest(
+        {"fuser": partial(fuser.attention, *operands, dropout_p=0.1, arch=setting.arch)},
+        _torch_peers(operands, (*_BACKENDS,), dropout_p=0.1),
+        partial(_expected, operands),
+    )
+
+
+def packed(setting: Setting, shape: tuple[int, ...]) -> Contest:
+    """Causal sequences of one length, which the peers may therefore take as a plain batch."""
+    batch, heads, length, depth = shape
+    q, k, v = (x.transpose(1, 2) for x in _operands(setting, batch, length, heads, depth))
+    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    offsets = torch.arange(batch + 1, dtype=torch.int32, device=setting.device) * length
+
+    def ours() -> torch.Tensor:
+        given: dict[str, Any] = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), offsets)
+        out = fuser.attention(query, key, value, is_causal=True, arch=setting.arch, **given)
+        return out.unflatten(0, (batch, length)).transpose(1, 2)
+
+    peers = _torch_peers((q, k, v), (*_BACKENDS,), is_causal=True)
+    return Contest({"fuser": ours}, peers, partial(_expected, (q, k, v), None, _causal))
+
+
 def _flex(operands: Operands, score_mod: Mod | None, mask_mod: Mod) -> Callable[[], Any]:
     # Imported here because it loads torch's compiler, which takes seconds.
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention

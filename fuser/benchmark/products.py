@@ -53,7 +53,7 @@ def _fused(
     """The first input may have any number of rows. Other extents are a model's, so fixed."""
     fusion = fuser.Fusion()
     shapes = [(None, *inputs[0].shape[1:]), *(t.shape for t in inputs[1:])]
-    tensors = [fusion.input(shape, setting.dtype) for shape in shapes]
+    tensors = [fusion.input(shape, t.dtype) for shape, t in zip(shapes, inputs, strict=True)]
     fusion.output(ops.cast(define(*tensors), setting.dtype))
     peers = {"eager": partial(eager, *inputs), **(peers or {})}
     if setting.with_inductor:
@@ -97,6 +97,29 @@ def chain(setting: Setting, m: int, width: int, middle: int) -> Contest:
         lambda x, w1, w2: ops.linear(ops.cast(ops.relu(ops.linear(x, w1)), x.dtype), w2),
         lambda x, w1, w2: torch.relu(x @ w1.T) @ w2.T,
         flop=4 * m * width * middle,
+    )
+
+
+def int8_weights(setting: Setting, m: int, n: int, k: int) -> Contest:
+    weights = (setting.randn(n, k) * 20).to(torch.int8)
+    return _fused(
+        setting,
+        (setting.randn(m, k), weights, setting.randn(n)),
+        lambda x, w, scale: ops.linear(x, ops.cast(w, x.dtype)) * scale,
+        lambda x, w, scale: x @ w.to(x.dtype).T * scale,
+        flop=2 * m * n * k,
+    )
+
+
+def prologue(setting: Setting, name: str, m: int, n: int, k: int) -> Contest:
+    """One of the STREAMING functions, in front of a product."""
+    ours, eager = STREAMING[name]
+    return _fused(
+        setting,
+        (setting.randn(m, k), setting.randn(k), _weights(setting, n, k)),
+        lambda x, gain, w: ops.linear(ours(x, gain, gain), w),
+        lambda x, gain, w: eager(x, gain, gain) @ w.T,
+        flop=2 * m * n * k,
     )
 
 

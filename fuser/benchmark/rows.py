@@ -21,8 +21,10 @@ GROUPS = {
     "random": "Matmul, random shapes",
     "autotuned": "Matmul, autotuned",
     "fusion": "Fusions around matmuls",
+    "prologue": "Work in front of a matmul",
     "attention": "Attention, full and causal",
     "variant": "Attention variants",
+    "option": "Attention: masks, dropout, packing",
     "decode": "Attention, decoding",
     "training": "Attention, forward and backward",
     "ampere": "Attention, Ampere's instructions",
@@ -95,12 +97,23 @@ ROWS: dict[str, Row] = {
     "fusion/bias-gelu": partial(products.bias_gelu, m=8192, n=4096, k=1024),
     "fusion/swiglu": partial(products.swiglu, m=8192, n=4096, k=1024),
     "fusion/chain": partial(products.chain, m=262144, width=128, middle=256),
+    "prologue/int8-16-rows": partial(products.int8_weights, m=16, n=14336, k=4096),
+    "prologue/int8-4096-rows": partial(products.int8_weights, m=4096, n=4096, k=4096),
+    **{
+        f"prologue/{name}": partial(products.prologue, name=name, m=8192, n=4096, k=4096)
+        for name in ("rms-norm", "gelu")
+    },
     **_attentions("attention", attention.plain, _ATTENTIONS),
     **_attentions("ampere", attention.with_ampere_instructions, [(4, 16, 4096, 128)]),
     **{
         f"variant/{name}": partial(attention.variant, name=name, shape=(2, 16, 8192, 128))
         for name in attention.VARIANTS
     },
+    "option/bias": partial(attention.masked, shape=(4, 16, 4096, 128), is_boolean=False),
+    "option/boolean-mask": partial(attention.masked, shape=(4, 16, 4096, 128), is_boolean=True),
+    "option/documents": partial(attention.documents, shape=(2, 16, 8192, 128), length=1024),
+    "option/dropout": partial(attention.dropout, shape=(1, 16, 8192, 128)),
+    "option/packed": partial(attention.packed, shape=(16, 16, 1024, 128)),
     "decode/1x65536": partial(attention.decode, batch=1, keys=65536),
     "decode/32x8192": partial(attention.decode, batch=32, keys=8192),
     **{

@@ -145,17 +145,17 @@ INLINE float coarse_tanh(float x) {
   return x;
 }
 
-// Philox 2x32 with ten rounds (Salmon et al., 2011). Its key has 32 bits, so the seed's high word
-// goes into the counter's.
-INLINE float philox_uniform(long long seed, long long counter) {
-  u32 key = seed, low = counter, high = (counter ^ seed) >> 32;
-#pragma unroll
-  for (int round = 0; round < 10; ++round, key += 0x9e3779b9) {
-    const u64 product = u64(low) * 0xd256d193;
-    low = u32(product >> 32) ^ key ^ high;
-    high = product;
+// One word of Philox 2x32 with ten rounds (Salmon et al., 2011). The key is fixed, so that it costs
+// nothing; the seed, spread by the golden ratio, picks a stretch of the counters.
+INLINE float philox_uniform(long long seed, long long counter, int word) {
+  const u64 place = u64(seed) * 0x9e3779b97f4a7c15 ^ counter;
+  u32 low = place, high = place >> 32;
+  UNROLL for (u32 round = 1; round <= 10; ++round) {
+    const u32 mixed = __umulhi(low, 0xd256d193) ^ round * 0x9e3779b9 ^ high;
+    high = low * 0xd256d193;
+    low = mixed;
   }
-  return (low >> 8) * 0x1p-24f;
+  return ((word ? high : low) >> 8) * 0x1p-24f;
 }
 
 template <class T> INLINE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }

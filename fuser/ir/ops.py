@@ -282,7 +282,9 @@ def uniform(seed: Tensor | int, counter: Tensor) -> Tensor:
         for x in (seed, counter)
     ):
         raise DefinitionError("The seed and the counter of uniform must be integers.")
-    return pointwise("uniform", seed, counter, dtype=torch.float32)
+    fusion_of((seed, counter), "uniform")
+    # Neighbours take the two words of one result, so a thread that holds both computes it once.
+    return pointwise("uniform", seed, counter // 2, counter % 2, dtype=torch.float32)
 
 
 def _unary(function: str) -> Callable[[Tensor], Tensor]:

@@ -204,6 +204,13 @@ def test_uniform_is_a_uniform_function_of_seed_and_counter():
     assert (values != program(8, counters)).float().mean() > 0.99
     assert 0 <= values.min() <= values.max() < 1
     assert (values.sort().values - counters / 4096).abs().max() < 0.03  # Kolmogorov, p = 0.001
+    for other in (
+        values.roll(1),
+        values.roll(2),
+        program(8, counters),
+        program(7 + 2**32, counters),
+    ):
+        assert torch.corrcoef(torch.stack([values, other]))[0, 1].abs() < 0.06  # 3.8 sigma
 
 
 def test_no_operation_is_left_out():

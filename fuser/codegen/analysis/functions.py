@@ -49,7 +49,7 @@ _ON_INTEGERS = _ON_ANY_TYPE | {
     "floor": "{}",
     "ceil": "{}",
     "pow": "integer_power({}, {})",
-    "uniform": "philox_uniform({}, {})",
+    "uniform": "philox_uniform({}, {}, {})",
 }
 _ON_BOOLEANS = _ON_INTEGERS | {"not": "(!{})"}
 

@@ -39,7 +39,7 @@ from fuser.codegen.kernel_ir import (
 from fuser.codegen.traversal import walk
 from fuser.ir.conditions import negation
 from fuser.ir.enums import MemoryType
-from fuser.ir.expr import ONE, ZERO, Atom, Expr, Fetch, Guarded, Maximum, Minimum, Var
+from fuser.ir.expr import ONE, ZERO, Atom, Expr, Fetch, Guarded, Maximum, Minimum, Var, Wide
 
 _VECTOR_TYPES = {2: "unsigned short", 4: "u32", 8: "uint2", 16: "uint4"}
 _ARGUMENT = re.compile(r"(\(|, )?\{\}(?=([,)])?)")  # with what stands on either side
@@ -77,7 +77,9 @@ class Printer:
                 return _constant(number, dtype, width)
             case Index(whole, dtype):
                 text = self.integers.operand(whole)
-                return text if dtype in (torch.int32, torch.bool) else f"({C_TYPES[dtype]}){text}"
+                is_wide = any(isinstance(x, Wide) for product, _ in whole.terms for x in product)
+                has_type = dtype in (torch.int32, torch.bool) or (dtype is torch.int64 and is_wide)
+                return text if has_type else f"({C_TYPES[dtype]}){text}"
             case Load(buffer, offset, width):
                 return self.element(buffer, offset, width)
             case Registers(buffer):

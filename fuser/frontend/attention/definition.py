@@ -212,13 +212,12 @@ class Attention:
         return [x]
 
     def kept(self) -> Tensor:
-        """Each score has its own counter, so dropout does not depend on the schedule."""
-        counter = ops.cast(self.b, torch.int64)
+        """Each row has its own seed and each key its counter, whatever the schedule."""
+        row = ops.cast(self.b, torch.int64)
         for axis in self.head_axes:
-            counter = counter * ops.size(self.qk, axis) + ops.iota(self.qk, axis)
-        for name, index in (("query", self.i), ("key", self.j)):
-            counter = counter * ops.size(self.fusion[name], -2) + index
-        draw = ops.uniform(self.given["seed"], counter.named("counter"))
+            row = row * ops.size(self.qk, axis) + ops.iota(self.qk, axis)
+        row = row * ops.size(self.fusion["query"], -2) + self.i
+        draw = ops.uniform((self.given["seed"] + row).named("row_seed"), self.j)
         return (draw >= self.given["dropout_p"]).named("kept")
 
 
