@@ -96,7 +96,7 @@ def text(rows: Mapping[str, Result], columns: int) -> str:
             f"{bar.name:{margin}}{''.join(cells.get(x, ' ') for x in range(width))} {tail}"
         )
     scale = ""
-    for label, place in sorted(axis.ticks(gap=6).items(), key=lambda tick: tick[1]):
+    for label, place in sorted(axis.ticks(gap=5).items(), key=lambda tick: tick[1]):
         scale = scale.ljust(margin + round(place) - len(label) // 2) + label
     return "\n".join([*lines, scale, "slower │ faster".rjust(margin + tie + 8), ""])
 

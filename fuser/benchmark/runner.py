@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import signal
 import sys
+import threading
 import traceback
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -67,16 +68,18 @@ def _workers(count: int) -> Iterator[futures.Executor]:
     context = multiprocessing.get_context("forkserver")  # CUDA does not survive a plain fork
     context.set_forkserver_preload([__name__])
     others = set(multiprocessing.active_children())
-    # Ctrl-C is left to this process, which ends the others.
-    pool = futures.ProcessPoolExecutor(
-        count, context, signal.signal, (signal.SIGINT, signal.SIG_IGN)
-    )
+    pool = futures.ProcessPoolExecutor(count, context, _prepare_to_be_killed)
     try:
         yield pool
     finally:
         for process in set(multiprocessing.active_children()) - others:
             process.kill()
         pool.shutdown(cancel_futures=True)
+
+
+def _prepare_to_be_killed() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
+    tqdm.set_lock(threading.RLock())  # or Inductor's progress bars would leak a semaphore
 
 
 def _call_once(name: str, setting: Setting) -> None:
