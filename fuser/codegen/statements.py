@@ -13,7 +13,7 @@ from fuser.codegen.analysis.padding import Padding
 from fuser.codegen.analysis.storage import in_range
 from fuser.codegen.instructions import reductions, tcgen05, tensor_copies, warp_mma, wgmma
 from fuser.codegen.instructions.copies import copy_statement
-from fuser.codegen.instructions.grid_reductions import GridSum, across_blocks
+from fuser.codegen.instructions.grid_reductions import Arrival, find_arrivals
 from fuser.codegen.instructions.mma_tile import Tile
 from fuser.codegen.kernel_ir import (
     BLOCK,
@@ -67,7 +67,8 @@ class _Builder:
         self.items: list[_Item] = []
         self.last: dict[Tensor, _Item] = {}  # the item after which a tensor can be read
         self.updates: dict[Tensor, _Item] = {}  # of each Carried tensor
-        self.grid_sums: list[GridSum] = []
+        self.arrivals = find_arrivals(elements)
+        self.arrived: dict[Arrival, _Item] = {}
 
     def build(self) -> Body:
         residence = self.elements.residence
@@ -157,10 +158,15 @@ class _Builder:
             rescale = sums.rescale(elements, tensor, use, steps)
             self._add(tensor, steps, rescale, *self._sources(use.tensor))
         self._add(tensor, nest.loops, self._work(tensor, body), *self._operands(tensor))
-        gathered, grid_sum = across_blocks(elements, tensor)
-        self.grid_sums += [grid_sum] if grid_sum else []
-        if combine := reductions.across_threads(elements, tensor) + gathered:
+        if combine := reductions.across_threads(elements, tensor):
             self._add(tensor, scope, combine)
+        if arrival := self.arrivals.get(tensor):
+            publish, gather = arrival.exchange(tensor)
+            published = self._add(tensor, scope, publish)
+            if arrival not in self.arrived:
+                self.arrived[arrival] = self._add(tensor, scope, arrival.arrive())
+            self.arrived[arrival].after.append(published)
+            self._add(tensor, scope, gather, self.arrived[arrival])
 
     def _inside_instruction(self, tensor: Tensor, body: Body) -> Body:
         """Where no instruction takes the axes that were meant for one, they are unrolled loops."""
@@ -185,14 +191,7 @@ class _Builder:
             )
             store = guard(all_of([runs, place.valid]), Store(place.buffer, place.offset, value))
             body = self._inside_instruction(tensor, store)
-        for grid_sum in self._grid_sums_before(tensor):
-            body = (If(grid_sum.is_last, body),)
-        return body
-
-    def _grid_sums_before(self, tensor: Tensor) -> list[GridSum]:
-        if not tensor.is_output:
-            return []
-        return [found for found in self.grid_sums if found.feeds(tensor)]
+        return (If(self.arrivals[tensor].is_last, body),) if tensor in self.arrivals else body
 
     def _is_chosen_writer(self, tensor: Tensor) -> Expr:
         """Of the threads and blocks that would write the same memory, only the first does."""
@@ -202,7 +201,7 @@ class _Builder:
         indices = [nests.hardware[kind] for kind in THREAD_TYPES]
         firsts = []
         if tensor.is_output:
-            summed = [kind for found in self._grid_sums_before(tensor) for kind in found.kinds]
+            summed = self.arrivals[tensor].kinds if tensor in self.arrivals else ()
             indices += [nests.hardware[kind] for kind in GRID_TYPES if kind not in summed]
             indices += [BLOCK] if nests.persistent and nests.persistent not in nest.loops else []
             firsts = [i for d, i in enumerate(nest.index) if space.is_broadcast(Dim(d))]

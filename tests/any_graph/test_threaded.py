@@ -3,7 +3,7 @@
 import pytest
 import torch
 from graphs import check, define
-from support import assert_exact, integers, meta, random
+from support import HAS_GPU, assert_exact, integers, meta, random
 
 import fuser
 from fuser import ops
@@ -158,3 +158,16 @@ def test_schedule_replays_on_the_users_fusion():
     program = fuser.compile(fusion)
     assert program.kernels(x, w)[0].cuda == automatic.cuda
     assert_exact(program(x, w), x * w - x.amax(1, keepdim=True))
+
+
+def test_reductions_across_blocks_that_meet_are_finished_by_one_block():
+    """With a count of arrivals for each, a GPU may have no block that is last at both."""
+    fusion = fuser.Fusion()
+    x = fusion.input([None, 8], f32)
+    fusion.output(ops.sum(x * x, 0) - ops.max(x, 0) * ops.sum(x, 0))
+    program, values = fuser.compile(fusion), integers(1 << (20 if HAS_GPU else 14), 8, dtype=f32)
+    expected = (values * values).sum(0) - values.amax(0) * values.sum(0)
+    with fuser.record() as launched:
+        for sign in [1, -1] * (100 if HAS_GPU else 1):  # so that a stale result is a wrong one
+            assert_exact(program(values * sign), expected + (1 - sign) * 3 * values.sum(0))
+    assert launched[0].cuda.count("= arrives_last(") == 1

@@ -38,6 +38,13 @@ def side_by_side():
     return fusion
 
 
+def two_sums():
+    fusion = fuser.Fusion()
+    x = fusion.input([8], torch.float32, "x")
+    fusion.output(ops.sum(x, 0).named("first") + ops.max(x, 0).named("second"))
+    return fusion
+
+
 def pointwise(columns=64, dtype=torch.float32, rows=(64,)):
     fusion = fuser.Fusion()
     y = ops.exp(fusion.input([*rows, columns], dtype, "x")).named("y")
@@ -197,6 +204,11 @@ REFUSALS = [
         "Only the last block to arrive has the sum total",
         rows,
         "[t.axis(1).parallelize(BIDx) for t in (y, total, out)]",
+    ),
+    (
+        "meet in an output, so one block must finish both",
+        two_sums,
+        "first.axis(0).parallelize(BIDx); second.axis(0).parallelize(BIDy)",
     ),
     ("takes a new value in each step of a rolling reduction", rolled, ""),
     (

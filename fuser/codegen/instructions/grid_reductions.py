@@ -1,19 +1,20 @@
 """Reductions across blocks.
 
 Each block writes its part to a workspace and counts its arrival. Whichever arrives last adds up
-the parts in a fixed order, so the result does not depend on timing.
+the parts in a fixed order, so the result does not depend on timing. Reductions that meet in an
+output share one count: with a count each, no block need be the last at all of them.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
+from networkx.utils import UnionFind
 
 from fuser.codegen.analysis.elements import Elements
-from fuser.codegen.analysis.nests import Nests
+from fuser.codegen.analysis.nests import Loop, Nests
 from fuser.codegen.analysis.storage import thread_number
 from fuser.codegen.instructions.reductions import accumulator_of, combine, each_slot, fill
 from fuser.codegen.kernel_ir import (
@@ -28,7 +29,6 @@ from fuser.codegen.kernel_ir import (
     Landed,
     Load,
     Store,
-    Value,
     guard,
 )
 from fuser.codegen.traversal import repeat
@@ -42,80 +42,104 @@ from fuser.ir.tensor import Tensor
 _LOADS_IN_FLIGHT = 16  # of other blocks' parts, so that the last does not wait for each in turn
 
 
-@dataclass(frozen=True)
-class GridSum:
-    """A reduction across blocks. Only the last block of each group has its result."""
+class Arrival:
+    """Where the blocks that share some reductions find out which of them is the last."""
 
-    tensor: Tensor
-    kinds: tuple[ParallelType, ...]
-    is_last: Value
+    def __init__(self, elements: Elements, tensor: Tensor) -> None:
+        nests, arguments = elements.nests, elements.arguments
+        self.elements, self.thread = elements, thread_number(nests)
+        self.kinds, self.loops = _reduced_blocks(nests, tensor), _outer_loops(nests, tensor)
+        outer = [(loop.value, loop.extent) for loop in self.loops]
+        outer += [(nests.hardware[k], nests.sizes[k]) for k in GRID_TYPES if k not in self.kinds]
+        self.group = row_major([value for value, _ in outer], [extent for _, extent in outer])
+        self.groups = product_of(extent for _, extent in outer)
+        sizes = [nests.sizes[kind] for kind in self.kinds]
+        self.member = row_major([nests.hardware[kind] for kind in self.kinds], sizes)
+        self.members = product_of(sizes)
+        self.counts = arguments.workspace("arrivals", torch.int32, self.groups, zeroed=True)
+        self.flag = Buffer(arguments.names.fresh("is_last"), torch.bool, MemoryType.Local, 1)
+        self.is_last = Load(self.flag, ZERO)
 
-    def feeds(self, output: Tensor) -> bool:
-        return output in self.tensor.fusion._live.descendants(self.tensor)
+    def arrive(self) -> Body:
+        name = self.elements.arguments.names.fresh("verdict")
+        verdict = Buffer(name, torch.bool, MemoryType.Shared, 1)
+        count = Address(self.counts, self.group), Index(self.members)
+        counted = Store(verdict, ZERO, Apply("arrives_last({}, {})", count, torch.bool))
+        return (
+            Call("__threadfence"),
+            Landed(),
+            *guard(less(self.thread, 1), counted),
+            Declare(self.flag),
+            Store(self.flag, ZERO, Load(verdict, ZERO)),
+        )
+
+    def exchange(self, tensor: Tensor) -> tuple[Body, Body]:
+        """What a block does with its part of a reduction before arriving, and after."""
+        elements, threads, members = self.elements, self.elements.nests.threads, self.members
+        home, arguments = accumulator_of(elements, tensor), elements.arguments
+        slot, buffer = each_slot(elements, home), home.buffer
+        size = self.groups * members * home.size * threads
+        parts = arguments.workspace(f"{buffer.name}_blocks", buffer.dtype, size)
+        together = math.gcd(members.value or 1, _LOADS_IN_FLIGHT)
+        batch = arguments.names.loop(members // together, "peers")
+        peer = arguments.names.loop(together, "peer")
+
+        def part(of: Expr) -> Expr:
+            return ((self.group * members + of) * home.size + slot.expr) * threads + self.thread
+
+        mine = Load(buffer, home.base + slot.expr)
+        other = Address(parts, part(batch.expr * together + peer.expr))
+        theirs = Apply("load_fresh({})", (other,), buffer.dtype)
+        total = repeat(
+            slot, Store(buffer, mine.offset, combine(tensor, mine, theirs)), unroll=False
+        )
+        total = repeat(peer, *total, unroll=(home.size.value or math.inf) <= _LOADS_IN_FLIGHT)
+        total = Call("__threadfence"), *repeat(batch, *total, unroll=False)
+        gather = If(self.is_last, total, remark="The last block to arrive gathers all the parts.")
+        assert isinstance(tensor._operation, Reduce)
+        publish = repeat(slot, Store(parts, part(self.member), mine), unroll=False)
+        return publish, (*fill(elements, tensor, tensor._operation.identity), gather)
 
 
-def across_blocks(elements: Elements, tensor: Tensor) -> tuple[Body, GridSum | None]:
-    nests, arguments, nest = elements.nests, elements.arguments, elements.nests.of[tensor]
-    summed = [
-        nest.loop(n).kind for n, axis in enumerate(tensor._axes) if tensor._space.reduces(axis)
-    ]
+def find_arrivals(elements: Elements) -> dict[Tensor, Arrival]:
+    """The arrival of each reduction across blocks, and of each output that depends on one."""
+    nests, meeting = elements.nests, UnionFind()
+    sums = [t for t in elements.residence.order if t in nests.of and _reduced_blocks(nests, t)]
+    for tensor in sums:
+        _check_readers_follow(nests, tensor, _reduced_blocks(nests, tensor))
+        readers = tensor.fusion._live.descendants(tensor)
+        meeting.union(tensor, *(reader for reader in readers if reader.is_output))
+    firsts: dict[Tensor, Tensor] = {}
+    arrivals: dict[Tensor, Arrival] = {}
+    for tensor in sums:
+        if (first := firsts.setdefault(meeting[tensor], tensor)) is tensor:
+            arrivals[first] = Arrival(elements, tensor)
+        place = _reduced_blocks(nests, tensor), _outer_loops(nests, tensor)
+        if place != (arrivals[first].kinds, arrivals[first].loops):
+            raise ScheduleError(
+                f"{first} and {tensor} meet in an output, so one block must finish both. Reduce "
+                "them over the same blocks, and inline them into the same loops."
+            )
+    return {tensor: arrivals[firsts[meeting[tensor]]] for tensor in list(meeting)}
+
+
+def _reduced_blocks(nests: Nests, tensor: Tensor) -> tuple[ParallelType, ...]:
+    if not isinstance(tensor._operation, Reduce):
+        return ()
+    nest, axes = nests.of[tensor], enumerate(tensor._axes)
+    summed = [nest.loop(number).kind for number, axis in axes if tensor._space.reduces(axis)]
     if any(kind in PERSISTENT_TYPES for kind in summed):
         raise ScheduleError(f"{tensor} cannot reduce over a persistent axis. Bind it to BIDx.")
-    kinds = tuple(kind for kind in GRID_TYPES if kind in summed and nests.sizes[kind] != ONE)
-    if not kinds:
-        return (), None
-    _check_readers_follow(nests, tensor, kinds)
-    home = accumulator_of(elements, tensor)
-    slot, buffer = each_slot(elements, home), home.buffer
-    outer = [(x.value, x.extent) for x in nest.loops[: nest.scope] if x.variable]
-    outer += [(nests.hardware[k], nests.sizes[k]) for k in GRID_TYPES if k not in kinds]
-    group = row_major([value for value, _ in outer], [extent for _, extent in outer])
-    groups, members = product_of(e for _, e in outer), product_of(nests.sizes[k] for k in kinds)
-    member = row_major([nests.hardware[k] for k in kinds], [nests.sizes[k] for k in kinds])
-    size = groups * members * home.size * nests.threads
-    parts = arguments.workspace(f"{buffer.name}_blocks", buffer.dtype, size)
-    arrivals = arguments.workspace(f"{buffer.name}_arrivals", torch.int32, groups, zeroed=True)
-    verdict = Buffer(
-        arguments.names.fresh(buffer.name, "verdict"), torch.bool, MemoryType.Shared, 1
-    )
-    is_last = Buffer(arguments.names.fresh(buffer.name, "is_last"), torch.bool, MemoryType.Local, 1)
-    together = math.gcd(members.value or 1, _LOADS_IN_FLIGHT)
-    batch = arguments.names.loop(members // together, "peers")
-    peer, thread = arguments.names.loop(together, "peer"), thread_number(nests)
+    return tuple(kind for kind in GRID_TYPES if kind in summed and nests.sizes[kind] != ONE)
 
-    def part(of: Expr) -> Expr:
-        return ((group * members + of) * home.size + slot.expr) * nests.threads + thread
 
-    offset = home.base + slot.expr
-    mine = Load(buffer, offset)
-    other = Address(parts, part(batch.expr * together + peer.expr))
-    theirs = Apply("load_fresh({})", (other,), buffer.dtype)
-    count = (Address(arrivals, group), Index(members))
-    assert isinstance(tensor._operation, Reduce)
-    total = repeat(slot, Store(buffer, offset, combine(tensor, mine, theirs)), unroll=False)
-    total = repeat(peer, *total, unroll=(home.size.value or math.inf) <= _LOADS_IN_FLIGHT)
-    body = (
-        *repeat(slot, Store(parts, part(member), mine), unroll=False),
-        Call("__threadfence"),
-        Landed(),
-        *guard(
-            less(thread, 1), Store(verdict, ZERO, Apply("arrives_last({}, {})", count, torch.bool))
-        ),
-        Declare(is_last),
-        Store(is_last, ZERO, Load(verdict, ZERO)),
-        *fill(elements, tensor, tensor._operation.identity),
-        If(
-            Load(is_last, ZERO),
-            (Call("__threadfence"), *repeat(batch, *total, unroll=False)),
-            remark="The last block to arrive gathers all the parts.",
-        ),
-    )
-    return body, GridSum(tensor, kinds, Load(is_last, ZERO))
+def _outer_loops(nests: Nests, tensor: Tensor) -> list[Loop]:
+    nest = nests.of[tensor]
+    return [loop for loop in nest.loops[: nest.scope] if loop.variable]
 
 
 def _check_readers_follow(nests: Nests, tensor: Tensor, kinds: Sequence[ParallelType]) -> None:
-    nest = nests.of[tensor]
-    outer = {loop for loop in nest.loops[: nest.scope] if loop.variable}
+    outer = set(_outer_loops(nests, tensor))
     for reader in sorted(tensor.fusion._live.descendants(tensor), key=lambda t: t.name):
         theirs = nests.of[reader]
         spread = [theirs.loop(n).kind in kinds for n in range(len(reader._axes))]
