@@ -6,6 +6,7 @@ is known not to be negative.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from fuser.codegen.cuda.lines import bare
 from fuser.ir.conditions import TRUE, equal
 from fuser.ir.expr import (
     MAX_EXTENT,
+    ZERO,
     Atom,
     Expr,
     Fetch,
@@ -26,6 +28,8 @@ from fuser.ir.expr import (
     Var,
     Wide,
     Xor,
+    product_of,
+    total,
 )
 
 
@@ -45,6 +49,16 @@ def _is_power_of_two(divisor: Expr) -> bool:
     return divisor.value is not None and divisor.constant & (divisor.constant - 1) == 0
 
 
+def _common_condition(whole: Expr) -> Atom | None:
+    tests = Counter(
+        atom
+        for product, _ in whole.terms
+        for atom in dict.fromkeys(product)
+        if isinstance(atom, Less | Minimum | Maximum) and atom.expr.is_condition
+    )
+    return next((test for test, count in tests.most_common(1) if count > 1), None)
+
+
 @dataclass(frozen=True)
 class Integers:
     named: Mapping[Atom, str]
@@ -56,6 +70,15 @@ class Integers:
 
         if whole.atom:
             return bare(self.atom(whole.atom))
+        if test := _common_condition(whole):  # the normal form multiplies a selection out
+            chosen = total(
+                product_of(atom.expr for atom in product if atom != test) * scale
+                for product, scale in whole.terms
+                if test in product
+            )
+            rest = Expr(tuple(term for term in whole.terms if test not in term[0]), whole.constant)
+            selection = f"{self.atom(test)} * {self.operand(chosen)}"
+            return selection if rest == ZERO else f"{selection} + {self.summand(rest)}"
         text = ""
         for product, scale in sorted(whole.terms, key=depth):
             factors = [
