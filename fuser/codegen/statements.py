@@ -204,7 +204,12 @@ class _Builder:
             summed = self.arrivals[tensor].kinds if tensor in self.arrivals else ()
             indices += [nests.hardware[kind] for kind in GRID_TYPES if kind not in summed]
             indices += [BLOCK] if nests.persistent and nests.persistent not in nest.loops else []
-            firsts = [i for d, i in enumerate(nest.index) if space.is_broadcast(Dim(d))]
+            as_first = dict.fromkeys(nests.variables_of(*summed), ZERO)  # whichever block was last
+            firsts = [
+                i.substitute(as_first)
+                for d, i in enumerate(nest.index)
+                if space.is_broadcast(Dim(d))
+            ]
         used = [i for d, i in enumerate(nest.index) if tensor.is_output or space.holds_data(Dim(d))]
         firsts += [i for i in indices if all(i.variables.isdisjoint(x.variables) for x in used)]
         return all_of(less(rewrite(index, Guarded), 1) for index in firsts)

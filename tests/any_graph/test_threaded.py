@@ -171,3 +171,11 @@ def test_reductions_across_blocks_that_meet_are_finished_by_one_block():
         for sign in [1, -1] * (100 if HAS_GPU else 1):  # so that a stale result is a wrong one
             assert_exact(program(values * sign), expected + (1 - sign) * 3 * values.sum(0))
     assert launched[0].cuda.count("= arrives_last(") == 1
+
+
+def test_a_row_read_both_inside_and_after_a_reduction_across_blocks():
+    def function(o, x, row):
+        return o.maximum(o.sum(x * row, 0, keepdim=True), -row)
+
+    (kernel,) = check(function, integers(9000, 8, dtype=f32), integers(1, 8, dtype=f32), exact=True)
+    assert "arrives_last" in kernel.cuda

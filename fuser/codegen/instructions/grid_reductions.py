@@ -142,7 +142,10 @@ def _check_readers_follow(nests: Nests, tensor: Tensor, kinds: Sequence[Parallel
     outer = set(_outer_loops(nests, tensor))
     for reader in sorted(tensor.fusion._live.descendants(tensor), key=lambda t: t.name):
         theirs = nests.of[reader]
-        spread = [theirs.loop(n).kind in kinds for n in range(len(reader._axes))]
+        spread = (
+            theirs.loop(n).kind in kinds and not reader._space.is_broadcast(axis)
+            for n, axis in enumerate(reader._axes)
+        )
         sums_blocks = any(
             theirs.loop(n).kind in GRID_TYPES and reader._space.reduces(axis)
             for n, axis in enumerate(reader._axes)
