@@ -51,7 +51,7 @@ class Kernel:
         return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.log)))
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.name} for {self.arch}, {self._lowered.threads} threads>"
+        return f"<Kernel {self.name} for {self.arch} in blocks of {self._lowered.threads}>"
 
     def _repr_html_(self) -> str:
         from fuser.runtime.listing import kernel_listing

@@ -28,7 +28,7 @@ def print_kernel(
     lines = Printer(arguments, accesses).block(body)
     declarations, shared_bytes = lay_out_shared(accesses, elements)
     indices = next(n for n, statement in enumerate((*body, None)) if not isinstance(statement, Let))
-    lines[indices:indices] = declarations
+    lines[indices:indices] = [*declarations, ""] if declarations or indices else []
     code = "\n".join(part for line in lines for part in wrapped(line))
     used = words_of(code)
     parameters = {name: entry for name, entry in arguments.parameters.items() if name in used}

@@ -39,4 +39,4 @@ def lay_out_shared(accesses: list[Access], elements: Elements) -> tuple[list[str
             f"The schedule needs {end} bytes of shared memory ({sizes}), and {target.name} has "
             f"{target.shared_bytes}. Use smaller tiles or fewer stages."
         )
-    return ([*lines, ""] if buffers else [""]), end
+    return (lines if buffers else []), end
