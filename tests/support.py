@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuser.arch.targets import TARGETS
 from fuser.runtime.gpu import gpu_numbered, runs
@@ -39,3 +40,11 @@ def assert_exact(actual: torch.Tensor, expected: torch.Tensor) -> None:
     """The same shape and values, once `expected` is rounded to the type of `actual`."""
     expected = expected.to(actual.device, actual.dtype)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def tracers() -> list:
+    """Those that this torch has, each as `trace(function, examples)`."""
+    found = [lambda function, examples: make_fx(function)(*examples)]
+    if hasattr(torch._C, "_is_tracing"):
+        found.append(functools.partial(torch.jit.trace, check_trace=False))
+    return found

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fuser.errors import InputError
+from fuser.runtime.tracers import dispatch_modes, is_jit_tracing
 
 _CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -21,7 +22,7 @@ def is_plain_eager() -> bool:
 
 def _is_watched() -> bool:
     """Tracers and dispatch modes see operators. Of a launch they would see only an empty result."""
-    return is_dynamo_compiling() or _len_torch_dispatch_stack() > 0 or _is_tracing()
+    return is_dynamo_compiling() or dispatch_modes() > 0 or is_jit_tracing()
 
 
 def needs_operator(*tensors: torch.Tensor) -> bool:

@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._C import _is_tracing, _len_torch_dispatch_stack
 
 from fuser.arch.targets import TARGETS, Target, target_named
 from fuser.codegen.interface import Lowered, NeedsExactExtents, Signature
@@ -29,6 +28,7 @@ from fuser.runtime.gpu import Gpu, gpu_numbered
 from fuser.runtime.kernel import Kernel, recordings
 from fuser.runtime.launch import Executor, Launch, Launcher
 from fuser.runtime.signature import signature_of
+from fuser.runtime.tracers import dispatch_modes, is_jit_tracing, refuse_tracers
 from fuser.runtime.tuning import Tuner
 from fuser.scheduler.call import Call, Recipe
 from fuser.scheduler.plan import Buffer, Plan, Step, one_kernel
@@ -71,8 +71,8 @@ class Program:
         self._exact: dict[Hashable, frozenset[int]] = {}
 
     def __call__(self, *inputs: Any) -> Any:
-        if _is_tracing() or _len_torch_dispatch_stack():
-            _refuse_tracers()
+        if is_jit_tracing() or dispatch_modes():
+            refuse_tracers()
         return self._run(inputs)
 
     def _run(self, inputs: Sequence[Any]) -> Any:
@@ -176,15 +176,6 @@ class Program:
             kernel = Kernel(*self._lowered[source], target.name, built_for)
             _remember(self._kernels, (source, built_for), kernel, _REMEMBERED_KERNELS)
         return self._kernels[source, built_for]
-
-
-def _refuse_tracers() -> None:
-    """Of a launch, a trace would hold only the allocation of its results."""
-    if _is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
-        raise InputError(
-            "make_fx and torch.jit.trace cannot record a program from fuser.compile. Call it "
-            "inside a torch.library.custom_op."
-        )
 
 
 def _lower(

@@ -3,8 +3,7 @@
 import pytest
 import torch
 from programs import by_hand, matmul, scaled_sum
-from support import assert_exact, device_for, integers, meta
-from torch.fx.experimental.proxy_tensor import make_fx
+from support import assert_exact, device_for, integers, meta, tracers
 
 import fuser
 from fuser import InputError, ParallelType, ops
@@ -172,10 +171,10 @@ def test_offsets_past_32_bits():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), torch.jit.trace])
+@pytest.mark.parametrize("trace", tracers())
 def test_a_tracer_would_miss_the_launch(trace):
     fusion = fuser.Fusion()
     fusion.output(fusion.input([None], torch.float32) + 1)
     program = fuser.compile(fusion)
     with pytest.raises(InputError, match=r"cannot record a program.*custom_op"):
-        trace(lambda x: program(x), torch.ones(3))
+        trace(lambda x: program(x), [torch.ones(3)])

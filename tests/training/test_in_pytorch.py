@@ -3,7 +3,6 @@
 import pytest
 import support
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import fuser
@@ -45,15 +44,15 @@ def test_one_graph_serves_every_length():
     assert len(graphs) == 1
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-def test_tracers_record_the_call_and_not_an_empty_result():
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", support.tracers())
+def test_tracers_record_the_call_and_not_an_empty_result(trace):
     def model(x, weight):
         return layer(x, weight)
 
     examples, operands = ([x.detach() for x in leaves()] for _ in range(2))
     model(*examples)  # so that the calls below are warm
-    for traced in (make_fx(model)(*examples), torch.jit.trace(model, examples, check_trace=False)):
-        support.assert_exact(traced(*operands), model(*operands))
+    support.assert_exact(trace(model, examples)(*operands), model(*operands))
 
 
 def test_meta_tensors_give_shapes():
