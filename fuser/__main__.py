@@ -85,7 +85,7 @@ def _info() -> bool:
         facts = ["runs on the GPU" if Setting.here(name).on_gpu else "runs on the emulator"]
         facts += ["the default"] if name == default else []
         if has_nvrtc and not nvrtc.can_build(name):
-            facts.append("this NVRTC builds no cubin for it")
+            facts.append("no NVRTC here builds its cubins")
         print(f"  {name:9}{'; '.join(facts)}")
     return has_nvrtc
 

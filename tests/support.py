@@ -6,7 +6,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fuser.arch.targets import TARGETS
-from fuser.runtime.gpu import gpu_numbered, runs
+from fuser.runtime.gpu import gpu_numbered
 
 HAS_GPU = torch.cuda.device_count() > 0
 
@@ -14,7 +14,7 @@ HAS_GPU = torch.cuda.device_count() > 0
 @functools.cache
 def device_for(arch: str | None = None) -> str:
     """The GPU if there is one and it has the instructions of `arch`, else the emulator's "cpu"."""
-    if HAS_GPU and (arch is None or runs(gpu_numbered(0).capability, TARGETS[arch])):
+    if HAS_GPU and (arch is None or TARGETS[arch].runs_on(gpu_numbered(0).capability)):
         return "cuda"
     return "cpu"
 

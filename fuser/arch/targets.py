@@ -10,6 +10,7 @@ MAX_CLUSTER = 8
 MAX_GRID = (2**31 - 1, 65535, 65535)
 REGISTERS_PER_PROCESSOR = 65536
 TENSOR_MEMORY_COLUMNS = 512
+_MAJORS_WITH_TCGEN05 = (10, 11)
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,15 @@ class Target:
 
     @property
     def has_setmaxnreg(self) -> bool:
-        return self.capability in (90, 100)
+        return self.name.endswith("a")
+
+    def runs_on(self, capability: int) -> bool:
+        """Whether a GPU has all the instructions that the target's kernels use."""
+        if self.capability == 90:
+            return capability == 90
+        if self.capability // 10 in _MAJORS_WITH_TCGEN05:
+            return capability // 10 in _MAJORS_WITH_TCGEN05
+        return capability >= (90 if self.has_tma else min(self.capability, 80))
 
 
 _WARP_LEVEL = ("Volta", "Turing", "Ampere")
@@ -53,6 +62,8 @@ TARGETS = {
         Target("sm_89", 89, 99 * KIB, 128, _WARP_LEVEL),
         Target("sm_90a", 90, 227 * KIB, 132, (*_WARP_LEVEL, "Hopper")),
         Target("sm_100a", 100, 227 * KIB, 148, (*_WARP_LEVEL, "Blackwell")),
+        Target("sm_103a", 103, 227 * KIB, 148, (*_WARP_LEVEL, "Blackwell")),
+        Target("sm_110a", 110, 227 * KIB, 20, (*_WARP_LEVEL, "Blackwell")),
         Target("sm_120", 120, 99 * KIB, 170, _WARP_LEVEL),
     )
 }
@@ -62,3 +73,17 @@ def target_named(arch: object) -> Target:
     if not isinstance(arch, str) or arch not in TARGETS:
         raise InputError(f"arch={arch!r} is not a target. Choose one of: {', '.join(TARGETS)}.")
     return TARGETS[arch]
+
+
+def best_target(capability: int) -> Target | None:
+    """The latest that a GPU runs and that is no later than the GPU."""
+    fitting = [x for x in TARGETS.values() if x.capability <= capability and x.runs_on(capability)]
+    return fitting[-1] if fitting else None
+
+
+def cubins_for(capability: int) -> tuple[str, str]:
+    """The architectures whose cubins a GPU loads: its own, and the first of its family."""
+    major = capability // 10
+    if major in _MAJORS_WITH_TCGEN05:
+        return f"sm_{capability}a", f"sm_{major}0f"
+    return "sm_90a" if capability == 90 else f"sm_{capability}", f"sm_{major}0"

@@ -8,7 +8,7 @@ import torch
 
 from fuser.arch.targets import TARGETS, Target
 from fuser.runtime.emulation import Emulator
-from fuser.runtime.gpu import gpu_numbered, runs
+from fuser.runtime.gpu import gpu_numbered
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Setting:
     def here(arch: str | None = None, with_inductor: bool = False) -> Setting:
         """On this machine's GPU if it runs `arch`, else on the emulator."""
         has_gpu = torch.cuda.is_available()
-        on_gpu = has_gpu and (arch is None or runs(gpu_numbered(0).capability, TARGETS[arch]))
+        on_gpu = has_gpu and (arch is None or TARGETS[arch].runs_on(gpu_numbered(0).capability))
         dtype = torch.bfloat16 if _target(arch, on_gpu).has_bfloat16 else torch.float16
         return Setting("cuda" if on_gpu else "cpu", dtype, arch, with_inductor)
 

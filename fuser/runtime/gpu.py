@@ -13,14 +13,21 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from fuser.arch.targets import TARGETS, Target
+from fuser.arch.targets import KIB, Target, best_target, cubins_for
 from fuser.codegen.interface import Integer, Pointer, Scalar, TensorMap, Workspace
 from fuser.errors import CompileError, InputError
+from fuser.runtime import nvrtc
 from fuser.runtime.kernel import Kernel
 from fuser.runtime.launch import TENSOR_MAP_BYTES, Launch, Launcher
 
 _ROUNDS = 11
 _ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+
+# Bit 85 of a tensor map is for tensors that span 128 KiB. Drivers up to CUDA 13.1 may set it for
+# smaller ones, and Blackwell then faults now and then. Hopper ignores it.
+_REACH = 128 * KIB
+_REACH_BYTE, _REACH_BIT = 85 // 8, 1 << 85 % 8
+_LAST_CARELESS_DRIVER = 13010
 
 
 def _checked(returned: tuple[Any, ...], action: str) -> Any:
@@ -29,55 +36,56 @@ def _checked(returned: tuple[Any, ...], action: str) -> Any:
     return returned[-1]
 
 
-def runs(capability: int, target: Target) -> bool:
-    """Whether a GPU has all the instructions that the target's kernels use."""
-    if target.name.endswith("a"):
-        return capability == target.capability
-    return capability >= (90 if target.has_tma else min(target.capability, 80))
-
-
 class Gpu:
     def __init__(self, index: int) -> None:
         self.index, self.device = index, torch.device("cuda", index)
         self.properties = torch.cuda.get_device_properties(index)
         self.capability = 10 * self.properties.major + self.properties.minor
-        self._functions: dict[tuple[bytes, int], Any] = {}
+        self._loaded: dict[tuple[bytes, int], Any] = {}
 
     @functools.cached_property
-    def context(self) -> Any:
-        """The primary context, which is the one that torch uses."""
+    def handle(self) -> Any:
         _checked(driver.cuInit(0), "start")
-        device = _checked(driver.cuDeviceGet(self.index), f"find {self.device}")
-        return _checked(driver.cuDevicePrimaryCtxRetain(device), f"open {self.device}")
+        return _checked(driver.cuDeviceGet(self.index), f"find {self.device}")
+
+    @functools.cached_property
+    def primary_context(self) -> Any:
+        return _checked(driver.cuDevicePrimaryCtxRetain(self.handle), f"open {self.device}")
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        _checked(driver.cuCtxPushCurrent(self.context), f"switch to {self.device}")
+        """Work where torch does: in the thread's context if that is on this GPU, as a green one
+        is, and else in the primary one. Stream 0 is a different stream in each."""
+        has_no_context, device = driver.cuCtxGetDevice()
+        if not has_no_context and int(device) == int(self.handle):
+            yield
+            return
+        _checked(driver.cuCtxPushCurrent(self.primary_context), f"switch to {self.device}")
         try:
             yield
         finally:
             driver.cuCtxPopCurrent()
 
     def default_target(self) -> Target:
-        fitting = [target for target in TARGETS.values() if runs(self.capability, target)]
-        if not fitting:
+        if not (target := best_target(self.capability)):
             raise InputError(
                 f"The {self.properties.name} has no tensor cores: fuser needs sm_70 or later. "
                 "CPU tensors run on the emulator."
             )
-        return min(fitting, key=lambda target: abs(target.capability - self.capability))
+        return target
 
     def processors(self, target: Target) -> int:
         return self.properties.multi_processor_count
 
     def built_for(self, target: Target) -> str:
         own = self.default_target()
-        if not runs(self.capability, target):
+        if not target.runs_on(self.capability):
             raise InputError(
                 f"The {self.properties.name} lacks instructions of arch={target.name!r}. Use "
                 f"arch={own.name!r}, or pass CPU tensors to run on the emulator."
             )
-        return own.name if own.capability == self.capability else f"sm_{self.capability}"
+        choices = cubins_for(self.capability)
+        return next(filter(nvrtc.can_build, choices), choices[0])
 
     def prepare(self, launches: Sequence[Launch]) -> list[Launcher]:
         with self.current():
@@ -103,13 +111,13 @@ class Gpu:
             end.synchronize()
         return [1000 * statistics.median(a.elapsed_time(b) for a, b in each) for each in spans]
 
-    def function(self, kernel: Kernel) -> Any:
-        """Never unloaded: a CUDA graph may outlive the program that it captured."""
+    def load(self, kernel: Kernel) -> Any:
+        """A handle that every context can launch. It is never unloaded: a CUDA graph may outlive
+        the program that it captured."""
         key = kernel.cubin, kernel.shared_bytes
-        if key not in self._functions:
+        if key not in self._loaded:
             most = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
-            device = _checked(driver.cuCtxGetDevice(), f"find {self.device}")
-            room = _checked(driver.cuDeviceGetAttribute(most, device), f"query {self.device}")
+            room = _checked(driver.cuDeviceGetAttribute(most, self.handle), f"query {self.device}")
             if kernel.shared_bytes > room:
                 raise InputError(
                     f"{kernel.name}, made for {kernel.arch}, needs {kernel.shared_bytes} bytes of "
@@ -117,12 +125,13 @@ class Gpu:
                     f"arch={self.default_target().name!r}."
                 )
             action = f"load {kernel.name}"
-            module = _checked(driver.cuModuleLoadData(kernel.cubin), action)
-            function = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()), action)
+            library = _checked(driver.cuLibraryLoadData(kernel.cubin, [], [], 0, [], [], 0), action)
+            loaded = _checked(driver.cuLibraryGetKernel(library, kernel.name.encode()), action)
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(driver.cuFuncSetAttribute(function, limit, kernel.shared_bytes), action)
-            self._functions[key] = function
-        return self._functions[key]
+            returned = driver.cuKernelSetAttribute(limit, kernel.shared_bytes, loaded, self.handle)
+            _checked(returned, action)
+            self._loaded[key] = loaded
+        return self._loaded[key]
 
 
 gpu_numbered = functools.cache(Gpu)
@@ -133,15 +142,19 @@ class _Packed:
 
     def __init__(self, gpu: Gpu, launch: Launch) -> None:
         lowered, arguments = launch.lowered, launch.step.arguments
-        function = gpu.function(launch.kernel)
+        loaded = gpu.load(launch.kernel)
+        # This also loads its code now, and not at a launch that a graph may be capturing.
+        function = _checked(driver.cuKernelGetFunction(loaded), f"load {lowered.name}")
         if lowered.is_persistent:
             resident = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(
                 function, lowered.threads, lowered.shared_bytes
             )
             blocks = _checked(resident, f"place {lowered.name}")
             launch.fit(blocks * gpu.properties.multi_processor_count)
-        self.gpu, self.context, self.launch = gpu, int(gpu.context), launch
-        self.configuration = function, *launch.grid, lowered.threads, 1, 1, lowered.shared_bytes
+        self.gpu, self.primary, self.launch = gpu, int(gpu.primary_context), launch
+        in_any_context = driver.CUfunction(int(loaded))
+        block = lowered.threads, 1, 1
+        self.configuration = in_any_context, *launch.grid, *block, lowered.shared_bytes
         self.lock = threading.Lock()  # the driver has copied the parameters when it returns
         self.pointers: list[tuple[Any, int, int]] = []
         self.scalars: list[tuple[Any, int]] = []
@@ -170,9 +183,9 @@ class _Packed:
         self.table_address = ctypes.addressof(self.table)
 
     def run(self, buffers: Sequence[Any]) -> None:
-        if int(driver.cuCtxGetCurrent()[1]) == self.context:
+        if int(driver.cuCtxGetCurrent()[1]) == self.primary:
             self._enqueue(buffers)
-        else:  # a new thread, or another GPU is current
+        else:  # a new thread, a green context or another GPU
             with self.gpu.current():
                 self._enqueue(buffers)
 
@@ -210,6 +223,14 @@ class _TensorMap:
         self.cell = (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(room, padding)
         self.handle = driver.CUtensorMap(_ptr=ctypes.addressof(self.cell))
         self.address: int | None = None
+        version = _checked(driver.cuDriverGetVersion(), "tell its version")
+        self.may_overreach = self._span() < _REACH and version <= _LAST_CARELESS_DRIVER
+
+    def _span(self) -> int:
+        """In bytes, from the first element to the end of the last."""
+        extents, strides = self.geometry or ([0], [])
+        outer = sum((n - 1) * stride for n, stride in zip(extents[1:], strides, strict=True))
+        return extents[0] * self.parameter.element_bytes + outer
 
     def point_at(self, address: int) -> None:
         if self.address is None:
@@ -217,6 +238,8 @@ class _TensorMap:
             ctypes.memmove(self.cell, encoded.getPtr(), TENSOR_MAP_BYTES)
         else:
             _checked(driver.cuTensorMapReplaceAddress(self.handle, address), "move a tensor map")
+        if self.may_overreach:
+            self.cell[_REACH_BYTE] = self.cell[_REACH_BYTE][0] & ~_REACH_BIT
         self.address = address
 
     def _encode(self, address: int) -> Any:

@@ -1,17 +1,27 @@
-"""CUDA source to PTX and a cubin, in one NVRTC call. It needs neither a GPU nor a driver."""
+"""CUDA source to PTX and a cubin, in one NVRTC call. It needs neither a GPU nor a driver.
+
+No release builds every target: 13 dropped Volta, and 12.6 has no Blackwell. cuda.bindings holds
+one release in a process, and torch pins which, so we call the libraries themselves.
+"""
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import importlib.util
+import re
 import shlex
 import sys
-from typing import Any, NamedTuple
+import warnings
+from pathlib import Path
+from typing import NamedTuple
 
-from cuda import bindings
-from cuda.bindings import nvrtc
+from cuda import pathfinder
 
 from fuser.errors import CompileError
 from fuser.runtime import cache
+
+_PACKAGES = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc>=13,<14"}
 
 
 class Binary(NamedTuple):
@@ -20,66 +30,114 @@ class Binary(NamedTuple):
     log: str
 
 
+class Release:
+    """One NVRTC library."""
+
+    def __init__(self, path: str) -> None:
+        self.library = library = ctypes.CDLL(path)
+        major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+        library.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+        library.nvrtcGetSupportedArchs(capabilities := (ctypes.c_int * count.value)())
+        self.version, self.capabilities = (major.value, minor.value), set(capabilities)
+
+    def __str__(self) -> str:
+        return "{}.{}".format(*self.version)
+
+    def builds(self, arch: str) -> bool:
+        if arch.endswith("f") and self.version < (12, 9):
+            return False
+        return int(arch.removeprefix("sm_").rstrip("af")) in self.capabilities
+
+    def compile(self, source: str, name: str, options: list[str]) -> Binary:
+        library, program = self.library, ctypes.c_void_p()
+        file_name = f"{name}.cu".encode()
+        library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), file_name, 0, None, None)
+
+        def fetch(output: str) -> bytes:
+            size = ctypes.c_size_t()
+            getattr(library, f"nvrtcGet{output}Size")(program, ctypes.byref(size))
+            result = ctypes.create_string_buffer(size.value)
+            getattr(library, f"nvrtcGet{output}")(program, result)
+            return result.raw
+
+        try:
+            listed = (ctypes.c_char_p * len(options))(*map(str.encode, options))
+            has_failed = library.nvrtcCompileProgram(program, len(options), listed)
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            if has_failed:
+                error = CompileError(
+                    f"NVRTC {self} refused the kernel {name}; the source is this error's `cuda` "
+                    f"attribute.\n{log[:4000]}"
+                )
+                vars(error)["cuda"] = source
+                raise error
+            return Binary(fetch("PTX").rstrip(b"\0").decode(), fetch("CUBIN"), log)
+        finally:
+            library.nvrtcDestroyProgram(ctypes.byref(program))
+
+
 def _how_to_install(major: int) -> str:
-    """Each release of the bindings loads NVRTC of its own major version, so they go together."""
-    release = "12.9" if major == 12 else major
-    packages = [f"cuda-bindings=={release}.*", f"cuda-toolkit[nvrtc]=={release}.*"]
-    command = shlex.join([sys.executable, "-m", "pip", "install", *packages])
+    command = shlex.join([sys.executable, "-m", "pip", "install", _PACKAGES[major]])
     return f"Install NVRTC {major}, as the extra tensor-fuser[cu{major}] does, with:\n    {command}"
 
 
 @functools.cache
-def version() -> tuple[int, int]:
+def _main_release() -> Release:
+    """torch's own, if it has one: the driver is sure to load its cubins."""
     try:
-        _, major, minor = nvrtc.nvrtcVersion()
-    except RuntimeError as error:
-        remedy = _how_to_install(int(bindings.__version__.partition(".")[0]))
+        return Release(str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path))
+    except pathfinder.DynamicLibNotFoundError as error:
+        remedy = _how_to_install(13)
         raise CompileError(f"NVRTC, which compiles the kernels, was not found. {remedy}") from error
-    return major, minor
+
+
+@functools.cache
+def installed_releases() -> list[Release]:
+    """Those that pip has installed."""
+    wheels = importlib.util.find_spec("nvidia")
+    folders = (wheels and wheels.submodule_search_locations) or ()
+    return [Release(str(x)) for each in folders for x in Path(each).glob("*/lib/libnvrtc.so.1?")]
+
+
+def version() -> tuple[int, int]:
+    return _main_release().version
+
+
+def _release_for(arch: str) -> Release | None:
+    if _main_release().builds(arch):
+        return _main_release()
+    return next((release for release in installed_releases() if release.builds(arch)), None)
 
 
 def can_build(arch: str) -> bool:
-    version()
-    return int(arch.removeprefix("sm_").removesuffix("a")) in nvrtc.nvrtcGetSupportedArchs()[1]
+    return _release_for(arch) is not None
 
 
 @functools.lru_cache(maxsize=256)
 def build(source: str, name: str, arch: str) -> Binary:
-    if not can_build(arch):
-        major, minor = version()
-        remedy = _how_to_install(12 if major > 12 else 13)
-        raise CompileError(f"NVRTC {major}.{minor} cannot build a cubin for {arch}. {remedy}")
+    if not (release := _release_for(arch)):
+        raise CompileError(f"NVRTC {_main_release()} cannot build a cubin for {arch}. {_way(arch)}")
     options = [f"-arch={arch}", "-std=c++17", "-lineinfo", "--ptxas-options=-v"]
-    if version() >= (12, 9):
+    if release.version >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache starts CUDA, and its hits have no log
-    key = source, options, version()
+    key = source, options, release.version
     if stored := cache.load(key):
-        return Binary(*stored)
-    binary = _compile(source, name, options)
-    cache.store(key, tuple(binary))
+        binary = Binary(*stored)
+    else:
+        binary = release.compile(source, name, options)
+        cache.store(key, tuple(binary))
+    if found := re.search(r"C75\d\d.*serialized (.*?)(?: in the function.*)?$", binary.log, re.M):
+        warnings.warn(
+            f"{name} is right, but slow: NVRTC {release} runs its wgmma instructions one at a "
+            f"time, {found[1]}.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return binary
 
 
-def _compile(source: str, name: str, options: list[str]) -> Binary:
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], [])
-
-    def fetch(get_size: Any, get: Any) -> bytes:
-        result = bytearray(get_size(program)[1])
-        get(program, result)
-        return bytes(result)
-
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-        text = log.rstrip(b"\0").decode(errors="replace")
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            error = CompileError(
-                f"NVRTC refused the kernel {name} ({status.name}); the source is this error's "
-                f"`cuda` attribute.\n{text[:4000]}"
-            )
-            vars(error)["cuda"] = source
-            raise error
-        ptx = fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0").decode()
-        return Binary(ptx, fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+def _way(arch: str) -> str:
+    if arch in ("sm_70", "sm_72"):
+        return _how_to_install(12)
+    return _how_to_install(13) if version() < (13, 0) else "Use a torch built for a later CUDA."

@@ -1,14 +1,10 @@
 """sm_70: mma.sync.m8n8k4, fed by plain vector loads."""
 
-import pytest
-import support
 from architectures import volta_schedules
 from architectures.harness import ALL_LAYOUTS, check_matmul
 from architectures.steps import by_schedule_matmul, one_instruction
 
-import fuser
 from fuser import MmaLayout, MmaMacro
-from fuser.runtime import nvrtc
 
 ARCH, MACRO = "sm_70", MmaMacro.Volta_16_16_4
 MMA = {
@@ -45,11 +41,3 @@ def test_volta_matmul_tn_cross_warp():
 def test_volta_matmul_tn_cross_cta():
     fusion = volta_schedules.split_k_across_blocks()
     check_matmul(fusion, ARCH, MmaLayout.TN, (120, 264, 120), [MMA[MmaLayout.TN], "blockIdx.z"])
-
-
-def test_without_nvrtc_12_a_cubin_for_volta_says_what_to_install():
-    if nvrtc.can_build(ARCH):
-        pytest.skip("this NVRTC builds sm_70, as every case above has checked")
-    program = fuser.compile(one_instruction(MACRO, MmaLayout.TN), arch=ARCH)
-    with pytest.raises(fuser.CompileError, match=r"cannot build a cubin for sm_70.*\[cu12\]"):
-        _ = program.kernels(support.meta(16, 4), support.meta(16, 4))[0].cubin

@@ -25,7 +25,7 @@ def test_info_names_nvrtc_every_target_and_the_cache(capsys, monkeypatch, tmp_pa
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
     assert re.search(r"NVRTC +1\d\.\d", printed)
-    assert printed.count("  sm_") == 8
+    assert printed.count("  sm_") == 10
     assert printed.count("the default") == 1
     assert f"{tmp_path}: 1 entries" in printed
 

@@ -5,21 +5,22 @@ import re
 import pytest
 import support
 import torch
+from cuda import pathfinder
 
 import fuser
 from fuser.__main__ import main
 from fuser.runtime import nvrtc
 
-REMEDY = r"was not found.*\n +\S+ -m pip install 'cuda-bindings==(\S+)' 'cuda-toolkit\[nvrtc]==\1'"
+REMEDY = r"was not found.*\n +\S+ -m pip install 'nvidia-cuda-nvrtc>=13,<14'"
 
 
 @pytest.fixture(autouse=True)
 def without_nvrtc(monkeypatch):
-    def missing():
-        raise RuntimeError("libnvrtc.so not found")
+    def missing(name):
+        raise pathfinder.DynamicLibNotFoundError(name)
 
-    monkeypatch.setattr(nvrtc.nvrtc, "nvrtcVersion", missing)
-    monkeypatch.setattr(nvrtc, "version", nvrtc.version.__wrapped__)
+    monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", missing)
+    monkeypatch.setattr(nvrtc, "_main_release", nvrtc._main_release.__wrapped__)
     monkeypatch.setattr(nvrtc, "build", nvrtc.build.__wrapped__)
 
 
@@ -27,7 +28,7 @@ def test_info_still_shows_the_rest(capsys):
     assert main(["info"]) == 1
     printed = capsys.readouterr().out
     assert re.search(REMEDY, printed)
-    assert "Cache" in printed and printed.count("  sm_") == 8
+    assert "Cache" in printed and printed.count("  sm_") == 10
 
 
 @pytest.mark.parametrize("command", ["demo", "check"])

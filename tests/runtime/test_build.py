@@ -3,8 +3,13 @@
 import os
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from programs import matmul
+from support import assert_exact, integers
 
 import fuser
 from fuser.runtime import cache, nvrtc
@@ -22,7 +27,7 @@ def folder(tmp_path, monkeypatch):
 def test_second_build_comes_from_disk(folder, monkeypatch):
     first = build(SOURCE, "one", "sm_80")
     assert build(SOURCE, "one", "sm_86") != first
-    monkeypatch.setattr(nvrtc, "_compile", None)
+    monkeypatch.setattr(nvrtc.Release, "compile", None)
     assert build(SOURCE, "one", "sm_80") == first
 
 
@@ -64,3 +69,50 @@ def test_refused_source_is_reported(folder):
     ) as caught:
         build(broken := SOURCE.replace("1", "nothing"), "one", "sm_80")
     assert caught.value.cuda == broken and not folder.exists()
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        "cuda-toolkit 12.6.3 cuda-bindings 12.9.4 nvidia-cuda-nvrtc-cu12 12.6.85",
+        "cuda-toolkit 12.8.1 cuda-bindings 12.9.4 nvidia-cuda-nvrtc-cu12 12.8.93",
+        "cuda-toolkit 13.0.2 cuda-bindings 13.0.3 nvidia-cuda-nvrtc 13.0.88",
+        "cuda-toolkit 13.2.1 cuda-bindings 13.2.0 nvidia-cuda-nvrtc 13.2.78",
+    ],
+)
+def test_every_extra_admits_what_a_cuda_build_of_torch_pins(pins):
+    pinned = dict(zip(pins.split()[::2], pins.split()[1::2], strict=True))
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    lists = [project["dependencies"], *project["optional-dependencies"].values()]
+    shared = [x for each in lists for x in map(Requirement, each) if x.name in pinned]
+    assert len(shared) >= 2 and all(pinned[x.name] in x.specifier for x in shared)
+
+
+def test_without_nvrtc_12_volta_is_still_emulated(monkeypatch):
+    if nvrtc.version() < (13, 0):
+        pytest.skip("the main NVRTC builds sm_70")
+    monkeypatch.setattr(nvrtc, "installed_releases", list)
+    monkeypatch.setattr(nvrtc, "build", build)
+    program = fuser.compile(matmul(), arch="sm_70")
+    a, b = integers(16, 8, device="cpu"), integers(8, 16, device="cpu")
+    assert_exact(program(a, b), a.float() @ b.float())
+    with pytest.raises(fuser.CompileError, match=r"cannot build a cubin for sm_70.*\[cu12\]"):
+        _ = program.kernels(a, b)[0].cubin
+
+
+SERIALISED = """
+extern "C" __global__ void slow(float* d, unsigned long long tile) {
+  float a = 0, b = 0, c = 0, e = 0;
+  asm volatile("wgmma.fence.sync.aligned;");
+  for (int step = 0; step < 2; ++step, a *= 3)
+    asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, %1, %2, %3}, %4, %4,"
+                 "1, 1, 1, 0, 0;" : "+f"(a), "+f"(b), "+f"(c), "+f"(e) : "l"(tile));
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;");
+  *d = a + b + c + e;
+}"""
+
+
+def test_serialised_mmas_are_reported_from_the_cache_too(folder):
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="slow is right, but .* one at a time, due to"):
+            build(SERIALISED, "slow", "sm_90a")

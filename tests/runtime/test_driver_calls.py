@@ -17,16 +17,18 @@ from support import HAS_GPU, assert_exact, integers
 
 import fuser
 from fuser import emulator, ops
-from fuser.runtime import gpu
+from fuser.runtime import gpu, nvrtc
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the real driver is tested instead")
-CONTEXT, STREAM = 7, 9
+CONTEXT, GREEN_CONTEXT, CONTEXT_OF_ANOTHER_GPU, STREAM = 7, 6, 5, 9
+BIT_85 = 1 << 21  # of the second word
 
 
 class Driver:
     def __init__(self):
         self.contexts, self.kernels, self.memory, self.maps, self.grids = [0], [], [], {}, []
         self.encodings, self.status = 0, driver.CUresult.CUDA_SUCCESS
+        self.version, self.expected_context, self.bits = 13000, CONTEXT, []
 
     def __getattr__(self, name):
         if not name.startswith("cu") or name.endswith("_t"):
@@ -36,7 +38,7 @@ class Driver:
             with suppress(RuntimeError):
                 getattr(driver, name)(*arguments)
             if not name.startswith(("cuInit", "cuDevice", "cuCtx")):
-                assert self.contexts[-1] == CONTEXT
+                assert self.contexts[-1] == self.expected_context
             result = vars(Driver).get(name[2:], lambda *_: None)(self, *arguments)
             return (self.status,) if result is None else (self.status, result)
 
@@ -45,7 +47,14 @@ class Driver:
     def DeviceGet(self, index=0):
         return driver.CUdevice(index)
 
-    CtxGetDevice = DeviceGet
+    def DriverGetVersion(self):
+        return self.version
+
+    def cuCtxGetDevice(self):
+        if not self.contexts[-1]:
+            return driver.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+        index = 1 if self.contexts[-1] == CONTEXT_OF_ANOTHER_GPU else 0
+        return driver.CUresult.CUDA_SUCCESS, driver.CUdevice(index)
 
     def DevicePrimaryCtxRetain(self, device):
         return driver.CUcontext(CONTEXT)
@@ -62,11 +71,14 @@ class Driver:
     def DeviceGetAttribute(self, attribute, device):
         return 227 * 1024
 
-    def ModuleLoadData(self, cubin):
-        return driver.CUmodule([kernel.cubin for kernel in self.kernels].index(cubin) + 1)
+    def LibraryLoadData(self, cubin, *options):
+        return driver.CUlibrary([kernel.cubin for kernel in self.kernels].index(cubin) + 1)
 
-    def ModuleGetFunction(self, module, name):
-        return driver.CUfunction(int(module))
+    def LibraryGetKernel(self, library, name):
+        return driver.CUkernel(int(library))
+
+    def KernelGetFunction(self, kernel):
+        return driver.CUfunction(2**20)  # of one context, so not for launching
 
     def OccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared):
         return 1
@@ -85,12 +97,12 @@ class Driver:
             "swizzle": int(options[2].name.rpartition("_")[2].replace("NONE", "0").rstrip("B")),
         }
         result = driver.CUtensorMap()
-        (ctypes.c_uint64 * 2).from_address(result.getPtr())[:] = self.encodings, address
+        (ctypes.c_uint64 * 3).from_address(result.getPtr())[:] = address, 2**64 - 1, self.encodings
         return result
 
     def TensorMapReplaceAddress(self, handle, address):
         assert handle.getPtr() % 64 == 0
-        ctypes.c_uint64.from_address(handle.getPtr() + 8).value = address
+        (ctypes.c_uint64 * 2).from_address(handle.getPtr())[:] = address, 2**64 - 1
 
     def LaunchKernel(self, function, x, y, z, threads, one, unit, shared, stream, table, extra):
         assert stream == STREAM
@@ -100,7 +112,9 @@ class Driver:
         for (bits, is_map), cell in zip(declared, cells, strict=True):
             parameters.append(ctypes.string_at(cell, int(bits) // 8))
             if is_map:
-                number, address = (ctypes.c_uint64 * 2).from_address(cell)
+                address, flags, number = (ctypes.c_uint64 * 3).from_address(cell)
+                assert flags | BIT_85 == 2**64 - 1
+                self.bits.append(bool(flags & BIT_85))
                 parameters[-1] = emulator.encode_tensor_map(address=address, **self.maps[number])
         memory = [emulator.Allocation("a tensor", t.data_ptr(), t.nbytes) for t in self.memory]
         self.grids.append((x, y, z))
@@ -117,7 +131,7 @@ def fake(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
     monkeypatch.setattr(gpu, "driver", fake)
-    executor = gpu.Gpu(0)
+    fake.executor = executor = gpu.Gpu(0)
     executor.device = torch.device("cpu")
     monkeypatch.setattr("fuser.runtime.program.executor_for", lambda device: executor)
 
@@ -177,3 +191,56 @@ def test_autotuning_keeps_the_fastest(fake, monkeypatch, tmp_path, capsys):
 def test_arch_that_the_gpu_lacks(fake):
     with pytest.raises(fuser.InputError, match=r"lacks instructions of arch='sm_100a'.*'sm_90a'"):
         fuser.compile(matmul(), arch="sm_100a")(integers(16, 16), integers(16, 16))
+
+
+@pytest.mark.parametrize("first", [0, GREEN_CONTEXT])
+def test_a_launch_goes_where_torchs_own_would(fake, first):
+    program = fuser.compile(matmul())
+    fake.memory += (a := integers(16, 64)), (b := integers(64, 16))
+    for context in (first, GREEN_CONTEXT, CONTEXT, CONTEXT_OF_ANOTHER_GPU):
+        fake.contexts = [context]
+        fake.expected_context = context if context == GREEN_CONTEXT else CONTEXT
+        assert_exact(program(a, b), a.float() @ b.float())
+        assert fake.contexts == [context]
+
+
+@pytest.mark.parametrize(("version", "bits"), [(13010, [True, False]), (13020, [True, True])])
+def test_bit_85_is_cleared_for_a_small_tensor_under_an_old_driver(fake, version, bits):
+    program, fake.version = fuser.compile(matmul()), version
+    for _ in range(2):  # encoded, and then moved
+        fake.memory += (wide := integers(16, 4400)), (b := integers(64, 16))
+        a, fake.bits = wide[:, :64], []  # few elements, but they span more than 128 KiB
+        assert_exact(program(a, b), a.float() @ b.float())
+        assert fake.bits == bits
+
+
+@pytest.mark.parametrize(
+    ("capability", "arch", "built_for", "instruction"),
+    [
+        (75, "sm_75", "sm_75", "m16n8k8"),
+        (87, "sm_86", "sm_87", "m16n8k16"),
+        (90, "sm_90a", "sm_90a", "wgmma.mma"),
+        (100, "sm_100a", "sm_100a", "tcgen05.mma"),
+        (103, "sm_103a", "sm_103a", "tcgen05.mma"),
+        (109, "sm_103a", "sm_100f", "tcgen05.mma"),  # later than NVRTC
+        (110, "sm_110a", "sm_110a", "tcgen05.mma"),
+        (121, "sm_120", "sm_121", "m16n8k16"),
+        (129, "sm_120", "sm_120", "m16n8k16"),
+    ],
+)
+def test_each_gpu_gets_its_tensor_cores(fake, capability, arch, built_for, instruction):
+    if not nvrtc.can_build(built_for):
+        pytest.skip("this NVRTC is too old")
+    fake.executor.capability = capability
+    fake.memory += (a := integers(40, 64)), (b := integers(64, 64))
+    with fuser.record() as launched:
+        assert_exact(fuser.compile(matmul())(a, b), a.float() @ b.float())
+    (kernel,) = launched
+    assert (kernel.arch, kernel.built_for) == (arch, built_for) and instruction in kernel.ptx
+
+
+def test_a_gpu_without_tensor_cores_or_later_than_nvrtc_is_refused(fake):
+    for capability, words in {61: "no tensor cores", 990: "sm_990.*NVRTC 13|later CUDA"}.items():
+        fake.executor.capability = capability
+        with pytest.raises(fuser.FuserError, match=words):
+            fuser.compile(matmul())(integers(16, 16), integers(16, 16))
