@@ -13,9 +13,9 @@ from fuser.errors import (
 from fuser.frontend import operators as _operators  # noqa: F401  (registers them with torch)
 from fuser.frontend.attention import attention
 from fuser.frontend.matmul import matmul
-from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
-from fuser.ir.fragments import MmaOptions
-from fuser.ir.fusion import Fusion
+from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
+from fuser.ir.primitives.fragments import MmaOptions
+from fuser.language.handles import Fusion
 from fuser.runtime.kernel import Kernel, record
 from fuser.runtime.program import compile
 

@@ -1,6 +1,6 @@
 """The operations that define a fusion. docs/operations.md describes them."""
 
-from fuser.ir.ops import (
+from fuser.language.ops import (
     abs,
     add,
     broadcast,

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import fuser
-from fuser.ir.tensor import Tensor
+from fuser.ir import primitives
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -70,6 +70,5 @@ def test_every_operation_is_described():
 
 
 def test_every_primitive_and_helper_is_described():
-    primitives = [name for name, value in vars(Tensor).items() if hasattr(value, "__wrapped__")]
-    assert "compute_at" in primitives
-    assert undocumented("scheduling.md", [*primitives, *fuser.scheduler.__all__]) == []
+    assert "compute_at" in primitives.__all__
+    assert undocumented("scheduling.md", [*primitives.__all__, *fuser.scheduler.__all__]) == []

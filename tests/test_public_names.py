@@ -45,7 +45,7 @@ PUBLIC = {
         GemmTile MatMulTileOptions MatmulParams MmaBuilder schedule_attention
         schedule_contiguous_vector_load schedule_matmul schedule_warp_tile_with_no_reduction
         schedule_warp_tile_with_reduction""",
-    "Fusion": "copy input inputs name output outputs scalar tensors",
+    "Fusion": "copy extent input inputs name output outputs scalar tensors",
     "Tensor": """
         apply_mma_swizzle axes axis bound cache_after cache_before circular_buffer compute_at
         configure_mma consumers copy_with double_buffer dtype duplicate fusion hoist_scale inline_at

@@ -19,7 +19,7 @@ import fuser
 from fuser import ParallelType, ops
 from fuser.benchmark.results import Result
 from fuser.benchmark.setting import Setting
-from fuser.ir.tensor import Tensor
+from fuser.language.handles import Tensor
 
 USUAL = 100
 _ROWS, _WIDTH = 4096, 1024

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fuser.ir.expr import Expr
+from fuser.ir.index.expr import Expr
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from enum import Enum
 import torch
 
 from fuser.arch.targets import MAX_THREADS
-from fuser.ir.conditions import FALSE, TRUE
-from fuser.ir.enums import MemoryType
-from fuser.ir.expr import ONE, ZERO, Expr, Var, variable
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.index.conditions import FALSE, TRUE
+from fuser.ir.index.expr import ONE, ZERO, Expr, Var, variable
 
 
 class Queue(Enum):

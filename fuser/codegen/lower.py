@@ -27,16 +27,16 @@ from fuser.codegen.passes.unrolling import unroll_register_loops
 from fuser.codegen.passes.unswitching import unswitch
 from fuser.codegen.statements import build_statements
 from fuser.codegen.work import estimate_work
-from fuser.ir.enums import THREAD_TYPES, ParallelType
-from fuser.ir.fusion import Fusion
+from fuser.ir.graph.enums import THREAD_TYPES, ParallelType
+from fuser.ir.graph.records import Graph
 
 
-def lower(fusion: Fusion, signature: Signature, target: Target) -> Lowered:
+def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     """CUDA for a scheduled fusion, which is left as it is."""
-    fusion, names = fusion.copy(), Names()
-    stage_results(fusion)
-    residence = Residence(fusion)
-    nests = Nests(residence, Arguments(fusion, signature, names))
+    graph, names = graph.copy(), Names()
+    stage_results(graph)
+    residence = Residence(graph)
+    nests = Nests(residence, Arguments(graph, signature, names))
     elements = Elements(residence, nests, target)
     skip_hidden_tiles(elements)
 
@@ -59,7 +59,7 @@ def lower(fusion: Fusion, signature: Signature, target: Target) -> Lowered:
     body = set_up(body, elements, rings)
     body = tidy(body)
     body = define_indices(body, nests)
-    return print_kernel(fusion, body, elements, threads, work)
+    return print_kernel(graph, body, elements, threads, work)
 
 
 def _lower_role(body: Body, nests: Nests, has_helpers: bool) -> Body:

@@ -12,8 +12,8 @@ from itertools import chain, count
 
 from fuser.codegen.header import helpers
 from fuser.codegen.kernel_ir import Buffer
-from fuser.ir.expr import Atom, Expr, Var, variable
-from fuser.ir.printing import identifier
+from fuser.ir.graph.naming import identifier
+from fuser.ir.index.expr import Atom, Expr, Var, variable
 
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t

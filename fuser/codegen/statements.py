@@ -31,9 +31,8 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.traversal import queues, repeat, substitute
 from fuser.errors import ScheduleError
-from fuser.ir.axes import Dim
-from fuser.ir.conditions import TRUE, all_of
-from fuser.ir.enums import (
+from fuser.ir.graph.axes import Dim
+from fuser.ir.graph.enums import (
     GRID_TYPES,
     INSTRUCTION_TYPES,
     PERSISTENT_TYPES,
@@ -41,16 +40,17 @@ from fuser.ir.enums import (
     MemoryType,
     ParallelType,
 )
-from fuser.ir.expr import ZERO, Expr, Guarded, less, rewrite
-from fuser.ir.operations import Carried, Final, Pointwise, Reduce
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.operations import Carried, Final, Pointwise, Reduce
+from fuser.ir.graph.records import Node
+from fuser.ir.index.conditions import TRUE, all_of
+from fuser.ir.index.expr import ZERO, Expr, Guarded, less, rewrite
 
 _ASYNCHRONOUS_MMAS = {"Hopper": wgmma, "Blackwell": tcgen05}
 
 
 @dataclass(eq=False)
 class _Item:
-    tensor: Tensor
+    tensor: Node
     loops: list[Loop]
     body: Body
     after: list[_Item] = field(default_factory=list)
@@ -65,8 +65,8 @@ class _Builder:
         self.elements, self.nests = elements, elements.nests
         self.padding = Padding(elements)
         self.items: list[_Item] = []
-        self.last: dict[Tensor, _Item] = {}  # the item after which a tensor can be read
-        self.updates: dict[Tensor, _Item] = {}  # of each Carried tensor
+        self.last: dict[Node, _Item] = {}  # the item after which a tensor can be read
+        self.updates: dict[Node, _Item] = {}  # of each Carried tensor
         self.arrivals = find_arrivals(elements)
         self.arrived: dict[Arrival, _Item] = {}
 
@@ -76,13 +76,13 @@ class _Builder:
         for tensor in tensors:
             self._add_tensor(tensor)
         for carried, update in self.updates.items():
-            assert isinstance(carried._operation, Carried)
-            update.after += self._sources(carried.fusion[carried._operation.next])
+            assert carried.successor is not None
+            update.after += self._sources(carried.successor)
             readers = [item for item in self.items if self.last[carried] in item.after]
             update.after += [item for item in readers if item is not update]
         return self._nest(self.items, 0)
 
-    def _add(self, tensor: Tensor, loops: list[Loop], body: Body, *after: _Item) -> _Item:
+    def _add(self, tensor: Node, loops: list[Loop], body: Body, *after: _Item) -> _Item:
         """An item that follows those given and the tensor's own earlier ones."""
         earlier = [self.last[tensor]] if tensor in self.last else []
         item = _Item(tensor, [x for x in loops if x.is_printed], body, [*after, *earlier])
@@ -90,7 +90,7 @@ class _Builder:
         self.last[tensor] = item
         return item
 
-    def _sources(self, tensor: Tensor) -> list[_Item]:
+    def _sources(self, tensor: Node) -> list[_Item]:
         """The items that complete a tensor, or the tensors that it is a view of."""
         if tensor in self.last:
             return [self.last[tensor]]
@@ -98,20 +98,20 @@ class _Builder:
             return []
         return self._operands(tensor)
 
-    def _operands(self, tensor: Tensor) -> list[_Item]:
-        if isinstance(tensor._operation, Final):
+    def _operands(self, tensor: Node) -> list[_Item]:
+        if isinstance(tensor.operation, Final):
             return [self.updates[tensor.producers[0]]]
         return [item for producer in tensor.producers for item in self._sources(producer)]
 
-    def _step_loops(self, tensor: Tensor) -> list[Loop]:
+    def _step_loops(self, tensor: Node) -> list[Loop]:
         """The loops down to the one in whose every step the tensor has a new value."""
         nest = self.nests.of[tensor]
-        if tensor._step not in tensor._axes[: tensor._position]:
+        if tensor.step not in tensor.axes[: tensor.position]:
             raise ScheduleError(
                 f"{tensor} takes a new value in each step of a rolling reduction, so it must be "
                 "inlined into that loop: the outer part of the row, split by the rolling tile."
             )
-        place = nest.places[tensor._axes.index(tensor._step)]
+        place = nest.places[tensor.axes.index(tensor.step)]
         if place is None or nest.loops[place].kind not in (
             ParallelType.Serial,
             ParallelType.Unroll,
@@ -119,10 +119,10 @@ class _Builder:
             raise ScheduleError(f"The rolling loop of {tensor} must be serial.")
         return nest.loops[: place + 1]
 
-    def _add_tensor(self, tensor: Tensor) -> None:
-        elements, nest, operation = self.elements, self.nests.of[tensor], tensor._operation
+    def _add_tensor(self, tensor: Node) -> None:
+        elements, nest, operation = self.elements, self.nests.of[tensor], tensor.operation
         scope = nest.loops[: nest.scope]
-        if tensor._step:
+        if tensor.step:
             steps = self._step_loops(tensor)
             scope = steps[:-1] if isinstance(operation, Carried) else scope
         if (buffer := elements.homes[tensor].buffer).memory is not MemoryType.Global:
@@ -139,12 +139,12 @@ class _Builder:
             body = self._work(tensor, self._plain_statement(tensor))
             self._add(tensor, nest.loops, body, *self._operands(tensor))
 
-    def _work(self, tensor: Tensor, body: Body) -> Body:
-        return (Work(body, tensor._role, tensor._lags),) if tensor._role or tensor._lags else body
+    def _work(self, tensor: Node, body: Body) -> Body:
+        return (Work(body, tensor.role, tensor.lags),) if tensor.role or tensor.lags else body
 
-    def _add_reduction(self, tensor: Tensor, operation: Reduce, scope: list[Loop]) -> None:
+    def _add_reduction(self, tensor: Node, operation: Reduce, scope: list[Loop]) -> None:
         elements, nest = self.elements, self.nests.of[tensor]
-        sums = tensor_copies if tensor._memory is MemoryType.Tensor else reductions
+        sums = tensor_copies if tensor.memory is MemoryType.Tensor else reductions
         if operation.macro:
             instruction = _ASYNCHRONOUS_MMAS.get(operation.macro.family, warp_mma)
             body, starts_itself = instruction.mma_statement(Tile(elements, tensor))
@@ -168,19 +168,19 @@ class _Builder:
             self.arrived[arrival].after.append(published)
             self._add(tensor, scope, gather, self.arrived[arrival])
 
-    def _inside_instruction(self, tensor: Tensor, body: Body) -> Body:
+    def _inside_instruction(self, tensor: Node, body: Body) -> Body:
         """Where no instruction takes the axes that were meant for one, they are unrolled loops."""
         for loop in reversed(self.nests.of[tensor].loops):
             if loop.variable and loop.kind in INSTRUCTION_TYPES:
                 body = repeat(loop.variable, *body, unroll=loop.extent.value is not None)
         return body
 
-    def _plain_statement(self, tensor: Tensor) -> Body:
+    def _plain_statement(self, tensor: Node) -> Body:
         elements, nest = self.elements, self.nests.of[tensor]
         masked = sorted(self.padding.masked.get(tensor, ()))
         runs = all_of([nest.guard, self._is_chosen_writer(tensor)])
         body = None
-        if not masked and not isinstance(tensor._operation, Pointwise):
+        if not masked and not isinstance(tensor.operation, Pointwise):
             body = copy_statement(elements, tensor, runs)
         if body is None:
             place = elements.destination(tensor, nest.index)
@@ -193,10 +193,10 @@ class _Builder:
             body = self._inside_instruction(tensor, store)
         return (If(self.arrivals[tensor].is_last, body),) if tensor in self.arrivals else body
 
-    def _is_chosen_writer(self, tensor: Tensor) -> Expr:
+    def _is_chosen_writer(self, tensor: Node) -> Expr:
         """Of the threads and blocks that would write the same memory, only the first does."""
-        nest, nests, space = self.nests.of[tensor], self.nests, tensor._space
-        if tensor._memory not in (MemoryType.Shared, MemoryType.Global):
+        nest, nests, space = self.nests.of[tensor], self.nests, tensor.space
+        if tensor.memory not in (MemoryType.Shared, MemoryType.Global):
             return TRUE
         indices = [nests.hardware[kind] for kind in THREAD_TYPES]
         firsts = []

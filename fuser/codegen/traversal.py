@@ -25,8 +25,8 @@ from fuser.codegen.kernel_ir import (
     Store,
     select,
 )
-from fuser.ir.conditions import FALSE, TRUE
-from fuser.ir.expr import ONE, ZERO, Expr, Var
+from fuser.ir.index.conditions import FALSE, TRUE
+from fuser.ir.index.expr import ONE, ZERO, Expr, Var
 
 N = TypeVar("N")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from fuser.codegen.analysis.nests import Nests
 from fuser.codegen.kernel_ir import Body, Call, For, If, Statement, While
-from fuser.ir.enums import GRID_TYPES
-from fuser.ir.expr import ONE, Expr, product_of, total
+from fuser.ir.graph.enums import GRID_TYPES
+from fuser.ir.index.expr import ONE, Expr, product_of, total
 
 
 def estimate_work(nests: Nests, main: Body, helpers: Iterable[Body]) -> Expr:

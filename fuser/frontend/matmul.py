@@ -18,8 +18,9 @@ from fuser.frontend.dispatch import (
     needs_gradient,
     needs_operator,
 )
-from fuser.ir import ops
-from fuser.ir.fusion import FLOAT_TYPES, HALF_TYPES, Fusion
+from fuser.ir.graph.dtypes import FLOAT_TYPES, HALF_TYPES
+from fuser.language import ops
+from fuser.language.handles import Fusion
 from fuser.runtime.program import Program, compile
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from fuser.ir import ops
-from fuser.ir.tensor import Tensor
+from fuser.language import ops
+from fuser.language.handles import Tensor
 
 
 def _truth(x: Any) -> Any:

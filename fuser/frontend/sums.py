@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import torch
 
-from fuser.ir import ops
-from fuser.ir.fusion import Fusion
+from fuser.language import ops
+from fuser.language.handles import Fusion
 from fuser.runtime.program import Program, compile
 
 

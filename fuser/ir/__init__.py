@@ -1,1 +1,1 @@
-"""Fusions, tensors, axes, operations, the schedule primitives and integer expressions."""
+"""What a fusion is inside: integer expressions, the graph, its algebra and its schedule."""

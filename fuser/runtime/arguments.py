@@ -9,31 +9,28 @@ from typing import Any
 import torch
 
 from fuser.errors import InputError
-from fuser.ir.expr import MAX_EXTENT, Expr
-from fuser.ir.fusion import Fusion
-from fuser.ir.operations import Input
-from fuser.ir.printing import describe_extent
-from fuser.ir.tensor import Tensor
-from fuser.scheduler.call import SCALAR, Layout
-from fuser.scheduler.plan import layout_of
+from fuser.ir.graph.extents import describe_extent
+from fuser.ir.graph.operations import is_extent, is_scalar
+from fuser.ir.graph.records import Graph, Node
+from fuser.ir.index.expr import MAX_EXTENT, Expr
+from fuser.scheduler.call import SCALAR, Layout, extent_layout, layout_of
 
 
-def is_scalar(tensor: Tensor) -> bool:
-    return isinstance(tensor._operation, Input) and tensor._operation.is_scalar
-
-
-def bind(fusion: Fusion, values: Sequence[Any]) -> tuple[torch.device, tuple[Layout, ...]]:
+def bind(graph: Graph, values: Sequence[Any]) -> tuple[torch.device, tuple[Layout, ...]]:
     """The device of a call and the layout of each argument, or an InputError."""
-    if len(values) != len(fusion.inputs):
-        names = ", ".join(tensor.name for tensor in fusion.inputs)
+    if len(values) != len(graph.inputs):
+        names = ", ".join(tensor.name for tensor in graph.inputs)
         raise InputError(
-            f"The fusion takes {len(fusion.inputs)} arguments ({names}), but got {len(values)}."
+            f"The fusion takes {len(graph.inputs)} arguments ({names}), but got {len(values)}."
         )
     layouts, first = [], None
-    for tensor, value in zip(fusion.inputs, values, strict=True):
+    for tensor, value in zip(graph.inputs, values, strict=True):
         if is_scalar(tensor):
             check_scalar(tensor, value)
             layouts.append(SCALAR)
+            continue
+        if is_extent(tensor):
+            layouts.append(_extent_layout(tensor, value))
             continue
         layouts.append(_layout(tensor, value))
         first = first or (tensor.name, value.device)
@@ -42,11 +39,11 @@ def bind(fusion: Fusion, values: Sequence[Any]) -> tuple[torch.device, tuple[Lay
                 f"Argument {tensor.name} is on {value.device}, but {first[0]} is on {first[1]}. "
                 "Move them to one device."
             )
-    _check_extents(fusion, layouts)
+    _check_extents(graph, layouts)
     return first[1] if first else torch.device("cpu"), tuple(layouts)
 
 
-def check_scalar(tensor: Tensor, value: Any) -> None:
+def check_scalar(tensor: Node, value: Any) -> None:
     dtype = tensor.dtype
     if not isinstance(value, Real if dtype.is_floating_point else Integral):
         wanted = "number" if dtype.is_floating_point else "bool" if dtype is torch.bool else "int"
@@ -65,7 +62,16 @@ def check_scalar(tensor: Tensor, value: Any) -> None:
             )
 
 
-def _layout(tensor: Tensor, value: Any) -> Layout:
+def _extent_layout(tensor: Node, value: Any) -> Layout:
+    if type(value) is not int or not 0 <= value <= MAX_EXTENT:
+        raise InputError(
+            f"Argument {tensor.name} is an extent: pass a Python int from 0 to {MAX_EXTENT}, not "
+            f"{value!r}."
+        )
+    return extent_layout(value)
+
+
+def _layout(tensor: Node, value: Any) -> Layout:
     subject = f"Argument {tensor.name}"
     if not isinstance(value, torch.Tensor):
         raise InputError(f"{subject} must be a torch.Tensor, not {type(value).__name__}.")
@@ -108,39 +114,39 @@ def _address(value: torch.Tensor) -> int | None:
     return address if address or not value.numel() else None
 
 
-def _check_extents(fusion: Fusion, layouts: Sequence[Layout]) -> None:
-    sizes = {symbol.name: layouts[i].shape[dim] for symbol, (i, dim) in fusion._symbols.items()}
+def _check_extents(graph: Graph, layouts: Sequence[Layout]) -> None:
+    sizes = {symbol.name: layouts[i].shape[dim] for symbol, (i, dim) in graph.symbols.items()}
 
     def value(extent: Expr) -> int:
         try:
             return extent.evaluate(sizes)
         except ZeroDivisionError:
             raise InputError(
-                f"The extent {describe_extent(fusion, extent)} divides by an empty dimension. "
+                f"The extent {describe_extent(graph, extent)} divides by an empty dimension. "
                 "Give the view that extent in place of -1."
             ) from None
 
     def shown(extent: Expr) -> str:
-        text = describe_extent(fusion, extent)
+        text = describe_extent(graph, extent)
         return f"{text} = {value(extent)}" if extent.terms else text
 
-    for tensor, layout in zip(fusion.inputs, layouts, strict=True):
-        for dim, dimension in enumerate(tensor._visible()):
+    for tensor, layout in zip(graph.inputs, layouts, strict=True):
+        for dim, dimension in enumerate(tensor.visible()):
             if value(dimension.extent) != layout.shape[dim]:
                 raise InputError(
                     f"Argument {tensor.name} has shape {list(layout.shape)}, but its dimension "
                     f"{dim} must be {shown(dimension.extent)}."
                 )
-    for a, b, context in fusion._constraints:
+    for a, b, context in graph.constraints:
         if value(a) != value(b):
             raise InputError(f"{context}: the extents {shown(a)} and {shown(b)} differ.")
-    for symbol, limit in fusion._limits.items():
+    for symbol, limit in graph.limits.items():
         if value(symbol.expr) > limit:
             raise InputError(
                 f"The schedule relies on at most {limit} elements, but {shown(symbol.expr)}. "
                 "Raise the bound in the schedule."
             )
-    extents = {d.extent for tensor in fusion._live.order for d in tensor._space.dimensions}
+    extents = {d.extent for tensor in graph.live.order for d in tensor.space.dimensions}
     for extent in extents:
         if value(extent) > MAX_EXTENT:
             raise InputError(

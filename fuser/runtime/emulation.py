@@ -15,8 +15,8 @@ from fuser import emulator
 from fuser.arch.targets import TARGETS, Target
 from fuser.codegen.interface import Integer, Pointer, Scalar, TensorMap, Workspace
 from fuser.errors import EmulationError, InputError
+from fuser.ir.graph.operations import is_extent, is_scalar
 from fuser.runtime import nvrtc
-from fuser.runtime.arguments import is_scalar
 from fuser.runtime.launch import TENSOR_MAP_BYTES, Launch, Launcher
 from fuser.runtime.signature import span
 
@@ -68,12 +68,12 @@ def _work_of_a_warp(launch: Launch) -> int:
 
 
 def _run(launch: Launch, buffers: Sequence[Any]) -> None:
-    fusion, lowered = launch.step.fusion, launch.lowered
+    graph, lowered = launch.step.graph, launch.lowered
     values = [buffers[argument.buffer] + argument.offset for argument in launch.step.arguments]
     memory, parameters, workspaces = [], [], []
-    tensors = [*fusion.inputs, *fusion.outputs]
+    tensors = [*graph.inputs, *graph.outputs]
     for tensor, argument, address in zip(tensors, launch.step.arguments, values, strict=True):
-        if not is_scalar(tensor):
+        if not (is_scalar(tensor) or is_extent(tensor)):
             size, is_input = span(argument.layout) * tensor.dtype.itemsize, tensor.is_input
             memory.append(emulator.Allocation(tensor.name, address, size, is_input, not is_input))
             if not is_input:  # or an element never written could be right from an earlier call

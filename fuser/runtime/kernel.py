@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fuser.codegen.interface import Lowered
+from fuser.errors import CompileError
 from fuser.runtime import nvrtc
+from fuser.runtime.listing import kernel_listing
 
 
 class Kernel:
@@ -54,9 +56,18 @@ class Kernel:
         return f"<Kernel {self.name} for {self.arch} in blocks of {self._lowered.threads}>"
 
     def _repr_html_(self) -> str:
-        from fuser.runtime.listing import kernel_listing
-
-        return kernel_listing(self)
+        threads = self._lowered.threads
+        facts = [
+            "1 thread" if threads == 1 else f"{threads} threads",
+            f"{self.shared_bytes} bytes of shared memory",
+        ]
+        try:
+            facts += [f"{self.registers} registers", f"{self.spill_bytes} bytes spilled"]
+        except CompileError as error:
+            facts.append(f"registers unknown: {str(error).split('. ')[0][:200]}")
+        is_native = self.built_for == self.arch
+        target = self.arch if is_native else f"{self.arch}, built for {self.built_for}"
+        return kernel_listing(self.name, target, facts, self.cuda)
 
 
 # Not per thread: autograd launches from threads of its own.

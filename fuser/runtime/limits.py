@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from fuser.codegen.interface import Integer, Lowered, Parameter, Scalar, TensorMap
 from fuser.errors import DefinitionError, ScheduleError
-from fuser.ir.fusion import Fusion
-from fuser.ir.operations import Alias, Reduce
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.operations import Alias, Reduce
+from fuser.ir.graph.records import Graph, Node
 from fuser.runtime.launch import TENSOR_MAP_BYTES
 
 MAX_ALIASES = 100  # in a row
@@ -15,10 +14,10 @@ MAX_LOCAL_BYTES = 2**19
 MAX_STATEMENTS = 20_000
 
 
-def check_fusion(fusion: Fusion) -> None:
-    chains: dict[Tensor, tuple[Tensor, int]] = {}  # each alias's root, and its distance from it
-    for tensor in fusion._live.order:
-        match operation := tensor._operation:
+def check_fusion(graph: Graph) -> None:
+    chains: dict[Node, tuple[Node, int]] = {}  # each alias's root, and its distance from it
+    for tensor in graph.live.order:
+        match operation := tensor.operation:
             case Alias():
                 source = operation.uses[0].tensor
                 root, length = chains.get(source, (source, 0))
@@ -28,7 +27,7 @@ def check_fusion(fusion: Fusion) -> None:
                         "permutes and broadcasts in a row. Combine some of them."
                     )
                 chains[tensor] = root, length + 1
-            case Reduce(function="product", macro=None) if tensor._fragment:
+            case Reduce(function="product", macro=None) if tensor.fragment:
                 raise ScheduleError(  # each MMA would be unrolled into thousands of multiply-adds
                     f"{tensor.name} is laid out for an MMA, but has none. Call configure_mma on it."
                 )

@@ -6,18 +6,13 @@ The styles are inline and bring their own background. Where they are stripped, p
 from __future__ import annotations
 
 import html
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import pygments
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import CudaLexer
 from pygments.style import Style
 from pygments.token import Comment, Keyword, Name, String
-
-from fuser.errors import CompileError
-
-if TYPE_CHECKING:
-    from fuser.runtime.kernel import Kernel
 
 _MOST_LINES = 600
 _CARD = "background:#fff;color:#1f2328;border:1px solid #d0d7de;border-radius:6px;padding:10px 14px"
@@ -40,21 +35,11 @@ class _Colours(Style):
     }
 
 
-def kernel_listing(kernel: Kernel) -> str:
-    threads = kernel._lowered.threads
-    facts = [
-        f"{threads} thread{'s' * (threads > 1)}",
-        f"{kernel.shared_bytes} bytes of shared memory",
-    ]
-    try:
-        facts += [f"{kernel.registers} registers", f"{kernel.spill_bytes} bytes spilled"]
-    except CompileError as error:
-        facts.append(f"registers unknown: {str(error).split('. ')[0][:200]}")
-    target = kernel.arch + f", built for {kernel.built_for}" * (kernel.built_for != kernel.arch)
-    start = kernel.cuda.rfind("\n\n", 0, kernel.cuda.index('extern "C"')) + 1
-    helpers, function = kernel.cuda[:start], kernel.cuda[start:]
+def kernel_listing(name: str, target: str, facts: list[str], cuda: str) -> str:
+    start = cuda.rfind("\n\n", 0, cuda.index('extern "C"')) + 1
+    helpers, function = cuda[:start], cuda[start:]
     return (
-        f'<div style="{_CARD}"><b>{html.escape(kernel.name)}</b> for {target}<br>'
+        f'<div style="{_CARD}"><b>{html.escape(name)}</b> for {target}<br>'
         f"{html.escape(' · '.join(facts))}{_highlighted(function)}"
         f"<details><summary>The definitions above it</summary>{_highlighted(helpers)}</details>"
         "</div>"

@@ -18,11 +18,13 @@ from fuser.arch.targets import TARGETS, Target, target_named
 from fuser.codegen.interface import Lowered, NeedsExactExtents, Signature
 from fuser.codegen.lower import lower
 from fuser.errors import DefinitionError, InputError
-from fuser.ir.enums import LoadStoreOp
-from fuser.ir.fusion import Fusion
-from fuser.ir.operations import Copy, Reduce
+from fuser.ir.graph.enums import LoadStoreOp
+from fuser.ir.graph.operations import Copy, Reduce, is_extent, is_scalar
+from fuser.ir.graph.records import Graph
+from fuser.ir.primitives.recording import schedule_text
+from fuser.language.handles import Fusion, graph_of
 from fuser.runtime import limits, nvrtc
-from fuser.runtime.arguments import bind, check_scalar, is_scalar
+from fuser.runtime.arguments import bind, check_scalar
 from fuser.runtime.emulation import Emulator
 from fuser.runtime.gpu import Gpu, gpu_numbered
 from fuser.runtime.kernel import Kernel, recordings
@@ -30,9 +32,11 @@ from fuser.runtime.launch import Executor, Launch, Launcher
 from fuser.runtime.signature import signature_of
 from fuser.runtime.tracers import dispatch_modes, is_jit_tracing, refuse_tracers
 from fuser.runtime.tuning import Tuner
-from fuser.scheduler.call import Call, Recipe
+from fuser.scheduler import recipes
+from fuser.scheduler.call import Call
 from fuser.scheduler.plan import Buffer, Plan, Step, one_kernel
 from fuser.scheduler.planning import Planner
+from fuser.scheduler.recipes import Recipe
 
 _REMEMBERED_CALLS = 256
 _REMEMBERED_KERNELS = 1024
@@ -43,11 +47,12 @@ def compile(fusion: Fusion, *, arch: str | None = None, autotune: bool = False) 
     """A callable that computes the fusion as it is now: as scheduled, or else automatically."""
     if not isinstance(fusion, Fusion):
         raise DefinitionError(f"fuser.compile takes a Fusion, not {type(fusion).__name__}.")
-    if not fusion.outputs:
+    graph = graph_of(fusion)
+    if not graph.outputs:
         raise DefinitionError("The fusion has no outputs. Mark its results with fusion.output.")
-    limits.check_fusion(fusion)
-    program = Program(fusion.copy(), None if arch is None else target_named(arch), autotune)
-    if fusion._calls:
+    limits.check_fusion(graph)
+    program = Program(graph.copy(), None if arch is None else target_named(arch), autotune)
+    if graph.calls:
         program._check_schedule()
     return program
 
@@ -55,15 +60,16 @@ def compile(fusion: Fusion, *, arch: str | None = None, autotune: bool = False) 
 class Program:
     """A compiled fusion. One output gives a tensor, several a tuple. Threads may share it."""
 
-    def __init__(self, fusion: Fusion, target: Target | None, autotune: bool) -> None:
-        self._fusion, self._target = fusion, target
+    def __init__(self, graph: Graph, target: Target | None, autotune: bool) -> None:
+        self._graph, self._target = graph, target
         self._tuner = Tuner() if autotune else None
-        self._planner = None if fusion._calls else Planner(fusion)
+        self._planner = None if graph.calls else Planner(graph)
         self._integers = [
             (place, tensor)
-            for place, tensor in enumerate(fusion.inputs)
+            for place, tensor in enumerate(graph.inputs)
             if is_scalar(tensor) and not tensor.dtype.is_floating_point
         ]
+        self._extents = [place for place, tensor in enumerate(graph.inputs) if is_extent(tensor)]
         self._lock = threading.RLock()
         self._prepared: dict[Hashable, _Prepared] = {}
         self._lowered: dict[Hashable, tuple[Lowered, str]] = {}
@@ -90,8 +96,12 @@ class Program:
                     form.append(type(x))
                     buffers.append(x)
         except RuntimeError:  # a tensor without an address or strides
-            bind(self._fusion, inputs)
+            bind(self._graph, inputs)
             raise
+        if self._extents:
+            form += [
+                x for place, x in enumerate(inputs) if place in self._extents and type(x) is int
+            ]
         key = tuple(form)
         prepared = self._prepared.get(key)
         if prepared is None or (prepared.from_environment and prepared.is_stale()):
@@ -117,29 +127,27 @@ class Program:
 
     def _check_schedule(self) -> None:
         """Refuse now what no arguments could make right, by lowering for the easiest ones."""
-        fusion = self._fusion
-        operations = [tensor._operation for tensor in fusion._live.order]
+        graph = self._graph
+        operations = [tensor.operation for tensor in graph.live.order]
         if any(isinstance(x, Copy) and x.instruction is LoadStoreOp.Tma for x in operations):
             return  # which layout is easiest then depends on the schedule
         macros = {x.macro.family for x in operations if isinstance(x, Reduce) and x.macro}
         target = self._target or TARGETS["sm_100a" if "Blackwell" in macros else "sm_90a"]
-        sizes = dict.fromkeys((symbol.name for symbol in fusion._symbols), _EASY_EXTENT)
+        sizes = dict.fromkeys((symbol.name for symbol in graph.symbols), _EASY_EXTENT)
         with suppress(NeedsExactExtents, ZeroDivisionError):  # then only real extents can tell
             layouts = [
-                Buffer(tuple(d.extent.evaluate(sizes) for d in t._visible()), t.dtype).layout
-                for t in (*fusion.inputs, *fusion.outputs)
+                Buffer(tuple(d.extent.evaluate(sizes) for d in t.visible()), t.dtype).layout
+                for t in (*graph.inputs, *graph.outputs)
             ]
-            signature = signature_of(fusion, layouts, ())
-            self._lowered[(fusion, None, target), signature] = _lower(
-                fusion, None, signature, target
-            )
+            signature = signature_of(graph, layouts, ())
+            self._lowered[(graph, None, target), signature] = _lower(graph, None, signature, target)
 
     def _plan(self, inputs: Sequence[Any]) -> tuple[torch.device, Call, Plan]:
-        device, layouts = bind(self._fusion, inputs)
+        device, layouts = bind(self._graph, inputs)
         executor = executor_for(device)
         target = self._target or executor.default_target()
         call = Call(layouts, target, executor.processors(target))
-        plan = self._planner.plan(call) if self._planner else one_kernel(self._fusion, call, None)
+        plan = self._planner.plan(call) if self._planner else one_kernel(self._graph, call, None)
         return device, call, plan
 
     def _prepare(self, key: Hashable, inputs: Sequence[Any]) -> _Prepared:
@@ -160,13 +168,13 @@ class Program:
             return _remember(self._prepared, key, prepared, _REMEMBERED_CALLS)
 
     def _kernel(self, step: Step, target: Target, built_for: str) -> Kernel:
-        schedule = step.fusion, step.recipe, target
+        schedule = step.graph, step.recipe, target
         exact = self._exact.get(schedule, frozenset())
-        signature = signature_of(step.fusion, [each.layout for each in step.arguments], exact)
+        signature = signature_of(step.graph, [each.layout for each in step.arguments], exact)
         source = schedule, signature
         if source not in self._lowered:
             try:
-                lowered = _lower(step.fusion, step.recipe, signature, target)
+                lowered = _lower(step.graph, step.recipe, signature, target)
             except NeedsExactExtents as needed:
                 assert not needed.symbols <= exact, "the lowering was given these extents"
                 self._exact[schedule] = exact | needed.symbols
@@ -179,16 +187,16 @@ class Program:
 
 
 def _lower(
-    fusion: Fusion, recipe: Recipe | None, signature: Signature, target: Target
+    graph: Graph, recipe: Recipe | None, signature: Signature, target: Target
 ) -> tuple[Lowered, str]:
     """The kernel, and the text of its schedule."""
     if recipe is not None:
-        recipe.apply(fusion := fusion.copy())
-    lowered = lower(fusion, signature, target)
+        recipes.apply(recipe, graph := graph.copy())
+    lowered = lower(graph, signature, target)
     limits.check_kernel(lowered)
     if recipe is None:
         limits.check_hand_schedule(lowered)
-    return lowered, fusion._schedule_text
+    return lowered, schedule_text(graph)
 
 
 def executor_for(device: torch.device) -> Executor:

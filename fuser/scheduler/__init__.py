@@ -1,15 +1,15 @@
 """Recipes made of schedule primitives. docs/scheduling.md describes them."""
 
 from fuser.scheduler.attention import schedule_attention
-from fuser.scheduler.mma_builder import MmaBuilder
-from fuser.scheduler.tiles import (
+from fuser.scheduler.nvfuser.mma_builder import MmaBuilder
+from fuser.scheduler.nvfuser.tiles import (
     GemmTile,
     MatMulTileOptions,
     schedule_contiguous_vector_load,
     schedule_warp_tile_with_no_reduction,
     schedule_warp_tile_with_reduction,
 )
-from fuser.scheduler.warp_matmul import MatmulParams, schedule_matmul
+from fuser.scheduler.nvfuser.warp_matmul import MatmulParams, schedule_matmul
 
 __all__ = [
     "GemmTile",

@@ -6,10 +6,10 @@ import torch
 
 from fuser.arch.targets import target_named
 from fuser.errors import InputError, ScheduleError
-from fuser.ir.fusion import Fusion
+from fuser.ir.graph.operations import is_extent
+from fuser.language.handles import Fusion, graph_of
 from fuser.scheduler import tiled
-from fuser.scheduler.call import SCALAR, Call
-from fuser.scheduler.plan import layout_of
+from fuser.scheduler.call import SCALAR, Call, extent_layout, layout_of
 
 
 def schedule_attention(fusion: Fusion, *inputs: torch.Tensor | float, arch: str) -> None:
@@ -17,23 +17,26 @@ def schedule_attention(fusion: Fusion, *inputs: torch.Tensor | float, arch: str)
 
     Only the inputs' shapes and strides are read, so meta tensors will do.
     """
-    if not isinstance(fusion, Fusion) or fusion._calls or not fusion.outputs:
+    if not isinstance(fusion, Fusion) or graph_of(fusion).calls or not fusion.outputs:
         raise ScheduleError("schedule_attention takes an unscheduled Fusion that has outputs.")
-    ranks = [tensor.ndim for tensor in fusion.inputs]
+    graph = graph_of(fusion)
+    ranks = [0 if is_extent(tensor) else tensor.ndim for tensor in graph.inputs]
     if [getattr(x, "ndim", 0) for x in inputs] != ranks:
         raise InputError(f"schedule_attention needs an example of each input, of ranks {ranks}.")
     layouts = tuple(
         layout_of(x.shape, x.stride(), int(x.storage_offset()) * x.itemsize, x.dtype)
         if isinstance(x, torch.Tensor)
+        else extent_layout(int(x))
+        if is_extent(tensor)
         else SCALAR
-        for x in inputs
+        for x, tensor in zip(inputs, graph.inputs, strict=True)
     )
     target = target_named(arch)
-    recipe = tiled.choose(fusion, Call(layouts, target, target.processors))
+    recipe = tiled.choose(graph, Call(layouts, target, target.processors))
     if recipe is None:
         raise ScheduleError(
             f"The fusion does not fit one tensor-core kernel on {arch}. Compile it unscheduled, "
             "and it is cut into several."
         )
-    with fusion._all_or_nothing():
-        recipe.apply(fusion)
+    with graph.all_or_nothing():
+        tiled.apply(recipe, graph)

@@ -1,14 +1,18 @@
-"""What a heuristic knows of a call, and what it returns."""
+"""What a heuristic knows of a call."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+
+import torch
 
 from fuser.arch.targets import Target
-from fuser.ir.expr import Expr
-from fuser.ir.fusion import Fusion
+from fuser.ir.graph.records import Graph
+from fuser.ir.index.expr import Expr
+
+VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,37 @@ class Layout:
 SCALAR = Layout((), (), 16)
 
 
-def length_of(extent: int) -> Layout:
-    """An input that is never read, and only gives a symbol its value."""
+def dense_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+def layout_of(
+    shape: Sequence[int], strides: Sequence[int], address: int, dtype: torch.dtype
+) -> Layout:
+    """The layout in its normal form.
+
+    The stride of a dimension of size 1 is never used, and torch leaves anything there. It becomes
+    what a longer dimension would have, in whole vectors so that a tensor map accepts it.
+    """
+    if 0 in shape:
+        strides, address = dense_strides(shape), 0
+    normal, last = list(strides), len(shape) - 1
+    spans = {dim: size * strides[dim] for dim, size in enumerate(shape) if size != 1}
+    has_unit = any(strides[dim] == 1 for dim in spans)
+    vector = VECTOR_BYTES // dtype.itemsize
+    for dim in reversed(range(len(shape))):
+        if dim in spans:
+            continue
+        if (not has_unit and dim >= last - 1) or (dim == last and strides[dim] == 1):
+            normal[dim], has_unit = 1, True
+        else:
+            inner = [span for other, span in spans.items() if other > dim or dim == last]
+            normal[dim] = -(-max([1, *inner]) // vector) * vector
+    return Layout(tuple(shape), tuple(normal), math.gcd(address, VECTOR_BYTES))
+
+
+def extent_layout(extent: int) -> Layout:
+    """Of an input that is an extent."""
     return Layout((extent,), (0,), 16)
 
 
@@ -34,14 +67,7 @@ class Call:
     target: Target
     processors: int
 
-    def size(self, fusion: Fusion, extent: Expr) -> int:
+    def size(self, graph: Graph, extent: Expr) -> int:
         """The value in this call of one of the fusion's extents."""
-        places = {symbol.name: fusion._symbols[symbol] for symbol in extent.variables}
+        places = {symbol.name: graph.symbols[symbol] for symbol in extent.variables}
         return extent.evaluate({s: self.inputs[i].shape[dim] for s, (i, dim) in places.items()})
-
-
-class Recipe(Hashable, Protocol):
-    """A heuristic's decisions. It names no exact length, so calls of one size class share it."""
-
-    def apply(self, fusion: Fusion) -> None:
-        """Schedule the fusion, by calling public primitives only."""

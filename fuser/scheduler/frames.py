@@ -14,9 +14,9 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from fuser.ir.axes import Dimension, Kind
-from fuser.ir.operations import Alias, Gather
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.axes import Dimension, Kind
+from fuser.ir.graph.operations import Alias, Gather
+from fuser.ir.graph.records import Node
 from fuser.scheduler.call import Call
 from fuser.scheduler.kinds import is_index, is_reduction, rank_of, reindexes, root_of
 
@@ -25,12 +25,12 @@ MAX_REDUCTIONS = 8
 _BLOCK_ELEMENTS = 2**17  # about what one block gets through in the time of two more launches
 
 Places = tuple[int | None, ...]  # the frame's dimension for each of a tensor's
-Link = tuple[Tensor, list[tuple[int, int]]]  # a neighbour, and pairs of my dimension and its
+Link = tuple[Node, list[tuple[int, int]]]  # a neighbour, and pairs of my dimension and its
 
 
-def addresses_of(tensor: Tensor, formulas: Collection[Tensor]) -> set[Tensor]:
+def addresses_of(tensor: Node, formulas: Collection[Node]) -> set[Node]:
     """The index arithmetic that a gather does for itself. It reads other indices from memory."""
-    indices = tensor._operation.uses[1:] if isinstance(tensor._operation, Gather) else []
+    indices = tensor.operation.uses[1:] if isinstance(tensor.operation, Gather) else []
     found, pending = set(), [use.tensor for use in indices if use.tensor in formulas]
     while pending:
         if not (root := root_of(pending.pop())).is_input and root not in found:
@@ -41,22 +41,22 @@ def addresses_of(tensor: Tensor, formulas: Collection[Tensor]) -> set[Tensor]:
 
 @dataclass(frozen=True)
 class Frame:
-    reference: Tensor  # has every dimension of the frame
-    places: dict[Tensor, Places]
-    computed: Sequence[Tensor]  # producers first
-    reductions: Sequence[Tensor]
-    loaded: list[Tensor]  # read from memory, element by element along the frame
+    reference: Node  # has every dimension of the frame
+    places: dict[Node, Places]
+    computed: Sequence[Node]  # producers first
+    reductions: Sequence[Node]
+    loaded: list[Node]  # read from memory, element by element along the frame
 
     @property
     def dimensions(self) -> tuple[Dimension, ...]:
-        return self.reference._space.dimensions
+        return self.reference.space.dimensions
 
     def dims(self, kind: Kind) -> set[int]:
         return {dim for dim, dimension in enumerate(self.dimensions) if dimension.kind is kind}
 
-    def spans(self, tensor: Tensor) -> set[int]:
+    def spans(self, tensor: Node) -> set[int]:
         """The frame's dimensions along which the tensor varies, or that it reduces."""
-        pairs = zip(self.places[tensor], tensor._space.dimensions, strict=True)
+        pairs = zip(self.places[tensor], tensor.space.dimensions, strict=True)
         return {p for p, dimension in pairs if p is not None and dimension.kind != Kind.Broadcast}
 
     @property
@@ -70,7 +70,7 @@ class Frame:
 
     def starves(self, call: Call) -> bool:
         """Whether a few blocks would do much work, since a row that is read again has only one."""
-        sizes = [call.size(self.reference.fusion, d.extent) for d in self.dimensions]
+        sizes = [call.size(self.reference.graph, d.extent) for d in self.dimensions]
         kept, reduced = self.dims(Kind.Iteration), self.dims(Kind.Reduction)
         blocks = math.prod(sizes[dim] for dim in kept)
         if max(kept, default=-1) > max(reduced, default=-1):  # a block then takes many columns
@@ -79,7 +79,7 @@ class Frame:
         return is_long and 2 * blocks < call.processors and self.rereads
 
 
-def frame_of(computed: Sequence[Tensor], outputs: Collection[Tensor]) -> Frame | None:
+def frame_of(computed: Sequence[Node], outputs: Collection[Node]) -> Frame | None:
     """The frame of these tensors, if they have one. All else that they read is in memory."""
     reductions = list(filter(is_reduction, computed))
     if len(computed) > MAX_TENSORS or len(reductions) > MAX_REDUCTIONS:
@@ -93,7 +93,7 @@ def frame_of(computed: Sequence[Tensor], outputs: Collection[Tensor]) -> Frame |
     frame = Frame(reference, places, computed, reductions, list(links)[len(computed) :])
     kept, reduced = frame.dims(Kind.Iteration), frame.dims(Kind.Reduction)
     for tensor in reductions:
-        pairs = zip(places[tensor], tensor._space.dimensions, strict=True)
+        pairs = zip(places[tensor], tensor.space.dimensions, strict=True)
         summed = {place for place, dimension in pairs if dimension.kind is Kind.Reduction}
         if summed != reduced or frame.spans(tensor) != kept | reduced:
             return None
@@ -101,12 +101,12 @@ def frame_of(computed: Sequence[Tensor], outputs: Collection[Tensor]) -> Frame |
     return frame if all(frame.spans(t) in (kept, kept | reduced) for t in outputs) else None
 
 
-def _links(computed: Sequence[Tensor]) -> dict[Tensor, list[Link]] | None:
+def _links(computed: Sequence[Node]) -> dict[Node, list[Link]] | None:
     """Each tensor's neighbours. None if a computed one is read at indices of another shape."""
     inside = set(computed)
-    links: dict[Tensor, list[Link]] = {tensor: [] for tensor in computed}
+    links: dict[Node, list[Link]] = {tensor: [] for tensor in computed}
     for tensor in computed:
-        operation = tensor._operation
+        operation = tensor.operation
         for use in operation.uses:
             source = use.tensor
             if source not in inside:
@@ -114,17 +114,17 @@ def _links(computed: Sequence[Tensor]) -> dict[Tensor, list[Link]] | None:
                     continue
             elif reindexes(tensor):
                 return None
-            dims = zip(use.dims, source._visible_dims(), strict=True)
+            dims = zip(use.dims, source.visible_dims(), strict=True)
             pairs = [(mine, theirs) for mine, theirs in dims if mine is not None]
             links[tensor].append((source, pairs))
             links.setdefault(source, []).append((tensor, [(b, a) for a, b in pairs]))
     return links
 
 
-def _spread(reference: Tensor, links: dict[Tensor, list[Link]]) -> dict[Tensor, Places]:
+def _spread(reference: Node, links: dict[Node, list[Link]]) -> dict[Node, Places]:
     """Reach each tensor by the route that keeps the most dimensions, as `propagate` will."""
-    places: dict[Tensor, Places] = {}
-    everything: Places = tuple(range(len(reference._space.dimensions)))
+    places: dict[Node, Places] = {}
+    everything: Places = tuple(range(len(reference.space.dimensions)))
     frontier, serial = [(0, 0, reference, everything)], 0
     while frontier:
         _, _, tensor, mine = heapq.heappop(frontier)
@@ -134,20 +134,18 @@ def _spread(reference: Tensor, links: dict[Tensor, list[Link]]) -> dict[Tensor, 
         for other, pairs in links[tensor]:
             if other not in places:
                 known = {theirs: mine[dim] for dim, theirs in pairs if mine[dim] is not None}
-                found = tuple(map(known.get, range(len(other._space.dimensions))))
+                found = tuple(map(known.get, range(len(other.space.dimensions))))
                 serial += 1
                 heapq.heappush(frontier, (-len(known), serial, other, found))
     return places
 
 
-def _agree(
-    reference: Tensor, places: dict[Tensor, Places], links: dict[Tensor, list[Link]]
-) -> bool:
-    frame = reference._space.dimensions
-    fusion = reference.fusion
-    equal = {frozenset(map(fusion._resolve, (a, b))) for a, b, _ in fusion._constraints}
+def _agree(reference: Node, places: dict[Node, Places], links: dict[Node, list[Link]]) -> bool:
+    frame = reference.space.dimensions
+    graph = reference.graph
+    equal = {frozenset(map(graph.resolve, (a, b))) for a, b, _ in graph.constraints}
     for tensor, mine in places.items():
-        for place, dimension in zip(mine, tensor._space.dimensions, strict=True):
+        for place, dimension in zip(mine, tensor.space.dimensions, strict=True):
             if dimension.kind is Kind.Broadcast or (
                 place is None and dimension.kind is Kind.Reduction
             ):

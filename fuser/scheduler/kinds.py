@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from fuser.ir.axes import Kind
-from fuser.ir.operations import (
+from fuser.ir.graph.axes import Kind
+from fuser.ir.graph.operations import (
     Alias,
     Copy,
     Extent,
@@ -13,73 +13,72 @@ from fuser.ir.operations import (
     Iota,
     Reduce,
     Slice,
-    Use,
     View,
     function_of,
 )
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.records import Node, Use
 
 
-def is_reduction(tensor: Tensor) -> bool:
-    return isinstance(tensor._operation, Reduce)
+def is_reduction(tensor: Node) -> bool:
+    return isinstance(tensor.operation, Reduce)
 
 
-def is_product(tensor: Tensor) -> bool:
+def is_product(tensor: Node) -> bool:
     return function_of(tensor) == "product"
 
 
-def is_copy(tensor: Tensor) -> bool:
-    return isinstance(tensor._operation, Copy)
+def is_copy(tensor: Node) -> bool:
+    return isinstance(tensor.operation, Copy)
 
 
-def is_index(tensor: Tensor) -> bool:
-    return isinstance(tensor._operation, Iota | Extent)
+def is_index(tensor: Node) -> bool:
+    return isinstance(tensor.operation, Iota | Extent)
 
 
-def is_alias(tensor: Tensor) -> bool:
+def is_alias(tensor: Node) -> bool:
     """Whether it is another tensor's elements, at indices that the host can work out."""
-    return isinstance(tensor._operation, Alias) and not isinstance(tensor._operation, Gather)
+    return isinstance(tensor.operation, Alias) and not isinstance(tensor.operation, Gather)
 
 
-def root_of(tensor: Tensor) -> Tensor:
+def root_of(tensor: Node) -> Node:
     while is_alias(tensor):
-        tensor = tensor._operation.uses[0].tensor
+        tensor = tensor.operation.uses[0].tensor
     return tensor
 
 
-def reindexes(tensor: Tensor) -> bool:
+def reindexes(tensor: Node) -> bool:
     """Whether its dimensions are not simply its operands'."""
-    return isinstance(tensor._operation, View | Slice | Gather)
+    return isinstance(tensor.operation, View | Slice | Gather)
 
 
-def only_rearranges(tensor: Tensor) -> bool:
+def only_rearranges(tensor: Node) -> bool:
     """Whether it is a broadcast, a permutation or the like."""
     return is_alias(tensor) and not reindexes(tensor)
 
 
-def is_source(tensor: Tensor) -> bool:
+def is_source(tensor: Node) -> bool:
     """An input, or a view of one, which is read in place."""
-    while isinstance(tensor._operation, Alias) and not tensor.is_output:
+    while isinstance(tensor.operation, Alias) and not tensor.is_output:
         tensor = tensor.producers[0]
     return tensor.is_input
 
 
-def is_worth_a_vector(tensor: Tensor) -> bool:
+def is_worth_a_vector(tensor: Node) -> bool:
     """A source that should be loaded ahead. Indices and conditions are read where they are used."""
     is_data = tensor.dtype not in (torch.bool, torch.int32, torch.int64)
     return is_data and tensor.ndim > 0 and is_source(tensor)
 
 
-def is_real(tensor: Tensor, dim: int) -> bool:
-    return tensor._space.dimensions[dim].kind is not Kind.Broadcast
+def is_real(tensor: Node, dim: int) -> bool:
+    return tensor.space.dimensions[dim].kind is not Kind.Broadcast
 
 
-def rank_of(tensor: Tensor) -> int:
+def rank_of(tensor: Node) -> int:
     """Without broadcast and reduced dimensions."""
-    return sum(dimension.kind is Kind.Iteration for dimension in tensor._visible())
+    return sum(dimension.kind is Kind.Iteration for dimension in tensor.visible())
 
 
 def varying_dims(use: Use) -> set[int]:
     """The user's dimensions along which an operand varies."""
-    pairs = zip(use.tensor._visible_dims(), use.dims, strict=True)
+    pairs = zip(use.tensor.visible_dims(), use.dims, strict=True)
     return {theirs for mine, theirs in pairs if theirs is not None and is_real(use.tensor, mine)}

@@ -9,21 +9,15 @@ from functools import cached_property
 
 import torch
 
-from fuser.ir.fusion import Fusion
-from fuser.ir.operations import Copy, Slice, View
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.arguments import add_input, add_output
+from fuser.ir.graph.operations import Copy, Slice, View
+from fuser.ir.graph.records import Graph, Node
 from fuser.scheduler import threaded, tiled
-from fuser.scheduler.call import Call, Layout, Recipe, length_of
+from fuser.scheduler.call import Call, Layout, extent_layout, layout_of
 from fuser.scheduler.kinds import is_alias, reindexes, root_of
 from fuser.scheduler.operands import as_copied, misaligned, padded
-from fuser.scheduler.plan import (
-    Argument,
-    Buffer,
-    Plan,
-    Step,
-    buffer_for,
-    layout_of,
-)
+from fuser.scheduler.plan import Argument, Buffer, Plan, Step, buffer_for
+from fuser.scheduler.recipes import Recipe
 from fuser.scheduler.segmentation import segment
 from fuser.scheduler.segmentation.groups import Cut
 from fuser.scheduler.segmentation.segments import Segment, Value, cut_out
@@ -32,10 +26,10 @@ from fuser.scheduler.segmentation.segments import Segment, Value, cut_out
 class Parts:
     """The segments of one fusion. Equal ones, in any of its calls, are one Fusion object."""
 
-    def __init__(self, fusion: Fusion) -> None:
-        self.fusion = fusion
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
         self.segments: dict[Hashable, Segment] = {}
-        self.equals: dict[Hashable, Fusion] = {}
+        self.equals: dict[Hashable, Graph] = {}
 
     def plan(self, call: Call) -> Plan:
         plan = _Builder(self, call).build(merges=True) or _Builder(self, call).build(merges=False)
@@ -43,69 +37,71 @@ class Parts:
         return plan
 
     @cached_property
-    def graph(self) -> Fusion:
+    def cuttable(self) -> Graph:
         """A copy for cutting, all of whose outputs are computed.
 
         Where an output is only a reshaped result, that result is stored in its place.
         """
-        graph, stored = self.fusion.copy(), dict[Tensor, None]()
-        outputs = set(graph.outputs)
-        for output in graph.outputs:
+        cuttable, stored = self.graph.copy(), dict[Node, None]()
+        outputs = set(cuttable.outputs)
+        for output in cuttable.outputs:
             source = output
             while is_alias(source) and _keeps_order(source):
                 source = source.producers[0]
             is_taken = source is not output and (source in outputs or source in stored)
             if is_alias(source) or source.is_input or is_taken:
-                copy = Copy((output._use(),))
-                source = graph._add(copy, output._visible(), output.dtype, f"{output.name}_copy")
+                copy = Copy((output.as_operand(),))
+                source = cuttable.add(copy, output.visible(), output.dtype, f"{output.name}_copy")
             stored[source] = None
-        graph._set_outputs(stored)
-        return graph
+        cuttable.set_outputs(stored)
+        return cuttable
 
-    def segment(self, cut: Cut, given: frozenset[Tensor]) -> Segment:
+    def segment(self, cut: Cut, given: frozenset[Node]) -> Segment:
         if (cut, given) not in self.segments:
             found = cut_out(cut.tensors, cut.outputs, given)
-            fusion = self.equals.setdefault(found.key, found.fusion)
-            self.segments[cut, given] = replace(found, fusion=fusion)
+            graph = self.equals.setdefault(found.key, found.graph)
+            self.segments[cut, given] = replace(found, graph=graph)
         return self.segments[cut, given]
 
-    def copier(self, rank: int, dtype: torch.dtype) -> Fusion:
+    def copier(self, rank: int, dtype: torch.dtype) -> Graph:
         if (rank, dtype) not in self.equals:
-            self.equals[rank, dtype] = fusion = Fusion()
-            fusion.output(fusion.input([None] * rank, dtype, "unaligned"))
+            self.equals[rank, dtype] = graph = Graph()
+            add_output(graph, add_input(graph, [None] * rank, dtype, "unaligned"))
         return self.equals[rank, dtype]
 
 
-def _keeps_order(alias: Tensor) -> bool:
-    dims = [dim for dim in alias._operation.uses[0].dims if dim is not None]
-    return not isinstance(alias._operation, Slice) and dims == sorted(dims)
+def _keeps_order(alias: Node) -> bool:
+    dims = [dim for dim in alias.operation.uses[0].dims if dim is not None]
+    return not isinstance(alias.operation, Slice) and dims == sorted(dims)
 
 
 class _Builder:
     """The plan of one call that needs several kernels."""
 
     def __init__(self, parts: Parts, call: Call) -> None:
-        self.parts, self.call, self.graph = parts, call, parts.graph
+        self.parts, self.call, self.cuttable = parts, call, parts.cuttable
         self.buffers: list[Buffer] = []
         self.steps: list[Step] = []
-        self.numbers = {Value(tensor): number for number, tensor in enumerate(self.graph.inputs)}
+        self.numbers = {Value(tensor): number for number, tensor in enumerate(self.cuttable.inputs)}
         self.copies: dict[Argument, Argument] = {}
         self.recipes: dict[Hashable, Recipe | None] = {}
 
     def build(self, merges: bool) -> Plan | None:
-        results = dict(zip(map(Value, self.graph.outputs), self.parts.fusion.outputs, strict=True))
-        for cut in segment(self.graph, self.call, self.can_tile, merges):
+        results = dict(
+            zip(map(Value, self.cuttable.outputs), self.parts.graph.outputs, strict=True)
+        )
+        for cut in segment(self.cuttable, self.call, self.can_tile, merges):
             found, arguments = self.bind(cut)
             for place in self.misaligned(found, arguments) if cut.is_tiled else ():
                 arguments[place] = self.aligned(arguments[place], found.inputs[place].dtype)
-            recipe = self.recipe(found.fusion, [each.layout for each in arguments], cut.is_tiled)
+            recipe = self.recipe(found.graph, [each.layout for each in arguments], cut.is_tiled)
             if recipe is None:
                 return None
             for value in found.outputs:
                 shaped = Value(results[value]) if value in results else value
                 self.numbers[value] = self.allocate(self.buffer(shaped))
                 arguments.append(self.argument(value))
-            self.steps.append(Step(found.fusion, recipe, tuple(arguments)))
+            self.steps.append(Step(found.graph, recipe, tuple(arguments)))
         numbers = tuple(self.numbers[value] for value in results)
         return Plan(len(self.call.inputs), tuple(self.buffers), tuple(self.steps), numbers)
 
@@ -114,13 +110,13 @@ class _Builder:
         layouts = [argument.layout for argument in arguments]
         for place in self.misaligned(found, arguments):
             layouts[place] = padded(layouts[place], found.inputs[place].dtype)[1]
-        return self.recipe(found.fusion, layouts, is_tiled=True) is not None
+        return self.recipe(found.graph, layouts, is_tiled=True) is not None
 
-    def recipe(self, fusion: Fusion, layouts: list[Layout], is_tiled: bool) -> Recipe | None:
-        key = fusion, tuple(layouts), is_tiled
+    def recipe(self, graph: Graph, layouts: list[Layout], is_tiled: bool) -> Recipe | None:
+        key = graph, tuple(layouts), is_tiled
         if key not in self.recipes:
             choose = tiled.choose if is_tiled else threaded.choose
-            self.recipes[key] = choose(fusion, replace(self.call, inputs=tuple(layouts)))
+            self.recipes[key] = choose(graph, replace(self.call, inputs=tuple(layouts)))
         return self.recipes[key]
 
     def allocate(self, buffer: Buffer) -> int:
@@ -142,9 +138,9 @@ class _Builder:
                     break
                 operand = operand.producers[0]
         found = self.parts.segment(cut, frozenset(given))
-        lengths = (self.call.size(self.graph, length) for length in found.lengths)
-        unread = [Argument(len(self.call.inputs), length_of(n)) for n in lengths]
-        return found, [*map(self.argument, found.inputs), *unread]
+        lengths = (self.call.size(self.cuttable, length) for length in found.lengths)
+        extents = [Argument(len(self.call.inputs), extent_layout(n)) for n in lengths]
+        return found, [*map(self.argument, found.inputs), *extents]
 
     def argument(self, value: Value) -> Argument:
         number = self.numbers.get(Value(root_of(value.tensor), value.is_unrounded), -1)
@@ -160,7 +156,7 @@ class _Builder:
 
     def aliased(self, value: Value) -> tuple[torch.Tensor, int] | None:
         """An alias as a meta tensor, if strides can express it, and the alignment of its root."""
-        tensor, operation = value.tensor, value.tensor._operation
+        tensor, operation = value.tensor, value.tensor.operation
         if not is_alias(tensor):
             layout = self.argument(value).layout
             meta = torch.empty_strided(
@@ -179,21 +175,21 @@ class _Builder:
         strides, offset = [moved.get(dim, 0) for dim in range(len(shape))], source.storage_offset()
         if isinstance(operation, Slice):
             strides[operation.dim] = source.stride(operation.dim) * operation.step
-            offset += source.stride(operation.dim) * self.call.size(self.graph, operation.start)
+            offset += source.stride(operation.dim) * self.call.size(self.cuttable, operation.start)
         return source.as_strided(shape, strides, offset if math.prod(shape) else 0), alignment
 
     # ---- Operands that TMA cannot load ----
 
     def misaligned(self, found: Segment, arguments: list[Argument]) -> list[int]:
         layouts = tuple(argument.layout for argument in arguments)
-        return sorted(misaligned(found.fusion, replace(self.call, inputs=layouts)))
+        return sorted(misaligned(found.graph, replace(self.call, inputs=layouts)))
 
     def aligned(self, source: Argument, dtype: torch.dtype) -> Argument:
         if source not in self.copies:
             elements, layout = padded(source.layout, dtype)
             self.copies[source] = copy = Argument(self.allocate(Buffer((elements,), dtype)), layout)
             sides = [replace(x, layout=as_copied(x.layout, source.layout)) for x in (source, copy)]
-            fusion = self.parts.copier(len(layout.shape), dtype)
-            recipe = self.recipe(fusion, [sides[0].layout], is_tiled=False)
-            self.steps.append(Step(fusion, recipe, tuple(sides)))
+            graph = self.parts.copier(len(layout.shape), dtype)
+            recipe = self.recipe(graph, [sides[0].layout], is_tiled=False)
+            self.steps.append(Step(graph, recipe, tuple(sides)))
         return self.copies[source]

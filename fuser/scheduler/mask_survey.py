@@ -16,15 +16,15 @@ from functools import cache
 
 import torch
 
-from fuser.ir import ops
-from fuser.ir.axes import Dimension, Kind
-from fuser.ir.expr import ONE, Expr, ceil_divide
-from fuser.ir.formulas import formulas_of
-from fuser.ir.fusion import Fusion
-from fuser.ir.operations import Iota, Use, function_of
-from fuser.ir.tensor import Tensor
-from fuser.scheduler.call import Call
-from fuser.scheduler.plan import Argument, Buffer, Plan, Step, layout_of
+from fuser.ir.graph.axes import Dimension, Kind
+from fuser.ir.graph.formulas import formulas_of
+from fuser.ir.graph.operations import Iota, function_of
+from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.index.expr import ONE, Expr, ceil_divide, expr
+from fuser.language import ops
+from fuser.language.handles import Tensor, graph_of, node_of, tensor_of
+from fuser.scheduler.call import Call, layout_of
+from fuser.scheduler.plan import Argument, Buffer, Plan, Step
 from fuser.scheduler.tiled import Tiled
 from fuser.scheduler.tiled.structure import first_products
 
@@ -33,63 +33,63 @@ _LEAST_COLUMN_TILES = 8
 _LEAST_SCORES = 2**24  # below this, the survey's launches cost more than skipping can save
 
 
-def _loaded_masks(fusion: Fusion, column: int) -> list[Tensor]:
+def _loaded_masks(graph: Graph, column: int) -> list[Node]:
     """Each `where` over all scores whose condition reads a tensor along the columns."""
-    graph, formulas, scores = fusion._live, formulas_of(fusion), first_products(fusion)[0]
-    from_end = scores._visible_dims().index(column) - scores.ndim
-    after_scores = graph.descendants(scores)
-    loaded = graph.reached_from(tensor for tensor in fusion.inputs if tensor.ndim)
+    live, formulas, scores = graph.live, formulas_of(graph), first_products(graph)[0]
+    from_end = scores.visible_dims().index(column) - scores.ndim
+    after_scores = live.descendants(scores)
+    loaded = live.reached_from(tensor for tensor in graph.inputs if tensor.ndim)
 
-    def varies(tensor: Tensor) -> bool:
+    def varies(tensor: Node) -> bool:
         return tensor.ndim >= -from_end and tensor.shape[from_end] != 1
 
     @cache
-    def is_loaded(test: Tensor) -> bool:
+    def is_loaded(test: Node) -> bool:
         if not varies(test) or test.is_input:
             return varies(test)
         return any(map(is_loaded, test.producers)) or (not function_of(test) and test in loaded)
 
     return [
         tensor
-        for tensor in graph.order
+        for tensor in live.order
         if function_of(tensor) == "where"
         and tensor.shape == scores.shape
         and tensor in after_scores
-        and not isinstance(tensor._operation.operands[2], Use)
+        and not isinstance(tensor.operation.operands[2], Use)
         and (test := tensor.producers[0]) in formulas
         and is_loaded(test)
     ]
 
 
-def pays(fusion: Fusion, recipe: Tiled, call: Call) -> bool:
+def pays(graph: Graph, recipe: Tiled, call: Call) -> bool:
     if not recipe.width:
         return False
-    scores, count = first_products(fusion)[0], 1
-    for dimension in scores._visible():
-        count *= call.size(fusion, dimension.extent)
-    columns = call.size(fusion, scores._space.dimensions[recipe.dims[1]].extent)
+    scores, count = first_products(graph)[0], 1
+    for dimension in scores.visible():
+        count *= call.size(graph, dimension.extent)
+    columns = call.size(graph, scores.space.dimensions[recipe.dims[1]].extent)
     is_large = count >= _LEAST_SCORES and columns >= _LEAST_COLUMN_TILES * recipe.columns
-    return is_large and bool(_loaded_masks(fusion, recipe.dims[1]))
+    return is_large and bool(_loaded_masks(graph, recipe.dims[1]))
 
 
 class Survey:
     """`fusion` gives a table of four bounds, and `bounded` is the maths with them as inputs."""
 
-    def __init__(self, original: Fusion, recipe: Tiled) -> None:
+    def __init__(self, original: Graph, recipe: Tiled) -> None:
         self.tile_rows, self.dims = recipe.rows, recipe.dims
-        self.row, self.column = map(first_products(original)[0]._visible_dims().index, recipe.dims)
-        self.fusion, self.bounded = original.copy(), original.copy()
-        self._measure(self._mask(self.fusion)[1])
+        self.row, self.column = map(first_products(original)[0].visible_dims().index, recipe.dims)
+        self.graph, self.bounded = original.copy(), original.copy()
+        self._measure(self._mask(self.graph)[1])
         self._bound(*self._mask(self.bounded))
 
-    def _mask(self, fusion: Fusion) -> tuple[Tensor, Tensor]:
-        masked = _loaded_masks(fusion, self.dims[1])[-1]
+    def _mask(self, graph: Graph) -> tuple[Node, Tensor]:
+        masked = _loaded_masks(graph, self.dims[1])[-1]
         test = masked.producers[0]
         missing = masked.ndim - test.ndim
-        return masked, ops.broadcast(test, [dim < missing for dim in range(masked.ndim)])
+        return masked, ops.broadcast(tensor_of(test), [dim < missing for dim in range(masked.ndim)])
 
     def _measure(self, mask: Tensor) -> None:
-        fusion, row, column = mask.fusion, self.row, self.column
+        graph, row, column = graph_of(mask.fusion), self.row, self.column
         j, length = ops.iota(mask, column), ops.size(mask, column)
 
         def greatest(values: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class Survey:
         def counting(dim: int, extent: Expr) -> Tensor:
             dimensions = [Dimension(ONE, Kind.Broadcast)] * (mask.ndim + 1)
             dimensions[dim] = Dimension(extent)
-            return fusion._add(Iota((), dim), dimensions, torch.int32, "count")
+            return tensor_of(graph.add(Iota((), dim), dimensions, torch.int32, "count"))
 
         # Every bound is kept as a maximum of values from 0 up, as rows past the end read as 0.
         after_start, stop = greatest(length - j), greatest(j + 1)
@@ -108,17 +108,17 @@ class Survey:
         for number, bound in enumerate((after_start, stop, length - after_start)):
             table = ops.where(ops.eq(which, number), bound, table)
         if mask.shape[row] != 1:  # the tiles take the place of the columns
-            tile = counting(column + 1, ceil_divide(mask._visible()[row].extent, self.tile_rows))
+            tile = counting(column + 1, ceil_divide(expr(mask.shape[row]), self.tile_rows))
             start, size = tile * self.tile_rows, tile * 0 + self.tile_rows
             table = ops.max(ops.window(table, row + 1, start, size, self.tile_rows), row + 1, True)
-        fusion._set_outputs([])
-        fusion.output(table.named("mask_bounds"))
+        graph.set_outputs([])
+        mask.fusion.output(table.named("mask_bounds"))
 
-    def _bound(self, masked: Tensor, mask: Tensor) -> None:
-        fusion, column = mask.fusion, self.column
+    def _bound(self, masked: Node, mask: Tensor) -> None:
+        graph, column = masked.graph, self.column
         shape = [1 if size == 1 else None for size in mask.shape]
         shape[self.row], shape[column] = 1, shape[self.row]
-        bounds = [fusion.input(shape, torch.int32) for _ in range(BOUNDS)]
+        bounds = [mask.fusion.input(shape, torch.int32) for _ in range(BOUNDS)]
         if shape[column] != 1:
             own = ops.iota(mask, self.row) // self.tile_rows
             bounds = [ops.window(bound, column, own, own * 0 + 1, 1) for bound in bounds]
@@ -126,12 +126,12 @@ class Survey:
         j, length = ops.iota(mask, column), ops.size(mask, column)
         is_clear = (j >= full_start) & (j < length - after_full)
         test = (j >= length - after_start) & (j < stop) & (is_clear | mask)
-        operands = (test._use(), *masked._operation.operands[1:])
-        fusion._redefine(masked, replace(masked._operation, operands=operands))
+        operands = (node_of(test).as_operand(), *masked.operation.operands[1:])
+        graph.redefine(masked, replace(masked.operation, operands=operands))
 
     def ahead_of(self, step: Step, measuring: Plan) -> Plan:
         """The plan that measures, then takes the step. Its inputs are the step's."""
-        count = len(step.fusion.inputs)
+        count = len(step.graph.inputs)
         (number,) = measuring.results
         whole = measuring.buffers[number - count].layout
         size = whole.strides[0] * torch.int32.itemsize
@@ -142,7 +142,7 @@ class Survey:
         inputs = [Argument(n, x.layout) for n, x in enumerate(step.arguments[:count])]
         first = count + len(measuring.buffers)
         outputs = [Argument(n, x.layout) for n, x in enumerate(step.arguments[count:], first)]
-        pairs = zip(outputs, step.fusion.outputs, strict=True)
+        pairs = zip(outputs, step.graph.outputs, strict=True)
         buffers = [Buffer(argument.layout.shape, output.dtype) for argument, output in pairs]
         last = Step(self.bounded, step.recipe, (*inputs, *bounds, *outputs))
         results = tuple(argument.buffer for argument in outputs)

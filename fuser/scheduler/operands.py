@@ -8,39 +8,38 @@ from dataclasses import replace
 
 import torch
 
-from fuser.ir.fusion import Fusion
-from fuser.scheduler.call import Call, Layout
+from fuser.ir.graph.records import Graph
+from fuser.scheduler.call import VECTOR_BYTES, Call, Layout, dense_strides, layout_of
 from fuser.scheduler.kinds import is_alias, is_product, reindexes
-from fuser.scheduler.plan import VECTOR_BYTES, dense_strides, layout_of
 
 LARGE_PRODUCT = 2**27  # multiply-adds; past this, a copy of an operand pays for its launch
 _LEAST_REUSE = 64  # if each of its elements is used this often
 _LINE_BYTES = 128
 
 
-def _operands(fusion: Fusion, call: Call) -> Iterator[tuple[int, int, bool]]:
+def _operands(graph: Graph, call: Call) -> Iterator[tuple[int, int, bool]]:
     """Each input of a large product: its place, the product's work, and whether it is reshaped."""
-    for product in filter(is_product, fusion._live.order if call.target.has_tma else ()):
-        work = math.prod(call.size(fusion, d.extent) for d in product._space.dimensions)
+    for product in filter(is_product, graph.live.order if call.target.has_tma else ()):
+        work = math.prod(call.size(graph, d.extent) for d in product.space.dimensions)
         for operand in product.producers if work > LARGE_PRODUCT else ():
             is_reshaped = False
             while is_alias(operand):
                 operand, is_reshaped = operand.producers[0], is_reshaped or reindexes(operand)
             if operand.is_input and operand.ndim:
-                yield fusion.inputs.index(operand), work, is_reshaped
+                yield graph.inputs.index(operand), work, is_reshaped
 
 
-def has_reshaped(fusion: Fusion, call: Call) -> bool:
+def has_reshaped(graph: Graph, call: Call) -> bool:
     """Whether a large product reads an input through a view or a slice."""
-    return any(is_reshaped for _, _, is_reshaped in _operands(fusion, call))
+    return any(is_reshaped for _, _, is_reshaped in _operands(graph, call))
 
 
-def misaligned(fusion: Fusion, call: Call) -> set[int]:
+def misaligned(graph: Graph, call: Call) -> set[int]:
     """The inputs that are worth copying so that TMA can load them."""
     return {
         place
-        for place, work, _ in _operands(fusion, call)
-        if not _suits_tma(call.inputs[place], fusion.inputs[place].dtype)
+        for place, work, _ in _operands(graph, call)
+        if not _suits_tma(call.inputs[place], graph.inputs[place].dtype)
         and work >= _LEAST_REUSE * math.prod(_distinct(call.inputs[place]))
     }
 

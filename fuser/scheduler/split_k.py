@@ -10,13 +10,13 @@ from __future__ import annotations
 
 import math
 
-import torch
-
-from fuser.ir import ops
-from fuser.ir.axes import Kind
-from fuser.ir.fusion import Fusion
-from fuser.ir.rewrites import hand_over
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.arguments import add_extent
+from fuser.ir.graph.axes import Kind
+from fuser.ir.graph.editing import hand_over
+from fuser.ir.graph.records import Graph, Node
+from fuser.ir.index.expr import expr
+from fuser.language import ops
+from fuser.language.handles import Tensor, node_of, tensor_of
 from fuser.scheduler.call import Call
 from fuser.scheduler.kinds import is_product, root_of
 
@@ -26,32 +26,32 @@ _SECOND_KERNEL = 6000  # cycles
 _BYTES_PER_CYCLE = 13  # from memory, for each processor
 
 
-def _candidate(fusion: Fusion) -> tuple[Tensor, int] | None:
+def _candidate(graph: Graph) -> tuple[Node, int] | None:
     """The fusion's only product and its one summed dimension, if it multiplies two inputs."""
-    products = list(filter(is_product, fusion._live.order))
+    products = list(filter(is_product, graph.live.order))
     if len(products) != 1 or not all(root_of(t).is_input for t in products[0].producers):
         return None
     (product,) = products
-    summed = [d for d, x in enumerate(product._space.dimensions) if x.kind is Kind.Reduction]
+    summed = [d for d, x in enumerate(product.space.dimensions) if x.kind is Kind.Reduction]
     return (product, summed[0]) if len(summed) == 1 else None
 
 
-def parts_for(fusion: Fusion, call: Call) -> int:
+def parts_for(graph: Graph, call: Call) -> int:
     """The best number of equal parts, each of whole vectors; 1 if splitting does not pay."""
-    if not (found := _candidate(fusion)):
+    if not (found := _candidate(graph)):
         return 1
     product, summed = found
-    sizes = [call.size(fusion, dimension.extent) for dimension in product._space.dimensions]
+    sizes = [call.size(graph, dimension.extent) for dimension in product.space.dimensions]
     depth = sizes[summed]
     if depth < 8 * LEAST_DEPTH:
         return 1
     a, b = (
         {
             dim
-            for dim, x in zip(use.dims, use.tensor._visible(), strict=True)
+            for dim, x in zip(use.dims, use.tensor.visible(), strict=True)
             if x.kind is Kind.Iteration
         }
-        for use in product._operation.uses
+        for use in product.operation.uses
     )
     if summed not in a & b:
         return 1
@@ -76,25 +76,25 @@ def parts_for(fusion: Fusion, call: Call) -> int:
     return best if cycles(best) < 0.85 * cycles(1) else 1
 
 
-def split(fusion: Fusion) -> Fusion:
+def split(graph: Graph) -> Graph:
     """The same maths, with one more input whose length is the number of parts."""
-    fusion = fusion.copy()
-    found = _candidate(fusion)
+    graph = graph.copy()
+    found = _candidate(graph)
     assert found is not None
     product, summed = found
-    rank = len(product._space.dimensions)
-    (parts,) = fusion.input([None], torch.uint8).shape
+    rank = len(product.space.dimensions)
+    parts = add_extent(graph, graph.free_name("parts"))
 
     def in_parts(operand: Tensor) -> Tensor:
         operand = ops.broadcast(operand, [dim < rank - operand.ndim for dim in range(rank)])
-        shape = [dimension.extent for dimension in operand._visible()]
+        shape = [expr(size) for size in operand.shape]
         cut = ops.view(
             operand, [*shape[:summed], parts, shape[summed] // parts, *shape[summed + 1 :]]
         )
         return ops.permute(cut, sorted(range(rank + 1), key=lambda dim: dim != summed))
 
-    a, b = (in_parts(use.tensor) for use in product._operation.uses)
-    total = ops.sum(ops.fused_multiply_sum(a, b, [summed + 1]), 0)
+    a, b = (in_parts(tensor_of(use.tensor)) for use in product.operation.uses)
+    total = node_of(ops.sum(ops.fused_multiply_sum(a, b, [summed + 1]), 0))
     hand_over(product, total)
-    fusion._set_outputs(total if output is product else output for output in fusion.outputs)
-    return fusion
+    graph.set_outputs(total if output is product else output for output in graph.outputs)
+    return graph

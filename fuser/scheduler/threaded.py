@@ -16,17 +16,16 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from fuser.ir.axes import Kind
-from fuser.ir.enums import ParallelType
-from fuser.ir.expr import Expr, Var
-from fuser.ir.formulas import formulas_of
-from fuser.ir.fusion import Fusion
-from fuser.ir.operations import Gather, Slice, View
-from fuser.ir.tensor import LoopAxis, Tensor
-from fuser.scheduler.call import Call
+from fuser.ir import primitives
+from fuser.ir.graph.axes import Axis, Kind
+from fuser.ir.graph.enums import ParallelType
+from fuser.ir.graph.formulas import formulas_of
+from fuser.ir.graph.operations import Gather, Slice, View
+from fuser.ir.graph.records import Graph, Node
+from fuser.ir.index.expr import Expr, Var
+from fuser.scheduler.call import VECTOR_BYTES, Call
 from fuser.scheduler.frames import MAX_TENSORS, Frame, addresses_of, frame_of
 from fuser.scheduler.kinds import is_alias, is_index, is_reduction, reindexes, root_of
-from fuser.scheduler.plan import VECTOR_BYTES
 
 _THREADS = 256
 _ROW_THREADS = 512  # the most for one row; each may then have 128 registers
@@ -46,34 +45,41 @@ class Threaded:
     bounds: tuple[int, ...] | None = None  # on the reduced extents, if rows stay in registers
     across: int | None = None  # a dimension that is adjacent in a transposed input
 
-    def apply(self, fusion: Fusion) -> None:
-        staged = _stage(fusion)
+    def apply(self, graph: Graph) -> None:
+        staged = _stage(graph)
         assert staged, "chosen for another fusion"
         frame, copies = staged
         reduced = sorted(frame.dims(Kind.Reduction))
         for dim, bound in zip(reduced, self.bounds or (), strict=False):
             if frame.dimensions[dim].extent.value is None:
-                frame.reference.bound(dim, bound)
+                primitives.bound(frame.reference, dim, bound)
         self._arrange(frame)
-        if others := [t for t in fusion._live.order if t in frame.places and t != frame.reference]:
-            frame.reference.propagate(to=others, parallel=True)
+        if others := [t for t in graph.live.order if t in frame.places and t != frame.reference]:
+            primitives.propagate(frame.reference, to=others, parallel=True)
         for tensor in copies:
             has_vector = self.vector > 1 and self.fastest in frame.spans(tensor)
-            if has_vector and not tensor.axis(-1).is_broadcast:
-                tensor.axis(-1).parallelize(ParallelType.Vectorize)
-        held = _separate_passes(fusion, frame, holds_rows=self.bounds is not None)
-        for tensor in filter(is_reduction, list(fusion._live.order)):
+            if has_vector and not tensor.space.is_broadcast(tensor.axes[-1]):
+                primitives.parallelize(tensor, -1, ParallelType.Vectorize)
+        held = _separate_passes(graph, frame, holds_rows=self.bounds is not None)
+        for tensor in filter(is_reduction, list(graph.live.order)):
             if self.reduced_threads * self.reduced_blocks > 1:
-                tensor.rfactor([a.number for a in tensor.axes if a.is_reduction and _is_serial(a)])
-        for tensor in reversed(fusion._live.order):
+                primitives.rfactor(
+                    tensor,
+                    [
+                        a
+                        for a in tensor.axes
+                        if tensor.space.only_reduces(a) and _is_serial(tensor, a)
+                    ],
+                )
+        for tensor in reversed(graph.live.order):
             if tensor.consumers and (tensor in frame.places or is_reduction(tensor)):
                 in_row = tensor in frame.places and not frame.spans(tensor).isdisjoint(reduced)
                 in_steps = in_row and tensor not in held and not is_reduction(tensor)
                 position = _parallel_prefix(tensor) + in_steps * (1 + (self.unroll > 1))
                 if len(tensor.consumers) == 1 and (in_steps or not reduced):
-                    position = len(tensor._axes)
+                    position = len(tensor.axes)
                 if position:
-                    tensor.inline_at(position, best_effort=True)
+                    primitives.inline_at(tensor, position, best_effort=True)
 
     def _arrange(self, frame: Frame) -> None:
         """Make the loops of the module's picture on the reference."""
@@ -82,12 +88,12 @@ class Threaded:
 
         def split(loop: Hashable, factor: int, part: str, inner: bool = True) -> None:
             place = loops.index(loop)
-            tensor.split(place, factor, **({} if inner else {"inner": False}))
+            primitives.split(tensor, place, factor, inner)
             loops.insert(place + inner, part)
 
         def reorder(order: list[Hashable]) -> None:
             if moves := {loops.index(x): i for i, x in enumerate(order) if loops[i] != x}:
-                tensor.reorder(moves)
+                primitives.reorder(tensor, moves)
             loops[:] = order
 
         if self.vector > 1:
@@ -104,7 +110,7 @@ class Threaded:
         reorder([*groups["kept blocks"], *groups["steps"], *named])
         for place, (name, group) in enumerate(item for item in groups.items() if item[1]):
             for _ in group[1:]:
-                tensor.merge(place)
+                primitives.merge(tensor, place)
             loops[place : place + len(group)] = [name]
         if "kept blocks" in loops and self.kept_threads > 1 and self.across is None:
             split("kept blocks", self.kept_threads, "kept threads")
@@ -129,59 +135,65 @@ class Threaded:
         reorder([loop for loop in [*kinds, "vector"] if loop in loops])
         for name, kind in kinds.items():
             if name in loops and kind is not ParallelType.Serial:
-                tensor.axis(loops.index(name)).parallelize(kind)
+                primitives.parallelize(tensor, loops.index(name), kind)
 
 
-def _is_serial(axis: LoopAxis) -> bool:
-    return axis.parallel_type in (ParallelType.Serial, ParallelType.Unroll)
+def _is_serial(tensor: Node, axis: Axis) -> bool:
+    return tensor.parallel_type(axis) in (ParallelType.Serial, ParallelType.Unroll)
 
 
-def _parallel_prefix(tensor: Tensor) -> int:
-    return next((n for n, axis in enumerate(tensor.axes) if _is_serial(axis)), len(tensor._axes))
+def _parallel_prefix(tensor: Node) -> int:
+    return next(
+        (n for n, axis in enumerate(tensor.axes) if _is_serial(tensor, axis)), len(tensor.axes)
+    )
 
 
-def _stage(fusion: Fusion) -> tuple[Frame, list[Tensor]] | None:
+def _stage(graph: Graph) -> tuple[Frame, list[Node]] | None:
     """Make every load and store a copy of its own. Returns the frame, and those copies."""
-    read = {output for output in fusion.outputs if output.consumers}
-    for output in fusion.outputs:
-        output.cache_before()
+    read = {output for output in graph.outputs if output.consumers}
+    for output in graph.outputs:
+        primitives.cache_before(output)
         if output in read:
-            output.duplicate(output.consumers)
-    order, formulas = fusion._live.order, formulas_of(fusion)
-    sources = {*fusion.inputs, *filter(is_index, order)}
-    for gather in (tensor for tensor in order if isinstance(tensor._operation, Gather)):
-        if not formulas.issuperset(use.tensor for use in gather._operation.uses[1:]):
+            primitives.duplicate(output, output.consumers)
+    order, formulas = graph.live.order, formulas_of(graph)
+    sources = {*graph.inputs, *filter(is_index, order)}
+    for gather in (tensor for tensor in order if isinstance(tensor.operation, Gather)):
+        if not formulas.issuperset(use.tensor for use in gather.operation.uses[1:]):
             return None
         sources |= addresses_of(gather, formulas)
     computed = [tensor for tensor in order if root_of(tensor) not in sources]
-    if (frame := frame_of(computed, fusion.outputs)) is None:
+    if (frame := frame_of(computed, graph.outputs)) is None:
         return None
-    copies, plain = list(fusion.outputs), {tensor for tensor in computed if not reindexes(tensor)}
+    copies, plain = list(graph.outputs), {tensor for tensor in computed if not reindexes(tensor)}
     for source, consumers in [(source, source.consumers) for source in frame.loaded]:
         readers = [tensor for tensor in consumers if tensor in plain]
         everyone = readers == consumers
-        copies.append(source.cache_after() if everyone else source.cache_after(uses=readers))
+        copies.append(
+            primitives.cache_after(source)
+            if everyone
+            else primitives.cache_after(source, uses=readers)
+        )
         frame.places[copies[-1]] = frame.places.pop(source)
     return frame, copies
 
 
-def _depths(fusion: Fusion) -> dict[Tensor, int]:
+def _depths(graph: Graph) -> dict[Node, int]:
     """How many reductions, one after another, each tensor waits for."""
-    depths: dict[Tensor, int] = {}
-    for tensor in fusion._live.order:
+    depths: dict[Node, int] = {}
+    for tensor in graph.live.order:
         depths[tensor] = max((depths[p] + is_reduction(p) for p in tensor.producers), default=0)
     return depths
 
 
-def _separate_passes(fusion: Fusion, frame: Frame, holds_rows: bool) -> set[Tensor]:
+def _separate_passes(graph: Graph, frame: Frame, holds_rows: bool) -> set[Node]:
     """A tensor that several passes over a row read is duplicated for each, or else held whole."""
     reduced, held = frame.dims(Kind.Reduction), set()
-    passes: dict[Tensor, Hashable] = dict(_depths(fusion))
-    for tensor in reversed(fusion._live.order):
+    passes: dict[Node, Hashable] = dict(_depths(graph))
+    for tensor in reversed(graph.live.order):
         along = frame.spans(tensor) & reduced if tensor in frame.places else set()
         if not along or is_reduction(tensor) or tensor.is_output:
             continue
-        readers: dict[Hashable, list[Tensor]] = {}
+        readers: dict[Hashable, list[Node]] = {}
         for consumer in tensor.consumers:
             readers.setdefault(passes[consumer], []).append(consumer)
         passes[tensor], *later = readers
@@ -190,7 +202,7 @@ def _separate_passes(fusion: Fusion, frame: Frame, holds_rows: bool) -> set[Tens
             passes[tensor] = tensor  # a pass of its own
             continue
         for each in later:
-            twin = tensor.duplicate(readers[each])
+            twin = primitives.duplicate(tensor, readers[each])
             passes[twin], frame.places[twin] = each, frame.places[tensor]
     return held
 
@@ -198,14 +210,14 @@ def _separate_passes(fusion: Fusion, frame: Frame, holds_rows: bool) -> set[Tens
 # ---- The heuristic ----
 
 
-def choose(fusion: Fusion, call: Call) -> Threaded | None:
+def choose(graph: Graph, call: Call) -> Threaded | None:
     """The recipe for the whole fusion as one kernel, or None if it should be several."""
-    if len(fusion._live.order) > 3 * MAX_TENSORS or not (staged := _stage(fusion := fusion.copy())):
+    if len(graph.live.order) > 3 * MAX_TENSORS or not (staged := _stage(graph := graph.copy())):
         return None
     frame, copies = staged
     if frame.starves(call):
         return None
-    sizes = [call.size(fusion, dimension.extent) for dimension in frame.dimensions]
+    sizes = [call.size(graph, dimension.extent) for dimension in frame.dimensions]
     reduced = sorted(frame.dims(Kind.Reduction))
     traffic = _traffic(copies, call, frame, sizes)
     if not traffic:  # nothing is loaded or stored along any dimension
@@ -258,13 +270,13 @@ def _can_bound(extent: Expr) -> bool:
     return extent.value is not None or isinstance(extent.atom, Var)
 
 
-def _vector(copies: list[Tensor], frame: Frame, fastest: int) -> int:
+def _vector(copies: list[Node], frame: Frame, fastest: int) -> int:
     narrowest = min(copy.dtype.itemsize for copy in copies if fastest in frame.spans(copy))
     fixed = frame.dimensions[fastest].extent.value
     return min(VECTOR_BYTES // narrowest, 8, 8 if fixed is None else _power_of_two(fixed))
 
 
-def _traffic(copies: list[Tensor], call: Call, frame: Frame, sizes: list[int]) -> Counter[int]:
+def _traffic(copies: list[Node], call: Call, frame: Frame, sizes: list[int]) -> Counter[int]:
     """For each dimension of the frame, the bytes that move with their neighbours along it."""
     traffic: Counter[int] = Counter()
     for copy in copies:
@@ -275,12 +287,12 @@ def _traffic(copies: list[Tensor], call: Call, frame: Frame, sizes: list[int]) -
     return traffic
 
 
-def _adjacent(tensor: Tensor, call: Call) -> int | None:
+def _adjacent(tensor: Node, call: Call) -> int | None:
     """The dimension with the least stride, of an argument or of an alias of one."""
-    operation = tensor._operation
-    dims = [d for d, dimension in enumerate(tensor._visible()) if dimension.kind is Kind.Iteration]
+    operation = tensor.operation
+    dims = [d for d, dimension in enumerate(tensor.visible()) if dimension.kind is Kind.Iteration]
     if tensor.is_input:
-        strides = call.inputs[tensor.fusion.inputs.index(tensor)].strides
+        strides = call.inputs[tensor.graph.inputs.index(tensor)].strides
         return min(reversed(dims), key=lambda dim: strides[dim] or math.inf, default=None)
     if not is_alias(tensor):
         return max(dims, default=None)

@@ -10,6 +10,8 @@ from support import device_for, integers, meta, random
 
 import fuser
 from fuser.arch.targets import TARGETS
+from fuser.ir.graph.printing import describe_fusion
+from fuser.language.handles import graph_of
 from fuser.runtime.arguments import bind
 from fuser.scheduler.call import Call
 from fuser.scheduler.planning import Planner
@@ -118,13 +120,15 @@ def test_transformer_layer():
 def test_500_operations_are_planned_in_seconds_and_equal_segments_are_one():
     fusion, inputs = transformer(layers=7)
     assert len(fusion.tensors) - len(inputs) >= 500
-    call = Call(bind(fusion, inputs)[1], TARGETS["sm_90a"], 132)
+    call = Call(bind(graph_of(fusion), inputs)[1], TARGETS["sm_90a"], 132)
     start = time.process_time()
-    steps = Planner(fusion).plan(call).steps
+    steps = Planner(graph_of(fusion)).plan(call).steps
     assert time.process_time() - start < 4
-    assert len(steps) <= 7 * 10 and len({(step.fusion, step.recipe) for step in steps}) <= 9
-    attentions = [step for step in steps if str(step.fusion).count("= exp(")]
-    assert [str(step.fusion).count("fused_multiply_sum") for step in attentions] == [2] * 7
+    assert len(steps) <= 7 * 10 and len({(step.graph, step.recipe) for step in steps}) <= 9
+    attentions = [step for step in steps if describe_fusion(step.graph).count("= exp(")]
+    assert [describe_fusion(step.graph).count("fused_multiply_sum") for step in attentions] == [
+        2
+    ] * 7
 
 
 def test_equal_segments_compile_once():

@@ -10,6 +10,8 @@ import fuser
 from fuser import ops
 from fuser.arch.targets import TARGETS
 from fuser.benchmark.growth import FAMILIES
+from fuser.language.handles import graph_of
+from fuser.scheduler import recipes
 from fuser.scheduler.call import Call
 from fuser.scheduler.plan import Buffer
 from fuser.scheduler.planning import Planner
@@ -28,7 +30,7 @@ def planned(family, operations):
     (FAMILIES | {"squares": squares})[family](fusion := fuser.Fusion(), operations)
     shapes = (tuple(n if isinstance(n, int) else 4096 for n in x.shape) for x in fusion.inputs)
     layouts = tuple(Buffer(shape, fusion.inputs[0].dtype).layout for shape in shapes)
-    return Planner(fusion).plan(Call(layouts, TARGETS["sm_90a"], 132)).steps
+    return Planner(graph_of(fusion)).plan(Call(layouts, TARGETS["sm_90a"], 132)).steps
 
 
 def assert_linear(work, small, large):
@@ -48,7 +50,7 @@ def test_defining_and_cutting():
 def test_scheduling_one_kernel(family):
     def schedule(operations):
         (step,) = planned(family, operations)
-        step.recipe.apply(step.fusion)
+        recipes.apply(step.recipe, step.graph)
 
     assert_linear(schedule, 9, 90)
 

@@ -10,9 +10,9 @@ import torch
 import fuser
 from fuser import ParallelType, ops
 from fuser.arch.targets import TARGETS
+from fuser.language.handles import graph_of
 from fuser.scheduler import tiled
-from fuser.scheduler.call import Call
-from fuser.scheduler.plan import layout_of
+from fuser.scheduler.call import Call, layout_of
 
 HALF = torch.float16
 
@@ -45,8 +45,8 @@ COMMON = {
 
 def run(fusion, inputs, everything, leave_out):
     layouts = tuple(layout_of(t.shape, t.stride(), 0, t.dtype) for t in inputs)
-    plan = tiled.choose(fusion, Call(layouts, TARGETS["sm_90a"], 132))
-    leave_out(with_loads(stages=2)(replace(plan, **everything))).apply(fusion)
+    plan = tiled.choose(graph_of(fusion), Call(layouts, TARGETS["sm_90a"], 132))
+    tiled.apply(leave_out(with_loads(stages=2)(replace(plan, **everything))), graph_of(fusion))
     device = support.device_for("sm_90a")
     with fuser.record() as launched:
         result = fuser.compile(fusion, arch="sm_90a")(*(t.to(device) for t in inputs))

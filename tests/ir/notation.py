@@ -5,6 +5,7 @@ decides. x, y, z are thread indices, X, Y, Z block indices, v is Vectorize and m
 """
 
 from fuser import ParallelType
+from fuser.language.handles import node_of
 
 _SUFFIXES = {
     ParallelType.Serial: "",
@@ -17,9 +18,9 @@ _SUFFIXES = {
 
 def loops(tensor):
     words = []
-    for axis in map(tensor.axis, range(len(tensor._axes))):
+    for axis in map(tensor.axis, range(len(tensor.axes))):
         kind = "r" if axis.is_reduction else "b" if axis.is_broadcast else ""
         words.append(f"{kind}{axis.extent or '?'}{_SUFFIXES[axis.parallel_type]}")
-    if tensor._position:
-        words.insert(tensor._position, "/")
+    if node_of(tensor).position:
+        words.insert(node_of(tensor).position, "/")
     return " ".join(words)

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from fuser.ir.axes import (
+from fuser.ir.graph.axes import (
     Digits,
     Dim,
     Dimension,
@@ -17,8 +17,8 @@ from fuser.ir.axes import (
     complement,
     split,
 )
-from fuser.ir.conditions import guards_in
-from fuser.ir.expr import expr, variable
+from fuser.ir.index.conditions import guards_in
+from fuser.ir.index.expr import expr, variable
 
 MAX_POINTS = 1500
 

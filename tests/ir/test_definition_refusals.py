@@ -8,8 +8,8 @@ import torch
 
 import fuser
 from fuser import ops
-from fuser.ir import fusion as fusion_module
-from fuser.ir.ops import window
+from fuser.ir.graph import records
+from fuser.language.ops import window
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_refusal(t, words):
 
 def test_a_fusion_has_a_greatest_size(t):
     with pytest.raises(fuser.DefinitionError, match="may have 20000 tensors. Cut it in parts"):  # noqa: RUF043
-        for _ in range(fusion_module.MAX_TENSORS):
+        for _ in range(records.MAX_TENSORS):
             ops.neg(t.x)
 
 

@@ -6,11 +6,11 @@ import random
 
 import pytest
 
-from fuser.ir import expr as E
-from fuser.ir.bounds import extreme
-from fuser.ir.conditions import TRUE, all_of, equal, guards_in, negation
-from fuser.ir.digits import join_digits
-from fuser.ir.expr import Guarded, Remainder, expr, variable
+from fuser.ir.index import expr as E
+from fuser.ir.index.bounds import extreme
+from fuser.ir.index.conditions import TRUE, all_of, equal, guards_in, negation
+from fuser.ir.index.digits import join_digits
+from fuser.ir.index.expr import Guarded, Remainder, expr, variable
 
 # `n` is an extent, `j` runs along it and `t` over its tiles of 4.
 n = variable("n", 8, low=1)

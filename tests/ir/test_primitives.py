@@ -7,7 +7,9 @@ from ir.notation import loops
 
 import fuser
 from fuser import MemoryType, MmaLayout, MmaMacro, MmaOptions, Operand, ParallelType, ops
-from fuser.ir.expr import expr
+from fuser.ir.index.expr import expr
+from fuser.ir.primitives.recording import schedule_text
+from fuser.language.handles import graph_of, node_of
 
 
 def product(m=200, n=96, k=64):
@@ -74,7 +76,7 @@ def test_cache_before_takes_the_definition_and_the_reduction():
     cache = c.cache_before()
     assert (loops(cache), loops(c)) == ("25 8 96 r64", "25 8 96")
     assert (cache.producers, c.producers) == ([a_wide, b_wide], [cache])
-    assert (cache._memory, c._memory) == (MemoryType.Local, MemoryType.Global)
+    assert (node_of(cache).memory, node_of(c).memory) == (MemoryType.Local, MemoryType.Global)
 
 
 def test_rfactor_takes_the_mma_and_starts_at_position_0():
@@ -85,7 +87,10 @@ def test_rfactor_takes_the_mma_and_starts_at_position_0():
     total.split(-1, 16)
     partial = total.rfactor([-1])
     assert (loops(partial), loops(total)) == ("200 96 4 r16", "200 / 96 r4")
-    assert (partial._operation.macro, total._operation.macro) == (MmaMacro.Ampere_16_8_16, None)
+    assert (node_of(partial).operation.macro, node_of(total).operation.macro) == (
+        MmaMacro.Ampere_16_8_16,
+        None,
+    )
 
 
 @pytest.mark.parametrize(
@@ -113,7 +118,7 @@ def test_compute_at_from_an_input_tiles_all_between_and_no_side_operand():
     a.compute_at(c, 2)
     assert loops(accumulator) == "4 3 / 64 32 r64"
     assert loops(a_wide) == "4 / b1 64 b32 64"  # it steps left over the trailing broadcast
-    assert (a._position, loops(b_wide)) == (0, "b1 96 64")
+    assert (node_of(a).position, loops(b_wide)) == (0, "b1 96 64")
 
 
 def test_compute_at_copies_only_what_the_prefix_needs_and_no_parallel_type():
@@ -156,10 +161,10 @@ def test_a_primitive_that_raises_changes_nothing():
     accumulator.split(0, 8)
     a_wide.compute_at(accumulator, 1)
     c.split(0, 64)
-    before = str(c.fusion), c.fusion._schedule_text
+    before = str(c.fusion), schedule_text(graph_of(c.fusion))
     with pytest.raises(fuser.ScheduleError):
         a.compute_at(c, 2)
-    assert (str(c.fusion), c.fusion._schedule_text) == before
+    assert (str(c.fusion), schedule_text(graph_of(c.fusion))) == before
 
 
 def test_a_copy_is_scheduled_apart_from_its_original():
@@ -174,12 +179,12 @@ TN, NT = MmaLayout.TN, MmaLayout.NT
 
 def lane_bits(tensor, names):
     """Which bit of which dimension each bit of the lane number is, highest first."""
-    (lane,) = (axis for axis, kind in tensor._parallel.items() if kind is ParallelType.TIDx)
+    (lane,) = (axis for axis, kind in node_of(tensor).parallel.items() if kind is ParallelType.TIDx)
     found = {}
     for dim, name in enumerate(names):
-        for bit in range(tensor._space.dimensions[dim].extent.value.bit_length() - 1):
+        for bit in range(node_of(tensor).space.dimensions[dim].extent.value.bit_length() - 1):
             index = [expr(2**bit * (other == dim)) for other in range(len(names))]
-            found[tensor._space.value(lane, index).value] = f"{name}{bit}"
+            found[node_of(tensor).space.value(lane, index).value] = f"{name}{bit}"
     return " ".join(found.get(2**bit, "_") for bit in reversed(range(5)))
 
 

@@ -8,6 +8,8 @@ import torch
 
 import fuser
 from fuser import MemoryType, MmaMacro, MmaOptions, Operand, ParallelType, Swizzle, ops
+from fuser.ir.primitives.recording import schedule_text
+from fuser.language.handles import graph_of
 
 AMPERE = MmaOptions(MmaMacro.Ampere_16_8_16)
 
@@ -161,10 +163,10 @@ REFUSALS = [
 def test_refusal(t, words, prepare, call):
     prepare(t)
     fusion = t.c.fusion
-    before = str(fusion), fusion._schedule_text
+    before = str(fusion), schedule_text(graph_of(fusion))
     with pytest.raises(fuser.ScheduleError, match=re.escape(words)):
         call(t)
-    assert (str(fusion), fusion._schedule_text) == before
+    assert (str(fusion), schedule_text(graph_of(fusion))) == before
 
 
 def test_a_rolling_value_stays_at_its_step():

@@ -4,13 +4,14 @@ from architectures import ampere_schedules, volta_schedules
 from ir.notation import loops
 
 import fuser
+from fuser.language.handles import graph_of
 
 
 class Replay:
     """Applies the calls that scheduled a fusion to a fresh copy, a few at a time."""
 
     def __init__(self, fusion, schedule):
-        self.fusion, self.calls = fusion, iter(schedule(fusion.copy())._calls)
+        self.fusion, self.calls = fusion, iter(graph_of(schedule(fusion.copy())).calls)
 
     def through(self, last):
         for call in self.calls:

@@ -191,3 +191,14 @@ def test_inputs_on_a_gpu_that_is_not_current():
     a = integers(64, 64, device="cuda:1")
     assert_exact(fuser.compile(matmul())(a, a), a.float() @ a.float())
     assert torch.cuda.current_device() == 0
+
+
+def test_an_extent_is_passed_as_a_number():
+    fusion = fuser.Fusion()
+    x, parts = fusion.input([None], torch.float32), fusion.extent("parts")
+    fusion.output(fuser.ops.sum(fuser.ops.view(x, [parts, -1]), 1))
+    program, values = fuser.compile(fusion), integers(24, dtype=torch.float32)
+    for count in (2, 3):
+        assert torch.equal(program(values, count), values.view(count, -1).sum(1))
+    with pytest.raises(fuser.InputError, match="parts is an extent: pass a Python int"):
+        program(values, 2.0)

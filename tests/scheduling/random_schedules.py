@@ -11,6 +11,8 @@ import torch
 
 import fuser
 from fuser import LoadStoreOp, MemoryType, ParallelType, Swizzle, ops
+from fuser.ir.primitives.recording import schedule_text
+from fuser.language.handles import graph_of, node_of, tensor_of
 
 
 def _normalised(x):
@@ -131,7 +133,7 @@ class Case:
 
     def __repr__(self):
         shapes = [tuple(x.shape) for x in self.inputs]
-        return f"{self.fusion}\non {shapes}\n{self.scheduled()._schedule_text}"
+        return f"{self.fusion}\non {shapes}\n{schedule_text(graph_of(self.scheduled()))}"
 
 
 def _as_tuple(results):
@@ -139,13 +141,13 @@ def _as_tuple(results):
 
 
 def _random_primitive(rng, fusion):
-    tensors = [t for t in fusion._live.order if t._axes]
+    tensors = [t for t in map(tensor_of, graph_of(fusion).live.order) if t.axes]
     computed = [t for t in tensors if not t.is_input]
     leaders = [t for t in computed if t.is_output or t.axis(-1).is_reduction] or computed
     tensor = rng.choice(rng.choice([computed, leaders]))
-    axis, other = rng.randrange(len(tensor._axes)), rng.randrange(len(tensor._axes))
+    axis, other = rng.randrange(len(tensor.axes)), rng.randrange(len(tensor.axes))
     inner = rng.choice([t for t in computed if not t.is_output] or computed)
-    taken = {kind.name for kind in tensor._parallel.values()}
+    taken = {kind.name for kind in node_of(tensor).parallel.values()}
     free = [name for name in ("BIDx", "BIDy", "TIDx", "TIDx", "TIDy", "TIDz") if name not in taken]
     choices = [
         (6, lambda: tensor.split(axis, rng.choice([1, 2, 2, 3, 4, 4, 8, 32]), rng.random() < 0.8)),
@@ -178,13 +180,13 @@ def _random_primitive(rng, fusion):
 
 def _inline_all(tensor, position):
     tensor.propagate(parallel=True)
-    for other in reversed(tensor.fusion._live.order):
-        other.inline_at(min(position, len(other._axes)), best_effort=True)
+    for other in reversed([*map(tensor_of, graph_of(tensor.fusion).live.order)]):
+        other.inline_at(min(position, len(other.axes)), best_effort=True)
 
 
 def _flatten(rng, tensor):
     """The usual pointwise schedule: one long axis, cut into blocks and threads."""
-    for _ in range(rng.randrange(len(tensor._axes))):
+    for _ in range(rng.randrange(len(tensor.axes))):
         tensor.merge(0)
     tensor.split(0, rng.choice([2, 4, 32]))
     _spread(tensor, 0, rng.choice(["BIDx", "Serial"]), everywhere=False)
@@ -252,7 +254,7 @@ def random_case(rng):
         _random_primitive(rng, scheduled)
     inputs = [_laid_out_anyhow(rng, [sizes[n] for n in names]) for names in shapes]
     expected = _as_tuple(reference(*(x.double() for x in inputs)))
-    return Case(fusion, scheduled._calls, inputs, expected)
+    return Case(fusion, graph_of(scheduled).calls, inputs, expected)
 
 
 def rolling_case(rng):
@@ -271,4 +273,4 @@ def rolling_case(rng):
         _random_primitive(rng, scheduled)
     a, b = (support.integers(rows, columns, dtype=torch.float32, device="cpu") for _ in range(2))
     expected = ((a * 0.5).softmax(1) * b).sum(1)
-    return Case(fusion, scheduled._calls, [a, b], (expected,), tolerance=1e-5)
+    return Case(fusion, graph_of(scheduled).calls, [a, b], (expected,), tolerance=1e-5)

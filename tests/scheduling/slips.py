@@ -11,6 +11,7 @@ from scheduling.random_schedules import Case
 
 import fuser
 from fuser import MmaLayout, MmaMacro, ops
+from fuser.language.handles import graph_of
 from fuser.scheduler import (
     GemmTile,
     MatmulParams,
@@ -49,7 +50,7 @@ def _slip(rng, calls):
 
 
 def _with_slips(rng, scheduled):
-    calls = list(scheduled._calls)
+    calls = list(graph_of(scheduled).calls)
     for _ in range(rng.choice([0, 1, 1, 1, 2])):
         _slip(rng, calls)
     return calls

@@ -10,6 +10,7 @@ from ir.notation import loops
 
 import fuser
 from fuser import LoadStoreOp, MmaLayout, MmaMacro, Operand, ops
+from fuser.language.handles import graph_of
 from fuser.scheduler import (
     GemmTile,
     MatmulParams,
@@ -150,4 +151,4 @@ def test_refusal(words):
     fusion = matmul_fusion()
     with pytest.raises(fuser.ScheduleError, match=re.escape(words)):
         REFUSALS[words](fusion)
-    assert not fusion._calls
+    assert not graph_of(fusion).calls

@@ -10,6 +10,8 @@ from architectures.steps import by_schedule_matmul, matmul_fusion
 
 import fuser
 from fuser import MmaLayout, MmaMacro, ops
+from fuser.ir.primitives.recording import schedule_text
+from fuser.language.handles import graph_of
 from fuser.scheduler import schedule_attention
 
 
@@ -19,7 +21,7 @@ def assert_replays(scheduled, unscheduled, arch, shapes):
     names = {}
     exec(kernel.schedule, names)
     names["schedule"](unscheduled)
-    assert unscheduled._calls, "it must be lowered as scheduled, not scheduled afresh"
+    assert graph_of(unscheduled).calls, "it must be lowered as scheduled, not scheduled afresh"
     (replayed,) = fuser.compile(unscheduled, arch=arch).kernels(*inputs)
     assert (replayed.cuda, replayed.schedule) == (kernel.cuda, kernel.schedule)
 
@@ -58,7 +60,7 @@ def test_schedule_attention_applies_the_automatic_schedule():
     inputs = [support.meta(*shape) for shape in shapes]
     (automatic,) = fuser.compile(fusion, arch="sm_80").kernels(*inputs)
     schedule_attention(fusion, *inputs, arch="sm_80")
-    assert fusion._schedule_text == automatic.schedule
+    assert schedule_text(graph_of(fusion)) == automatic.schedule
 
 
 def test_schedule_attention_says_what_it_cannot_take():

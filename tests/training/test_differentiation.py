@@ -4,7 +4,7 @@ import torch
 
 import fuser
 from fuser import ops
-from fuser.ir.differentiation import gradient
+from fuser.language.differentiation import gradient
 
 UNARY = "abs neg relu reciprocal exp exp2 expm1 tanh sigmoid erf sin cos floor ceil"
 OF_POSITIVES = "log log2 log1p sqrt rsqrt"

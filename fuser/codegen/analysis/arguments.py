@@ -11,12 +11,12 @@ from fuser.codegen import interface
 from fuser.codegen.interface import NeedsExactExtents, Parameter, Quantity, Signature, Variable
 from fuser.codegen.kernel_ir import C_TYPES, Buffer
 from fuser.codegen.names import Names
-from fuser.ir.axes import Axis, Space
-from fuser.ir.enums import MemoryType
-from fuser.ir.expr import MAX_EXTENT, UNBOUNDED, Expr, Var, expr
-from fuser.ir.fusion import Fusion
-from fuser.ir.printing import identifier
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.axes import Axis, Space
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.graph.naming import identifier
+from fuser.ir.graph.operations import is_extent
+from fuser.ir.graph.records import Graph, Node
+from fuser.ir.index.expr import MAX_EXTENT, UNBOUNDED, Expr, Var, expr
 
 _SMALL_BOUND = 4096  # an extent bounded by this can size a buffer without being known exactly
 
@@ -42,28 +42,30 @@ class GlobalTensor:
 
 
 class Arguments:
-    def __init__(self, fusion: Fusion, signature: Signature, names: Names) -> None:
+    def __init__(self, graph: Graph, signature: Signature, names: Names) -> None:
         self.names = names
         self.variables: list[Variable] = []
         self.parameters: dict[str, tuple[str, Parameter]] = {}  # by name: C type and meaning
-        self.globals: dict[Tensor, GlobalTensor] = {}
-        self.scalars: dict[Tensor, str] = {}
+        self.globals: dict[Node, GlobalTensor] = {}
+        self.scalars: dict[Node, str] = {}
         self.wide: set[Buffer] = set()
         self._symbol_of: dict[Var, int] = {}
-        self._spaces: dict[Tensor, KnownSpace] = {}
+        self._spaces: dict[Node, KnownSpace] = {}
 
         self.known: dict[Var, Expr] = {}
-        free = [symbol for symbol in fusion._symbols if symbol not in fusion._bindings]
+        free = [symbol for symbol in graph.symbols if symbol not in graph.bindings]
         for place, (symbol, quantity) in enumerate(zip(free, signature.extents, strict=True)):
-            argument, dim = fusion._symbols[symbol]
-            most = fusion._limits.get(symbol, MAX_EXTENT)
-            found = self._quantity(fusion.inputs[argument], argument, dim, quantity, most)
+            argument, dim = graph.symbols[symbol]
+            most = graph.limits.get(symbol, MAX_EXTENT)
+            found = self._quantity(graph.inputs[argument], argument, dim, quantity, most)
             self.known[symbol] = found
             self._symbol_of |= dict.fromkeys(found.variables, place)
-        self.known |= {s: value.substitute(self.known) for s, value in fusion._bindings.items()}
+        self.known |= {s: value.substitute(self.known) for s, value in graph.bindings.items()}
 
-        tensors = [*fusion.inputs, *fusion.outputs]
+        tensors = [*graph.inputs, *graph.outputs]
         for argument, (tensor, placed) in enumerate(zip(tensors, signature.arguments, strict=True)):
+            if is_extent(tensor):
+                continue
             name = names.fresh(tensor.name)
             if placed is None:
                 self.scalars[tensor] = name
@@ -84,7 +86,7 @@ class Arguments:
 
     def _quantity(
         self,
-        tensor: Tensor,
+        tensor: Node,
         argument: int,
         dim: int,
         quantity: Quantity,
@@ -103,9 +105,9 @@ class Arguments:
         self.parameters[found.name] = "long long" if is_wide else "int", integer
         return found.expr * unit
 
-    def space(self, tensor: Tensor) -> KnownSpace:
+    def space(self, tensor: Node) -> KnownSpace:
         if tensor not in self._spaces:
-            space = tensor._space
+            space = tensor.space
             self._spaces[tensor] = KnownSpace(space.dimensions, space.unreduced, self.known)
         return self._spaces[tensor]
 

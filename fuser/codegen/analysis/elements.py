@@ -17,24 +17,13 @@ from fuser.codegen.analysis.storage import GlobalHome, Home, Place, TileHome, in
 from fuser.codegen.analysis.tensor_storage import TensorHome
 from fuser.codegen.kernel_ir import Address, Apply, Constant, Index, Load, Value, condition, select
 from fuser.errors import ScheduleError
-from fuser.ir.arithmetic import COMPARISONS, promoted
-from fuser.ir.conditions import all_of, equal, negation
-from fuser.ir.enums import MemoryType
-from fuser.ir.expr import ZERO, Expr, Fetch, expr, less, variable, widened
-from fuser.ir.fusion import HALF_TYPES
-from fuser.ir.operations import (
-    Alias,
-    Extent,
-    Gather,
-    Iota,
-    Number,
-    Pointwise,
-    Slice,
-    Use,
-    View,
-    Window,
-)
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.arithmetic import COMPARISONS, promoted
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.graph.operations import Alias, Extent, Gather, Iota, Pointwise, Slice, View, Window
+from fuser.ir.graph.records import Node, Number, Use
+from fuser.ir.index.conditions import all_of, equal, negation
+from fuser.ir.index.expr import ZERO, Expr, Fetch, expr, less, variable, widened
 
 
 def _range_of(dtype: torch.dtype) -> tuple[int, int]:
@@ -45,8 +34,8 @@ class Elements:
     def __init__(self, residence: Residence, nests: Nests, target: Target) -> None:
         self.residence, self.nests, self.target = residence, nests, target
         self.arguments: Arguments = nests.arguments
-        self.homes: dict[Tensor, Home] = {}
-        self.fills: dict[Tensor, dict[int, float]] = {}  # padding other than 0, by dimension
+        self.homes: dict[Node, Home] = {}
+        self.fills: dict[Node, dict[int, float]] = {}  # padding other than 0, by dimension
         for tensor in residence.order:
             if tensor.dtype is torch.bfloat16 and not target.has_bfloat16:
                 raise ScheduleError(
@@ -54,19 +43,17 @@ class Elements:
                 )
             if tensor in self.arguments.globals:
                 self.homes[tensor] = GlobalHome(tensor, self.arguments)
-            elif tensor._memory is MemoryType.Tensor:
+            elif tensor.memory is MemoryType.Tensor:
                 self.homes[tensor] = TensorHome(tensor, residence.dtypes[tensor], nests)
             elif tensor not in residence.free and not tensor.is_input:
                 self.homes[tensor] = TileHome(tensor, residence.dtypes[tensor], nests)
 
-    def operand_index(self, tensor: Tensor, use: Use, index: Sequence[Expr]) -> tuple[Expr, ...]:
+    def operand_index(self, tensor: Node, use: Use, index: Sequence[Expr]) -> tuple[Expr, ...]:
         return operand_index(self.arguments, tensor, use, index)
 
-    def through(
-        self, alias: Tensor, index: Sequence[Expr]
-    ) -> tuple[Tensor, tuple[Expr, ...], Expr]:
+    def through(self, alias: Node, index: Sequence[Expr]) -> tuple[Node, tuple[Expr, ...], Expr]:
         """One step from an alias or a copy to its operand: which element, and whether any."""
-        operation, (use, *others) = alias._operation, alias._operation.uses
+        operation, (use, *others) = alias.operation, alias.operation.uses
         found = list(self.operand_index(alias, use, index))
         if not isinstance(operation, View | Slice | Gather):
             return use.tensor, tuple(found), expr(1)
@@ -82,7 +69,7 @@ class Elements:
                     )
             loaded = [self.formula(x.tensor, self.operand_index(alias, x, index)) for x in others]
             dims = [
-                d for d, to in zip(use.tensor._visible_dims(), use.dims, strict=True) if to is None
+                d for d, to in zip(use.tensor.visible_dims(), use.dims, strict=True) if to is None
             ]
             if isinstance(operation, Window):
                 # The other dimensions end where the operand's or the start's do.
@@ -96,17 +83,15 @@ class Elements:
             valid.append(in_range(self.arguments.space(use.tensor), found, dims))
         return use.tensor, tuple(found), all_of(valid)
 
-    def resolve(
-        self, tensor: Tensor, index: Sequence[Expr]
-    ) -> tuple[Tensor, tuple[Expr, ...], Expr]:
+    def resolve(self, tensor: Node, index: Sequence[Expr]) -> tuple[Node, tuple[Expr, ...], Expr]:
         """Look through free aliases to the tensor that holds the element."""
         index, valid = tuple(index), expr(1)
-        while tensor in self.residence.free and isinstance(tensor._operation, Alias):
+        while tensor in self.residence.free and isinstance(tensor.operation, Alias):
             tensor, index, exists = self.through(tensor, index)
             valid = all_of([valid, exists])
         return tensor, index, valid
 
-    def locate(self, tensor: Tensor, index: Sequence[Expr], reader: Tensor) -> Place | None:
+    def locate(self, tensor: Node, index: Sequence[Expr], reader: Node) -> Place | None:
         """Where the reader finds the element; None if it is in no buffer."""
         tensor, index, valid = self.resolve(tensor, index)
         if (home := self.homes.get(tensor)) is None:
@@ -115,17 +100,17 @@ class Elements:
             home.check_read(index, reader)
         return within(home.place(index, home.buffer.read_slot), valid)
 
-    def source(self, copy: Tensor, index: Sequence[Expr]) -> Place | None:
+    def source(self, copy: Node, index: Sequence[Expr]) -> Place | None:
         """Where a copy, or an alias with a buffer of its own, finds its element."""
         operand, index, valid = self.through(copy, index)
         place = self.locate(operand, index, copy)
         return place and within(place, valid)
 
-    def destination(self, tensor: Tensor, index: Sequence[Expr]) -> Place:
+    def destination(self, tensor: Node, index: Sequence[Expr]) -> Place:
         home = self.homes[tensor]
         return home.place(index, home.buffer.write_slot)
 
-    def read(self, tensor: Tensor, index: Sequence[Expr], reader: Tensor) -> Value:
+    def read(self, tensor: Node, index: Sequence[Expr], reader: Node) -> Value:
         """The element, or 0 where there is none."""
         holder, found, valid = self.resolve(tensor, index)
         if holder in self.residence.formulas and holder not in self.homes:
@@ -144,7 +129,7 @@ class Elements:
             value = select(place.valid, Load(place.buffer, place.offset), self._fill(holder, found))
         return select(valid, value, Constant(0, value.dtype))
 
-    def _fill(self, tensor: Tensor, index: Sequence[Expr]) -> Value:
+    def _fill(self, tensor: Node, index: Sequence[Expr]) -> Value:
         """What stands for an element beyond the buffer: what the buffer would have held."""
         dtype, space = self.residence.dtypes[tensor], self.arguments.space(tensor)
         fill: Value = Constant(0, dtype)
@@ -153,14 +138,14 @@ class Elements:
             fill = select(in_range(space, index, [dim]), fill, padding)
         return fill
 
-    def operand(self, tensor: Tensor, operand: Use | Number, index: Sequence[Expr]) -> Value:
+    def operand(self, tensor: Node, operand: Use | Number, index: Sequence[Expr]) -> Value:
         if isinstance(operand, Use):
             return self.read(operand.tensor, self.operand_index(tensor, operand, index), tensor)
         return Constant(operand, promoted([operand]))
 
-    def compute(self, tensor: Tensor, index: Sequence[Expr]) -> Value:
+    def compute(self, tensor: Node, index: Sequence[Expr]) -> Value:
         """The element of a tensor that is no reduction, from its operands."""
-        operation = tensor._operation
+        operation = tensor.operation
         if isinstance(operation, Iota | Extent):
             return Index(self.formula(tensor, index))
         if not isinstance(operation, Pointwise):
@@ -180,17 +165,17 @@ class Elements:
         return functions.apply(function, operands, common, tensor.dtype)
 
     @cached_property
-    def _coarse(self) -> set[Tensor]:
+    def _coarse(self) -> set[Node]:
         """The hardware's tanh has 11 good bits: enough when only 16-bit results depend on it."""
-        coarse: set[Tensor] = set()
+        coarse: set[Node] = set()
         for tensor in reversed(self.residence.order) if self.target.capability >= 75 else ():
-            is_exact = tensor._memory is MemoryType.Global and tensor.dtype not in HALF_TYPES
+            is_exact = tensor.memory is MemoryType.Global and tensor.dtype not in HALF_TYPES
             if not is_exact and coarse.issuperset(tensor.consumers):
                 coarse.add(tensor)
         return coarse
 
-    def formula(self, tensor: Tensor, index: Sequence[Expr]) -> Expr:
-        operation = tensor._operation
+    def formula(self, tensor: Node, index: Sequence[Expr]) -> Expr:
+        operation = tensor.operation
         if tensor in self.arguments.scalars:
             low, high = _range_of(tensor.dtype)
             return variable(self.arguments.scalars[tensor], high + 1, low).expr

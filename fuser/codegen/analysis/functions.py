@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fuser.codegen.kernel_ir import C_TYPES, Apply, Constant, Index, Select, Value
-from fuser.ir.conditions import equal, negation
-from fuser.ir.expr import Expr, less, maximum, minimum
-from fuser.ir.fusion import HALF_TYPES
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.index.conditions import equal, negation
+from fuser.ir.index.expr import Expr, less, maximum, minimum
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}

@@ -17,10 +17,8 @@ from fuser.arch.targets import MAX_THREADS
 from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.analysis.residence import Residence
 from fuser.errors import ScheduleError
-from fuser.ir.axes import Axis, Dim, Merge, Space, coarsen
-from fuser.ir.conditions import guards_in
-from fuser.ir.digits import join_digits
-from fuser.ir.enums import (
+from fuser.ir.graph.axes import Axis, Dim, Merge, Space, coarsen
+from fuser.ir.graph.enums import (
     BLOCK_TYPES,
     GRID_TYPES,
     INSTRUCTION_TYPES,
@@ -28,11 +26,12 @@ from fuser.ir.enums import (
     THREAD_TYPES,
     ParallelType,
 )
-from fuser.ir.expr import ONE, ZERO, Expr, Var, guarded, maximum, variable
-from fuser.ir.operations import Final, Gather, Slice, Use, View
-from fuser.ir.printing import describe_axis
-from fuser.ir.relations import depth, shared_loops
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.operations import Final, Gather, Slice, View
+from fuser.ir.graph.records import Node, Use
+from fuser.ir.graph.relations import depth, shared_loops
+from fuser.ir.index.conditions import guards_in
+from fuser.ir.index.digits import join_digits
+from fuser.ir.index.expr import ONE, ZERO, Expr, Var, guarded, maximum, variable
 
 Index = tuple[Expr, ...]
 UNKNOWN = variable("unknown", 2**31).expr  # the index of a dimension that a reader cannot see
@@ -70,10 +69,10 @@ class Nest:
         return Loop() if place is None else self.loops[place]
 
 
-def operand_index(arguments: Arguments, tensor: Tensor, use: Use, index: Sequence[Expr]) -> Index:
+def operand_index(arguments: Arguments, tensor: Node, use: Use, index: Sequence[Expr]) -> Index:
     """The element of an operand that goes into this element; gathered dimensions are UNKNOWN."""
-    operation, visible = tensor._operation, use.tensor._visible_dims()
-    found = [UNKNOWN] * len(use.tensor._space.dimensions)
+    operation, visible = tensor.operation, use.tensor.visible_dims()
+    found = [UNKNOWN] * len(use.tensor.space.dimensions)
     for mine, theirs in zip(visible, use.dims, strict=True):
         if theirs is not None:
             found[mine] = index[theirs]
@@ -81,7 +80,7 @@ def operand_index(arguments: Arguments, tensor: Tensor, use: Use, index: Sequenc
             found[mine] = ZERO
     if isinstance(operation, Slice):
         start = operation.start.substitute(arguments.known)
-        place = data_index(tensor._space, index)[operation.dim]  # a slice of one broadcasts
+        place = data_index(tensor.space, index)[operation.dim]  # a slice of one broadcasts
         found[visible[operation.dim]] = start + place * operation.step
     for sources, results in operation.groups if isinstance(operation, View) else ():
         flat = ZERO
@@ -103,11 +102,11 @@ def data_index(space: Space, index: Sequence[Expr]) -> Index:
     return tuple(ZERO if space.is_broadcast(Dim(d)) else value for d, value in enumerate(index))
 
 
-def _hint(tensor: Tensor, axis: Axis, loop: Loop) -> str:
+def _hint(tensor: Node, axis: Axis, loop: Loop) -> str:
     """What to call a loop's variable. Short loops are content with a letter."""
     if loop.kind in PERSISTENT_TYPES:
         return "tile"
-    is_step = axis == tensor._step or (tensor._space.reduces(axis) and loop.extent.value is None)
+    is_step = axis == tensor.step or (tensor.space.reduces(axis) and loop.extent.value is None)
     return "step" if is_step else ""
 
 
@@ -115,7 +114,7 @@ class Nests:
     def __init__(self, residence: Residence, arguments: Arguments) -> None:
         self.arguments = arguments
         self.tensors = [t for t in reversed(residence.order) if t not in residence.outside_loops]
-        self.of: dict[Tensor, Nest] = {}
+        self.of: dict[Node, Nest] = {}
         self.hardware: dict[ParallelType, Expr] = dict.fromkeys(_HARDWARE_NAMES, ZERO)
         self.sizes: dict[ParallelType, Expr] = dict.fromkeys(_HARDWARE_NAMES, ONE)
         self.persistent: Loop | None = None
@@ -142,24 +141,24 @@ class Nests:
     @property
     def teams(self) -> int:
         """How many copies of the threads a block has, each taking its own tiles."""
-        return max((tensor._teams for tensor in self.tensors), default=1)
+        return max((tensor.teams for tensor in self.tensors), default=1)
 
     def variables_of(self, *kinds: ParallelType) -> frozenset[Var]:
         return frozenset().union(*(self.hardware[kind].variables for kind in kinds))
 
-    def position(self, tensor: Tensor) -> int:
-        return tensor._position if self._hosts(tensor) else 0
+    def position(self, tensor: Node) -> int:
+        return tensor.position if self._hosts(tensor) else 0
 
-    def _hosts(self, tensor: Tensor) -> list[tuple[Tensor, Use]]:
+    def _hosts(self, tensor: Node) -> list[tuple[Node, Use]]:
         """The uses inside whose loops the tensor is computed."""
-        return [use for use in tensor._uses() if not isinstance(use[0]._operation, Final)]
+        return [use for use in tensor.uses() if not isinstance(use[0].operation, Final)]
 
     def _share_loops(self) -> None:
         same = UnionFind()
         for tensor in self.tensors:
             outer: list[Loop] | None = None
             places: list[int | None] = []
-            for consumer, use in sorted(tensor._uses(), key=lambda u: u not in self._hosts(tensor)):
+            for consumer, use in sorted(tensor.uses(), key=lambda u: u not in self._hosts(tensor)):
                 shared, theirs = shared_loops(consumer, use), self.of[consumer]
                 if shared is None:
                     raise ScheduleError(
@@ -170,7 +169,7 @@ class Nests:
                 loops = theirs.loops[: depth(found)]
                 if outer is None:
                     outer, places = loops, found
-                elif len(loops) != len(outer) and not isinstance(consumer._operation, Final):
+                elif len(loops) != len(outer) and not isinstance(consumer.operation, Final):
                     raise ScheduleError(
                         f"The consumers of {tensor} put it at different depths of their loops. "
                         "Inline it further out, or duplicate it."
@@ -178,7 +177,7 @@ class Nests:
                 for mine, other in zip(outer, loops, strict=False):
                     same.union(mine, other)
             outer = outer or []
-            own = [Loop() for _ in tensor._axes[len(places) :]]
+            own = [Loop() for _ in tensor.axes[len(places) :]]
             places += range(len(outer), len(outer) + len(own))
             self.of[tensor] = Nest(outer + own, places, len(outer))
         first: dict[Loop, Loop] = {}
@@ -193,15 +192,15 @@ class Nests:
     def _choose_kinds_and_extents(self, residence: Residence) -> None:
         for tensor, nest in self.of.items():
             space = self.arguments.space(tensor)
-            for number, axis in enumerate(tensor._axes):
-                loop, kind = nest.loop(number), tensor._parallel.get(axis, ParallelType.Serial)
+            for number, axis in enumerate(tensor.axes):
+                loop, kind = nest.loop(number), tensor.parallel.get(axis, ParallelType.Serial)
                 is_own = number >= self.position(tensor)
                 if tensor in residence.free and is_own:
                     kind = ParallelType.Serial
                 if kind is not ParallelType.Serial and loop.kind is not kind:
                     if loop.kind is not ParallelType.Serial:
                         raise ScheduleError(
-                            f"Axis {describe_axis(tensor, axis)} of {tensor.name} is one loop "
+                            f"Axis {tensor.describe_axis(axis)} of {tensor.name} is one loop "
                             f"with an axis of another tensor that is {loop.kind.name}."
                         )
                     loop.kind = kind
@@ -227,14 +226,14 @@ class Nests:
                 f"has at most {MAX_THREADS}. Split the axes that are bound to threads."
             )
 
-    def _check_kinds(self, tensor: Tensor, nest: Nest) -> None:
-        kinds = [nest.loop(number).kind for number in range(len(tensor._axes))]
+    def _check_kinds(self, tensor: Node, nest: Nest) -> None:
+        kinds = [nest.loop(number).kind for number in range(len(tensor.axes))]
         for kind in (*_HARDWARE_NAMES, *PERSISTENT_TYPES):
             if kinds.count(kind) > 1:
                 raise ScheduleError(f"{tensor} has two axes that are {kind.name}.")
         if any(loop.kind in INSTRUCTION_TYPES for loop in nest.loops[: nest.scope]) or any(
-            kind in INSTRUCTION_TYPES and tensor._parallel.get(axis) is not kind
-            for axis, kind in zip(tensor._axes, kinds, strict=True)
+            kind in INSTRUCTION_TYPES and tensor.parallel.get(axis) is not kind
+            for axis, kind in zip(tensor.axes, kinds, strict=True)
         ):
             raise ScheduleError(
                 f"{tensor} is inlined into an axis that lies inside one instruction. Inline it "
@@ -251,7 +250,7 @@ class Nests:
                 if loop.kind in _HARDWARE_NAMES:
                     loop.value = self.hardware[loop.kind]
                 elif loop.extent != ONE or loop.kind in PERSISTENT_TYPES:
-                    hint = _hint(tensor, tensor._axes[number], loop)
+                    hint = _hint(tensor, tensor.axes[number], loop)
                     loop.variable = self.arguments.names.loop(loop.extent, hint, 3 + place)
                     loop.value = loop.variable.expr
                 if loop.kind in PERSISTENT_TYPES:
@@ -264,14 +263,14 @@ class Nests:
                         )
                     self.persistent = loop
 
-    def _find_index(self, tensor: Tensor) -> None:
+    def _find_index(self, tensor: Node) -> None:
         nest, space, position = self.of[tensor], self.arguments.space(tensor), self.position(tensor)
-        nest.known = dict.fromkeys(tensor._absent, ZERO)
+        nest.known = dict.fromkeys(tensor.absent, ZERO)
         if position:
             consumer, use = self._hosts(tensor)[0]
             theirs = operand_index(self.arguments, consumer, use, self.of[consumer].index)
             visible = {v for loop in nest.loops[: nest.scope] for v in loop.value.variables}
-            for term in coarsen(tensor._axes[:position]):
+            for term in coarsen(tensor.axes[:position]):
                 wanted = space.value(term, theirs)
                 inner = [v for v in wanted.variables if v.depth and v not in visible]
                 value = wanted.substitute(dict.fromkeys(inner, ZERO))
@@ -283,7 +282,7 @@ class Nests:
                         )
                     value = ZERO
                 nest.known[term] = value
-        for number, axis in list(enumerate(tensor._axes))[position:]:
+        for number, axis in list(enumerate(tensor.axes))[position:]:
             value = nest.loop(number).value
             if space.extent(axis) == ONE and space.holds_data(axis):
                 value = ZERO  # in every thread: no index would show that only the first has it

@@ -13,24 +13,24 @@ from collections.abc import Callable
 
 from fuser.codegen.analysis.elements import Elements
 from fuser.errors import ScheduleError
-from fuser.ir.axes import Dim
-from fuser.ir.conditions import FALSE
-from fuser.ir.expr import variable
-from fuser.ir.operations import Alias, Copy, Number, Pointwise, Reduce, Use
-from fuser.ir.rolling import is_positive
-from fuser.ir.tensor import Tensor
+from fuser.ir.algebra.rolling import is_positive
+from fuser.ir.graph.axes import Dim
+from fuser.ir.graph.operations import Alias, Copy, Pointwise, Reduce
+from fuser.ir.graph.records import Node, Number, Use
+from fuser.ir.index.conditions import FALSE
+from fuser.ir.index.expr import variable
 
 Known = float | None
 _AT_MINUS_INFINITY = {"exp": 0.0, "exp2": 0.0, "sigmoid": 0.0, "relu": 0.0, "cast": -math.inf}
 _KEEP_ZERO = frozenset({"cast", "neg", "abs", "relu", "tanh", "erf", "sqrt", "sin"})
 
 
-def follow(tensor: Tensor, known: Callable[[Use], Known], strict: bool) -> Known:
+def follow(tensor: Node, known: Callable[[Use], Known], strict: bool) -> Known:
     """The constant that a pointwise operation or a copy makes of constant operands.
 
     Unless strict, zero times anything is zero.
     """
-    operation = tensor._operation
+    operation = tensor.operation
     if isinstance(operation, Alias | Copy):
         return known(operation.uses[0])
     if not isinstance(operation, Pointwise):
@@ -59,19 +59,19 @@ def _is_finite(value: Known) -> bool:
     return value is not None and math.isfinite(value)
 
 
-def reduced_dims(tensor: Tensor) -> list[int]:
-    return [d for d in range(len(tensor._space.dimensions)) if tensor._space.reduces(Dim(d))]
+def reduced_dims(tensor: Node) -> list[int]:
+    return [d for d in range(len(tensor.space.dimensions)) if tensor.space.reduces(Dim(d))]
 
 
 class Padding:
     def __init__(self, elements: Elements) -> None:
         self.elements = elements
-        self.masked: dict[Tensor, set[int]] = {}  # these store 0 past the end of these dimensions
-        self._known: dict[tuple[Tensor, int], Known] = {}
+        self.masked: dict[Node, set[int]] = {}  # these store 0 past the end of these dimensions
+        self._known: dict[tuple[Node, int], Known] = {}
         sums = [
             (tensor, operation, dim)
             for tensor in elements.residence.order
-            if isinstance(operation := tensor._operation, Reduce)
+            if isinstance(operation := tensor.operation, Reduce)
             for dim in reduced_dims(tensor)
         ]
         for tensor, operation, dim in sums:
@@ -93,10 +93,10 @@ class Padding:
     def _own_dim(use: Use, dim: int) -> int | None:
         if dim not in use.dims:
             return None
-        own = use.tensor._visible_dims()[use.dims.index(dim)]
-        return None if use.tensor._space.is_broadcast(Dim(own)) else own
+        own = use.tensor.visible_dims()[use.dims.index(dim)]
+        return None if use.tensor.space.is_broadcast(Dim(own)) else own
 
-    def of(self, tensor: Tensor, dim: int) -> Known:
+    def of(self, tensor: Node, dim: int) -> Known:
         pending = [(tensor, dim)]  # a chain of operations may be deeper than Python's stack
         while pending:
             count, last = len(pending), pending[-1]
@@ -105,7 +105,7 @@ class Padding:
                 self._known[pending.pop()] = value
         return self._known[tensor, dim]
 
-    def _work_out(self, tensor: Tensor, dim: int, pending: list[tuple[Tensor, int]]) -> Known:
+    def _work_out(self, tensor: Node, dim: int, pending: list[tuple[Node, int]]) -> Known:
         """The answer, unless it adds to `pending` some operands that must come first."""
 
         def known(use: Use) -> Known:
@@ -115,7 +115,7 @@ class Padding:
                 pending.append((use.tensor, own))
             return self._known.get((use.tensor, own))
 
-        operation = tensor._operation
+        operation = tensor.operation
         if tensor.is_input or dim in self.masked.get(tensor, ()):
             return 0.0
         if isinstance(operation, Alias) and dim not in operation.uses[0].dims:
@@ -126,7 +126,7 @@ class Padding:
                 return float(otherwise)
         return follow(tensor, known, strict=True)
 
-    def _fails_past_the_end(self, tensor: Tensor, test: Use | Number, dim: int) -> bool:
+    def _fails_past_the_end(self, tensor: Node, test: Use | Number, dim: int) -> bool:
         elements = self.elements
         if not isinstance(test, Use) or test.tensor not in elements.residence.formulas:
             return False
@@ -134,15 +134,15 @@ class Padding:
         index[dim] += elements.arguments.space(tensor).extent(Dim(dim))
         return elements.formula(test.tensor, elements.operand_index(tensor, test, index)) == FALSE
 
-    def _zero_operands(self, product: Tensor, operation: Reduce, dim: int) -> None:
+    def _zero_operands(self, product: Node, operation: Reduce, dim: int) -> None:
         for use in operation.terms:
             if self.of_operand(use, dim) == 0:
                 continue
             tensor, own = use.tensor, self._own_dim(use, dim)
             while own is not None and self._only_moves(tensor):
-                (use,) = tensor._operation.uses
+                (use,) = tensor.operation.uses
                 tensor, own = use.tensor, self._own_dim(use, own)
-            if own is None or isinstance(tensor._operation, Reduce):
+            if own is None or isinstance(tensor.operation, Reduce):
                 raise ScheduleError(
                     f"The MMA {product.name} needs zeros past the end of {tensor.name}, which "
                     "is a reduction or is broadcast along K. Put a cache_after between them."
@@ -150,9 +150,9 @@ class Padding:
             self.masked.setdefault(tensor, set()).add(own)
             self._known.clear()
 
-    def _only_moves(self, tensor: Tensor) -> bool:
-        operation = tensor._operation
+    def _only_moves(self, tensor: Node) -> bool:
+        operation = tensor.operation
         if isinstance(operation, Copy):
-            is_last_chance = isinstance(tensor.producers[0]._operation, Reduce)
+            is_last_chance = isinstance(tensor.producers[0].operation, Reduce)
             return operation.instruction is not None or not is_last_chance
         return isinstance(operation, Alias) and tensor in self.elements.residence.free

@@ -14,10 +14,12 @@ from functools import reduce
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Loop
 from fuser.codegen.analysis.padding import Known, follow
-from fuser.ir.bounds import extreme
-from fuser.ir.conditions import TRUE, all_of, negation
-from fuser.ir.enums import GRID_TYPES, ParallelType
-from fuser.ir.expr import (
+from fuser.ir.graph.enums import GRID_TYPES, ParallelType
+from fuser.ir.graph.operations import Carried, Pointwise, Reduce
+from fuser.ir.graph.records import Node, Use
+from fuser.ir.index.bounds import extreme
+from fuser.ir.index.conditions import TRUE, all_of, negation
+from fuser.ir.index.expr import (
     ZERO,
     Expr,
     Less,
@@ -29,21 +31,19 @@ from fuser.ir.expr import (
     minimum,
     proves_less,
 )
-from fuser.ir.operations import Carried, Pointwise, Reduce, Use
-from fuser.ir.tensor import Tensor
 
 Interval = tuple[Expr, Expr]  # start <= value < stop
 
 
 def skip_hidden_tiles(elements: Elements) -> None:
     nests = elements.nests
-    inside: dict[Loop, list[Tensor]] = {}
+    inside: dict[Loop, list[Node]] = {}
     rolling = set()
     for tensor, nest in nests.of.items():
         for loop in nest.loops:
             inside.setdefault(loop, []).append(tensor)
-        if tensor._step in tensor._axes:
-            rolling.add(nest.loop(tensor._axes.index(tensor._step)))
+        if tensor.step in tensor.axes:
+            rolling.add(nest.loop(tensor.axes.index(tensor.step)))
     for loop, tensors in inside.items():
         may_be_long = loop.extent.value is None or loop in rolling
         if not (loop.variable and loop.kind is ParallelType.Serial and may_be_long):
@@ -56,9 +56,9 @@ def skip_hidden_tiles(elements: Elements) -> None:
             nests.arguments.names.suggest("visible_steps", loop.trips or ZERO)
 
 
-def _visibility(elements: Elements, loop: Loop, mask: Tensor, tensors: list[Tensor]) -> Expr:
+def _visibility(elements: Elements, loop: Loop, mask: Node, tensors: list[Node]) -> Expr:
     """A condition without which this iteration is sure to change nothing."""
-    operation, nests = mask._operation, elements.nests
+    operation, nests = mask.operation, elements.nests
     if not isinstance(operation, Pointwise) or operation.function != "where":
         return TRUE
     test, then, otherwise = operation.operands
@@ -80,24 +80,24 @@ def _visibility(elements: Elements, loop: Loop, mask: Tensor, tensors: list[Tens
 
 
 def _changes_nothing(
-    elements: Elements, loop: Loop, tensors: list[Tensor], mask: Tensor, hidden: float
+    elements: Elements, loop: Loop, tensors: list[Node], mask: Node, hidden: float
 ) -> bool:
-    constants: dict[Tensor, Known] = {}
+    constants: dict[Node, Known] = {}
 
     def known(use: Use) -> Known:
         return constants.get(use.tensor)
 
     for tensor in reversed(tensors):  # producers first
         constants[tensor] = hidden if tensor is mask else follow(tensor, known, strict=False)
-        nest, operation = elements.nests.of[tensor], tensor._operation
+        nest, operation = elements.nests.of[tensor], tensor.operation
         is_scratch = loop in nest.loops[: nest.scope] or tensor in elements.residence.free
-        if isinstance(operation, Reduce) and (tensor._step or not is_scratch):
+        if isinstance(operation, Reduce) and (tensor.step or not is_scratch):
             # A rolling maximum that sees only -inf leaves what it carries alone.
-            axes = [axis for n, axis in enumerate(tensor._axes) if nest.loop(n) is loop]
-            sums_here = tensor._step or (axes and not tensor._space.holds_data(axes[0]))
+            axes = [axis for n, axis in enumerate(tensor.axes) if nest.loop(n) is loop]
+            sums_here = tensor.step or (axes and not tensor.space.holds_data(axes[0]))
             if not sums_here or all(known(use) != operation.identity for use in operation.terms):
                 return False
-        elif not (is_scratch or tensor._step or isinstance(operation, Carried)):
+        elif not (is_scratch or tensor.step or isinstance(operation, Carried)):
             return False
     return True
 

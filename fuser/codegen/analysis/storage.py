@@ -16,13 +16,10 @@ from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.analysis.nests import Index, Nests, data_index, is_known
 from fuser.codegen.kernel_ir import BLOCK, BLOCKS, C_TYPES, Buffer
 from fuser.errors import ScheduleError
-from fuser.ir.axes import Axis, Digits, Dim, Merge, Reversed, Space, coarsen
-from fuser.ir.conditions import all_of
-from fuser.ir.digits import row_major
-from fuser.ir.enums import GRID_TYPES, THREAD_TYPES, MemoryType, ParallelType
-from fuser.ir.expr import ONE, ZERO, Expr, Guarded, expr, less, product_of, proves_equal, total
-from fuser.ir.printing import describe_axis
-from fuser.ir.storage import (
+from fuser.ir.graph.axes import Axis, Digits, Dim, Merge, Reversed, Space, coarsen
+from fuser.ir.graph.enums import GRID_TYPES, THREAD_TYPES, MemoryType, ParallelType
+from fuser.ir.graph.records import Node
+from fuser.ir.graph.storage import (
     covered_extent,
     fixed_axes,
     panel_width,
@@ -30,7 +27,19 @@ from fuser.ir.storage import (
     stored_digits,
     tile_offsets,
 )
-from fuser.ir.tensor import Tensor
+from fuser.ir.index.conditions import all_of
+from fuser.ir.index.digits import row_major
+from fuser.ir.index.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    Guarded,
+    expr,
+    less,
+    product_of,
+    proves_equal,
+    total,
+)
 
 _MOST_LOCAL_BYTES = 16 * 1024  # a larger private buffer lives in a global workspace
 
@@ -59,7 +68,7 @@ class Home:
 
 
 class GlobalHome(Home):
-    def __init__(self, tensor: Tensor, arguments: Arguments) -> None:
+    def __init__(self, tensor: Node, arguments: Arguments) -> None:
         self.space, argument = arguments.space(tensor), arguments.globals[tensor]
         self.buffer, self.strides = argument.buffer, argument.strides
 
@@ -72,15 +81,15 @@ class GlobalHome(Home):
 
 
 class TileHome(Home):
-    def __init__(self, tensor: Tensor, dtype: torch.dtype, nests: Nests) -> None:
+    def __init__(self, tensor: Node, dtype: torch.dtype, nests: Nests) -> None:
         self.tensor, self.nests, self.nest = tensor, nests, nests.of[tensor]
         self.space = space = nests.arguments.space(tensor)
-        self.kinds = [self.nest.loop(number).kind for number in range(len(tensor._axes))]
-        is_private = tensor._memory is MemoryType.Local
+        self.kinds = [self.nest.loop(number).kind for number in range(len(tensor.axes))]
+        is_private = tensor.memory is MemoryType.Local
         fixed = fixed_axes(tensor, self.kinds, nests.position(tensor))
         self.fixed = [term for term in coarsen(fixed) if space.holds_data(term)]
         if is_private:
-            stored = flat_digits([axis for axis in tensor._axes if axis not in fixed])
+            stored = flat_digits([axis for axis in tensor.axes if axis not in fixed])
         else:
             stored = shared_axes(tensor, fixed)
         self.stored = [term for term in stored if space.holds_data(term)]
@@ -88,7 +97,7 @@ class TileHome(Home):
         self.limits = [*zip(self.stored, self.covered, strict=True), *self._inner_sides()]
         self.limits += [  # threads and blocks beyond these hold nothing
             (axis, space.extent(axis))
-            for axis in tensor._axes[nests.position(tensor) :]
+            for axis in tensor.axes[nests.position(tensor) :]
             if axis in fixed and isinstance(self.nest.known[axis].atom, Guarded)
         ]
         self.base, self.panel = ZERO, 0
@@ -96,15 +105,15 @@ class TileHome(Home):
 
     def _allocate(self, dtype: torch.dtype, is_private: bool) -> Buffer:
         tensor, arguments = self.tensor, self.nests.arguments
-        is_swizzled = tensor._swizzles or tensor._storage.swizzle
-        if is_swizzled and tensor._memory is not MemoryType.Shared:
+        is_swizzled = tensor.swizzles or tensor.storage.swizzle
+        if is_swizzled and tensor.memory is not MemoryType.Shared:
             raise ScheduleError(f"{tensor.name} is swizzled, so it must be in Shared memory.")
         size = product_of(self.covered)
         if not is_private:
-            return self._on_chip(dtype, max(128, 8 * tensor._storage.swizzle))
-        if size.high * dtype.itemsize * tensor._stages <= _MOST_LOCAL_BYTES:
+            return self._on_chip(dtype, max(128, 8 * tensor.storage.swizzle))
+        if size.high * dtype.itemsize * tensor.stages <= _MOST_LOCAL_BYTES:
             return self._on_chip(dtype, 16)
-        if tensor._stages > 1 or self.nests.cluster * self.nests.teams > 1:
+        if tensor.stages > 1 or self.nests.cluster * self.nests.teams > 1:
             raise ScheduleError(f"{tensor} is too large to buffer. Inline it further in.")
         self.capacities, self.size = self.covered, size
         self.base = (BLOCK * self.nests.threads + thread_number(self.nests)) * size
@@ -116,18 +125,18 @@ class TileHome(Home):
 
     def _on_chip(self, dtype: torch.dtype, alignment: int) -> Buffer:
         """A buffer for the stored axes, each of whose stages starts on a multiple of some bytes."""
-        tensor, arguments, stages = self.tensor, self.nests.arguments, self.tensor._stages
+        tensor, arguments, stages = self.tensor, self.nests.arguments, self.tensor.stages
         sizes = [max(arguments.constant(extent, or_bound=True), 1) for extent in self.covered]
         self.panel = panel_width(tensor, sizes, dtype.itemsize)
         self.capacities, self.size = [*map(expr, sizes)], expr(math.prod(sizes))
         unit = alignment // dtype.itemsize if stages > 1 else 1
         size, name = -(-math.prod(sizes) // unit) * unit, arguments.names.fresh(tensor.name)
-        buffer = Buffer(name, dtype, tensor._memory, size, stages, alignment, tensor.name)
-        buffer.is_named = tensor._is_named
-        buffer.stays_in_warp = self.nests.block[0] == 32 and tensor._memory is not MemoryType.Tensor
+        buffer = Buffer(name, dtype, tensor.memory, size, stages, alignment, tensor.name)
+        buffer.is_named = tensor.is_named
+        buffer.stays_in_warp = self.nests.block[0] == 32 and tensor.memory is not MemoryType.Tensor
         buffer.layout = f"{stages} stages of " * (stages > 1) + C_TYPES[dtype]
         buffer.layout += "".join(f"[{extent}]" for extent in sizes if extent > 1)
-        buffer.layout += ", swizzled" * bool(tensor._swizzles or tensor._storage.swizzle > 16)
+        buffer.layout += ", swizzled" * bool(tensor.swizzles or tensor.storage.swizzle > 16)
         if stages > 1:
             buffer.write_slot = arguments.names.loop(stages, "written").expr
             buffer.read_slot = arguments.names.loop(stages, "read").expr
@@ -154,31 +163,31 @@ class TileHome(Home):
             for side in term.sources[isinstance(term, Merge) and term.band == ONE :]
         ]
 
-    def check_read(self, index: Index, reader: Tensor) -> None:
+    def check_read(self, index: Index, reader: Node) -> None:
         """Prove that the element is in this tile, and already computed, when the reader runs."""
         tensor, space, theirs = self.tensor, self.space, self.nests.of[reader].loops
         terms = list(self.fixed)
-        for number, axis in list(enumerate(tensor._axes))[self.nests.position(tensor) :]:
+        for number, axis in list(enumerate(tensor.axes))[self.nests.position(tensor) :]:
             if (loop := self.nest.loop(number)).variable and loop in theirs:
                 if space.reduces(axis):
                     raise ScheduleError(
-                        f"{reader.name} shares the loop {describe_axis(tensor, axis)} in which "
+                        f"{reader.name} shares the loop {tensor.describe_axis(axis)} in which "
                         f"{tensor.name} is still being reduced. Inline their producer further out."
                     )
                 terms += [axis] if space.holds_data(axis) else []
         mine, wanted = data_index(space, self.nest.index), data_index(space, index)
         for term in terms:
-            if tensor._step and tensor._step in term.history():
+            if tensor.step and tensor.step in term.history():
                 continue
             if not is_known(found := space.value(term, wanted)) or not proves_equal(
                 found, space.value(term, mine)
             ):
                 raise ScheduleError(self._explain(term, reader))
-        if tensor._memory is MemoryType.Shared and not self._is_own_warps(wanted):
+        if tensor.memory is MemoryType.Shared and not self._is_own_warps(wanted):
             self.buffer.stays_in_warp = False
 
     def _is_own_warps(self, index: Index) -> bool:
-        owners = dict(zip(self.kinds, self.tensor._axes, strict=True))
+        owners = dict(zip(self.kinds, self.tensor.axes, strict=True))
         return all(
             self.nests.sizes[kind] == ONE
             or (
@@ -188,10 +197,10 @@ class TileHome(Home):
             for kind in (ParallelType.TIDy, ParallelType.TIDz)
         )
 
-    def _explain(self, term: Axis, reader: Tensor) -> str:
+    def _explain(self, term: Axis, reader: Node) -> str:
         kinds = {
             kind
-            for axis, kind in zip(self.tensor._axes, self.kinds, strict=True)
+            for axis, kind in zip(self.tensor.axes, self.kinds, strict=True)
             if term in axis.history()
         }
         subject = f"{reader} reads elements of {self.tensor}"

@@ -16,11 +16,11 @@ from fuser.codegen.analysis.nests import data_index
 from fuser.codegen.analysis.storage import TileHome, flat_digits
 from fuser.codegen.kernel_ir import Address, Buffer
 from fuser.errors import ScheduleError
-from fuser.ir.axes import Axis, complement, split
-from fuser.ir.enums import ParallelType
-from fuser.ir.expr import Expr
-from fuser.ir.operations import Copy, Reduce
-from fuser.ir.storage import covered_extent
+from fuser.ir.graph.axes import Axis, complement, split
+from fuser.ir.graph.enums import ParallelType
+from fuser.ir.graph.operations import Copy, Reduce
+from fuser.ir.graph.storage import covered_extent
+from fuser.ir.index.expr import Expr
 
 _COLUMN_BYTES = 4
 
@@ -46,10 +46,10 @@ class TensorHome(TileHome):
                 f"must be 32 and TIDy 4, not {self.nests.block[0]} and {self.nests.block[1]}. "
                 "Lay out the copy that reads it with apply_mma_swizzle."
             )
-        if tensor._swizzles or tensor._storage.swizzle or tensor._storage.order:
+        if tensor.swizzles or tensor.storage.swizzle or tensor.storage.order:
             raise ScheduleError(f"{tensor.name} is in Tensor memory, whose layout is fixed.")
         self.quarter, self.row, fastest = self._lane_axes()
-        taken = [*self.fixed, *tensor._absent, self.quarter, self.row]
+        taken = [*self.fixed, *tensor.absent, self.quarter, self.row]
         left = complement(taken, len(self.space.dimensions))
         self.stored = sorted(filter(self.space.holds_data, left), key=lambda t: t.dims == fastest)
         self.covered = [covered_extent(tensor, self.space, term) for term in self.stored]
@@ -58,16 +58,16 @@ class TensorHome(TileHome):
 
     def _lane_axes(self) -> tuple[Axis, Axis, frozenset[int]]:
         """The quarter, the row in it, and the dimensions that run along a lane."""
-        tensor, fragment = self.tensor, self.tensor._fragment
-        if isinstance(tensor._operation, Reduce) and fragment and "k" in fragment.tile:
+        tensor, fragment = self.tensor, self.tensor.fragment
+        if isinstance(tensor.operation, Reduce) and fragment and "k" in fragment.tile:
             if fragment.macro.family == "Blackwell":
                 quarter, row = split(fragment.tile["m"], fragment.macro.shape[0] // 4)
                 return quarter, row, fragment.tile["n"].dims
-        elif isinstance(tensor._operation, Copy):
-            bound = dict(zip(self.kinds, tensor._axes, strict=True))
+        elif isinstance(tensor.operation, Copy):
+            bound = dict(zip(self.kinds, tensor.axes, strict=True))
             warp, lane = bound.get(ParallelType.TIDy), bound.get(ParallelType.TIDx)
             if warp and lane:
-                return warp, flat_digits([lane])[-1], tensor._axes[-1].dims
+                return warp, flat_digits([lane])[-1], tensor.axes[-1].dims
         raise ScheduleError(
             f"{tensor} cannot be in Tensor memory: only a product with a Blackwell macro or a "
             "copy from registers can, once apply_mma_swizzle has laid it out."

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fuser.codegen.cuda.lines import bare
-from fuser.ir.conditions import TRUE, equal
-from fuser.ir.expr import (
+from fuser.ir.index.conditions import TRUE, equal
+from fuser.ir.index.expr import (
     MAX_EXTENT,
     ZERO,
     Atom,

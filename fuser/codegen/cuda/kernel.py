@@ -13,15 +13,13 @@ from fuser.codegen.interface import Lowered
 from fuser.codegen.kernel_ir import Access, Body, Let
 from fuser.codegen.passes.unrolling import unrolled_size
 from fuser.codegen.traversal import calls, walk
-from fuser.ir.enums import BLOCK_TYPES, MemoryType
-from fuser.ir.expr import Expr
-from fuser.ir.fusion import Fusion
-from fuser.ir.printing import identifier, main_operations
+from fuser.ir.graph.enums import BLOCK_TYPES, MemoryType
+from fuser.ir.graph.naming import identifier, main_operations
+from fuser.ir.graph.records import Graph
+from fuser.ir.index.expr import Expr
 
 
-def print_kernel(
-    fusion: Fusion, body: Body, elements: Elements, threads: int, work: Expr
-) -> Lowered:
+def print_kernel(graph: Graph, body: Body, elements: Elements, threads: int, work: Expr) -> Lowered:
     nests, arguments = elements.nests, elements.arguments
     cluster, has_helpers = nests.cluster, threads > nests.threads * nests.teams
     accesses = [part for part in walk(body) if isinstance(part, Access)]
@@ -32,13 +30,13 @@ def print_kernel(
     code = "\n".join(part for line in lines for part in wrapped(line))
     used = words_of(code)
     parameters = {name: entry for name, entry in arguments.parameters.items() if name in used}
-    name = "fuser_" + identifier(fusion.name or "_".join(main_operations(fusion)))
+    name = "fuser_" + identifier(graph.name or "_".join(main_operations(graph)))
     listed = ", ".join(f"{kind} {name}" for name, (kind, _) in parameters.items())
     head = "\n".join(wrapped(f"{name}({listed}) {{"))
     bounds = f"{threads}, 1" if has_helpers else f"{threads}"
     together_in = f" __cluster_dims__({cluster}, 1, 1)" if cluster > 1 else ""
     kernel = (
-        f'{_summary(fusion)}\nextern "C" __global__ void __launch_bounds__({bounds}){together_in}\n'
+        f'{_summary(graph)}\nextern "C" __global__ void __launch_bounds__({bounds}){together_in}\n'
         f"{head}\n{code}\n}}\n"
     )
     definitions = dict.fromkeys(call.definition for call in calls(body))
@@ -61,10 +59,10 @@ def print_kernel(
     )
 
 
-def _summary(fusion: Fusion) -> str:
+def _summary(graph: Graph) -> str:
     outputs, inputs = (
         ", ".join(identifier(tensor.name) for tensor in side)
-        for side in (fusion.outputs, fusion.inputs)
+        for side in (graph.outputs, graph.inputs)
     )
     text = f"Computes {outputs} from {inputs}. A size or stride ending in _byN is divided by N."
     return textwrap.fill(text, WIDTH, initial_indent="// ", subsequent_indent="// ")

@@ -37,9 +37,9 @@ from fuser.codegen.kernel_ir import (
     condition,
 )
 from fuser.codegen.traversal import walk
-from fuser.ir.conditions import negation
-from fuser.ir.enums import MemoryType
-from fuser.ir.expr import ONE, ZERO, Atom, Expr, Fetch, Guarded, Maximum, Minimum, Var, Wide
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.index.conditions import negation
+from fuser.ir.index.expr import ONE, ZERO, Atom, Expr, Fetch, Guarded, Maximum, Minimum, Var, Wide
 
 _VECTOR_TYPES = {2: "unsigned short", 4: "u32", 8: "uint2", 16: "uint4"}
 _ARGUMENT = re.compile(r"(\(|, )?\{\}(?=([,)])?)")  # with what stands on either side

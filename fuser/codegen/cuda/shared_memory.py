@@ -5,7 +5,7 @@ from __future__ import annotations
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.kernel_ir import C_TYPES, Access, Address
 from fuser.errors import ScheduleError
-from fuser.ir.enums import MemoryType
+from fuser.ir.graph.enums import MemoryType
 
 
 def lay_out_shared(accesses: list[Access], elements: Elements) -> tuple[list[str], int]:

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from fuser.codegen.analysis import functions
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.kernel_ir import Load, Value
-from fuser.ir.conditions import TRUE
-from fuser.ir.enums import MemoryType
-from fuser.ir.expr import Expr
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.graph.records import Node
+from fuser.ir.index.conditions import TRUE
+from fuser.ir.index.expr import Expr
 
 
 def definition(
@@ -45,7 +45,7 @@ def definition(
 
 
 def word(
-    elements: Elements, tensor: Tensor, low: Sequence[Expr], high: Sequence[Expr], reader: Tensor
+    elements: Elements, tensor: Node, low: Sequence[Expr], high: Sequence[Expr], reader: Node
 ) -> Value:
     """Two elements of a 16-bit tensor as one register: loaded as such if they lie so."""
     first, second = (elements.locate(tensor, index, reader) for index in (low, high))

@@ -27,12 +27,12 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.traversal import reads, repeat
 from fuser.errors import ScheduleError
-from fuser.ir.conditions import TRUE, all_of
-from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType
-from fuser.ir.expr import ZERO, Expr, Var, proves_equal, variable
-from fuser.ir.fusion import HALF_TYPES
-from fuser.ir.operations import Alias, Copy
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
+from fuser.ir.graph.operations import Alias, Copy
+from fuser.ir.graph.records import Node
+from fuser.ir.index.conditions import TRUE, all_of
+from fuser.ir.index.expr import ZERO, Expr, Var, proves_equal, variable
 
 _G, _S, _L = MemoryType.Global, MemoryType.Shared, MemoryType.Local
 _ROUTES = {  # the first compute capability that has it, and from where to where it copies
@@ -44,9 +44,9 @@ _ROUTES = {  # the first compute capability that has it, and from where to where
 }
 
 
-def copy_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body | None:
+def copy_statement(elements: Elements, tensor: Node, runs: Expr) -> Body | None:
     """The statement of a copy, or None if it goes element by element like any other tensor."""
-    operation, nest = tensor._operation, elements.nests.of[tensor]
+    operation, nest = tensor.operation, elements.nests.of[tensor]
     if not isinstance(operation, Copy | Alias):
         return None
     instruction = operation.instruction if isinstance(operation, Copy) else None
@@ -73,14 +73,14 @@ def copy_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body | Non
     return _vector_copy(vector or variable("only#", 1), source, target, runs, bool(instruction))
 
 
-def _check_route(elements: Elements, tensor: Tensor, op: LoadStoreOp, source: Place | None) -> None:
+def _check_route(elements: Elements, tensor: Node, op: LoadStoreOp, source: Place | None) -> None:
     capability, routes = _ROUTES[op]
     if elements.target.capability < capability:
         raise ScheduleError(
             f"{tensor.name} uses {op.name}, which needs sm_{capability}, not "
             f"{elements.target.name}."
         )
-    found = (source.buffer.memory if source else _L), tensor._memory
+    found = (source.buffer.memory if source else _L), tensor.memory
     if not source or found not in routes:
         allowed = " or ".join(f"{a.name} to {b.name}" for a, b in routes)
         raise ScheduleError(
@@ -128,14 +128,14 @@ def _vector_copy(vector: Var, source: Place, target: Place, runs: Expr, is_async
 
 
 def _matrix_copy(
-    elements: Elements, tensor: Tensor, vector: Var | None, source: Place, target: Place, runs: Expr
+    elements: Elements, tensor: Node, vector: Var | None, source: Place, target: Place, runs: Expr
 ) -> Body:
     """Register j of lane 4 g + t holds (g, 2 t) and (g, 2 t + 1) of matrix j, or its transpose.
 
     Lane 8 j + r gives the address of row r of matrix j.
     """
-    assert isinstance(tensor._operation, Copy) and tensor._operation.instruction
-    op, nests = tensor._operation.instruction, elements.nests
+    assert isinstance(tensor.operation, Copy) and tensor.operation.instruction
+    op, nests = tensor.operation.instruction, elements.nests
     is_store, transposes = op is LoadStoreOp.StMatrix, op is LoadStoreOp.LdMatrixTranspose
     shared, lane = (target if is_store else source), nests.hardware[ParallelType.TIDx]
     if not vector or vector.limit.value not in (2, 4, 8) or nests.block[0] != 32:

@@ -12,8 +12,8 @@ import numpy
 
 from fuser.codegen.analysis.storage import Place
 from fuser.codegen.kernel_ir import Address, Apply, Buffer, Index, Value
-from fuser.ir.conditions import TRUE
-from fuser.ir.expr import ZERO, Expr, Var
+from fuser.ir.index.conditions import TRUE
+from fuser.ir.index.expr import ZERO, Expr, Var
 
 
 @dataclass(frozen=True)

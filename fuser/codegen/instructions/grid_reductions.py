@@ -33,11 +33,11 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.traversal import repeat
 from fuser.errors import ScheduleError
-from fuser.ir.digits import row_major
-from fuser.ir.enums import GRID_TYPES, PERSISTENT_TYPES, MemoryType, ParallelType
-from fuser.ir.expr import ONE, ZERO, Expr, less, product_of
-from fuser.ir.operations import Reduce
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.enums import GRID_TYPES, PERSISTENT_TYPES, MemoryType, ParallelType
+from fuser.ir.graph.operations import Reduce
+from fuser.ir.graph.records import Node
+from fuser.ir.index.digits import row_major
+from fuser.ir.index.expr import ONE, ZERO, Expr, less, product_of
 
 _LOADS_IN_FLIGHT = 16  # of other blocks' parts, so that the last does not wait for each in turn
 
@@ -45,7 +45,7 @@ _LOADS_IN_FLIGHT = 16  # of other blocks' parts, so that the last does not wait 
 class Arrival:
     """Where the blocks that share some reductions find out which of them is the last."""
 
-    def __init__(self, elements: Elements, tensor: Tensor) -> None:
+    def __init__(self, elements: Elements, tensor: Node) -> None:
         nests, arguments = elements.nests, elements.arguments
         self.elements, self.thread = elements, thread_number(nests)
         self.kinds, self.loops = _reduced_blocks(nests, tensor), _outer_loops(nests, tensor)
@@ -73,7 +73,7 @@ class Arrival:
             Store(self.flag, ZERO, Load(verdict, ZERO)),
         )
 
-    def exchange(self, tensor: Tensor) -> tuple[Body, Body]:
+    def exchange(self, tensor: Node) -> tuple[Body, Body]:
         """What a block does with its part of a reduction before arriving, and after."""
         elements, threads, members = self.elements, self.elements.nests.threads, self.members
         home, arguments = accumulator_of(elements, tensor), elements.arguments
@@ -96,21 +96,21 @@ class Arrival:
         total = repeat(peer, *total, unroll=(home.size.value or math.inf) <= _LOADS_IN_FLIGHT)
         total = Call("__threadfence"), *repeat(batch, *total, unroll=False)
         gather = If(self.is_last, total, remark="The last block to arrive gathers all the parts.")
-        assert isinstance(tensor._operation, Reduce)
+        assert isinstance(tensor.operation, Reduce)
         publish = repeat(slot, Store(parts, part(self.member), mine), unroll=False)
-        return publish, (*fill(elements, tensor, tensor._operation.identity), gather)
+        return publish, (*fill(elements, tensor, tensor.operation.identity), gather)
 
 
-def find_arrivals(elements: Elements) -> dict[Tensor, Arrival]:
+def find_arrivals(elements: Elements) -> dict[Node, Arrival]:
     """The arrival of each reduction across blocks, and of each output that depends on one."""
     nests, meeting = elements.nests, UnionFind()
     sums = [t for t in elements.residence.order if t in nests.of and _reduced_blocks(nests, t)]
     for tensor in sums:
         _check_readers_follow(nests, tensor, _reduced_blocks(nests, tensor))
-        readers = tensor.fusion._live.descendants(tensor)
+        readers = tensor.graph.live.descendants(tensor)
         meeting.union(tensor, *(reader for reader in readers if reader.is_output))
-    firsts: dict[Tensor, Tensor] = {}
-    arrivals: dict[Tensor, Arrival] = {}
+    firsts: dict[Node, Node] = {}
+    arrivals: dict[Node, Arrival] = {}
     for tensor in sums:
         if (first := firsts.setdefault(meeting[tensor], tensor)) is tensor:
             arrivals[first] = Arrival(elements, tensor)
@@ -123,32 +123,32 @@ def find_arrivals(elements: Elements) -> dict[Tensor, Arrival]:
     return {tensor: arrivals[firsts[meeting[tensor]]] for tensor in list(meeting)}
 
 
-def _reduced_blocks(nests: Nests, tensor: Tensor) -> tuple[ParallelType, ...]:
-    if not isinstance(tensor._operation, Reduce):
+def _reduced_blocks(nests: Nests, tensor: Node) -> tuple[ParallelType, ...]:
+    if not isinstance(tensor.operation, Reduce):
         return ()
-    nest, axes = nests.of[tensor], enumerate(tensor._axes)
-    summed = [nest.loop(number).kind for number, axis in axes if tensor._space.reduces(axis)]
+    nest, axes = nests.of[tensor], enumerate(tensor.axes)
+    summed = [nest.loop(number).kind for number, axis in axes if tensor.space.reduces(axis)]
     if any(kind in PERSISTENT_TYPES for kind in summed):
         raise ScheduleError(f"{tensor} cannot reduce over a persistent axis. Bind it to BIDx.")
     return tuple(kind for kind in GRID_TYPES if kind in summed and nests.sizes[kind] != ONE)
 
 
-def _outer_loops(nests: Nests, tensor: Tensor) -> list[Loop]:
+def _outer_loops(nests: Nests, tensor: Node) -> list[Loop]:
     nest = nests.of[tensor]
     return [loop for loop in nest.loops[: nest.scope] if loop.variable]
 
 
-def _check_readers_follow(nests: Nests, tensor: Tensor, kinds: Sequence[ParallelType]) -> None:
+def _check_readers_follow(nests: Nests, tensor: Node, kinds: Sequence[ParallelType]) -> None:
     outer = set(_outer_loops(nests, tensor))
-    for reader in sorted(tensor.fusion._live.descendants(tensor), key=lambda t: t.name):
+    for reader in sorted(tensor.graph.live.descendants(tensor), key=lambda t: t.name):
         theirs = nests.of[reader]
         spread = (
-            theirs.loop(n).kind in kinds and not reader._space.is_broadcast(axis)
-            for n, axis in enumerate(reader._axes)
+            theirs.loop(n).kind in kinds and not reader.space.is_broadcast(axis)
+            for n, axis in enumerate(reader.axes)
         )
         sums_blocks = any(
-            theirs.loop(n).kind in GRID_TYPES and reader._space.reduces(axis)
-            for n, axis in enumerate(reader._axes)
+            theirs.loop(n).kind in GRID_TYPES and reader.space.reduces(axis)
+            for n, axis in enumerate(reader.axes)
         )
         if any(spread) or sums_blocks or not outer <= {*theirs.loops}:
             raise ScheduleError(

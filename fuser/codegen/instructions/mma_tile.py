@@ -19,13 +19,13 @@ from fuser.codegen.instructions.descriptors import SharedOperand
 from fuser.codegen.instructions.reductions import counts_once
 from fuser.codegen.kernel_ir import Value
 from fuser.errors import ScheduleError
-from fuser.ir.axes import Dim, complement
-from fuser.ir.conditions import TRUE, all_of, conjuncts
-from fuser.ir.enums import MemoryType, ParallelType
-from fuser.ir.expr import ZERO, Expr, less, total, variable
-from fuser.ir.fragments import runs
-from fuser.ir.operations import Reduce, Use
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.axes import Dim, complement
+from fuser.ir.graph.enums import MemoryType, ParallelType
+from fuser.ir.graph.operations import Reduce
+from fuser.ir.graph.records import Node, Use
+from fuser.ir.index.conditions import TRUE, all_of, conjuncts
+from fuser.ir.index.expr import ZERO, Expr, less, total, variable
+from fuser.ir.primitives.fragments import runs
 
 Offsets = dict[str, Expr]  # along "m", "n" and "k", from the corner of the macro's tile
 
@@ -42,8 +42,8 @@ def offsets_of(steps: Sequence[Step], number: Expr) -> Offsets:
 class Tile:
     """One macro step of a product: its accumulator and operands by place in the tile."""
 
-    def __init__(self, elements: Elements, tensor: Tensor) -> None:
-        operation = tensor._operation
+    def __init__(self, elements: Elements, tensor: Node) -> None:
+        operation = tensor.operation
         assert isinstance(operation, Reduce) and operation.macro
         self.elements, self.tensor, self.operation = elements, tensor, operation
         self.nests, self.nest = elements.nests, elements.nests.of[tensor]
@@ -51,10 +51,10 @@ class Tile:
         self.space = elements.arguments.space(tensor)
         self.type = "f16" if operation.terms[0].tensor.dtype is torch.float16 else "bf16"
         self._check_schedule()
-        assert tensor._fragment is not None
-        self.terms = tensor._fragment.tile
-        others = complement([*self.terms.values(), *tensor._absent], len(self.space.dimensions))
-        self.corner = dict.fromkeys(tensor._absent, ZERO) | {
+        assert tensor.fragment is not None
+        self.terms = tensor.fragment.tile
+        others = complement([*self.terms.values(), *tensor.absent], len(self.space.dimensions))
+        self.corner = dict.fromkeys(tensor.absent, ZERO) | {
             term: self.nest.values.get(term) or self.space.value(term, self.nest.index)
             for term in others
         }
@@ -62,7 +62,7 @@ class Tile:
         self.a, self.b = self._operands()
 
     def _check_schedule(self) -> None:
-        tensor, target, fragment = self.tensor, self.elements.target, self.tensor._fragment
+        tensor, target, fragment = self.tensor, self.elements.target, self.tensor.fragment
         if self.macro.family not in target.families:
             raise ScheduleError(
                 f"{target.name} has no {self.macro.name}, which {tensor.name} uses. Its macros "
@@ -76,7 +76,7 @@ class Tile:
                 "[M N K], laid out by apply_mma_swizzle as the accumulator."
             )
         unprinted = [x for x in self.nest.loops if x.variable and not x.is_printed]
-        inside = [self.nest.loop(tensor._axes.index(axis)) for axis in fragment.axes]
+        inside = [self.nest.loop(tensor.axes.index(axis)) for axis in fragment.axes]
         fits = all(
             x.kind in (ParallelType.Mma, ParallelType.TIDx, ParallelType.TIDy) for x in inside
         )
@@ -85,7 +85,7 @@ class Tile:
                 f"The MMA {tensor} needs exactly 32 threads along TIDx, not {self.nests.block[0]}, "
                 "and the parallel types that apply_mma_swizzle gave it."
             )
-        is_warpgroup = self.nests.block[1] == 4 and tensor._memory is MemoryType.Local
+        is_warpgroup = self.nests.block[1] == 4 and tensor.memory is MemoryType.Local
         if self.macro.family == "Hopper" and not is_warpgroup:
             raise ScheduleError(
                 f"{self.macro.name} sums into the registers of four warps, so {tensor.name} must "
@@ -112,9 +112,9 @@ class Tile:
         )
 
     def _varies(self, use: Use, along: str) -> bool:
-        visible = use.tensor._visible_dims()
+        visible = use.tensor.visible_dims()
         theirs = [visible[use.dims.index(d)] for d in self.terms[along].dims if d in use.dims]
-        return not all(use.tensor._space.is_broadcast(Dim(d)) for d in theirs)
+        return not all(use.tensor.space.is_broadcast(Dim(d)) for d in theirs)
 
     def index(self, *offsets: Offsets) -> tuple[Expr, ...]:
         at = {term: total(o.get(name, ZERO) for o in offsets) for name, term in self.terms.items()}
@@ -146,12 +146,12 @@ class Tile:
             self.tensor, use, self.index({along: x.expr, "k": k.expr})
         )
         holder = self.elements.resolve(use.tensor, index)[0]
-        if holder._memory is not MemoryType.Shared:
+        if holder.memory is not MemoryType.Shared:
             return None
         place = self.elements.locate(use.tensor, index, self.tensor)
         assert place is not None
         found = (
-            None if holder._swizzles else descriptors.describe(place, x, k, holder._storage.swizzle)
+            None if holder.swizzles else descriptors.describe(place, x, k, holder.storage.swizzle)
         )
         if not found or place.buffer.dtype is not use.tensor.dtype:
             raise ScheduleError(
@@ -163,7 +163,7 @@ class Tile:
     def continues(self) -> tuple[Expr, bool]:
         """Whether this step adds to an earlier one's sum, and whether that replaces a fill."""
         tensor, nest = self.tensor, self.nest
-        loops = [nest.loop(n) for n, axis in enumerate(tensor._axes) if tensor._space.reduces(axis)]
+        loops = [nest.loop(n) for n, axis in enumerate(tensor.axes) if tensor.space.reduces(axis)]
         serial = [loop for loop in loops if loop.is_printed]
         may_not_run = any(loop.trips is not None or loop.extent.low < 1 for loop in serial)
         if self.operation.rescale or may_not_run or self.runs != TRUE:

@@ -30,19 +30,19 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.traversal import repeat
 from fuser.errors import ScheduleError
-from fuser.ir.axes import Axis
-from fuser.ir.conditions import all_of, guards_in
-from fuser.ir.enums import GRID_TYPES, THREAD_TYPES, MemoryType
-from fuser.ir.expr import ZERO, Expr, Var, less, product_of
-from fuser.ir.operations import Carried, Reduce, Use
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.axes import Axis
+from fuser.ir.graph.enums import GRID_TYPES, THREAD_TYPES, MemoryType
+from fuser.ir.graph.operations import Reduce
+from fuser.ir.graph.records import Node, Use
+from fuser.ir.index.conditions import all_of, guards_in
+from fuser.ir.index.expr import ZERO, Expr, Var, less, product_of
 
 _WORTH_A_VOTE = 16  # registers to rescale, from which a branch is cheaper than multiplying by 1
 
 
-def accumulator_of(elements: Elements, tensor: Tensor) -> TileHome:
+def accumulator_of(elements: Elements, tensor: Node) -> TileHome:
     home = elements.homes[tensor]
-    if not isinstance(home, TileHome) or tensor._memory is MemoryType.Shared or tensor._stages > 1:
+    if not isinstance(home, TileHome) or tensor.memory is MemoryType.Shared or tensor.stages > 1:
         raise ScheduleError(
             f"{tensor.name} accumulates, so it must be Local and have one stage. Use cache_after "
             "for a copy elsewhere."
@@ -56,9 +56,9 @@ def _start_value(value: float, dtype: torch.dtype) -> Value:
     return Constant(value if dtype.is_floating_point else int(value), dtype)
 
 
-def combine(tensor: Tensor, a: Value, b: Value) -> Value:
-    assert isinstance(tensor._operation, Reduce)
-    function = "maximum" if tensor._operation.function == "max" else "add"
+def combine(tensor: Node, a: Value, b: Value) -> Value:
+    assert isinstance(tensor.operation, Reduce)
+    function = "maximum" if tensor.operation.function == "max" else "add"
     return functions.apply(function, [a, b], a.dtype, a.dtype)
 
 
@@ -66,15 +66,15 @@ def each_slot(elements: Elements, home: TileHome) -> Var:
     return elements.arguments.names.loop(home.size)
 
 
-def fill(elements: Elements, tensor: Tensor, value: float) -> Body:
+def fill(elements: Elements, tensor: Node, value: float) -> Body:
     home = accumulator_of(elements, tensor)
     slot, buffer = each_slot(elements, home), home.buffer
     start = Store(buffer, home.base + slot.expr, _start_value(value, buffer.dtype))
     return repeat(slot, start, unroll=False)
 
 
-def accumulate(elements: Elements, padding: Padding, tensor: Tensor) -> Body:
-    operation, nest = tensor._operation, elements.nests.of[tensor]
+def accumulate(elements: Elements, padding: Padding, tensor: Node) -> Body:
+    operation, nest = tensor.operation, elements.nests.of[tensor]
     assert isinstance(operation, Reduce)
     space, place = (
         elements.arguments.space(tensor),
@@ -88,7 +88,7 @@ def accumulate(elements: Elements, padding: Padding, tensor: Tensor) -> Body:
     unpadded = [
         dim
         for dim in reduced_dims(tensor)
-        if tensor._absent
+        if tensor.absent
         or any(padding.of_operand(use, dim) != operation.identity for use in operation.terms)
     ]
     identity = _start_value(operation.identity, dtype)
@@ -99,9 +99,9 @@ def accumulate(elements: Elements, padding: Padding, tensor: Tensor) -> Body:
     return guard(all_of([nest.guard, place.valid, counts_once(elements.nests, tensor)]), update)
 
 
-def counts_once(nests: Nests, tensor: Tensor) -> Expr:
+def counts_once(nests: Nests, tensor: Node) -> Expr:
     """False on a serial loop's further visits to one element, along a broadcast."""
-    nest, space = nests.of[tensor], tensor._space
+    nest, space = nests.of[tensor], tensor.space
     parallel = nests.variables_of(*THREAD_TYPES, *GRID_TYPES)
     inner = frozenset(x.variable for x in nest.loops[nest.scope :] if x.variable)
     repeats = [
@@ -113,13 +113,13 @@ def counts_once(nests: Nests, tensor: Tensor) -> Expr:
 
 
 def _sweep(
-    elements: Elements, tensor: Tensor, outer: Sequence[Loop]
+    elements: Elements, tensor: Node, outer: Sequence[Loop]
 ) -> tuple[list[Var], tuple[Expr, ...], Expr]:
     """Fresh loops that visit once each element that a thread has within the outer loops."""
     nest, space = elements.nests.of[tensor], elements.arguments.space(tensor)
     known: dict[Axis, Expr] = dict(nest.known)
     fresh: list[Var] = []
-    for number, axis in enumerate(tensor._axes):
+    for number, axis in enumerate(tensor.axes):
         if axis in known and (loop := nest.loop(number)).variable and loop not in outer:
             del known[axis]
             for digit in flat_digits([axis]):
@@ -137,18 +137,18 @@ def _over(variables: Sequence[Var], body: Body) -> Body:
     return body
 
 
-def carry(elements: Elements, tensor: Tensor, steps: Sequence[Loop]) -> Body:
-    assert isinstance(tensor._operation, Carried)
+def carry(elements: Elements, tensor: Node, steps: Sequence[Loop]) -> Body:
+    following = tensor.successor
+    assert following is not None
     variables, index, valid = _sweep(elements, tensor, steps)
     place = accumulator_of(elements, tensor).place(index)
-    following = tensor.fusion[tensor._operation.next]
     if steps[-1] not in elements.nests.of[following].loops:
         raise ScheduleError(f"{tensor} and {following} must be inlined into one rolling loop.")
     store = Store(place.buffer, place.offset, elements.read(following, index, tensor))
     return _over(variables, guard(all_of([valid, place.valid]), store))
 
 
-def rescale(elements: Elements, tensor: Tensor, use: Use, steps: Sequence[Loop]) -> Body:
+def rescale(elements: Elements, tensor: Node, use: Use, steps: Sequence[Loop]) -> Body:
     variables, index, valid = _sweep(elements, tensor, steps)
     place = accumulator_of(elements, tensor).place(index)
     factors = [Load(place.buffer, place.offset), elements.operand(tensor, use, index)]
@@ -164,10 +164,10 @@ def rescale(elements: Elements, tensor: Tensor, use: Use, steps: Sequence[Loop])
     return body
 
 
-def _reduced_thread_digits(nests: Nests, tensor: Tensor) -> list[tuple[int, int]]:
+def _reduced_thread_digits(nests: Nests, tensor: Node) -> list[tuple[int, int]]:
     """The stride in the thread number and the extent of each digit that is reduced."""
     nest, space, found = nests.of[tensor], nests.arguments.space(tensor), []
-    for number, axis in enumerate(tensor._axes):
+    for number, axis in enumerate(tensor.axes):
         if (kind := nest.loop(number).kind) in THREAD_TYPES and space.reduces(axis):
             stride = product_of(
                 nests.sizes[k] for k in THREAD_TYPES[: THREAD_TYPES.index(kind)]
@@ -180,7 +180,7 @@ def _reduced_thread_digits(nests: Nests, tensor: Tensor) -> list[tuple[int, int]
     return found
 
 
-def across_threads(elements: Elements, tensor: Tensor) -> Body:
+def across_threads(elements: Elements, tensor: Node) -> Body:
     nests, names = elements.nests, elements.arguments.names
     digits = _reduced_thread_digits(nests, tensor)
     if not digits:
@@ -204,12 +204,12 @@ def across_threads(elements: Elements, tensor: Tensor) -> Body:
     peers = [names.loop(extent, "peer") for _, extent in far]
     for (stride, extent), other_digit in zip(far, peers, strict=True):
         peer += (other_digit.expr - thread // stride % extent) * stride
-    assert isinstance(tensor._operation, Reduce)
+    assert isinstance(tensor.operation, Reduce)
     return repeat(
         slot,
         *body,
         Store(parts, thread, mine),
-        Store(buffer, offset, _start_value(tensor._operation.identity, buffer.dtype)),
+        Store(buffer, offset, _start_value(tensor.operation.identity, buffer.dtype)),
         *_over(peers, (Store(buffer, offset, combine(tensor, mine, Load(parts, peer))),)),
         unroll=False,
     )

@@ -7,10 +7,10 @@ from fuser.codegen.instructions.assembly import definition
 from fuser.codegen.instructions.mma_tile import Tile
 from fuser.codegen.kernel_ir import ELECTED, WARP, Address, Body, Call, If, Queue, condition, guard
 from fuser.errors import ScheduleError
-from fuser.ir.conditions import TRUE, all_of
-from fuser.ir.enums import THREAD_TYPES
-from fuser.ir.expr import ZERO, less, proves_equal, variable
-from fuser.ir.fusion import HALF_TYPES
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.enums import THREAD_TYPES
+from fuser.ir.index.conditions import TRUE, all_of
+from fuser.ir.index.expr import ZERO, less, proves_equal, variable
 
 _VERSION_BIT = 1 << 14
 _SWIZZLE_BITS = {0: 0, 128: 2 << 29, 64: 4 << 29, 32: 6 << 29}
@@ -68,11 +68,11 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
         ),
         (*(x.buffer for x in in_lanes), *(x.buffer for x in shared)),
         (home.buffer,),
-        None if tensor._role else Queue.Tcgen05,  # a role's rings order its work
+        None if tensor.role else Queue.Tcgen05,  # a role's rings order its work
         text,
-        cost=rows * columns // (32 if tensor._role else tile.nests.threads),
+        cost=rows * columns // (32 if tensor.role else tile.nests.threads),
     )
-    issues = all_of([tile.runs, TRUE if tensor._role else less(WARP, 1)])
+    issues = all_of([tile.runs, TRUE if tensor.role else less(WARP, 1)])
     return guard(issues, If(ELECTED, (call,))), starts_itself
 
 

@@ -34,12 +34,12 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.traversal import reads, repeat, substitute
 from fuser.errors import ScheduleError
-from fuser.ir.conditions import TRUE, all_of
-from fuser.ir.enums import THREAD_TYPES, MemoryType, ParallelType
-from fuser.ir.expr import ZERO, Expr, Var, less, product_of, proves_equal
-from fuser.ir.fusion import HALF_TYPES
-from fuser.ir.operations import Copy, Use
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.enums import THREAD_TYPES, MemoryType, ParallelType
+from fuser.ir.graph.operations import Copy
+from fuser.ir.graph.records import Node, Use
+from fuser.ir.index.conditions import TRUE, all_of
+from fuser.ir.index.expr import ZERO, Expr, Var, less, product_of, proves_equal
 
 _MOST_REGISTERS = 32  # in one load or store
 
@@ -97,7 +97,7 @@ class _Rectangle:
 
 
 def _rectangle(
-    elements: Elements, copy: Tensor, home: TensorHome, index: Sequence[Expr], place: Place
+    elements: Elements, copy: Node, home: TensorHome, index: Sequence[Expr], place: Place
 ) -> _Rectangle:
     """`index` and `place` are those, in tensor memory, of the element that the copy moves."""
     nests, nest = elements.nests, elements.nests.of[copy]
@@ -128,15 +128,15 @@ def _rectangle(
     )
 
 
-def _writes_once(elements: Elements, copy: Tensor, rectangle: _Rectangle) -> Expr:
+def _writes_once(elements: Elements, copy: Node, rectangle: _Rectangle) -> Expr:
     """Of the warpgroups that would store the same columns, only the first does."""
     group = elements.nests.hardware[ParallelType.TIDz]
     is_spread = not group.variables.isdisjoint(rectangle.start.offset.variables)
     return all_of([elements.nests.of[copy].guard, TRUE if is_spread else less(group, 1)])
 
 
-def copy_statement(elements: Elements, tensor: Tensor, source: Place, target: Place) -> Body:
-    index, operation = elements.nests.of[tensor].index, tensor._operation
+def copy_statement(elements: Elements, tensor: Node, source: Place, target: Place) -> Body:
+    index, operation = elements.nests.of[tensor].index, tensor.operation
     if "Blackwell" not in elements.target.families:
         raise ScheduleError(
             f"{tensor.name} copies Tensor memory, which needs sm_100a, not {elements.target.name}."
@@ -145,7 +145,7 @@ def copy_statement(elements: Elements, tensor: Tensor, source: Place, target: Pl
         source.buffer.memory,
         target.buffer.memory,
     ):
-        raise misplaced(source.buffer if tensor._memory is not MemoryType.Tensor else target.buffer)
+        raise misplaced(source.buffer if tensor.memory is not MemoryType.Tensor else target.buffer)
     if isinstance(home := elements.homes[tensor], TensorHome):
         if target.buffer.dtype not in (torch.float32, *HALF_TYPES):
             raise ScheduleError(f"Tensor memory holds floats, and {tensor.name} is {tensor.dtype}.")
@@ -183,12 +183,12 @@ def misplaced(buffer: Buffer) -> ScheduleError:
 
 
 def _sweep(
-    elements: Elements, product: Tensor, visit: Callable[[_Rectangle, Sequence[Expr]], Body]
+    elements: Elements, product: Node, visit: Callable[[_Rectangle, Sequence[Expr]], Body]
 ) -> Body:
     """Each thread visits the part of an accumulator that it will read in the end."""
     home, reader = elements.homes[product], product.consumers[0]
     assert isinstance(home, TensorHome)
-    if not isinstance(reader._operation, Copy) or reader._memory is not MemoryType.Local:
+    if not isinstance(reader.operation, Copy) or reader.memory is not MemoryType.Local:
         raise misplaced(home.buffer)
     nest = elements.nests.of[reader]
     index = elements.through(reader, nest.index)[1]
@@ -209,12 +209,12 @@ def _sweep(
     return body
 
 
-def fill(elements: Elements, product: Tensor, value: float) -> Body:
+def fill(elements: Elements, product: Node, value: float) -> Body:
     start = Constant(value, torch.float32)
     return _sweep(elements, product, lambda part, _: part.store([start] * part.registers))
 
 
-def rescale(elements: Elements, product: Tensor, use: Use, steps: Sequence[Loop]) -> Body:
+def rescale(elements: Elements, product: Node, use: Use, steps: Sequence[Loop]) -> Body:
     """Load, multiply and store, unless all of the warp's factors are 1."""
 
     def visit(part: _Rectangle, index: Sequence[Expr]) -> Body:

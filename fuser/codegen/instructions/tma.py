@@ -26,20 +26,20 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.traversal import repeat
 from fuser.errors import InputError, ScheduleError
-from fuser.ir.axes import Dim
-from fuser.ir.conditions import TRUE, all_of, conjuncts
-from fuser.ir.enums import THREAD_TYPES, MemoryType, ParallelType
-from fuser.ir.expr import ONE, ZERO, Expr, Var, product_of, variable
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.axes import Dim
+from fuser.ir.graph.enums import THREAD_TYPES, MemoryType, ParallelType
+from fuser.ir.graph.records import Node
+from fuser.ir.index.conditions import TRUE, all_of, conjuncts
+from fuser.ir.index.expr import ONE, ZERO, Expr, Var, product_of, variable
 
 _LONGEST_SIDE = 256
 _MOST_DIMENSIONS = 5
 FULL_BARRIER = variable("full_barrier", 2**18)  # a placeholder, until rings are assigned
 
 
-def tma_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body:
+def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
     nests, nest = elements.nests, elements.nests.of[tensor]
-    is_load = tensor._memory is MemoryType.Shared
+    is_load = tensor.memory is MemoryType.Shared
     operand, index, exists = elements.resolve(*elements.through(tensor, nest.index)[:2])
     whole, tile, index = (operand, tensor, index) if is_load else (tensor, operand, nest.index)
     place = (
@@ -54,7 +54,7 @@ def tma_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body:
         or not place.valid == nest.guard == TRUE
         or (exists != TRUE and (not is_load or any(x.is_printed for x in nest.loops[nest.scope :])))
         or place.buffer.dtype is not whole.dtype
-        or tile._swizzles
+        or tile.swizzles
     ):
         raise ScheduleError(
             f"TMA cannot make {tensor}: it copies whole boxes, given by Bulk axes of fixed extent, "
@@ -64,7 +64,7 @@ def tma_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body:
     sides = [side for _, side in dims if side]
 
     # Cut the box into the pieces that one instruction takes.
-    size, swizzle = whole.dtype.itemsize, tile._storage.swizzle
+    size, swizzle = whole.dtype.itemsize, tile.storage.swizzle
     rank, cluster = nests.hardware[ParallelType.Cluster], nests.cluster
     inputs = [*index, *(x for loop in nest.loops for x in (loop.trips or ZERO, loop.visited))]
     is_common = (
@@ -138,14 +138,14 @@ def tma_statement(elements: Elements, tensor: Tensor, runs: Expr) -> Body:
 
 
 def _map_dimensions(
-    elements: Elements, copy: Tensor, whole: Tensor, index: tuple[Expr, ...], sides: list[Var]
+    elements: Elements, copy: Node, whole: Node, index: tuple[Expr, ...], sides: list[Var]
 ) -> list[tuple[int, Var | None]]:
     """The tensor map's dimensions, innermost first, each with its side of the box if it has one."""
     argument, size = elements.arguments.globals[whole], whole.dtype.itemsize
     dims: list[tuple[int, Var | None]] = []
     for dim, position in enumerate(index):
         side = next((side for side in sides if side in position.variables), None)
-        if whole._space.is_broadcast(Dim(dim)) or (argument.strides[dim] == ZERO and not side):
+        if whole.space.is_broadcast(Dim(dim)) or (argument.strides[dim] == ZERO and not side):
             continue
         if side and not (position - side.expr).variables.isdisjoint(sides):
             raise ScheduleError(f"Each Bulk axis of {copy} must be the inner part of a dimension.")
@@ -174,7 +174,7 @@ def _map_dimensions(
 
 
 def _tensor_map(
-    elements: Elements, whole: Tensor, dims: list[int], box: tuple[int, ...], swizzle: int
+    elements: Elements, whole: Node, dims: list[int], box: tuple[int, ...], swizzle: int
 ) -> str:
     arguments, size = elements.arguments, whole.dtype.itemsize
     argument = arguments.globals[whole]

@@ -6,7 +6,7 @@ from fuser.arch.mma import warp_instruction
 from fuser.codegen.instructions.assembly import definition
 from fuser.codegen.instructions.mma_tile import Tile, offsets_of
 from fuser.codegen.kernel_ir import Body, Call, Load, guard
-from fuser.ir.expr import ZERO
+from fuser.ir.index.expr import ZERO
 
 
 def mma_statement(tile: Tile) -> tuple[Body, bool]:

@@ -22,7 +22,7 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.traversal import calls, map_statements, reads, writes
 from fuser.errors import ScheduleError
-from fuser.ir.enums import MemoryType, ParallelType
+from fuser.ir.graph.enums import MemoryType, ParallelType
 
 _SWIZZLE_BITS = {0: 0, 128: 1 << 30, 64: 2 << 30, 32: 3 << 30}
 

@@ -24,8 +24,8 @@ from fuser.codegen.kernel_ir import (
 from fuser.codegen.passes.rings import is_late, unlabelled
 from fuser.codegen.traversal import map_statements, queues, reads, substitute, walk, writes
 from fuser.errors import ScheduleError
-from fuser.ir.enums import MemoryType
-from fuser.ir.expr import less
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.index.expr import less
 
 
 def overlap(body: Body) -> Body:

@@ -23,9 +23,9 @@ from fuser.codegen.kernel_ir import (
 from fuser.codegen.names import Names
 from fuser.codegen.passes.tidying import forward_scalars
 from fuser.codegen.traversal import map_statements, reads, repeat, substitute, writes
-from fuser.ir.enums import MemoryType
-from fuser.ir.expr import ONE, ZERO
-from fuser.ir.fusion import HALF_TYPES
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.index.expr import ONE, ZERO
 
 
 def _unrounded(value: Value) -> Value | None:

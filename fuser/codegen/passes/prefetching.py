@@ -35,9 +35,9 @@ from fuser.codegen.traversal import (
     writes,
 )
 from fuser.errors import ScheduleError
-from fuser.ir.conditions import TRUE, all_of
-from fuser.ir.enums import MemoryType
-from fuser.ir.expr import ZERO, Expr, less
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.index.conditions import TRUE, all_of
+from fuser.ir.index.expr import ZERO, Expr, less
 
 
 def prefetch(body: Body, names: Names) -> Body:

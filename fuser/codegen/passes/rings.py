@@ -46,10 +46,10 @@ from fuser.codegen.traversal import (
     writes,
 )
 from fuser.errors import ScheduleError
-from fuser.ir.bounds import extreme
-from fuser.ir.conditions import all_of, negation
-from fuser.ir.enums import MemoryType
-from fuser.ir.expr import ZERO, Expr, Var, ceil_divide, less, product_of
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.index.bounds import extreme
+from fuser.ir.index.conditions import all_of, negation
+from fuser.ir.index.expr import ZERO, Expr, Var, ceil_divide, less, product_of
 
 
 def is_late(statement: Statement) -> bool:

@@ -28,9 +28,9 @@ from fuser.codegen.kernel_ir import (
 from fuser.codegen.passes.rings import Rings
 from fuser.codegen.traversal import walk, writes
 from fuser.errors import ScheduleError
-from fuser.ir.conditions import equal
-from fuser.ir.expr import ZERO, Expr, Var, less
-from fuser.ir.printing import identifier
+from fuser.ir.graph.naming import identifier
+from fuser.ir.index.conditions import equal
+from fuser.ir.index.expr import ZERO, Expr, Var, less
 
 _HELPER_REGISTERS = 24
 _MOST_REGISTERS = 240

@@ -24,8 +24,8 @@ from fuser.codegen.passes import tensor_memory
 from fuser.codegen.passes.rings import Rings
 from fuser.codegen.traversal import variables
 from fuser.errors import ScheduleError
-from fuser.ir.enums import BLOCK_TYPES, THREAD_TYPES, ParallelType
-from fuser.ir.expr import Expr, less
+from fuser.ir.graph.enums import BLOCK_TYPES, THREAD_TYPES, ParallelType
+from fuser.ir.index.expr import Expr, less
 
 _LINEAR_BLOCK = "blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z)"
 

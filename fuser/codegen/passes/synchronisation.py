@@ -28,7 +28,7 @@ from fuser.codegen.kernel_ir import (
     While,
 )
 from fuser.codegen.traversal import declared, reads, walk, writes
-from fuser.ir.enums import MemoryType
+from fuser.ir.graph.enums import MemoryType
 
 InFlight = tuple[Queue, Buffer, bool]  # the last says whether the buffer is being written
 

@@ -52,8 +52,8 @@ from fuser.codegen.traversal import (
     writes,
 )
 from fuser.errors import ScheduleError
-from fuser.ir.enums import MemoryType
-from fuser.ir.expr import ONE, ZERO, less, variable
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.index.expr import ONE, ZERO, less, variable
 
 _GROUPS = 4  # commits of the main role that may be in flight
 _BEFORE, _AFTER = Call("tcgen05_fence_before"), Call("tcgen05_fence_after")
@@ -70,19 +70,19 @@ def hand_over(body: Body, elements: Elements, rings: Rings) -> Body:
             raise misplaced(part.buffer)
     roles: dict[Buffer, str] = {}
     for tensor, home in elements.homes.items():
-        if tensor._memory is not MemoryType.Tensor:
+        if tensor.memory is not MemoryType.Tensor:
             continue
-        if rings.nests.cluster > 1 or any(other._takes_turns for other in rings.nests.tensors):
+        if rings.nests.cluster > 1 or any(other.takes_turns for other in rings.nests.tensors):
             raise ScheduleError(
                 f"{tensor.name} is in Tensor memory, which serves one block's threads as a whole. "
                 "Use neither a Cluster nor take_turns with it."
             )
-        if tensor._role:
-            _check_issuer(body, home.buffer, tensor._role, tensor._lags)
-            roles[home.buffer] = tensor._role
-        elif tensor._stages > 1:
+        if tensor.role:
+            _check_issuer(body, home.buffer, tensor.role, tensor.lags)
+            roles[home.buffer] = tensor.role
+        elif tensor.stages > 1:
             raise ScheduleError(
-                f"{tensor.name} has {tensor._stages} stages in Tensor memory, which only an MMA "
+                f"{tensor.name} has {tensor.stages} stages in Tensor memory, which only an MMA "
                 "that runs ahead can fill. Give the product a role with specialize."
             )
 

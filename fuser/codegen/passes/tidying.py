@@ -34,10 +34,10 @@ from fuser.codegen.traversal import (
     walk,
     writes,
 )
-from fuser.ir.digits import join_digits
-from fuser.ir.enums import MemoryType
-from fuser.ir.expr import ONE, ZERO, Expr, Quotient, Remainder, Var, expr
-from fuser.ir.fusion import FLOAT_TYPES
+from fuser.ir.graph.dtypes import FLOAT_TYPES
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.index.digits import join_digits
+from fuser.ir.index.expr import ONE, ZERO, Expr, Quotient, Remainder, Var, expr
 
 _LONGEST_VALUE = 12  # nodes; a longer one keeps its name
 _MOST_MERGED_TRIPS = 128

@@ -31,8 +31,8 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.passes.rings import Handover, Ring, Rings
 from fuser.errors import ScheduleError
-from fuser.ir.enums import MemoryType, ParallelType
-from fuser.ir.expr import ONE, ZERO, less
+from fuser.ir.graph.enums import MemoryType, ParallelType
+from fuser.ir.index.expr import ONE, ZERO, less
 
 
 def draw_tiles(bodies: dict[str, Body], rings: Rings) -> dict[str, Body]:

@@ -10,15 +10,15 @@ from dataclasses import replace
 from fuser.codegen.analysis.nests import Nests
 from fuser.codegen.kernel_ir import TEAM, Body, Call, If, Index, Queue, Statement, guard
 from fuser.codegen.traversal import calls, map_bodies, map_statements, queues, variables
-from fuser.ir.conditions import equal
-from fuser.ir.enums import ParallelType
+from fuser.ir.graph.enums import ParallelType
+from fuser.ir.index.conditions import equal
 
 _FIRST_BARRIER = 4  # 0 is the block's, and the next ones are the teams'
 
 
 def take_turns(body: Body, nests: Nests) -> Body:
     players = nests.teams if nests.teams > 1 else nests.block[2]
-    is_asked_for = any(tensor._takes_turns for tensor in nests.tensors)
+    is_asked_for = any(tensor.takes_turns for tensor in nests.tensors)
     if not is_asked_for or players == 1 or Queue.Wgmma not in queues(body):
         return body
     me = TEAM if nests.teams > 1 else nests.hardware[ParallelType.TIDz]

@@ -17,7 +17,7 @@ from fuser.codegen.kernel_ir import (
     Store,
 )
 from fuser.codegen.traversal import map_statements, walk
-from fuser.ir.enums import MemoryType
+from fuser.ir.graph.enums import MemoryType
 
 _REGISTER_BYTES = 2048  # a larger local buffer is in memory whatever we do
 _MOST_UNROLLED = 4096  # statements that one nest may become

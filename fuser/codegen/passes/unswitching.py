@@ -21,10 +21,10 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.passes.unrolling import moves_memory, unrolled_size
 from fuser.codegen.traversal import fold, map_children, map_parts, reads, walk, writes
-from fuser.ir.bounds import extreme
-from fuser.ir.conditions import FALSE, all_of, conjuncts
-from fuser.ir.enums import MemoryType
-from fuser.ir.expr import Expr, Var
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.index.bounds import extreme
+from fuser.ir.index.conditions import FALSE, all_of, conjuncts
+from fuser.ir.index.expr import Expr, Var
 
 _WORTH_A_BRANCH = 4  # statements, from which testing a whole tile beats testing each element
 

@@ -21,8 +21,8 @@ from fuser.frontend.attention.options import Options, Tensors
 from fuser.frontend.attention.packed import Slots
 from fuser.frontend.batches import Shape
 from fuser.frontend.sums import summed_to
-from fuser.ir import ops
-from fuser.ir.fusion import Fusion
+from fuser.language import ops
+from fuser.language.handles import Fusion
 from fuser.runtime.program import Program, compile
 
 _WIDEST_PAIR = 128  # the head size up to which registers hold both dK and dV

@@ -15,9 +15,8 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.frontend.attention.traces import Trace
-from fuser.ir import ops
-from fuser.ir.fusion import Fusion
-from fuser.ir.tensor import Tensor
+from fuser.language import ops
+from fuser.language.handles import Fusion, Tensor, node_of
 from fuser.runtime.program import Program, compile
 
 # maximum(x, LEAST_FACTOR) shows that x is positive, so a schedule may fold it into the exponent.
@@ -170,7 +169,7 @@ class Attention:
             s = (s - given["alibi_slopes"] * distance).named("sloped")
         if self.variant.score_mod:
             modified = self.as_scores(self.replayed(self.variant.score_mod, s))
-            s = modified if modified._is_named else modified.named("modified")
+            s = modified if node_of(modified).is_named else modified.named("modified")
         return s
 
     def as_scores(self, x: object) -> Tensor:

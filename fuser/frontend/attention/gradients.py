@@ -16,11 +16,11 @@ import math
 import torch
 
 from fuser.frontend.attention.definition import Attention, as_column
-from fuser.ir import ops
-from fuser.ir.differentiation import gradient
-from fuser.ir.fusion import Fusion, Graph
-from fuser.ir.operations import Gather
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.operations import Gather
+from fuser.ir.graph.order import Order
+from fuser.language import ops
+from fuser.language.differentiation import gradient
+from fuser.language.handles import Fusion, Tensor, node_of, tensor_of
 from fuser.runtime.program import Program, compile
 
 LOG2_E = math.log2(math.e)
@@ -117,8 +117,8 @@ class Gradients(Attention):
 
     def of_bias(self, operand: Tensor) -> Tensor:
         """In float32, and summed over the keys, or else the queries, if it is alike for them."""
-        readers = [t for t in Graph([self.s]).order if operand in t.producers]
-        source = next((t for t in readers if isinstance(t._operation, Gather)), operand)
+        readers = [t for t in Order([node_of(self.s)]).order if node_of(operand) in t.producers]
+        source = next((tensor_of(t) for t in readers if isinstance(t.operation, Gather)), operand)
         found = self.back_to(source)
         queries, keys = (1, 1, *source.shape)[-2:]
         return ops.sum(found, -1 if keys == 1 else -2) if 1 in (queries, keys) else found

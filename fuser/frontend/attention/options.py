@@ -14,8 +14,8 @@ from fuser.errors import InputError
 from fuser.frontend.attention.traces import Trace
 from fuser.frontend.attention.tracing import trace
 from fuser.frontend.checks import check_tensor
-from fuser.ir.expr import MAX_EXTENT
-from fuser.ir.fusion import DTYPES, HALF_TYPES
+from fuser.ir.graph.dtypes import DTYPES, HALF_TYPES
+from fuser.ir.index.expr import MAX_EXTENT
 
 Tensors = dict[str, torch.Tensor]  # by the name of the argument; captured ones are score_mod_0, ...
 

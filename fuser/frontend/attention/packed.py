@@ -28,9 +28,8 @@ from fuser.frontend.attention.definition import (
     Variant,
     as_column,
 )
-from fuser.ir import ops
-from fuser.ir.fusion import Fusion
-from fuser.ir.tensor import Tensor
+from fuser.language import ops
+from fuser.language.handles import Fusion, Tensor
 from fuser.runtime.program import Program, compile
 
 _ONE_BATCH_ENTRY = set(LINED_UP) - {"kv_lengths", "alibi_slopes"}  # those two are per sequence

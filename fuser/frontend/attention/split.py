@@ -25,10 +25,9 @@ from fuser.frontend.attention.definition import (
     softmax,
 )
 from fuser.frontend.batches import View
-from fuser.ir import ops
-from fuser.ir.enums import ParallelType
-from fuser.ir.fusion import Fusion
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.enums import ParallelType
+from fuser.language import ops
+from fuser.language.handles import Fusion, Tensor
 from fuser.runtime.program import Program, compile, executor_for
 
 _MOST_QUERIES = 8

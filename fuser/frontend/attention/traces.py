@@ -20,9 +20,8 @@ import torch
 from fuser.errors import DefinitionError, InputError
 from fuser.frontend.batches import Shape
 from fuser.frontend.pointwise import POINTWISE
-from fuser.ir import ops
-from fuser.ir.fusion import Fusion
-from fuser.ir.tensor import Tensor
+from fuser.language import ops
+from fuser.language.handles import Fusion, Tensor
 
 _INDICES = dict.fromkeys("bhij", torch.int32)
 PARAMETERS = {"score_mod": {"score": torch.float32, **_INDICES}, "mask_mod": _INDICES}

@@ -14,9 +14,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fuser.frontend.backend.factors import Untranslatable, Varying, dim_of, leaves
 from fuser.frontend.backend.values import SHORT, Builder, Value
 from fuser.frontend.pointwise import POINTWISE
-from fuser.ir import ops
-from fuser.ir.operations import Pointwise, Use, function_of
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.operations import Pointwise, function_of
+from fuser.ir.graph.records import Use
+from fuser.language import ops
+from fuser.language.handles import Tensor, node_of, tensor_of
 
 _PRIMS = ("convert_element_type", "iota", "fma")  # those that ATen lacks
 
@@ -86,19 +87,19 @@ def _times(a: Any, b: Any) -> Any:
         a, b = b, a
     if isinstance(b, Tensor) or not isinstance(a, Tensor) or not a.dtype.is_floating_point:
         return a * b
-    match a._operation:
+    match node_of(a).operation:
         case Pointwise((Use(inner), float(factor)), "mul") if 1e-20 < abs(factor * b) < 1e20:
-            a, b = inner, factor * b
+            a, b = tensor_of(inner), factor * b
     return a if b == 1 else a * float(b)
 
 
 def _divided(a: Any, b: Any, rounding_mode: None = None) -> Any:
     if not isinstance(b, Tensor):
         return a / b if abs(b) < 1e-20 else _times(a, 1 / b)
-    match b._operation:  # SiLU arrives as x / (exp(-x) + 1), and a sigmoid is cheaper
+    match node_of(b).operation:  # SiLU arrives as x / (exp(-x) + 1), and a sigmoid is cheaper
         case Pointwise((Use(power), 1), "add") if function_of(power) == "exp":
             if function_of(exponent := power.producers[0]) == "neg":
-                return a * ops.sigmoid(exponent.producers[0])
+                return a * ops.sigmoid(tensor_of(exponent.producers[0]))
     return a / b
 
 

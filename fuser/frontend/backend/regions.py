@@ -13,7 +13,7 @@ from fuser.frontend.backend import aten, names
 from fuser.frontend.backend.aten import Kind
 from fuser.frontend.backend.factors import Untranslatable
 from fuser.frontend.backend.segment import Names, Place, Segment, Step, Translation, numbered
-from fuser.ir.fusion import DTYPES, HALF_TYPES
+from fuser.ir.graph.dtypes import DTYPES, HALF_TYPES
 
 MAX_NODES = 100  # that follow the first of a region
 _REACH = 400  # how far down the graph a region looks for them

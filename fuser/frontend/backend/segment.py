@@ -21,7 +21,7 @@ from fuser.frontend.backend.factors import Untranslatable, Varying
 from fuser.frontend.backend.values import Builder, Value
 from fuser.frontend.batches import Shape, View
 from fuser.runtime.program import Program, compile
-from fuser.scheduler.plan import dense_strides
+from fuser.scheduler.call import dense_strides
 
 _REMEMBERED_CALLS = 256
 

@@ -30,8 +30,7 @@ from fuser.frontend.backend.regions import (
 )
 from fuser.runtime.program import executor_for
 from fuser.scheduler import tiled
-from fuser.scheduler.call import Call
-from fuser.scheduler.plan import layout_of
+from fuser.scheduler.call import Call, layout_of
 
 _FEWEST_ROWS = 64  # below this a tile is mostly padding, and the launch costs more than it saves
 _DEEPEST_PAIR = 256  # a pair of products keeps whole rows of its first operand on chip
@@ -109,7 +108,7 @@ def _is_one_kernel(region: Region) -> bool:
     layouts += [layout_of((), (), 0, torch.int32)] * len(scalars)
     target = executor.default_target()
     call = Call(tuple(layouts), target, executor.processors(target))
-    return tiled.choose(program._fusion, call) is not None
+    return tiled.choose(program._graph, call) is not None
 
 
 # ---- Offers for one node, the largest first ----

@@ -14,7 +14,7 @@ from fuser.frontend.attention.options import Options
 from fuser.frontend.attention.shapes import MAX_HEAD_SIZE
 from fuser.frontend.backend.regions import hint
 from fuser.frontend.backend.selection import Report, refusal
-from fuser.ir.fusion import HALF_TYPES
+from fuser.ir.graph.dtypes import HALF_TYPES
 
 _POSITIONAL = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 

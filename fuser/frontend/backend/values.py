@@ -25,10 +25,10 @@ from fuser.frontend.backend.factors import (
     size_of,
 )
 from fuser.frontend.batches import View
-from fuser.ir import ops
-from fuser.ir.fusion import Fusion
-from fuser.ir.operations import Iota, Number
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.operations import Iota
+from fuser.ir.graph.records import Number
+from fuser.language import ops
+from fuser.language.handles import Fusion, Tensor, graph_of, node_of, tensor_of
 
 SHORT = 2**24  # the unit of a value's reach
 
@@ -74,8 +74,8 @@ class Builder:
         return replace(x, tensor=lambda: self._named(x.tensor(), name))
 
     def _named(self, tensor: Tensor, name: str) -> Tensor:
-        is_settled = tensor._is_named or tensor.name == name
-        return tensor if is_settled else tensor.named(self.fusion._free_name(name))
+        is_settled = node_of(tensor).is_named or tensor.name == name
+        return tensor if is_settled else tensor.named(graph_of(self.fusion).free_name(name))
 
     # ---- Sources ----
 
@@ -104,7 +104,11 @@ class Builder:
             factors, total = leaves(dim), None
             for place, factor in enumerate(factors):
                 source, axis = self._holder_of(factor)
-                along = self.fusion._add(Iota((), 0), [source._visible()[axis]], torch.int32, "i")
+                along = tensor_of(
+                    graph_of(self.fusion).add(
+                        Iota((), 0), [node_of(source).visible()[axis]], torch.int32, "i"
+                    )
+                )
                 index = ops.broadcast(along, [other != place for other in range(len(factors))])
                 total = index if total is None else total * ops.size(source, axis) + index
             assert total is not None
@@ -221,7 +225,7 @@ class Builder:
     def define(self) -> Fusion:
         for place, (value, _) in enumerate(self.inputs):
             shape = [None if factor.varies else factor.size for factor in leaves(*value.dims)]
-            name = self.fusion._free_name(self.input_names[place])
+            name = graph_of(self.fusion).free_name(self.input_names[place])
             self._given[place] = self.fusion.input(shape, value.dtype, name)
         for place in range(len(self.scalars)):
             self._given["scalar", place] = self._named(self.fusion.scalar(torch.int32), "size")

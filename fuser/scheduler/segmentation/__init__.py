@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fuser.ir.fusion import Fusion
+from fuser.ir.graph.records import Graph
 from fuser.scheduler.call import Call
 from fuser.scheduler.frames import MAX_TENSORS
 from fuser.scheduler.kinds import is_product
@@ -18,9 +18,9 @@ from fuser.scheduler.segmentation.joining import join_producers, join_siblings
 from fuser.scheduler.segmentation.products import grow_from
 
 
-def segment(fusion: Fusion, call: Call, can_tile: Callable[[Cut], bool], merges: bool) -> list[Cut]:
+def segment(graph: Graph, call: Call, can_tile: Callable[[Cut], bool], merges: bool) -> list[Cut]:
     """The kernels in an order in which they can run. No output may be an alias or an input."""
-    groups = Groups(fusion, call)
+    groups = Groups(graph, call)
     products = list(filter(is_product, groups.nodes))
     if products and len(groups.nodes) <= MAX_TENSORS:
         whole = groups.cut(groups.nodes, (), is_tiled=True)

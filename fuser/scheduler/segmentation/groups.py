@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 
 import networkx
 
-from fuser.ir.formulas import formulas_of
-from fuser.ir.fusion import Fusion
-from fuser.ir.operations import Pointwise
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.formulas import formulas_of
+from fuser.ir.graph.operations import Pointwise
+from fuser.ir.graph.records import Graph, Node
 from fuser.scheduler.call import Call
 from fuser.scheduler.frames import MAX_TENSORS, addresses_of
 from fuser.scheduler.kinds import is_alias, is_index, is_reduction, root_of
@@ -28,51 +27,51 @@ MOST_RECOMPUTED = 24  # operations on the inputs that a product's kernel repeats
 class Cut:
     """What one kernel computes, producers first, and what it stores."""
 
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[Node, ...]
     outputs: tuple[Value, ...]
     is_tiled: bool
 
 
 @dataclass(eq=False)
 class Group:
-    members: list[Tensor]
+    members: list[Node]
     mask: int  # a bit for each member
     above: int  # the masks of all the groups that must run before it
     is_plain: bool  # all members are plain, and of one shape
     is_tiled: bool = False
-    recomputed: set[Tensor] = field(default_factory=set)  # nodes of others that it repeats
+    recomputed: set[Node] = field(default_factory=set)  # nodes of others that it repeats
 
 
-def _is_plain(node: Tensor) -> bool:
+def _is_plain(node: Node) -> bool:
     """Whether it is pointwise, and reads all that is computed directly and in its own shape."""
 
-    def fits(source: Tensor) -> bool:
+    def fits(source: Node) -> bool:
         if not root_of(source).is_input:
-            return source.shape == node.shape and isinstance(source._operation, Pointwise)
+            return source.shape == node.shape and isinstance(source.operation, Pointwise)
         pairs = zip(reversed(source.shape), reversed(node.shape), strict=False)
         return all(theirs in (1, mine) for theirs, mine in pairs)
 
-    is_pointwise = isinstance(node._operation, Pointwise) and any(n != 1 for n in node.shape)
+    is_pointwise = isinstance(node.operation, Pointwise) and any(n != 1 for n in node.shape)
     return is_pointwise and all(map(fits, node.producers))
 
 
 class Groups:
     """At first, each node is a group of its own."""
 
-    def __init__(self, fusion: Fusion, call: Call) -> None:
-        self.fusion, self.call, self.results = fusion, call, set(fusion.outputs)
-        self.place = fusion._live.place
-        self.formulas = formulas_of(fusion)
-        self.copied: set[Tensor] = set()  # by every reader
-        self.cones: dict[Tensor, set[Tensor]] = {}  # of those that are pointwise in the inputs
-        self.nodes: list[Tensor] = []
-        self.operands: dict[Tensor, list[Tensor]] = {}  # aliases looked through
+    def __init__(self, graph: Graph, call: Call) -> None:
+        self.graph, self.call, self.results = graph, call, set(graph.outputs)
+        self.place = graph.live.place
+        self.formulas = formulas_of(graph)
+        self.copied: set[Node] = set()  # by every reader
+        self.cones: dict[Node, set[Node]] = {}  # of those that are pointwise in the inputs
+        self.nodes: list[Node] = []
+        self.operands: dict[Node, list[Node]] = {}  # aliases looked through
         for tensor in self.place:
             if not (tensor.is_input or is_alias(tensor)):
                 self._classify(tensor)
         self.reads = {node: self._nodes_read_by(node) for node in self.nodes}
-        self.readers: dict[Tensor, list[Tensor]] = {node: [] for node in self.nodes}
-        self.of: dict[Tensor, Group] = {}
+        self.readers: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        self.of: dict[Node, Group] = {}
         for node in self.nodes:
             above = 0
             for source in self.reads[node]:
@@ -80,7 +79,7 @@ class Groups:
                 above |= self.of[source].mask | self.of[source].above
             self.of[node] = Group([node], 1 << self.place[node], above, _is_plain(node))
 
-    def _classify(self, tensor: Tensor) -> None:
+    def _classify(self, tensor: Node) -> None:
         roots = [root for root in map(root_of, tensor.producers) if not root.is_input]
         self.operands[tensor] = roots
         if not is_reduction(tensor) and all(root in self.cones for root in roots):
@@ -88,26 +87,26 @@ class Groups:
             is_cheap = not any(t.dtype.is_floating_point for t in cone)
             if len(cone) <= (MOST_MEMBERS if is_cheap else MOST_RECOMPUTED):
                 self.cones[tensor] = cone
-        is_scalar = not tensor.ndim and isinstance(tensor._operation, Pointwise)
+        is_scalar = not tensor.ndim and isinstance(tensor.operation, Pointwise)
         is_small = is_scalar and tensor in self.cones and self.copied.issuperset(roots)
         if (is_index(tensor) or is_small) and tensor not in self.results:
             self.copied.add(tensor)
         else:
             self.nodes.append(tensor)
 
-    def addresses(self, node: Tensor) -> set[Tensor]:
+    def addresses(self, node: Node) -> set[Node]:
         return addresses_of(node, self.formulas)
 
-    def _nodes_read_by(self, node: Tensor) -> list[Tensor]:
+    def _nodes_read_by(self, node: Node) -> list[Node]:
         own = self.addresses(node)
         return [
             t for t in dict.fromkeys(self.operands[node]) if t not in self.copied and t not in own
         ]
 
-    def elements(self, tensor: Tensor) -> int:
-        return math.prod(self.call.size(self.fusion, d.extent) for d in tensor._visible())
+    def elements(self, tensor: Node) -> int:
+        return math.prod(self.call.size(self.graph, d.extent) for d in tensor.visible())
 
-    def is_convex(self, members: Iterable[Tensor], mask: int) -> bool:
+    def is_convex(self, members: Iterable[Node], mask: int) -> bool:
         """Whether no path leaves these nodes and comes back to them."""
         outside = (self.of[source] for node in members for source in self.reads[node])
         return not any(group.above & mask for group in outside if not group.mask & mask)
@@ -129,7 +128,7 @@ class Groups:
                     pending.append(group)
         return whole
 
-    def contents(self, members: Iterable[Tensor]) -> list[Tensor]:
+    def contents(self, members: Iterable[Node]) -> list[Node]:
         """The members with what is copied for them, and the aliases between those."""
         inside = set(members)
         inside.update(tensor for node in list(inside) for tensor in self.addresses(node))
@@ -142,7 +141,7 @@ class Groups:
                     pending.append(source)
         return sorted(inside, key=self.place.__getitem__)
 
-    def stored(self, members: Iterable[Tensor]) -> list[Tensor]:
+    def stored(self, members: Iterable[Node]) -> list[Node]:
         inside = dict.fromkeys(members)
         return [
             node
@@ -150,7 +149,7 @@ class Groups:
             if node in self.results or any(reader not in inside for reader in self.readers[node])
         ]
 
-    def cut(self, members: Sequence[Tensor], recomputed: Iterable[Tensor], is_tiled: bool) -> Cut:
+    def cut(self, members: Sequence[Node], recomputed: Iterable[Node], is_tiled: bool) -> Cut:
         values, inside = [], set(members)
         for node in sorted(self.stored(members), key=self.place.__getitem__):
             forms = {False} if node in self.results else set()

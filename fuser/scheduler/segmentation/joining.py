@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fuser.ir.operations import Pointwise
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.operations import Pointwise
+from fuser.ir.graph.records import Node
 from fuser.scheduler.frames import frame_of
 from fuser.scheduler.kinds import is_index, root_of
 from fuser.scheduler.segmentation.groups import MOST_MEMBERS, Group, Groups
@@ -21,7 +21,7 @@ def join_producers(groups: Groups) -> None:
 
 def join_siblings(groups: Groups) -> None:
     """Groups that read one tensor can read it once."""
-    latest: dict[Tensor, list[Tensor]] = {}
+    latest: dict[Node, list[Node]] = {}
     for node in groups.nodes:
         for source in node.producers:
             for sibling in latest.setdefault(source, [])[-_SIBLINGS:]:
@@ -29,7 +29,7 @@ def join_siblings(groups: Groups) -> None:
             latest[source].append(node)
 
 
-def _join(groups: Groups, theirs: Group, mine: Group, through: Tensor) -> None:
+def _join(groups: Groups, theirs: Group, mine: Group, through: Node) -> None:
     if mine is theirs or mine.is_tiled or theirs.is_tiled:
         return
     members = [*theirs.members, *mine.members]
@@ -39,19 +39,19 @@ def _join(groups: Groups, theirs: Group, mine: Group, through: Tensor) -> None:
         groups.merge([theirs, mine])
 
 
-def _plainly_fits(groups: Groups, mine: Group, theirs: Group, through: Tensor) -> bool:
+def _plainly_fits(groups: Groups, mine: Group, theirs: Group, through: Node) -> bool:
     """The usual cases, which need no search through all the members for a frame."""
     node = mine.members[0]
     if mine.is_plain and theirs.is_plain and theirs.members[0].shape == through.shape == node.shape:
         return True
     return (  # one pointwise operation on members of its own shape, and numbers
         len(mine.members) == 1
-        and isinstance(node._operation, Pointwise)
+        and isinstance(node.operation, Pointwise)
         and all(groups.of.get(t) is theirs and t.shape == node.shape for t in node.producers)
     )
 
 
-def _has_frame(groups: Groups, members: Sequence[Tensor]) -> bool:
+def _has_frame(groups: Groups, members: Sequence[Node]) -> bool:
     addresses = {tensor for node in members for tensor in groups.addresses(node)}
     computed = [
         tensor

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from fuser.ir.axes import Kind
-from fuser.ir.tensor import Tensor
+from fuser.ir.graph.axes import Kind
+from fuser.ir.graph.records import Node
 from fuser.scheduler.kinds import is_alias, is_product, is_reduction, reindexes, root_of
 from fuser.scheduler.segmentation.groups import MOST_MEMBERS, MOST_RECOMPUTED, Cut, Groups
 from fuser.scheduler.segmentation.segments import needs_unrounded
@@ -17,7 +17,7 @@ _MOST_PRODUCTS = 3  # that follow one another in a group
 _DEEP = 512
 
 
-def grow_from(groups: Groups, product: Tensor, can_tile: Callable[[Cut], bool]) -> None:
+def grow_from(groups: Groups, product: Node, can_tile: Callable[[Cut], bool]) -> None:
     following = _following(groups, product)
     for end in reversed(list(_good_ends(groups, following))):
         for members, recomputed in _variants(groups, following[:end]):
@@ -32,11 +32,11 @@ def grow_from(groups: Groups, product: Tensor, can_tile: Callable[[Cut], bool]) 
                 return
 
 
-def _following(groups: Groups, product: Tensor) -> list[Tensor]:
+def _following(groups: Groups, product: Node) -> list[Node]:
     """The product, then in order those of its descendants that could share its kernel."""
     taken, mask, products = {product: None}, groups.of[product].mask, 1
-    dimensions = (d for d in product._space.dimensions if d.kind is Kind.Reduction)
-    depth = math.prod(groups.call.size(groups.fusion, d.extent) for d in dimensions)
+    dimensions = (d for d in product.space.dimensions if d.kind is Kind.Reduction)
+    depth = math.prod(groups.call.size(groups.graph, d.extent) for d in dimensions)
     waiting = {groups.place[node]: node for node in groups.readers[product]}
     while waiting:
         node = waiting.pop(min(waiting))
@@ -53,7 +53,7 @@ def _following(groups: Groups, product: Tensor) -> list[Tensor]:
     return list(taken)
 
 
-def _reshapes(node: Tensor, members: Iterable[Tensor]) -> bool:
+def _reshapes(node: Node, members: Iterable[Node]) -> bool:
     """Whether it reads one of the members through a view, a slice or a gather."""
     for tensor in node.producers:
         found = reindexes(node)
@@ -64,7 +64,7 @@ def _reshapes(node: Tensor, members: Iterable[Tensor]) -> bool:
     return False
 
 
-def _good_ends(groups: Groups, following: Sequence[Tensor]) -> Iterator[int]:
+def _good_ends(groups: Groups, following: Sequence[Node]) -> Iterator[int]:
     """Between one reduction and the next, the end that stores the fewest bytes."""
     starts = [place for place, node in enumerate(following) if is_reduction(node)]
     weights = {node: groups.elements(node) for node in following}
@@ -81,7 +81,7 @@ def _good_ends(groups: Groups, following: Sequence[Tensor]) -> Iterator[int]:
         yield from [1, best] if best > 1 == start + 1 else [best]
 
 
-def _variants(groups: Groups, core: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], set[Tensor]]]:
+def _variants(groups: Groups, core: Sequence[Node]) -> Iterator[tuple[list[Node], set[Node]]]:
     """The core with what else it might compute, from most to least: members, and copies."""
     seen = []
     for members in (_with_siblings(groups, core), list(core)):
@@ -89,7 +89,7 @@ def _variants(groups: Groups, core: Sequence[Tensor]) -> Iterator[tuple[list[Ten
             readers = [node for node in members if prologues or not is_product(node)]
             sources = {source for node in readers for source in groups.reads[node]}
             cones = (groups.cones.get(source, ()) for source in sources.difference(members))
-            variant = members, set[Tensor]().union(*cones)
+            variant = members, set[Node]().union(*cones)
             if variant not in seen:
                 seen.append(variant)
                 yield variant
@@ -97,13 +97,13 @@ def _variants(groups: Groups, core: Sequence[Tensor]) -> Iterator[tuple[list[Ten
         yield list(core), set()
 
 
-def _with_siblings(groups: Groups, core: Sequence[Tensor]) -> list[Tensor]:
+def _with_siblings(groups: Groups, core: Sequence[Node]) -> list[Node]:
     """Adds the products that share an operand with one of the core's, and feed only it."""
     members = dict.fromkeys(core)
     shared = {root_of(t) for node in core if is_product(node) for t in node.producers}
     for node in core:
         for source in groups.reads[node]:
-            side, pending = dict[Tensor, None](), [source]
+            side, pending = dict[Node, None](), [source]
             while pending and len(side) <= MOST_RECOMPUTED:
                 t = pending.pop()
                 if not (t in members or t in side or t in groups.cones):

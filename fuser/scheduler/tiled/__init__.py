@@ -6,5 +6,6 @@ turns the recipe into calls of primitives.
 
 from fuser.scheduler.tiled.choice import candidates, choose
 from fuser.scheduler.tiled.recipe import Tiled
+from fuser.scheduler.tiled.steps import apply
 
-__all__ = ["Tiled", "candidates", "choose"]
+__all__ = ["Tiled", "apply", "candidates", "choose"]

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from fuser.ir.enums import ParallelType
-from fuser.ir.fusion import Fusion
-from fuser.ir.operations import Reduce
+from fuser.ir.graph.enums import ParallelType
+from fuser.ir.graph.operations import Reduce
+from fuser.ir.graph.records import Graph
 from fuser.scheduler.call import Call
 from fuser.scheduler.kinds import varying_dims
 from fuser.scheduler.tiled import recomputing, tensor_memory
@@ -33,23 +33,23 @@ from fuser.scheduler.tiled.tiling import swizzle_for
 
 _RESERVED_BYTES = 1024  # of shared memory, for barriers
 _L2_BYTES = 16 << 20  # what the blocks that run together may expect to find cached
-_structures: WeakKeyDictionary[Fusion, dict[tuple[int, int, bool], Structure | None]] = (
+_structures: WeakKeyDictionary[Graph, dict[tuple[int, int, bool], Structure | None]] = (
     WeakKeyDictionary()
 )
 
 
-def choose(fusion: Fusion, call: Call) -> Tiled | None:
+def choose(graph: Graph, call: Call) -> Tiled | None:
     """The best schedule of the whole fusion as one kernel, or None if it is not one."""
-    return next(iter(candidates(fusion, call)), None)
+    return next(iter(candidates(graph, call)), None)
 
 
-def candidates(fusion: Fusion, call: Call) -> list[Tiled]:
+def candidates(graph: Graph, call: Call) -> list[Tiled]:
     """The schedules that fit, the most promising first."""
-    for dims in _orientations(fusion, call):
-        known = _structures.setdefault(fusion, {})
+    for dims in _orientations(graph, call):
+        known = _structures.setdefault(graph, {})
         key = *dims, has_fragment_prologues(call.target)
         if key not in known:
-            found, twin = None, fusion.copy()
+            found, twin = None, graph.copy()
             with contextlib.suppress(DoesNotFit):
                 roll_softmax(twin, 64, 0)
                 found = Structure(twin, *key)
@@ -59,16 +59,16 @@ def candidates(fusion: Fusion, call: Call) -> list[Tiled]:
     return []
 
 
-def _orientations(fusion: Fusion, call: Call) -> list[tuple[int, int]]:
+def _orientations(graph: Graph, call: Call) -> list[tuple[int, int]]:
     """The first product's possible rows and columns: each operand's longest own dimension."""
-    products = first_products(fusion)
+    products = first_products(graph)
     if not products or any(0 in layout.shape for layout in call.inputs):
         return []
     product = products[0]
-    assert isinstance(product._operation, Reduce)
-    a, b = map(varying_dims, product._operation.terms)
+    assert isinstance(product.operation, Reduce)
+    a, b = map(varying_dims, product.operation.terms)
     sizes = {
-        d: call.size(fusion, product._space.dimensions[d].extent) for d in product._visible_dims()
+        d: call.size(graph, product.space.dimensions[d].extent) for d in product.visible_dims()
     }
     sides = [[(size, d) for d, size in sizes.items() if d in x - y] for x, y in ((a, b), (b, a))]
     if not all(sides):

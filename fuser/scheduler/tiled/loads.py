@@ -6,27 +6,25 @@ global memory -> (prologue) -> tile in shared memory -> (fragments) -> (prologue
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from fuser.arch import mma
-from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType
-from fuser.ir.fragments import MmaOptions
-from fuser.ir.tensor import Tensor
+from fuser.ir import primitives
+from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
+from fuser.ir.graph.records import Node
+from fuser.ir.primitives.fragments import MmaOptions
 from fuser.scheduler.kinds import is_copy, is_reduction, is_worth_a_vector
 from fuser.scheduler.tiled.moves import outer_count, put_last, vectorize_copy
+from fuser.scheduler.tiled.recipe import Load
 from fuser.scheduler.tiled.structure import DEPTH, ROW, WIDTH, Operand
 from fuser.scheduler.tiled.tiling import Tiling, swizzle_for
-
-if TYPE_CHECKING:
-    from fuser.scheduler.tiled.recipe import Load
 
 
 @dataclass(frozen=True)
 class Route:
     operand: Operand
     load: Load
-    tile: Tensor
-    fragments: Tensor | None  # None if the MMA reads shared memory
+    tile: Node
+    fragments: Node | None  # None if the MMA reads shared memory
     stays: bool  # one tile of it serves all the columns that stream by
     is_read_whole: bool  # its tile goes to registers at once, not one instruction's depth at a time
 
@@ -47,15 +45,15 @@ def add_routes(tiling: Tiling) -> list[Route]:
 def _add_route(tiling: Tiling, operand: Operand, load: Load) -> Route:
     root, readers, name = operand.root, operand.readers, operand.root.name
     if not operand.prologue and not load.instruction:
-        root = root.cache_after(uses=readers)
+        root = primitives.cache_after(root, uses=readers)
         operand.prologue.append(root)
         tiling.labels[root] = operand.labels
-    tile = root.cache_after(load.instruction, uses=readers, name=f"{name}_tile")
+    tile = primitives.cache_after(root, load.instruction, uses=readers, name=f"{name}_tile")
     for work in (operand.prologue, operand.in_registers):
         for tensor in [t for t in work if not is_copy(t)]:
             sources = filter(is_worth_a_vector, tensor.producers)
-            work += [source.cache_after(uses=[tensor]) for source in sources]
-    tile.set_memory_type(MemoryType.Shared)
+            work += [primitives.cache_after(source, uses=[tensor]) for source in sources]
+    primitives.set_memory_type(tile, MemoryType.Shared)
     tiling.labels[tile] = operand.labels
 
     stays = tiling.structure.stays(operand) and DEPTH in tiling.recipe.bounded
@@ -63,11 +61,11 @@ def _add_route(tiling: Tiling, operand: Operand, load: Load) -> Route:
     fragments = None
     if (is_read_whole or not tiling.has_warpgroups) and not tiling.is_volta:
         op = LoadStoreOp.LdMatrix if load.is_k_major else LoadStoreOp.LdMatrixTranspose
-        fragments = tile.cache_after(op, name=f"{name}_fragments")
+        fragments = primitives.cache_after(tile, op, name=f"{name}_fragments")
     return Route(operand, load, tile, fragments, stays, is_read_whole)
 
 
-def schedule_route(tiling: Tiling, route: Route, depths: dict[Tensor, int]) -> None:
+def schedule_route(tiling: Tiling, route: Route, depths: dict[Node, int]) -> None:
     """`depths` has the number of each product's loops over tiles."""
     operand, tile, fragments, structure = (
         route.operand,
@@ -78,19 +76,19 @@ def schedule_route(tiling: Tiling, route: Route, depths: dict[Tensor, int]) -> N
     below = [*operand.aliases, *operand.in_registers, *([fragments] if fragments else [])]
     # A second product descends from the first's aliases too, so the first has the last word.
     for product in sorted(operand.products, key=structure.firsts.__contains__):
-        above = list(filter(structure.fusion._live.ancestors(product).__contains__, below))
-        product.propagate(depths[product], [*above, tile])
+        above = list(filter(structure.graph.live.ancestors(product).__contains__, below))
+        primitives.propagate(product, depths[product], [*above, tile])
         if fragments:
-            product.propagate(-len(product._fragment_axes) - 1, above, parallel=True)
+            primitives.propagate(product, -len(product.fragment_axes) - 1, above, parallel=True)
     tiling.scheduled |= {tile, *below, *operand.prologue}
     if fragments:
         free = operand.sides[0]
         put_last(fragments, operand.labels, operand.sides)
         role = mma.Operand.A if free == ROW else mma.Operand.B
-        fragments.apply_mma_swizzle(MmaOptions(tiling.macro(free), operand=role))
+        primitives.apply_mma_swizzle(fragments, MmaOptions(tiling.macro(free), operand=role))
         if operand.in_registers:
-            fragments.propagate(-1, operand.in_registers, parallel=True)
-    from_tile = structure.fusion._live.descendants(tile)
+            primitives.propagate(fragments, -1, operand.in_registers, parallel=True)
+    from_tile = structure.graph.live.descendants(tile)
     for tensor in (tile, *below):
         tiling.positions[tensor] = _position(tiling, route, tensor, tensor in from_tile)
         if tensor in operand.in_registers:
@@ -98,7 +96,7 @@ def schedule_route(tiling: Tiling, route: Route, depths: dict[Tensor, int]) -> N
     _fill_tile(tiling, route)
 
 
-def _position(tiling: Tiling, route: Route, tensor: Tensor, is_from_tile: bool) -> int:
+def _position(tiling: Tiling, route: Route, tensor: Node, is_from_tile: bool) -> int:
     operand = route.operand
     is_shared = len({product in tiling.structure.firsts for product in operand.products}) > 1
     if is_reduction(tensor) or is_shared:
@@ -106,14 +104,16 @@ def _position(tiling: Tiling, route: Route, tensor: Tensor, is_from_tile: bool) 
     if is_from_tile and tensor in operand.in_registers:
         reader, *others = tensor.consumers
         if not others and reader in operand.in_registers:
-            return len(tensor._axes)
+            return len(tensor.axes)
     if tensor is route.tile or not route.fragments or route.is_read_whole:
         return _tile_loops(route, tensor)
     # Behind the warps' axes, at one instruction's depth.
-    return 1 + max(a.number for a in tensor.axes if a.parallel_type is ParallelType.Unroll)
+    return 1 + max(
+        n for n, a in enumerate(tensor.axes) if tensor.parallel_type(a) is ParallelType.Unroll
+    )
 
 
-def _tile_loops(route: Route, tensor: Tensor) -> int:
+def _tile_loops(route: Route, tensor: Node) -> int:
     """The position of an operand's tile. One that stays has only the loop over tiles."""
     return 1 if route.stays else outer_count(tensor)
 
@@ -124,33 +124,33 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
     slow, fast = (free, summed) if load.is_k_major else (summed, free)
     last = [labels.index(slow), labels.index(fast)]
     order = [dim for dim in range(tile.ndim) if dim not in last] + last
-    tile.set_storage(order, swizzle_for(tiling.sizes[fast]))
+    primitives.set_storage(tile, order, swizzle_for(tiling.sizes[fast]))
     put_last(tile, labels, (slow, fast))
     if load.stages > 1:
-        tile.circular_buffer(load.stages)
+        primitives.circular_buffer(tile, load.stages)
     if load.instruction is not LoadStoreOp.Tma:
         _copy_together(tiling, route)
         return
-    tile.axis(-2).parallelize(ParallelType.Bulk)
-    tile.axis(-1).parallelize(ParallelType.Bulk)
+    primitives.parallelize(tile, -2, ParallelType.Bulk)
+    primitives.parallelize(tile, -1, ParallelType.Bulk)
     if tiling.recipe.specializes:
-        tile.specialize("second loader" if free == WIDTH else "loader")
+        primitives.specialize(tile, "second loader" if free == WIDTH else "loader")
 
 
 def _copy_together(tiling: Tiling, route: Route) -> None:
     """All threads fill the tile, eight elements at a time."""
     tile, prologue = route.tile, route.operand.prologue
     row_groups, column_groups = tiling.recipe.groups
-    tile.merge(-2)
+    primitives.merge(tile, -2)
     for factor in (8, 32, 4 if tiling.has_warpgroups else column_groups, row_groups):
-        tile.split(outer_count(tile), factor)
+        primitives.split(tile, outer_count(tile), factor)
     kinds = ParallelType.TIDz, ParallelType.TIDy, ParallelType.TIDx, ParallelType.Vectorize
     for number, kind in enumerate(kinds, -4):
-        tile.axis(number).parallelize(kind)
+        primitives.parallelize(tile, number, kind)
     if prologue:
-        tile.propagate(-1, prologue, parallel=True)
+        primitives.propagate(tile, -1, prologue, parallel=True)
     for tensor in prologue:
-        if is_copy(tensor) and tensor._axes:
-            tensor.axis(-1).parallelize(ParallelType.Vectorize)
+        if is_copy(tensor) and tensor.axes:
+            primitives.parallelize(tensor, -1, ParallelType.Vectorize)
         is_stored = tensor is tile.producers[0]
-        tiling.positions[tensor] = _tile_loops(route, tensor) if is_stored else len(tensor._axes)
+        tiling.positions[tensor] = _tile_loops(route, tensor) if is_stored else len(tensor.axes)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType
-from fuser.ir.fusion import HALF_TYPES
-from fuser.ir.operations import function_of
-from fuser.ir.tensor import Tensor
+from fuser.ir import primitives
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
+from fuser.ir.graph.operations import function_of
+from fuser.ir.graph.records import Node
 from fuser.scheduler.kinds import (
     is_copy,
     is_product,
@@ -19,19 +20,19 @@ from fuser.scheduler.tiled.structure import COLUMN, ROW, WIDTH
 from fuser.scheduler.tiled.tiling import Tiling
 
 
-def cache_side_inputs(tiling: Tiling) -> list[Tensor]:
+def cache_side_inputs(tiling: Tiling) -> list[Node]:
     """Load what is read along the columns in pairs, and once. Gives the staged inputs' caches."""
     structure, staged = tiling.structure, []
     members = {*structure.followers, *structure.sides}
-    staged_inputs = [structure.fusion.inputs[number] for number in tiling.recipe.staged_inputs]
-    for tensor in [t for t in structure.fusion._live.order if t in members and not is_reduction(t)]:
-        for use in tensor._operation.uses:
+    staged_inputs = [structure.graph.inputs[number] for number in tiling.recipe.staged_inputs]
+    for tensor in [t for t in structure.graph.live.order if t in members and not is_reduction(t)]:
+        for use in tensor.operation.uses:
             along = structure.along(tensor, use)
             is_of_row = ROW in along and COLUMN not in along and structure.has(tensor, COLUMN)
             is_kept = is_of_row and structure.streams  # for all the steps of its rows
             is_wanted = (is_kept or along & {COLUMN, WIDTH}) and is_worth_a_vector(use.tensor)
             if is_wanted and use.tensor in tensor.producers:  # and not cached for an earlier use
-                cache = use.tensor.cache_after(uses=[tensor])
+                cache = primitives.cache_after(use.tensor, uses=[tensor])
                 structure.labels[cache] = structure.labels_in(tensor, use)
                 structure.sides.append(cache)
                 if is_kept:
@@ -41,28 +42,28 @@ def cache_side_inputs(tiling: Tiling) -> list[Tensor]:
     return staged
 
 
-def stage_column_values(tiling: Tiling, cache: Tensor) -> None:
+def stage_column_values(tiling: Tiling, cache: Node) -> None:
     """They come through shared memory, and take registers for one fragment at a time."""
     source, outer = cache.producers[0], outer_count(cache)
-    tile = source.cache_after(LoadStoreOp.Tma, name=f"{source.name}_tile")
-    tile.set_memory_type(MemoryType.Shared)
-    cache.propagate(outer, [tile])
+    tile = primitives.cache_after(source, LoadStoreOp.Tma, name=f"{source.name}_tile")
+    primitives.set_memory_type(tile, MemoryType.Shared)
+    primitives.propagate(cache, outer, [tile])
     put_last(tile, tiling.labels[cache], [COLUMN])
-    tile.axis(-1).parallelize(ParallelType.Bulk)
-    tile.circular_buffer(max(load.stages for load in tiling.recipe.loads))
-    tile.specialize("loader")
-    tiling.positions |= {tile: outer, cache: len(cache._axes) - 1}
+    primitives.parallelize(tile, -1, ParallelType.Bulk)
+    primitives.circular_buffer(tile, max(load.stages for load in tiling.recipe.loads))
+    primitives.specialize(tile, "loader")
+    tiling.positions |= {tile: outer, cache: len(cache.axes) - 1}
 
 
-def spread(tiling: Tiling, patches: dict[Tensor, Tensor]) -> None:
+def spread(tiling: Tiling, patches: dict[Node, Node]) -> None:
     """Lay out each product's result, and give what is connected to it the same axes.
 
     `patches` has the copy in shared memory of each output that TMA stores.
     """
-    structure, fusion, labels = tiling.structure, tiling.structure.fusion, tiling.labels
+    structure, graph, labels = tiling.structure, tiling.structure.graph, tiling.labels
     labels |= {patch: labels[output] for output, patch in patches.items()}
     members = {*structure.followers, *structure.sides, *labels} - tiling.scheduled - set(patches)
-    pending = [tensor for tensor in fusion._live.order if tensor in members]
+    pending = [tensor for tensor in graph.live.order if tensor in members]
     chained = [tensor for tensor in pending if tensor.consumers or not tensor.is_output]
     for product, reference in structure.results.items():
         if reference not in pending:
@@ -72,7 +73,7 @@ def spread(tiling: Tiling, patches: dict[Tensor, Tensor]) -> None:
         outside_patch = tiling.lay_out(reference, across, in_patches)
         eligible = [t for t in pending if across == WIDTH or not structure.has(t, WIDTH)]
         group = connected(reference, eligible)
-        reference.propagate(-1, group, parallel=True)
+        primitives.propagate(reference, -1, group, parallel=True)
         done = {reference, *group}
         pending = [tensor for tensor in pending if tensor not in done]
         for output, patch in patches.items():
@@ -80,13 +81,13 @@ def spread(tiling: Tiling, patches: dict[Tensor, Tensor]) -> None:
                 _store_by_tma(tiling, output, patch, across, outside_patch)
     for tensor in chained:
         tiling.positions.setdefault(tensor, _position(tiling, tensor))
-    for tensor in dict.fromkeys([*chained, *fusion.outputs]):
+    for tensor in dict.fromkeys([*chained, *graph.outputs]):
         reads_or_writes = tensor.is_output or any(map(is_source, tensor.producers))
         if reads_or_writes and tensor not in patches:
             vectorize_copy(tensor)
 
 
-def _position(tiling: Tiling, tensor: Tensor) -> int:
+def _position(tiling: Tiling, tensor: Node) -> int:
     """As far in as it goes, unless several tensors read it or a whole tile should be tested."""
     structure, readers = tiling.structure, tensor.consumers
     is_factor = any(
@@ -99,24 +100,24 @@ def _position(tiling: Tiling, tensor: Tensor) -> int:
         and not structure.has(tensor, ROW)
         and tiling.recipe.columns <= 128
     )
-    is_whole = is_factor or is_small_input or tensor._step or function_of(tensor) == "rarely"
+    is_whole = is_factor or is_small_input or tensor.step or function_of(tensor) == "rarely"
     is_shared = structure.streams and len(readers) > 1
     if is_whole or is_shared or not readers or is_reduction(tensor):
         return outer_count(tensor)
     is_rounded = tensor.dtype in HALF_TYPES and is_copy(readers[0])
-    return len(tensor._axes) - is_rounded  # two at a time
+    return len(tensor.axes) - is_rounded  # two at a time
 
 
 def _store_by_tma(
-    tiling: Tiling, output: Tensor, patch: Tensor, across: str, outside_patch: int
+    tiling: Tiling, output: Node, patch: Node, across: str, outside_patch: int
 ) -> None:
     """Each warp stages and stores its own patches, so warps never wait for each other."""
-    patch.propagate(outside_patch, [output], parallel=True)
+    primitives.propagate(patch, outside_patch, [output], parallel=True)
     put_last(output, tiling.labels[output], (ROW, across))
-    output.axis(-2).parallelize(ParallelType.Bulk)
-    output.axis(-1).parallelize(ParallelType.Bulk)
-    patch.set_memory_type(MemoryType.Shared)
-    patch.set_storage(swizzle=2 * tiling.patch_columns(across))
-    patch.circular_buffer(tiling.recipe.patch_stages)
-    patch.axis(-1).parallelize(ParallelType.Vectorize)
+    primitives.parallelize(output, -2, ParallelType.Bulk)
+    primitives.parallelize(output, -1, ParallelType.Bulk)
+    primitives.set_memory_type(patch, MemoryType.Shared)
+    primitives.set_storage(patch, swizzle=2 * tiling.patch_columns(across))
+    primitives.circular_buffer(patch, tiling.recipe.patch_stages)
+    primitives.parallelize(patch, -1, ParallelType.Vectorize)
     tiling.positions[patch] = outside_patch

@@ -6,10 +6,10 @@ import math
 from functools import cached_property
 
 from fuser.arch.targets import Target
-from fuser.ir.enums import LoadStoreOp
-from fuser.ir.expr import Var
-from fuser.ir.fusion import HALF_TYPES
-from fuser.ir.operations import Window, function_of
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.enums import LoadStoreOp
+from fuser.ir.graph.operations import Window, function_of
+from fuser.ir.index.expr import Var
 from fuser.scheduler.call import Call
 from fuser.scheduler.kinds import is_real
 from fuser.scheduler.tiled import recomputing
@@ -36,7 +36,7 @@ class Problem:
     def __init__(self, structure: Structure, call: Call) -> None:
         self.structure, self.call, self.target = structure, call, call.target
         self.sizes = {
-            label: call.size(structure.fusion, e) for label, e in structure.extents.items()
+            label: call.size(structure.graph, e) for label, e in structure.extents.items()
         }
         self.family = [f for f in self.target.families if f != "Blackwell"][-1]
         self.is_hopper = self.family == "Hopper"
@@ -47,11 +47,11 @@ class Problem:
     def whole(self, label: str) -> int | None:
         """The tile that holds a whole dimension, if one can. Symbolic extents have few classes."""
         extents = {
-            product._space.dimensions[labels.index(label)].extent
+            product.space.dimensions[labels.index(label)].extent
             for product in self.structure.products
             if label in (labels := self.structure.labels[product])
         }
-        size = max(self.call.size(self.structure.fusion, extent) for extent in extents)
+        size = max(self.call.size(self.structure.graph, extent) for extent in extents)
         if size > WIDEST or not all(e.value or isinstance(e.atom, Var) for e in extents):
             return None
         if any(extent.value is None for extent in extents):
@@ -65,7 +65,7 @@ class Problem:
 
     @cached_property
     def misalignment(self) -> int:
-        inputs = dict(zip(self.structure.fusion.inputs, self.call.inputs, strict=True))
+        inputs = dict(zip(self.structure.graph.inputs, self.call.inputs, strict=True))
         layouts = [inputs[o.root] for o in self.structure.operands if o.root in inputs]
         return max((misalignment(s) for x in layouts for s in x.strides if s > 64), default=0)
 
@@ -82,22 +82,22 @@ class Problem:
 
     def _load(self, operand: Operand, has_tma: bool) -> Load:
         root, (free, summed) = operand.root, operand.sides
-        if is_window := isinstance(root._operation, Window) and root.producers[0].is_input:
+        if is_window := isinstance(root.operation, Window) and root.producers[0].is_input:
             root = root.producers[0]
         sources = [root] if root.is_input else [
-            use.tensor for tensor in operand.prologue for use in tensor._operation.uses
+            use.tensor for tensor in operand.prologue for use in tensor.operation.uses
             if use.tensor.is_input and use.tensor.shape == root.shape
         ]  # fmt: skip
         places = [operand.labels.index(label) for label in (free, summed)]
         is_k_major, instruction = places[1] > places[0], None
         if sources:
-            layout = self.call.inputs[self.structure.fusion.inputs.index(sources[0])]
+            layout = self.call.inputs[self.structure.graph.inputs.index(sources[0])]
             across, along = (layout.strides[place] or math.inf for place in places)
             is_k_major = along < across or (along == across and is_k_major)
             strides = [s for dim, s in enumerate(layout.strides) if is_real(root, dim) and s]
             is_aligned = layout.alignment == 16 and [s for s in strides if s % 8] == [1]
             is_box = not (
-                is_window and layout.strides[operand.root._operation.uses[0].dims.index(None)] == 1
+                is_window and layout.strides[operand.root.operation.uses[0].dims.index(None)] == 1
             )
             is_box &= min(across, along) == 1 and max(across, along) < 2**39 and len(strides) <= 5
             if root.is_input and has_tma and is_aligned and is_box:
@@ -117,5 +117,5 @@ class Problem:
             and tile[across] % 32 == 0
             and output.ndim <= 5
             and not output.consumers
-            for output in structure.fusion.outputs
+            for output in structure.graph.outputs
         )

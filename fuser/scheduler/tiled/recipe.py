@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fuser.ir.enums import LoadStoreOp, ParallelType
-from fuser.ir.fusion import Fusion
-from fuser.scheduler.tiled import steps
-from fuser.scheduler.tiled.structure import Structure, roll_softmax
+from fuser.ir.graph.enums import LoadStoreOp, ParallelType
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,3 @@ class Tiled:
     staged_inputs: tuple[int, ...] = ()  # values of a column that arrive by TMA, by input number
     accumulators: int = 1  # of each first product in tensor memory; more need a warp that issues
     slack: float = 8.0  # of the rolling maximum
-
-    def apply(self, fusion: Fusion) -> None:
-        roll_softmax(fusion, self.columns, self.slack)
-        steps.schedule(self, Structure(fusion, *self.dims, self.prologue_in_registers))

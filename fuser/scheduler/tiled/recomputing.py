@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import torch
 
-from fuser.ir.operations import Use, function_of
+from fuser.ir.graph.operations import function_of
+from fuser.ir.graph.records import Use
 from fuser.scheduler.call import Call
 from fuser.scheduler.kinds import varying_dims
 from fuser.scheduler.tiled.structure import COLUMN, ROW, WIDTH, Structure
@@ -41,8 +42,8 @@ def repeated_factors(structure: Structure) -> dict[int, int]:
 def column_values(structure: Structure, call: Call) -> tuple[int, ...]:
     """The float32 inputs that one tensor reads along the columns alone, and that TMA can load."""
     found = []
-    for number, tensor in enumerate(structure.fusion.inputs):
-        uses, layout = tensor._uses(), call.inputs[number]
+    for number, tensor in enumerate(structure.graph.inputs):
+        uses, layout = tensor.uses(), call.inputs[number]
         if tensor.dtype is not torch.float32 or len(uses) != 1:
             continue
         ((reader, use),) = uses
@@ -60,9 +61,9 @@ def column_values(structure: Structure, call: Call) -> tuple[int, ...]:
 def first_rows_see_most(structure: Structure) -> bool:
     """Whether a mask such as `row <= column` shortens the later rows."""
     for mask in structure.followers:
-        test = mask._operation.uses[0] if function_of(mask) == "where" else None
+        test = mask.operation.uses[0] if function_of(mask) == "where" else None
         if test and (side := _LESSER_SIDE.get(function_of(test.tensor))) is not None:
-            operands, labels = test.tensor._operation.operands, structure.labels[mask]
+            operands, labels = test.tensor.operation.operands, structure.labels[mask]
             shift = len(labels) - test.tensor.ndim
             lesser, greater = (
                 {labels[shift + d] for d in varying_dims(x)} if isinstance(x, Use) else set()

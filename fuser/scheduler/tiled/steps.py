@@ -7,28 +7,28 @@ results of products and all pointwise work lie in registers.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from fuser.ir import primitives
+from fuser.ir.graph.records import Graph
 from fuser.scheduler.tiled import loads, pointwise
-from fuser.scheduler.tiled.structure import Structure
+from fuser.scheduler.tiled.recipe import Tiled
+from fuser.scheduler.tiled.structure import Structure, roll_softmax
 from fuser.scheduler.tiled.tensor_memory import LaneTiling
 from fuser.scheduler.tiled.tiling import Tiling
 
-if TYPE_CHECKING:
-    from fuser.scheduler.tiled.recipe import Tiled
 
-
-def schedule(recipe: Tiled, structure: Structure) -> None:
-    fusion, labels = structure.fusion, structure.labels
+def apply(recipe: Tiled, graph: Graph) -> None:
+    roll_softmax(graph, recipe.columns, recipe.slack)
+    structure = Structure(graph, *recipe.dims, recipe.prologue_in_registers)
+    labels = structure.labels
     tiling = (LaneTiling if recipe.family == "Blackwell" else Tiling)(recipe, structure)
     for label in recipe.bounded:
         for product in (p for p in structure.products if label in labels[p]):
-            product.bound(labels[product].index(label), tiling.sizes[label])
+            primitives.bound(product, labels[product].index(label), tiling.sizes[label])
 
     # All new tensors come first, as a cache cannot be added to what has been laid out.
     routes = loads.add_routes(tiling)
     column_caches = pointwise.cache_side_inputs(tiling)
-    stored = zip(fusion.outputs, recipe.stores_by_tma, strict=True)
+    stored = zip(graph.outputs, recipe.stores_by_tma, strict=True)
     patches = {output: tiling.add_patch(output) for output, by_tma in stored if by_tma}
 
     depths = {product: tiling.tile_product(product) for product in structure.products}
@@ -40,6 +40,6 @@ def schedule(recipe: Tiled, structure: Structure) -> None:
     for cache in column_caches:
         pointwise.stage_column_values(tiling, cache)
 
-    for tensor in reversed(fusion._live.order):
+    for tensor in reversed(graph.live.order):
         if position := tiling.positions.get(tensor):
-            tensor.inline_at(position, best_effort=True)
+            primitives.inline_at(tensor, position, best_effort=True)

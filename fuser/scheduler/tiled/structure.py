@@ -14,11 +14,12 @@ import contextlib
 from dataclasses import dataclass, field
 
 from fuser.errors import ScheduleError
-from fuser.ir.expr import Expr
-from fuser.ir.formulas import formulas_of
-from fuser.ir.fusion import HALF_TYPES, Fusion
-from fuser.ir.operations import Carried, Gather, Reduce, Slice, Use, View, Window, function_of
-from fuser.ir.tensor import Tensor
+from fuser.ir import primitives
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.formulas import formulas_of
+from fuser.ir.graph.operations import Carried, Gather, Reduce, Slice, View, Window, function_of
+from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.index.expr import Expr
 from fuser.scheduler.kinds import (
     is_product,
     is_real,
@@ -42,41 +43,41 @@ def require(condition: object) -> None:
         raise DoesNotFit
 
 
-def first_products(fusion: Fusion) -> list[Tensor]:
+def first_products(graph: Graph) -> list[Node]:
     """Those that depend on no other product."""
-    products = list(filter(is_product, fusion._live.order))
-    later = fusion._live.reached_from(reader for p in products for reader in p.consumers)
+    products = list(filter(is_product, graph.live.order))
+    later = graph.live.reached_from(reader for p in products for reader in p.consumers)
     return [product for product in products if product not in later]
 
 
-def roll_softmax(fusion: Fusion, tile: int, slack: float) -> None:
+def roll_softmax(graph: Graph, tile: int, slack: float) -> None:
     """Roll the first maximum that follows a product and can be rolled."""
-    after = fusion._live.reached_from(first_products(fusion))
-    for tensor in fusion._live.order:
+    after = graph.live.reached_from(first_products(graph))
+    for tensor in graph.live.order:
         if tensor in after and function_of(tensor) == "max":
             with contextlib.suppress(ScheduleError):
-                tensor.roll(tile, slack)
+                primitives.roll(tensor, tile, slack)
                 return
 
 
-def _hoist_scales(fusion: Fusion) -> None:
-    for product in first_products(fusion):
-        if any(map(is_reduction, fusion._live.ancestors(product))):
+def _hoist_scales(graph: Graph) -> None:
+    for product in first_products(graph):
+        if any(map(is_reduction, graph.live.ancestors(product))):
             with contextlib.suppress(ScheduleError):
-                product.hoist_scale()
+                primitives.hoist_scale(product)
 
 
 @dataclass
 class Operand:
     """A tile that products read from shared memory. Only aliases lie between it and them."""
 
-    root: Tensor
+    root: Node
     labels: Labels
-    products: list[Tensor] = field(default_factory=list)
-    readers: list[Tensor] = field(default_factory=list)  # of the root
-    aliases: list[Tensor] = field(default_factory=list)
-    prologue: list[Tensor] = field(default_factory=list)  # what computes the root, and the root
-    in_registers: list[Tensor] = field(default_factory=list)  # computed from its fragments
+    products: list[Node] = field(default_factory=list)
+    readers: list[Node] = field(default_factory=list)  # of the root
+    aliases: list[Node] = field(default_factory=list)
+    prologue: list[Node] = field(default_factory=list)  # what computes the root, and the root
+    in_registers: list[Node] = field(default_factory=list)  # computed from its fragments
 
     @property
     def sides(self) -> tuple[str, str]:
@@ -94,24 +95,24 @@ class Structure:
     `in_registers`, a prologue along the rows works on fragments, so its input can arrive by TMA.
     """
 
-    def __init__(self, fusion: Fusion, row: int, column: int, in_registers: bool = False) -> None:
-        self.fusion, self.dims = fusion, (row, column)
+    def __init__(self, graph: Graph, row: int, column: int, in_registers: bool = False) -> None:
+        self.graph, self.dims = graph, (row, column)
         if in_registers:
-            _hoist_scales(fusion)
+            _hoist_scales(graph)
         followers = self._followers()
-        require(not any(map(reindexes, followers)) and followers.issuperset(fusion.outputs))
-        for output in fusion.outputs:
-            output.cache_before()
-        self.firsts = first_products(fusion)
-        self.seconds = [t for t in fusion._live.order if is_product(t) and t not in self.firsts]
+        require(not any(map(reindexes, followers)) and followers.issuperset(graph.outputs))
+        for output in graph.outputs:
+            primitives.cache_before(output)
+        self.firsts = first_products(graph)
+        self.seconds = [t for t in graph.live.order if is_product(t) and t not in self.firsts]
         self.products = [*self.firsts, *self.seconds]
-        self.results = {product: product.cache_after() for product in self.products}
+        self.results = {product: primitives.cache_after(product) for product in self.products}
         self.followers = self._followers()
-        self.formulas = formulas_of(fusion)
-        self.labels: dict[Tensor, Labels] = {}
+        self.formulas = formulas_of(graph)
+        self.labels: dict[Node, Labels] = {}
         self.extents: dict[str, Expr] = {}
         self.operands: list[Operand] = []
-        self.sides: list[Tensor] = []  # computed in registers from sources alone
+        self.sides: list[Node] = []  # computed in registers from sources alone
         self._label_followers(row, column)
         self._check_reductions()
         self.row_sums = Operand(self.firsts[0], ())  # its prologue: other sums along DEPTH
@@ -131,20 +132,20 @@ class Structure:
         """Whether a condition on both the row and the column may hide tiles."""
         return any(
             function_of(tensor) == "where"
-            and (test := tensor._operation.uses[0]).tensor in self.formulas
+            and (test := tensor.operation.uses[0]).tensor in self.formulas
             and {ROW, COLUMN} <= self.along(tensor, test)
             for tensor in self.followers
         )
 
-    def has(self, tensor: Tensor, label: str) -> bool:
+    def has(self, tensor: Node, label: str) -> bool:
         labels = self.labels[tensor]
         return any(label == found and is_real(tensor, dim) for dim, found in enumerate(labels))
 
-    def labels_in(self, reader: Tensor, use: Use) -> Labels:
+    def labels_in(self, reader: Node, use: Use) -> Labels:
         """The labels that an operand has in one of its uses."""
         return tuple(None if dim is None else self.labels[reader][dim] for dim in use.dims)
 
-    def along(self, reader: Tensor, use: Use) -> set[str | None]:
+    def along(self, reader: Node, use: Use) -> set[str | None]:
         """The reader's labels along which an operand varies."""
         return {self.labels[reader][dim] for dim in varying_dims(use)}
 
@@ -154,24 +155,24 @@ class Structure:
 
     # ---- Labelling ----
 
-    def _followers(self) -> set[Tensor]:
+    def _followers(self) -> set[Node]:
         """The first products and all that depends on them."""
-        graph = self.fusion._live
-        starts = (t for t in graph.order if is_product(t) or isinstance(t._operation, Carried))
-        return graph.reached_from(starts)
+        live = self.graph.live
+        starts = (t for t in live.order if is_product(t) or isinstance(t.operation, Carried))
+        return live.reached_from(starts)
 
     def _label_followers(self, row: int, column: int) -> None:
-        anchor, order = self.firsts[0], self.fusion._live.order
+        anchor, order = self.firsts[0], self.graph.live.order
         named = {row: ROW, column: COLUMN}
-        found: dict[Tensor, dict[int, str]] = {tensor: {} for tensor in self.followers}
-        found[anchor] = {d: named.get(d, f"batch{d}") for d in anchor._visible_dims()}
+        found: dict[Node, dict[int, str]] = {tensor: {} for tensor in self.followers}
+        found[anchor] = {d: named.get(d, f"batch{d}") for d in anchor.visible_dims()}
         pairs = [
             ((use.tensor, mine), (tensor, theirs))
             for tensor in order
             if tensor in self.followers
-            for use in tensor._operation.uses
+            for use in tensor.operation.uses
             if use.tensor in self.followers
-            for mine, theirs in zip(use.tensor._visible_dims(), use.dims, strict=True)
+            for mine, theirs in zip(use.tensor.visible_dims(), use.dims, strict=True)
             if theirs is not None and is_real(use.tensor, mine) == is_real(tensor, theirs)
         ]
 
@@ -187,50 +188,50 @@ class Structure:
 
         spread()
         for product in self.products:
-            dims = range(len(product._space.dimensions))
+            dims = range(len(product.space.dimensions))
             new = [dim for dim in dims if dim not in found[product] and is_real(product, dim)]
             require(len(new) == 1)
             found[product][new[0]] = DEPTH if product in self.firsts else WIDTH
         spread()
         for tensor, labels in found.items():
-            self._set_labels(tensor, tuple(map(labels.get, range(len(tensor._space.dimensions)))))
+            self._set_labels(tensor, tuple(map(labels.get, range(len(tensor.space.dimensions)))))
         for product in self.firsts:
             self._check_product(product, ROW, COLUMN, DEPTH)
         for product in self.seconds:
             self._check_product(product, ROW, WIDTH, COLUMN)
 
-    def _set_labels(self, tensor: Tensor, labels: Labels) -> None:
+    def _set_labels(self, tensor: Node, labels: Labels) -> None:
         real = [label for dim, label in enumerate(labels) if is_real(tensor, dim)]
         require(None not in real and len(set(real)) == len(real))
         self.labels[tensor] = labels
         for dim, label in enumerate(labels):
             if label and is_real(tensor, dim):
-                self.extents.setdefault(label, tensor._space.dimensions[dim].extent)
+                self.extents.setdefault(label, tensor.space.dimensions[dim].extent)
 
-    def _check_product(self, product: Tensor, m: str, n: str, k: str) -> None:
-        assert isinstance(product._operation, Reduce)
+    def _check_product(self, product: Node, m: str, n: str, k: str) -> None:
+        assert isinstance(product.operation, Reduce)
         labels = self.labels[product]
         require({m, n, k, *self.batch} == set(labels) and len(labels) == 3 + len(self.batch))
-        require([labels[d] for d in range(len(labels)) if d not in product._visible_dims()] == [k])
+        require([labels[d] for d in range(len(labels)) if d not in product.visible_dims()] == [k])
         operands = {
             frozenset(self.along(product, use) & {m, n, k}): use.tensor
-            for use in product._operation.terms
+            for use in product.operation.terms
         }
         require(set(operands) == {frozenset({m, k}), frozenset({n, k})})
         require((operands[frozenset({m, k})] in self.followers) == (product in self.seconds))
         require(operands[frozenset({n, k})] not in self.followers)
 
     def _check_reductions(self) -> None:
-        graph, self.streams, self.needs_whole_rows = self.fusion._live, False, False
+        live, self.streams, self.needs_whole_rows = self.graph.live, False, False
         for tensor in self.followers:
             labels = self.labels[tensor]
             if not is_reduction(tensor) or tensor in self.firsts:
                 continue
-            summed = {label for d, label in enumerate(labels) if d not in tensor._visible_dims()}
-            require(tensor._step or summed in ({COLUMN}, {WIDTH}))
+            summed = {label for d, label in enumerate(labels) if d not in tensor.visible_dims()}
+            require(tensor.step or summed in ({COLUMN}, {WIDTH}))
             self.streams = True
             if summed == {COLUMN}:
-                self.needs_whole_rows |= any(self.has(t, COLUMN) for t in graph.descendants(tensor))
+                self.needs_whole_rows |= any(self.has(t, COLUMN) for t in live.descendants(tensor))
         tiled = {ROW, *self.batch, *([] if self.streams else [COLUMN])}
         real = {label for label in tiled if self.has(self.firsts[0], label)}
         for tensor in self.followers:
@@ -241,37 +242,39 @@ class Structure:
 
     def _label_the_rest(self) -> None:
         """Walk up from the followers. Each tensor has one set of labels and one destination."""
-        feeds: dict[Tensor, tuple[Tensor, ...]] = {}  # the products that an alias is an operand of
-        owner: dict[Tensor, Operand] = {}  # the operand that a tensor of a prologue goes into
-        for tensor in reversed(self.fusion._live.order):
+        feeds: dict[Node, tuple[Node, ...]] = {}  # the products that an alias is an operand of
+        owner: dict[Node, Operand] = {}  # the operand that a tensor of a prologue goes into
+        for tensor in reversed(self.graph.live.order):
             if tensor in self.followers:
                 continue
-            wishes: dict[tuple[Labels, str | int], list[Tensor]] = {}
-            for reader, use in tensor._uses():
-                if reader in self.labels and not isinstance(reader._operation, Gather):
+            wishes: dict[tuple[Labels, str | int], list[Node]] = {}
+            for reader, use in tensor.uses():
+                if reader in self.labels and not isinstance(reader.operation, Gather):
                     labels = self.labels_in(reader, use)
                     is_factor = reader in feeds or is_product(reader)
                     destination: str | int = "factor" if is_factor else id(owner.get(reader))
                     wishes.setdefault((labels, destination), []).append(reader)
             is_free = is_source(tensor) or tensor in self.formulas
-            if isinstance(tensor._operation, Gather):
+            if isinstance(tensor.operation, Gather):
                 require(is_source(tensor) and self.formulas.issuperset(tensor.producers[1:]))
             wanted = [
                 (key, readers)
                 for key, readers in wishes.items()
                 if key[1] == "factor" or not is_free
             ]
-            require(is_free or not isinstance(tensor._operation, View | Slice))
+            require(is_free or not isinstance(tensor.operation, View | Slice))
             for number, ((labels, destination), readers) in enumerate(wanted):
                 is_root = not only_rearranges(tensor)
                 is_shared = len(wishes) > 1 if is_free else number < len(wanted) - 1
                 twin = (
-                    tensor.duplicate(readers) if is_shared and not (is_free and is_root) else tensor
+                    primitives.duplicate(tensor, readers)
+                    if is_shared and not (is_free and is_root)
+                    else tensor
                 )
                 if is_reduction(twin):
                     require(len(wanted) == 1 and destination == id(None))
-                    require(len(twin._space.dimensions) == twin.ndim + 1)
-                    kept = dict(zip(twin._visible_dims(), labels, strict=True))
+                    require(len(twin.space.dimensions) == twin.ndim + 1)
+                    kept = dict(zip(twin.visible_dims(), labels, strict=True))
                     self._set_labels(twin, tuple(kept.get(d, DEPTH) for d in range(twin.ndim + 1)))
                     owner[twin] = self.row_sums
                     self.row_sums.prologue.append(twin)
@@ -294,13 +297,13 @@ class Structure:
                     self._set_labels(twin, labels)
                     owner[twin] = operand
                     operand.prologue.append(twin)
-        self.formulas = formulas_of(self.fusion)
+        self.formulas = formulas_of(self.graph)
 
-    def _tile_reads(self, tensors: list[Tensor]) -> dict[tuple[Tensor, Labels], list[Tensor]]:
+    def _tile_reads(self, tensors: list[Node]) -> dict[tuple[Node, Labels], list[Node]]:
         """The sources that these tensors read along both the rows and the depth, and who does."""
-        found: dict[tuple[Tensor, Labels], list[Tensor]] = {}
+        found: dict[tuple[Node, Labels], list[Node]] = {}
         for tensor in tensors:
-            for use in tensor._operation.uses:
+            for use in tensor.operation.uses:
                 if is_source(use.tensor) and {ROW, DEPTH} <= self.along(tensor, use):
                     found.setdefault((use.tensor, self.labels_in(tensor, use)), []).append(tensor)
         return found
@@ -311,7 +314,7 @@ class Structure:
         if operand.sides[0] != ROW or len(reads) != 1:
             return
         ((root, labels),) = reads
-        is_loaded = root.is_input or isinstance(root._operation, Window)
+        is_loaded = root.is_input or isinstance(root.operation, Window)
         if not is_loaded or root.dtype not in HALF_TYPES:
             return
         work, sums = operand.prologue, self.row_sums.prologue
@@ -323,7 +326,7 @@ class Structure:
         operand.readers = list(dict.fromkeys(self._tile_reads(work)[root, labels]))
 
 
-def _leads_from(alias: Tensor, readers: list[Tensor]) -> bool:
+def _leads_from(alias: Node, readers: list[Node]) -> bool:
     while alias not in readers and only_rearranges(alias):
         alias = alias.producers[0]
     return alias in readers

@@ -15,13 +15,14 @@ from collections.abc import Iterator
 
 from fuser.arch.mma import Macro, macro_named
 from fuser.arch.targets import TENSOR_MEMORY_COLUMNS
-from fuser.ir.axes import Axis
-from fuser.ir.enums import LoadStoreOp, MemoryType, ParallelType
-from fuser.ir.fragments import MmaOptions
-from fuser.ir.operations import Reduce, function_of
-from fuser.ir.tensor import Tensor
+from fuser.ir import primitives
+from fuser.ir.graph.axes import Axis
+from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
+from fuser.ir.graph.operations import Reduce, function_of
+from fuser.ir.graph.records import Node
+from fuser.ir.primitives.fragments import MmaOptions
 from fuser.scheduler.kinds import is_reduction, only_rearranges
-from fuser.scheduler.tiled.moves import bind, outer_count, put_in_order, split_axis
+from fuser.scheduler.tiled.moves import outer_count, put_in_order
 from fuser.scheduler.tiled.structure import COLUMN, WIDTH, Structure
 from fuser.scheduler.tiled.tiling import Tiling
 
@@ -49,14 +50,14 @@ def _spare_rows(structure: Structure) -> int:
     if any(function_of(t) == "uniform" for t in (*structure.followers, *structure.sides)):
         return 2
     work = [t for t in structure.followers if structure.has(t, COLUMN) and function_of(t)]
-    loaded = structure.fusion._live.reached_from(t for t in structure.fusion.inputs if t.ndim)
+    loaded = structure.graph.live.reached_from(t for t in structure.graph.inputs if t.ndim)
     reads = sum(
         use.tensor not in structure.followers
         and use.tensor in loaded
         and COLUMN in structure.along(tensor, use)
         for tensor in structure.followers
         if not is_reduction(tensor)
-        for use in tensor._operation.uses
+        for use in tensor.operation.uses
     )
     return min(reads, 2) or int(len(work) > _SHORT_WORK)
 
@@ -71,52 +72,52 @@ class LaneTiling(Tiling):
     def macro(self, across: str) -> Macro:
         return macro_named("Blackwell", ROWS, self.sizes[across])
 
-    def make_mma(self, product: Tensor, tile: list[Axis], outer: int, across: str) -> None:
+    def make_mma(self, product: Node, tile: list[Axis], outer: int, across: str) -> None:
         macro, (rows, columns, depth) = self.macro(across), tile
-        step, depth = split_axis(product, depth, macro.shape[2])
+        step, depth = primitives.split(product, depth, macro.shape[2])
         put_in_order(product, [step, rows, columns, depth], outer)
-        bind(product, step, ParallelType.Unroll)
-        product.configure_mma(macro)
-        product.apply_mma_swizzle(MmaOptions(macro))
-        product.set_memory_type(MemoryType.Tensor)
+        primitives.parallelize(product, step, ParallelType.Unroll)
+        primitives.configure_mma(product, macro)
+        primitives.apply_mma_swizzle(product, MmaOptions(macro))
+        primitives.set_memory_type(product, MemoryType.Tensor)
         if product in self.structure.seconds:
             if self.recipe.overlaps:
-                product.overlap()
+                primitives.overlap(product)
         elif self.recipe.specializes:
-            product.specialize("issuer")
-            product.circular_buffer(self.recipe.accumulators)
+            primitives.specialize(product, "issuer")
+            primitives.circular_buffer(product, self.recipe.accumulators)
 
-    def lay_out(self, tensor: Tensor, across: str, in_patches: bool) -> int:
+    def lay_out(self, tensor: Node, across: str, in_patches: bool) -> int:
         (rows, columns), outer = self.cut(tensor, across)
-        warp, row = split_axis(tensor, rows, ROWS // 4)
+        warp, row = primitives.split(tensor, rows, ROWS // 4)
         leading = [warp]
         if in_patches:
-            patch, columns = split_axis(tensor, columns, self.patch_columns(across))
+            patch, columns = primitives.split(tensor, columns, self.patch_columns(across))
             leading.append(patch)
-        step, columns = split_axis(tensor, columns, math.gcd(self.sizes[across], _CHUNK))
-        others = [a for a in tensor._axes[outer:] if a not in (*leading, step, row, columns)]
+        step, columns = primitives.split(tensor, columns, math.gcd(self.sizes[across], _CHUNK))
+        others = [a for a in tensor.axes[outer:] if a not in (*leading, step, row, columns)]
         put_in_order(tensor, [*leading, step, *others, row, columns], outer)
-        bind(tensor, warp, ParallelType.TIDy)
-        bind(tensor, row, ParallelType.TIDx)
+        primitives.parallelize(tensor, warp, ParallelType.TIDy)
+        primitives.parallelize(tensor, row, ParallelType.TIDx)
         return outer + len(leading)
 
-    def add_patch(self, output: Tensor) -> Tensor:
-        return output.cache_before(LoadStoreOp.Tma, name=f"{output.name}_patch")
+    def add_patch(self, output: Node) -> Node:
+        return primitives.cache_before(output, LoadStoreOp.Tma, name=f"{output.name}_patch")
 
-    def pass_factors(self) -> list[Tensor]:
+    def pass_factors(self) -> list[Node]:
         passed = []
         for product in self.structure.seconds:
-            assert isinstance(product._operation, Reduce)
-            terms = (use.tensor for use in product._operation.terms)
+            assert isinstance(product.operation, Reduce)
+            terms = (use.tensor for use in product.operation.terms)
             reader, factor = product, next(t for t in terms if t not in self.scheduled)
             while only_rearranges(factor):
                 reader, factor = factor, factor.producers[0]
-            if factor._memory is not MemoryType.Tensor:
+            if factor.memory is not MemoryType.Tensor:
                 passed.append(self.pass_through(MemoryType.Tensor, factor, reader))
         return passed
 
-    def finish(self, factors: list[Tensor]) -> None:
+    def finish(self, factors: list[Node]) -> None:
         for tensor in (*self.structure.results.values(), *factors):
-            tensor.axis(-1).parallelize(ParallelType.Vectorize)
+            primitives.parallelize(tensor, -1, ParallelType.Vectorize)
         for tensor in factors:
             self.positions[tensor] = outer_count(tensor)

@@ -1,0 +1,1 @@
+"""Rewrites of the maths that keep its value."""

@@ -1,0 +1,1 @@
+"""The records of a fusion, and the questions that can be asked of them."""

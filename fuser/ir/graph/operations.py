@@ -1,0 +1,137 @@
+"""What defines a tensor. Every use of an operand carries its own map of dimensions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from fuser.arch.mma import Macro, MmaLayout
+from fuser.ir.graph.enums import LoadStoreOp
+from fuser.ir.graph.records import Node, Operation, Use
+from fuser.ir.index.expr import Expr
+
+
+class Passed(Enum):
+    """What the caller gives for an input."""
+
+    Tensor = "input"
+    Scalar = "scalar"  # a number, which is the tensor's one value
+    Extent = "extent"  # a number, which is the tensor's length; it has no values
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Operation):
+    passed: Passed = Passed.Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Pointwise(Operation):
+    function: str
+
+
+@dataclass(frozen=True, eq=False)
+class Copy(Operation):
+    instruction: LoadStoreOp | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Iota(Operation):
+    """Each element is its own index along a dimension."""
+
+    dim: int
+
+
+@dataclass(frozen=True, eq=False)
+class Extent(Operation):
+    """The length of some dimension, as a value."""
+
+    extent: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Alias(Operation):
+    """The operand's elements under other indices. In registers it has no buffer and no loop."""
+
+    label: str
+
+
+@dataclass(frozen=True, eq=False)
+class View(Alias):
+    """A reshape. Each group pairs dimensions of the operand with the result's that they become."""
+
+    groups: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Slice(Alias):
+    """result[i] = operand[start + step * i] along `dim`."""
+
+    dim: int
+    start: Expr
+    step: int
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Alias):
+    """Reads the first operand at indices held by the others; out of range gives 0.
+
+    They stand, in order, for the first operand's dimensions that run along none of the result's.
+    """
+
+
+@dataclass(frozen=True, eq=False)
+class Window(Gather):
+    """result[i] = operand[start + i] along one dimension while i < length, and 0 from there on.
+
+    The second and third operands are the start and the length.
+    """
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Operation):
+    """Combines over the reduction dimensions: "sum" or "max" of one operand, or "product" of two.
+
+    A rolling sum has one more operand, which multiplies what it holds before each step.
+    """
+
+    function: str
+    macro: Macro | None = None
+    layout: MmaLayout = MmaLayout.TN
+
+    @property
+    def terms(self) -> list[Use]:
+        return self.uses[: 2 if self.function == "product" else 1]
+
+    @property
+    def rescale(self) -> Use | None:
+        return self.uses[-1] if len(self.uses) > len(self.terms) else None
+
+    @property
+    def identity(self) -> float:
+        return float("-inf") if self.function == "max" else 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Carried(Operation):
+    """What the tensor's `successor` held one step of the loop earlier; `initial` in the first."""
+
+    initial: float
+
+
+@dataclass(frozen=True, eq=False)
+class Final(Alias):
+    """What a Carried tensor holds after the last step."""
+
+
+def function_of(tensor: Node) -> str:
+    """The name of a pointwise function or a reduction; "" for anything else."""
+    operation = tensor.operation
+    return operation.function if isinstance(operation, Pointwise | Reduce) else ""
+
+
+def is_scalar(tensor: Node) -> bool:
+    return isinstance(tensor.operation, Input) and tensor.operation.passed is Passed.Scalar
+
+
+def is_extent(tensor: Node) -> bool:
+    return isinstance(tensor.operation, Input) and tensor.operation.passed is Passed.Extent

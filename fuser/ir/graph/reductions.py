@@ -1,0 +1,68 @@
+"""Defining reductions and products."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import torch
+
+from fuser.errors import DefinitionError
+from fuser.ir.graph.arithmetic import common_dimensions
+from fuser.ir.graph.axes import Kind
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.extents import equate
+from fuser.ir.graph.naming import as_shorthand, notable
+from fuser.ir.graph.operations import Reduce
+from fuser.ir.graph.records import Node
+from fuser.ir.graph.reshaping import broadcast_of, permutation_of
+
+
+def reduction(
+    function: str, operands: Sequence[Node], dims: Collection[int], dtype: torch.dtype
+) -> Node:
+    if not dims:
+        raise DefinitionError(f"{function} of {operands[0].name} needs a dimension to reduce.")
+    dimensions = [
+        replace(dimension, kind=Kind.Reduction) if place in dims else dimension
+        for place, dimension in enumerate(common_dimensions(operands, function))
+    ]
+    operation = Reduce(tuple(t.as_operand(len(dimensions) - t.ndim) for t in operands), function)
+    return notable(operands[0].graph.add(operation, dimensions, dtype, function), function)
+
+
+def check_factors(operation: str, a: Node, b: Node) -> None:
+    for t in (a, b):
+        if t.dtype not in HALF_TYPES:
+            raise DefinitionError(
+                f"The operands of {operation} must be float16 or bfloat16, but {t.name} is "
+                f"{t.dtype}. Round it with ops.cast."
+            )
+    if a.dtype != b.dtype:
+        raise DefinitionError(
+            f"The operands of {operation} must have one type, but {a.name} is {a.dtype} and "
+            f"{b.name} is {b.dtype}. Cast one of them."
+        )
+
+
+def matrix_product(a: Node, b: Node) -> Node:
+    """torch.matmul. The product's axes are [..., M, N, K]."""
+    return as_shorthand(a.graph, "matmul", lambda: contraction(a, b, max(b.ndim - 2, 0), "matmul"))
+
+
+def contraction(a: Node, b: Node, depth_in_b: int, operation: str) -> Node:
+    """Sum over the last dimension of a and dimension `depth_in_b` of b."""
+    check_factors(operation, a, b)
+    if not (a.ndim and b.ndim):
+        raise DefinitionError(
+            f"{operation} of {a.name} and {b.name} needs at least one dimension each."
+        )
+    with a.graph.defining():
+        depths = a.visible()[-1].extent, b.visible()[depth_in_b].extent
+        equate(a.graph, *depths, f"The inner dimension in {operation} of {a.name} and {b.name}")
+        if depth_in_b != b.ndim - 1:
+            b = permutation_of(b, [*range(b.ndim - 2), b.ndim - 1, b.ndim - 2])
+        if a.ndim > 1 and b.ndim > 1:
+            a = broadcast_of(a, [False] * (a.ndim - 1) + [True, False])
+            b = broadcast_of(b, [False] * (b.ndim - 2) + [True, False, False])
+        return reduction("product", [a, b], [max(a.ndim, b.ndim) - 1], torch.float32)

@@ -1,0 +1,1 @@
+"""Integer expressions that know their range: extents, indices and conditions."""

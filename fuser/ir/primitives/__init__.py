@@ -1,0 +1,46 @@
+"""The schedule primitives, as functions of nodes. `Tensor`'s methods say what each one does.
+
+A primitive that raises leaves the graph as it was, and one that returns has recorded its call.
+"""
+
+from fuser.ir.primitives.caches import cache_after, cache_before, duplicate
+from fuser.ir.primitives.fragments import apply_mma_swizzle
+from fuser.ir.primitives.inlining import compute_at, inline_at, propagate
+from fuser.ir.primitives.instructions import (
+    configure_mma,
+    copy_with,
+    overlap,
+    specialize,
+    take_turns,
+)
+from fuser.ir.primitives.loops import bound, merge, parallelize, reorder, reverse, split
+from fuser.ir.primitives.memory import circular_buffer, set_memory_type, set_storage, swizzle
+from fuser.ir.primitives.reductions import hoist_scale, rfactor, roll
+
+__all__ = [
+    "apply_mma_swizzle",
+    "bound",
+    "cache_after",
+    "cache_before",
+    "circular_buffer",
+    "compute_at",
+    "configure_mma",
+    "copy_with",
+    "duplicate",
+    "hoist_scale",
+    "inline_at",
+    "merge",
+    "overlap",
+    "parallelize",
+    "propagate",
+    "reorder",
+    "reverse",
+    "rfactor",
+    "roll",
+    "set_memory_type",
+    "set_storage",
+    "specialize",
+    "split",
+    "swizzle",
+    "take_turns",
+]

@@ -1,0 +1,65 @@
+"""Primitives that say where a tensor's buffer is, and how it is laid out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser.errors import ScheduleError
+from fuser.ir.graph.enums import MemoryType, Swizzle
+from fuser.ir.graph.layouts import Storage, XorSwizzle
+from fuser.ir.graph.records import Node
+from fuser.ir.primitives.loops import check_transformable
+from fuser.ir.primitives.recording import Loop, axis_of, check_count, check_list, primitive
+
+MAX_STAGES = 32
+
+
+@primitive()
+def set_memory_type(tensor: Node, memory: MemoryType) -> None:
+    if not isinstance(memory, MemoryType):
+        raise ScheduleError(f"set_memory_type takes a MemoryType, not {memory!r}.")
+    if (memory is MemoryType.Global) != (tensor.is_input or tensor.is_output):
+        raise ScheduleError(
+            f"Cannot put {tensor.name} in {memory.name} memory: inputs and outputs are Global, "
+            "and nothing else is. Use cache_after or cache_before for a copy on chip."
+        )
+    tensor.memory = memory
+
+
+@primitive()
+def set_storage(tensor: Node, order: Sequence[int] | None = None, swizzle: int = 0) -> None:
+    check_list(order, "A storage order", int, optional=True)
+    if order is not None and sorted(order) != list(range(tensor.ndim)):
+        raise ScheduleError(
+            f"The storage order of {tensor.name} must list each of its {tensor.ndim} dimensions "
+            f"once, not {order!r}."
+        )
+    if swizzle not in (0, 16, 32, 64, 128):
+        raise ScheduleError(f"A swizzle is 0, 16, 32, 64 or 128 bytes, not {swizzle!r}.")
+    visible = tensor.visible_dims()
+    tensor.storage = Storage(tuple(visible[dim] for dim in order) if order else None, swizzle)
+
+
+@primitive()
+def swizzle(tensor: Node, kind: Swizzle, x: Loop, y: Loop) -> None:
+    first, second, space = axis_of(tensor, x), axis_of(tensor, y), tensor.space
+    size = space.extent(first).value
+    if kind is not Swizzle.XOR:
+        raise ScheduleError(f"swizzle takes Swizzle.XOR, not {kind!r}.")
+    if first == second or not size or size.bit_count() > 1 or space.extent(second).value != size:
+        raise ScheduleError(
+            f"An XOR swizzle needs two axes of one power-of-two extent, not {x} and {y} of "
+            f"{tensor}."
+        )
+    if not (space.holds_data(first) and space.holds_data(second)):
+        raise ScheduleError(f"Cannot swizzle a broadcast or reduction axis of {tensor}.")
+    check_transformable(tensor, [first, second], "swizzle")
+    tensor.swizzles += (XorSwizzle((*tensor.axes, *tensor.absent), first, second),)
+
+
+@primitive()
+def circular_buffer(tensor: Node, stages: int) -> None:
+    check_count(stages, "The number of stages", high=MAX_STAGES)
+    if tensor.is_input or tensor.is_output:
+        raise ScheduleError(f"{tensor.name} is in global memory. Buffer a cache of it instead.")
+    tensor.stages = stages

@@ -1,0 +1,311 @@
+"""The operations that define a fusion, with torch's broadcasting and meaning.
+
+16-bit values are computed in float32, and rounded at casts, at outputs and on entering a product.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import ParamSpec
+
+import torch
+
+from fuser.errors import DefinitionError
+from fuser.ir.graph import arithmetic
+from fuser.ir.graph.arithmetic import common_dimensions
+from fuser.ir.graph.axes import BROADCAST, dimension_of
+from fuser.ir.graph.dtypes import check_dtype
+from fuser.ir.graph.naming import as_shorthand, notable
+from fuser.ir.graph.operations import Extent, Gather, Iota, Window
+from fuser.ir.graph.records import Number, Use
+from fuser.ir.graph.reductions import check_factors, contraction, matrix_product, reduction
+from fuser.ir.graph.reshaping import broadcast_of, permutation_of, slice_of, view_of
+from fuser.ir.index.expr import Expr, expr
+from fuser.language.handles import Tensor, tensor_of
+from fuser.language.operators import nodes_of, operands_of
+
+P = ParamSpec("P")
+
+
+def pointwise(
+    function: str, *operands: Tensor | Number, dtype: torch.dtype | None = None
+) -> Tensor:
+    return tensor_of(arithmetic.pointwise(function, *operands_of(operands, function), dtype=dtype))
+
+
+def _check_tensors(operation: str, *operands: object) -> None:
+    nodes_of(operands, operation)
+
+
+def _check_list(operation: str, what: str, value: object) -> None:
+    if not isinstance(value, list | tuple):
+        raise DefinitionError(f"{operation} takes a list of {what}, not {value!r}.")
+
+
+def _dims(t: Tensor, axes: int | Sequence[int], operation: str) -> list[int]:
+    _check_tensors(operation, t)
+    listed = list(axes) if isinstance(axes, Sequence) else [axes]
+    for axis in listed:
+        if type(axis) is not int or not -t.ndim <= axis < t.ndim:
+            raise DefinitionError(
+                f"{operation}: {t.name} has {t.ndim} dimensions, so no dimension {axis!r}."
+            )
+    dims = [axis % t.ndim for axis in listed]
+    if len(set(dims)) < len(dims):
+        raise DefinitionError(f"{operation}: the dimensions {listed} of {t.name} repeat.")
+    return dims
+
+
+def _shorthand(expand: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Name the result after the shorthand, as in `softmax`, and its parts as in `softmax_max`."""
+
+    @functools.wraps(expand)
+    def define(*arguments: P.args, **keywords: P.kwargs) -> Tensor:
+        given = (*arguments, *keywords.values())
+        graph = next((x._node.graph for x in given if isinstance(x, Tensor)), None)
+        if graph is None:
+            return expand(*arguments, **keywords)  # which refuses them
+        name = expand.__name__
+        return tensor_of(as_shorthand(graph, name, lambda: expand(*arguments, **keywords)._node))
+
+    return define
+
+
+# ---- Shapes and indices ----
+
+
+def broadcast(t: Tensor, flags: Sequence[bool]) -> Tensor:
+    """Add a dimension of extent 1 wherever a flag is True."""
+    _check_tensors("broadcast", t)
+    _check_list("broadcast", "flags", flags)
+    return tensor_of(broadcast_of(t._node, flags))
+
+
+def permute(t: Tensor, dims: Sequence[int]) -> Tensor:
+    """Dimension i of the result is dimension dims[i] of t."""
+    order = _dims(t, dims, "permute")
+    if len(order) != t.ndim:
+        raise DefinitionError(f"permute must list all {t.ndim} dimensions of {t.name}: got {dims}.")
+    return tensor_of(permutation_of(t._node, order))
+
+
+def view(t: Tensor, shape: Sequence[int | Expr]) -> Tensor:
+    """The same elements in another shape, given as integers, entries of `.shape` and one -1."""
+    _check_tensors("view", t)
+    _check_list("view", "extents", shape)
+    return tensor_of(view_of(t._node, shape))
+
+
+def slice(
+    t: Tensor, axis: int, start: int | None = None, stop: int | None = None, step: int = 1
+) -> Tensor:
+    """t[start:stop:step] along one dimension."""
+    dim = _dims(t, axis, "slice")[0]
+    return tensor_of(slice_of(t._node, dim, start, stop, step))
+
+
+def gather(t: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """t[indices[0], indices[1], ...] with one integer tensor per dimension; 0 if out of range."""
+    _check_list("gather", "index tensors", indices)
+    table, *positions = nodes_of([t, *indices], "gather")
+    if not 0 < len(indices) == t.ndim:
+        raise DefinitionError(f"gather needs {t.ndim} indices for {t.name}, not {len(indices)}.")
+    if any(index.dtype not in (torch.int32, torch.int64) for index in indices):
+        raise DefinitionError(f"The indices into {t.name} must be int32 or int64. Cast them.")
+    dimensions = common_dimensions(positions, "gather")
+    uses = (
+        Use(table, (None,) * t.ndim),
+        *(i.as_operand(len(dimensions) - i.ndim) for i in positions),
+    )
+    return tensor_of(table.graph.add(Gather(uses, "gather"), dimensions, t.dtype, f"{t.name}_at"))
+
+
+def window(t: Tensor, axis: int, start: Tensor, length: Tensor, extent: int | Expr) -> Tensor:
+    """Along one dimension, `extent` elements from `start` on, of which those past `length` are 0.
+
+    Both are int32 tensors of t's rank, with extent 1 along that dimension. They may vary along the
+    others, and t broadcasts against them: that is how packed sequences become a batch.
+    """
+    (dim,) = _dims(t, axis, "window")
+    whole, *bounds = nodes_of([t, start, length], "window")
+    if any(
+        x.dtype is not torch.int32 or x.ndim != t.ndim or x.shape[dim] != 1 for x in (start, length)
+    ):
+        raise DefinitionError(
+            f"The start and length of a window of {t.name} must be int32, with {t.ndim} "
+            f"dimensions and extent 1 in dimension {dim}."
+        )
+    dimensions = common_dimensions([whole, *bounds], "window")
+    dimensions[dim] = dimension_of(expr(extent))
+    data = Use(whole, tuple(None if place == dim else place for place in range(t.ndim)))
+    operation = Window((data, *(bound.as_operand() for bound in bounds)), "window")
+    return tensor_of(whole.graph.add(operation, dimensions, t.dtype, f"{t.name}_window"))
+
+
+def iota(t: Tensor, axis: int) -> Tensor:
+    """The int32 index along one dimension of t, with extent 1 in all the others."""
+    (dim,) = _dims(t, axis, "iota")
+    dimensions = [d if place == dim else BROADCAST for place, d in enumerate(t._node.visible())]
+    return tensor_of(t._node.graph.add(Iota((), dim), dimensions, torch.int32, "iota"))
+
+
+def size(t: Tensor, axis: int) -> Tensor:
+    """The extent of one dimension of t, as an int32 scalar."""
+    (dim,) = _dims(t, axis, "size")
+    return tensor_of(t._node.graph.add(Extent((), expr(t.shape[dim])), [], torch.int32, "size"))
+
+
+# ---- Reductions ----
+
+
+def _reduce(function: str, operands: list[Tensor], dims: list[int], dtype: torch.dtype) -> Tensor:
+    return tensor_of(reduction(function, nodes_of(operands, function), dims, dtype))
+
+
+def _kept(result: Tensor, rank: int, dims: list[int], keepdim: bool) -> Tensor:
+    return broadcast(result, [dim in dims for dim in range(rank)]) if keepdim else result
+
+
+def sum(t: Tensor, axes: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    """Floats are summed in float32, integers and booleans in int64."""
+    dims = _dims(t, axes, "sum")
+    dtype = t.dtype if t.dtype.is_floating_point else torch.int64
+    return _kept(_reduce("sum", [t], dims, dtype), t.ndim, dims, keepdim)
+
+
+def max(t: Tensor, axes: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    """The greatest values. Of no elements, it is -inf or the type's least integer."""
+    dims = _dims(t, axes, "max")
+    return _kept(_reduce("max", [t], dims, t.dtype), t.ndim, dims, keepdim)
+
+
+@_shorthand
+def mean(t: Tensor, axes: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    result = sum(t, axes, keepdim)
+    for dim in _dims(t, axes, "mean"):
+        extent = t.shape[dim]
+        result = result / (extent if isinstance(extent, int) else size(t, dim))
+    return result
+
+
+def fused_multiply_sum(a: Tensor, b: Tensor, axes: int | Sequence[int]) -> Tensor:
+    """The float32 sum of a * b over some dimensions, for 16-bit operands."""
+    check_factors("fused_multiply_sum", *nodes_of([a, b], "fused_multiply_sum"))
+    dims = _dims(a if a.ndim >= b.ndim else b, axes, "fused_multiply_sum")
+    return _reduce("product", [a, b], dims, torch.float32)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """torch.matmul, in float32. The product's axes are [..., M, N, K]."""
+    return tensor_of(matrix_product(*nodes_of([a, b], "matmul")))
+
+
+@_shorthand
+def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ w.T + bias, in float32."""
+    rows, weight = nodes_of([x, w], "linear")
+    product = tensor_of(contraction(rows, weight, weight.ndim - 1, "linear"))
+    return product if bias is None else product + bias
+
+
+# ---- Pointwise ----
+
+
+def cast(t: Tensor, dtype: torch.dtype) -> Tensor:
+    check_dtype(dtype)
+    return pointwise("cast", t, dtype=dtype)
+
+
+def where(condition: Tensor, a: Tensor | Number, b: Tensor | Number) -> Tensor:
+    return pointwise("where", condition, a, b)
+
+
+def uniform(seed: Tensor | int, counter: Tensor) -> Tensor:
+    """A float32 in [0, 1) that is a function of two integers, and looks random (Philox)."""
+    if any(
+        isinstance(x, float) or (isinstance(x, Tensor) and x.dtype.is_floating_point)
+        for x in (seed, counter)
+    ):
+        raise DefinitionError("The seed and the counter of uniform must be integers.")
+    operands_of((seed, counter), "uniform")
+    # Neighbours take the two words of one result, so a thread that holds both computes it once.
+    return pointwise("uniform", seed, counter // 2, counter % 2, dtype=torch.float32)
+
+
+def _unary(function: str) -> Callable[[Tensor], Tensor]:
+    return lambda t: tensor_of(notable(pointwise(function, t)._node, function))
+
+
+def _binary(function: str) -> Callable[[Tensor | Number, Tensor | Number], Tensor]:
+    return lambda a, b: pointwise(function, a, b)
+
+
+abs, neg, relu, reciprocal = map(_unary, ("abs", "neg", "relu", "reciprocal"))
+exp, exp2, expm1, log, log2, log1p = map(_unary, ("exp", "exp2", "expm1", "log", "log2", "log1p"))
+sqrt, rsqrt, tanh, sigmoid, erf = map(_unary, ("sqrt", "rsqrt", "tanh", "sigmoid", "erf"))
+sin, cos, floor, ceil, isnan = map(_unary, ("sin", "cos", "floor", "ceil", "isnan"))
+add, sub, mul, div, pow = map(_binary, ("add", "sub", "mul", "div", "pow"))
+maximum, minimum = map(_binary, ("maximum", "minimum"))
+eq, ne, lt, le, gt, ge = map(_binary, ("eq", "ne", "lt", "le", "gt", "ge"))
+
+
+def clamp(
+    t: Tensor, min: Tensor | Number | None = None, max: Tensor | Number | None = None
+) -> Tensor:
+    t = t if min is None else maximum(t, min)
+    return t if max is None else minimum(t, max)
+
+
+# ---- Shorthands ----
+
+
+@_shorthand
+def softmax(t: Tensor, axis: int) -> Tensor:
+    """A row of all -inf gives 0, as in torch's scaled_dot_product_attention."""
+    top = max(t, axis, keepdim=True)
+    weights = exp(t - where(eq(top, -math.inf), 0.0, top))
+    total = sum(weights, axis, keepdim=True)
+    return weights * where(eq(total, 0.0), 0.0, reciprocal(total))
+
+
+@_shorthand
+def logsumexp(t: Tensor, axis: int, keepdim: bool = False) -> Tensor:
+    dims = _dims(t, axis, "logsumexp")
+    top = max(t, dims)
+    shift = where(eq(abs(top), math.inf), 0.0, top)
+    total = sum(exp(t - _kept(shift, t.ndim, dims, True)), dims)
+    return _kept(log(total) + shift, t.ndim, dims, keepdim)
+
+
+@_shorthand
+def gelu(t: Tensor, approximate: str = "none") -> Tensor:
+    if approximate not in ("none", "tanh"):
+        raise DefinitionError(f"gelu's approximate is 'none' or 'tanh', not {approximate!r}.")
+    half = t * 0.5
+    if approximate == "none":
+        return half * erf(t * math.sqrt(0.5)) + half
+    root = math.sqrt(2 / math.pi)
+    return half * tanh(t * (t * t * (0.044715 * root) + root)) + half
+
+
+@_shorthand
+def silu(t: Tensor) -> Tensor:
+    return t * sigmoid(t)
+
+
+@_shorthand
+def rms_norm(t: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    """Over the last dimension."""
+    result = t * rsqrt(mean(t * t, -1, keepdim=True) + eps)
+    return result if weight is None else result * weight
+
+
+@_shorthand
+def layer_norm(
+    t: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Over the last dimension."""
+    result = rms_norm(t - mean(t, -1, keepdim=True), weight, eps)
+    return result if bias is None else result + bias
