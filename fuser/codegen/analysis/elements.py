@@ -17,9 +17,10 @@ from fuser.codegen.analysis.storage import GlobalHome, Home, Place, TileHome, in
 from fuser.codegen.analysis.tensor_storage import TensorHome
 from fuser.codegen.kernel_ir import Address, Apply, Constant, Index, Load, Value, condition, select
 from fuser.errors import ScheduleError
-from fuser.ir.graph.arithmetic import COMPARISONS, promoted
+from fuser.ir.graph.arithmetic import promoted
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import MemoryType
+from fuser.ir.graph.functions import FUNCTIONS, Result
 from fuser.ir.graph.operations import Alias, Extent, Gather, Iota, Pointwise, Slice, View, Window
 from fuser.ir.graph.records import Node, Number, Use
 from fuser.ir.index.conditions import all_of, equal, negation
@@ -156,7 +157,7 @@ class Elements:
         function, common = operation.function, tensor.dtype
         if function == "cast":
             return functions.convert(operands[0], tensor.dtype)
-        if function in COMPARISONS:
+        if FUNCTIONS[function].result is Result.Boolean:
             common = promoted([x.tensor if isinstance(x, Use) else x for x in operation.operands])
         elif function == "uniform":
             common = torch.int64
@@ -200,7 +201,8 @@ class Elements:
             else expr(int(x))
             for x in operation.operands
         ]
-        function = functions.ON_FORMULAS[operation.function]
+        function = FUNCTIONS[operation.function].on_indices
+        assert function is not None
         value = function(*operands)
         may_overflow = not -(2**31) <= value.low <= value.high < 2**31
         if (

@@ -15,14 +15,13 @@ from fuser.codegen.analysis.elements import Elements
 from fuser.errors import ScheduleError
 from fuser.ir.algebra.rolling import is_positive
 from fuser.ir.graph.axes import Dim
+from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.operations import Alias, Copy, Pointwise, Reduce
 from fuser.ir.graph.records import Node, Number, Use
 from fuser.ir.index.conditions import FALSE
 from fuser.ir.index.expr import variable
 
 Known = float | None
-_AT_MINUS_INFINITY = {"exp": 0.0, "exp2": 0.0, "sigmoid": 0.0, "relu": 0.0, "cast": -math.inf}
-_KEEP_ZERO = frozenset({"cast", "neg", "abs", "relu", "tanh", "erf", "sqrt", "sin"})
 
 
 def follow(tensor: Node, known: Callable[[Use], Known], strict: bool) -> Known:
@@ -38,12 +37,13 @@ def follow(tensor: Node, known: Callable[[Use], Known], strict: bool) -> Known:
     function, operands = operation.function, operation.operands
     values = [known(x) if isinstance(x, Use) else float(x) for x in operands]
     first, last = values[0], values[-1]
-    if function in ("where", "rarely"):
+    row = FUNCTIONS[function]
+    if row.selects:
         return last if values[1] == last else None
     if len(values) == 1:
         if first == -math.inf and tensor.dtype.is_floating_point:
-            return _AT_MINUS_INFINITY.get(function)
-        return 0.0 if first == 0 and function in _KEEP_ZERO else None
+            return row.at_minus_infinity if row.at_minus_infinity in (0, -math.inf) else None
+        return 0.0 if first == 0 and row.at_zero == 0 else None
     if function == "mul":
         for value, other in ((first, 1), (last, 0)):
             if value == -math.inf and is_positive(operands[other]):

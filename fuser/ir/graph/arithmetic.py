@@ -10,18 +10,9 @@ import torch
 from fuser.errors import DefinitionError
 from fuser.ir.graph.axes import BROADCAST, Dimension, Kind
 from fuser.ir.graph.extents import equate
+from fuser.ir.graph.functions import FUNCTIONS, Result, Types
 from fuser.ir.graph.operations import Pointwise
 from fuser.ir.graph.records import Node, Number
-
-COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "isnan"})
-BITWISE = frozenset({"and", "or", "xor", "not", "shift_left", "shift_right"})
-REAL_VALUED = frozenset(
-    {"div", "reciprocal", "exp", "exp2", "log", "log2", "log1p", "expm1", "sqrt", "rsqrt"}
-    | {"tanh", "sigmoid", "erf", "sin", "cos"}
-)
-_DEFINED_ON_BOOLEANS = (
-    COMPARISONS | BITWISE | {"where", "cast", "mul", "add", "maximum", "minimum"}
-) | REAL_VALUED
 
 
 def common_dimensions(tensors: Sequence[Node], operation: str) -> list[Dimension]:
@@ -45,17 +36,28 @@ def common_dimensions(tensors: Sequence[Node], operation: str) -> list[Dimension
 
 def promoted(operands: Sequence[Node | Number]) -> torch.dtype:
     """As in torch, numbers and tensors of no dimensions only matter if of a higher category."""
-
-    def category(dtype: torch.dtype) -> int:
-        return 2 if dtype.is_floating_point else int(dtype is not torch.bool)
-
     ranks: list[list[torch.dtype]] = [[], [], []]
     for x in operands:
         if isinstance(x, int | float):
             ranks[2].append({bool: torch.bool, int: torch.int64}.get(type(x), torch.float32))
         else:
             ranks[x.ndim == 0].append(x.dtype)
-    return max((reduce(torch.promote_types, dtypes) for dtypes in ranks if dtypes), key=category)
+    candidates = [reduce(torch.promote_types, dtypes) for dtypes in ranks if dtypes]
+    return max(candidates, key=lambda dtype: Types.of(dtype).value)
+
+
+def _result_type(function: str, operands: Sequence[Node | Number]) -> torch.dtype:
+    row = FUNCTIONS[function]
+    if row.selects and promoted(operands[:1]) is not torch.bool:
+        raise DefinitionError("The condition of where must be boolean. Compare it with 0 first.")
+    common = promoted(operands[1:] if row.selects else operands)
+    if Types.of(common) not in row.takes:
+        if common is torch.bool:
+            raise DefinitionError(f"{function} is not defined on booleans. Cast them first.")
+        raise DefinitionError(f"{function} takes integers or booleans, not {common}.")
+    if row.result is Result.Boolean:
+        return torch.bool
+    return torch.float32 if row.result is Result.Real and not common.is_floating_point else common
 
 
 def pointwise(function: str, *operands: Node | Number, dtype: torch.dtype | None = None) -> Node:
@@ -66,18 +68,7 @@ def pointwise(function: str, *operands: Node | Number, dtype: torch.dtype | None
         base = operands[0]
         if promoted(operands) is promoted([base]) is not torch.bool:  # the usual powers, cheaply
             return reduce(lambda a, b: pointwise("mul", a, b), [base] * int(operands[1]))  # type: ignore[arg-type, return-value]
-    selects = function in ("where", "rarely")
-    if selects and promoted(operands[:1]) is not torch.bool:
-        raise DefinitionError("The condition of where must be boolean. Compare it with 0 first.")
-    common = promoted(operands[selects:])
-    if function in BITWISE and common.is_floating_point:
-        raise DefinitionError(f"{function} takes integers or booleans, not {common}.")
-    if common is torch.bool and function not in _DEFINED_ON_BOOLEANS:
-        raise DefinitionError(f"{function} is not defined on booleans. Cast them first.")
-    if function in COMPARISONS:
-        common = torch.bool
-    elif function in REAL_VALUED and not common.is_floating_point:
-        common = torch.float32
+    common = _result_type(function, operands)
     tensors = [x for x in operands if not isinstance(x, int | float)]
     dimensions = common_dimensions(tensors, function)
     uses = tuple(

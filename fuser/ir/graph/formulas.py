@@ -9,13 +9,10 @@ from __future__ import annotations
 import torch
 
 from fuser.ir.graph.enums import MemoryType
+from fuser.ir.graph.functions import FUNCTIONS, Types
 from fuser.ir.graph.operations import Alias, Extent, Iota, Pointwise
 from fuser.ir.graph.records import Graph, Node, Number, Use
 
-_INDEX_FUNCTIONS = frozenset(
-    {"add", "sub", "mul", "neg", "abs", "minimum", "maximum", "relu", "where", "cast"}
-    | {"lt", "le", "gt", "ge", "eq", "ne"}
-)
 _LARGEST_FORMULA = 300  # operations, counted as a tree
 
 
@@ -43,14 +40,17 @@ def _size(tensor: Node, sizes_so_far: dict[Node, int]) -> int:
     types = [x.tensor.dtype for x in operation.uses]
     if operation.function == "cast" and tensor.dtype is torch.int32 and types == [torch.int64]:
         return 0
-    if tensor.dtype is torch.bool and operation.function in ("and", "or", "xor", "not"):
+    row = FUNCTIONS[operation.function]
+    if row.on_indices is None or (row.takes is Types.Bits and tensor.dtype is not torch.bool):
+        return 0
+    if row.takes is Types.Bits:
         return sum(sizes) * (2 if operation.function == "xor" else 1)
     if operation.function in ("floor_divide", "remainder"):
         divisor = operation.operands[1]
         return sum(sizes) + 1 if isinstance(divisor, int) and divisor > 0 else 0
     is_linear = operation.function in ("add", "sub", "lt", "le", "gt", "ge")
     repeats = 1 if is_linear or (operation.function == "mul" and 1 in sizes) else 2
-    return repeats * sum(sizes) if operation.function in _INDEX_FUNCTIONS else 0
+    return repeats * sum(sizes)
 
 
 def _operand_size(operand: Use | Number, sizes: dict[Node, int]) -> int:
