@@ -102,6 +102,14 @@ Parameter = Pointer | Scalar | Integer | TensorMap | Workspace
 
 
 @dataclass(frozen=True)
+class Effort:
+    """About what one launch executes."""
+
+    instructions: Expr  # counted once for each warp
+    steps: Expr  # of the emulator, if it took the blocks one at a time
+
+
+@dataclass(frozen=True)
 class Lowered:
     name: str  # of the extern "C" function
     cuda: str
@@ -111,7 +119,7 @@ class Lowered:
     is_persistent: bool  # then grid[0] counts tiles; launch any number of blocks from 1 to that
     threads: int  # blocks are one-dimensional
     shared_bytes: int  # all dynamic
-    work: Expr  # about how many warp instructions one launch executes
+    work: Effort
     statements: int  # in its code, once loops are unrolled
     local_bytes: int  # that each thread declares
     cluster: int = 1  # grid[0] counts clusters of this many blocks

@@ -204,7 +204,7 @@ class Call(Statement):
     writes: tuple[Buffer, ...] = ()
     queue: Queue | None = None
     definition: str = ""
-    cost: int = 1  # in ordinary instructions, for the estimate of work
+    cost: int = 1  # the ordinary instructions that the emulator runs in the same time
 
 
 @dataclass(frozen=True)

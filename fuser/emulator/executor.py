@@ -21,9 +21,8 @@ from fuser.emulator.shared import RANK_SHIFT
 from fuser.emulator.undefined import Undefined, blend
 from fuser.errors import EmulationError
 
-# For one batch, in instructions issued to any number of its threads at once. Entering a basic
-# block counts as ten, which is about what it costs, so a runaway loop ends within a minute or so.
-STEP_BUDGET = 5_000_000
+# A step is an instruction issued to any number of a batch's threads at once. Entering a basic
+# block counts as ten, which is about what it costs.
 _STEPS_PER_TURN = 10
 _TURNS_BETWEEN_SWEEPS = 2048
 
@@ -48,7 +47,7 @@ class Executor:
         self.undefined = Undefined(machine, np.array([True]))
         machine.registers = self._initial_registers()
 
-    def run(self) -> None:
+    def run(self, step_budget: int) -> None:
         machine, turns = self.machine, 0
         try:
             while self.standing:
@@ -58,10 +57,10 @@ class Executor:
                         self._advance(rank)
                 elif not any(map(self._advance, sorted(self.standing))):
                     self._break_stall()
-                if self.steps > STEP_BUDGET:
+                if self.steps > step_budget:
                     raise Fault(
-                        f"Runaway loop: the emulator's budget of {STEP_BUDGET:,} steps is spent. "
-                        "If the loop is only long, use smaller tensors, more threads or a GPU"
+                        f"Runaway loop: the emulator's budget of {step_budget:,} steps is spent. "
+                        "If the loop is only long, raise step_budget"
                     )
         except Fault as fault:
             thread = "" if fault.thread is None else f", in {machine.describe(fault.thread)}"

@@ -16,6 +16,7 @@ from fuser.emulator.program import Program, UnknownInstruction, prepare
 from fuser.emulator.variables import Variables
 from fuser.errors import EmulationError
 
+STEP_BUDGET = 5_000_000  # about half a minute
 _BATCH_THREADS = 8192
 _BATCH_SHARED_BYTES = 4 << 20
 
@@ -42,11 +43,13 @@ def launch(
     memory: Sequence[Allocation],
     source: str | None = None,
     waive: Collection[str] = (),
+    step_budget: int = STEP_BUDGET,
 ) -> Report:
     """Run the one kernel of `ptx`, and raise EmulationError at its first fault.
 
     `shared_bytes` is the dynamic shared memory, `params` holds the bytes of each parameter,
-    `source` is the CUDA that messages quote, and `waive` names checks to leave out.
+    `source` is the CUDA that messages quote, and `waive` names checks to leave out. A batch of
+    blocks that takes more than `step_budget` steps is a runaway loop.
     """
     if unknown := set(waive) - WAIVABLE:
         raise EmulationError(f"Cannot waive {sorted(unknown)}. Choose from {sorted(WAIVABLE)}.")
@@ -67,7 +70,7 @@ def launch(
     clusters, size = range(prod(grid) // prod(cluster)), max(1, blocks // prod(cluster))
     with np.errstate(all="ignore"):
         reports = [
-            _run_batch(program, plan, clusters[first : first + size], spans, source)
+            _run_batch(program, plan, clusters[first : first + size], spans, source, step_budget)
             for first in clusters[::size]
         ]
     return Report(
@@ -76,7 +79,12 @@ def launch(
 
 
 def _run_batch(
-    program: Program, plan: Launch, clusters: range, spans: list[Span], source: str | None
+    program: Program,
+    plan: Launch,
+    clusters: range,
+    spans: list[Span],
+    source: str | None,
+    step_budget: int,
 ) -> Report:
     """Computing with garbage is harmless as long as it is dropped. So a batch that read any is
     taken back and run again with other garbage, and must then leave the same results."""
@@ -85,7 +93,7 @@ def _run_batch(
         memory = GlobalMemory(spans, Garbage(garbage_byte))
         machine = Machine(plan, clusters, memory)
         executor = Executor(program, machine, source)
-        executor.run()
+        executor.run(step_budget)
         machine.release()
         return memory, Report(executor.instructions, machine.shared.bank_conflicts)
 

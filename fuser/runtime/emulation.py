@@ -20,8 +20,9 @@ from fuser.runtime import nvrtc
 from fuser.runtime.launch import TENSOR_MAP_BYTES, Launch, Launcher
 from fuser.runtime.signature import span
 
-MAX_WORK = 30_000_000  # warp instructions in one call: about a minute
-MAX_WORK_OF_A_WARP = 1_000_000  # a lone warp is slow, as there is nothing to batch
+MAX_WORK = 400_000_000  # warp instructions in one call: about a minute
+MAX_STEPS = 10_000_000  # a lone warp is slow, as there is nothing to batch
+_MARGIN = 10  # past this many times its estimate, a kernel is not long but faulty
 # Few enough that a persistent kernel loops on a small problem. A large one gets more, since the
 # emulator is faster with many blocks at once.
 _FEWEST_BLOCKS = _WAVES = 3
@@ -46,25 +47,24 @@ class Emulator:
         for launch in launches:
             if launch.lowered.is_persistent:
                 launch.fit(max(_FEWEST_BLOCKS, -(-launch.grid[0] // _WAVES)))
-        work = sum(launch.lowered.work.evaluate(launch.values) for launch in launches)
+        work = sum(x.lowered.work.instructions.evaluate(x.values) for x in launches)
         if work > MAX_WORK:
             raise EmulationError(
                 f"CPU tensors run on the emulator, whose limit is {MAX_WORK:,} warp instructions "
                 f"a call (about a minute), and this call needs about {work:,}. Move the tensors "
                 "to a GPU, use smaller ones, or call program.kernels(...) to compile only."
             )
-        if (longest := max(map(_work_of_a_warp, launches), default=0)) > MAX_WORK_OF_A_WARP:
+        if (steps := sum(map(_steps_of_a_block, launches))) > MAX_STEPS:
             raise EmulationError(
-                f"CPU tensors run on the emulator, whose limit is {MAX_WORK_OF_A_WARP:,} "
-                f"instructions for each warp, and this call needs about {longest:,}. Spread the "
-                "loops over more threads and blocks, use smaller tensors, or move them to a GPU."
+                f"CPU tensors run on the emulator, whose limit is {MAX_STEPS:,} steps for a block "
+                f"(about a minute), and this call needs about {steps:,}. Spread the loops over "
+                "more threads and blocks, use smaller tensors, or move them to a GPU."
             )
         return [functools.partial(_run, launch) for launch in launches]
 
 
-def _work_of_a_warp(launch: Launch) -> int:
-    warps = math.prod(launch.grid) * -(-launch.lowered.threads // 32)
-    return launch.lowered.work.evaluate(launch.values) // max(warps, 1)
+def _steps_of_a_block(launch: Launch) -> int:
+    return launch.lowered.work.steps.evaluate(launch.values) // math.prod(launch.grid)
 
 
 def _run(launch: Launch, buffers: Sequence[Any]) -> None:
@@ -105,6 +105,7 @@ def _run(launch: Launch, buffers: Sequence[Any]) -> None:
         params=parameters,
         memory=memory,
         source=lowered.cuda,
+        step_budget=_MARGIN * _steps_of_a_block(launch) + emulator.STEP_BUDGET,
     )
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from emulator.harness import compile_ptx, kernel, launch, run
-from fuser.emulator import executor
 from fuser.errors import EmulationError
 
 SHARED = "__shared__ __align__(16) volatile int s[64]; __shared__ u64 barrier;\n"
@@ -98,10 +97,9 @@ def test_uninitialized_values_can_be_waived():
     np.testing.assert_array_equal(run_body("out[t] = s[t];", waive=["uninitialized"]), -1)
 
 
-def test_a_runaway_loop_is_stopped(monkeypatch):
-    monkeypatch.setattr(executor, "STEP_BUDGET", 10_000)
+def test_a_runaway_loop_is_stopped():
     with pytest.raises(EmulationError, match="Runaway loop"):
-        run_body("while (n) out[t] = 1;")
+        run_body("while (n) out[t] = 1;", step_budget=10_000)
 
 
 TENSOR_MEMORY_FAULTS = {

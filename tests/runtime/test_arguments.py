@@ -98,7 +98,7 @@ def test_emulator_refuses_a_long_serial_loop_at_once():
     fusion = fuser.Fusion()
     fusion.output(doubled := fusion.input([None, None], torch.float32) * 2)
     doubled.split(1, 4)  # scheduled, and so left on one thread
-    with pytest.raises(fuser.EmulationError, match=r"instructions for each warp.*more threads"):
+    with pytest.raises(fuser.EmulationError, match=r"steps for a block.*more threads"):
         fuser.compile(fusion)(torch.ones(1000, 1000))
 
 

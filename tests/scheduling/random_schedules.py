@@ -123,7 +123,7 @@ class Case:
         except (fuser.ScheduleError, fuser.InputError):
             return False
         except fuser.EmulationError as error:
-            if "warp instructions a call" in str(error):  # too slow a schedule, but not a wrong one
+            if "whose limit is" in str(error):  # too slow a schedule, but not a wrong one
                 return False
             raise
         for found, expected in zip(_as_tuple(actual), self.expected, strict=True):

@@ -25,7 +25,8 @@ SHARES = {
 
 @pytest.mark.parametrize(("make", "share"), SHARES.items())
 def test_a_random_schedule_is_right_or_refused(make, share, monkeypatch):
-    monkeypatch.setattr(emulation, "MAX_WORK", 500_000)
+    monkeypatch.setattr(emulation, "MAX_WORK", 4_000_000)
+    monkeypatch.setattr(emulation, "MAX_STEPS", 2_000_000)
     ran = []
 
     @hypothesis.settings(

@@ -9,17 +9,18 @@ from fuser.codegen.cuda.lines import WIDTH, wrapped
 from fuser.codegen.cuda.printer import Printer
 from fuser.codegen.cuda.shared_memory import lay_out_shared
 from fuser.codegen.header import with_helpers, words_of
-from fuser.codegen.interface import Lowered
+from fuser.codegen.interface import Effort, Lowered
 from fuser.codegen.kernel_ir import Access, Body, Let
 from fuser.codegen.passes.unrolling import unrolled_size
 from fuser.codegen.traversal import calls, walk
 from fuser.ir.graph.enums import BLOCK_TYPES, MemoryType
 from fuser.ir.graph.naming import identifier, main_operations
 from fuser.ir.graph.records import Graph
-from fuser.ir.index.expr import Expr
 
 
-def print_kernel(graph: Graph, body: Body, elements: Elements, threads: int, work: Expr) -> Lowered:
+def print_kernel(
+    graph: Graph, body: Body, elements: Elements, threads: int, work: Effort
+) -> Lowered:
     nests, arguments = elements.nests, elements.arguments
     cluster, has_helpers = nests.cluster, threads > nests.threads * nests.teams
     accesses = [part for part in walk(body) if isinstance(part, Access)]

@@ -70,7 +70,7 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
         (home.buffer,),
         None if tensor.role else Queue.Tcgen05,  # a role's rings order its work
         text,
-        cost=rows * columns // (32 if tensor.role else tile.nests.threads),
+        cost=8 * rows * columns // (32 if tensor.role else tile.nests.threads),
     )
     issues = all_of([tile.runs, TRUE if tensor.role else less(WARP, 1)])
     return guard(issues, If(ELECTED, (call,))), starts_itself

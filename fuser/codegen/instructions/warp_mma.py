@@ -35,5 +35,5 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
                 [f'"r"({x})' for x in factors],
                 touches_memory=False,
             )
-            calls.append(Call(name, (*sums, *a, *b), (), (places[0].buffer,), None, text))
+            calls.append(Call(name, (*sums, *a, *b), (), (places[0].buffer,), None, text, cost=8))
     return guard(tile.runs, *calls), False

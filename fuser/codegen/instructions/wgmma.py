@@ -59,7 +59,7 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
     operands = [*words, *(x.descriptor(_SWIZZLE_BITS[x.swizzle]) for x in shared)]
     arguments = (Address(first.buffer, first.offset), *operands, condition(continues))
     sources = (*reads(tuple(words)), *(operand.buffer for operand in shared))
-    call = Call(name, arguments, sources, (first.buffer,), Queue.Wgmma, text)
+    call = Call(name, arguments, sources, (first.buffer,), Queue.Wgmma, text, cost=4 * columns)
     return guard(tile.runs, call), starts_itself
 
 
