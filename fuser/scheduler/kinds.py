@@ -16,7 +16,7 @@ from fuser.ir.graph.operations import (
     View,
     function_of,
 )
-from fuser.ir.graph.records import Node, Use
+from fuser.ir.graph.records import Node
 
 
 def is_reduction(tensor: Node) -> bool:
@@ -69,16 +69,6 @@ def is_worth_a_vector(tensor: Node) -> bool:
     return is_data and tensor.ndim > 0 and is_source(tensor)
 
 
-def is_real(tensor: Node, dim: int) -> bool:
-    return tensor.space.dimensions[dim].kind is not Kind.Broadcast
-
-
 def rank_of(tensor: Node) -> int:
     """Without broadcast and reduced dimensions."""
     return sum(dimension.kind is Kind.Iteration for dimension in tensor.visible())
-
-
-def varying_dims(use: Use) -> set[int]:
-    """The user's dimensions along which an operand varies."""
-    pairs = zip(use.tensor.visible_dims(), use.dims, strict=True)
-    return {theirs for mine, theirs in pairs if theirs is not None and is_real(use.tensor, mine)}

@@ -13,8 +13,8 @@ import torch
 from fuser.ir.graph.enums import ParallelType
 from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Graph
+from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
-from fuser.scheduler.kinds import varying_dims
 from fuser.scheduler.tiled import recomputing, tensor_memory
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
 from fuser.scheduler.tiled.recipe import Tiled

@@ -9,9 +9,9 @@ from fuser.arch.targets import Target
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.operations import Window, function_of
+from fuser.ir.graph.sameness import is_real
 from fuser.ir.index.expr import Var
 from fuser.scheduler.call import Call
-from fuser.scheduler.kinds import is_real
 from fuser.scheduler.tiled import recomputing
 from fuser.scheduler.tiled.recipe import Load
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, WIDTH, Operand, Structure

@@ -12,8 +12,8 @@ import torch
 
 from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Use
+from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
-from fuser.scheduler.kinds import varying_dims
 from fuser.scheduler.tiled.structure import COLUMN, ROW, WIDTH, Structure
 
 _LESSER_SIDE = {"lt": 0, "le": 0, "gt": 1, "ge": 1}

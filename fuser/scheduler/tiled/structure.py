@@ -19,16 +19,9 @@ from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.formulas import formulas_of
 from fuser.ir.graph.operations import Carried, Gather, Reduce, Slice, View, Window, function_of
 from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.sameness import is_real, varying_dims
 from fuser.ir.index.expr import Expr
-from fuser.scheduler.kinds import (
-    is_product,
-    is_real,
-    is_reduction,
-    is_source,
-    only_rearranges,
-    reindexes,
-    varying_dims,
-)
+from fuser.scheduler.kinds import is_product, is_reduction, is_source, only_rearranges, reindexes
 
 ROW, COLUMN, DEPTH, WIDTH = "row", "column", "depth", "width"
 Labels = tuple[str | None, ...]  # by logical dimension; a batch dimension's is "batch" and a number
