@@ -1,7 +1,9 @@
 """What each GPU generation offers to a kernel."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fuser.arch.mma import MMAS, Macro, Mma, mma_of
 from fuser.errors import InputError
 
 KIB = 1024
@@ -20,6 +22,15 @@ class Target:
     shared_bytes: int  # the most that one block can have
     processors: int  # of the generation's flagship; used where no GPU is at hand
     families: tuple[str, ...]  # of the MMA macros that it runs, the best last
+
+    @property
+    def mmas(self) -> list[Mma]:
+        """The best last."""
+        return [mma for family in self.families for mma in MMAS if mma.family == family]
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        return any(mma.sums_in_tensor_memory for mma in self.mmas)
 
     @property
     def has_bfloat16(self) -> bool:
@@ -46,7 +57,7 @@ class Target:
         """Whether a GPU has all the instructions that the target's kernels use."""
         if self.capability == 90:
             return capability == 90
-        if self.capability // 10 in _MAJORS_WITH_TCGEN05:
+        if self.has_tensor_memory:
             return capability // 10 in _MAJORS_WITH_TCGEN05
         return capability >= (90 if self.has_tma else min(self.capability, 80))
 
@@ -73,6 +84,12 @@ def target_named(arch: object) -> Target:
     if not isinstance(arch, str) or arch not in TARGETS:
         raise InputError(f"arch={arch!r} is not a target. Choose one of: {', '.join(TARGETS)}.")
     return TARGETS[arch]
+
+
+def target_with(macros: Iterable[Macro]) -> Target:
+    """One that offers the most to a schedule with these MMAs."""
+    in_tensor_memory = any(mma_of(macro).sums_in_tensor_memory for macro in macros)
+    return TARGETS["sm_100a" if in_tensor_memory else "sm_90a"]
 
 
 def best_target(capability: int) -> Target | None:

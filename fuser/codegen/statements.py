@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import networkx
 
+from fuser.arch.mma import Issuer
 from fuser.codegen.analysis import functions
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Loop
@@ -45,7 +46,11 @@ from fuser.ir.graph.records import Node
 from fuser.ir.index.conditions import TRUE, all_of
 from fuser.ir.index.expr import ZERO, Expr, Guarded, less, rewrite
 
-_ASYNCHRONOUS_MMAS = {"Hopper": wgmma, "Blackwell": tcgen05}
+_MMA_STATEMENTS = {
+    Issuer.Warp: warp_mma.mma_statement,
+    Issuer.Warpgroup: wgmma.mma_statement,
+    Issuer.Thread: tcgen05.mma_statement,
+}
 
 
 @dataclass(eq=False)
@@ -146,8 +151,8 @@ class _Builder:
         elements, nest = self.elements, self.nests.of[tensor]
         sums = tensor_copies if tensor.memory is MemoryType.Tensor else reductions
         if operation.macro:
-            instruction = _ASYNCHRONOUS_MMAS.get(operation.macro.family, warp_mma)
-            body, starts_itself = instruction.mma_statement(Tile(elements, tensor))
+            tile = Tile(elements, tensor)
+            body, starts_itself = _MMA_STATEMENTS[tile.mma.issuer](tile)
         else:
             body, starts_itself = reductions.accumulate(elements, self.padding, tensor), False
             body = self._inside_instruction(tensor, body)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from fuser.arch.mma import mma_of
 from fuser.errors import ScheduleError
 from fuser.ir.graph import storage
 from fuser.ir.graph.axes import Axis, axis_name, complement
@@ -41,7 +42,7 @@ class _Cell(NamedTuple):
 
 def draw_threads(canvas: Canvas, tensor: Node, fragment: Fragment) -> None:
     space, axes, kinds = tensor.space, list(fragment.axes), tensor.parallel
-    is_held = fragment.macro.family != "Blackwell" or "k" not in fragment.tile
+    is_held = not mma_of(fragment.macro).sums_in_tensor_memory or "k" not in fragment.tile
     if not is_held:
         axes, kinds = lane_axes({name: fragment.tile[name] for name in "mn"}, fragment.macro)
     title = f"{'holds' if is_held else 'reads'} each element of {fragment.macro.name}'s tile"

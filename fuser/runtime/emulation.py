@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from fuser import emulator
+from fuser.arch import tma
 from fuser.arch.targets import TARGETS, Target
 from fuser.codegen.interface import Integer, Pointer, Scalar, TensorMap, Workspace
 from fuser.errors import EmulationError, InputError
 from fuser.ir.graph.operations import is_extent, is_scalar
 from fuser.runtime import nvrtc
-from fuser.runtime.launch import TENSOR_MAP_BYTES, Launch, Launcher
+from fuser.runtime.launch import Launch, Launcher
 from fuser.runtime.signature import span
 
 MAX_WORK = 400_000_000  # warp instructions in one call: about a minute
@@ -111,7 +112,7 @@ def _run(launch: Launch, buffers: Sequence[Any]) -> None:
 
 def _tensor_map(launch: Launch, parameter: TensorMap, address: int) -> bytes:
     if not (geometry := launch.geometry(parameter)):
-        return bytes(TENSOR_MAP_BYTES)
+        return bytes(tma.MAP_BYTES)
     return emulator.encode_tensor_map(
         address=address,
         element_bytes=parameter.element_bytes,

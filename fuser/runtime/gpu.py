@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from fuser.arch import tma
 from fuser.arch.targets import KIB, Target, best_target, cubins_for
 from fuser.codegen.interface import Integer, Pointer, Scalar, TensorMap, Workspace
 from fuser.errors import CompileError, InputError
 from fuser.runtime import nvrtc
 from fuser.runtime.kernel import Kernel
-from fuser.runtime.launch import TENSOR_MAP_BYTES, Launch, Launcher
+from fuser.runtime.launch import Launch, Launcher
 
 _ROUNDS = 11
 _ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
@@ -218,9 +219,9 @@ class _TensorMap:
         argument = launch.step.arguments[parameter.argument]
         self.buffer, self.offset = argument.buffer, argument.offset
         self.parameter, self.geometry = parameter, launch.geometry(parameter)
-        room = (ctypes.c_char * (2 * TENSOR_MAP_BYTES))()  # the driver wants it aligned
-        padding = -ctypes.addressof(room) % TENSOR_MAP_BYTES
-        self.cell = (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(room, padding)
+        room = (ctypes.c_char * (2 * tma.MAP_BYTES))()  # the driver wants it aligned
+        padding = -ctypes.addressof(room) % tma.MAP_BYTES
+        self.cell = (ctypes.c_char * tma.MAP_BYTES).from_buffer(room, padding)
         self.handle = driver.CUtensorMap(_ptr=ctypes.addressof(self.cell))
         self.address: int | None = None
         version = _checked(driver.cuDriverGetVersion(), "tell its version")
@@ -235,7 +236,7 @@ class _TensorMap:
     def point_at(self, address: int) -> None:
         if self.address is None:
             encoded = self._encode(address)
-            ctypes.memmove(self.cell, encoded.getPtr(), TENSOR_MAP_BYTES)
+            ctypes.memmove(self.cell, encoded.getPtr(), tma.MAP_BYTES)
         else:
             _checked(driver.cuTensorMapReplaceAddress(self.handle, address), "move a tensor map")
         if self.may_overreach:

@@ -14,7 +14,6 @@ from fuser.errors import InputError
 from fuser.runtime.kernel import Kernel
 from fuser.scheduler.plan import Step
 
-TENSOR_MAP_BYTES = 128
 MAX_WORKSPACE_BYTES = 2**34
 
 # Takes the address of each buffer, or the number where it is a scalar input.

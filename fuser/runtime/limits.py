@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from fuser.arch import tma
 from fuser.codegen.interface import Integer, Lowered, Parameter, Scalar, TensorMap
 from fuser.errors import DefinitionError, ScheduleError
 from fuser.ir.graph.operations import Alias, Reduce
 from fuser.ir.graph.records import Graph, Node
-from fuser.runtime.launch import TENSOR_MAP_BYTES
 
 MAX_ALIASES = 100  # in a row
 MAX_PARAMETER_BYTES = 32_764
@@ -63,7 +63,7 @@ def check_hand_schedule(lowered: Lowered) -> None:
 def _bytes(parameter: Parameter) -> int:
     match parameter:
         case TensorMap():
-            return TENSOR_MAP_BYTES
+            return tma.MAP_BYTES
         case Integer(is_wide=False):
             return 4
         case Scalar(dtype=dtype):

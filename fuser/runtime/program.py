@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fuser.arch.targets import TARGETS, Target, target_named
+from fuser.arch.targets import Target, target_named, target_with
 from fuser.codegen.interface import Lowered, NeedsExactExtents, Signature
 from fuser.codegen.lower import lower
 from fuser.errors import DefinitionError, InputError
@@ -131,8 +131,8 @@ class Program:
         operations = [tensor.operation for tensor in graph.live.order]
         if any(isinstance(x, Copy) and x.instruction is LoadStoreOp.Tma for x in operations):
             return  # which layout is easiest then depends on the schedule
-        macros = {x.macro.family for x in operations if isinstance(x, Reduce) and x.macro}
-        target = self._target or TARGETS["sm_100a" if "Blackwell" in macros else "sm_90a"]
+        macros = [x.macro for x in operations if isinstance(x, Reduce) and x.macro]
+        target = self._target or target_with(macros)
         sizes = dict.fromkeys((symbol.name for symbol in graph.symbols), _EASY_EXTENT)
         with suppress(NeedsExactExtents, ZeroDivisionError):  # then only real extents can tell
             layouts = [

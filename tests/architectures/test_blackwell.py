@@ -206,8 +206,8 @@ def integers(*shape, **options):
 @ALL_LAYOUTS
 def test_automatic_matmul(layout, launched):
     m, n, k = 264, 136, 200
-    a = integers(m, k) if layout._a_is_k_major else integers(k, m).T
-    b = integers(n, k).T if layout._b_is_k_major else integers(k, n)
+    a = integers(m, k) if layout.a_is_k_major else integers(k, m).T
+    b = integers(n, k).T if layout.b_is_k_major else integers(k, n)
     support.assert_exact(fuser.matmul(a, b, arch=ARCH), a.float() @ b.float())
     (kernel,) = launched
     for text in ("specialize('loader')", "specialize('issuer')", "Persistent"):

@@ -147,7 +147,7 @@ REFUSALS = [
         lambda t: t.b.apply_mma_swizzle(MmaOptions(MmaMacro.Hopper_64_8_16, operand=Operand.B)),
     ),
     (
-        "A Blackwell MMA reads no operand from registers",
+        "A Blackwell MMA reads A from shared or tensor memory, not from registers",
         nothing,
         lambda t: t.a.apply_mma_swizzle(MmaOptions(MmaMacro.Blackwell_64_8_16, operand=Operand.A)),
     ),

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fuser.arch.mma import mma_of
 from fuser.codegen.analysis.nests import data_index
 from fuser.codegen.analysis.storage import TileHome, flat_digits
 from fuser.codegen.kernel_ir import Address, Buffer
@@ -60,7 +61,7 @@ class TensorHome(TileHome):
         """The quarter, the row in it, and the dimensions that run along a lane."""
         tensor, fragment = self.tensor, self.tensor.fragment
         if isinstance(tensor.operation, Reduce) and fragment and "k" in fragment.tile:
-            if fragment.macro.family == "Blackwell":
+            if mma_of(fragment.macro).sums_in_tensor_memory:
                 quarter, row = split(fragment.tile["m"], fragment.macro.shape[0] // 4)
                 return quarter, row, fragment.tile["n"].dims
         elif isinstance(tensor.operation, Copy):

@@ -25,6 +25,11 @@ class SharedOperand:
     swizzle: int  # 0, 32, 64 or 128
     is_k_major: bool
 
+    @property
+    def major(self) -> str:
+        """In a function's name: k, or t for transposed."""
+        return "k" if self.is_k_major else "t"
+
     def descriptor(self, upper_bits: int) -> Value:
         """`upper_bits` are the instruction family's own bits of the high word."""
         function = f"descriptor<{self.leading},{self.stride},{upper_bits:#x}>"
@@ -57,4 +62,6 @@ def describe(place: Place, x: Var, k: Var, swizzle: int) -> SharedOperand | None
     if (offsets != expected).any() or leading % 16 or stride % 16:
         return None
     place.buffer.is_read_asynchronously, place.buffer.stays_in_warp = True, False
-    return SharedOperand(place.buffer, start, leading, stride, width * (width > 16), is_k_major)
+    return SharedOperand(
+        place.buffer, start, leading, stride, width if width > 16 else 0, is_k_major
+    )

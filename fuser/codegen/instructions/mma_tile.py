@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
-
-from fuser.arch.mma import Layout, Macro, Step
+from fuser.arch.layouts import Layout, Step
+from fuser.arch.mma import Issuer, Macro, MmaLayout, Operand, mma_of
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.storage import Place, TileHome
 from fuser.codegen.instructions import descriptors
@@ -28,6 +27,11 @@ from fuser.ir.index.expr import ZERO, Expr, less, total, variable
 from fuser.ir.primitives.fragments import runs
 
 Offsets = dict[str, Expr]  # along "m", "n" and "k", from the corner of the macro's tile
+_FROM = {
+    MemoryType.Shared: "Shared memory",
+    MemoryType.Local: "registers that hold rounded pairs along K",
+    MemoryType.Tensor: "Tensor memory with a lane for each row",
+}
 
 
 def offsets_of(steps: Sequence[Step], number: Expr) -> Offsets:
@@ -49,7 +53,8 @@ class Tile:
         self.nests, self.nest = elements.nests, elements.nests.of[tensor]
         self.macro: Macro = operation.macro
         self.space = elements.arguments.space(tensor)
-        self.type = "f16" if operation.terms[0].tensor.dtype is torch.float16 else "bf16"
+        self.mma = mma_of(self.macro, operation.layout)
+        self.format = operation.terms[0].tensor.dtype
         self._check_schedule()
         assert tensor.fragment is not None
         self.terms = tensor.fragment.tile
@@ -63,13 +68,15 @@ class Tile:
 
     def _check_schedule(self) -> None:
         tensor, target, fragment = self.tensor, self.elements.target, self.tensor.fragment
-        if self.macro.family not in target.families:
+        if self.mma not in target.mmas:
             raise ScheduleError(
                 f"{target.name} has no {self.macro.name}, which {tensor.name} uses. Its macros "
                 f"are those of {', '.join(target.families)}."
             )
-        if self.type == "bf16" and self.macro.family in ("Volta", "Turing"):
-            raise ScheduleError(f"{self.macro.name} takes float16, and {tensor.name} has bfloat16.")
+        if self.format not in self.mma.formats:
+            taken = " or ".join(map(str, self.mma.formats))
+            message = f"{self.macro.name} takes {taken}, and {tensor.name} has {self.format}."
+            raise ScheduleError(message.replace("torch.", ""))
         if not fragment or fragment.macro is not self.macro or "k" not in fragment.tile:
             raise ScheduleError(
                 f"{tensor} is computed by {self.macro.name}, so its last axes must be that tile, "
@@ -86,7 +93,7 @@ class Tile:
                 "and the parallel types that apply_mma_swizzle gave it."
             )
         is_warpgroup = self.nests.block[1] == 4 and tensor.memory is MemoryType.Local
-        if self.macro.family == "Hopper" and not is_warpgroup:
+        if self.mma.issuer is Issuer.Warpgroup and not is_warpgroup:
             raise ScheduleError(
                 f"{self.macro.name} sums into the registers of four warps, so {tensor.name} must "
                 f"be Local and TIDy must be 4, not {self.nests.block[1]}. Bind warpgroups to TIDz."
@@ -138,7 +145,26 @@ class Tile:
         pairs = zip(indices[::2], indices[1::2], strict=True)
         return [word(self.elements, use.tensor, low, high, self.tensor) for low, high in pairs]
 
-    def shared(self, use: Use, along: str) -> SharedOperand | None:
+    def shared_operands(self) -> tuple[SharedOperand | None, SharedOperand]:
+        """A's description if it is in shared memory, and B's."""
+        a, b = self._shared(self.a, "m"), self._shared(self.b, "n")
+        if not b or MmaLayout.of(not a or a.is_k_major, b.is_k_major) not in self.mma.majors:
+            raise self.misplaced_operands()
+        return a, b
+
+    def misplaced_operands(self) -> ScheduleError:
+        of_a, of_b = (self.mma.memories[operand] for operand in (Operand.A, Operand.B))
+        a = " or from ".join("there" if memory in of_b else _FROM[memory] for memory in of_a)
+        b = " or from ".join(_FROM[memory] for memory in of_b)
+        return ScheduleError(
+            f"{self.macro.name} takes B from {b}, and A from {a}. The operands of "
+            f"{self.tensor.name} are not so."
+        )
+
+    def descriptor(self, operand: SharedOperand) -> Value:
+        return operand.descriptor(self.mma.descriptor_bits[operand.swizzle])
+
+    def _shared(self, use: Use, along: str) -> SharedOperand | None:
         """The operand's description, or None if it is not in shared memory."""
         x = variable("tile_x#", self.macro.shape["mn".index(along)])
         k = variable("tile_k#", self.macro.shape[2])

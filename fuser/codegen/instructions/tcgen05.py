@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import torch
+
+from fuser.arch.mma import PTX_TYPES
 from fuser.codegen.analysis.tensor_storage import TensorHome, address_of
 from fuser.codegen.instructions.assembly import definition
+from fuser.codegen.instructions.descriptors import SharedOperand
 from fuser.codegen.instructions.mma_tile import Tile
 from fuser.codegen.kernel_ir import ELECTED, WARP, Address, Body, Call, If, Queue, condition, guard
 from fuser.errors import ScheduleError
@@ -12,8 +16,7 @@ from fuser.ir.graph.enums import THREAD_TYPES
 from fuser.ir.index.conditions import TRUE, all_of
 from fuser.ir.index.expr import ZERO, less, proves_equal, variable
 
-_VERSION_BIT = 1 << 14
-_SWIZZLE_BITS = {0: 0, 128: 2 << 29, 64: 4 << 29, 32: 6 << 29}
+_TYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 1}  # of factors, and of sums
 
 
 def mma_statement(tile: Tile) -> tuple[Body, bool]:
@@ -32,38 +35,26 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
     each = elements.destination(tensor, tile.index({"n": n}))
     if not proves_equal(each.offset, first.offset + n) or each.valid != TRUE:
         raise ScheduleError(f"The N of {tensor} must be neighbouring columns of one dimension.")
-    a, b = tile.shared(tile.a, "m"), tile.shared(tile.b, "n")
-    a_address = None if a else _operand_in_tensor_memory(tile)
-    if not b or not (a or a_address):
-        raise ScheduleError(
-            f"{tile.macro.name} takes B from Shared memory, and A from there or from Tensor memory "
-            f"with a lane for each row. The operands of {tensor.name} are not so."
-        )
-
-    kind = int(tile.type == "bf16")
-    bits = 1 << 4 | kind << 7 | kind << 10 | columns >> 3 << 17 | rows >> 4 << 24
-    a_is_transposed, b_is_transposed = bool(a and not a.is_k_major), not b.is_k_major
-    bits |= a_is_transposed << 15 | b_is_transposed << 16
-    majors = "kt"[a_is_transposed] + "kt"[b_is_transposed]
-    name = f"tcgen05_mma_{rows}x{columns}_{tile.type}_{'s' if a else 't'}s_{majors}"
+    a, b = tile.shared_operands()
+    in_lanes = [] if a else [_operand_in_tensor_memory(tile)]
+    shared = [a, b] if a else [b]
+    sources = f"ss_{a.major}{b.major}" if a else f"ts_k{b.major}"
+    name = f"tcgen05_mma_{rows}x{columns}_{PTX_TYPES[tile.format]}_{sources}"
+    ptx, bits = tile.mma.spelled(tile.macro.shape, tile.format), _instruction_bits(tile, a, b)
     text = definition(
         name,
         ["u32 d", f"{'u64' if a else 'u32'} a", "u64 b", "int continues"],
-        "{ .reg .pred p; setp.ne.u32 p, %4, 0; "
-        f"tcgen05.mma.cta_group::1.kind::f16 [$], {'$' if a else '[$]'}, $, $, p; }}",
+        f"{{ .reg .pred p; setp.ne.u32 p, %4, 0; {ptx} [$], {'$' if a else '[$]'}, $, $, p; }}",
         [],
         ['"r"(d)', '"l"(a)' if a else '"r"(a)', '"l"(b)', f'"r"({bits:#010x})', '"r"(continues)'],
     )
-    shared = [operand for operand in (a, b) if operand]
-    in_lanes = [a_address] if a_address else []
-    descriptors = [x.descriptor(_VERSION_BIT | _SWIZZLE_BITS[x.swizzle]) for x in shared]
     continues, starts_itself = tile.continues()
     call = Call(
         name,
         (
             address_of(home.buffer, ZERO, first.offset),
             *in_lanes,
-            *descriptors,
+            *map(tile.descriptor, shared),
             condition(continues),
         ),
         (*(x.buffer for x in in_lanes), *(x.buffer for x in shared)),
@@ -76,13 +67,28 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
     return guard(issues, If(ELECTED, (call,))), starts_itself
 
 
-def _operand_in_tensor_memory(tile: Tile) -> Address | None:
+def _instruction_bits(tile: Tile, a: SharedOperand | None, b: SharedOperand) -> int:
+    """The ISA's instruction descriptor."""
+    rows, columns, _ = tile.macro.shape
+    by_lowest_bit = {
+        4: _TYPE_CODES[tile.mma.accumulator],
+        7: _TYPE_CODES[tile.format],
+        10: _TYPE_CODES[tile.format],
+        15: 1 if a and not a.is_k_major else 0,
+        16: 0 if b.is_k_major else 1,
+        17: columns // 8,
+        24: rows // 16,
+    }
+    return sum(value << bit for bit, value in by_lowest_bit.items())
+
+
+def _operand_in_tensor_memory(tile: Tile) -> Address:
     elements, (rows, _, depth) = tile.elements, tile.macro.shape
     m, k = variable("tile_m#", rows), variable("tile_k#", depth)
     index = elements.operand_index(tile.tensor, tile.a, tile.index({"m": m.expr, "k": k.expr}))
     holder, found, _ = elements.resolve(tile.a.tensor, index)
     if not isinstance(home := elements.homes.get(holder), TensorHome):
-        return None
+        raise tile.misplaced_operands()
     place = elements.locate(tile.a.tensor, index, tile.tensor)
     assert place is not None
     start = place.offset.substitute({m: ZERO, k: ZERO})
@@ -93,4 +99,6 @@ def _operand_in_tensor_memory(tile: Tile) -> Address | None:
         and place.valid == TRUE
         and place.buffer.dtype in HALF_TYPES
     )
-    return address_of(place.buffer, ZERO, start) if fits else None
+    if not fits:
+        raise tile.misplaced_operands()
+    return address_of(place.buffer, ZERO, start)

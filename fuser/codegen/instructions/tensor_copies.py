@@ -137,7 +137,7 @@ def _writes_once(elements: Elements, copy: Node, rectangle: _Rectangle) -> Expr:
 
 def copy_statement(elements: Elements, tensor: Node, source: Place, target: Place) -> Body:
     index, operation = elements.nests.of[tensor].index, tensor.operation
-    if "Blackwell" not in elements.target.families:
+    if not elements.target.has_tensor_memory:
         raise ScheduleError(
             f"{tensor.name} copies Tensor memory, which needs sm_100a, not {elements.target.name}."
         )

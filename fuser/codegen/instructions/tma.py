@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from fuser.arch import tma
 from fuser.codegen import interface
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.instructions.assembly import definition
@@ -32,8 +33,6 @@ from fuser.ir.graph.records import Node
 from fuser.ir.index.conditions import TRUE, all_of, conjuncts
 from fuser.ir.index.expr import ONE, ZERO, Expr, Var, product_of, variable
 
-_LONGEST_SIDE = 256
-_MOST_DIMENSIONS = 5
 FULL_BARRIER = variable("full_barrier", 2**18)  # a placeholder, until rings are assigned
 
 
@@ -75,7 +74,7 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
     for side in sides:
         is_shared_out = multicast and side is sides[-1]  # each block loads its part for all
         extent = side.limit.constant // (cluster if is_shared_out else 1)
-        most = swizzle // size if swizzle and side is sides[0] else _LONGEST_SIDE
+        most = swizzle // size if swizzle and side is sides[0] else tma.LONGEST_SIDE
         box[side] = max(n for n in range(1, most + 1) if not extent % n)
         pieces.append(elements.arguments.names.loop(extent // box[side], "piece"))
         corner[side] = (
@@ -88,8 +87,8 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
     row_bytes = box[sides[0]] * size
     if (
         place.plain.substitute(inside) != start + dense
-        or not start.is_multiple_of(128 // size)
-        or row_bytes % 16
+        or not start.is_multiple_of(tma.SHARED_ALIGNMENT // size)
+        or row_bytes % tma.ALIGNMENT
         or swizzle not in (0, row_bytes)
     ):
         raise ScheduleError(
@@ -98,7 +97,7 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
             "16 bytes. Use set_storage."
         )
     coordinates = [index[dim].substitute(corner) for dim, _ in dims]
-    if not coordinates[0].is_multiple_of(16 // size):
+    if not coordinates[0].is_multiple_of(tma.aligned_elements(size)):
         raise ScheduleError(
             f"TMA cannot make {tensor}: a box must start on a multiple of 16 bytes."
         )
@@ -154,16 +153,19 @@ def _map_dimensions(
     strides = [argument.strides[dim] for dim, _ in dims]
     if (
         sorted(s.name for _, s in dims if s) != sorted(s.name for s in sides)
-        or len(dims) > _MOST_DIMENSIONS
+        or len(dims) > tma.MOST_DIMENSIONS
     ):
         raise ScheduleError(
-            f"TMA cannot make {copy}: it takes at most {_MOST_DIMENSIONS} dimensions, and one "
+            f"TMA cannot make {copy}: it takes at most {tma.MOST_DIMENSIONS} dimensions, and one "
             "Bulk axis for each at most."
         )
     if (
         strides[0] != ONE
-        or argument.buffer.alignment < 16
-        or not all(stride != ZERO and stride.is_multiple_of(16 // size) for stride in strides[1:])
+        or argument.buffer.alignment < tma.ALIGNMENT
+        or not all(
+            stride != ZERO and stride.is_multiple_of(tma.aligned_elements(size))
+            for stride in strides[1:]
+        )
     ):
         raise InputError(
             f"The schedule moves {whole.name} by TMA, which needs stride 1 along a side of the "
@@ -180,7 +182,7 @@ def _tensor_map(
     argument = arguments.globals[whole]
     extents = tuple(arguments.space(whole).extent(Dim(dim)) for dim in dims)
     strides = tuple(argument.strides[dim] * size for dim in dims[1:])
-    assert math.prod(box) * size % 16 == 0
+    assert math.prod(box) * size % tma.ALIGNMENT == 0
     meaning = interface.TensorMap(argument.argument, size, extents, strides, box, swizzle)
     for name, (_, other) in arguments.parameters.items():
         if other == meaning:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fuser.arch.mma import warp_instruction
+from fuser.arch.mma import Operand
 from fuser.codegen.instructions.assembly import definition
 from fuser.codegen.instructions.mma_tile import Tile, offsets_of
 from fuser.codegen.kernel_ir import Body, Call, Load, guard
@@ -11,29 +11,36 @@ from fuser.ir.index.expr import ZERO
 
 def mma_statement(tile: Tile) -> tuple[Body, bool]:
     """The statement, which never overwrites the accumulator."""
-    instruction = warp_instruction(tile.macro, tile.operation.layout)
-    ptx, calls = instruction.ptx.format(type=tile.type), []
+    mma, calls = tile.mma, []
+    shape = mma.shape or tile.macro.shape
+    ptx = mma.spelled(shape, tile.format)
     name = "_".join(part for part in ptx.split(".") if part not in ("sync", "aligned", "f32"))
-    lane = offsets_of(instruction.c.lane, tile.lane)
-    for k in range(0, tile.macro.shape[2], instruction.shape[2]):
-        for n in range(0, tile.macro.shape[1], instruction.shape[1]):
+    of_a, of_b, of_sums = (mma.fragments[operand] for operand in Operand)
+    lane = offsets_of(of_sums.lane, tile.lane)
+    for k in range(0, tile.macro.shape[2], shape[2]):
+        for n in range(0, tile.macro.shape[1], shape[1]):
             at = {"n": ZERO + n, "k": ZERO + k}
-            a, b = tile.words(tile.a, instruction.a, at), tile.words(tile.b, instruction.b, at)
+            a, b = tile.words(tile.a, of_a, at), tile.words(tile.b, of_b, at)
             places = [
-                tile.accumulator(at, lane, offsets_of(instruction.c.element, ZERO + e))
-                for e in range(2 ** len(instruction.c.element))
+                tile.accumulator(at, lane, offsets_of(of_sums.element, ZERO + e))
+                for e in range(2 ** len(of_sums.element))
             ]
             sums = [Load(place.buffer, place.offset) for place in places]
-            ds = [f"d{number}" for number in range(len(sums))]
-            factors = [f"a{i}" for i in range(len(a))] + [f"b{i}" for i in range(len(b))]
-            again = ", ".join(f"%{number}" for number in range(len(ds)))
-            text = definition(
-                name,
-                [*(f"float& {d}" for d in ds), *(f"u32 {x}" for x in factors)],
-                f"{ptx} ${len(ds)}, ${len(a)}, ${len(b)}, {{{again}}};",
-                [f'"+f"({d})' for d in ds],
-                [f'"r"({x})' for x in factors],
-                touches_memory=False,
-            )
-            calls.append(Call(name, (*sums, *a, *b), (), (places[0].buffer,), None, text, cost=8))
+            text = _definition(name, ptx, len(sums), len(a), len(b))
+            written = (places[0].buffer,)
+            calls.append(Call(name, (*sums, *a, *b), writes=written, definition=text, cost=8))
     return guard(tile.runs, *calls), False
+
+
+def _definition(name: str, ptx: str, sums: int, a_words: int, b_words: int) -> str:
+    ds = [f"d{number}" for number in range(sums)]
+    factors = [f"a{i}" for i in range(a_words)] + [f"b{i}" for i in range(b_words)]
+    again = ", ".join(f"%{number}" for number in range(sums))
+    return definition(
+        name,
+        [*(f"float& {d}" for d in ds), *(f"u32 {x}" for x in factors)],
+        f"{ptx} ${sums}, ${a_words}, ${b_words}, {{{again}}};",
+        [f'"+f"({d})' for d in ds],
+        [f'"r"({x})' for x in factors],
+        touches_memory=False,
+    )

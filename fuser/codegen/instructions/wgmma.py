@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuser.arch.mma import A_16x16, C_16x8
+from fuser.arch.mma import PTX_TYPES, Operand
 from fuser.codegen.instructions.assembly import definition
+from fuser.codegen.instructions.descriptors import SharedOperand
 from fuser.codegen.instructions.mma_tile import Tile, offsets_of
 from fuser.codegen.kernel_ir import (
     Address,
@@ -21,46 +22,50 @@ from fuser.codegen.kernel_ir import (
     guard,
 )
 from fuser.codegen.traversal import calls, map_statements, reads, writes
-from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import MemoryType, ParallelType
-
-_SWIZZLE_BITS = {0: 0, 128: 1 << 30, 64: 2 << 30, 32: 3 << 30}
 
 
 def mma_statement(tile: Tile) -> tuple[Body, bool]:
     """The statement, and whether its first step overwrites the accumulator."""
-    tensor, columns = tile.tensor, tile.macro.shape[1]
+    fragments, (rows, columns, _) = tile.mma.fragments, tile.macro.shape
     warp = {"m": tile.nests.hardware[ParallelType.TIDy] * 16}
-    a, b = tile.shared(tile.a, "m"), tile.shared(tile.b, "n")
-    words = [] if a else tile.words(tile.a, A_16x16, warp)
-    if not b or not all(isinstance(value, Load) for value in words):
-        raise ScheduleError(
-            f"{tile.macro.name} takes B from Shared memory, and A from there or from registers "
-            f"that hold rounded pairs along K. The operands of {tensor.name} are not so."
-        )
-    first = tile.accumulator(warp, offsets_of(C_16x8.lane, tile.lane))
+    a, b = tile.shared_operands()
+    words = [] if a else tile.words(tile.a, fragments[Operand.A], warp)
+    if not all(isinstance(value, Load) for value in words):
+        raise tile.misplaced_operands()
+    first = tile.accumulator(warp, offsets_of(fragments[Operand.Accumulator].lane, tile.lane))
     continues, starts_itself = tile.continues()
-    shared = [operand for operand in (a, b) if operand]
-    majors = [int(not operand.is_k_major) for operand in shared]
-    name = f"wgmma_64x{columns}_{tile.type}_{'s' if a else 'r'}s_{''.join('kt'[m] for m in majors)}"
-    factors = [("u64", "l", "a")] if a else [("u32", "r", f"a{number}") for number in range(4)]
+    shared = [a, b] if a else [b]
+    sources = f"ss_{a.major}{b.major}" if a else f"rs_{b.major}"
+    name = f"wgmma_{rows}x{columns}_{PTX_TYPES[tile.format]}_{sources}"
+    operands = [*words, *map(tile.descriptor, shared)]
+    call = Call(
+        name,
+        (Address(first.buffer, first.offset), *operands, condition(continues)),
+        reads=(*reads(tuple(words)), *(operand.buffer for operand in shared)),
+        writes=(first.buffer,),
+        queue=Queue.Wgmma,
+        definition=_definition(name, tile, len(words), shared),
+        cost=4 * columns,
+    )
+    return guard(tile.runs, call), starts_itself
+
+
+def _definition(name: str, tile: Tile, a_words: int, shared: list[SharedOperand]) -> str:
+    factors = [("u32", "r", f"a{number}") for number in range(a_words)] or [("u64", "l", "a")]
     factors.append(("u64", "l", "b"))
-    count = columns // 2
-    text = definition(
+    sums, a = tile.macro.shape[1] // 2, f"${a_words}" if a_words else "$"
+    transposes = ", ".join("0" if operand.is_k_major else "1" for operand in shared)
+    ptx = tile.mma.spelled(tile.macro.shape, tile.format)
+    return definition(
         name,
         ["float* d", *(f"{kind} {x}" for kind, _, x in factors), "int continues"],
-        f"{{ .reg .pred p; setp.ne.u32 p, %{count + len(factors)}, 0; "
-        f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{tile.type}.{tile.type} "
-        f"${count}, {'$' if a else '$4'}, $, p, 1, 1, {', '.join(map(str, majors))}; }}",
-        [f'"+f"(d[{number}])' for number in range(count)],
+        f"{{ .reg .pred p; setp.ne.u32 p, %{sums + len(factors)}, 0; "
+        f"{ptx} ${sums}, {a}, $, p, 1, 1, {transposes}; }}",
+        [f'"+f"(d[{number}])' for number in range(sums)],
         [*(f'"{constraint}"({x})' for _, constraint, x in factors), '"r"(continues)'],
         touches_memory=False,
     )
-    operands = [*words, *(x.descriptor(_SWIZZLE_BITS[x.swizzle]) for x in shared)]
-    arguments = (Address(first.buffer, first.offset), *operands, condition(continues))
-    sources = (*reads(tuple(words)), *(operand.buffer for operand in shared))
-    call = Call(name, arguments, sources, (first.buffer,), Queue.Wgmma, text, cost=4 * columns)
-    return guard(tile.runs, call), starts_itself
 
 
 def renew_register_operands(body: Body) -> Body:

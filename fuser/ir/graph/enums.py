@@ -2,6 +2,8 @@
 
 from enum import Enum, auto
 
+from fuser.arch.memories import MemoryType as MemoryType
+
 
 class ParallelType(Enum):
     Serial = auto()
@@ -25,13 +27,6 @@ BLOCK_TYPES = (ParallelType.BIDx, ParallelType.BIDy, ParallelType.BIDz)
 GRID_TYPES = (*BLOCK_TYPES, ParallelType.Cluster)
 PERSISTENT_TYPES = (ParallelType.Persistent, ParallelType.Queue)
 INSTRUCTION_TYPES = (ParallelType.Vectorize, ParallelType.Mma, ParallelType.Bulk)
-
-
-class MemoryType(Enum):
-    Local = auto()
-    Shared = auto()
-    Global = auto()
-    Tensor = auto()
 
 
 class LoadStoreOp(Enum):

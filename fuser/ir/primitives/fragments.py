@@ -11,10 +11,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fuser.arch.mma import Layout, Macro, MmaLayout, Operand, Step, fragment
+from fuser.arch.layouts import Layout, Step
+from fuser.arch.mma import Issuer, Macro, Mma, MmaLayout, Operand, fragment, mma_of
 from fuser.errors import ScheduleError
 from fuser.ir.graph.axes import Axis, Digits, Gap, split
-from fuser.ir.graph.enums import LoadStoreOp, ParallelType
+from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.layouts import Fragment
 from fuser.ir.graph.operations import Copy, Reduce
 from fuser.ir.graph.records import Node
@@ -32,6 +33,14 @@ class MmaOptions:
     macro: Macro
     layout: MmaLayout = MmaLayout.TN
     operand: Operand = Operand.Accumulator
+
+
+def _mma(options: MmaOptions) -> Mma:
+    return mma_of(options.macro, options.layout)
+
+
+def _layout(options: MmaOptions) -> Layout:
+    return fragment(options.macro, options.layout, options.operand)
 
 
 def runs(steps: Sequence[Step]) -> list[tuple[Step, int]]:
@@ -57,15 +66,21 @@ def _cut(tile: dict[str, Axis], layout: Layout) -> tuple[Axis, list[Axis]]:
     return lanes, [digits[step] for step, _ in element]
 
 
+def _check_in_registers(options: MmaOptions) -> None:
+    mma, name = _mma(options), options.operand.name
+    memories = mma.memories[options.operand]
+    if MemoryType.Local not in memories:
+        places = " or ".join(memory.name.lower() for memory in memories)
+        remedy = "Use set_storage for it"
+        if MemoryType.Tensor in memories:
+            remedy += ", or lay it out in Tensor memory as an accumulator"
+        raise ScheduleError(
+            f"A {mma.family} MMA reads {name} from {places} memory, not from registers. {remedy}."
+        )
+
+
 def _consume(tensor: Node, options: MmaOptions, dimensions: str) -> dict[str, Axis]:
     sizes = dict(zip("mnk", options.macro.shape, strict=True))
-    if options.macro.family == "Hopper" and options.operand is Operand.B:
-        raise ScheduleError("A Hopper MMA reads B from shared memory. Use set_storage for it.")
-    if options.macro.family == "Blackwell" and options.operand is not Operand.Accumulator:
-        raise ScheduleError(
-            "A Blackwell MMA reads no operand from registers. Use set_storage, or lay out A in "
-            "Tensor memory as an accumulator."
-        )
     axes = tensor.axes[-len(dimensions) :]
     fits = len(axes) == len(dimensions) and all(
         tensor.space.extent(axis).value == sizes[name] or tensor.space.is_broadcast(axis)
@@ -87,14 +102,15 @@ def apply_mma_swizzle(tensor: Node, options: MmaOptions) -> None:
         raise ScheduleError(
             f"apply_mma_swizzle takes MmaBuilder.build()'s result, not {options!r}."
         )
-    family, operand = options.macro.family, options.operand
+    operand = options.operand
     if operand is Operand.Accumulator:
         summing = bool(tensor.axes) and tensor.space.reduces(tensor.axes[-1])
         dimensions = "mnk" if summing else "mn"
     else:
-        dimensions = "mnk" if family == "Volta" else "mk" if operand is Operand.A else "nk"
+        _check_in_registers(options)
+        dimensions = _layout(options).dimensions
     tile = _consume(tensor, options, dimensions)
-    if family == "Blackwell":
+    if _mma(options).sums_in_tensor_memory:
         axes, types = lane_axes(tile, options.macro)
     elif operand is Operand.Accumulator:
         axes, types = _accumulator_axes(dict(tile), options)
@@ -127,8 +143,8 @@ def lane_axes(tile: dict[str, Axis], macro: Macro) -> tuple[list[Axis], dict[Axi
 
 
 def _warps(tile: dict[str, Axis], options: MmaOptions) -> list[Axis]:
-    """A Hopper tile's 64 rows belong to four warps, 16 each."""
-    if options.macro.family != "Hopper":
+    """A warpgroup's 64 rows belong to four warps, 16 each."""
+    if _mma(options).issuer is not Issuer.Warpgroup:
         return []
     warp, tile["m"] = split(tile["m"], 16)
     return [warp]
@@ -143,8 +159,8 @@ def _accumulator_axes(
     if outer:
         columns, tile["n"] = split(tile["n"], 8)
         outer.append(columns)
-    lane, elements = _cut(tile, fragment(options.macro, options.layout, Operand.Accumulator))
-    if options.macro.family == "Volta":
+    lane, elements = _cut(tile, _layout(options))
+    if _mma(options).has_quad_pairs:
         axes = [lane, elements[1], elements[0], elements[2]]
     else:
         axes = [*elements[:-1], lane, elements[-1]]
@@ -156,8 +172,8 @@ def _operand_axes(
 ) -> tuple[list[Axis], dict[Axis, ParallelType]]:
     before, after = _warps(tile, options), list[Axis]()
     types = dict.fromkeys(before, ParallelType.TIDy)
-    if options.macro.family == "Volta":  # the other operand's dimension stays, as a broadcast
+    if _mma(options).has_quad_pairs:  # the other operand's dimension stays, as a broadcast
         unused = split(tile.pop("n" if options.operand is Operand.A else "m"), 8)
         before, after = ([], [Digits(unused)]) if options.operand is Operand.A else ([*unused], [])
-    lane, elements = _cut(tile, fragment(options.macro, options.layout, options.operand))
+    lane, elements = _cut(tile, _layout(options))
     return [*before, lane, *after, Digits(tuple(elements))], types | {lane: ParallelType.TIDx}
