@@ -10,7 +10,6 @@ from fuser.errors import (
     InputError,
     ScheduleError,
 )
-from fuser.frontend import operators as _operators  # noqa: F401  (registers them with torch)
 from fuser.frontend.attention import attention
 from fuser.frontend.matmul import matmul
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle

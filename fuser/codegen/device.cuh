@@ -141,8 +141,12 @@ INLINE float logistic(float x) {
 }
 
 INLINE float coarse_tanh(float x) {
+#if __CUDA_ARCH__ >= 750
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
+#else
+  return tanhf(x);
+#endif
 }
 
 // One word of Philox 2x32 with ten rounds (Salmon et al., 2011). The key is fixed, so that it costs

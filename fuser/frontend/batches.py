@@ -16,6 +16,7 @@ from fuser.errors import InputError
 MAX_BATCH_DIMENSIONS = 7  # after folding
 
 Shape = tuple[int, ...]
+Pattern = tuple[int | None, ...]  # the shape of a fusion's input, with None for any extent
 
 
 class View(NamedTuple):
@@ -30,27 +31,48 @@ class View(NamedTuple):
     def followed_by(self, rest: View) -> View:
         return View(self.shape + rest.shape, self.strides + rest.strides)
 
+    def permuted(self, *order: int) -> View:
+        return View(tuple(self.shape[d] for d in order), tuple(self.strides[d] for d in order))
+
     def expanded(self, shape: Shape) -> View:
         """Broadcast to the shape. Stride 0 marks each dimension along which nothing changes."""
         strides = (0 if size == 1 else stride for size, stride in zip(*self, strict=True))
         return View(shape, (0,) * (len(shape) - len(self.shape)) + tuple(strides))
+
+    def is_like(self, other: View) -> bool:
+        """Whether only the strides of extents of 1 differ, which mean nothing."""
+        return self.expanded(self.shape) == other.expanded(other.shape)
 
     def collapsed(self) -> View:
         """With extent 1 wherever the stride is 0."""
         shape = (size if stride else min(size, 1) for size, stride in zip(*self, strict=True))
         return View(tuple(shape), self.strides)
 
-    def pattern(self, whole: Shape) -> tuple[int | None, ...]:
+    def pattern(self, whole: Shape) -> Pattern:
         """As a fusion's input: 1 where it is broadcast to the whole, any extent elsewhere."""
         return tuple(None if a == b else 1 for a, b in zip(self.shape, whole, strict=True))
+
+
+def pattern_of(shape: Sequence[int]) -> Pattern:
+    """As a fusion's input that is broadcast wherever its extent is 1."""
+    return tuple(1 if size == 1 else None for size in shape)
+
+
+def with_rank(shape: Sequence[int], rank: int) -> Shape:
+    """The shape with as many 1s in front as give it at least this rank."""
+    return (1,) * (rank - len(shape)) + tuple(shape)
 
 
 def broadcast_shape(*shapes: Shape) -> Shape | None:
     """What the shapes broadcast to, if they do."""
     rank = max(map(len, shapes))
-    padded = ((1,) * (rank - len(shape)) + shape for shape in shapes)
-    choices = [set(sizes) - {1} or {1} for sizes in zip(*padded, strict=True)]
-    return None if any(len(sizes) > 1 for sizes in choices) else tuple(map(max, choices))
+    whole = []
+    for sizes in zip(*(with_rank(shape, rank) for shape in shapes), strict=True):
+        real = set(sizes) - {1}
+        if len(real) > 1:
+            return None
+        whole.append(max(real, default=1))
+    return tuple(whole)
 
 
 def fold(views: Sequence[View]) -> list[View]:

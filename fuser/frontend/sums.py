@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import math
 from collections.abc import Sequence
 
 import torch
 
+from fuser.frontend.batches import with_rank
 from fuser.language import ops
 from fuser.language.handles import Fusion
 from fuser.runtime.program import Program, compile
@@ -18,20 +17,29 @@ def summed_to(
     x: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, arch: str | None
 ) -> torch.Tensor:
     """Sum a contiguous tensor, in float32, to a shape that broadcasts to its own."""
-    aligned = itertools.zip_longest(reversed(x.shape), reversed(shape), fillvalue=1)
-    pairs = [(whole, kept) for whole, kept in aligned if whole != 1][::-1]
-    runs = [
-        (is_summed, math.prod(whole for whole, _ in run))
-        for is_summed, run in itertools.groupby(pairs, lambda pair: pair[1] == 1)
-    ]
-    summed, sizes = zip(*runs or [(False, 1)], strict=True)
-    if any(summed) or x.dtype is not dtype:
-        x = summing(summed, x.dtype, dtype, arch)(x.view(sizes))
-    return x.view(shape)
+    rank = max(x.ndim, len(shape))
+    summed: list[bool] = []  # of each run of dimensions that are all summed, or all kept
+    sizes: list[int] = []
+    for whole, kept in zip(with_rank(x.shape, rank), with_rank(shape, rank), strict=True):
+        if whole == 1:
+            continue
+        is_summed = kept == 1
+        if summed and summed[-1] == is_summed:
+            sizes[-1] *= whole
+        else:
+            summed.append(is_summed)
+            sizes.append(whole)
+    if any(summed):
+        return _summing(tuple(summed), x.dtype, dtype, arch)(x.view(sizes)).view(shape)
+    return (x if x.dtype is dtype else rounded(x.view(-1), dtype, arch)).view(shape)
+
+
+def rounded(x: torch.Tensor, dtype: torch.dtype, arch: str | None) -> torch.Tensor:
+    return _summing((False,) * x.ndim, x.dtype, dtype, arch)(x)
 
 
 @functools.cache
-def summing(
+def _summing(
     summed: tuple[bool, ...], dtype: torch.dtype, out_dtype: torch.dtype, arch: str | None
 ) -> Program:
     fusion = Fusion("grad_sum" if any(summed) else "grad_cast")

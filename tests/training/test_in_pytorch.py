@@ -120,7 +120,7 @@ def test_the_operators_pass_opcheck():
     operands.append(torch.tensor(7, device=x.device))
     options = ("query key value seed", "", "", None, None, 0.5, None, None, 0)
     torch.library.opcheck(
-        torch.ops.fuser.attention, (operands, *options, False, False, False, True, None)
+        torch.ops.fuser.attention, (operands, *options, False, False, False, False, True, None)
     )
 
 

@@ -1,12 +1,15 @@
-"""fuser.attention. A call is checked, and then launched or handed to torch as an operator.
+"""fuser.attention: check the arguments, write the fusion, call the program.
 
-Read `definition` first: it is the maths, of which `split`, `packed` and `gradients` are variations.
-A call goes through `options` (with `tracing` for the mods), `shapes` and `arguments` to `forward`.
+    options      refuses what is wrong, and gives the call's settings one form
+    arguments    views the tensors in the fusion's rank, with `shapes`
+    definition   is the maths, of which `packed`, `split` and `gradients` are variations
+    forward      calls its program, at once or from `operators` if autograd or a tracer must follow
+
+An operand has one name all the way: its keyword, such as "query".
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,21 +18,9 @@ import torch
 from fuser.errors import InputError
 from fuser.frontend.attention.arguments import forms_of
 from fuser.frontend.attention.forward import Forward, forward_for
-from fuser.frontend.attention.options import (
-    Options,
-    Settings,
-    Tensors,
-    check_gradients,
-    check_operands,
-    checked_options,
-)
-from fuser.frontend.dispatch import (
-    as_autocast,
-    is_distributed,
-    is_plain_eager,
-    needs_gradient,
-    needs_operator,
-)
+from fuser.frontend.attention.operators import through_operator
+from fuser.frontend.attention.options import Settings, Tensors, check_operands, checked_options
+from fuser.frontend.dispatch import as_autocast, is_distributed, is_plain_eager, needs_operator
 
 _REMEMBERED_CALLS = 1024
 _checked: dict[Hashable, Forward] = {}  # calls that have passed every check
@@ -80,12 +71,14 @@ def attention(
         if tensor is not None:
             tensors[name] = tensor
     settings = (
-        *(dropout_p, is_causal, scale, enable_gqa, align),
-        *(window, sink_tokens, softcap, return_lse, arch),
-    )
-    has_mods = score_mod is not None or mask_mod is not None  # which are traced on every call
-    call = _identity(tensors, settings) if is_plain and not has_mods else None
-    if call and (forward := _checked.get(call)):
+        dropout_p, is_causal, scale, enable_gqa, align, window, sink_tokens, softcap,
+        score_mod, mask_mod, return_lse, arch,
+    )  # fmt: skip
+
+    # Checking a call also traces its mods and draws its seed, which no later call may skip.
+    is_repeatable = is_plain and score_mod is None and mask_mod is None
+    identity = _identity(tensors, settings) if is_repeatable else None
+    if identity and (forward := _checked.get(identity)):
         try:
             return forward(tensors)
         except InputError:
@@ -93,30 +86,17 @@ def attention(
 
     check_operands(tensors)
     if is_distributed(*tensors.values()):
-        from fuser.frontend.sharding import sharded_attention
-
-        attend_locally = functools.partial(attention, **Settings(*settings)._asdict())
-        return sharded_attention(attend_locally, tensors, score_mod, mask_mod)
-    options = checked_options(tensors, Settings(*settings), score_mod, mask_mod)
-    if needs_gradient(*tensors.values()):
-        check_gradients(tensors, options)
-        results = through_operator(tensors, options._replace(returns_lse=True))
-    elif needs_operator(*tensors.values()):
+        return _on_each_shard(tensors, Settings(*settings))
+    options = checked_options(tensors, Settings(*settings))
+    if options.is_trained or needs_operator(*tensors.values()):
         results = through_operator(tensors, options)
-    else:
-        forward = forward_for(forms_of(tensors), options)
-        if call and "seed" not in tensors:
-            if len(_checked) >= _REMEMBERED_CALLS:
-                _checked.clear()
-            _checked[call] = forward
-        return forward(tensors)
-    return results if return_lse else results[0]
-
-
-def through_operator(tensors: Tensors, options: Options) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output and the LSE, in a way that autograd and torch's tracers can follow."""
-    mods = ["" if x is None else x.as_text() for x in (options.score_mod, options.mask_mod)]
-    return torch.ops.fuser.attention([*tensors.values()], " ".join(tensors), *mods, *options[2:])
+        return (results[0], results[1]) if return_lse else results[0]
+    forward = forward_for(forms_of(tensors), options)
+    if identity and "seed" not in tensors:
+        if len(_checked) >= _REMEMBERED_CALLS:
+            _checked.clear()
+        _checked[identity] = forward
+    return forward(tensors)
 
 
 def _identity(tensors: Tensors, settings: tuple[object, ...]) -> Hashable:
@@ -127,7 +107,18 @@ def _identity(tensors: Tensors, settings: tuple[object, ...]) -> Hashable:
     try:
         facts = [repr(settings), torch.is_grad_enabled(), tensors["query"].get_device(), *tensors]
         for x in tensors.values():
-            facts += type(x), x.layout, x.dtype, x.shape, x.stride(), x.requires_grad
+            facts += type(x), x.dtype, x.shape, x.stride(), x.requires_grad
     except (AttributeError, TypeError, RuntimeError):  # not a dense tensor
         return None
     return tuple(facts)
+
+
+def _on_each_shard(tensors: Tensors, settings: Settings) -> Any:
+    from fuser.frontend.sharding import AttentionShards  # DTensor takes a second to import
+
+    shards = AttentionShards(tensors)
+    settings = settings._replace(
+        score_mod=shards.with_whole_indices(settings.score_mod),
+        mask_mod=shards.with_whole_indices(settings.mask_mod),
+    )
+    return shards.joined(attention(**shards.local_operands(), **settings._asdict()))

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from fuser.frontend.attention.definition import LEAST_FACTOR, Argument, Arguments, Variant
+from fuser.frontend.attention.definition import LEAST_FACTOR, Parameter, Variant
 from fuser.frontend.attention.options import Options, Tensors
 from fuser.frontend.attention.shapes import arrange, set_apart_sequences
-from fuser.frontend.batches import Shape, View
+from fuser.frontend.batches import Shape, View, with_rank
+
+Arguments = dict[str, Any]  # in the order of the fusion's parameters
 
 
 class Form(NamedTuple):
@@ -37,103 +38,107 @@ def forms_of(tensors: Tensors) -> Forms:
     return tuple(Form(name, x.dtype, x.shape, x.stride(), x.device) for name, x in tensors.items())
 
 
-class Viewed(NamedTuple):
-    """The call's tensor of this name, with another shape and other strides."""
+@dataclass(frozen=True)
+class LinedUp:
+    """What all calls of one form share."""
 
-    name: str
-    view: View
-
-
-Sources = dict[Argument, Viewed | float]
-
-
-class LinedUp(NamedTuple):
     variant: Variant
-    sources: Sources
+    views: dict[str, View]  # how the fusion sees each tensor
+    restrided: tuple[str, ...]  # the tensors that it does not see as they were given
+    scalars: tuple[str, ...]  # the tensors that it takes as numbers
+    numbers: dict[str, float]  # from the options
     scores: Shape  # [..., H, Sq, Sk], as the caller sees them
     shared_by: int  # how many query heads read each key head
+    device: torch.device
+
+    @property
+    def is_packed(self) -> bool:
+        return "cu_seqlens_q" in self.views
+
+    def arguments(self, tensors: Tensors) -> Arguments:
+        arguments: Arguments = {**tensors, **self.numbers}
+        for name in self.restrided:
+            arguments[name] = tensors[name].as_strided(*self.views[name])
+        for name in self.scalars:
+            arguments[name] = tensors[name].item()
+        return arguments
 
 
 @functools.lru_cache(maxsize=1024)
 def line_up(forms: Forms, options: Options) -> LinedUp:
-    views = _views_of(forms)
-    apart = set_apart_sequences(views) if "cu_seqlens_q" in views else {}
-    apart |= {name: views.pop(name) for name in list(views) if name == "seed" or "_mod_" in name}
-    arranged, patterns, is_grouped, shared_by, scores = arrange(
-        tuple(views.items()), options.enable_gqa
+    given = {form.name: View(tuple(form.shape), form.strides) for form in forms}
+    operands = dict(given)
+    tables = set_apart_sequences(operands) if "cu_seqlens_q" in given else {}
+    tables |= {name: operands.pop(name) for name in given if name == "seed" or _is_captured(name)}
+    arranged = arrange(operands, options.enable_gqa)
+    _check_captured(options, tables, arranged.scores)
+
+    # As in torch, a CPU tensor of no dimensions mixes with any device.
+    scalars = tuple(
+        x.name for x in forms if _is_captured(x.name) and not x.shape and x.device.type == "cpu"
     )
-    given = {form.name: form for form in forms}
-    sources: Sources = {
-        Argument(name, given[name].dtype, pattern): Viewed(name, view)
-        for name, view, pattern in zip(views, arranged, patterns, strict=True)
-    }
-    for name, view in apart.items():
-        # As in torch, a CPU tensor of no dimensions mixes with any device. It becomes a number.
-        is_number = name != "seed" and not view.shape and given[name].device.type == "cpu"
-        pattern = None if is_number else (None,) * len(view.shape)
-        sources[Argument(name, given[name].dtype, pattern)] = Viewed(name, view)
-    scale = views["query"].shape[-1] ** -0.5 if options.scale is None else options.scale
-    sources |= _numbers(options, scale, reach=sum(scores[-2:]))
-    _check_tables(options, apart, scores)
+    views = arranged.views | tables
+    patterns = arranged.patterns | {name: (None,) * len(x.shape) for name, x in tables.items()}
+    scale = given["query"].shape[-1] ** -0.5 if options.scale is None else options.scale
+    reals, counts = _reals(options, scale), _counts(options, reach=sum(arranged.scores[-2:]))
+    parameters = (
+        *(
+            Parameter(x.name, x.dtype, None if x.name in scalars else patterns[x.name])
+            for x in forms
+        ),
+        *(Parameter(name, torch.float32) for name in reals),
+        *(Parameter(name, torch.int32) for name in counts),
+    )
     variant = Variant(
-        is_grouped,
-        options.is_causal,
-        options.is_bottom_right,
-        (options.softcap or scale) >= LEAST_FACTOR,
-        options.returns_lse,
-        options.score_mod,
-        options.mask_mod,
-        options.arch,
+        parameters,
+        is_grouped=arranged.is_grouped,
+        is_causal=options.is_causal,
+        is_bottom_right=options.is_bottom_right,
+        has_positive_factor=options.softcap is not None or scale >= LEAST_FACTOR,
+        returns_lse=options.returns_lse,
+        is_trained=options.is_trained,
+        score_mod=options.score_mod,
+        mask_mod=options.mask_mod,
+        arch=options.arch,
     )
-    return LinedUp(variant, sources, scores, shared_by)
+    return LinedUp(
+        variant,
+        views,
+        restrided=tuple(name for name in given if not views[name].is_like(given[name])),
+        scalars=scalars,
+        numbers={**reals, **counts},
+        scores=arranged.scores,
+        shared_by=arranged.shared_by,
+        device=forms[0].device,
+    )
 
 
-def _views_of(forms: Forms) -> dict[str, View]:
-    return {form.name: View(tuple(form.shape), form.strides) for form in forms}
+def _is_captured(name: str) -> bool:
+    return name.startswith(("score_mod_", "mask_mod_"))
 
 
-def _numbers(options: Options, scale: float, reach: int) -> Sources:
+def _reals(options: Options, scale: float) -> dict[str, float]:
     reals = {"scale": scale}
     if options.softcap is not None:
         reals = {"scale": scale / options.softcap, "softcap": options.softcap}
     if p := options.dropout_p:
         reals |= {"dropout_p": p, "dropout_gain": 1 / (1 - p) if p < 1 else 0.0}
+    return reals
+
+
+def _counts(options: Options, reach: int) -> dict[str, int]:
+    """One beyond the reach means the same as the reach, but could overflow."""
     counts = {"window_left": options.window_left, "window_right": options.window_right}
     if options.sink_tokens and options.window_left is not None:
         counts["sink_tokens"] = options.sink_tokens
-    sources: Sources = {Argument(name, torch.float32): real for name, real in reals.items()}
-    for name, count in counts.items():
-        if count is not None:  # one beyond the reach means the same, but could overflow
-            sources[Argument(name, torch.int32)] = min(count, reach)
-    return sources
+    return {name: min(count, reach) for name, count in counts.items() if count is not None}
 
 
-def _check_tables(options: Options, apart: dict[str, View], scores: Shape) -> None:
-    extents = (math.prod(scores[:-3]), *(1, *scores)[-3:])  # of b, h, i and j
-    if "cu_seqlens_q" in apart:  # only the device knows how far i and j go
-        extents = (apart["cu_seqlens_q"].shape[0] - 1, scores[0], 0, 0)
+def _check_captured(options: Options, tables: dict[str, View], scores: Shape) -> None:
+    *batch, heads, queries, keys = with_rank(scores, 3)
+    extents = math.prod(batch), heads, queries, keys  # of b, h, i and j
+    if "cu_seqlens_q" in tables:  # only the device knows how far i and j go
+        extents = tables["cu_seqlens_q"].shape[0] - 1, heads, 0, 0
     for trace in filter(None, (options.score_mod, options.mask_mod)):
-        shapes = [view.shape for name, view in apart.items() if name.startswith(trace.name)]
+        shapes = [view.shape for name, view in tables.items() if name.startswith(trace.name)]
         trace.check_tables(shapes, extents)
-
-
-def readers(sources: Sources, forms: Forms) -> list[Callable[[Tensors], Any]]:
-    """For each argument, a function that makes it from the tensors of a call of this form."""
-    given = _views_of(forms)
-
-    def reader(argument: Argument, source: Viewed | float) -> Callable[[Tensors], Any]:
-        if not isinstance(source, Viewed):
-            return lambda tensors: source
-        name, (shape, strides) = source
-        if argument.shape is None:
-            return lambda tensors: tensors[name].item()
-        if source.view.expanded(shape) == given[name].expanded(given[name].shape):
-            return operator.itemgetter(name)
-        return lambda tensors: tensors[name].as_strided(shape, strides)
-
-    return [reader(*each) for each in sources.items()]
-
-
-def arguments_of(sources: Sources, tensors: Tensors) -> Arguments:
-    values = [read(tensors) for read in readers(sources, forms_of(tensors))]
-    return dict(zip(sources, values, strict=True))

@@ -8,150 +8,145 @@ from collections.abc import Sequence
 
 import torch
 
-from fuser.frontend.attention.arguments import arguments_of, forms_of, line_up
-from fuser.frontend.attention.definition import Argument
-from fuser.frontend.attention.gradients import (
-    LOG2_E,
-    Gradients,
-    log_of_excess,
-    of_sinks,
-    row_values,
-)
+from fuser.frontend.attention import packed
+from fuser.frontend.attention.arguments import forms_of, line_up
+from fuser.frontend.attention.definition import Parameter, counting, program_of
+from fuser.frontend.attention.gradients import Gradients, deltas, of_sinks
 from fuser.frontend.attention.options import Options, Tensors
-from fuser.frontend.attention.packed import Slots
-from fuser.frontend.batches import Shape
+from fuser.frontend.batches import pattern_of, with_rank
 from fuser.frontend.sums import summed_to
 from fuser.language import ops
 from fuser.language.handles import Fusion
 from fuser.runtime.program import Program, compile
 
 _WIDEST_PAIR = 128  # the head size up to which registers hold both dK and dV
+_B, _H, _I, _J = range(4)  # the indices that a mod is given
 
 
 def attention_backward(
-    tensors: Tensors,
-    options: Options,
-    wanted: Sequence[str],
-    results: tuple[torch.Tensor, torch.Tensor],
-    grad_out: torch.Tensor,
-    grad_lse: torch.Tensor | None,
+    tensors: Tensors, rows: Tensors, options: Options, wanted: Sequence[str]
 ) -> list[torch.Tensor]:
-    """The contiguous gradient of each wanted operand, given the output and the LSE."""
-    out, lse = results
-    backward = _Backward(tensors | {"out": out, "grad_out": grad_out}, options, lse, grad_lse)
-    size = tensors["query"].shape[-1]
-    is_paired = {"key", "value"} <= {*wanted} and size == out.shape[-1] <= _WIDEST_PAIR
-    pair = backward.of_main("key", "value") if is_paired else {}
+    """The contiguous gradient of each wanted operand.
+
+    `tensors` has "out" and "grad_out" besides the operands. `rows` has the forward pass's
+    `row_results`, and perhaps "grad_lse".
+    """
+    backward = _Backward(tensors, rows, options)
+    fits_together = tensors["key"].shape[-1] == tensors["value"].shape[-1] <= _WIDEST_PAIR
+    is_paired = "key" in wanted and "value" in wanted and fits_together
+    pair = backward.of_factors("key", "value") if is_paired else {}
     return [pair[name] if name in pair else backward.of(name) for name in wanted]
 
 
-class _PackedGradients(Gradients, Slots):
-    pass
-
-
 class _Backward:
-    def __init__(
-        self, tensors: Tensors, options: Options, lse: torch.Tensor, grad_lse: torch.Tensor | None
-    ) -> None:
-        call = line_up(forms_of(tensors), options)
-        arguments = arguments_of(call.sources, tensors)
-        self.tensors, self.scores, self.lse = tensors, call.scores, lse
-        self.arguments = {a: x for a, x in arguments.items() if a.name != "out"}
-        given = {argument.name: x for argument, x in arguments.items()}
-        has_bias = "attn_mask" in given and given["attn_mask"].dtype is not torch.bool
-        self.variant = call.variant._replace(is_biased=has_bias or bool(call.variant.score_mod))
-        self.arch, self.is_packed = call.variant.arch, "cu_seqlens_q" in given
+    def __init__(self, tensors: Tensors, rows: Tensors, options: Options) -> None:
+        self.call = call = line_up(forms_of(tensors), options)
+        self.tensors, self.rows, self.arch = tensors, rows, options.arch
+        self.arguments = call.arguments(tensors)
+        self.parameters = {parameter.name: parameter for parameter in call.variant.parameters}
 
-        out, unit = given["out"], 1.0 if self.variant.is_biased else LOG2_E
-        *rows, size = out.shape
-        of_rows = [x.reshape(rows) for x in (lse, grad_lse) if x is not None]
-        program = row_values(out.ndim, size, out.dtype, grad_lse is not None, unit, self.arch)
-        self.delta, shift = program(out, given["grad_out"], *of_rows)
-        self.add_row_value("delta", self.delta)
-        self.add_row_value("shift", shift)
-        if self.variant.is_biased:
-            sinks = [given["sink_logits"].expand(rows)] if "sink_logits" in given else []
-            excess = self.run("excess")[0].view(rows)
-            program = log_of_excess(len(rows), sinks[0].dtype if sinks else None, self.arch)
-            self.add_row_value("log_excess", program(excess, *([shift, *sinks] if sinks else [])))
+        out, grad_out = self.arguments["out"], self.arguments["grad_out"]
+        *shape, size = out.shape
+        of_rows = [rows[name].reshape(shape) for name in ("lse", "grad_lse") if name in rows]
+        program = deltas(out.ndim, size, out.dtype, "grad_lse" in rows, self.arch)
+        self.delta = program(out, grad_out, *of_rows)
+        columns = {"delta": self.delta, "peak": rows["peak"], "log_sum": rows["log_sum"]}
+        for name, values in columns.items():
+            self.parameters[name] = Parameter(name, torch.float32, (*[None] * len(shape), 1))
+            self.arguments[name] = values.reshape(*shape, 1)
 
-    def add_row_value(self, name: str, values: torch.Tensor) -> None:
-        column = Argument(name, values.dtype, (None,) * values.ndim + (1,))
-        self.arguments[column] = values[..., None]
-
-    def run(self, *results: str) -> Sequence[torch.Tensor]:
-        definition = _PackedGradients if self.is_packed else Gradients
-        found = definition.run(self.variant._replace(results=results), self.arguments)
-        return found if len(results) > 1 else [found]
+    def run(self, *names: str) -> Sequence[torch.Tensor]:
+        parameters = tuple(self.parameters.values())
+        variant = self.call.variant._replace(parameters=parameters, gradients=names)
+        if self.call.is_packed:
+            return packed.differentiate(variant, self.arguments)
+        found = program_of(Gradients, variant)(*self.arguments.values())
+        return found if len(names) > 1 else [found]
 
     def of(self, name: str) -> torch.Tensor:
-        if name in ("query", "key", "value"):
-            return self.of_main(name)[name]
-        operand, (*batch, heads, queries, _) = self.tensors[name], (1, 1, *self.scores)
-        if name == "sink_logits":
-            rows = (x.view(math.prod(batch), heads, queries) for x in (self.lse, self.delta))
-            found = of_sinks(operand.dtype, self.arch)(*rows, operand.expand(heads))
-            return summed_to(found, operand.shape, operand.dtype, self.arch)
-        if name == "attn_mask":
-            self.restore_extents(operand)
-        (found,) = self.run(name)
-        if name.startswith("score_mod"):
-            return self.of_table(name, found)
-        shape = (*operand.shape, 1, 1) if name == "alibi_slopes" else operand.shape
-        return self.summed(found, shape, operand.dtype).view(operand.shape)
+        match name:
+            case "query" | "key" | "value":
+                return self.of_factors(name)[name]
+            case "sink_logits":
+                return self.of_sinks()
+            case "attn_mask":
+                self.restore_extents_of_mask()
+                return self.of_bias(name, self.tensors[name].shape)
+            case "alibi_slopes":
+                return self.of_bias(name, (*self.tensors[name].shape, 1, 1))
+        return self.of_table(name)
 
-    def restore_extents(self, mask: torch.Tensor) -> None:
+    def of_factors(self, *names: str) -> Tensors:
+        found = zip(names, self.run(*names), strict=True)
+        return {name: self.summed_over_sharers(x, self.tensors[name]) for name, x in found}
+
+    def summed_over_sharers(self, found: torch.Tensor, operand: torch.Tensor) -> torch.Tensor:
+        """Every head and batch entry that read the operand has given a gradient of its own."""
+        if self.call.is_packed:
+            whole, axis = tuple(found.shape), -2
+        else:
+            whole, axis = with_rank((*self.call.scores[:-2], *operand.shape[-2:]), 3), -3
+        own = with_rank(operand.shape, 3)
+        if own[axis] not in (1, whole[axis]):  # each of its heads serves a group
+            heads, after = own[axis], own[axis + 1 :]
+            whole = (*whole[:axis], heads, whole[axis] // heads, *after)
+            own = (*own[:axis], heads, 1, *after)
+        return summed_to(found.view(whole), own, operand.dtype, self.arch).view(operand.shape)
+
+    def of_sinks(self) -> torch.Tensor:
+        *batch, heads, queries, _ = with_rank(self.call.scores, 3)
+        shape = math.prod(batch), heads, queries
+        found = of_sinks(self.arch)(self.rows["sink_share"].reshape(shape), self.delta.view(shape))
+        sinks = self.tensors["sink_logits"]
+        return summed_to(found, sinks.shape, sinks.dtype, self.arch)
+
+    def restore_extents_of_mask(self) -> None:
         """An expanded mask was lined up with one row or column, but each has its own gradient."""
-        argument = next(each for each in self.arguments if each.name == "attn_mask")
-        collapsed = self.arguments.pop(argument)
-        whole = collapsed.expand(*collapsed.shape[:-2], *(1, 1, *mask.shape)[-2:])
-        pattern = tuple(1 if size == 1 else None for size in whole.shape)
-        self.arguments[argument._replace(shape=pattern)] = whole
+        collapsed = self.arguments["attn_mask"]
+        matrix = with_rank(self.tensors["attn_mask"].shape, 2)[-2:]
+        self.arguments["attn_mask"] = whole = collapsed.expand(*collapsed.shape[:-2], *matrix)
+        self.parameters["attn_mask"] = Parameter("attn_mask", whole.dtype, pattern_of(whole.shape))
 
-    def summed(self, found: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Of a bias that broadcasts from `shape` to the scores."""
-        queries, keys = found.shape[-2:]
-        if found.ndim == self.delta.ndim:  # the kernel has summed along one side already
-            is_by_key = (1, *shape)[-1] != 1
-            queries, keys = (1, found.shape[-1]) if is_by_key else (found.shape[-1], 1)
-        return summed_to(found.view(*self.scores[:-2], queries, keys), shape, dtype, self.arch)
+    def of_bias(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+        operand = self.tensors[name]
+        return self.summed_bias(name, shape, operand.dtype).view(operand.shape)
 
-    def of_main(self, *names: str) -> Tensors:
-        gradients = {}
-        for name, found in zip(names, self.run(*names), strict=True):
-            operand = self.tensors[name]
-            axis = -2 if self.is_packed else -3  # of the heads
-            whole = (*self.scores[:-2], *operand.shape[-2:]) if axis == -3 else found.shape
-            shape: Shape = (1, *operand.shape)
-            if len(whole) > 2 and shape[axis] not in (1, whole[axis]):  # each serves a group
-                groups, rest = whole[axis] // shape[axis], shape[axis + 1 :]
-                whole = (*whole[:axis], shape[axis], groups, *rest)
-                shape = (*shape[: axis + 1], 1, *rest)
-            found = summed_to(found.view(whole), shape, operand.dtype, self.arch)
-            gradients[name] = found.view(operand.shape)
-        return gradients
+    def summed_bias(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """The gradient of something that broadcasts from `shape` to the scores."""
+        (found,) = self.run(name)
+        if found.ndim > self.delta.ndim:
+            matrix = tuple(found.shape[-2:])
+        elif with_rank(shape, 1)[-1] == 1:  # the kernel has summed over the keys
+            matrix = found.shape[-1], 1
+        else:  # or over the queries
+            matrix = 1, found.shape[-1]
+        return summed_to(found.view(*self.call.scores[:-2], *matrix), shape, dtype, self.arch)
 
-    def of_table(self, name: str, found: torch.Tensor) -> torch.Tensor:
+    def of_table(self, name: str) -> torch.Tensor:
         """Of a tensor that score_mod indexes by some of b, h, i and j. It may be larger."""
-        table, trace = self.tensors[name], self.variant.score_mod
+        table, trace = self.tensors[name], self.call.variant.score_mod
         assert trace is not None
-        axes = trace.plain_indices(int(name.rpartition("_")[2]))
-        *batch, heads, queries, keys = (1, 1, *self.scores)
-        if not axes:
-            return self.summed(found, (), table.dtype).to(table.device)
-        kept = [size if axis in axes else 1 for axis, size in enumerate((0, heads, queries, keys))]
-        shape = (*(batch if 0 in axes else [1]), *kept[1:])
-        found = self.summed(found, shape, torch.float32).view(math.prod(shape[:-3]), *kept[1:])
-        read = found.as_strided([found.shape[a] for a in axes], [found.stride(a) for a in axes])
-        return _padding(table.ndim, table.dtype, self.arch)(read, table)
+        indices = trace.plain_indices(int(name.removeprefix("score_mod_")))
+        if not indices:
+            return self.summed_bias(name, (), table.dtype).to(table.device)
+        *batch, heads, queries, keys = with_rank(self.call.scores, 3)
+        extents = {_H: heads, _I: queries, _J: keys}
+        batch = batch if _B in indices else []
+        kept = [extent if index in indices else 1 for index, extent in extents.items()]
+        found = self.summed_bias(name, (*batch, *kept), torch.float32).view(math.prod(batch), *kept)
+        sizes, strides = [found.shape[n] for n in indices], [found.stride(n) for n in indices]
+        pad = _padding(table.ndim, table.dtype, self.arch)
+        return pad(found.as_strided(sizes, strides), *table.shape)
 
 
 @functools.cache
 def _padding(rank: int, dtype: torch.dtype, arch: str | None) -> Program:
-    """Gives its first argument with zeros after it, in the shape and type of the second."""
+    """Gives a tensor with zeros after it, up to the extents that follow it."""
     fusion = Fusion("attention_grad_table")
     read = fusion.input([None] * rank, torch.float32, "read")
-    table = fusion.input([None] * rank, dtype, "table")
-    padded = ops.gather(read, [ops.iota(table, axis) for axis in range(rank)])
-    fusion.output(ops.cast(padded, dtype).named("grad_table"))
+    indices = [
+        ops.broadcast(counting(fusion, f"extent_{axis}"), [dim != axis for dim in range(rank)])
+        for axis in range(rank)
+    ]
+    fusion.output(ops.cast(ops.gather(read, indices), dtype).named("grad_table"))
     return compile(fusion, arch=arch)

@@ -15,52 +15,76 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.frontend.attention.traces import Trace
+from fuser.frontend.batches import Pattern
+from fuser.ir.algebra.rounding import make_repeatable
 from fuser.language import ops
 from fuser.language.handles import Fusion, Tensor, node_of
 from fuser.runtime.program import Program, compile
 
+LOG2_E = math.log2(math.e)
 # maximum(x, LEAST_FACTOR) shows that x is positive, so a schedule may fold it into the exponent.
 LEAST_FACTOR = 1e-30
+_GREATEST_FLOAT = torch.finfo(torch.float32).max
+_STEEPEST_SLOPE = 2.0**96  # times any distance, it is finite
 # The operands whose dimensions are those of the scores.
-OF_QUERIES = ("query", "grad_out", "delta", "shift", "log_excess")
+OF_QUERIES = ("query", "grad_out", "delta", "peak", "log_sum")
 LINED_UP = (*OF_QUERIES, "key", "value", "attn_mask", "sink_logits", "alibi_slopes", "kv_lengths")
 
 
-class Argument(NamedTuple):
+class Parameter(NamedTuple):
     name: str
     dtype: torch.dtype
-    shape: tuple[int | None, ...] | None = None  # None for a scalar
-
-
-Arguments = dict[Argument, Any]
+    shape: Pattern | None = None  # None for a scalar
 
 
 class Variant(NamedTuple):
-    """What the graph depends on besides its arguments. An option with a value is an argument."""
+    """All that the fusion depends on. An option with a value is a parameter."""
 
+    parameters: tuple[Parameter, ...]
     is_grouped: bool
     is_causal: bool
     is_bottom_right: bool
     has_positive_factor: bool  # the soft cap if there is one, else the scale
     returns_lse: bool
+    is_trained: bool
     score_mod: Trace | None
     mask_mod: Trace | None
     arch: str | None
-    results: tuple[str, ...] = ()  # in the backward pass, the operands whose gradients it gives
-    is_biased: bool = False  # in the backward pass, whether scores may be of any size
+    gradients: tuple[str, ...] = ()  # in the backward pass, of which operands
+    slot_height: int = 0  # of packed sequences
 
 
-class Softmax(NamedTuple):
-    """Each row's denominator is exp(top) * total."""
+@functools.lru_cache(maxsize=512)
+def program_of(definition: type[Attention], variant: Variant) -> Program:
+    return compile(definition(variant).fusion, arch=variant.arch)
 
-    weights: Tensor
-    inverse: Tensor  # of the total, or 0
-    top: Tensor
-    total: Tensor
+
+class Softmax:
+    """Along the last axis. A sink is one more column; a column may count several times.
+
+    Each row's denominator is exp(top) * total.
+    """
+
+    def __init__(self, s: Tensor, sink: Tensor | None = None, counts: Tensor | None = None) -> None:
+        self.sink = sink
+        self.top = self.top_score = ops.max(s, -1).named("row_max")
+        if sink is not None:  # one of inf takes the whole row, where inf - inf would be NaN
+            self.top = ops.minimum(ops.maximum(self.top, sink), _GREATEST_FLOAT)
+        shift = ops.where(ops.eq(self.top, -math.inf), 0.0, self.top).named("row_shift")
+        self.weights = ops.exp(s - as_column(shift)).named("weights")
+        if counts is not None:
+            self.weights = self.weights * counts
+        self.total = ops.sum(self.weights, -1).named("row_sum")
+        if sink is not None:
+            self.sink_weight = ops.exp(ops.minimum(sink - shift, 0.0))
+            self.total = self.total + self.sink_weight
+        is_empty = ops.eq(self.total, 0.0)
+        self.inverse = ops.where(is_empty, 0.0, ops.reciprocal(self.total)).named("inverse_sum")
 
     @property
     def lse(self) -> Tensor:
-        return (ops.log(self.total) + self.top).named("lse")
+        top = self.top if self.sink is None else ops.maximum(self.top, self.sink)
+        return (ops.log(self.total) + top).named("lse")
 
 
 class Attention:
@@ -76,37 +100,54 @@ class Attention:
     queries: Tensor
     keys: Tensor
 
-    @classmethod
-    @functools.lru_cache(maxsize=512)
-    def program(cls, variant: Variant, arguments: tuple[Argument, ...]) -> Program:
-        return compile(cls(variant, arguments).fusion, arch=variant.arch)
-
-    @classmethod
-    def run(cls, variant: Variant, arguments: Arguments) -> Any:
-        return cls.program(variant, tuple(arguments))(*arguments.values())
-
-    def __init__(self, variant: Variant, arguments: tuple[Argument, ...]) -> None:
-        self.variant, self.fusion = variant, Fusion(_kernel_name(self.layout, variant, arguments))
-        self.given = given = {
-            name: self.fusion.scalar(dtype, name)
-            if shape is None
-            else self.fusion.input(shape, dtype, name)
-            for name, dtype, shape in arguments
-        }
-        self.dtype, rank = given["query"].dtype, given["query"].ndim
-        self.head_axes = range(rank - 3 - variant.is_grouped, rank - 2)
+    def __init__(self, variant: Variant) -> None:
+        self.variant, self.fusion = variant, Fusion(_kernel_name(self.layout, variant))
+        self.given = {parameter.name: self.declared(parameter) for parameter in variant.parameters}
+        self.dtype, rank = self.given["query"].dtype, self.given["query"].ndim
+        self.head_axes = range(rank - (4 if variant.is_grouped else 3), rank - 2)
         self.conditions: list[Tensor] = []  # under which a key is visible
         self.place()
         self.define()
 
+    def declared(self, parameter: Parameter) -> Tensor:
+        name, dtype, shape = parameter
+        if shape is None:
+            return self.fusion.scalar(dtype, name)
+        return self.fusion.input(shape, dtype, name)
+
     def define(self) -> None:
+        if not self.variant.is_trained:
+            self.attend(self.masked(self.scores()))
+            return
+        raw, factor = self.factored(self.scores())
+        make_repeatable(node_of(raw))
+        visible = self.masked(raw)
+        row = self.attend(visible * factor)
+        self.save_for_gradients(row, ops.max(visible, -1))
+
+    def attend(self, s: Tensor) -> Softmax:
         given = self.given
-        row = softmax(self.masked(self.scores()), given.get("sink_logits"))
+        row = Softmax(s, given.get("sink_logits"))
         p = (row.weights * as_column(row.inverse)).named("probabilities")
         if "seed" in given:
-            p = ops.where(self.kept(), p, 0.0).named("surviving")
+            p = ops.where(self.kept, p, 0.0).named("surviving")
         out = ops.matmul(ops.cast(p, self.dtype).named("rounded"), given["value"]).named("attended")
         self.finish(out * given["dropout_gain"] if "seed" in given else out, row)
+        return row
+
+    def save_for_gradients(self, row: Softmax, peak: Tensor) -> None:
+        """Such that p = exp2((raw - peak) * factor * log2(e) - log_sum), however large the scores.
+
+        The LSE would not do: beside a large score it has no bits left for the log of the sum.
+        """
+        is_empty = ops.eq(peak, -math.inf)
+        log_sum = ops.log2(row.total)
+        if row.sink is not None:
+            log_sum = log_sum + (row.top - row.top_score) * LOG2_E
+        self.fusion.output(ops.where(is_empty, 0.0, peak).named("peak"))
+        self.fusion.output(ops.where(is_empty, 0.0, log_sum).named("log_sum"))
+        if row.sink is not None:
+            self.fusion.output((row.sink_weight * row.inverse).named("sink_share"))
 
     def place(self) -> None:
         given = self.given
@@ -120,7 +161,7 @@ class Attention:
 
     def finish(self, out: Tensor, row: Softmax) -> None:
         self.fusion.output(ops.cast(out, self.dtype).named("out"))
-        if self.variant.returns_lse:
+        if self.variant.returns_lse or self.variant.is_trained:
             self.fusion.output(row.lse)
 
     def count_rows(self) -> None:
@@ -161,16 +202,26 @@ class Attention:
             s, factor = ops.tanh(s * factor).named("capped"), given["softcap"]
         if self.variant.has_positive_factor:
             factor = ops.maximum(factor, LEAST_FACTOR).named("positive")
+        self.unscaled, self.factor = s, factor
         s = self.scaled = (s * factor).named("scaled")
         if "attn_mask" in given and given["attn_mask"].dtype is not torch.bool:
             s = (s + given["attn_mask"]).named("biased")
         if "alibi_slopes" in given:
+            slopes = ops.cast(given["alibi_slopes"], torch.float32)
+            slopes = ops.clamp(slopes, -_STEEPEST_SLOPE, _STEEPEST_SLOPE)
             distance = ops.abs(ops.cast(self.diagonal - self.j, torch.float32)).named("distance")
-            s = (s - given["alibi_slopes"] * distance).named("sloped")
+            s = (s - slopes * distance).named("sloped")
         if self.variant.score_mod:
-            modified = self.as_scores(self.replayed(self.variant.score_mod, s))
-            s = modified if node_of(modified).is_named else modified.named("modified")
+            s = self.as_scores(self.replayed(self.variant.score_mod, s))
+            if not node_of(s).is_named:
+                s.named("modified")
         return s
+
+    def factored(self, s: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The scores as raw ones times a positive factor, which the exponent takes unrounded."""
+        if s is self.scaled and self.variant.has_positive_factor:
+            return self.unscaled, self.factor
+        return s, 1.0
 
     def as_scores(self, x: object) -> Tensor:
         if not isinstance(x, Tensor | int | float):
@@ -210,6 +261,7 @@ class Attention:
             raise DefinitionError(f"mask_mod must return a boolean, True if visible; not {shown}.")
         return [x]
 
+    @functools.cached_property
     def kept(self) -> Tensor:
         """Each row has its own seed and each key its counter, whatever the schedule."""
         row = ops.cast(self.b, torch.int64)
@@ -220,9 +272,9 @@ class Attention:
         return (draw >= self.given["dropout_p"]).named("kept")
 
 
-def _kernel_name(layout: str, variant: Variant, arguments: tuple[Argument, ...]) -> str:
+def _kernel_name(layout: str, variant: Variant) -> str:
     """Such as attention_causal_softcap, or attention_packed_grad_query."""
-    given = {argument.name: argument.dtype for argument in arguments}
+    given = {parameter.name: parameter.dtype for parameter in variant.parameters}
     options = {
         "causal": variant.is_causal,
         "window": "window_left" in given or "window_right" in given,
@@ -233,24 +285,15 @@ def _kernel_name(layout: str, variant: Variant, arguments: tuple[Argument, ...])
         "score_mod": variant.score_mod,
         "dropout": "seed" in given,
     }
-    words = ["grad", *variant.results] if variant.results else [*filter(options.get, options)][:3]
+    chosen = [option for option, is_on in options.items() if is_on]
+    words = ["grad", *variant.gradients] if variant.gradients else chosen[:3]
     return "_".join(filter(None, ["attention", layout, *words]))
 
 
-def softmax(s: Tensor, sink: Tensor | None = None, counts: Tensor | None = None) -> Softmax:
-    """Along the last axis. A sink is one more column; a column may count several times."""
-    top = ops.max(s, -1).named("row_max")
-    if sink is not None:
-        top = ops.maximum(top, sink)
-    shift = ops.where(ops.eq(top, -math.inf), 0.0, top).named("row_shift")
-    weights = ops.exp(s - as_column(shift)).named("weights")
-    if counts is not None:
-        weights = weights * counts
-    total = ops.sum(weights, -1).named("row_sum")
-    if sink is not None:
-        total = total + ops.exp(sink - shift)
-    inverse = ops.where(ops.eq(total, 0.0), 0.0, ops.reciprocal(total)).named("inverse_sum")
-    return Softmax(weights, inverse, top, total)
+def counting(fusion: Fusion, name: str) -> Tensor:
+    """0, 1, 2 and so on, up to a new argument: an extent."""
+    fusion.extent(name)
+    return ops.iota(fusion[name], 0)
 
 
 def as_column(row_values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Attention's forward pass: which fusions run, and how their results are viewed."""
+"""Attention's forward pass: which program runs, and how its results are viewed."""
 
 from __future__ import annotations
 
@@ -8,37 +8,43 @@ from typing import Any
 
 import torch
 
-from fuser.frontend.attention.arguments import Forms, line_up, readers
-from fuser.frontend.attention.definition import Attention
+from fuser.frontend.attention import packed, split
+from fuser.frontend.attention.arguments import Forms, line_up
+from fuser.frontend.attention.definition import Attention, program_of
 from fuser.frontend.attention.options import Options, Tensors
-from fuser.frontend.attention.packed import Slots
-from fuser.frontend.attention.split import in_parts, parts_for
 from fuser.frontend.batches import Shape
 
-Forward = Callable[[Tensors], Any]  # gives the output, or the output and the LSE
+Forward = Callable[[Tensors], Any]  # gives the output, or a tuple of it and the `row_results`
+
+
+def row_results(options: Options, has_sinks: bool) -> tuple[str, ...]:
+    """The float32 values of each row that follow the output."""
+    if options.is_trained:
+        return ("lse", "peak", "log_sum", "sink_share") if has_sinks else ("lse", "peak", "log_sum")
+    return ("lse",) if options.returns_lse else ()
 
 
 @functools.lru_cache(maxsize=1024)
 def forward_for(forms: Forms, options: Options) -> Forward:
     """Does now all that does not depend on where the tensors are or on what they hold."""
-    variant, sources, scores, shared_by = line_up(forms, options)
-    given = {form.name: form for form in forms}
-    if "cu_seqlens_q" in given:
-        named = dict(zip(sources, readers(sources, forms), strict=True))
-        return lambda tensors: Slots.run(variant, {a: read(tensors) for a, read in named.items()})
+    call = line_up(forms, options)
+    if call.is_packed:
+        return lambda tensors: packed.attend(call.variant, call.arguments(tensors))
 
-    if (parts := parts_for(scores, shared_by, given["query"].device, options.arch)) > 1:
-        run, sources = in_parts(variant, sources, parts)
+    run: Callable[..., Any]
+    if (parts := split.parts_for(call)) > 1:
+        run, call = split.in_parts(call, parts)
     else:
-        run = Attention.program(variant, tuple(sources))
-    reads, rows = readers(sources, forms), scores[:-1]
-    shape = (*rows, given["value"].shape[-1])
+        run = program_of(Attention, call.variant)._run
+    rows = call.scores[:-1]
+    shape = (*rows, call.views["value"].shape[-1])
 
     def forward(tensors: Tensors) -> Any:
-        results = run(*[read(tensors) for read in reads])
-        if options.returns_lse:
-            return _viewed(results[0], shape), _viewed(results[1], rows)
-        return _viewed(results, shape)
+        results = run([*call.arguments(tensors).values()])
+        if not isinstance(results, tuple):
+            return _viewed(results, shape)
+        out, *of_rows = results
+        return _viewed(out, shape), *[_viewed(x, rows) for x in of_rows]
 
     return forward
 

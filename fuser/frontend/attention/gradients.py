@@ -1,6 +1,6 @@
 """The maths of attention's gradients. Each fusion recomputes the scores, so none are kept.
 
-    delta = sum(dO * O) - dLSE        p = exp(s - LSE)        ds = p * (dO V' - delta)
+    delta = sum(dO * O) - dLSE        p = softmax(s)          ds = p * (dO V' - delta)
     dQ = ds K                         dK = ds' Q              dV = p' dO
 
 ds passes back through score_mod, the soft cap and the scale by differentiation. dQ sums over keys
@@ -15,7 +15,8 @@ import math
 
 import torch
 
-from fuser.frontend.attention.definition import Attention, as_column
+from fuser.frontend.attention.definition import LOG2_E, Attention, as_column
+from fuser.ir.algebra.rounding import make_repeatable
 from fuser.ir.graph.operations import Gather
 from fuser.ir.graph.order import Order
 from fuser.language import ops
@@ -23,14 +24,11 @@ from fuser.language.differentiation import gradient
 from fuser.language.handles import Fusion, Tensor, node_of, tensor_of
 from fuser.runtime.program import Program, compile
 
-LOG2_E = math.log2(math.e)
-
 
 @functools.cache
-def row_values(
-    rank: int, size: int, dtype: torch.dtype, has_grad_lse: bool, unit: float, arch: str | None
+def deltas(
+    rank: int, size: int, dtype: torch.dtype, has_grad_lse: bool, arch: str | None
 ) -> Program:
-    """Gives each row's delta, and its shift: the LSE times `unit`, or 0 if it sees nothing."""
     fusion, rows = Fusion("attention_grad_delta"), [None] * (rank - 1)
     out, grad_out = (fusion.input([*rows, size], dtype, name) for name in ("out", "grad_out"))
     lse = fusion.input(rows, torch.float32, "lse")
@@ -39,16 +37,11 @@ def row_values(
     if has_grad_lse:
         delta = delta - fusion.input(rows, torch.float32, "grad_lse")
     fusion.output(delta.named("delta"))
-    fusion.output(ops.where(ops.eq(lse, -math.inf), 0.0, lse * unit).named("shift"))
     return compile(fusion, arch=arch)
 
 
 class Gradients(Attention):
-    """Gives the gradients of the operands that `variant.results` names.
-
-    A large bias, such as finfo.min on a whole row, leaves no bits of the LSE for the log of the
-    sum. With `is_biased`, the result "excess" is what the row's exp(s - LSE) then adds up to.
-    """
+    """Gives the gradients of the operands that `variant.gradients` names."""
 
     def count_rows(self) -> None:
         super().count_rows()
@@ -57,51 +50,41 @@ class Gradients(Attention):
 
     def define(self) -> None:
         self.s = self.scores()
-        self.p = ops.exp2(self.masked(self.exponent().named("exponent"))).named("probabilities")
-        for name in self.variant.results:
-            self.fusion.output(self.result(name))
-
-    def exponent(self) -> Tensor:
-        """In base 2. Without a bias or a cap it is one fused multiply-add from the product."""
-        given = self.given
-        if self.variant.is_biased:
-            exponent = (self.s - given["shift"]) * LOG2_E
-            return exponent - given["log_excess"] if "log_excess" in given else exponent
-        if "softcap" in given or "alibi_slopes" in given:
-            return self.s * LOG2_E - given["shift"]
-        return self.qk * (given["scale"] * LOG2_E) - given["shift"]
+        raw, factor = self.factored(self.s)
+        exponent = (raw - self.given["peak"]) * (factor * LOG2_E) - self.given["log_sum"]
+        self.p = ops.exp2(self.masked(exponent.named("exponent"))).named("probabilities")
+        for name in self.variant.gradients:
+            self.fusion.output(self.result(name).named(f"grad_{name}"))
+        make_repeatable(node_of(raw))  # the peak must cancel the greatest score exactly
 
     def result(self, name: str) -> Tensor:
+        """Plain factors wait until after the sum, where there are fewer elements."""
         given = self.given
-        if name == "excess":
-            return ops.sum(self.p, -1).named(name)
         if name == "value":
-            p = ops.where(self.is_kept, self.p, 0.0) if "seed" in given else self.p
+            p = ops.where(self.kept, self.p, 0.0) if "seed" in given else self.p
             total = _over_queries(ops.cast(p, self.dtype).named("rounded"), given["grad_out"])
+            factor = given.get("dropout_gain")
         elif name == "key":
-            total = _over_queries(self.ds_rounded, given["query"])
+            total, factor = _over_queries(self.ds_rounded, given["query"]), self.scale
         elif name == "query":
-            total = ops.matmul(self.ds_rounded, given["key"])
+            total, factor = ops.matmul(self.ds_rounded, given["key"]), self.scale
         else:
-            return self.of_bias(given[name]).named(f"grad_{name}")
+            return self.of_bias(given[name])
         total.named(f"{name}_sum")
-        # Plain factors wait until after the sum, where there are fewer elements.
-        if name == "value" and "seed" in given:
-            total = total * given["dropout_gain"]
-        elif name != "value" and "softcap" not in given:
-            total = total * given["scale"]
-        return ops.cast(total, self.dtype).named(f"grad_{name}")
+        return ops.cast(total if factor is None else total * factor, self.dtype)
 
-    @functools.cached_property
-    def is_kept(self) -> Tensor:
-        return self.kept()
+    @property
+    def scale(self) -> Tensor:
+        """As the caller gave it."""
+        given = self.given
+        return given["scale"] * given["softcap"] if "softcap" in given else given["scale"]
 
     @functools.cached_property
     def ds(self) -> Tensor:
         given = self.given
         dp = ops.linear(given["grad_out"], given["value"]).named("grad_probabilities")
         if "seed" in given:
-            dp = ops.where(self.is_kept, dp * given["dropout_gain"], 0.0)
+            dp = ops.where(self.kept, dp * given["dropout_gain"], 0.0)
         return (self.p * (dp - given["delta"])).named("grad_scores")
 
     def back_to(self, source: Tensor) -> Tensor:
@@ -112,16 +95,21 @@ class Gradients(Attention):
 
     @functools.cached_property
     def ds_rounded(self) -> Tensor:
-        source = self.qk if "softcap" in self.given else self.scaled
-        return ops.cast(self.back_to(source), self.dtype).named("grad_rounded")
+        ds = self.back_to(self.scaled)
+        if "softcap" in self.given:  # the cap cancels, and on the way it could overflow
+            ds = ds * (1 - self.unscaled * self.unscaled)
+        return ops.cast(ds, self.dtype).named("grad_rounded")
 
     def of_bias(self, operand: Tensor) -> Tensor:
         """In float32, and summed over the keys, or else the queries, if it is alike for them."""
         readers = [t for t in Order([node_of(self.s)]).order if node_of(operand) in t.producers]
-        source = next((tensor_of(t) for t in readers if isinstance(t.operation, Gather)), operand)
+        lookups = [tensor_of(t) for t in readers if isinstance(t.operation, Gather)]
+        source = lookups[0] if lookups else operand
         found = self.back_to(source)
-        queries, keys = (1, 1, *source.shape)[-2:]
-        return ops.sum(found, -1 if keys == 1 else -2) if 1 in (queries, keys) else found
+        *_, queries, keys = 1, 1, *source.shape
+        if keys == 1:
+            return ops.sum(found, -1)
+        return ops.sum(found, -2) if queries == 1 else found
 
 
 def _over_queries(weights: Tensor, rows: Tensor) -> Tensor:
@@ -131,22 +119,9 @@ def _over_queries(weights: Tensor, rows: Tensor) -> Tensor:
 
 
 @functools.cache
-def log_of_excess(rank: int, sink_dtype: torch.dtype | None, arch: str | None) -> Program:
-    fusion = Fusion("attention_grad_log_excess")
-    excess = fusion.input([None] * rank, torch.float32, "excess")
-    if sink_dtype:
-        lse = fusion.input([None] * rank, torch.float32, "shift")
-        excess = excess + ops.exp(fusion.input([None] * rank, sink_dtype, "sink_logits") - lse)
-    fusion.output(ops.where(excess > 0, ops.log2(excess), 0.0).named("log_excess"))
-    return compile(fusion, arch=arch)
-
-
-@functools.cache
-def of_sinks(dtype: torch.dtype, arch: str | None) -> Program:
+def of_sinks(arch: str | None) -> Program:
     """Of [batch, heads, queries] values. A sink is a column whose dO V' is 0."""
     fusion = Fusion("attention_grad_sink_logits")
-    lse, delta = (fusion.input([None] * 3, torch.float32, name) for name in ("lse", "delta"))
-    sink = as_column(fusion.input([None], dtype, "sink_logits"))
-    p = ops.where(ops.eq(lse, -math.inf), 0.0, ops.exp(sink - lse))
+    p, delta = (fusion.input([None] * 3, torch.float32, name) for name in ("sink_share", "delta"))
     fusion.output(ops.sum(-p * delta, [0, 2]).named("grad_sink_logits"))
     return compile(fusion, arch=arch)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,9 +12,11 @@ import torch
 
 from fuser.arch.targets import target_named
 from fuser.errors import InputError
+from fuser.frontend.attention.definition import LEAST_FACTOR
 from fuser.frontend.attention.traces import Trace
 from fuser.frontend.attention.tracing import trace
 from fuser.frontend.checks import check_tensor
+from fuser.frontend.dispatch import needs_gradient
 from fuser.ir.graph.dtypes import DTYPES, HALF_TYPES
 from fuser.ir.index.expr import MAX_EXTENT
 
@@ -27,11 +30,13 @@ _OPERAND_TYPES = {  # key and value have the query's
     **dict.fromkeys(("alibi_slopes", "sink_logits"), _REAL_TYPES),
     **dict.fromkeys(("kv_lengths", "cu_seqlens_q", "cu_seqlens_k"), (torch.int32,)),
 }
-_GREATEST_FLOAT = torch.finfo(torch.float32).max
+_FLOAT32 = torch.finfo(torch.float32)
+_GREATEST_SCALE = 1e24  # a product of float16 rows is below 2^40, so its score stays finite
+_GREATEST_CAP = 1e30  # one above it changes no float32 score below 1e26
 
 
 class Settings(NamedTuple):
-    """The arguments that are neither tensors nor functions, as they were given."""
+    """The arguments that are not tensors, as they were given."""
 
     dropout_p: Any
     is_causal: Any
@@ -41,6 +46,8 @@ class Settings(NamedTuple):
     window: Any
     sink_tokens: Any
     softcap: Any
+    score_mod: Any
+    mask_mod: Any
     return_lse: Any
     arch: Any
 
@@ -60,6 +67,7 @@ class Options(NamedTuple):
     is_bottom_right: bool = False
     enable_gqa: bool = False
     returns_lse: bool = False
+    is_trained: bool = False  # the forward pass then also gives what the backward pass needs
     arch: str | None = None
 
 
@@ -75,33 +83,38 @@ def check_operands(tensors: Tensors) -> None:
         )
 
 
-def checked_options(
-    tensors: Tensors,
-    given: Settings,
-    score_mod: Callable[..., Any] | None,
-    mask_mod: Callable[..., Any] | None,
-) -> Options:
+def checked_options(tensors: Tensors, given: Settings) -> Options:
     """Adds to the tensors those that the mods capture, and dropout's seed."""
     if not isinstance(given.align, str) or given.align not in ("top_left", "bottom_right"):
         raise InputError(f"align must be 'top_left' or 'bottom_right', not {given.align!r}.")
     if given.arch is not None:
         target_named(given.arch)
+    score_mod = _traced(tensors, "score_mod", given.score_mod)
+    mask_mod = _traced(tensors, "mask_mod", given.mask_mod)
+    is_trained = needs_gradient(*tensors.values())
+    if is_trained:
+        _check_gradients(tensors, score_mod)
+    scale = _scale(given.scale)
+    window_left, window_right = _window(given.window)
     return Options(
-        _traced(tensors, "score_mod", score_mod),
-        _traced(tensors, "mask_mod", mask_mod),
-        *_factors(given.scale, given.softcap),
-        _dropout(tensors, given.dropout_p),
-        *_window(given.window),
-        _count("sink_tokens", given.sink_tokens),
-        _flag("is_causal", given.is_causal),
-        given.align == "bottom_right",
-        _flag("enable_gqa", given.enable_gqa),
-        _flag("return_lse", given.return_lse),
-        given.arch,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
+        scale=scale,
+        softcap=_softcap(given.softcap, scale),
+        dropout_p=_dropout(tensors, given.dropout_p),
+        window_left=window_left,
+        window_right=window_right,
+        sink_tokens=_count("sink_tokens", given.sink_tokens),
+        is_causal=_flag("is_causal", given.is_causal),
+        is_bottom_right=given.align == "bottom_right",
+        enable_gqa=_flag("enable_gqa", given.enable_gqa),
+        returns_lse=_flag("return_lse", given.return_lse),
+        is_trained=is_trained,
+        arch=given.arch,
     )
 
 
-def check_gradients(tensors: Tensors, options: Options) -> None:
+def _check_gradients(tensors: Tensors, score_mod: Trace | None) -> None:
     """Refuse now what the backward pass could not give."""
     for name, tensor in tensors.items():
         if not tensor.requires_grad or name in ("query", "key", "value", "sink_logits"):
@@ -111,8 +124,8 @@ def check_gradients(tensors: Tensors, options: Options) -> None:
                 f"With cu_seqlens, only query, key, value and sink_logits get gradients, not "
                 f"{name}. Detach it, or pad the batch and pass kv_lengths."
             )
-        if options.score_mod is not None and name.startswith("score_mod_"):
-            options.score_mod.plain_indices(int(name[len("score_mod_") :]))
+        if score_mod is not None and name.startswith("score_mod_"):
+            score_mod.plain_indices(int(name[len("score_mod_") :]))
 
 
 def _flag(name: str, flag: Any) -> bool:
@@ -122,11 +135,12 @@ def _flag(name: str, flag: Any) -> bool:
 
 
 def _real(name: str, number: Any) -> float:
-    is_real = isinstance(number, (float, numbers.Real)) and not isinstance(number, bool)
-    # An int may be too large for float(), and numpy's float16 too narrow for the comparison.
-    if is_real and abs(number if isinstance(number, int) else float(number)) <= _GREATEST_FLOAT:
+    if isinstance(number, bool) or not isinstance(number, (float, numbers.Real)):
+        raise InputError(f"{name} must be a Python number, not {_shown(number)}.")
+    try:
         return float(number)
-    raise InputError(f"{name} must be a Python number, finite in float32; not {_shown(number)}.")
+    except OverflowError:
+        return -math.inf if number < 0 else math.inf
 
 
 def _count(name: str, number: Any, hint: str = "") -> int:
@@ -139,14 +153,30 @@ def _shown(x: object) -> str:
     return "a tensor" if isinstance(x, torch.Tensor) else repr(x)
 
 
-def _factors(scale: float | None, softcap: float | None) -> tuple[float | None, float | None]:
-    scale = None if scale is None else _real("scale", scale)
-    if softcap is not None:
-        softcap = _real("softcap", softcap)
-        if softcap <= 0:
-            raise InputError(f"softcap must be positive, or None for no cap; not {softcap}.")
-        _real("scale / softcap", (1.0 if scale is None else scale) / softcap)
-    return scale, softcap
+def _scale(given: object) -> float | None:
+    if given is None:
+        return None
+    scale = _real("scale", given)
+    if not abs(scale) <= _GREATEST_SCALE:
+        raise InputError(
+            f"scale must be from {-_GREATEST_SCALE} to {_GREATEST_SCALE}, or float32 scores could "
+            f"overflow; not {scale}."
+        )
+    return scale
+
+
+def _softcap(given: object, scale: float | None) -> float | None:
+    if given is None:
+        return None
+    softcap = _real("softcap", given)
+    if not softcap > 0:
+        raise InputError(f"softcap must be positive, or None for no cap; not {softcap}.")
+    if softcap > _GREATEST_CAP:
+        return None
+    softcap = max(softcap, LEAST_FACTOR)  # below which the keys weigh the same anyway
+    if scale and not _FLOAT32.tiny <= abs(scale) / softcap <= _FLOAT32.max:
+        raise InputError(f"scale / softcap must be within float32's range, not {scale} / {given}.")
+    return softcap
 
 
 def _window(window: object) -> tuple[int | None, int | None]:

@@ -9,25 +9,29 @@ leaves each enough slots and needs no running sum. With a height of 4 and offset
 
 One fusion finds each slot's sequence, attention runs on windows of the packed tensors, and a last
 fusion gathers the rows out of the slots. For dK and dV, the slots hold keys in place of queries.
+Offsets are clamped to the tensor wherever they are read, so that no values overflow an index.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from fuser.frontend.attention.arguments import Arguments
 from fuser.frontend.attention.definition import (
     LINED_UP,
     OF_QUERIES,
-    Argument,
-    Arguments,
     Attention,
+    Parameter,
     Variant,
     as_column,
+    counting,
+    program_of,
 )
+from fuser.frontend.attention.gradients import Gradients
 from fuser.language import ops
 from fuser.language.handles import Fusion, Tensor
 from fuser.runtime.program import Program, compile
@@ -35,107 +39,128 @@ from fuser.runtime.program import Program, compile
 _ONE_BATCH_ENTRY = set(LINED_UP) - {"kv_lengths", "alibi_slopes"}  # those two are per sequence
 
 
-class Slots(Attention):
-    """The operands are one batch entry, [1, H, total, D]."""
+def attend(variant: Variant, arguments: Arguments) -> Any:
+    """The output as [total, H, size], and each value of a row as [H, total]."""
+    slots = _Packing(variant, arguments)
+    results = slots.run()
+    return slots.unpacked(*results) if isinstance(results, tuple) else slots.unpacked(results)
 
+
+def differentiate(variant: Variant, arguments: Arguments) -> list[torch.Tensor]:
+    """Each gradient as [total, H, size]."""
+    slots = _Packing(variant, arguments)
+    results = slots.run()
+    return [slots.unpacked(x) for x in (results if isinstance(results, tuple) else [results])]
+
+
+def _holds_keys(variant: Variant) -> bool:
+    return "key" in variant.gradients or "value" in variant.gradients
+
+
+class _Packing:
+    """The slots of one call."""
+
+    def __init__(self, variant: Variant, arguments: Arguments) -> None:
+        self.variant, self.arguments = variant, arguments
+        side, offsets = (
+            ("key", "cu_seqlens_k") if _holds_keys(variant) else ("query", "cu_seqlens_q")
+        )
+        self.offsets, self.total = arguments[offsets], arguments[side].shape[-2]
+        sequences = len(self.offsets) - 1
+        self.height = _height(self.total, sequences)
+        self.count = self.total // self.height + sequences
+
+    def run(self) -> Any:
+        find = _finding_slots(self.height, self.variant.arch)
+        sequence = find(self.offsets, self.total, self.count)
+        ones = (1,) * (self.arguments["query"].ndim - 1)
+        program = _in_slots(self.variant, self.height)
+        return program(*self.arguments.values(), sequence.view(self.count, *ones))
+
+    def unpacked(self, matrices: torch.Tensor, *row_values: torch.Tensor) -> Any:
+        last_of_heads, arch = matrices.ndim - 3, self.variant.arch
+        results = [x.flatten(1, last_of_heads) for x in (matrices, *row_values)]
+        sequence = _finding_rows(arch)(self.offsets, self.total)
+        unpack = _unpacking(self.height, matrices.shape[-1], matrices.dtype, len(row_values), arch)
+        return unpack(self.offsets, sequence, *results)
+
+
+def _height(total: int, sequences: int) -> int:
+    """Each sequence leaves a slot part empty, so short ones get low slots."""
+    if total <= 4 * sequences:
+        return 16
+    return 64 if total <= 64 * sequences else 128
+
+
+@functools.lru_cache(maxsize=512)
+def _in_slots(variant: Variant, height: int) -> Program:
+    """Its operands are one batch entry, [1, H, total, D]. The slots' sequences follow them."""
+    parameters = [
+        x._replace(shape=(1, *x.shape[1:])) if x.shape and x.name in _ONE_BATCH_ENTRY else x
+        for x in variant.parameters
+    ]
+    ones = (1,) * (4 if variant.is_grouped else 3)
+    parameters.append(Parameter("sequence", torch.int32, (None, *ones)))
+    variant = variant._replace(parameters=tuple(parameters), slot_height=height)
+    return program_of(_SlotGradients, variant) if variant.gradients else program_of(_Slots, variant)
+
+
+class _Span(NamedTuple):
+    """Some rows of a packed tensor, and the extent of the window that holds them."""
+
+    start: Tensor
+    length: Tensor  # there are none if it is negative
+    extent: int | None = None  # None for the whole tensor's
+
+
+class _Slots(Attention):
     layout = "packed"
 
-    @classmethod
-    def run(cls, variant: Variant, arguments: Arguments) -> Any:
-        """Gives each result as [total, H, size], but an LSE or a row's "excess" as [H, total]."""
-        given = {argument.name: x for argument, x in arguments.items()}
-        side = "key" if _holds_keys(variant) else "query"
-        offsets, total = given[f"cu_seqlens_{side[0]}"], given[side].shape[-2]
-        found = super().run(variant, _in_slots(arguments, offsets, total, variant.arch))
-        unpacked = functools.partial(_unpacked, offsets, total, variant.arch)
-        if variant.results == ("excess",):
-            return unpacked(found[..., None])[..., 0].mT
-        if len(variant.results) > 1:
-            return [unpacked(gradient) for gradient in found]
-        return unpacked(*found) if isinstance(found, tuple) else unpacked(found)
-
     def place(self) -> None:
-        first_query, first_key = self.find_sequence()
-        holds_keys = _holds_keys(self.variant)
-        height, above = self.find_slot(first_key if holds_keys else first_query)
-        own, other = (self.keys, self.queries) if holds_keys else (self.queries, self.keys)
-        rows = (own - above).named("rows")
-        columns = ops.where(rows > 0, other, 0).named("columns")  # a spare slot does nothing
-        queries, keys = (  # each a start, a length and an extent
-            ((first_query, columns, None), (first_key + above, rows, height))
-            if holds_keys
-            else ((first_query + above, rows, height), (first_key, columns, None))
-        )
+        given, holds_keys = self.given, _holds_keys(self.variant)
+        self.b = given["sequence"]
+        queries = self.span("cu_seqlens_q", "query")
+        keys = self.span("cu_seqlens_k", "key")
+        if "kv_lengths" in given:
+            used = ops.clamp(ops.gather(given["kv_lengths"], [self.b]), 0, keys.length)
+            keys = keys._replace(length=used)
+        self.queries, self.keys = queries.length.named("queries"), keys.length.named("keys")
+        if holds_keys:
+            above, keys, queries = self.in_slot(keys, queries)
+        else:
+            above, queries, keys = self.in_slot(queries, keys)
         for name in (*OF_QUERIES, "attn_mask"):
             self.take(name, -2, *queries)
         for name, axis in (("key", -2), ("value", -2), ("attn_mask", -1)):
             self.take(name, axis, *keys)
         self.multiply()
-        if self.variant.results:  # going forward, nothing reads the rows past the end
-            self.conditions.append(self.i < queries[1])
-        self.conditions.append(self.j < keys[1])
+        if self.variant.gradients:  # going forward, nothing reads the rows past the end
+            self.conditions.append(self.i < queries.length)
+        self.conditions.append(self.j < keys.length)
         self.i, self.j = (self.i, self.j + above) if holds_keys else (self.i + above, self.j)
-        if "alibi_slopes" in self.given:
-            self.given["alibi_slopes"] = ops.gather(self.given["alibi_slopes"], [self.b, self.h])
+        if "alibi_slopes" in given:
+            given["alibi_slopes"] = ops.gather(given["alibi_slopes"], [self.b, self.h])
 
-    def find_sequence(self) -> tuple[Tensor, Tensor]:
-        """Gives where its queries and its keys start."""
-        given = self.given
-        self.b = b = given["sequence"]
-        first_query, first_key, query_end, key_end = (
-            ops.gather(given[name], [index])
-            for index in (b, b + 1)
-            for name in ("cu_seqlens_q", "cu_seqlens_k")
+    def span(self, offsets: str, operand: str) -> _Span:
+        """All the rows of the slot's sequence."""
+        total = ops.size(self.given[operand], -2)
+        start, end = (
+            ops.clamp(ops.gather(self.given[offsets], [b]), 0, total) for b in (self.b, self.b + 1)
         )
-        self.queries = (query_end - first_query).named("queries")
-        self.keys = (key_end - first_key).named("keys")
-        if "kv_lengths" in given:
-            self.keys = ops.minimum(self.keys, ops.gather(given["kv_lengths"], [b]))
-        return first_query, first_key
+        return _Span(start, end - start)
 
-    def find_slot(self, first_row: Tensor) -> tuple[int, Tensor]:
-        """Gives its height, and how many of the sequence's rows lie in earlier slots."""
-        (height,) = self.given["slot_rows"].shape
-        assert isinstance(height, int)
-        earlier = ops.iota(self.b, 0) - _first_slot(first_row, self.b, height)
-        return height, (earlier * height).named("above")
+    def in_slot(self, held: _Span, other: _Span) -> tuple[Tensor, _Span, _Span]:
+        """How many of the held rows lie in earlier slots, and what this one takes of each side."""
+        height = self.variant.slot_height
+        earlier = ops.iota(self.b, 0) - _first_slot(held.start, self.b, height)
+        above = (earlier * height).named("above")
+        rows = (held.length - above).named("rows")
+        columns = ops.where(rows > 0, other.length, 0).named("columns")  # a spare slot does nothing
+        return above, _Span(held.start + above, rows, height), _Span(other.start, columns)
 
 
-def _holds_keys(variant: Variant) -> bool:
-    return variant.results[:1] in (("key",), ("value",))
-
-
-def _in_slots(
-    arguments: Arguments, offsets: torch.Tensor, total: int, arch: str | None
-) -> Arguments:
-    """The arguments of a fusion whose slots hold the rows that these offsets divide."""
-    sequences = len(offsets) - 1
-    height = 16 if total <= 4 * sequences else 64 if total <= 64 * sequences else 128
-    slots = total // height + sequences
-    sequence = _finding(height, arch)(offsets, _unread(offsets, slots))
-    placed: Arguments = {}
-    for argument, x in arguments.items():
-        if argument.shape and argument.name in _ONE_BATCH_ENTRY:
-            argument = argument._replace(shape=(1, *argument.shape[1:]))
-        placed[argument] = x
-    ones = (1,) * (next(iter(arguments.values())).ndim - 1)
-    placed[Argument("sequence", torch.int32, (None, *ones))] = sequence.view(slots, *ones)
-    placed[Argument("slot_rows", torch.int32, (height,))] = _unread(offsets, height)
-    return placed
-
-
-def _unpacked(offsets: torch.Tensor, total: int, arch: str | None, *slots: torch.Tensor) -> Any:
-    """The slots' rows as [total, H, size], and if an LSE follows them, that as [H, total]."""
-    results = [x.flatten(1, slots[0].ndim - 3) for x in slots]
-    _, heads, height, size = results[0].shape
-    unpack = _unpacking(height, size, results[0].dtype, len(results) > 1, arch)
-    sequence = _finding(None, arch)(offsets, _unread(offsets, total))
-    return unpack(offsets, sequence, _unread(offsets, heads), _unread(offsets, size), *results)
-
-
-def _unread(like: torch.Tensor, extent: int) -> torch.Tensor:
-    """An argument of which only the extent matters."""
-    return like.as_strided((extent,), (0,))
+class _SlotGradients(Gradients, _Slots):
+    pass
 
 
 def _first_slot(start: Tensor, sequence: Tensor, height: int) -> Tensor:
@@ -143,36 +168,48 @@ def _first_slot(start: Tensor, sequence: Tensor, height: int) -> Tensor:
 
 
 @functools.cache
-def _finding(height: int | None, arch: str | None) -> Program:
-    """The sequence of each slot, or with no height, of each row."""
-    fusion = Fusion("attention_find_slots" if height else "attention_find_rows")
-    starts, places = (fusion.input([None], torch.int32, name) for name in ("offsets", "places"))
-    if height:
-        starts = _first_slot(starts, ops.iota(starts, 0), height)
-    begun = ops.sum(starts <= as_column(ops.iota(places, 0)), -1).named("begun")
-    fusion.output((ops.cast(begun, torch.int32) - 1).named("sequence"))
+def _finding_slots(height: int, arch: str | None) -> Program:
+    """Gives the sequence of each slot."""
+    fusion = Fusion("attention_find_slots")
+    offsets = fusion.input([None], torch.int32, "offsets")
+    starts = ops.clamp(offsets, 0, fusion.scalar(torch.int32, "total"))
+    first_slots = _first_slot(starts, ops.iota(offsets, 0), height)
+    fusion.output(_last_begun(first_slots, counting(fusion, "slots")))
     return compile(fusion, arch=arch)
 
 
 @functools.cache
+def _finding_rows(arch: str | None) -> Program:
+    """Gives the sequence of each row."""
+    fusion = Fusion("attention_find_rows")
+    offsets = fusion.input([None], torch.int32, "offsets")
+    fusion.output(_last_begun(offsets, counting(fusion, "rows")))
+    return compile(fusion, arch=arch)
+
+
+def _last_begun(starts: Tensor, places: Tensor) -> Tensor:
+    begun = ops.sum(starts <= as_column(places), -1).named("begun")
+    return (ops.cast(begun, torch.int32) - 1).named("sequence")
+
+
+@functools.cache
 def _unpacking(
-    height: int, size: int, dtype: torch.dtype, returns_lse: bool, arch: str | None
+    height: int, size: int, dtype: torch.dtype, row_values: int, arch: str | None
 ) -> Program:
+    """A row outside every sequence gives 0, but -inf for the first of its values, the LSE."""
     fusion = Fusion("attention_unpack")
-    offsets, sequence, heads, columns = (
-        fusion.input([size if name == "columns" else None], torch.int32, name)
-        for name in ("offsets", "sequence", "heads", "columns")
-    )
-    row, head, column = (ops.iota(t, 0) for t in (sequence, heads, columns))
+    offsets, sequence = (fusion.input([None], torch.int32, x) for x in ("offsets", "sequence"))
     slots = fusion.input([None, None, height, size], dtype, "slots")
-    start = ops.gather(offsets, [sequence]).named("start")
-    slot = _first_slot(start, sequence, height) + (row - start) // height
+    head, column = (ops.view(ops.iota(slots, axis), [-1]) for axis in (1, 3))
+    start = ops.clamp(ops.gather(offsets, [sequence]), 0, ops.size(sequence, 0)).named("start")
+    above = ops.iota(sequence, 0) - start
+    slot = _first_slot(start, sequence, height) + above // height
     is_used = (sequence >= 0) & (sequence < ops.size(offsets, 0) - 1)
-    slot, within = ops.where(is_used, slot, -1).named("slot"), (row - start) % height
+    slot, within = ops.where(is_used, slot, -1).named("slot"), above % height
     indices = [as_column(as_column(slot)), as_column(head), as_column(as_column(within)), column]
     fusion.output(ops.gather(slots, indices).named("out"))
-    if returns_lse:
-        lse = fusion.input([None, None, height], torch.float32, "slots_lse")
-        found = ops.gather(lse, [slot, as_column(head), within])
-        fusion.output(ops.where(is_used, found, -math.inf).named("lse"))
+    for number in range(row_values):
+        values = fusion.input([None, None, height], torch.float32, f"values_{number}")
+        found = ops.gather(values, [slot, as_column(head), within])
+        fusion.output(ops.where(is_used, found, -math.inf).named("lse") if number == 0 else found)
     return compile(fusion, arch=arch)

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 from fuser.errors import InputError
-from fuser.frontend.batches import Shape, View, broadcast_shape, fold
+from fuser.frontend.batches import (
+    Pattern,
+    Shape,
+    View,
+    broadcast_shape,
+    fold,
+    pattern_of,
+    with_rank,
+)
 
 MAX_HEAD_SIZE = 256
+_SINGLE = View((1,), (0,))
 _MAIN = ("query", "key", "value")
 _LIKE_QUERY = ("query", "out", "grad_out")  # the last two only in the backward pass
 _MATRICES = (*_LIKE_QUERY, "key", "value")
@@ -21,41 +29,40 @@ _MEANINGS = {
 
 
 class Arrangement(NamedTuple):
-    views: tuple[View, ...]  # of each operand
-    patterns: tuple[tuple[int | None, ...], ...]  # each one's shape as a fusion's input
+    views: dict[str, View]
+    patterns: dict[str, Pattern]
     is_grouped: bool
     shared_by: int  # how many query heads read each key head
     scores: Shape  # [..., H, Sq, Sk], as the caller sees them
 
 
-@functools.lru_cache(maxsize=1024)
-def arrange(operands: tuple[tuple[str, View], ...], enable_gqa: bool) -> Arrangement:
-    given = dict(operands)
-    query, key, value = (given[name].shape for name in _MAIN)
+def arrange(operands: dict[str, View], enable_gqa: bool) -> Arrangement:
+    query, key, value = (operands[name].shape for name in _MAIN)
     scores, groups = _scores_shape(query, key, value, enable_gqa)
-    *batch, heads, queries, keys = (1, 1, *scores)[-max(4, len(scores)) :]
-    whole = {
-        name: _whole(name, view, (*batch, heads, queries, keys)) for name, view in given.items()
-    }
-    batches = fold([view.part(0, len(batch)) for view in whole.values()])
+    with_batch = with_rank(scores, 4)
+    whole = {name: _whole(name, view, with_batch) for name, view in operands.items()}
+    batches = fold([view.part(0, -3) for view in whole.values()])
 
-    views, patterns = [], []
-    for (name, view), folded in zip(whole.items(), batches, strict=True):
-        front = folded if folded.shape else View((1,), (0,))
-        front = front.followed_by(_heads(view.part(-3, -2), name, groups))
-        matrix = view.part(-2, None)
-        if name in _MATRICES:
-            own = front if name in _LIKE_QUERY else front.collapsed()  # the query sets the extents
-            pattern = (*own.pattern(front.shape), None, matrix.shape[1])
-            own = own.followed_by(matrix)
-        else:
-            own = front.followed_by(matrix).collapsed()
-            own = own.part(0, -1) if name == "sink_logits" else own
-            pattern = tuple(1 if size == 1 else None for size in own.shape)
-        views.append(own)
-        patterns.append(pattern)
-    shared_by = heads if whole["key"].strides[-3] == 0 else groups
-    return Arrangement(tuple(views), tuple(patterns), groups > 1, shared_by, scores)
+    views, patterns = {}, {}
+    for (name, view), batch in zip(whole.items(), batches, strict=True):
+        batch = batch if batch.shape else _SINGLE
+        front = batch.followed_by(_heads(view.part(-3, -2), name, groups))
+        views[name], patterns[name] = _as_input(name, front, view.part(-2, None))
+    has_one_key_head = whole["key"].strides[-3] == 0
+    shared_by = with_batch[-3] if has_one_key_head else groups
+    return Arrangement(views, patterns, groups > 1, shared_by, scores)
+
+
+def _as_input(name: str, front: View, matrix: View) -> tuple[View, Pattern]:
+    """An operand has extent 1 wherever it repeats, but for the query, which sets the extents."""
+    if name in _MATRICES:
+        own = front if name in _LIKE_QUERY else front.collapsed()
+        _, head_size = matrix.shape
+        return own.followed_by(matrix), (*own.pattern(front.shape), None, head_size)
+    own = front.followed_by(matrix).collapsed()
+    if name == "sink_logits":  # a value of each row
+        own = own.part(0, -1)
+    return own, pattern_of(own.shape)
 
 
 def set_apart_sequences(views: dict[str, View]) -> dict[str, View]:
@@ -67,13 +74,13 @@ def set_apart_sequences(views: dict[str, View]) -> dict[str, View]:
             f"cu_seqlens_q has shape {first} and cu_seqlens_k {second}, but for B sequences each "
             "must hold B + 1 offsets."
         )
-    for name in filter(views.__contains__, _MATRICES):
+    for name in (name for name in _MATRICES if name in views):
         if len(views[name].shape) != 3:
             raise InputError(
                 f"With cu_seqlens, {name} must be [total length, heads, head size], not "
                 f"{views[name].shape}."
             )
-        views[name] = View(*((heads, rows, columns) for rows, heads, columns in views[name]))
+        views[name] = views[name].permuted(1, 0, 2)
     sequences, heads = first[0] - 1, max(views[name].shape[0] for name in _MAIN)
     for name, shape in (("kv_lengths", (sequences,)), ("alibi_slopes", (sequences, heads))):
         if (view := views.pop(name, None)) is not None:
@@ -99,13 +106,13 @@ def _scores_shape(query: Shape, key: Shape, value: Shape, enable_gqa: bool) -> t
     shared = broadcast_shape(key[:-2], value[:-2])
     if shared is None:
         raise refuse("the batches and heads of key and value do not broadcast.")
-    groups = 1
-    if len(query) > 2 and shared and 1 not in (query[-3], shared[-1]) and query[-3] != shared[-1]:
+    heads, key_heads, groups = with_rank(query, 3)[-3], with_rank(shared, 1)[-1], 1
+    if heads != key_heads and 1 not in (heads, key_heads):
         if not enable_gqa:
             raise refuse("the numbers of heads differ. Pass enable_gqa=True to share key heads.")
-        if not 0 < shared[-1] < query[-3] or query[-3] % shared[-1]:
+        if not 0 < key_heads < heads or heads % key_heads:
             raise refuse("the query's heads must be a multiple of the key's and the value's.")
-        groups, shared = query[-3] // shared[-1], (*shared[:-1], query[-3])
+        groups, shared = heads // key_heads, (*shared[:-1], heads)
     leading = broadcast_shape(query[:-2], shared)
     if leading is None:
         raise refuse("their batch dimensions do not broadcast.")
@@ -116,10 +123,14 @@ def _whole(name: str, view: View, scores: Shape) -> View:
     """The operand broadcast over the batch and the heads, with two dimensions after them."""
     if name in _MATRICES:
         return view.part(0, -2).expanded(scores[:-2]).followed_by(view.part(-2, None))
-    shapes = {"alibi_slopes": scores[:-2], "sink_logits": scores[-3:-2], "kv_lengths": scores[:-3]}
-    _check_broadcast(name, view.shape, shapes.get(name, scores))
-    missing = {"attn_mask": 0, "kv_lengths": 3}.get(name, 2)
-    return view.followed_by(View((1,) * missing, (0,) * missing)).expanded(scores)
+    shape, lacking = {  # what it broadcasts to, and how many dimensions of the scores follow that
+        "attn_mask": (scores, 0),
+        "alibi_slopes": (scores[:-2], 2),
+        "sink_logits": (scores[-3:-2], 2),
+        "kv_lengths": (scores[:-3], 3),
+    }[name]
+    _check_broadcast(name, view.shape, shape)
+    return view.followed_by(View((1,) * lacking, (0,) * lacking)).expanded(scores)
 
 
 def _check_broadcast(name: str, shape: Shape, whole: Shape) -> None:

@@ -9,20 +9,21 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fuser.arch.targets import target_named
-from fuser.frontend.attention.arguments import Sources, Viewed
+from fuser.frontend.attention.arguments import LinedUp
 from fuser.frontend.attention.definition import (
     LINED_UP,
-    Argument,
     Attention,
+    Parameter,
     Softmax,
-    Variant,
     as_column,
-    softmax,
+    counting,
+    program_of,
 )
 from fuser.frontend.batches import View
 from fuser.ir.graph.enums import ParallelType
@@ -38,42 +39,39 @@ _WHOLE = 4096  # the device shares out the keys in use, by a fraction of this, w
 _MOST_KEYS = 2**26  # so that tiles times the fraction stay within int32
 
 
-def parts_for(
-    scores: tuple[int, ...], shared_by: int, device: torch.device, arch: str | None
-) -> int:
-    """For scores of this shape, where `shared_by` query heads read each key head."""
-    *_, queries, keys = scores
-    if queries > _MOST_QUERIES or not _FEWEST_KEYS <= keys < _MOST_KEYS or 0 in scores:
+def parts_for(call: LinedUp) -> int:
+    *_, queries, keys = scores = call.scores
+    is_long = queries <= _MOST_QUERIES and _FEWEST_KEYS <= keys < _MOST_KEYS
+    if not is_long or 0 in scores or call.variant.is_trained:
         return 1
-    executor = executor_for(device)
+    executor, arch = executor_for(call.device), call.variant.arch
     processors = executor.processors(target_named(arch) if arch else executor.default_target())
-    blocks = math.prod(scores[:-1]) // max(queries, shared_by)  # the longer becomes a tile's rows
+    blocks = math.prod(scores[:-1]) // max(queries, call.shared_by)  # the longer is a tile's rows
     return max(1, min(processors // blocks, keys // _FEWEST_KEYS_IN_A_PART))
 
 
-def in_parts(variant: Variant, whole: Sources, parts: int) -> tuple[Callable[..., Any], Sources]:
+def in_parts(call: LinedUp, parts: int) -> tuple[Callable[..., Any], LinedUp]:
     """What to call, and with what. Its results have all batches and heads in one dimension."""
-    sources: Sources = {}
-    shapes = {}
-    for argument, source in whole.items():
-        if argument.shape and argument.name in LINED_UP and isinstance(source, Viewed):
-            shapes[argument.name] = source.view.shape
-            argument = argument._replace(shape=(1, *argument.shape))
-            source = source._replace(view=View((1,), (0,)).followed_by(source.view))
-        sources[argument] = source
-    dtype, ones = next(iter(whole)).dtype, (1,) * (len(shapes["query"]) - 1)
+    lined_up = [name for name in call.views if name in LINED_UP]
+    views = {name: View((1,), (0,)).followed_by(call.views[name]) for name in lined_up}
+    parameters = [
+        x._replace(shape=(1, *x.shape)) if x.shape and x.name in LINED_UP else x
+        for x in call.variant.parameters
+    ]
+    parameters.append(Parameter("fraction", torch.int32))
     fraction = -(-_WHOLE // parts)
-    sources[Argument("fraction", torch.int32)] = fraction
-    sources[Argument("parts", dtype, (None, *ones))] = _unread(parts, *ones)
-    sources[Argument("longest", dtype, (None,))] = _unread(_share(shapes["key"][-2], fraction))
-    attend = _Part.program(variant._replace(returns_lse=False), tuple(sources))
-    join, rows = _joining(dtype, variant.returns_lse, variant.arch), math.prod(shapes["query"][:-1])
-    return lambda *values: join(*[x.view(parts, rows, -1) for x in attend(*values)]), sources
+    longest = _share(call.scores[-1], fraction)
+    variant = call.variant._replace(parameters=tuple(parameters), returns_lse=False)
+    attend = program_of(_Part, variant)
+    join = _joining(parameters[0].dtype, call.variant.returns_lse, variant.arch)
+    rows = math.prod(call.scores[:-1])
 
+    def run(arguments: list[Any]) -> Any:
+        results = attend(*arguments, fraction, parts, longest)
+        return join(*[x.view(parts, rows, -1) for x in results])
 
-def _unread(*shape: int) -> Viewed:
-    """An argument of which only the extents matter."""
-    return Viewed("query", View(shape, (0,) * len(shape)))
+    restrided = tuple({*call.restrided, *lined_up})
+    return run, replace(call, views=call.views | views, restrided=restrided)
 
 
 def _share(keys: Any, fraction: Any) -> Any:
@@ -88,12 +86,14 @@ class _Part(Attention):
     def place(self) -> None:
         given = self.given
         self.count_rows()
-        part = ops.iota(given["parts"], 0).named("part")
+        others = [True] * (given["query"].ndim - 2)
+        part = ops.broadcast(counting(self.fusion, "parts"), [False, *others]).named("part")
+        longest = self.fusion.extent("longest")
         share = _share(self.keys, given["fraction"]).named("share")
         start = (as_column(part) * share).named("start")
         rest = (self.keys - start).named("rest")
         for name, axis in (("key", -2), ("value", -2), ("attn_mask", -1)):
-            self.take(name, axis, start, rest, given["longest"].shape[0])
+            self.take(name, axis, start, rest, longest)
         self.multiply()
         self.conditions += [self.j < share, self.j < rest]
         self.b, self.j = self.flat_index(range(1, self.head_axes.start)), self.j + start
@@ -113,7 +113,7 @@ def _joining(dtype: torch.dtype, returns_lse: bool, arch: str | None) -> Program
         ops.permute(fusion.input([None, None, width], torch.float32, name), [1, 2, 0])
         for name, width in (("parts", None), ("tops", 1), ("totals", 1))
     )
-    row = softmax(tops, counts=totals)
+    row = Softmax(tops, counts=totals)
     weighted = ops.sum(row.weights * parts, -1).named("weighted")
     fusion.output(ops.cast(weighted * row.inverse, dtype).named("out"))
     if returns_lse:

@@ -9,7 +9,7 @@ from torch import fx
 from torch._subclasses import FakeTensor
 from torch.nn import functional
 
-from fuser.frontend.attention import through_operator
+from fuser.frontend.attention.operators import through_operator
 from fuser.frontend.attention.options import Options
 from fuser.frontend.attention.shapes import MAX_HEAD_SIZE
 from fuser.frontend.backend.regions import hint
@@ -57,5 +57,5 @@ def _attention(
 ) -> torch.Tensor:
     tensors = {name: operands[name].to(dtype) for name in _POSITIONAL[:3]}  # as autocast would
     tensors |= {} if attn_mask is None else {"attn_mask": attn_mask}
-    options = Options(scale=scale, is_causal=is_causal, enable_gqa=enable_gqa, returns_lse=True)
+    options = Options(scale=scale, is_causal=is_causal, enable_gqa=enable_gqa, is_trained=True)
     return through_operator(tensors, options)[0]

@@ -134,12 +134,18 @@ class _Roller:
                 return right.tensor if is_row and right.tensor in self.late else None
         return None
 
+    def is_maximum_of(self, tensor: Node, raw: Node) -> bool:
+        """Whether it is another maximum along the row, which the loop finds anyway."""
+        is_other = function_of(tensor) == "max" and tensor is not self.top
+        return is_other and tensor.producers == [raw] and tensor.space == self.top.space
+
     def is_row(self, use: Use, dim: int) -> bool:
         return dim not in use.dims or use.tensor.visible()[use.dims.index(dim)] == _ROW
 
     def build_loop(self) -> None:
         """The tensors of one step: the weights, and the factor for what was summed before."""
         raw, self.scale = _without_scale(self.scores)
+        self.raw_tops = [tensor for tensor in self.order if self.is_maximum_of(tensor, raw)]
         rate = _times(self.scale, math.log2(math.e))
         along = [_ROW] * raw.ndim
         along[self.dim] = raw.visible()[self.dim]
@@ -198,6 +204,8 @@ class _Roller:
         self.maximum = self.rename(pointwise("rounded_mul", self.greatest, self.scale), "row_max")
         dims = tuple(None if d == self.dim else d - (d > self.dim) for d in self.identity)
         become(self.top, Alias((Use(self.maximum, dims),), "squeeze"))
+        for tensor in self.raw_tops:
+            become(tensor, Alias((Use(self.greatest, dims),), "squeeze"))
         return self.maximum
 
     def correction(self, shift: Node) -> Use:

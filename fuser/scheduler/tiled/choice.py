@@ -31,7 +31,7 @@ from fuser.scheduler.tiled.structure import (
 )
 from fuser.scheduler.tiled.tiling import swizzle_for
 
-_RESERVED_BYTES = 1024  # of shared memory, for barriers
+_RESERVED_BYTES = 512  # of shared memory, for barriers
 _L2_BYTES = 16 << 20  # what the blocks that run together may expect to find cached
 _structures: WeakKeyDictionary[Graph, dict[tuple[int, int, bool], Structure | None]] = (
     WeakKeyDictionary()
@@ -121,11 +121,11 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
         room -= 2 * shape.rows * shape.columns * len(structure.seconds)
     is_staged = all_tma and problem.recomputes and COLUMN not in fixed
     staged = recomputing.column_values(structure, problem.call) if is_staged else ()
-    room -= len(staged) * max(most * 4 * tile[COLUMN], 1024)
 
     stays = [DEPTH in fixed and structure.stays(operand) for operand in structure.operands]
     repeated = problem.repeated_factors(fixed)
     resident, streamed = _tile_bytes(structure, tile, stays, repeated)
+    streamed += len(staged) * max(4 * tile[COLUMN], 128)  # a stage starts on 128 bytes
     stages = min(most, (room - resident) // streamed)
     if stages < (2 if shape.rows > 64 or shape.columns > 32 else 1):
         return None

@@ -63,6 +63,8 @@ def spread(tiling: Tiling, patches: dict[Node, Node]) -> None:
     structure, graph, labels = tiling.structure, tiling.structure.graph, tiling.labels
     labels |= {patch: labels[output] for output, patch in patches.items()}
     members = {*structure.followers, *structure.sides, *labels} - tiling.scheduled - set(patches)
+    # A single element joins no loop: every thread computes it once, ahead of all tiles.
+    members -= {t for t in structure.sides if t.ndim and all(extent == 1 for extent in t.shape)}
     pending = [tensor for tensor in graph.live.order if tensor in members]
     chained = [tensor for tensor in pending if tensor.consumers or not tensor.is_output]
     for product, reference in structure.results.items():

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from fuser.frontend.batches import View, fold
-from fuser.frontend.matmul import multiply
-from fuser.frontend.sums import summed_to, summing
+from fuser.frontend.batches import View, fold, with_rank
+from fuser.frontend.matmul.forward import multiply
+from fuser.frontend.sums import rounded, summed_to
 
 
 def matmul_backward(
@@ -21,7 +21,7 @@ def matmul_backward(
     if a.ndim == 1:
         a, grad = a[None], grad[..., None, :]
     if grad.dtype is not a.dtype:  # tensor cores take two factors of one 16-bit type
-        grad = summing((False,) * grad.ndim, grad.dtype, a.dtype, arch)(grad)
+        grad = rounded(grad, a.dtype, arch)
     products = (grad, b.mT, a.shape), (a.mT, grad, b.shape)
     return [_product(*products[place], arch).view(shapes[place]) for place in wanted]
 
@@ -29,12 +29,13 @@ def matmul_backward(
 def _product(x: torch.Tensor, y: torch.Tensor, shape: torch.Size, arch: str | None) -> torch.Tensor:
     """x @ y, summed to a shape."""
     batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    own = ((1,) * len(batch) + shape)[len(shape) - 2 : -2]
+    own_batch = with_rank(shape[:-2], len(batch))
     x, y = x.mT.expand(*batch, -1, -1), y.expand(*batch, -1, -1)
     for axis in reversed(range(len(batch))):
-        if own[axis] != batch[axis] and (deeper := _deeper(x, y, axis)):
+        if own_batch[axis] != batch[axis] and (deeper := _deeper(x, y, axis)):
             x, y = deeper
-    dtype = x.dtype if x.shape[:-2] == own else torch.float32
+    needs_sum = x.shape[:-2] != own_batch
+    dtype = torch.float32 if needs_sum else x.dtype
     return summed_to(multiply(x.mT, y, dtype, arch), shape, x.dtype, arch)
 
 
