@@ -15,6 +15,7 @@ from fuser.frontend.matmul import matmul
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
 from fuser.ir.primitives.fragments import MmaOptions
 from fuser.language.handles import Fusion
+from fuser.runtime import operators as _program_operators  # noqa: F401  (likewise)
 from fuser.runtime.kernel import Kernel, record
 from fuser.runtime.program import compile
 

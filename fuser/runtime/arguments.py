@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 
 from fuser.errors import InputError
 from fuser.ir.graph.extents import describe_extent
@@ -15,36 +16,66 @@ from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import MAX_EXTENT, Expr
 from fuser.scheduler.call import SCALAR, Layout, extent_layout, layout_of
 
+Shape = tuple[int, ...]
+
 
 def bind(graph: Graph, values: Sequence[Any]) -> tuple[torch.device, tuple[Layout, ...]]:
     """The device of a call and the layout of each argument, or an InputError."""
+    shapes = _shapes(graph, values)
+    layouts = tuple(map(_layout, graph.inputs, values))
+    _check_extents(graph, shapes)
+    devices = (value.device for value in values if isinstance(value, torch.Tensor))
+    return next(devices, torch.device("cpu")), layouts
+
+
+def result_shapes(graph: Graph, values: Sequence[Any]) -> list[Shape]:
+    """For arguments without data. Sizes that are torch's symbols are checked at the launch."""
+    shapes = _shapes(graph, values)
+    if not any(isinstance(size, torch.SymInt) for shape in shapes for size in shape):
+        _check_extents(graph, shapes)
+    sizes = _sizes(graph, shapes)
+    return [tuple(d.extent.evaluate(sizes) for d in output.visible()) for output in graph.outputs]
+
+
+def holds_no_data(values: Sequence[Any]) -> bool:
+    """Whether the tensors of a call are meta or fake ones."""
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    return bool(tensors) and all(x.is_meta or isinstance(x, FakeTensor) for x in tensors)
+
+
+def _shapes(graph: Graph, values: Sequence[Any]) -> list[Shape]:
+    """Checks each argument's kind, type, rank and device."""
     if len(values) != len(graph.inputs):
         names = ", ".join(tensor.name for tensor in graph.inputs)
         raise InputError(
             f"The fusion takes {len(graph.inputs)} arguments ({names}), but got {len(values)}."
         )
-    layouts, first = [], None
+    shapes: list[Shape] = []
+    devices: dict[torch.device, str] = {}  # each with the first argument that is on it
     for tensor, value in zip(graph.inputs, values, strict=True):
         if is_scalar(tensor):
             check_scalar(tensor, value)
-            layouts.append(SCALAR)
-            continue
-        if is_extent(tensor):
-            layouts.append(_extent_layout(tensor, value))
-            continue
-        layouts.append(_layout(tensor, value))
-        first = first or (tensor.name, value.device)
-        if value.device != first[1]:
-            raise InputError(
-                f"Argument {tensor.name} is on {value.device}, but {first[0]} is on {first[1]}. "
-                "Move them to one device."
-            )
-    _check_extents(graph, layouts)
-    return first[1] if first else torch.device("cpu"), tuple(layouts)
+            shapes.append(())
+        elif is_extent(tensor):
+            _check_extent(tensor, value)
+            shapes.append((value,))
+        else:
+            _check_tensor(tensor, value)
+            shapes.append(tuple(value.shape))
+            devices.setdefault(value.device, tensor.name)
+    if len(devices) > 1:
+        (first_device, first), (device, name), *_ = devices.items()
+        raise InputError(
+            f"Argument {name} is on {device}, but {first} is on {first_device}. "
+            "Move them to one device."
+        )
+    return shapes
 
 
 def check_scalar(tensor: Node, value: Any) -> None:
     dtype = tensor.dtype
+    if isinstance(value, torch.SymInt):
+        return
     if not isinstance(value, Real if dtype.is_floating_point else Integral):
         wanted = "number" if dtype.is_floating_point else "bool" if dtype is torch.bool else "int"
         raise InputError(
@@ -62,16 +93,17 @@ def check_scalar(tensor: Node, value: Any) -> None:
             )
 
 
-def _extent_layout(tensor: Node, value: Any) -> Layout:
+def _check_extent(tensor: Node, value: Any) -> None:
+    if isinstance(value, torch.SymInt):
+        return
     if type(value) is not int or not 0 <= value <= MAX_EXTENT:
         raise InputError(
             f"Argument {tensor.name} is an extent: pass a Python int from 0 to {MAX_EXTENT}, not "
             f"{value!r}."
         )
-    return extent_layout(value)
 
 
-def _layout(tensor: Node, value: Any) -> Layout:
+def _check_tensor(tensor: Node, value: Any) -> None:
     subject = f"Argument {tensor.name}"
     if not isinstance(value, torch.Tensor):
         raise InputError(f"{subject} must be a torch.Tensor, not {type(value).__name__}.")
@@ -88,6 +120,14 @@ def _layout(tensor: Node, value: Any) -> Layout:
         raise InputError(
             f"{subject} must have {tensor.ndim} dimensions, but its shape is {list(value.shape)}."
         )
+
+
+def _layout(tensor: Node, value: Any) -> Layout:
+    if is_scalar(tensor):
+        return SCALAR
+    if is_extent(tensor):
+        return extent_layout(value)
+    subject = f"Argument {tensor.name}"
     if max(value.shape, default=0) > MAX_EXTENT:
         raise InputError(
             f"{subject} has shape {list(value.shape)}, but an extent may be at most {MAX_EXTENT}. "
@@ -114,8 +154,12 @@ def _address(value: torch.Tensor) -> int | None:
     return address if address or not value.numel() else None
 
 
-def _check_extents(graph: Graph, layouts: Sequence[Layout]) -> None:
-    sizes = {symbol.name: layouts[i].shape[dim] for symbol, (i, dim) in graph.symbols.items()}
+def _sizes(graph: Graph, shapes: Sequence[Shape]) -> dict[str, int]:
+    return {symbol.name: shapes[place][dim] for symbol, (place, dim) in graph.symbols.items()}
+
+
+def _check_extents(graph: Graph, shapes: Sequence[Shape]) -> None:
+    sizes = _sizes(graph, shapes)
 
     def value(extent: Expr) -> int:
         try:
@@ -130,11 +174,11 @@ def _check_extents(graph: Graph, layouts: Sequence[Layout]) -> None:
         text = describe_extent(graph, extent)
         return f"{text} = {value(extent)}" if extent.terms else text
 
-    for tensor, layout in zip(graph.inputs, layouts, strict=True):
+    for tensor, shape in zip(graph.inputs, shapes, strict=True):
         for dim, dimension in enumerate(tensor.visible()):
-            if value(dimension.extent) != layout.shape[dim]:
+            if value(dimension.extent) != shape[dim]:
                 raise InputError(
-                    f"Argument {tensor.name} has shape {list(layout.shape)}, but its dimension "
+                    f"Argument {tensor.name} has shape {list(shape)}, but its dimension "
                     f"{dim} must be {shown(dimension.extent)}."
                 )
     for a, b, context in graph.constraints:

@@ -6,31 +6,37 @@ On a miss it checks the arguments, plans the kernels, and lowers those whose siz
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from fuser.arch.targets import Target, target_named, target_with
 from fuser.codegen.interface import Lowered, NeedsExactExtents, Signature
 from fuser.codegen.lower import lower
-from fuser.errors import DefinitionError, InputError
+from fuser.errors import DefinitionError
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.operations import Copy, Reduce, is_extent, is_scalar
 from fuser.ir.graph.records import Graph
 from fuser.ir.primitives.recording import schedule_text
 from fuser.language.handles import Fusion, graph_of
 from fuser.runtime import limits, nvrtc
-from fuser.runtime.arguments import bind, check_scalar
+from fuser.runtime.arguments import bind, check_scalar, holds_no_data
+from fuser.runtime.dispatch import WithoutGradient, autocast_inputs, call_operator, refuse_tangents
 from fuser.runtime.emulation import Emulator
 from fuser.runtime.gpu import Gpu, gpu_numbered
 from fuser.runtime.kernel import Kernel, recordings
 from fuser.runtime.launch import Executor, Launch, Launcher
+from fuser.runtime.pickling import Definition
 from fuser.runtime.signature import signature_of
-from fuser.runtime.tracers import dispatch_modes, is_jit_tracing, refuse_tracers
+from fuser.runtime.tracers import dispatch_modes, is_jit_tracing
 from fuser.runtime.tuning import Tuner
 from fuser.scheduler import recipes
 from fuser.scheduler.call import Call
@@ -41,6 +47,9 @@ from fuser.scheduler.recipes import Recipe
 _REMEMBERED_CALLS = 256
 _REMEMBERED_KERNELS = 1024
 _EASY_EXTENT = 256
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+_rehearsed_on: ContextVar[torch.device | None] = ContextVar("rehearsed_on", default=None)
 
 
 def compile(fusion: Fusion, *, arch: str | None = None, autotune: bool = False) -> Program:
@@ -51,7 +60,7 @@ def compile(fusion: Fusion, *, arch: str | None = None, autotune: bool = False) 
     if not graph.outputs:
         raise DefinitionError("The fusion has no outputs. Mark its results with fusion.output.")
     limits.check_fusion(graph)
-    program = Program(graph.copy(), None if arch is None else target_named(arch), autotune)
+    program = Program(Definition(graph.copy(), arch, autotune))
     if graph.calls:
         program._check_schedule()
     return program
@@ -60,8 +69,10 @@ def compile(fusion: Fusion, *, arch: str | None = None, autotune: bool = False) 
 class Program:
     """A compiled fusion. One output gives a tensor, several a tuple. Threads may share it."""
 
-    def __init__(self, graph: Graph, target: Target | None, autotune: bool) -> None:
-        self._graph, self._target = graph, target
+    def __init__(self, definition: Definition) -> None:
+        graph, arch, autotune = self._definition = definition
+        self._graph, self._target = graph, None if arch is None else target_named(arch)
+        self._text = definition.as_text()  # now, since Dynamo can only read it
         self._tuner = Tuner() if autotune else None
         self._planner = None if graph.calls else Planner(graph)
         self._integers = [
@@ -77,17 +88,23 @@ class Program:
         self._exact: dict[Hashable, frozenset[int]] = {}
 
     def __call__(self, *inputs: Any) -> Any:
-        if is_jit_tracing() or dispatch_modes():
-            refuse_tracers()
+        if is_dynamo_compiling() or is_jit_tracing() or dispatch_modes():
+            return call_operator(self._text, inputs)
+        if forward_ad._current_level >= 0:
+            refuse_tangents(inputs)
         return self._run(inputs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_program, (self._text,)
+
     def _run(self, inputs: Sequence[Any]) -> Any:
-        """For callers that know that nothing is tracing."""
         form: list[Any] = []
         buffers = []
         try:
             for x in inputs:
-                if isinstance(x, torch.Tensor):
+                if type(x) in _PLAIN_TENSORS or (
+                    isinstance(x, torch.Tensor) and not isinstance(x, FakeTensor)
+                ):
                     address = x.data_ptr()
                     offset = address % 16 if address else None
                     form += x.shape, x.stride(), x.dtype, x.device, offset, x.is_neg()
@@ -105,14 +122,24 @@ class Program:
         key = tuple(form)
         prepared = self._prepared.get(key)
         if prepared is None or (prepared.from_environment and prepared.is_stale()):
-            prepared = self._prepare(key, inputs)
+            if (cast := autocast_inputs(self._graph, inputs)) is not inputs:
+                return self._run(cast)
+            if holds_no_data(inputs):
+                return self._run_without_data(inputs)
+            with self._lock:
+                prepared = _remember(self._prepared, key, self._prepare(inputs), _REMEMBERED_CALLS)
         for place, tensor in self._integers:
             check_scalar(tensor, inputs[place])
         if torch.is_grad_enabled():
             for x in inputs:
                 if getattr(x, "requires_grad", False):
-                    return _WithoutGradient.apply(prepared, buffers, *inputs)
+                    return WithoutGradient.apply(prepared.run, buffers, *inputs)
         return prepared.run(buffers)
+
+    def _run_without_data(self, inputs: Sequence[Any]) -> Any:
+        if _rehearsed_on.get():
+            self._prepare(inputs)
+        return call_operator(self._text, inputs)
 
     def kernels(self, *inputs: Any) -> list[Kernel]:
         """The kernels of a call, built for `arch` and not run. Meta tensors will do."""
@@ -143,29 +170,24 @@ class Program:
             self._lowered[(graph, None, target), signature] = _lower(graph, None, signature, target)
 
     def _plan(self, inputs: Sequence[Any]) -> tuple[torch.device, Call, Plan]:
-        device, layouts = bind(self._graph, inputs)
+        device, layouts = bind(self._graph, autocast_inputs(self._graph, inputs))
         executor = executor_for(device)
         target = self._target or executor.default_target()
         call = Call(layouts, target, executor.processors(target))
         plan = self._planner.plan(call) if self._planner else one_kernel(self._graph, call, None)
         return device, call, plan
 
-    def _prepare(self, key: Hashable, inputs: Sequence[Any]) -> _Prepared:
+    def _prepare(self, inputs: Sequence[Any]) -> _Prepared:
         with self._lock:
             device, call, plan = self._plan(inputs)
-            if device.type == "meta":
-                raise InputError(
-                    "Meta tensors hold no data to run on. Use program.kernels(...) to compile only."
-                )
             executor, target = executor_for(device), call.target
             build = partial(self._kernel, target=target, built_for=executor.built_for(target))
-            if self._tuner and isinstance(executor, Gpu):
+            if self._tuner and device.type != "meta" and isinstance(executor, Gpu):
                 plan = self._tuner.tuned(plan, call, executor, inputs, build)
             launches = [Launch(build(step), step) for step in plan.steps if step.has_work]
             stages = _stages(plan, launches, executor.prepare(launches))
             follows = None if self._target or device.type == "cuda" else target
-            prepared = _Prepared(device, stages, plan.results, len(plan.buffers), follows)
-            return _remember(self._prepared, key, prepared, _REMEMBERED_CALLS)
+            return _Prepared(device, stages, plan.results, len(plan.buffers), follows)
 
     def _kernel(self, step: Step, target: Target, built_for: str) -> Kernel:
         schedule = step.graph, step.recipe, target
@@ -186,6 +208,35 @@ class Program:
         return self._kernels[source, built_for]
 
 
+def load_program(text: str) -> Program:
+    return Program(Definition.from_text(text))
+
+
+def definition_of(program: Program) -> Definition:
+    return program._definition
+
+
+def text_of(program: Program) -> str:
+    """What stands for the program in a pickle or in a graph of torch's."""
+    return program._text
+
+
+run_directly = Program._run  # (program, inputs), for callers that know that nothing is tracing
+
+
+@contextmanager
+def rehearsal(device: torch.device) -> Iterator[None]:
+    """A call on meta tensors in the block does all that one on this device would, but launch.
+
+    So it raises whatever the real call would, and leaves the kernels built for it.
+    """
+    token = _rehearsed_on.set(device)
+    try:
+        yield
+    finally:
+        _rehearsed_on.reset(token)
+
+
 def _lower(
     graph: Graph, recipe: Recipe | None, signature: Signature, target: Target
 ) -> tuple[Lowered, str]:
@@ -200,6 +251,8 @@ def _lower(
 
 
 def executor_for(device: torch.device) -> Executor:
+    if device.type == "meta":
+        device = _rehearsed_on.get() or device
     return gpu_numbered(device.index) if device.type == "cuda" else Emulator()
 
 
@@ -266,18 +319,3 @@ class _Prepared:
         if len(self.results) == 1:
             return tensors[self.results[0]]
         return tuple([tensors[number] for number in self.results])
-
-
-class _WithoutGradient(torch.autograd.Function):
-    """Keeps a program in autograd's graph, so that its missing gradient is an error."""
-
-    @staticmethod
-    def forward(context: Any, prepared: _Prepared, buffers: list[Any], *inputs: Any) -> Any:
-        return prepared.run(buffers)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> Any:
-        raise InputError(
-            "A program from fuser.compile has no gradient. Detach its arguments, or give it a "
-            "backward in a torch.autograd.Function."
-        )

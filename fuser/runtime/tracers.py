@@ -6,16 +6,6 @@ from collections.abc import Callable
 
 import torch
 
-from fuser.errors import InputError
-
 # A torch without TorchScript's tracer lacks the name, and is never tracing.
 is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
 dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
-
-
-def refuse_tracers() -> None:
-    if is_jit_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
-        raise InputError(
-            "A tracer such as make_fx cannot record a program from fuser.compile. Call it inside "
-            "a torch.library.custom_op."
-        )

@@ -1,9 +1,20 @@
 """Small programs for the runtime's tests."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import torch
 
 import fuser
 from fuser import ParallelType, ops
+
+
+def run_python(source: str) -> None:
+    folders = [str(Path(fuser.__file__).parents[1]), str(Path(__file__).parent)]
+    script = f"import sys; sys.path += {folders}\n{source}"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def scaled_sum() -> fuser.Fusion:

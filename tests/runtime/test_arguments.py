@@ -3,7 +3,7 @@
 import pytest
 import torch
 from programs import by_hand, matmul, scaled_sum
-from support import assert_exact, device_for, integers, meta, tracers
+from support import assert_exact, device_for, integers, meta
 
 import fuser
 from fuser import InputError, ParallelType, ops
@@ -20,7 +20,6 @@ REFUSALS = {
     "rank": ((x[0], x, 1.0), r"x must have 2 dimensions, but its shape is \[8\]"),
     "extent": ((x, x[:3], 1.0), r"y has shape \[3, 8\].* dimension 0 must be x.shape\[0\] = 4"),
     "devices": ((x, x.to("meta"), 1.0), "y is on meta, but x is on cpu"),
-    "meta": ((meta(4, 8), meta(4, 8), 1.0), r"hold no data.*program.kernels"),
     "sparse": ((x.to_sparse(), x, 1.0), "x is sparse or nested"),
     "negated": ((x, torch._neg_view(x), 1.0), "y is a lazily negated view"),
     "split_element": ((unaligned, x, 1.0), "x starts in the middle of an element"),
@@ -168,13 +167,3 @@ def test_offsets_past_32_bits():
     ones = torch.ones(64, 8, dtype=torch.float16, device=rows.device)
     assert fuser.compile(matmul())(rows, ones)[:, 0].tolist() == [64, 128, 192]
     assert fuser.compile(scaled_sum())(rows, rows, 1.0)[:, -1].tolist() == [2, 4, 6]
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("trace", tracers())
-def test_a_tracer_would_miss_the_launch(trace):
-    fusion = fuser.Fusion()
-    fusion.output(fusion.input([None], torch.float32) + 1)
-    program = fuser.compile(fusion)
-    with pytest.raises(InputError, match=r"cannot record a program.*custom_op"):
-        trace(lambda x: program(x), [torch.ones(3)])

@@ -1,26 +1,16 @@
 """Compiling, remembering and launching."""
 
 import gc
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
-from programs import by_hand, matmul, scaled_sum
+from programs import by_hand, matmul, run_python, scaled_sum
 from support import assert_exact, device_for, integers, meta
 
 import fuser
 from fuser.runtime import nvrtc
-
-
-def run_python(source: str) -> None:
-    folders = [str(Path(fuser.__file__).parents[1]), str(Path(__file__).parent)]
-    script = f"import sys; sys.path += {folders}\n{source}"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
 
 
 def test_kernel_describes_itself():
