@@ -1,4 +1,5 @@
 import copy
+import sys
 
 import pytest
 import support
@@ -9,6 +10,8 @@ import fuser
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("fuser.frontend.transformers")
+attention_forward = transformers.AttentionInterface()["fuser"]
+LAYER = torch.nn.Identity().eval()
 
 SMALL = {"vocab_size": 100, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.08}
 DECODER = {
@@ -78,16 +81,55 @@ def test_a_soft_cap_and_a_sliding_window_reach_the_kernel():
     tokens, mask = padded_batch()
     with torch.no_grad():
         models = with_references(built(CONFIGS["gemma2"], "fuser"))
-        assert_as_close_as_eager(*(m(tokens, mask).logits[mask.bool()] for m in models))
+        assert_as_close_as_eager(*(m(tokens, mask).logits for m in models))
 
 
 def test_a_position_bias_joins_the_mask():
     q, k, v, bias = (support.random(1, 2, 8, size) for size in (16, 16, 16, 8))
     visible = torch.ones(8, 8, dtype=torch.bool, device=q.device).tril()
-    out, _ = transformers.AttentionInterface()["fuser"](None, q, k, v, visible, position_bias=bias)
+    out, _ = attention_forward(LAYER, q, k, v, visible, position_bias=bias)
     s = (q.float() @ k.float().mT / 4 + bias).masked_fill(~visible, -torch.inf)
     expected = (s.softmax(-1) @ v.float()).transpose(1, 2)
     torch.testing.assert_close(out.float(), expected, atol=2e-3, rtol=2e-3)
+
+
+def test_each_query_may_have_a_sink_of_its_own():
+    q, k, v, sinks = (support.random(1, 2, 8, size) for size in (16, 16, 16, 1))
+    out, _ = attention_forward(LAYER, q, k, v, None, sinks=sinks)
+    p = torch.cat([q.float() @ k.float().mT / 4, sinks], -1).softmax(-1)[..., :-1]
+    torch.testing.assert_close(out.float(), (p @ v.float()).transpose(1, 2), atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_indices_choose_the_keys_of_each_query(dtype):
+    """All scores are equal. The last query has no key, so as in eager it takes them all."""
+    v = torch.tensor([2, 4, 8, 18], dtype=dtype, device=support.device_for()).view(1, 1, 4, 1)
+    q, k = v.new_zeros(1, 1, 3, 16), v.new_zeros(1, 1, 4, 16)
+    indices = torch.tensor([[[0, 2], [3, -1], [-1, 4]]], dtype=torch.int32, device=v.device)
+    out, _ = attention_forward(LAYER, q, k, v.expand_as(k), None, indices=indices)
+    assert out[0, :, 0, 0].tolist() == [5, 18, 8]
+
+
+def test_without_a_mask_nothing_is_hidden_and_outside_training_nothing_is_dropped():
+    q, k, v = support.random(3, 1, 2, 8, 16)
+    out, _ = attention_forward(LAYER, q, k, v, None, dropout=0.5, is_causal=True)
+    support.assert_exact(out, fuser.attention(q, k, v).transpose(1, 2))
+
+
+def test_a_decoder_whose_layers_do_not_say_that_they_are_causal_is():
+    sizes = {"d_model": 64, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "init_std": 0.15}
+    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    config = transformers.PegasusXConfig(
+        vocab_size=100, encoder_layers=1, decoder_layers=1, block_size=4, **sizes, **heads
+    )
+    model = transformers.AutoModelForSeq2SeqLM.from_config(
+        config, attn_implementation="fuser", dtype=torch.float16
+    )
+    tokens, mask = padded_batch()
+    with torch.no_grad(), fuser.record() as launched:
+        models = with_references(model.to(tokens.device).eval())
+        assert_as_close_as_eager(*(m(tokens, mask, tokens[:, :6]).logits for m in models))
+    assert len(launched) == 2  # its own tokens, and the encoder's
 
 
 @pytest.mark.skipif(support.HAS_GPU, reason="GPU machines are tested with random weights")
@@ -117,3 +159,29 @@ def test_a_model_with_attention_of_its_own_is_refused():
     config = transformers.BloomConfig(hidden_size=32, n_layer=1, n_head=2, **SMALL)
     with pytest.raises(fuser.InputError, match="BloomConfig compute attention themselves"):
         built(config, "fuser")(*padded_batch()[:1])
+
+
+def test_a_model_with_a_layer_class_for_each_implementation_is_refused_as_it_loads():
+    config = transformers.GitConfig(hidden_size=32, num_attention_heads=2, **SMALL)
+    with pytest.raises(fuser.InputError, match="GitConfig compute attention themselves"):
+        built(config, "fuser")
+
+
+def test_an_unknown_keyword_is_refused_unless_it_is_none():
+    model, (tokens, mask) = built(CONFIGS["llama"], "fuser"), padded_batch()
+    with torch.no_grad():
+        model(tokens, mask, head_gates=None, token_type_ids=mask)
+        with pytest.raises(fuser.InputError, match="LlamaAttention passes `head_gates`"):
+            model(tokens, mask, head_gates=torch.ones(4))
+
+
+def capped_attention(layer, query, key, value, attention_mask, **options):
+    return (query @ key.mT).clamp_max(layer.largest_score).softmax(-1) @ value, None
+
+
+def test_an_eager_function_that_reads_more_from_its_layer_is_refused(monkeypatch):
+    llama = sys.modules[transformers.LlamaModel.__module__]
+    monkeypatch.setattr(llama, "eager_attention_forward", capped_attention)
+    model = built(CONFIGS["llama"], "eager")
+    with pytest.raises(fuser.InputError, match="reads `largest_score` from its layer"):
+        model.set_attn_implementation("fuser")
