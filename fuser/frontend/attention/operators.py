@@ -1,7 +1,8 @@
 """The operators fuser::attention and fuser::attention_backward.
 
 An operator takes tensors, numbers and text, so the operands travel as a list beside their names,
-and a traced score_mod or mask_mod as its text.
+and a traced score_mod or mask_mod as its text. So do the flags that are set, since each argument
+costs autograd's wrapper several microseconds.
 """
 
 from __future__ import annotations
@@ -20,25 +21,39 @@ from fuser.frontend.attention.options import Options, Tensors
 from fuser.frontend.attention.traces import parse
 from fuser.frontend.operators import as_own, define_operator, refuse_second_derivative
 
-_CALL = (
-    "Tensor[] operands, str names, str score_mod, str mask_mod, float? scale, float? softcap, "
-    "float dropout_p, SymInt? window_left, SymInt? window_right, SymInt sink_tokens, "
-    "bool is_causal, bool is_bottom_right, bool enable_gqa, bool returns_lse, bool is_trained, "
-    "str? arch"
+_FLAGS = ("is_causal", "is_bottom_right", "enable_gqa", "returns_lse", "is_trained")
+_VALUES = {
+    "scale": "float?",
+    "softcap": "float?",
+    "dropout_p": "float",
+    "window_left": "SymInt?",
+    "window_right": "SymInt?",
+    "sink_tokens": "SymInt",
+    "arch": "str?",
+}
+_CALL = "Tensor[] operands, str names, str score_mod, str mask_mod, str flags, " + ", ".join(
+    f"{kind} {name}" for name, kind in _VALUES.items()
 )
 
 
 def through_operator(tensors: Tensors, options: Options) -> list[torch.Tensor]:
     """The output and the `row_results`, in a way that autograd and torch's tracers can follow."""
-    _, _, *plain = options
-    texts = ["" if mod is None else mod.as_text() for mod in (options.score_mod, options.mask_mod)]
-    return _forward([*tensors.values()], " ".join(tensors), *texts, *plain)
+    mods = ["" if mod is None else mod.as_text() for mod in (options.score_mod, options.mask_mod)]
+    flags = " ".join([name for name in _FLAGS if getattr(options, name)])
+    values = [getattr(options, name) for name in _VALUES]
+    return _forward([*tensors.values()], " ".join(tensors), *mods, flags, *values)
 
 
 def _decoded(
-    operands: Sequence[torch.Tensor], names: str, score_mod: str, mask_mod: str, *plain: Any
+    operands: Sequence[torch.Tensor],
+    names: str,
+    score_mod: str,
+    mask_mod: str,
+    flags: str,
+    *values: Any,
 ) -> tuple[Tensors, Options]:
-    options = Options(parse("score_mod", score_mod), parse("mask_mod", mask_mod), *plain)
+    plain = dict(zip(_VALUES, values, strict=True)) | dict.fromkeys(flags.split(), True)
+    options = Options(parse("score_mod", score_mod), parse("mask_mod", mask_mod), **plain)
     return dict(zip(names.split(), operands, strict=True)), options
 
 

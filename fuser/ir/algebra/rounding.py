@@ -19,6 +19,6 @@ def make_repeatable(result: Node) -> None:
     """Leave no such choice in the tensor, or in any that it is computed from."""
     for tensor in Order([result]).order:
         operation = tensor.operation
-        is_arithmetic = isinstance(operation, Pointwise) and tensor.dtype.is_floating_point
-        if is_arithmetic and (function := _WITHOUT_A_CHOICE.get(operation.function)):
+        if isinstance(operation, Pointwise) and tensor.dtype.is_floating_point:
+            function = _WITHOUT_A_CHOICE.get(operation.function, operation.function)
             tensor.graph.redefine(tensor, replace(operation, function=function))
