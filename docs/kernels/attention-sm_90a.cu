@@ -236,8 +236,8 @@ INLINE void tma_store_3d(u32 at, const TensorMap& map, int i0, int i1, int i2) {
 
 INLINE void tma_load_3d(u32 at, const TensorMap& map, int i0, int i1, int i2, u32 barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
-      "{%2, %3, %4}], [%5];"
+      "cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
+      "%3, %4}], [%5];"
       :
       : "r"(at), "l"(&map), "r"(i0), "r"(i1), "r"(i2), "r"(barrier)
       : "memory");

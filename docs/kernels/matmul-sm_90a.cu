@@ -184,8 +184,8 @@ INLINE void tma_store_2d(u32 at, const TensorMap& map, int i0, int i1) {
 
 INLINE void tma_load_2d(u32 at, const TensorMap& map, int i0, int i1, u32 barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
-      "{%2, %3}], [%4];"
+      "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
+      "%3}], [%4];"
       :
       : "r"(at), "l"(&map), "r"(i0), "r"(i1), "r"(barrier)
       : "memory");

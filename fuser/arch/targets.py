@@ -22,6 +22,7 @@ class Target:
     shared_bytes: int  # the most that one block can have
     processors: int  # of the generation's flagship; used where no GPU is at hand
     families: tuple[str, ...]  # of the MMA macros that it runs, the best last
+    nvrtc: tuple[int, int] = (13, 0)  # the release that will build its kernels
 
     @property
     def mmas(self) -> list[Mma]:
@@ -52,6 +53,21 @@ class Target:
     @property
     def has_setmaxnreg(self) -> bool:
         return self.name.endswith("a")
+
+    @property
+    def has_multicast(self) -> bool:
+        """Elsewhere, a TMA load to a cluster's address is a call into the driver."""
+        return self.name.endswith("a")
+
+    @property
+    def has_tma_to_own_block(self) -> bool:
+        """PTX has had `.shared::cta` as a load's destination since 8.6."""
+        return self.nvrtc >= (12, 8)
+
+    @property
+    def serialises_unset_sums(self) -> bool:
+        """Older releases serialise a loop of wgmmas whose sums were not set before it."""
+        return self.nvrtc < (12, 9)
 
     def runs_on(self, capability: int) -> bool:
         """Whether a GPU has all the instructions that the target's kernels use."""

@@ -83,31 +83,25 @@ def _how_to_install(major: int) -> str:
 
 
 @functools.cache
-def _main_release() -> Release:
-    """torch's own, if it has one: the driver is sure to load its cubins."""
+def releases() -> list[Release]:
+    """First torch's own, whose cubins the driver is sure to load, and then the extras'."""
     try:
-        return Release(str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path))
+        first = str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
     except pathfinder.DynamicLibNotFoundError as error:
         remedy = _how_to_install(13)
         raise CompileError(f"NVRTC, which compiles the kernels, was not found. {remedy}") from error
-
-
-@functools.cache
-def installed_releases() -> list[Release]:
-    """Those that pip has installed."""
     wheels = importlib.util.find_spec("nvidia")
     folders = (wheels and wheels.submodule_search_locations) or ()
-    return [Release(str(x)) for each in folders for x in Path(each).glob("*/lib/libnvrtc.so.1?")]
+    others = (str(path) for each in folders for path in Path(each).glob("*/lib/libnvrtc.so.1?"))
+    return [*map(Release, dict.fromkeys([first, *others]))]
 
 
 def version() -> tuple[int, int]:
-    return _main_release().version
+    return releases()[0].version
 
 
 def _release_for(arch: str) -> Release | None:
-    if _main_release().builds(arch):
-        return _main_release()
-    return next((release for release in installed_releases() if release.builds(arch)), None)
+    return next((release for release in releases() if release.builds(arch)), None)
 
 
 def can_build(arch: str) -> bool:
@@ -117,7 +111,7 @@ def can_build(arch: str) -> bool:
 @functools.lru_cache(maxsize=256)
 def build(source: str, name: str, arch: str) -> Binary:
     if not (release := _release_for(arch)):
-        raise CompileError(f"NVRTC {_main_release()} cannot build a cubin for {arch}. {_way(arch)}")
+        raise CompileError(f"NVRTC {releases()[0]} cannot build a cubin for {arch}. {_way(arch)}")
     options = [f"-arch={arch}", "-std=c++17", "-lineinfo", "--ptxas-options=-v"]
     if release.version >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache starts CUDA, and its hits have no log

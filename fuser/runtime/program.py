@@ -9,7 +9,7 @@ import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -243,7 +243,7 @@ def _lower(
     """The kernel, and the text of its schedule."""
     if recipe is not None:
         recipes.apply(recipe, graph := graph.copy())
-    lowered = lower(graph, signature, target)
+    lowered = lower(graph, signature, replace(target, nvrtc=nvrtc.version()))
     limits.check_kernel(lowered)
     if recipe is None:
         limits.check_hand_schedule(lowered)

@@ -108,3 +108,27 @@ def test_a_map_that_the_driver_would_refuse(change, rule):
     legal = dict(address=0, element_bytes=2, extents=[64, 9], strides=[128], box=[64, 8], swizzle=0)
     with pytest.raises(EmulationError, match=rule):
         encode_tensor_map(**legal | change)
+
+
+@pytest.mark.parametrize("rank", ["blockIdx.x", "blockIdx.x ^ 1"])
+def test_a_load_to_shared_cta_stays_in_its_block(rank):
+    body = f"""
+    __shared__ __align__(16) float words[4];
+    __shared__ u64 loaded;
+    init(loaded, 1);
+    expect(loaded, 16);
+    u32 at;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(at) : "r"(shared_address(words)), "r"({rank}));
+    PTX("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], 16, [%2];",
+        "r"(at), "l"(in), "r"(shared_address(&loaded)));
+    wait(loaded, 0);
+    out[blockIdx.x] = words[3];"""
+    source = kernel("float* in, float* out", body, "__cluster_dims__(2, 1, 1)")
+    words, out = np.arange(4, dtype=np.float32), np.zeros(2, np.float32)
+    if rank == "blockIdx.x":
+        run(source, words, out, grid=2, block=1)
+        assert out.tolist() == [3, 3]
+    else:
+        with pytest.raises(EmulationError, match="names another block's memory"):
+            run(source, words, out, grid=2, block=1)

@@ -7,11 +7,13 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 from programs import matmul
-from support import assert_exact, integers
+from support import assert_exact, integers, meta
 
 import fuser
+from fuser import ops
 from fuser.runtime import cache, nvrtc
 
 SOURCE = 'extern "C" __global__ void one(int* out) { *out = 1; }'
@@ -91,7 +93,8 @@ def test_every_extra_admits_what_a_cuda_build_of_torch_pins(pins):
 def test_without_nvrtc_12_volta_is_still_emulated(monkeypatch):
     if nvrtc.version() < (13, 0):
         pytest.skip("the main NVRTC builds sm_70")
-    monkeypatch.setattr(nvrtc, "installed_releases", list)
+    first = nvrtc.releases()[:1]
+    monkeypatch.setattr(nvrtc, "releases", lambda: first)
     monkeypatch.setattr(nvrtc, "build", build)
     program = fuser.compile(matmul(), arch="sm_70")
     a, b = integers(16, 8, device="cpu"), integers(8, 16, device="cpu")
@@ -116,3 +119,43 @@ def test_serialised_mmas_are_reported_from_the_cache_too(folder):
     for _ in range(2):
         with pytest.warns(RuntimeWarning, match="slow is right, but .* one at a time, due to"):
             build(SERIALISED, "slow", "sm_90a")
+
+
+def test_the_oldest_nvrtc_keeps_wgmmas_in_flight(monkeypatch):
+    old = [release for release in nvrtc.releases() if release.version < (12, 9)]
+    if not old:
+        pytest.skip("needs NVRTC 12.6 or 12.8")
+    monkeypatch.setattr(nvrtc, "releases", lambda: old)
+    monkeypatch.setattr(nvrtc, "build", build)
+    program = fuser.compile(matmul(), arch="sm_90a")
+    (kernel,) = program.kernels(meta(4096, 4096), meta(4096, 4096))
+    assert "release 12." in kernel.ptx and "wgmma" in kernel.ptx and "C75" not in kernel.log
+    a, b = integers(72, 136, device="cpu"), integers(136, 80, device="cpu")
+    assert_exact(program(a, b), a.float() @ b.float())
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_sm_120_loads_by_tma_without_a_call_into_the_driver(blocks):
+    fusion = fuser.Fusion()
+    row = fusion.input([None, 64], torch.float32)
+    offsets = fusion.input([blocks, 1, 1], torch.float32)
+    fusion.output(out := ops.broadcast(row, [True, False, False]) + offsets)
+    tile = row.cache_after(fuser.LoadStoreOp.Tma)
+    tile.set_memory_type(fuser.MemoryType.Shared)
+    out.split(1, 16)
+    out.reorder({0: 1, 1: 0})
+    out.propagate(-1)
+    out.axis(0).parallelize(fuser.ParallelType.BIDx)
+    out.axis(1).parallelize(fuser.ParallelType.Cluster)
+    out.axis(-1).parallelize(fuser.ParallelType.TIDx)
+    for axis in (-2, -1):
+        tile.axis(axis).parallelize(fuser.ParallelType.Bulk)
+    tile.consumers[0].inline_at(2)
+    tile.inline_at(1)
+    x, y = (integers(*s, dtype=torch.float32, device="cpu") for s in [(40, 64), (blocks, 1, 1)])
+    program = fuser.compile(fusion, arch="sm_120")
+    assert_exact(program(x, y), x + y)
+    (kernel,) = program.kernels(x, y)
+    assert "tensor.2d.shared::cta.global" in kernel.ptx and b"__cuda_syscall" not in kernel.cubin
+    (on_hopper,) = fuser.compile(fusion, arch="sm_90a").kernels(x, y)
+    assert ("multicast" in on_hopper.ptx) == (blocks == 2)

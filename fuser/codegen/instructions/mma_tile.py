@@ -192,6 +192,9 @@ class Tile:
         loops = [nest.loop(n) for n, axis in enumerate(tensor.axes) if tensor.space.reduces(axis)]
         serial = [loop for loop in loops if loop.is_printed]
         may_not_run = any(loop.trips is not None or loop.extent.low < 1 for loop in serial)
-        if self.operation.rescale or may_not_run or self.runs != TRUE:
+        is_rolled = any(loop.kind is not ParallelType.Unroll for loop in serial)
+        would_serialise = is_rolled and self.elements.target.serialises_unset_sums
+        needs_zeros = would_serialise and self.mma.issuer is Issuer.Warpgroup
+        if self.operation.rescale or may_not_run or needs_zeros or self.runs != TRUE:
             return TRUE, False
         return less(0, total(loop.value for loop in serial)), True

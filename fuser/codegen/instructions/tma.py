@@ -7,11 +7,14 @@ the guard. A swizzled tile takes one instruction for each of its panels.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from fuser.arch import tma
+from fuser.arch.targets import Target
 from fuser.codegen import interface
 from fuser.codegen.analysis.elements import Elements
+from fuser.codegen.analysis.nests import Nest, Nests
+from fuser.codegen.analysis.storage import Place
 from fuser.codegen.instructions.assembly import definition
 from fuser.codegen.kernel_ir import (
     ELECTED,
@@ -37,103 +40,127 @@ FULL_BARRIER = variable("full_barrier", 2**18)  # a placeholder, until rings are
 
 
 def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
-    nests, nest = elements.nests, elements.nests.of[tensor]
-    is_load = tensor.memory is MemoryType.Shared
+    nest, is_load = elements.nests.of[tensor], tensor.memory is MemoryType.Shared
     operand, index, exists = elements.resolve(*elements.through(tensor, nest.index)[:2])
-    whole, tile, index = (operand, tensor, index) if is_load else (tensor, operand, nest.index)
-    place = (
-        elements.destination(tensor, nest.index) if is_load else elements.source(tensor, nest.index)
-    )
+    if is_load:
+        whole, tile, place = operand, tensor, elements.destination(tensor, nest.index)
+    else:
+        source = elements.source(tensor, nest.index)
+        assert source is not None
+        whole, tile, place, index = tensor, operand, source, nest.index
     sides = [x.variable for x in nest.loops if x.kind is ParallelType.Bulk and x.variable]
-    assert place is not None
-    if (
-        not sides
-        or any(side.limit.value is None for side in sides)
-        or any(x.variable and not x.is_printed and x.variable not in sides for x in nest.loops)
-        or not place.valid == nest.guard == TRUE
-        or (exists != TRUE and (not is_load or any(x.is_printed for x in nest.loops[nest.scope :])))
-        or place.buffer.dtype is not whole.dtype
-        or tile.swizzles
-    ):
+    has_fixed_sides = bool(sides) and all(side.limit.value is not None for side in sides)
+    is_only_bulk = all(x.is_printed or x.variable in sides for x in nest.loops if x.variable)
+    is_one_load = is_load and not any(x.is_printed for x in nest.loops[nest.scope :])
+    is_whole = place.valid == nest.guard == TRUE and (exists == TRUE or is_one_load)
+    is_verbatim = place.buffer.dtype is whole.dtype and not tile.swizzles
+    if not (has_fixed_sides and is_only_bulk and is_whole and is_verbatim):
         raise ScheduleError(
             f"TMA cannot make {tensor}: it copies whole boxes, given by Bulk axes of fixed extent, "
             "with no rounding or XOR swizzle on the way, and through a slice only one box."
         )
     dims = _map_dimensions(elements, tensor, whole, index, sides)
     sides = [side for _, side in dims if side]
-
-    # Cut the box into the pieces that one instruction takes.
-    size, swizzle = whole.dtype.itemsize, tile.storage.swizzle
-    rank, cluster = nests.hardware[ParallelType.Cluster], nests.cluster
-    inputs = [*index, *(x for loop in nest.loops for x in (loop.trips or ZERO, loop.visited))]
-    is_common = (
-        is_load and cluster > 1 and all(rank.variables.isdisjoint(x.variables) for x in inputs)
-    )
-    multicast = is_common and len(sides) > 1 and sides[-1].limit.is_multiple_of(8 * cluster)
-    box, pieces, corner, inside = {}, [], {}, {}
-    for side in sides:
-        is_shared_out = multicast and side is sides[-1]  # each block loads its part for all
-        extent = side.limit.constant // (cluster if is_shared_out else 1)
-        most = swizzle // size if swizzle and side is sides[0] else tma.LONGEST_SIDE
-        box[side] = max(n for n in range(1, most + 1) if not extent % n)
-        pieces.append(elements.arguments.names.loop(extent // box[side], "piece"))
-        corner[side] = (
-            pieces[-1].expr * box[side] * (extent > box[side]) + rank * extent * is_shared_out
-        )
-        inside[side] = corner[side] + replace(side, limit=ZERO + box[side]).expr
-    start, dense, stride = place.plain.substitute(corner), ZERO, 1
-    for side in sides:
-        dense, stride = dense + (inside[side] - corner[side]) * stride, stride * box[side]
-    row_bytes = box[sides[0]] * size
-    if (
-        place.plain.substitute(inside) != start + dense
-        or not start.is_multiple_of(tma.SHARED_ALIGNMENT // size)
-        or row_bytes % tma.ALIGNMENT
-        or swizzle not in (0, row_bytes)
-    ):
-        raise ScheduleError(
-            f"TMA cannot make {tensor}: {tile.name} must hold each box densely and in the order "
-            f"of {whole.name}'s strides, from a multiple of 128 bytes, in rows of a multiple of "
-            "16 bytes. Use set_storage."
-        )
-    coordinates = [index[dim].substitute(corner) for dim, _ in dims]
-    if not coordinates[0].is_multiple_of(tma.aligned_elements(size)):
+    receivers = _receivers(elements, nest, index, sides) if is_load else 1
+    pieces = _cut(elements, tile, sides, receivers)
+    start = _start(tensor, tile, whole, place, pieces)
+    coordinates = [index[dim].substitute(pieces.corner) for dim, _ in dims]
+    if not coordinates[0].is_multiple_of(tma.aligned_elements(whole.dtype.itemsize)):
         raise ScheduleError(
             f"TMA cannot make {tensor}: a box must start on a multiple of 16 bytes."
         )
 
-    boxes = tuple(box[side] if side else 1 for _, side in dims)
-    name = _tensor_map(elements, whole, [dim for dim, _ in dims], boxes, swizzle * (swizzle > 16))
+    box = tuple(pieces.box[side] if side else 1 for _, side in dims)
+    name = _tensor_map(elements, whole, [dim for dim, _ in dims], box, tile.storage.swizzle)
     arguments = (Address(place.buffer, start), Apply(name), *map(Index, coordinates))
-    call = _instruction(is_load, len(dims), cluster if multicast else 1)
-    if is_load:
-        own = [x for x in nest.loops[nest.scope :] if x.variable]
-        count = product_of(loop.extent for loop in own).value
-        threaded = any(i.variables & nests.variables_of(*THREAD_TYPES) for i in coordinates)
-        if count is None or threaded:
-            raise ScheduleError(
-                f"One thread issues the TMA load {tensor}: it can have no TID axis."
-            )
-        place.buffer.arriving_bytes, place.buffer.is_multicast = count * size, multicast
-        if exists != TRUE:
-            place.buffer.overhang = Overhang(tuple(sides), place.offset, exists)
-        call = replace(
-            call, arguments=(*arguments, Index(FULL_BARRIER.expr)), writes=(place.buffer,)
-        )
-    else:
+    if not is_load:
         place.buffer.is_read_asynchronously = True
-        call = replace(call, arguments=arguments, reads=(place.buffer,), queue=Queue.TmaStore)
-    body: Body = (call,)
-    for piece in pieces:
-        body = repeat(piece, *body)
-    if is_load:
-        return (If(ELECTED, body),)
-    lane = nests.variables_of(ParallelType.TIDx)
-    if nests.block[0] == 32 and not any(i.variables & lane for i in coordinates):
-        return guard(
-            all_of(c for c in conjuncts(runs) if not c.variables & lane), If(ELECTED, body)
+        call = replace(_store(len(dims)), arguments=arguments, reads=(place.buffer,))
+        return _issue_store(elements.nests, pieces.each(call), coordinates, runs)
+    place.buffer.arriving_bytes = _arriving_bytes(elements.nests, tensor, coordinates)
+    place.buffer.is_multicast = receivers > 1
+    if exists != TRUE:
+        place.buffer.overhang = Overhang(tuple(sides), place.offset, exists)
+    call = _load(len(dims), receivers, elements.target)
+    call = replace(call, arguments=(*arguments, Index(FULL_BARRIER.expr)), writes=(place.buffer,))
+    return (If(ELECTED, pieces.each(call)),)
+
+
+def _receivers(elements: Elements, nest: Nest, index: tuple[Expr, ...], sides: list[Var]) -> int:
+    """The blocks of the cluster, if they all want this box and can each load a part for all."""
+    rank, cluster = elements.nests.hardware[ParallelType.Cluster], elements.nests.cluster
+    inputs = [*index, *(x for loop in nest.loops for x in (loop.trips or ZERO, loop.visited))]
+    is_common = all(rank.variables.isdisjoint(x.variables) for x in inputs)
+    divides = len(sides) > 1 and sides[-1].limit.is_multiple_of(8 * cluster)
+    return cluster if is_common and divides and elements.target.has_multicast else 1
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """A box, cut into what one instruction takes. The fastest side comes first."""
+
+    box: dict[Var, int]  # a piece's length along each side
+    corner: dict[Var, Expr]  # where along each side it starts
+    loops: list[Var]
+
+    def each(self, call: Call) -> Body:
+        body: Body = (call,)
+        for loop in self.loops:
+            body = repeat(loop, *body)
+        return body
+
+
+def _cut(elements: Elements, tile: Node, sides: list[Var], receivers: int) -> _Pieces:
+    pieces, panel = _Pieces({}, {}, []), tile.storage.swizzle // tile.dtype.itemsize
+    for side in sides:
+        extent, first = side.limit.constant, ZERO
+        if receivers > 1 and side is sides[-1]:
+            extent //= receivers
+            first = elements.nests.hardware[ParallelType.Cluster] * extent
+        most = panel if panel and side is sides[0] else tma.LONGEST_SIDE
+        length = pieces.box[side] = max(n for n in range(1, most + 1) if not extent % n)
+        pieces.loops.append(loop := elements.arguments.names.loop(extent // length, "piece"))
+        pieces.corner[side] = first if length == extent else first + loop.expr * length
+    return pieces
+
+
+def _start(copy: Node, tile: Node, whole: Node, place: Place, pieces: _Pieces) -> Expr:
+    """A piece's offset in shared memory, where it must lie as TMA writes and reads it."""
+    inside, dense, stride = {}, ZERO, 1
+    for side, length in pieces.box.items():
+        along = replace(side, limit=ZERO + length).expr
+        inside[side] = pieces.corner[side] + along
+        dense, stride = dense + along * stride, stride * length
+    start, size = place.plain.substitute(pieces.corner), whole.dtype.itemsize
+    row_bytes = next(iter(pieces.box.values())) * size
+    if (
+        place.plain.substitute(inside) != start + dense
+        or not start.is_multiple_of(tma.SHARED_ALIGNMENT // size)
+        or row_bytes % tma.ALIGNMENT
+        or tile.storage.swizzle not in (0, row_bytes)
+    ):
+        raise ScheduleError(
+            f"TMA cannot make {copy}: {tile.name} must hold each box densely and in the order "
+            f"of {whole.name}'s strides, from a multiple of 128 bytes, in rows of a multiple of "
+            "16 bytes. Use set_storage."
         )
-    return guard(runs, *body)
+    return start
+
+
+def _arriving_bytes(nests: Nests, load: Node, coordinates: list[Expr]) -> int:
+    nest = nests.of[load]
+    count = product_of(loop.extent for loop in nest.loops[nest.scope :] if loop.variable).value
+    if count is None or any(i.variables & nests.variables_of(*THREAD_TYPES) for i in coordinates):
+        raise ScheduleError(f"One thread issues the TMA load {load}: it can have no TID axis.")
+    return count * load.dtype.itemsize
+
+
+def _issue_store(nests: Nests, body: Body, coordinates: list[Expr], runs: Expr) -> Body:
+    """By one elected lane, if all the lanes of a warp would store the same box."""
+    lane = nests.variables_of(ParallelType.TIDx)
+    if nests.block[0] != 32 or any(i.variables & lane for i in coordinates):
+        return guard(runs, *body)
+    return guard(all_of(c for c in conjuncts(runs) if not c.variables & lane), If(ELECTED, body))
 
 
 def _map_dimensions(
@@ -183,7 +210,8 @@ def _tensor_map(
     extents = tuple(arguments.space(whole).extent(Dim(dim)) for dim in dims)
     strides = tuple(argument.strides[dim] * size for dim in dims[1:])
     assert math.prod(box) * size % tma.ALIGNMENT == 0
-    meaning = interface.TensorMap(argument.argument, size, extents, strides, box, swizzle)
+    permuted = swizzle if swizzle > 16 else 0  # panels of 16 bytes have nothing to permute
+    meaning = interface.TensorMap(argument.argument, size, extents, strides, box, permuted)
     for name, (_, other) in arguments.parameters.items():
         if other == meaning:
             return name
@@ -192,21 +220,29 @@ def _tensor_map(
     return name
 
 
-def _instruction(is_load: bool, rank: int, receivers: int) -> Call:
+def _operands(rank: int) -> tuple[list[str], list[str]]:
+    """The parameters of a copy's function, and the inputs that name its box."""
     coordinates = [f"i{number}" for number in range(rank)]
     parameters = ["u32 at", "const TensorMap& map", *(f"int {i}" for i in coordinates)]
-    box = ['"l"(&map)', *(f'"r"({i})' for i in coordinates)]
-    ptx = f"cp.async.bulk.tensor.{rank}d"
-    if is_load:
-        name, inputs = f"tma_load_{rank}d", ['"r"(at)', *box, '"r"(barrier)']
-        ptx += ".shared::cluster.global.mbarrier::complete_tx::bytes"
-        if receivers > 1:
-            name, mask = f"{name}_to_{receivers}", f'"h"((unsigned short){2**receivers - 1})'
-            ptx, inputs = f"{ptx}.multicast::cluster [$], [$, ${rank}], [$], $;", [*inputs, mask]
-        else:
-            ptx += f" [$], [$, ${rank}], [$];"
-        parameters.append("u32 barrier")
+    return parameters, ['"l"(&map)', *(f'"r"({i})' for i in coordinates)]
+
+
+def _load(rank: int, receivers: int, target: Target) -> Call:
+    parameters, box = _operands(rank)
+    name, inputs = f"tma_load_{rank}d", ['"r"(at)', *box, '"r"(barrier)']
+    space = "cta" if receivers == 1 and target.has_tma_to_own_block else "cluster"
+    ptx = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
+    if receivers > 1:
+        name += f"_to_{receivers}"
+        ptx += f".multicast::cluster [$], [$, ${rank}], [$], $;"
+        inputs.append(f'"h"((unsigned short){2**receivers - 1})')
     else:
-        name, inputs = f"tma_store_{rank}d", [*box, '"r"(at)']
-        ptx += f".global.shared::cta.bulk_group [$, ${rank}], [$];"
-    return Call(name, definition=definition(name, parameters, ptx, [], inputs))
+        ptx += f" [$], [$, ${rank}], [$];"
+    return Call(name, definition=definition(name, [*parameters, "u32 barrier"], ptx, [], inputs))
+
+
+def _store(rank: int) -> Call:
+    (parameters, box), name = _operands(rank), f"tma_store_{rank}d"
+    ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [$, ${rank}], [$];"
+    text = definition(name, parameters, ptx, [], [*box, '"r"(at)'])
+    return Call(name, queue=Queue.TmaStore, definition=text)

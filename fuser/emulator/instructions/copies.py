@@ -132,7 +132,8 @@ def _linear_transfers(op: Operation, shared: str, global_: str, size: str) -> _T
 def _bulk_copy(op: Operation) -> Run:
     op.ignore("L2::", "cta_group::1")
     spaces = "global", "shared::cta", "shared::cluster"
-    inward, outward = op.need(*spaces) != "global", op.need(*spaces) != "global"
+    destination, source = op.need(*spaces), op.need(*spaces)
+    inward, outward = destination != "global", source != "global"
     if inward == outward or (inward and "reduce" in op.name):
         raise Unknown
     shared, global_ = op.operands[:2] if inward else op.operands[1::-1]
@@ -140,13 +141,19 @@ def _bulk_copy(op: Operation) -> Run:
         transfers, rest = _tensor_transfers(op, shared, global_), op.operands[2:]
     else:
         transfers, rest = _linear_transfers(op, shared, global_, op.operands[2]), op.operands[3:]
-    return _bulk_load(op, transfers, rest) if inward else _bulk_store(op, transfers)
+    if inward:
+        return _bulk_load(op, transfers, rest, is_own_block=destination == "shared::cta")
+    return _bulk_store(op, transfers)
 
 
-def _bulk_load(op: Operation, transfers: _Transfers, operands: list[str]) -> Run:
+def _bulk_load(
+    op: Operation, transfers: _Transfers, operands: list[str], is_own_block: bool
+) -> Run:
     op.need("mbarrier::complete_tx::bytes")
     barrier_address = op.address(operands[0])
     receivers = op.picked(operands[1], "b16") if op.take("multicast::cluster") else None
+    if receivers and is_own_block:
+        raise Unknown
 
     def deliver(machine: Machine, transfer: _Transfer, to: int, values: Array, signal: int) -> None:
         thread = transfer.thread
@@ -167,6 +174,12 @@ def _bulk_load(op: Operation, transfers: _Transfers, operands: list[str]) -> Run
             box = np.zeros(len(inside), UNITS[transfer.size])
             box[inside] = machine.memory.load(transfer.global_addresses[inside], transfer.size)
             values = box.view(UNITS[16])
+            own_rank = int(transfer.thread[0]) // machine.block_threads % machine.cluster_size
+            if is_own_block and {to >> RANK_SHIFT, signal >> RANK_SHIFT} != {own_rank}:
+                raise Fault(
+                    "Out-of-bounds access: a copy to .shared::cta names another block's memory",
+                    int(transfer.thread[0]),
+                )
             if masks is None:
                 deliver(machine, transfer, to, values, signal)
                 continue
