@@ -18,10 +18,7 @@ _QUICK_CPP = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
 def _emulating_with_inductor(module, examples, options):
     """Tries the hand-over to Inductor without a GPU too."""
 
-    def with_inductor(*arguments):
-        return backend._with_inductor(*arguments, _QUICK_CPP)
-
-    with mock.patch.object(backend, "_with_eager", with_inductor):
+    with mock.patch.object(backend, "_with_eager", backend._with_inductor):
         return backend.compile_graph(module, examples, options=options)
 
 
@@ -32,15 +29,17 @@ class Compiled:
     function: object
     with_inductor: bool = False
     dynamic: bool = False
+    options: dict = field(default_factory=dict)
     report: list = field(default_factory=list)
     launched: list = field(default_factory=list)
 
     def __post_init__(self):
         torch._dynamo.reset()
+        options = {"emulate": not support.HAS_GPU, "report": self.report.append, **_QUICK_CPP}
         self.compiled = torch.compile(
             self.function,
             backend=_emulating_with_inductor if self.with_inductor else "fuser",
-            options={"emulate": not support.HAS_GPU, "report": self.report.append, **_QUICK_CPP},
+            options=options | self.options,
             dynamic=self.dynamic,
             fullgraph=True,
         )

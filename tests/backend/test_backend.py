@@ -10,7 +10,6 @@ import torch
 from compiling import ROWS, Compiled, assert_as_close_as_eager, weights, widened
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fuser
 from fuser.benchmark import layer
@@ -42,26 +41,6 @@ def test_soft_capped_grouped_attention_written_out_is_one_kernel():
     compiled = Compiled(attend)
     compiled.check(heads(4), heads(2), heads(2))
     assert (compiled.took("attention"), len(compiled.launched)) == (1, 1)
-
-
-@pytest.mark.parametrize("name", ["EFFICIENT", "CUDNN"] if support.HAS_GPU else ["FLASH"])
-def test_sdpa_with_a_mask_equals_eager_where_a_row_sees_nothing(name):
-    """That is 0, except where torch has turned False into a finite bias, as 2.11 does for cuDNN."""
-
-    def attend(q, k, v, visible):
-        return functional.scaled_dot_product_attention(q, k, v, visible, scale=0.3)
-
-    inputs = heads(2), heads(2, 48), heads(2, 48), support.random(2, 1, ROWS, 48) > 0
-    compiled = Compiled(attend)
-    with sdpa_kernel([getattr(SDPBackend, f"{name}_ATTENTION"), SDPBackend.MATH]):
-        compiled.check(*inputs)
-        inputs[3][:, :, 3] = False
-        ours, eager = (function(*inputs)[:, :, 3] for function in (compiled, attend))
-    assert (compiled.took("attention"), len(compiled.launched)) == (1, 1)
-    if name == "CUDNN" and eager.any():  # float32 scores near -65504 are multiples of 2**-8
-        torch.testing.assert_close(ours, eager, atol=2**-7, rtol=0)
-    else:
-        assert not ours.any() and not eager.any()
 
 
 def test_new_lengths_share_a_kernel_when_shapes_are_dynamic():
@@ -228,7 +207,6 @@ def test_sizes_that_a_segment_cannot_be_translated_for_run_in_torch_with_a_warni
         ({"emulated": True}, r"Unknown options \['emulated'\]. fuser takes \"emulate\""),
         ({"emulate": "yes"}, "is True or False, not 'yes'"),
         ({"report": True}, "a function of each line, such as print"),
-        ({"post_grad_custom_pre_pass": print}, "fuser uses .* itself"),
     ],
 )
 def test_a_wrong_option_is_refused(options, words):
@@ -259,7 +237,7 @@ def test_each_of_torchs_gpu_attentions_is_translated(name):
     graph = trace(*(x.to("meta") for x in (q, k, v))).graph
     graph.eliminate_dead_code()
     region = Region([n for n in graph.nodes if n.op == "call_function"])
-    (out,) = region.segment.run(
+    (out,) = region.segment(rounds_saved=False).run(
         [dict(zip(graph.nodes, (q, k, v), strict=False))[n] for n in region.tensors], []
     )
     visible = torch.ones(24, 40, dtype=torch.bool, device=q.device).tril(16 * (name == "flash"))

@@ -7,7 +7,6 @@ operator. With `emulate`, the same pass is followed by eager execution.
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,12 +17,10 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from fuser.errors import InputError
 from fuser.frontend.backend.names import argument_names, name_arguments
+from fuser.frontend.backend.options import Options, checked_options
+from fuser.frontend.backend.sdpa import rewrite_sdpa
 from fuser.frontend.backend.selection import take_segments
-from fuser.frontend.backend.trained import take_trained_attention
-
-_log = logging.getLogger("fuser.backend")
 
 Rewrite = Callable[[fx.Graph], None]
 
@@ -35,38 +32,27 @@ def compile_graph(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What torch.compile calls. docs/torch-compile.md lists the options."""
-    options = dict(options or {})
-    emulates, report = options.pop("emulate", False), options.pop("report", _log.info)
-    if not isinstance(emulates, bool):
-        raise InputError(f'The option "emulate" is True or False, not {emulates!r}.')
-    if not callable(report):
-        raise InputError(
-            f'The option "report" is a function of each line, such as print; not {report!r}.'
-        )
-    if unknown := sorted(set(options) - set(torch._inductor.list_options())):
-        raise InputError(
-            f'Unknown options {unknown}. fuser takes "emulate" and "report", and passes on those '
-            "of torch._inductor.list_options()."
-        )
-    take_trained_attention(module, emulates, report)
+    checked = checked_options(mode, options)
+    rewrite_sdpa(module, checked)
     names = argument_names(module)
 
     def take(graph: fx.Graph) -> None:
         name_arguments(graph, names)
-        take_segments(graph, emulates, report)
+        take_segments(graph, checked)
 
-    if emulates:
-        return _with_eager(module, examples, take)
-    options = torch._inductor.list_mode_options(mode or "default") | options
-    return _with_inductor(module, examples, take, options)
+    finish = _with_eager if checked.emulates else _with_inductor
+    return finish(module, examples, take, checked)
 
 
 class _Pass(CustomGraphPass):
-    def __init__(self, run: Rewrite) -> None:
-        self.run = run
+    """Ours, after those that the user has given the same hook."""
+
+    def __init__(self, users: Rewrite | Sequence[Rewrite] | None, ours: Rewrite) -> None:
+        self.rewrites = [users, ours] if callable(users) else [*(users or ()), ours]
 
     def __call__(self, graph: fx.Graph) -> None:
-        self.run(graph)
+        for rewrite in self.rewrites:
+            rewrite(graph)
 
     def uuid(self) -> None:
         """Keeps the graph out of Inductor's cache: a segment's number is this process's own."""
@@ -76,7 +62,7 @@ class _Pass(CustomGraphPass):
 
 
 def _with_inductor(
-    module: fx.GraphModule, examples: Sequence[Any], take: Rewrite, options: dict[str, Any]
+    module: fx.GraphModule, examples: Sequence[Any], take: Rewrite, options: Options
 ) -> Any:
     from torch._inductor.compile_fx import compile_fx  # takes seconds
 
@@ -94,16 +80,14 @@ def _with_inductor(
         if is_training:
             take(graph)
 
-    passes = {
-        "joint_custom_pre_pass": _Pass(before_patterns),
-        "post_grad_custom_pre_pass": _Pass(after_partition),
-    }
-    if taken := sorted(passes.keys() & options.keys()):
-        raise InputError(f"fuser uses {taken} itself. Give Inductor's post passes instead.")
-    return compile_fx(module, list(examples), config_patches=options | passes)
+    hooks = {"joint_custom_pre_pass": before_patterns, "post_grad_custom_pre_pass": after_partition}
+    passes = {hook: _Pass(options.setting(hook), ours) for hook, ours in hooks.items()}
+    return compile_fx(module, list(examples), config_patches=options.inductor | passes)
 
 
-def _with_eager(module: fx.GraphModule, examples: Sequence[Any], take: Rewrite) -> Any:
+def _with_eager(
+    module: fx.GraphModule, examples: Sequence[Any], take: Rewrite, options: Options
+) -> Any:
     def rewritten(module: fx.GraphModule, examples: object) -> Any:
         take(module.graph)
         module.recompile()
@@ -111,7 +95,7 @@ def _with_eager(module: fx.GraphModule, examples: Sequence[Any], take: Rewrite) 
 
     return aot_autograd(
         fw_compiler=rewritten,
-        decompositions=_decompositions(),
+        decompositions=None if options.objection else _decompositions(),
         partition_fn=min_cut_rematerialization_partition,
     )(module, examples)
 

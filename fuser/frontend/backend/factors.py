@@ -59,9 +59,10 @@ def cut_alike(a: Sequence[Factor], b: Sequence[Factor]) -> None:
         small, large = a[0], b[0]
         if large.size % small.size:
             raise Untranslatable(f"a reshape cuts {large.size} elements into runs of {small.size}")
-        rest = (Factor(large.size // small.size, large.varies),) if large.size > small.size else ()
+        times = large.size // small.size
+        rest = (Factor(times, large.varies),) if times > 1 else ()
         if large is not small:
-            small.varies &= large.varies
+            small.varies = small.varies and large.varies
             large.parts = (small, *rest)
         a, b = a[1:], [*rest, *b[1:]]
 

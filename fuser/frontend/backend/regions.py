@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from fuser.frontend.backend import aten, names
 from fuser.frontend.backend.aten import Kind
-from fuser.frontend.backend.factors import Untranslatable
-from fuser.frontend.backend.segment import Names, Place, Segment, Step, Translation, numbered
+from fuser.frontend.backend.rehearsing import hint
+from fuser.frontend.backend.segment import Names, Place, Segment, Step
 from fuser.ir.graph.dtypes import DTYPES, HALF_TYPES
 
 MAX_NODES = 100  # that follow the first of a region
@@ -24,11 +25,6 @@ def value_of(node: fx.Node) -> Any:
     """The fake tensor or the size that a node gives; of an attention, its first result."""
     value = node.meta.get("val")
     return value[0] if isinstance(value, tuple | list) and value else value
-
-
-def hint(size: Any) -> Any:
-    """A size as it was when traced, or None if it depends on data."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def named_kind(node: fx.Node) -> Kind | None:
@@ -52,19 +48,24 @@ def obstacle(node: fx.Node) -> str | None:
         return "fuser has no such operation"
     if kind is Kind.Attention and any(user.args[1] != 0 and user.users for user in node.users):
         return "PyTorch's own backward needs its results"
-    for each in map(value_of, (node, *node.all_input_nodes)):
-        if not isinstance(each, torch.Tensor | torch.SymInt | int):
-            return "an operand is a symbolic float"
-        if None in map(hint, each.shape if isinstance(each, torch.Tensor) else [each]):
-            return "a size depends on data"
-        if isinstance(each, torch.Tensor):
-            if each.dtype not in DTYPES or each.layout is not torch.strided:
-                return f"an operand is {each.dtype}, {each.layout}"
-            if each.device != value.device:
-                return "its operands are on two devices"
+    for each in (node, *node.all_input_nodes):
+        if reason := _unfit(value_of(each), value.device):
+            return reason
     if kind in (Kind.Product, Kind.Attention) and value.dtype not in HALF_TYPES:
         return f"it is in {value.dtype}, and tensor cores take float16 or bfloat16"
     return None
+
+
+def _unfit(operand: Any, device: torch.device) -> str | None:
+    if isinstance(operand, torch.SymInt | int):
+        return "a size depends on data" if hint(operand) is None else None
+    if not isinstance(operand, torch.Tensor):
+        return "an operand is a symbolic float"
+    if None in map(hint, operand.shape):
+        return "a size depends on data"
+    if operand.dtype not in DTYPES or operand.layout is not torch.strided:
+        return f"an operand is {operand.dtype}, {operand.layout}"
+    return None if operand.device == device else "its operands are on two devices"
 
 
 def kind_of(node: fx.Node) -> Kind | None:
@@ -110,8 +111,8 @@ def _is_formula(node: fx.Node, depth: int = 20) -> bool:
     """Whether it is computed from indices and constants alone."""
     if not isinstance(value_of(node), torch.Tensor):
         return True
-    is_cheap = kind_of(node) in (Kind.Source, Kind.View, Kind.Copy, Kind.Pointwise)
     if "fuser_is_formula" not in node.meta:
+        is_cheap = kind_of(node) in (Kind.Source, Kind.View, Kind.Copy, Kind.Pointwise)
         operands = (_is_formula(each, depth - 1) for each in node.all_input_nodes)
         node.meta["fuser_is_formula"] = is_cheap and depth > 0 and all(operands)
     return node.meta["fuser_is_formula"]
@@ -155,26 +156,31 @@ class Region:
         given: dict[fx.Node, None] = {}
         while pending:
             for node in pending.pop().all_input_nodes:
-                if node not in everything and repeats and repeats(node):
+                if node in everything:
+                    continue
+                if repeats and repeats(node):
                     everything.add(node)
                     pending.append(node)
-                elif node not in everything:
+                else:
                     given[node] = None
         self.tensors = [node for node in given if isinstance(value_of(node), torch.Tensor)]
         self.sizes = [node for node in given if node not in self.tensors]
         self.outputs = [n for n in self.nodes if kind_of(n) is not Kind.View and self._escapes(n)]
-        self.number, self.segment = numbered(self._segment(sorted(everything)))
+        self._with_repeated = sorted(everything)
 
     def _escapes(self, node: fx.Node) -> bool:
         """A view that is read outside stays in the graph, and so needs its base."""
-        return any(
-            kind_of(user) is Kind.View and self._escapes(user)
-            if user in self.nodes
-            else bool(user.users) or user.target is not operator.getitem
-            for user in node.users
-        )
+        for user in node.users:
+            if user not in self.nodes:
+                is_unused_result = user.target is operator.getitem and not user.users
+                if not is_unused_result:
+                    return True
+            elif kind_of(user) is Kind.View and self._escapes(user):
+                return True
+        return False
 
-    def _segment(self, nodes: list[fx.Node]) -> Segment:
+    def segment(self, rounds_saved: bool) -> Segment:
+        nodes = self._with_repeated
         places = {node: Place(n) for n, node in enumerate([*self.tensors, *self.sizes, *nodes])}
         steps = [
             Step(
@@ -189,7 +195,11 @@ class Region:
             for value in map(value_of, self.tensors)
         ]
         outputs = [(places[node], _order(value_of(node))) for node in self.outputs]
-        return Segment(inputs, steps, outputs, self._names(nodes, places))
+        saved = _saved_for_backward(nodes[0].graph) if rounds_saved else set()
+        rounded = [
+            places[n] for n in self.outputs if n in saved and value_of(n).dtype in HALF_TYPES
+        ]
+        return Segment(inputs, steps, outputs, self._names(nodes, places), rounded)
 
     def _names(self, nodes: list[fx.Node], places: dict[fx.Node, Place]) -> Names:
         """Of the steps that one statement of the user's became, the last takes its name."""
@@ -201,42 +211,46 @@ class Region:
         own = [node for node in work if node in self.nodes]
         return Names("attention" if is_attention else names.kernel_name(own), tensors)
 
-    def translation(self) -> Translation:
-        """For the sizes that the graph was traced with."""
-        if not self.tensors or not self.outputs:
-            raise Untranslatable("it reads or writes no tensor")
-        layouts = tuple(
-            (tuple(map(hint, value.shape)), tuple(map(hint, value.stride())))
-            for value in map(value_of, self.tensors)
-        )
-        return self.segment.translated(layouts, tuple(hint(value_of(n)) for n in self.sizes))
-
-    def replace(self) -> None:
+    def replace(self, number: int) -> None:
+        """Put a call of the segment with this number in the place of the nodes."""
         graph, last = self.nodes[0].graph, self.nodes[-1]
-        arguments = self.number, self.tensors, self.sizes
+        arguments = number, self.tensors, self.sizes
         with graph.inserting_after(last):
-            tail = call = graph.call_function(torch.ops.fuser.segment.default, arguments)
+            call = graph.call_function(torch.ops.fuser.segment.default, arguments)
         examples = fx.map_arg(arguments, value_of)
         with value_of(last).fake_mode:
             call.meta["val"] = torch.ops.fuser.segment.default(*examples)
         call.meta["eager_input_vals"] = examples, {}  # Inductor then keeps these strides
-        late = set()  # what reads the results, and so must come after the call
-        for number, output in enumerate(self.outputs):
-            with graph.inserting_after(tail):
-                tail = graph.call_function(operator.getitem, (call, number))
-            tail.meta |= {"val": call.meta["val"][number], "fuser_name": names.tensor_name(output)}
-            output.replace_all_uses_with(tail)
-            late.add(tail)
-        between = [self.nodes[0]]
-        while between[-1] is not last:
-            between.append(between[-1].next)
-        for node in between:
-            if not late.isdisjoint(node.all_input_nodes):
-                late.add(node)
-                tail.append(node)
-                tail = node
+        results = []
+        with graph.inserting_before(call.next):
+            for place, output in enumerate(self.outputs):
+                result = graph.call_function(operator.getitem, (call, place))
+                result.meta["val"] = call.meta["val"][place]
+                result.meta["fuser_name"] = names.tensor_name(output)
+                output.replace_all_uses_with(result)
+                results.append(result)
+        _move_readers_behind(results, self.nodes[0], last)
         for node in reversed(self.nodes):
             _erase_if_unused(node)
+
+
+def _move_readers_behind(results: list[fx.Node], first: fx.Node, last: fx.Node) -> None:
+    """What needs the results, among the nodes from `first` to `last`, must come after them."""
+    between = [first]
+    while between[-1] is not last:
+        between.append(between[-1].next)
+    late, tail = set(results), results[-1]
+    for node in between:
+        if not late.isdisjoint(node.all_input_nodes):
+            late.add(node)
+            tail.append(node)
+            tail = node
+
+
+def _saved_for_backward(graph: fx.Graph) -> set[fx.Node]:
+    output = graph.output_node()
+    described = zip(tree_leaves(output.args), output.meta.get("desc") or (), strict=False)
+    return {base_of(x) for x, role in described if type(role).__name__.startswith("SavedFor")}
 
 
 def _order(value: torch.Tensor) -> tuple[int, ...]:
@@ -244,9 +258,9 @@ def _order(value: torch.Tensor) -> tuple[int, ...]:
 
 
 def _erase_if_unused(node: fx.Node) -> None:
-    for user in list(node.users) if named_kind(node) is Kind.Attention else ():
-        if not user.users:
-            node.graph.erase_node(user)
+    if named_kind(node) is Kind.Attention:
+        for unused_result in [user for user in node.users if not user.users]:
+            node.graph.erase_node(unused_result)
     if not node.users and not node._erased and named_kind(node):
         operands = node.all_input_nodes
         node.graph.erase_node(node)

@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fuser.errors import DefinitionError
+from fuser.errors import DefinitionError, InputError, ScheduleError
 from fuser.frontend.backend import aten
 from fuser.frontend.backend.factors import Untranslatable, Varying
 from fuser.frontend.backend.values import Builder, Value
 from fuser.frontend.batches import Shape, View
-from fuser.runtime.program import Program, compile
-from fuser.scheduler.call import dense_strides
+from fuser.runtime.program import Program, compile, run_directly
 
 _REMEMBERED_CALLS = 256
+_REFUSALS = (Untranslatable, DefinitionError, InputError, ScheduleError)
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,10 @@ class Translation(NamedTuple):
     scalars: list[int]
     outputs: list[View]
 
+    def arguments(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        views = [x.detach().as_strided(*view) for x, view in zip(tensors, self.inputs, strict=True)]
+        return [*views, *self.scalars]
+
 
 class Segment:
     def __init__(
@@ -59,13 +63,15 @@ class Segment:
         steps: Sequence[Step],
         outputs: Sequence[tuple[Place, Shape]],
         names: Names,
+        rounded: Sequence[Place] = (),
     ) -> None:
         self.inputs = inputs  # the type of each, and which of its dimensions vary
         self.steps = steps
         self.outputs = outputs  # each with its dimensions in the order of memory
         self.names = names
+        self.rounded = rounded  # the results that later steps read as they are stored
         self.programs: dict[Hashable, Program] = {}
-        self.translated = functools.lru_cache(_REMEMBERED_CALLS)(self._translate)
+        self._translated = functools.lru_cache(_REMEMBERED_CALLS)(self._translate)
 
     def _evaluate(self, operands: Sequence[Any], apply: Callable[[Step, Place], Any]) -> list[Any]:
         """`apply` gets each step with values for its operands, and the place of its result."""
@@ -77,6 +83,9 @@ class Segment:
             values.append(apply(Step(target, args, kwargs, dtype), Place(len(values))))
         return [values[place.number] for place, _ in self.outputs]
 
+    def translation(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> Translation:
+        return self._translated(tuple([(x.shape, x.stride()) for x in tensors]), tuple(sizes))
+
     def _translate(self, layouts: tuple[tuple[Shape, Shape], ...], sizes: Shape) -> Translation:
         builder, names = Builder(self.names.kernel), self.names.tensors
         operands: list[Value] = []
@@ -87,33 +96,31 @@ class Segment:
 
         def translate(step: Step, place: Place) -> Value:
             value = aten.translate(builder, *step)
-            return builder.named(value, names[place]) if place in names else value
+            value = builder.named(value, names[place]) if place in names else value
+            return builder.rounded(value) if place in self.rounded else value
 
-        results, outputs = self._evaluate([*operands, *map(Varying, sizes)], translate), []
-        for value, (_, order) in zip(results, self.outputs, strict=True):
-            builder.outputs.append(stored := builder.permute(value, order))
-            steps = dict(zip(order, dense_strides(stored.shape), strict=True))
-            shape = tuple(map(int, value.shape))
-            outputs.append(View(shape, tuple(steps[dim] for dim in range(len(shape)))))
+        results = self._evaluate([*operands, *map(Varying, sizes)], translate)
+        outputs = [
+            builder.output(value, order)
+            for value, (_, order) in zip(results, self.outputs, strict=True)
+        ]
         key, inputs = builder.settle()
         if key not in self.programs:
-            try:
-                self.programs[key] = compile(builder.define())
-            except DefinitionError as error:
-                raise Untranslatable(str(error)) from error
+            self.programs[key] = compile(builder.define())
         return Translation(self.programs[key], inputs, builder.scalars, outputs)
 
+    def launch(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
+        translation = self.translation(tensors, sizes)
+        results = run_directly(translation.program, translation.arguments(tensors))
+        results = results if isinstance(results, tuple) else [results]
+        return [x.as_strided(*view) for x, view in zip(results, translation.outputs, strict=True)]
+
     def run(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
-        layouts = tuple([(tensor.shape, tensor.stride()) for tensor in tensors])
         try:
-            program, inputs, scalars, outputs = self.translated(layouts, tuple(sizes))
-        except Untranslatable as reason:  # the sizes that it was traced with were a lucky case
-            warnings.warn(f"fuser leaves a segment to eager PyTorch: {reason}.", stacklevel=2)
+            return self.launch(tensors, sizes)
+        except _REFUSALS as reason:  # the sizes that it was traced with were a lucky case
+            warnings.warn(f"fuser leaves a segment to eager PyTorch: {reason}", stacklevel=2)
             return self.run_in_torch(tensors, sizes)
-        views = [t.detach().as_strided(*view) for t, view in zip(tensors, inputs, strict=True)]
-        results = program(*views, *scalars)
-        results = results if len(outputs) > 1 else [results]
-        return [t.as_strided(*view) for t, view in zip(results, outputs, strict=True)]
 
     def run_in_torch(self, tensors: Sequence[Any], sizes: Sequence[Any]) -> list[torch.Tensor]:
         results = self._evaluate([*tensors, *sizes], lambda x, _: x.target(*x.args, **x.kwargs))
@@ -132,7 +139,7 @@ def numbered(segment: Segment) -> tuple[int, Segment]:
 
     Equal segments, such as a model's layers, are one, which keeps the names of the first.
     """
-    text = repr((segment.inputs, segment.steps, segment.outputs))
+    text = repr((segment.inputs, segment.steps, segment.outputs, segment.rounded))
     number = _numbers.setdefault(text, len(_numbers))
     return number, _segments.setdefault(number, segment)
 

@@ -7,7 +7,7 @@ region is taken if the scheduler can make one tensor-core kernel of it.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import fx
@@ -15,12 +15,12 @@ from torch import fx
 from fuser.frontend.backend import aten
 from fuser.frontend.backend.aten import Kind
 from fuser.frontend.backend.factors import Untranslatable
+from fuser.frontend.backend.options import Options
 from fuser.frontend.backend.regions import (
     Region,
     base_of,
     following,
     grown,
-    hint,
     is_copy_or_mask,
     is_mask_or_formula,
     kind_of,
@@ -28,41 +28,44 @@ from fuser.frontend.backend.regions import (
     obstacle,
     value_of,
 )
-from fuser.runtime.program import executor_for
+from fuser.frontend.backend.rehearsing import hint, rehearsing, without_data
+from fuser.frontend.backend.segment import Segment, Translation, numbered
+from fuser.runtime.arguments import bind
+from fuser.runtime.program import definition_of, executor_for
 from fuser.scheduler import tiled
-from fuser.scheduler.call import Call, layout_of
+from fuser.scheduler.call import Call
 
 _FEWEST_ROWS = 64  # below this a tile is mostly padding, and the launch costs more than it saves
 _DEEPEST_PAIR = 256  # a pair of products keeps whole rows of its first operand on chip
 _EPILOGUE = (Kind.View, Kind.Copy, Kind.Pointwise)  # dropout in inference is a copy
 _ANCHORS = (Kind.Product, Kind.Attention)
 
-Report = Callable[[str], object]
+Offers = Iterator[tuple[str, Region]]  # each with what the report calls it
 
 
-def take_segments(graph: fx.Graph, emulates: bool, report: Report) -> None:
+def take_segments(graph: fx.Graph, options: Options) -> None:
     """Replace regions by calls of fuser, and report on every product."""
-    selection = _Selection(report)
+    selection = _Selection(options)
     for find in (_attention, _siblings, _chain, _epilogue):
         for node in list(graph.nodes):
             is_anchor = not node._erased and kind_of(node) in _ANCHORS
-            if is_anchor and not refusal(value_of(node), emulates):
+            if is_anchor and not refusal(value_of(node), options):
                 selection.take_first(node, find(node))
-    for node in list(graph.nodes) if emulates else ():
-        is_work = kind_of(node) in (*_ANCHORS, Kind.Pointwise, Kind.Reduction)
-        if is_work and not node._erased and not is_mask_or_formula(node):
-            selection.take_first(node, _anything(node), needs_one_kernel=False)
+    if options.emulates and not options.objection:
+        for node in list(graph.nodes):
+            is_work = kind_of(node) in (*_ANCHORS, Kind.Pointwise, Kind.Reduction)
+            if is_work and not node._erased and not is_mask_or_formula(node):
+                selection.take_first(node, _anything(node), needs_one_kernel=False)
     for node in graph.nodes:
         if named_kind(node) in _ANCHORS:
-            reason = (
-                obstacle(node) or refusal(value_of(node), emulates) or selection.reasons.get(node)
-            )
-            report(f"left {_described(node)}: {reason or 'nothing follows that could be fused'}")
+            options.report(f"left {_described(node)}: {selection.why_left(node)}")
 
 
-def refusal(result: torch.Tensor, emulates: bool) -> str | None:
-    """Why a product with this result is not worth taking, whatever surrounds it."""
-    if emulates:
+def refusal(result: torch.Tensor, options: Options) -> str | None:
+    """Why a product with this result is not to be taken, whatever surrounds it."""
+    if options.objection:
+        return options.objection
+    if options.emulates:
         return None
     if result.device.type != "cuda":
         return f'it is on {result.device}; options={{"emulate": True}} takes CPU tensors'
@@ -72,48 +75,65 @@ def refusal(result: torch.Tensor, emulates: bool) -> str | None:
 
 
 class _Selection:
-    def __init__(self, report: Report) -> None:
-        self.report = report
-        self.reasons: dict[fx.Node, str] = {}
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.reasons: dict[fx.Node, str] = {}  # why the first offer for each node failed
 
-    def take_first(
-        self, anchor: fx.Node, offers: Iterator[tuple[str, Region]], needs_one_kernel: bool = True
-    ) -> None:
-        if value_of(anchor).device.type not in ("cpu", "cuda"):
-            return
+    def take_first(self, anchor: fx.Node, offers: Offers, needs_one_kernel: bool = True) -> None:
         for what, region in offers:
+            number, segment = numbered(region.segment(self.options.rounds_saved))
             try:
-                region.translation()
-                if needs_one_kernel and not _is_one_kernel(region):
-                    raise Untranslatable("its shapes or its reductions fit no single kernel")
+                _check(region, segment, needs_one_kernel)
             except Untranslatable as reason:
                 self.reasons.setdefault(anchor, f"as {what}, {reason}")
                 continue
-            work = [n for n in region.nodes if kind_of(n) not in (Kind.View, Kind.Copy)]
-            names = [name for n in work if "convert" not in (name := aten.name_of(n.target))]
-            self.report(f"took {_described(anchor)} as {what}: {', '.join(names) or 'a cast'}")
-            region.replace()
+            self.options.report(f"took {_described(anchor)} as {what}: {_work_of(region)}")
+            region.replace(number)
             return
+
+    def why_left(self, node: fx.Node) -> str:
+        return (
+            obstacle(node)
+            or refusal(value_of(node), self.options)
+            or self.reasons.get(node, "nothing follows that could be fused")
+        )
 
 
 def _described(node: fx.Node) -> str:
     return f"{node.name} {list(value_of(node).shape)}"
 
 
-def _is_one_kernel(region: Region) -> bool:
-    program, views, scalars, _ = region.translation()
-    values = [value_of(node) for node in region.tensors]
-    executor = executor_for(values[0].device)
-    layouts = [layout_of(*view, 0, x.dtype) for view, x in zip(views, values, strict=True)]
-    layouts += [layout_of((), (), 0, torch.int32)] * len(scalars)
+def _work_of(region: Region) -> str:
+    work = [n for n in region.nodes if kind_of(n) not in (Kind.View, Kind.Copy) and not _is_cast(n)]
+    return ", ".join(aten.name_of(node.target) for node in work) or "a cast"
+
+
+def _is_cast(node: fx.Node) -> bool:
+    return node.target is torch.ops.prims.convert_element_type.default
+
+
+def _check(region: Region, segment: Segment, needs_one_kernel: bool) -> None:
+    """Raises Untranslatable unless it runs at the sizes that the graph was traced with."""
+    if not region.tensors or not region.outputs:
+        raise Untranslatable("it reads or writes no tensor")
+    fakes = [value_of(node) for node in region.tensors]
+    sizes = [hint(value_of(node)) for node in region.sizes]
+    with rehearsing(fakes[0].device):
+        tensors = [without_data(fake) for fake in fakes]
+        if needs_one_kernel and not _is_one_kernel(segment.translation(tensors, sizes), tensors):
+            raise Untranslatable("its shapes or its reductions fit no single kernel")
+        segment.launch(tensors, sizes)
+
+
+def _is_one_kernel(translation: Translation, tensors: Sequence[torch.Tensor]) -> bool:
+    graph = definition_of(translation.program).graph
+    device, layouts = bind(graph, translation.arguments(tensors))
+    executor = executor_for(device)
     target = executor.default_target()
-    call = Call(tuple(layouts), target, executor.processors(target))
-    return tiled.choose(program._graph, call) is not None
+    return tiled.choose(graph, Call(layouts, target, executor.processors(target))) is not None
 
 
 # ---- Offers for one node, the largest first ----
-
-Offers = Iterator[tuple[str, Region]]
 
 
 def _attention(node: fx.Node) -> Offers:
@@ -131,7 +151,9 @@ def _chain(node: fx.Node) -> Offers:
 
 def _siblings(node: fx.Node) -> Offers:
     """Two products of one left operand whose results meet, as in SwiGLU."""
-    for other in following(node) if kind_of(node) is Kind.Product else ():
+    if kind_of(node) is not Kind.Product:
+        return
+    for other in following(node):
         is_sibling = kind_of(other) is Kind.Product and _is_same(_left(node), _left(other))
         if is_sibling and set(grown([node], _EPILOGUE)) & set(grown([other], _EPILOGUE)):
             other.replace_input_with(_left(other), _left(node))
@@ -141,8 +163,10 @@ def _siblings(node: fx.Node) -> Offers:
 
 
 def _epilogue(node: fx.Node) -> Offers:
-    nodes = _trimmed(grown([node], _EPILOGUE), [node]) if kind_of(node) is Kind.Product else []
-    if any(kind_of(n) is Kind.Pointwise and "convert" not in str(n.target) for n in nodes):
+    if kind_of(node) is not Kind.Product:
+        return
+    nodes = _trimmed(grown([node], _EPILOGUE), [node])
+    if any(kind_of(each) is Kind.Pointwise and not _is_cast(each) for each in nodes):
         for repeats in (is_mask_or_formula, None):
             yield "a product with an epilogue", Region(nodes, repeats)
 
@@ -156,8 +180,10 @@ def _anything(node: fx.Node) -> Offers:
 
 
 def _results(node: fx.Node) -> list[fx.Node]:
-    is_attention = kind_of(node) is Kind.Attention
-    return [user for user in node.users if is_attention and user.args[1] == 0]
+    """The nodes that pick an attention's output from its tuple of results."""
+    if kind_of(node) is not Kind.Attention:
+        return []
+    return [user for user in node.users if user.args[1] == 0]
 
 
 def _left(product: fx.Node) -> fx.Node:

@@ -18,6 +18,7 @@ from fuser.frontend.backend.factors import (
     Dim,
     Factor,
     Untranslatable,
+    Varying,
     cut_alike,
     dim_of,
     join_neighbours,
@@ -29,6 +30,7 @@ from fuser.ir.graph.operations import Iota
 from fuser.ir.graph.records import Number
 from fuser.language import ops
 from fuser.language.handles import Fusion, Tensor, graph_of, node_of, tensor_of
+from fuser.scheduler.call import dense_strides
 
 SHORT = 2**24  # the unit of a value's reach
 
@@ -89,9 +91,7 @@ class Builder:
     def scalar(self, number: int, dtype: torch.dtype = torch.int64) -> Value:
         place = "scalar", len(self.scalars)
         self.scalars.append(int(number))
-        return self._add(
-            Value((), dtype, lambda: self._given[place], reach=int(abs(number) <= SHORT))
-        )
+        return self._add(Value((), dtype, lambda: self._given[place], reach=_reach_of(number)))
 
     def constant(self, shape: Sequence[int], number: Number, dtype: torch.dtype) -> Value:
         def refuse() -> Tensor:
@@ -101,14 +101,11 @@ class Builder:
 
     def iota(self, dim: Dim) -> Value:
         def build() -> Tensor:
-            factors, total = leaves(dim), None
+            graph, factors, total = graph_of(self.fusion), leaves(dim), None
             for place, factor in enumerate(factors):
                 source, axis = self._holder_of(factor)
-                along = tensor_of(
-                    graph_of(self.fusion).add(
-                        Iota((), 0), [node_of(source).visible()[axis]], torch.int32, "i"
-                    )
-                )
+                dimension = node_of(source).visible()[axis]
+                along = tensor_of(graph.add(Iota((), 0), [dimension], torch.int32, "i"))
                 index = ops.broadcast(along, [other != place for other in range(len(factors))])
                 total = index if total is None else total * ops.size(source, axis) + index
             assert total is not None
@@ -116,7 +113,7 @@ class Builder:
 
         if not dim:
             return self.constant([1], 0, torch.int32)
-        return self._add(Value((dim,), torch.int32, build, reach=int(size_of(dim) <= SHORT)))
+        return self._add(Value((dim,), torch.int32, build, reach=_reach_of(size_of(dim))))
 
     def _holder_of(self, factor: Factor) -> tuple[Tensor, int]:
         for value, _ in self.inputs:
@@ -129,7 +126,8 @@ class Builder:
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         known = [dim_of(size) if size != -1 else () for size in shape]
         whole = size_of(leaves(*x.dims))
-        rest = type(whole)(whole // size_of(leaves(*known)))
+        rest = whole // size_of(leaves(*known))
+        rest = Varying(rest) if isinstance(whole, Varying) else rest
         dims = tuple(dim_of(rest) if n == -1 else dim for n, dim in zip(shape, known, strict=True))
         cut_alike(leaves(*x.dims), leaves(*dims))
         return self._add(replace(x, dims=dims))
@@ -204,7 +202,18 @@ class Builder:
 
         return self._add(Value(dims[:-1], a.dtype, build))
 
+    def rounded(self, x: Value) -> Value:
+        """With the value that it has in memory."""
+        return self.pointwise(lambda tensor: ops.cast(tensor, x.dtype), x.dtype, x)
+
     # ---- The fusion ----
+
+    def output(self, x: Value, order: Sequence[int]) -> View:
+        """Store a value with its dimensions in this order. Gives how to view the result as x."""
+        stored = self.permute(x, order)
+        self.outputs.append(stored)
+        strides = dict(zip(order, dense_strides(stored.shape), strict=True))
+        return View(tuple(map(int, x.shape)), tuple(strides[dim] for dim in range(len(order))))
 
     def settle(self) -> tuple[Hashable, list[View]]:
         """Fix the factors. Gives all that the fusion depends on, and how to view each input."""
@@ -213,14 +222,16 @@ class Builder:
         apart = {inner for (_, gap), (inner, step) in pairs if gap != step * inner.size}
         join_neighbours([leaves(*value.dims) for value in self.values], apart)
         views = [View(*_joined(steps)) for steps in strides]
-        numbers: dict[Factor, int] = {}
-        key = tuple(
-            tuple(numbers.setdefault(factor, len(numbers)) for factor in leaves(dim))
-            for value in self.values
-            for dim in (*value.dims, ())
-        )
-        facts = tuple((value.choices, value.reach) for value in self.values)
-        return (key, facts, tuple(None if f.varies else f.size for f in numbers)), views
+        return self._key(), views
+
+    def _key(self) -> Hashable:
+        numbers: dict[Factor, int] = {}  # in order of appearance
+
+        def numbered(dim: Dim) -> tuple[int, ...]:
+            return tuple(numbers.setdefault(factor, len(numbers)) for factor in leaves(dim))
+
+        values = tuple((tuple(map(numbered, x.dims)), x.choices, x.reach) for x in self.values)
+        return values, tuple(None if factor.varies else factor.size for factor in numbers)
 
     def define(self) -> Fusion:
         for place, (value, _) in enumerate(self.inputs):
@@ -233,6 +244,10 @@ class Builder:
             tensor = self._named(_rounded(value), "out")
             self.fusion.output(_whole(tensor, range(tensor.ndim)))
         return self.fusion
+
+
+def _reach_of(number: int) -> int:
+    return 1 if abs(number) <= SHORT else 0
 
 
 def _steps(value: Value, view: View) -> list[tuple[Factor, int]]:

@@ -1,0 +1,37 @@
+"""Trying a call while the graph is compiled, so that Inductor gets what fuser would refuse."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fuser.errors import FuserError
+from fuser.frontend.backend.factors import Untranslatable
+from fuser.runtime.program import rehearsal
+
+
+def hint(size: Any) -> Any:
+    """A size as it was when traced, or None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+@contextmanager
+def rehearsing(device: torch.device) -> Iterator[None]:
+    """In the block, calls on `without_data` tensors raise Untranslatable if they are refused."""
+    if device.type not in ("cpu", "cuda"):
+        raise Untranslatable(f"it is on {device}")
+    try:
+        with _disable_current_modes(), rehearsal(device):
+            yield
+    except FuserError as error:
+        raise Untranslatable(str(error)) from error
+
+
+def without_data(fake: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A meta tensor with the layout that this one was traced with."""
+    shape, strides = list(map(hint, fake.shape)), list(map(hint, fake.stride()))
+    return torch.empty_strided(shape, strides, dtype=dtype or fake.dtype, device="meta")
