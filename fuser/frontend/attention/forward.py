@@ -13,6 +13,7 @@ from fuser.frontend.attention.arguments import Forms, line_up
 from fuser.frontend.attention.definition import Attention, program_of
 from fuser.frontend.attention.options import Options, Tensors
 from fuser.frontend.batches import Shape
+from fuser.runtime.program import run_directly
 
 Forward = Callable[[Tensors], Any]  # gives the output, or a tuple of it and the `row_results`
 
@@ -35,7 +36,7 @@ def forward_for(forms: Forms, options: Options) -> Forward:
     if (parts := split.parts_for(call)) > 1:
         run, call = split.in_parts(call, parts)
     else:
-        run = program_of(Attention, call.variant)._run
+        run = functools.partial(run_directly, program_of(Attention, call.variant))
     rows = call.scores[:-1]
     shape = (*rows, call.views["value"].shape[-1])
 

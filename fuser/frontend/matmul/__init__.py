@@ -20,6 +20,7 @@ from fuser.frontend.dispatch import (
 from fuser.frontend.matmul.forward import matrix_programs, multiply
 from fuser.frontend.matmul.operators import matmul_operator
 from fuser.ir.graph.dtypes import FLOAT_TYPES, HALF_TYPES
+from fuser.runtime.program import run_directly
 
 
 def matmul(
@@ -35,7 +36,7 @@ def matmul(
             is_trained = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
             if a.ndim == b.ndim == 2 and not is_trained:
                 result_dtype = a.dtype if out_dtype is None else out_dtype
-                return matrix_programs[a.dtype, result_dtype, arch]._run((a, b))
+                return run_directly(matrix_programs[a.dtype, result_dtype, arch], (a, b))
         except (AttributeError, KeyError, TypeError, InputError):
             pass  # a first call, or a mistake that is better worded below
     else:
