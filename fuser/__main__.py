@@ -43,7 +43,8 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--list", action="store_true", help="name the rows and run nothing")
     bench.add_argument("--inductor", action="store_true", help="add Inductor's max-autotune: slow")
     jobs = min(12, (os.cpu_count() or 1) // 2)
-    bench.add_argument("--jobs", type=int, default=jobs, help="processes that compile beforehand")
+    bench.add_argument("--jobs", type=int, default=jobs, help="processes that compile side by side")
+    bench.add_argument("--kernels", action="store_true", help="time each of fuser's kernels too")
     bench.add_argument("--json", type=Path, metavar="FILE.json", help="save the figures")
     bench.add_argument("--chart", type=Path, metavar="FILE.svg", help="save the chart")
     bench.add_argument(
@@ -96,7 +97,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "demo": lambda: demo(options.arch, Setting.here(options.arch).on_gpu),
         "info": _info,
         "check": lambda: commands.check(options, Setting.here(options.arch)),
-        "bench": lambda: commands.bench(options, Setting.here(options.arch, options.inductor)),
+        "bench": lambda: commands.bench(
+            options, Setting.here(options.arch, options.inductor, options.kernels)
+        ),
     }
     try:
         return 0 if actions[options.command]() else 1

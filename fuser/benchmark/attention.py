@@ -18,7 +18,7 @@ from fuser.benchmark.results import Result
 from fuser.benchmark.setting import Setting
 from fuser.benchmark.timing import host_times, race
 
-_BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
+BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
 _SCORES_AT_ONCE = 2**27
 
 Mod = Callable[..., torch.Tensor]
@@ -52,7 +52,7 @@ def _expected(
 
 def _torch_peers(operands: Operands, names: tuple[str, ...], **options: Any) -> Contenders:
     def call(name: str) -> torch.Tensor:
-        with sdpa_kernel(_BACKENDS[name]):
+        with sdpa_kernel(BACKENDS[name]):
             return functional.scaled_dot_product_attention(*operands, **options)
 
     return {name: partial(call, name) for name in names}
@@ -66,7 +66,7 @@ def plain(
     setting: Setting,
     shape: tuple[int, ...],
     is_causal: bool,
-    peers: tuple[str, ...] = (*_BACKENDS,),
+    peers: tuple[str, ...] = (*BACKENDS,),
 ) -> Contest:
     operands = _operands(setting, *shape)
     return Contest(
@@ -97,7 +97,7 @@ def decode(setting: Setting, batch: int, keys: int) -> Contest:
     operands = setting.randn(batch, 32, 1, 128), k, v
     return Contest(
         {"fuser": partial(fuser.attention, *operands, enable_gqa=True, arch=setting.arch)},
-        _torch_peers(operands, (*_BACKENDS,), enable_gqa=True),
+        _torch_peers(operands, (*BACKENDS,), enable_gqa=True),
         partial(_expected, operands),
     )
 
@@ -162,7 +162,7 @@ def dropout(setting: Setting, shape: tuple[int, ...]) -> Contest:
     operands = q / 4, k, v / 8 + 1
     return Contest(
         {"fuser": partial(fuser.attention, *operands, dropout_p=0.1, arch=setting.arch)},
-        _torch_peers(operands, (*_BACKENDS,), dropout_p=0.1),
+        _torch_peers(operands, (*BACKENDS,), dropout_p=0.1),
         partial(_expected, operands),
     )
 
@@ -179,7 +179,7 @@ def packed(setting: Setting, shape: tuple[int, ...]) -> Contest:
         out = fuser.attention(query, key, value, is_causal=True, arch=setting.arch, **given)
         return out.unflatten(0, (batch, length)).transpose(1, 2)
 
-    peers = _torch_peers((q, k, v), (*_BACKENDS,), is_causal=True)
+    peers = _torch_peers((q, k, v), (*BACKENDS,), is_causal=True)
     return Contest({"fuser": ours}, peers, partial(_expected, (q, k, v), None, _causal))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import textwrap
 import warnings
 from collections.abc import Callable
@@ -11,7 +13,7 @@ from typing import Any
 import torch
 
 from fuser.benchmark.results import Result
-from fuser.benchmark.timing import Calls, race
+from fuser.benchmark.timing import Calls, kernel_times, race
 
 TOLERANCE = 0.03  # of a row's greatest magnitude; a few roundings to bfloat16 stay below it
 
@@ -22,22 +24,26 @@ Contenders = dict[str, Callable[[], Any]]
 class Contest:
     ours: Contenders
     peers: Contenders
-    expected: Callable[[], torch.Tensor]  # in float32
+    expected: Callable[[], Any]  # a tensor or a tuple of them, in float32
     flop: float = 0
     traffic: int = 0  # in bytes; if given, a plain copy that moves as many also competes
     timer: Callable[[Calls], dict[str, float]] = race
-    as_tensor: Callable[[Any], torch.Tensor] = torch.as_tensor  # of a result, to check it
+    as_tensor: Callable[[Any], Any] = lambda result: result  # to check it
+
+    @functools.cached_property
+    def _reference(self) -> Any:
+        return self.expected()
+
+    def _error(self, call: Callable[[], Any]) -> float:
+        return worst_error(self.as_tensor(call()), self._reference)
 
     def check(self) -> Result:
-        expected = self.expected()
-        errors = {
-            name: worst_error(self.as_tensor(call()), expected) for name, call in self.ours.items()
-        }
+        errors = {name: self._error(call) for name, call in self.ours.items()}
         if wrong := [name for name, error in errors.items() if not error < TOLERANCE]:
             return Result(f"WRONG: {wrong[0]} is off by {errors[wrong[0]]:.3g}", has_failed=True)
         return Result(error=max(errors.values()))
 
-    def run(self) -> Result:
+    def run(self, with_kernels: bool = False) -> Result:
         if (checked := self.check()).has_failed:
             return checked
         peers, notes = self.working_peers()
@@ -52,15 +58,16 @@ class Contest:
             peers={name: times[name] for name in peers},
             flop=self.flop,
             traffic=self.traffic,
+            kernels=kernel_times(self.ours["fuser"]) if with_kernels else [],
         )
 
     def working_peers(self) -> tuple[Contenders, list[str]]:
         """Those that run here and are right, and a word on each of the others."""
-        expected, peers, notes = self.expected(), {}, []
+        peers, notes = {}, []
         for name, call in self.peers.items():
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    error = worst_error(self.as_tensor(call()), expected)
+                    error = self._error(call)
             except Exception as refusal:  # many have no kernel for some shapes or GPUs
                 notes.append(f"{name}: {textwrap.shorten(str(refusal), 80)}")
                 continue
@@ -71,9 +78,20 @@ class Contest:
         return peers, notes
 
 
-def worst_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The greatest error, relative to the greatest magnitude in its row."""
-    if actual.shape != expected.shape:
-        return float("inf")
-    scale = expected.abs().amax(-1).clamp_min(1e-6)
-    return ((actual.float() - expected).abs_().amax(-1) / scale).max().item()
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def worst_error(actual: Any, expected: Any) -> float:
+    """The greatest error in any result, relative to the greatest magnitude in its row.
+
+    A vector or a scalar is one row.
+    """
+    actual, expected = as_tuple(actual), as_tuple(expected)
+    if [x.shape for x in actual] != [x.shape for x in expected]:
+        return math.inf
+    errors = [
+        ((x.float() - right).abs_().amax(-1) / right.abs().amax(-1).clamp_min(1e-6)).max()
+        for x, right in zip(actual, expected, strict=True)
+    ]
+    return torch.stack(errors).max().item()  # which, unlike Python's max, keeps a NaN

@@ -22,6 +22,7 @@ class Result:
     peers: dict[str, float] = field(default_factory=dict)  # microseconds
     flop: float = 0
     traffic: float = 0  # bytes
+    kernels: list[tuple[str, float]] = field(default_factory=list)  # ours, with microseconds
 
     @property
     def microseconds(self) -> float:
@@ -82,7 +83,8 @@ def _read_one(path: Path) -> Figures:
 
 
 def _result(ratio: float | None, **fields: Any) -> Result:
-    result = Result(**fields)
+    kernels = [(str(name), float(time)) for name, time in fields.pop("kernels", [])]
+    result = Result(**fields, kernels=kernels)
     times = [*result.ours.values(), *result.peers.values()]
     if not all(0 < time < math.inf for time in times) or result.ratio != ratio:
         raise ValueError("times must be positive, and agree with their ratio")

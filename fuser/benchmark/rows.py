@@ -7,11 +7,15 @@ import random
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
-from fuser.benchmark import attention, growth, layer, products, training
+import torch
+
+import fuser
+from fuser.benchmark import attention, growth, layer, layers, products, spellings, training, unseen
 from fuser.benchmark.contest import Contest
 from fuser.benchmark.first_call import first_calls
 from fuser.benchmark.results import Result
 from fuser.benchmark.setting import Setting
+from fuser.benchmark.written import Layer
 from fuser.errors import InputError
 
 Row = Callable[[Setting], Contest | Result]
@@ -19,9 +23,13 @@ Row = Callable[[Setting], Contest | Result]
 GROUPS = {
     "matmul": "Matmul",
     "random": "Matmul, random shapes",
+    "fresh": "Matmul, other random shapes",
     "autotuned": "Matmul, autotuned",
     "fusion": "Fusions around matmuls",
     "prologue": "Work in front of a matmul",
+    "layers": "Layers written with ops",
+    "unseen": "Layers that were not tuned on",
+    "spelling": "Attention written with ops",
     "attention": "Attention, full and causal",
     "variant": "Attention variants",
     "option": "Attention: masks, dropout, packing",
@@ -38,6 +46,7 @@ GROUPS = {
     "check": "Small ragged cases, not timed",
 }
 PEERLESS_GROUPS = ("memory", "loss", "compile", "growth")  # their rows measure as they are built
+SOLITARY_GROUPS = (*PEERLESS_GROUPS, "autotuned")  # even their first calls are timed
 MAIN_GROUPS = ("matmul", "fusion", "attention", "ampere", "decode", "bandwidth", "host")
 
 _MATMULS = [
@@ -50,6 +59,7 @@ _MATMULS = [
     (128, 14336, 4096, "TN"),
     (16, 14336, 4096, "TN"),
 ]
+_AWKWARD_MATMULS = [(384, 256, 65536, "TN"), (7536, 2112, 8272, "TN"), (288, 13712, 528, "TN")]
 _ATTENTIONS = [
     (16, 32, 1024, 64),
     (4, 32, 4096, 64),
@@ -60,9 +70,9 @@ _ATTENTIONS = [
 ]
 
 
-def _random_matmuls(count: int) -> list[tuple[int, int, int, str]]:
+def _random_matmuls(count: int, seed: int) -> list[tuple[int, int, int, str]]:
     """Multiples of 8 from 256 to 16384, spread evenly in the logarithm."""
-    draw = random.Random(0)
+    draw = random.Random(seed)
     sizes = [8 * round(2 ** draw.uniform(5, 11)) for _ in range(3 * count)]
     return [(m, n, k, "TN") for m, n, k in zip(sizes[::3], sizes[1::3], sizes[2::3], strict=True)]
 
@@ -90,9 +100,16 @@ def _attentions(
     }
 
 
+WRITTEN: dict[str, Layer] = {
+    f"{group}/{name}": each
+    for group, module in {"layers": layers, "spelling": spellings, "unseen": unseen}.items()
+    for name, each in module.LAYERS.items()
+}
+
 ROWS: dict[str, Row] = {
-    **_matmuls("matmul", _MATMULS),
-    **_matmuls("random", _random_matmuls(30)),
+    **_matmuls("matmul", _MATMULS + _AWKWARD_MATMULS),
+    **_matmuls("random", _random_matmuls(30, seed=0)),
+    **_matmuls("fresh", _random_matmuls(16, seed=7919)),
     **_matmuls("autotuned", _MATMULS, autotune=True),
     "fusion/bias-gelu": partial(products.bias_gelu, m=8192, n=4096, k=1024),
     "fusion/swiglu": partial(products.swiglu, m=8192, n=4096, k=1024),
@@ -102,6 +119,12 @@ ROWS: dict[str, Row] = {
     **{
         f"prologue/{name}": partial(products.prologue, name=name, m=8192, n=4096, k=4096)
         for name in ("rms-norm", "gelu")
+    },
+    **{f"layers/{name}": each.contest for name, each in layers.LAYERS.items()},
+    **{f"unseen/{name}": each.contest for name, each in unseen.LAYERS.items()},
+    **{
+        f"spelling/{name}": partial(spellings.contest, layer=each, is_causal="causal" in name)
+        for name, each in spellings.LAYERS.items()
     },
     **_attentions("attention", attention.plain, _ATTENTIONS),
     **_attentions("ampere", attention.with_ampere_instructions, [(4, 16, 4096, 128)]),
@@ -116,6 +139,7 @@ ROWS: dict[str, Row] = {
     "option/packed": partial(attention.packed, shape=(16, 16, 1024, 128)),
     "decode/1x65536": partial(attention.decode, batch=1, keys=65536),
     "decode/32x8192": partial(attention.decode, batch=32, keys=8192),
+    "decode/5x20000": partial(attention.decode, batch=5, keys=20000),
     **{
         f"bandwidth/{name}": partial(products.streaming, name=name, rows=32768, columns=4096)
         for name in products.STREAMING
@@ -146,6 +170,11 @@ CHECKS: dict[str, Row] = {
     "check/decode": partial(attention.decode, batch=1, keys=150),
     "check/layer-norm": partial(products.streaming, name="layer-norm", rows=9, columns=1000),
 }
+
+
+def definition(name: str) -> tuple[fuser.Fusion, list[torch.Tensor]]:
+    """The fusion and the meta inputs of a row that is written with `ops`."""
+    return WRITTEN[name].definition()
 
 
 def group_of(name: str) -> str:

@@ -1,104 +1,94 @@
-"""Runs rows in another process, so that one that faults or hangs its GPU context stops no other."""
+"""Runs rows in waves: workers compile many side by side, then time them one at a time.
+
+While a row is timed, every other worker is idle, on the GPU and on the host. A row that faults or
+hangs costs only its worker, whose other rows are compiled again in the next wave.
+"""
 
 from __future__ import annotations
 
-import multiprocessing
-import signal
-import sys
-import threading
-import traceback
+import time
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent import futures
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Generator, Sequence
+from multiprocessing import connection
 
 import torch
 from tqdm import tqdm
 
-from fuser.benchmark.contest import Contest
 from fuser.benchmark.results import Result
-from fuser.benchmark.rows import CHECKS, PEERLESS_GROUPS, ROWS, group_of
+from fuser.benchmark.rows import SOLITARY_GROUPS, group_of
 from fuser.benchmark.setting import Setting
+from fuser.benchmark.worker import Worker
 
-_progress = partial(tqdm, unit="row", leave=False, disable=None)  # on stderr, if it is a terminal
+_ROWS_FOR_A_JOB = 8  # in a wave: a longer one idles less at its end, but shows nothing for longer
+# Of the GPU's memory. The rest is for first calls side by side, and then for one reference.
+_SHARE_KEPT = 0.2
+_BYTES_FOR_A_JOB = 8 * 10**9
 
 
 def run(
     names: Sequence[str], setting: Setting, timeout: float, jobs: int = 1
 ) -> Generator[tuple[str, Result], None, None]:
-    """Each row's name and result, as it finishes."""
-    if jobs > 1 and len(names) > 1:
-        _compile_ahead(names, setting, timeout, jobs)
-    waiting = deque(names)
-    with _progress(total=len(names)) as progress:
-        while waiting:
-            with _workers(1) as worker:
-                while waiting:
-                    progress.set_description(name := waiting.popleft())
-                    result = _awaited(worker.submit(_measure, name, setting), timeout)
-                    progress.update()
-                    yield name, result
-                    if result.has_failed:
-                        break  # the context may be lost
-
-
-def _awaited(row: futures.Future[Result], timeout: float) -> Result:
+    """Each row's name and result, in order."""
+    room = float("inf")
+    if setting.on_gpu:
+        memory = torch.cuda.get_device_properties(0).total_memory
+        room, jobs = _SHARE_KEPT * memory, min(jobs, memory // _BYTES_FOR_A_JOB)
+    workers = [Worker(setting, timeout) for _ in range(max(1, jobs))]
+    finished: dict[str, Result] = {}
+    # On stderr, if it is a terminal.
+    progress = tqdm(total=len(names), unit="row", leave=False, disable=None)
     try:
-        return row.result(timeout)
-    except TimeoutError:
-        return Result(f"FAILED: no result in {timeout:g} s", has_failed=True)
-    except futures.BrokenExecutor:
-        return Result("FAILED: its process died", has_failed=True)
-
-
-def _compile_ahead(names: Sequence[str], setting: Setting, timeout: float, jobs: int) -> None:
-    """Fill the disk caches in parallel. What fails here fails again, in view, when it is timed."""
-    contests = [name for name in names if group_of(name) not in PEERLESS_GROUPS]
-    jobs = min(jobs, len(names))
-    print(f"Compiling {len(contests)} rows in {jobs} processes...", file=sys.stderr)
-    with _workers(jobs) as workers, suppress(TimeoutError):
-        calls = [workers.submit(_call_once, name, setting) for name in contests]
-        for _ in _progress(futures.as_completed(calls, timeout), "Compiling", len(calls)):
-            pass
-
-
-@contextmanager
-def _workers(count: int) -> Iterator[futures.Executor]:
-    context = multiprocessing.get_context("forkserver")  # CUDA does not survive a plain fork
-    context.set_forkserver_preload([__name__])
-    others = set(multiprocessing.active_children())
-    pool = futures.ProcessPoolExecutor(count, context, _prepare_to_be_killed)
-    try:
-        yield pool
+        for place, name in enumerate(names):
+            if _is_unprepared(name, workers, finished):
+                progress.set_description("Compiling")
+                wave = [x for x in names[place:] if _is_unprepared(x, workers, finished)]
+                finished |= _prepare(wave, workers, room)
+            progress.set_description(name)
+            result = finished.get(name) or _measure(name, workers)
+            progress.update()
+            yield name, result
     finally:
-        for process in set(multiprocessing.active_children()) - others:
-            process.kill()
-        pool.shutdown(cancel_futures=True)
+        progress.close()
+        for worker in workers:
+            worker.kill()  # all at once, since each takes a while to leave the GPU
+        for worker in workers:
+            worker.stop()
 
 
-def _prepare_to_be_killed() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
-    tqdm.set_lock(threading.RLock())  # or Inductor's progress bars would leak a semaphore
+def _is_unprepared(name: str, workers: list[Worker], finished: dict[str, Result]) -> bool:
+    is_kept = any(name in worker.kept for worker in workers)
+    return not (is_kept or name in finished or group_of(name) in SOLITARY_GROUPS)
 
 
-def _call_once(name: str, setting: Setting) -> None:
-    contest = (ROWS | CHECKS)[name](setting)
-    assert isinstance(contest, Contest)
-    # Inductor picks its kernels by timing them, which it cannot do on a crowded GPU.
-    slow = {x: call for x, call in contest.peers.items() if x in ("FlexAttention", "torch.compile")}
-    for call in (contest.ours | slow).values():
-        call()
+def _prepare(names: list[str], workers: list[Worker], room: float) -> dict[str, Result]:
+    """Has the workers keep the first of these rows. Returns those that need no timing."""
+    waiting = deque(names[: _ROWS_FOR_A_JOB * len(workers)])
+    idle, finished = deque(workers), {}
+    busy: list[Worker] = []
+    while waiting or busy:
+        while waiting and idle:
+            busy.append(idle.popleft())
+            busy[-1].ask("prepare", waiting.popleft())
+        worker = _first_to_answer(busy)
+        if result := worker.answer():
+            finished[worker.row] = result
+        busy.remove(worker)
+        idle.append(worker)
+        if sum(sum(each.kept.values()) for each in workers) > room:
+            waiting.clear()
+    return finished
 
 
-def _measure(name: str, setting: Setting) -> Result:
-    torch.manual_seed(0)
-    try:
-        row = (ROWS | CHECKS)[name](setting)
-        if isinstance(row, Result):
-            return row
-        return row.check() if name in CHECKS else row.run()
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        text = f"FAILED: {type(error).__name__} at {place.filename}:{place.lineno}: {error}"
-        return Result(text[:1500], has_failed=True)
+def _first_to_answer(busy: list[Worker]) -> Worker:
+    """Or else the first whose time is up."""
+    oldest = min(busy, key=lambda worker: worker.deadline)
+    ready = connection.wait([worker.pipe for worker in busy], oldest.deadline - time.monotonic())
+    return next((worker for worker in busy if worker.pipe in ready), oldest)
+
+
+def _measure(name: str, workers: list[Worker]) -> Result:
+    worker = next((worker for worker in workers if name in worker.kept), workers[0])
+    worker.ask("measure", name)
+    result = worker.answer()
+    assert result
+    return result

@@ -17,14 +17,17 @@ class Setting:
     dtype: torch.dtype = torch.bfloat16
     arch: str | None = None
     with_inductor: bool = False
+    with_kernels: bool = False  # whether to time each of fuser's kernels too
 
     @staticmethod
-    def here(arch: str | None = None, with_inductor: bool = False) -> Setting:
+    def here(
+        arch: str | None = None, with_inductor: bool = False, with_kernels: bool = False
+    ) -> Setting:
         """On this machine's GPU if it runs `arch`, else on the emulator."""
         has_gpu = torch.cuda.is_available()
         on_gpu = has_gpu and (arch is None or TARGETS[arch].runs_on(gpu_numbered(0).capability))
         dtype = torch.bfloat16 if _target(arch, on_gpu).has_bfloat16 else torch.float16
-        return Setting("cuda" if on_gpu else "cpu", dtype, arch, with_inductor)
+        return Setting("cuda" if on_gpu else "cpu", dtype, arch, with_inductor, with_kernels)
 
     @property
     def on_gpu(self) -> bool:

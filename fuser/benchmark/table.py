@@ -20,6 +20,7 @@ def lines(results: Iterable[tuple[str, Result]]) -> Iterator[str]:
         ratios = []
         for name, result in rows:
             yield _line(name.replace(f"{group}/", "  ", 1), result)
+            yield from (f"{time:41.1f}  {kernel}" for kernel, time in result.kernels)
             ratios += [result.ratio] if result.ratio else []
         if len(ratios) > 1:
             mean = statistics.geometric_mean(ratios)

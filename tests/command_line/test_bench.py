@@ -1,5 +1,6 @@
 """python -m fuser bench: its table, charts and files. The times here are made up."""
 
+import dataclasses
 import json
 import re
 from pathlib import Path
@@ -32,7 +33,7 @@ def in_an_empty_folder(monkeypatch, tmp_path):
 
 @pytest.fixture
 def measure(monkeypatch):
-    """Runs `bench decode` as if a GPU gave these outcomes."""
+    """Runs two rows as if a GPU gave these outcomes."""
 
     def run(*outcomes, arguments=("--json", "a.json", "--chart", "a.svg")):
         def made_up(names, *_):
@@ -44,7 +45,7 @@ def measure(monkeypatch):
         monkeypatch.setattr(runner, "run", made_up)
         monkeypatch.setattr(Setting, "here", lambda *_: Setting())
         monkeypatch.setattr(commands, "_no_figures_yet", lambda _: Figures("Some GPU", "bfloat16"))
-        return main(["bench", "decode", *arguments])
+        return main(["bench", "decode/1x", "decode/32x", *arguments])
 
     return run
 
@@ -52,7 +53,12 @@ def measure(monkeypatch):
 def test_rows_are_chosen_by_group_or_pattern(capsys):
     assert main(["bench", "--list", "decode/1x", "attention/*x256-causal", "decode"]) == 0
     listed = capsys.readouterr().out.split()
-    assert listed == ["decode/1x65536", "decode/32x8192", "attention/4x8x4096x256-causal"]
+    assert listed == [
+        "decode/1x65536",
+        "decode/32x8192",
+        "decode/5x20000",
+        "attention/4x8x4096x256-causal",
+    ]
     assert main(["bench", "--list", "gemm"]) == 1
     assert "No row matches 'gemm'. See --list; the groups are: matmul" in capsys.readouterr().err
 
@@ -73,6 +79,13 @@ def test_the_table_and_the_files(measure, capsys):
     assert main(["bench", "--from", "a.json", "--chart", "b.svg"]) == 0
     assert capsys.readouterr().out == printed
     assert Path("b.svg").read_bytes() == Path("a.svg").read_bytes()
+
+
+def test_kernels_are_shown_under_their_row_and_saved(measure, capsys):
+    result = dataclasses.replace(timed(2), kernels=[("fuser_a", 70.0), ("fuser_a", 30.0)])
+    assert measure(result, timed(1), arguments=["--kernels", "--json", "a.json"]) == 0
+    assert re.search(r"1x65536 .*\n +70.0  fuser_a\n +30.0  fuser_a\n", capsys.readouterr().out)
+    assert results.read([Path("a.json")]).rows["decode/1x65536"] == result
 
 
 @pytest.mark.parametrize(("ending", "status"), [(KeyboardInterrupt, 130), (FAILED, 1)])

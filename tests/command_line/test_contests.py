@@ -1,37 +1,27 @@
-"""The benchmark's rows, and how they are checked and run."""
+"""The benchmark's rows, and how they are checked."""
 
 import dataclasses
+import math
 from collections import Counter
 
 import pytest
 import support
 import torch
 
-from fuser.benchmark import attention, products, rows, runner
-from fuser.benchmark.contest import Contest
+from fuser.benchmark import attention, products, rows, torch_ops
+from fuser.benchmark.contest import Contest, as_tuple, worst_error
 from fuser.benchmark.setting import Setting
-from fuser.benchmark.timing import race
+from fuser.benchmark.timing import kernel_times, race
 
 SETTING = Setting(support.device_for("sm_80"), torch.float16, "sm_80")
 
 
 def test_the_groups_have_all_their_rows():
     counts = Counter(map(rows.group_of, rows.select(["all"])))
-    expected = {"matmul": 13, "attention": 12, "variant": 4, "decode": 2, "random": 30}
+    expected = {"matmul": 16, "attention": 12, "variant": 4, "decode": 3, "random": 30}
+    expected |= {"fresh": 16, "layers": 25, "spelling": 12, "unseen": 30}
     assert {group: counts[group] for group in expected} == expected
     assert {*counts, "check"} == set(rows.GROUPS)
-
-
-def test_a_failing_row_stops_no_other():
-    names = ["check/no-such-row", "check/37x51x65-TT"]
-    failed, right = dict(runner.run(names, SETTING, timeout=300, jobs=2)).values()
-    assert failed.has_failed and failed.note.startswith("FAILED: KeyError")
-    assert not right.has_failed and right.error < 0.01
-
-
-def test_a_row_that_takes_too_long_is_ended():
-    ((_, result),) = runner.run(["check/chain"], SETTING, timeout=0.001)
-    assert result.note == "FAILED: no result in 0.001 s"
 
 
 def test_wrong_results_are_never_timed():
@@ -47,6 +37,21 @@ def test_wrong_results_are_never_timed():
         assert dataclasses.replace(contest, ours={"fuser": ours.clone}).run().has_failed
 
 
+def test_errors_of_scalars_vectors_and_tuples():
+    scalar, vector = torch.tensor(4.0), torch.tensor([0.0, 8.0])
+    assert worst_error(scalar + 1, scalar) == 0.25
+    assert worst_error((scalar, vector + 1), (scalar, vector)) == 0.125
+    assert math.isnan(worst_error((scalar, vector * math.nan), (scalar, vector)))
+    assert worst_error(scalar, (scalar, vector)) == math.inf
+
+
+def test_each_written_layer_has_the_same_shapes_in_fuser_and_in_torch():
+    for name, layer in rows.WRITTEN.items():
+        fusion, inputs = rows.definition(name)
+        results = as_tuple(layer.function(torch_ops, *inputs))
+        assert [t.shape for t in fusion.outputs] == [t.shape for t in results], name
+
+
 def times(calls):
     return {name: 5 if name == "fuser" else 10 for name in calls}
 
@@ -57,8 +62,9 @@ def times(calls):
         lambda: products.swiglu(SETTING, 24, 40, 32),
         lambda: products.streaming(SETTING, "rms-norm", 3, 64),
         lambda: attention.variant(SETTING, "window", (1, 1, 24, 64), window=5),
+        lambda: rows.WRITTEN["layers/both-logsumexps"].at(m=24, n=40, k=32).contest(SETTING),
     ],
-    ids=["swiglu", "rms-norm", "window"],
+    ids=["swiglu", "rms-norm", "window", "two results"],
 )
 def test_small_contests_are_right(contest):
     result = contest().check()
@@ -70,3 +76,11 @@ def test_race_tells_more_work_from_less():
     x = torch.ones(2**28, device="cuda")
     microseconds = race({"all": x.zero_, "little": x[:256].zero_})
     assert 0 < microseconds["little"] < microseconds["all"]
+
+
+@pytest.mark.gpu
+def test_kernels_are_timed_one_by_one():
+    setting = Setting.here()
+    large, small = (products.matmul(setting, n, n, n).ours["fuser"] for n in (4096, 128))
+    (name, long), *_, (_, short) = kernel_times(lambda: (large(), small()))
+    assert name.startswith("fuser_") and 0 < short < long
