@@ -38,16 +38,16 @@ MUST_REFUSE = {
     "bloom": "compute attention themselves",
     "nemotron_asr_streaming": "takes its additive attention mask for booleans",
 }
+DEPENDS_ON_THE_RELEASE = {"minimax_m3_vl": "passes the indices of blocks of keys"}
 
 
 def families():
     chosen = os.environ.get("FUSER_TEST_MODELS")
     if chosen:
         return tiny_models.FAMILIES if chosen == "all" else chosen.split(",")
-    sample = random.Random(0).sample(tiny_models.FAMILIES, 6)
-    return sorted(
-        {*MUST_AGREE, *MUST_REFUSE, "minimax_m3_vl", *sample}.intersection(tiny_models.FAMILIES)
-    )
+    sample = random.Random(0).sample(tiny_models.FAMILIES, 4)
+    unusual = {*MUST_AGREE, *MUST_REFUSE, *DEPENDS_ON_THE_RELEASE}
+    return sorted(unusual.union(sample).intersection(tiny_models.FAMILIES))
 
 
 def floats_in(outputs):

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 BATCH, LENGTH, VOCABULARY = 2, 12, 128
-MOST_PARAMETERS = 30_000_000
+MOST_PARAMETERS = 50_000_000
 FAMILIES = sorted(
     package.name
     for package in pkgutil.iter_modules(transformers.models.__path__)
@@ -25,6 +25,10 @@ WIDTHS = {
     r"(\w+_)?(heads|n_head)": 4,
     r"qk_head_dim": 32,
     r"mamba_d_head": 32,
+    r"attention_hidden_size": 128,
+    r"codebook_dim": 64,
+    r"mamba_d_ssm": 128,
+    r"projection_size|upsample_groups|subsampling_conv_channels|vision_output_dim": 64,
     r"\w*(head_dim|head_size|d_kv|kv_channels)": 16,
     r"rotary_dim": 8,
     r"\w*(intermediate|ffn|mlp|inner|d_ff|feedforward)\w*(?<!layers)": 64,
@@ -35,14 +39,41 @@ COUNTS = {
     r"\w*vocab_size\w*": VOCABULARY,
     r"\w*(experts_per_tok\w*|top_k\w*|moe_topk|moe_k)": 2,
     r"\w*experts": 4,
-    r"n_group|topk_group|first_k_dense_replace": 1,
+    r"n_groups?|num_group|topk_group|first_k_dense_replace": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     r"sliding_window(_size)?|attention_chunk_size|local_attention|index_topk": 4,
+    r"index_kpool|index_group_size|index_block_size|index_topk_blocks": 2,
+    r"num_codebooks": 1,
     r"max_position_embeddings": 2048,
     r"image_size": 224,
     r"mamba_chunk_size|chunk_size": 8,
     r"max_source_positions": 64,
     r"\w*attn_logit_softcapping": 1.0,
+}
+# For settings whose default of None does not run.
+UNSET = {
+    "head_dim": 16,
+    "num_key_value_heads": 4,
+    "vocab_size": VOCABULARY,
+    "vocabulary_map": {"<image>": 99},
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "prediction_length": 4,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+}
+HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+SPECIAL = {
+    "bamba": {"attn_layer_indices": [1]},
+    "falcon_h1": {"mamba_d_head": 32},
+    "granitemoehybrid": HYBRID,
+    "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "mistral4": {"head_dim": 32},
+    "nemotron_h": {"layers_block_type": ["mamba", "attention"]},
+    "step3p5": {"sliding_window": 4},
+    "xmod": {"default_language": "en_XX"},
 }
 
 
@@ -116,12 +147,14 @@ def _shrunk(config, limits, layers):
             values[name] = _shrunk(part, limits, layers)
         elif type(value) in (int, float):
             values[name] = _limited(name, value, {LAYERS: layers} | limits)
-    if "hidden_size" in values and values.get("head_dim", 0) is None:
-        values["head_dim"] = 16
-    _keep_each_kind_of_layer(values, getattr(config, "num_hidden_layers", None), layers)
+        elif value is None and name in UNSET:
+            values[name] = UNSET[name]
+    for name in ("out_features", "out_indices", "stage_names"):  # a backbone's, by layer
+        values.pop(name, None)
+    _keep_each_kind_of_layer(values, getattr(config, "num_hidden_layers", None), layers, limits)
     if rope := values.get("rope_parameters"):
         _fit_rotary_sections(config, rope, values)
-    return type(config).from_dict(values)
+    return type(config).from_dict(values | SPECIAL.get(config.model_type, {}))
 
 
 def _limited(name, value, limits):
@@ -136,12 +169,16 @@ def _limited(name, value, limits):
 def _fit_rotary_sections(config, rope, values):
     """Multimodal decoders share a head's frequencies among time, height and width."""
     file = importlib.import_module(type(config).__module__.replace(".configuration", ".modeling"))
-    if "mrope_section" in inspect.getsource(file) and values.get("hidden_size") == 64:
+    if (
+        "mrope_section" in inspect.getsource(file)
+        and "rope_theta" in rope
+        and values.get("hidden_size") == 64
+    ):
         pairs = int(8 * rope.get("partial_rotary_factor", 1))
         rope["mrope_section"] = [pairs // 4, pairs // 4, pairs - 2 * (pairs // 4)]
 
 
-def _keep_each_kind_of_layer(values, before, after):
+def _keep_each_kind_of_layer(values, before, after, limits):
     if not isinstance(before, int) or before <= after:
         return
     lists = [name for name, x in values.items() if isinstance(x, list) and len(x) == before]
@@ -150,6 +187,15 @@ def _keep_each_kind_of_layer(values, before, after):
     kept = sorted([*dict.fromkeys([*firsts, *range(before)])][:after])
     for name in lists:
         values[name] = [values[name][layer] for layer in kept]
+    if own := values.get("per_layer_config"):
+        own = {int(layer): settings for layer, settings in own.items()}
+        values["per_layer_config"] = {
+            kept.index(layer): {
+                name: _limited(name, x, limits) if type(x) is int else x
+                for name, x in own[layer].items()
+            }
+            for layer in own.keys() & kept
+        }
 
 
 def built(model_class, config, implementation):
@@ -165,7 +211,7 @@ def built(model_class, config, implementation):
     model = build().float().eval()
     with torch.no_grad():
         for weight in model.parameters():
-            if weight.is_floating_point() and weight.ndim > 1:
+            if weight.is_floating_point() and weight.ndim > 1 and weight.numel():
                 weight.normal_(std=weight[0].numel() ** -0.5)
             elif weight.is_floating_point():
                 weight.add_(torch.randn_like(weight) * 0.2)
