@@ -165,11 +165,11 @@ def sigmoid_loss(ops: T, images: T, texts: T) -> T:
     return ops.mean(ops.sum(ops.log1p(ops.exp(against)), -1), 0)
 
 
-@takes("mk", weight("nk"), "ml", weight("nl"))
+@takes("mk", weight("nk", 2), "ml", weight("nl", 2))
 def distillation(ops: T, student: T, student_head: T, teacher: T, teacher_head: T) -> T:
     log_q = _log_softmax(ops, ops.linear(student, student_head))
-    log_p = _log_softmax(ops, ops.linear(teacher, teacher_head))
-    return ops.sum(ops.exp(log_p) * (log_p - log_q), -1)
+    targets = ops.linear(teacher, teacher_head)
+    return ops.sum(ops.softmax(targets, -1) * (_log_softmax(ops, targets) - log_q), -1)
 
 
 @takes("mk", weight("nk", 3), "n", Input("m", into="n"))
@@ -196,7 +196,7 @@ def radiance_mlp(ops: T, x: T, w1: T, b1: T, w2: T, b2: T, w3: T, b3: T) -> T:
     return ops.sigmoid(ops.linear(x, w3, b3))
 
 
-@takes("mk", "mn", "mn", weight("hnk"), weight("hnn"), "hn")
+@takes("mk", "mn", "mn", weight("4nk"), weight("4nn"), "4n")
 def lstm_cell(ops: T, x: T, hidden: T, cell: T, w: T, u: T, bias: T) -> T:
     n = cell.shape[1]
     gates = ops.linear(x, ops.view(w, [4 * n, -1]), ops.view(bias, [-1]))
@@ -258,7 +258,7 @@ LAYERS: dict[str, Layer] = {
     "smoothed-entropy": smoothed_cross_entropy.at(m=4096, n=21841, k=1024),
     "barlow-twins": barlow_twins.at(m=2048, n=8192),
     "radiance-mlp": radiance_mlp.at(m=786432, n=64, k=32, r=3),
-    "lstm-cell": lstm_cell.at(m=1024, n=1024, k=512, h=4),
+    "lstm-cell": lstm_cell.at(m=1024, n=1024, k=512),
     "feature-interaction": feature_interaction.at(b=16384, i=27, d=128),
     "cross-layer": cross_layer.at(m=8192, k=3456, r=512),
     "graph-sage": graph_sage.at(v=500000, m=50000, j=10, n=256, k=100),

@@ -6,8 +6,8 @@
 
     dense.at(m=8192, n=4096, k=1024).contest(setting)
 
-Each letter is an axis, and "1" one that broadcasts. Results of two or more dimensions are cast to
-the inputs' type; vectors and scalars stay float32.
+Each letter is an axis, and a digit is its own extent. Results of two or more dimensions are cast
+to the inputs' type; vectors and scalars stay float32.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class Input:
     into: str | None = None
 
     def made(self, sizes: Mapping[str, int], setting: Setting) -> torch.Tensor:
-        shape = [1 if axis == "1" else sizes[axis] for axis in self.axes]
+        shape = [int(axis) if axis.isdigit() else sizes[axis] for axis in self.axes]
         if self.into:
             return torch.randint(sizes[self.into], shape, device=setting.device)
         deviation = self.deviation / shape[-1] ** 0.5 if self.is_weight else self.deviation
