@@ -5,6 +5,7 @@ from __future__ import annotations
 from fuser.arch.targets import Target
 from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.analysis.elements import Elements
+from fuser.codegen.analysis.emptiness import idle_tensors, relax_schedule
 from fuser.codegen.analysis.nests import Nests
 from fuser.codegen.analysis.residence import Residence, stage_results
 from fuser.codegen.analysis.skipping import skip_hidden_tiles
@@ -36,11 +37,14 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     graph, names = graph.copy(), Names()
     stage_results(graph)
     residence = Residence(graph)
-    nests = Nests(residence, Arguments(graph, signature, names))
+    arguments = Arguments(graph, signature, names)
+    idle = idle_tensors(graph, arguments)
+    relax_schedule(graph, idle)
+    nests = Nests(residence, arguments)
     elements = Elements(residence, nests, target)
     skip_hidden_tiles(elements)
 
-    body = build_statements(elements)
+    body = build_statements(elements, idle)
     body = round_in_pairs(body, names)
     rings = Rings(nests)
     body = rings.insert(body)

@@ -61,13 +61,13 @@ class _Item:
     after: list[_Item] = field(default_factory=list)
 
 
-def build_statements(elements: Elements) -> Body:
-    return _Builder(elements).build()
+def build_statements(elements: Elements, idle: set[Node]) -> Body:
+    return _Builder(elements, idle).build()
 
 
 class _Builder:
-    def __init__(self, elements: Elements) -> None:
-        self.elements, self.nests = elements, elements.nests
+    def __init__(self, elements: Elements, idle: set[Node]) -> None:
+        self.elements, self.nests, self.idle = elements, elements.nests, idle
         self.padding = Padding(elements)
         self.items: list[_Item] = []
         self.last: dict[Node, _Item] = {}  # the item after which a tensor can be read
@@ -141,7 +141,7 @@ class _Builder:
         elif isinstance(operation, Reduce):
             self._add_reduction(tensor, operation, scope)
         else:
-            body = self._work(tensor, self._plain_statement(tensor))
+            body = () if tensor in self.idle else self._work(tensor, self._plain_statement(tensor))
             self._add(tensor, nest.loops, body, *self._operands(tensor))
 
     def _work(self, tensor: Node, body: Body) -> Body:
@@ -150,7 +150,10 @@ class _Builder:
     def _add_reduction(self, tensor: Node, operation: Reduce, scope: list[Loop]) -> None:
         elements, nest = self.elements, self.nests.of[tensor]
         sums = tensor_copies if tensor.memory is MemoryType.Tensor else reductions
-        if operation.macro:
+        body: Body
+        if tensor in self.idle:
+            body, starts_itself = (), False
+        elif operation.macro:
             tile = Tile(elements, tensor)
             body, starts_itself = _MMA_STATEMENTS[tile.mma.issuer](tile)
         else:
@@ -158,7 +161,7 @@ class _Builder:
             body = self._inside_instruction(tensor, body)
         if not starts_itself:
             self._add(tensor, scope, sums.fill(elements, tensor, operation.identity))
-        if use := operation.rescale:
+        if (use := operation.rescale) and tensor not in self.idle:
             steps = self._step_loops(use.tensor)
             rescale = sums.rescale(elements, tensor, use, steps)
             self._add(tensor, steps, rescale, *self._sources(use.tensor))
@@ -259,7 +262,7 @@ class _Builder:
 def _loop(loop: Loop, body: Body) -> Body:
     variable = loop.variable
     assert variable is not None
-    if loop.extent == ZERO:
+    if loop.extent == ZERO or not body:
         return ()
     if loop.kind in PERSISTENT_TYPES:
         return (For(variable, BLOCK, loop.extent, body, BLOCKS),)
