@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from fuser.codegen.analysis.elements import Elements
 from fuser.errors import ScheduleError
-from fuser.ir.algebra.rolling import is_positive
+from fuser.ir.algebra.linearity import is_positive
 from fuser.ir.graph.axes import Dim
 from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.operations import Alias, Copy, Pointwise, Reduce

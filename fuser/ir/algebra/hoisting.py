@@ -3,6 +3,8 @@
     sum_k cast(x[k] * r * w[k]) * b[k]   becomes   r * sum_k cast(x[k] * w[k]) * b[k]
 
 where r comes from a reduction, as in RMSNorm. Both reductions can then share one pass over x.
+The cast then rounds a value that the user never rounded, which may leave the type's range. So only
+a hand schedule does this, whose author knows the values.
 """
 
 from __future__ import annotations
@@ -10,9 +12,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser.errors import ScheduleError
+from fuser.ir.algebra.linearity import is_linear_in
 from fuser.ir.graph.axes import Kind
 from fuser.ir.graph.editing import become, twin_of
-from fuser.ir.graph.operations import Alias, Pointwise, Reduce
+from fuser.ir.graph.operations import Pointwise, Reduce
 from fuser.ir.graph.records import Node, Use
 from fuser.ir.graph.relations import frozen_count
 
@@ -38,12 +41,13 @@ def _unscaled(
     """The tensor without one factor that is constant along the sum, and that factor."""
     operation = tensor.operation
     function = operation.function if isinstance(operation, Pointwise) else ""
-    is_linear = type(operation) is Alias or function in ("cast", "neg", "mul", "div")
-    if not is_linear or not tensor.dtype.is_floating_point or (tensor, dims) in tried:
+    if tensor.reduces or function == "where" or (tensor, dims) in tried:
         return None
     tried.add((tensor, dims))
-    for place, use in enumerate(operation.operands[: 1 if function == "div" else 2]):
-        if not isinstance(use, Use) or (function and use.tensor.shape != tensor.shape):
+    for place, use in enumerate(operation.operands):
+        if not isinstance(use, Use) or not is_linear_in(tensor, use):
+            continue
+        if function and use.tensor.shape != tensor.shape:
             continue
         other = operation.operands[place - 1]
         if other is not use and isinstance(other, Use) and _is_late_row(other, dims, summed):

@@ -178,6 +178,8 @@ FUNCTIONS: dict[str, Function] = {
         derivatives=(lambda f, g, y, a, b: g * b, lambda f, g, y, a, b: g * a),
     ),
     "rounded_mul": Function("__fmul_rn({}, {})", takes=Types.Floats),  # is never part of an FMA
+    "multiply_add": Function("__fmaf_rn({}, {}, {})", takes=Types.Floats),
+    "mul_unless_zero": Function("({0} == 0.0f ? 0.0f : {0} * {1})", takes=Types.Floats),
     "div": Function(
         "divide({}, {})", takes=Types.All, result=Result.Real,
         derivatives=(lambda f, g, y, a, b: g / b, lambda f, g, y, a, b: -g * y / b),

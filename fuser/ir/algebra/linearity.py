@@ -1,0 +1,66 @@
+"""Which operations a factor passes through, and which factors are known to be positive."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from fuser.ir.graph.operations import Alias, Extent, function_of
+from fuser.ir.graph.records import Node, Number, Use
+from fuser.ir.graph.sameness import varying_dims
+
+# f(c * x) = c * f(x), where x is the operand at one of these places.
+_LINEAR_IN = {
+    "mul": (0, 1),
+    "rounded_mul": (0, 1),
+    "div": (0,),
+    "neg": (0,),
+    "cast": (0,),
+    "where": (1, 2),  # if the other is 0
+    "sum": (0,),
+    "product": (0, 1),
+}
+SCALINGS = ("mul", "rounded_mul", "div")
+
+# The result is positive if all, or any, of the operands are.
+_KEEPS_POSITIVE = {
+    **dict.fromkeys((*SCALINGS, "add", "sqrt", "rsqrt", "reciprocal", "minimum"), all),
+    "maximum": any,
+}
+_MODERATE = 1e-30, 1e30  # a number beyond these could make a product 0 or infinite
+
+
+def is_linear_in(tensor: Node, use: Use) -> bool:
+    operation, function = tensor.operation, function_of(tensor)
+    if type(operation) is Alias:
+        return True
+    place = operation.operands.index(use)
+    if function == "where" and place > 0 and operation.operands[3 - place] != 0:
+        return False
+    return tensor.dtype.is_floating_point and place in _LINEAR_IN.get(function, ())
+
+
+def is_constant_along(operand: Use | Number, dim: int) -> bool:
+    return not isinstance(operand, Use) or dim not in varying_dims(operand)
+
+
+def is_positive(x: Use | Number) -> bool:
+    def holds(operand: Use | Number) -> bool:
+        if isinstance(operand, Use):
+            return of_tensor(operand.tensor)
+        return _MODERATE[0] <= operand <= _MODERATE[1]
+
+    @cache
+    def of_tensor(tensor: Node) -> bool:
+        operands, function = tensor.operation.operands, function_of(tensor)
+        if isinstance(tensor.operation, Extent):  # an empty tensor has nothing to scale
+            return True
+        if not tensor.dtype.is_floating_point:  # integers wrap
+            return False
+        if function == "pow":
+            return holds(operands[0]) and not isinstance(operands[1], Use) and abs(operands[1]) <= 1
+        if function == "cast" or type(tensor.operation) is Alias:
+            is_exact = function != "cast" or tensor.dtype.itemsize == 4
+            return is_exact and holds(operands[0])
+        return function in _KEEPS_POSITIVE and _KEEPS_POSITIVE[function](map(holds, operands))
+
+    return holds(x)
