@@ -1,6 +1,7 @@
 """Each optimisation of the tiled schedule is a primitive of its own, and can be left out."""
 
 import math
+import re
 from dataclasses import replace
 
 import pytest
@@ -30,31 +31,40 @@ def by_cp_async(plan):
     return with_loads(instruction=fuser.LoadStoreOp.CpAsync)(plan)
 
 
+# How to leave each out, and a pattern that is in the source only with it.
 COMMON = {
-    "nothing": without(),
-    "overlap": without(overlaps=False),
-    "turns": without(takes_turns=False, teams=1),
-    "specialisation": without(specializes=False, teams=1),
-    "persistence": without(blocks=ParallelType.BIDx, teams=1),
-    "tile order": without(band=1, last_rows_first=False),
-    "TMA stores": without(stores_by_tma=(False,)),
-    "TMA loads": by_cp_async,
-    "stages": with_loads(stages=1),
+    "nothing": (without(), None),
+    "overlap": (without(overlaps=False), r"wgmma_wait<1>"),
+    "turns": (without(takes_turns=False, teams=1), r"arrive_named"),
+    "specialisation": (without(specializes=False, teams=1), r"Role: loader"),
+    "persistence": (without(blocks=ParallelType.BIDx, teams=1), r"gridDim"),
+    "tile order": (without(band=1, last_rows_first=False), r"band_height"),
+    "TMA stores": (without(stores_by_tma=(False,)), r"tma_store"),
+    "TMA loads": (by_cp_async, r"tma_load"),
+    "stages": (with_loads(stages=1), r"_tile_at .* 2 stages"),
 }
 
 
-def run(fusion, inputs, everything, leave_out):
+def run(fusion, inputs, everything, leave_out, sign):
     layouts = tuple(layout_of(t.shape, t.stride(), 0, t.dtype) for t in inputs)
     plan = tiled.choose(graph_of(fusion), Call(layouts, TARGETS["sm_90a"], 132))
-    tiled.apply(leave_out(with_loads(stages=2)(replace(plan, **everything))), graph_of(fusion))
+    plan = with_loads(stages=2)(replace(plan, **everything))
+
+    def compiled(plan):
+        tiled.apply(plan, graph_of(scheduled := fusion.copy()))
+        return fuser.compile(scheduled, arch="sm_90a")
+
     device = support.device_for("sm_90a")
     with fuser.record() as launched:
-        result = fuser.compile(fusion, arch="sm_90a")(*(t.to(device) for t in inputs))
+        result = compiled(leave_out(plan))(*(t.to(device) for t in inputs))
     assert launched[0].spill_bytes == 0 and "C75" not in launched[0].log
+    if sign:
+        (with_it,) = compiled(plan).kernels(*inputs)
+        assert re.search(sign, with_it.cuda) and not re.search(sign, launched[0].cuda)
     return result.cpu()
 
 
-MATMUL = COMMON | {"multicast": without(cluster=None)}
+MATMUL = COMMON | {"multicast": (without(cluster=None), r"multicast")}
 
 
 @pytest.mark.parametrize("left_out", MATMUL)
@@ -65,14 +75,14 @@ def test_matmul_is_right_without(left_out):
     a, b = (support.integers(n, 200, device="cpu") for n in (300, 136))
     everything = dict(rows=64, columns=64, groups=(1, 1), overlaps=True, band=2)
     everything |= dict(takes_turns=True, teams=2, cluster="row")
-    c = run(fusion, (a, b), everything, MATMUL[left_out])
+    c = run(fusion, (a, b), everything, *MATMUL[left_out])
     support.assert_exact(c, (a.float() @ b.float().T).half())
 
 
 ATTENTION = COMMON | {
-    "the queue": without(blocks=ParallelType.Persistent),
-    "lazy rescaling": without(slack=0.0),
-    "queries in registers": without(rows_in_registers=False),
+    "the queue": (without(blocks=ParallelType.Persistent), r"draw_tile"),
+    "lazy rescaling": (without(slack=0.0), r"has_moved"),
+    "queries in registers": (without(rows_in_registers=False), r"ldmatrix"),
 }
 
 
@@ -86,7 +96,7 @@ def test_causal_attention_is_right_without(left_out):
     q, k, v = (support.random(3, 170, 32, device="cpu") for _ in "qkv")
     q *= 8  # so that a lazy maximum has to move
     everything = dict(rows=128, columns=32, groups=(2, 1), rows_in_registers=True, band=2)
-    out = run(fusion, (q, k, v), everything, ATTENTION[left_out])
+    out = run(fusion, (q, k, v), everything, *ATTENTION[left_out])
     expected = torch.nn.functional.scaled_dot_product_attention(
         q.double(), k.double(), v.double(), is_causal=True, scale=0.25
     )
