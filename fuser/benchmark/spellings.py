@@ -66,8 +66,8 @@ LAYERS: dict[str, Layer] = {
 
 def contest(setting: Setting, layer: Layer, is_causal: bool) -> Contest:
     def peers(*operands: torch.Tensor) -> Contenders:
-        heads = (x[:, None] for x in operands)
-        attend = partial(fuser.attention, *heads, is_causal=is_causal, arch=setting.arch)
+        q, k, v = (x[:, None] for x in operands)
+        attend = partial(fuser.attention, q, k, v, is_causal=is_causal, arch=setting.arch)
         return {"fuser.attention": lambda: attend()[:, 0]}
 
     return layer.contest(setting, peers)

@@ -95,7 +95,8 @@ def _serve(pipe: Connection, setting: Setting) -> None:
     kept: dict[str, Contest] = {}
     with suppress(EOFError, ConnectionError):
         while True:
-            pipe.send(_reply_to(*pipe.recv(), setting, kept))
+            action, name = pipe.recv()
+            pipe.send(_reply_to(action, name, setting, kept))
 
 
 def _reply_to(action: Action, name: str, setting: Setting, kept: dict[str, Contest]) -> Reply:
