@@ -11,7 +11,7 @@ import torch
 from fuser.arch.targets import Target
 from fuser.codegen.analysis import functions
 from fuser.codegen.analysis.arguments import Arguments
-from fuser.codegen.analysis.nests import Nests, data_index, operand_index
+from fuser.codegen.analysis.nests import Nests, data_index, dealt_index, operand_index
 from fuser.codegen.analysis.residence import Residence
 from fuser.codegen.analysis.storage import GlobalHome, Home, Place, TileHome, in_range, within
 from fuser.codegen.analysis.tensor_storage import TensorHome
@@ -21,7 +21,17 @@ from fuser.ir.graph.arithmetic import promoted
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.functions import FUNCTIONS, Result
-from fuser.ir.graph.operations import Alias, Extent, Gather, Iota, Pointwise, Slice, View, Window
+from fuser.ir.graph.operations import (
+    Alias,
+    Dealt,
+    Extent,
+    Gather,
+    Iota,
+    Pointwise,
+    Slice,
+    View,
+    Window,
+)
 from fuser.ir.graph.records import Node, Number, Use
 from fuser.ir.index.conditions import all_of, equal, negation
 from fuser.ir.index.expr import ZERO, Expr, Fetch, expr, less, variable, widened
@@ -56,7 +66,7 @@ class Elements:
         """One step from an alias or a copy to its operand: which element, and whether any."""
         operation, (use, *others) = alias.operation, alias.operation.uses
         found = list(self.operand_index(alias, use, index))
-        if not isinstance(operation, View | Slice | Gather):
+        if not isinstance(operation, View | Slice | Gather) or isinstance(operation, Dealt):
             return use.tensor, tuple(found), expr(1)
         space = self.arguments.space(alias)
         made = [d for d in range(alias.ndim) if d not in use.dims and alias.shape[d] != 1]
@@ -187,6 +197,8 @@ class Elements:
             used = (i for i, size in zip(index, tensor.shape, strict=True) if size != 1)
             inside = all_of([place.valid, *(less(-1, i) for i in used)])
             return Fetch(place.buffer.name, place.offset, inside, *_range_of(tensor.dtype)).expr
+        if isinstance(operation, Iota) and operation.run:
+            return dealt_index(self.arguments, tensor, index, operation.dim, operation.run)
         if isinstance(operation, Iota):
             return ZERO if tensor.shape[operation.dim] == 1 else index[operation.dim]
         if isinstance(operation, Extent):

@@ -26,7 +26,7 @@ from fuser.ir.graph.enums import (
     THREAD_TYPES,
     ParallelType,
 )
-from fuser.ir.graph.operations import Final, Gather, Slice, View
+from fuser.ir.graph.operations import Dealt, Final, Gather, Slice, View
 from fuser.ir.graph.records import Node, Use
 from fuser.ir.graph.relations import depth, shared_loops
 from fuser.ir.index.conditions import guards_in
@@ -78,6 +78,9 @@ def operand_index(arguments: Arguments, tensor: Node, use: Use, index: Sequence[
             found[mine] = index[theirs]
         elif not isinstance(operation, Gather):
             found[mine] = ZERO
+    if isinstance(operation, Dealt):
+        dim = use.dims.index(None)
+        found[visible[dim]] = dealt_index(arguments, tensor, index, dim + 1, operation.run)
     if isinstance(operation, Slice):
         start = operation.start.substitute(arguments.known)
         place = data_index(tensor.space, index)[operation.dim]  # a slice of one broadcasts
@@ -91,6 +94,14 @@ def operand_index(arguments: Arguments, tensor: Node, use: Use, index: Sequence[
             found[visible[dim]], flat = flat % extent, flat // extent
         found[visible[sources[0]]] = flat
     return tuple(found)
+
+
+def dealt_index(
+    arguments: Arguments, tensor: Node, index: Sequence[Expr], dim: int, run: int
+) -> Expr:
+    """Where an element lay along a dimension, before it was dealt out to the first."""
+    parts = arguments.space(tensor).extent(Dim(0))
+    return (index[dim] // run * parts + index[0]) * run + index[dim] % run
 
 
 def is_known(value: Expr) -> bool:

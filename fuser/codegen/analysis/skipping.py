@@ -117,11 +117,12 @@ def _solve(visible: Expr, variable: Var, extent: Expr) -> list[Interval]:
             return _at_most_two(_solve(left, variable, extent) + _solve(right, variable, extent))
         case Less(left, right):
             rest = (left - right).substitute({variable: ZERO})
-            slope = (left - right - rest).substitute({variable: ZERO + 1}).value
-            if slope and left - right == rest + variable.expr * slope:
-                if slope > 0:
+            slope = (left - right - rest).substitute({variable: ZERO + 1})
+            if left - right == rest + variable.expr * slope:
+                if slope.low > 0:
                     return [(ZERO, minimum(extent, (slope - 1 - rest) // slope))]
-                return [(maximum(ZERO, rest // -slope + 1), extent)]
+                if slope.high < 0:
+                    return [(maximum(ZERO, rest // -slope + 1), extent)]
     return [(ZERO, extent)]
 
 

@@ -36,9 +36,13 @@ class Copy(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Iota(Operation):
-    """Each element is its own index along a dimension."""
+    """Each element is its own index along a dimension.
+
+    With a `run`, it is the index that the element had before it was `Dealt` out.
+    """
 
     dim: int
+    run: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +89,16 @@ class Window(Gather):
 
     The second and third operands are the start and the length.
     """
+
+
+@dataclass(frozen=True, eq=False)
+class Dealt(Gather):
+    """One dimension of the operand, dealt out to the result's first in runs of `run` elements:
+
+    result[p, j] = operand[(j // run * parts + p) * run + j % run], and 0 past the operand's end.
+    """
+
+    run: int
 
 
 @dataclass(frozen=True, eq=False)
