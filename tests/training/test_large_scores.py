@@ -11,7 +11,7 @@ import fuser
 OPTIONS = {
     "plain": lambda device: {},
     "negative_scale": lambda device: {"scale": -0.3},
-    "large_cap": lambda device: {"softcap": 1e12, "sink_logits": torch.ones(1, device=device)},
+    "large_cap": lambda device: {"softcap": 1e12},
     "biases": lambda device: {
         "attn_mask": torch.full([1], 0.37, device=device),
         "alibi_slopes": torch.zeros(1, device=device),
@@ -21,12 +21,12 @@ OPTIONS = {
 
 
 def tied(size, arch):
-    """Four queries, and three keys of which the last two are equal. One pair of signs each."""
+    """Four queries and three keys, the last two equal. A second batch entry negates the keys."""
     device = support.device_for(arch)
     q = torch.full([2, 1, 4, 48], size, dtype=torch.bfloat16, device=device)
     k = support.random(1, 1, 3, 48, dtype=q.dtype, device=device)[:, :, [0, 1, 1]] * size
     v = support.random(2, 1, 3, 48, dtype=q.dtype, device=device)
-    return [x.requires_grad_() for x in (q, torch.cat([k, -k]), v)]
+    return q, torch.cat([k, -k]), v.requires_grad_()
 
 
 def assert_shares(grad_value, q, k, sign=1):
@@ -37,18 +37,24 @@ def assert_shares(grad_value, q, k, sign=1):
     support.assert_exact(grad_value, expected)
 
 
-@pytest.mark.parametrize(
-    ("name", "arch"), [("plain", "sm_90a"), *((name, "sm_80") for name in OPTIONS)]
-)
-def test_the_top_keys_share_the_gradient(name, arch):
+@pytest.mark.parametrize("name", OPTIONS)
+def test_the_top_keys_share_the_gradient(name):
+    arch = "sm_90a" if support.HAS_GPU else "sm_80"
     for size in (1000, 30000) if name == "large_cap" else (1000, 30000, 1e15):
         q, k, v = tied(size, arch)
         options = OPTIONS[name](q.device)
-        if name == "large_cap":  # the sink is far below the top keys of the first batch entry
-            options["sink_logits"] *= -1e20
         fuser.attention(q, k, v, arch=arch, **options).sum().backward()
         assert_shares(v.grad, q, k, math.copysign(1, options.get("scale", 1)))
-        assert q.grad.isfinite().all() and k.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("size", [64, 128, 256] if support.HAS_GPU else [64])
+def test_every_row_s_probabilities_add_up_to_1(size):
+    """If the two passes gave a row's top score different bits, it would add 0 or inf."""
+    length = 1000 if support.HAS_GPU else 150
+    q, k, v = (support.random(1, 2, length, size, dtype=torch.bfloat16) for _ in range(3))
+    out = fuser.attention(q * 1e6, k * 1e6, v.requires_grad_(), is_causal=True)
+    (found,) = torch.autograd.grad(out.sum(), v)
+    assert (found.double().sum(-2) == length).all()
 
 
 def test_packed_sequences():

@@ -15,7 +15,7 @@ import numpy as np
 
 from fuser.emulator.decoding import Operation, Run, Together, decodes, elements
 from fuser.emulator.faults import Unknown
-from fuser.emulator.formats import UNITS, Array, widen
+from fuser.emulator.formats import UNITS, Array, matrix_product, widen
 from fuser.emulator.instructions.conversion import take_space
 from fuser.emulator.machine import Machine, Unit
 from fuser.emulator.memory import WINDOW_SHIFT, WINDOWS
@@ -119,7 +119,7 @@ def _mma(op: Operation) -> Run:
 
     def run(machine: Machine) -> None:
         machine.active.require_whole_warps()
-        products = a(machine) @ b(machine)
+        products = matrix_product(a(machine), b(machine))
         by_warp = products.reshape(len(products), -1).take(to_registers, axis=1)
         rows = by_warp.reshape(len(products), -1, 32).transpose(1, 0, 2).reshape(len(c), -1)
         registers, rows = machine.registers, machine.active.spread(rows)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fuser.emulator.decoding import Operation, Run, Together, decodes, elements
 from fuser.emulator.faults import Fault, Unknown
-from fuser.emulator.formats import Array, widen
+from fuser.emulator.formats import Array, matrix_product, widen
 from fuser.emulator.instructions.conversion import take_space
 from fuser.emulator.instructions.descriptors import read_operands
 from fuser.emulator.instructions.loads import store
@@ -199,7 +199,8 @@ def _multiply_once(
     else:
         pairs = memory.read(memory.region(thread, a, lanes, 8), warp, Kind.TCGEN05_MMA)
         left = widen(pairs.view(np.uint16), product.type_)
-    result = (-left if product.negated else left) @ from_shared(b, product.n, product.b_k_major).T
+    right = from_shared(b, product.n, product.b_k_major).T
+    result = matrix_product(-left if product.negated else left, right)
     accumulator = memory.region(thread, d, lanes, product.n)
     if keeps:
         result += memory.peek(accumulator).view(np.float32)

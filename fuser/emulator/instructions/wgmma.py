@@ -12,7 +12,7 @@ import numpy as np
 
 from fuser.emulator.decoding import Operation, Run, Together, decodes, elements
 from fuser.emulator.faults import Fault, Unknown
-from fuser.emulator.formats import DTYPES, Array
+from fuser.emulator.formats import DTYPES, Array, matrix_product
 from fuser.emulator.inflight import RegistersInFlight
 from fuser.emulator.instructions.descriptors import read_operands
 from fuser.emulator.instructions.mma import a_fragments
@@ -128,7 +128,7 @@ def _multiply(op: Operation) -> Run:
             left = a_registers(machine).reshape(-1, 64, 16)
         descriptors = _uniform(b_descriptor(machine), "B's descriptor").tolist()
         right = operand(descriptors, rows=columns, k_major=b_k_major).transpose(0, 2, 1)
-        matrices = (-left if negates else left) @ right
+        matrices = matrix_product(-left if negates else left, right)
         keeping, before = _uniform(keeps(machine), "scale-d"), None
         if keeping.any():
             before = _gather([registers[slot] for slot in results], active)
