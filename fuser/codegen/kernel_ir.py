@@ -14,7 +14,9 @@ import torch
 from fuser.arch.targets import MAX_THREADS
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.index.conditions import FALSE, TRUE
-from fuser.ir.index.expr import ONE, ZERO, Expr, Var, variable
+from fuser.ir.index.expr import ONE, ZERO, Expr, Var, less, variable
+
+MAIN = ""  # the role of the threads that a schedule gives no other
 
 
 class Queue(Enum):
@@ -242,7 +244,7 @@ class Work(Statement):
     """What a schedule said of one tensor's statement: who runs it, and whether a step late."""
 
     body: Body
-    role: str = ""
+    role: str = MAIN
     lags: bool = False
 
 
@@ -288,7 +290,6 @@ def warp_vote(buffer: Buffer, test: str) -> Value:
     return Apply(f"any_lane({each})", loads, torch.bool)
 
 
-COMMIT_CP_ASYNC = Call("cp_async_commit")
 ELECTED = Apply("elect_one()", (), torch.bool)  # true in one lane of the warp, always the same
 
 
@@ -310,3 +311,4 @@ BLOCK = variable("block", 2**31, 0, 1).expr
 THREAD = variable("thread", MAX_THREADS, 0, 2).expr
 WARP = variable("warp", MAX_THREADS // 32, 0, 2).expr
 TEAM = variable("team", 3, 0, 2).expr
+IN_FIRST_WARP = less(WARP, 1)

@@ -12,7 +12,7 @@ from fuser.codegen.analysis.skipping import skip_hidden_tiles
 from fuser.codegen.cuda.kernel import print_kernel
 from fuser.codegen.instructions.wgmma import renew_register_operands
 from fuser.codegen.interface import Lowered, Signature
-from fuser.codegen.kernel_ir import Body
+from fuser.codegen.kernel_ir import MAIN, Body
 from fuser.codegen.names import Names
 from fuser.codegen.passes import roles, tensor_memory
 from fuser.codegen.passes.overlapping import overlap
@@ -50,12 +50,12 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     body = rings.insert(body)
     body = tensor_memory.hand_over(body, elements, rings)
 
-    # From here, each role has its own copy of the loops. The main one is "".
+    # From here, each role has its own copy of the loops.
     bodies = roles.separate(body)
     bodies = draw_tiles(bodies, rings)
-    bodies[""] = roles.deal_tiles(bodies[""], rings)
+    bodies[MAIN] = roles.deal_tiles(bodies[MAIN], rings)
     helpers = {role: _lower_role(body, nests, len(bodies) > 1) for role, body in bodies.items()}
-    main = take_turns(helpers.pop(""), nests)
+    main = take_turns(helpers.pop(MAIN), nests)
     main = tensor_memory.finish_main(main, elements, rings, bool(helpers))
     work = estimate_work(nests, main, helpers.values())
 

@@ -221,7 +221,7 @@ class _TensorMap:
         self.parameter, self.geometry = parameter, launch.geometry(parameter)
         room = (ctypes.c_char * (2 * tma.MAP_BYTES))()  # the driver wants it aligned
         padding = -ctypes.addressof(room) % tma.MAP_BYTES
-        self.cell = (ctypes.c_char * tma.MAP_BYTES).from_buffer(room, padding)
+        self.cell = (ctypes.c_uint8 * tma.MAP_BYTES).from_buffer(room, padding)
         self.handle = driver.CUtensorMap(_ptr=ctypes.addressof(self.cell))
         self.address: int | None = None
         version = _checked(driver.cuDriverGetVersion(), "tell its version")
@@ -240,7 +240,7 @@ class _TensorMap:
         else:
             _checked(driver.cuTensorMapReplaceAddress(self.handle, address), "move a tensor map")
         if self.may_overreach:
-            self.cell[_REACH_BYTE] = self.cell[_REACH_BYTE][0] & ~_REACH_BIT
+            self.cell[_REACH_BYTE] &= ~_REACH_BIT
         self.address = address
 
     def _encode(self, address: int) -> Any:

@@ -81,7 +81,8 @@ class Arguments:
             )
             self.globals[tensor] = GlobalTensor(argument, buffer, strides)
             self.wide |= {buffer} if placed.is_wide else set()
-            pointer = f"{'const ' * tensor.is_input}{C_TYPES[tensor.dtype]}* __restrict__"
+            const = "const " if tensor.is_input else ""
+            pointer = f"{const}{C_TYPES[tensor.dtype]}* __restrict__"
             self.parameters[name] = pointer, interface.Pointer(argument)
 
     def _quantity(
@@ -99,7 +100,8 @@ class Arguments:
         is_stride, unit = most is None, quantity.multiple
         name = f"{identifier(tensor.name)}_{'stride' if is_stride else 'size'}{dim}"
         limit = (most or (UNBOUNDED if is_wide else 2**31 - 1)) // unit + 1
-        found = self.names.variable(name + f"_by{unit}" * (unit > 1), limit, 0, int(not is_stride))
+        name = f"{name}_by{unit}" if unit > 1 else name
+        found = self.names.variable(name, limit, 0, low=0 if is_stride else 1)
         self.variables.append(Variable(found.name, argument, dim, is_stride, unit))
         integer = interface.Integer(found.expr, is_wide)
         self.parameters[found.name] = "long long" if is_wide else "int", integer

@@ -134,10 +134,11 @@ class TileHome(Home):
         buffer = Buffer(name, dtype, tensor.memory, size, stages, alignment, tensor.name)
         buffer.is_named = tensor.is_named
         buffer.stays_in_warp = self.nests.block[0] == 32 and tensor.memory is not MemoryType.Tensor
-        buffer.layout = f"{stages} stages of " * (stages > 1) + C_TYPES[dtype]
-        buffer.layout += "".join(f"[{extent}]" for extent in sizes if extent > 1)
-        buffer.layout += ", swizzled" * bool(tensor.swizzles or tensor.storage.swizzle > 16)
+        buffer.layout = C_TYPES[dtype] + "".join(f"[{extent}]" for extent in sizes if extent > 1)
+        if tensor.swizzles or tensor.storage.swizzle > 16:
+            buffer.layout += ", swizzled"
         if stages > 1:
+            buffer.layout = f"{stages} stages of {buffer.layout}"
             buffer.write_slot = arguments.names.loop(stages, "written").expr
             buffer.read_slot = arguments.names.loop(stages, "read").expr
         return buffer
@@ -160,7 +161,7 @@ class TileHome(Home):
             for axis in (*self.stored, *self.fixed)
             for term in axis.history()
             if isinstance(term, Merge | Reversed)
-            for side in term.sources[isinstance(term, Merge) and term.band == ONE :]
+            for side in (term.sources[1:] if _is_plain_merge(term) else term.sources)
         ]
 
     def check_read(self, index: Index, reader: Node) -> None:
@@ -212,6 +213,11 @@ class TileHome(Home):
                 f"threads, or put {self.tensor.name} in Shared memory."
             )
         return f"{subject} from another iteration of a loop that they share. Inline further out."
+
+
+def _is_plain_merge(term: Axis) -> bool:
+    """Past the end of its outer side there is only padding."""
+    return isinstance(term, Merge) and term.band == ONE
 
 
 def thread_number(nests: Nests) -> Expr:

@@ -154,8 +154,9 @@ class Integers:
     def _comparison(self, left: Expr, right: Expr) -> str:
         side = self.summand
         if not left.terms:
-            is_strict = left.constant % 2 == 0  # 127 < n reads better as n >= 128
-            return f"({side(right)} {'>' if is_strict else '>='} {side(left + (not is_strict))})"
+            if left.constant % 2:  # 127 < n reads better as n >= 128
+                return f"({side(right)} >= {side(left + 1)})"
+            return f"({side(right)} > {side(left)})"
         if right.terms and right.constant == 1:
             return f"({side(left)} <= {side(right - 1)})"
         return f"({side(left)} < {side(right)})"

@@ -61,14 +61,13 @@ def copy_statement(elements: Elements, tensor: Node, runs: Expr) -> Body | None:
     vector = last.variable if last and last.kind is ParallelType.Vectorize else None
     if source and instruction not in (None, LoadStoreOp.CpAsync):
         return _matrix_copy(elements, tensor, vector, source, target, runs)
-    others = [x for x in nest.loops[:-1] if not x.is_printed and x.variable]
-    if not source or source.buffer.dtype is not target.buffer.dtype or others:
+    if not source or source.buffer.dtype is not target.buffer.dtype or not (vector or instruction):
         return None
-    if (last and last.variable and not last.is_printed and not vector) or (
-        source.valid != TRUE and elements.fills.get(tensor)
-    ):
-        return None
-    if not vector and not instruction:
+    is_in_another_instruction = any(
+        x.variable and not x.is_printed and x.variable is not vector for x in nest.loops
+    )
+    is_padded_with_nonzeros = source.valid != TRUE and elements.fills.get(tensor)
+    if is_in_another_instruction or is_padded_with_nonzeros:
         return None
     return _vector_copy(vector or variable("only#", 1), source, target, runs, bool(instruction))
 
@@ -95,25 +94,31 @@ def _at(place: Place, values: dict[Var, Expr]) -> Place:
     )
 
 
+def _groups(vector: Var, width: int) -> tuple[Var, Expr]:
+    """A loop over the axis in groups of `width` elements, and the first element of each."""
+    group = replace(vector, limit=vector.limit // width)
+    return group, ZERO if vector.limit.value == width else group.expr * width
+
+
+def _is_vector(place: Place, vector: Var, width: int) -> bool:
+    """Whether each group is contiguous and aligned, and exists as a whole or not at all."""
+    start, lane = _groups(vector, width)[1], variable("lane#", width).expr
+    head, each = _at(place, {vector: start}), _at(place, {vector: start + lane})
+    return (
+        proves_equal(each.offset, head.offset + lane)
+        and each.valid == head.valid
+        and head.offset.is_multiple_of(width)
+        and head.buffer.alignment >= width * head.buffer.dtype.itemsize
+    )
+
+
 def _vector_copy(vector: Var, source: Place, target: Place, runs: Expr, is_async: bool) -> Body:
     size, count = source.buffer.dtype.itemsize, vector.limit.value
     target = replace(target, valid=all_of([runs, target.valid]))
-    for width in (16, 8, 4, 2, 1):
-        if width > 1 and (width * size > 16 or not count or count % width):
-            continue
-        group, lane = replace(vector, limit=vector.limit // width), variable("lane#", width)
-        start = group.expr * width if count != width else ZERO
-        first = [_at(place, {vector: start}) for place in (source, target)]
-        each = [_at(place, {vector: start + lane.expr}) for place in (source, target)]
-        if width == 1 or all(
-            proves_equal(any_.offset, head.offset + lane.expr)
-            and any_.valid == head.valid
-            and head.offset.is_multiple_of(width)
-            and head.buffer.alignment >= width * size
-            for head, any_ in zip(first, each, strict=True)
-        ):
-            break
-    source, target = first
+    widths = [n for n in (16, 8, 4, 2) if n * size <= 16 and count and not count % n]
+    width = next((n for n in widths if all(_is_vector(x, vector, n) for x in (source, target))), 1)
+    group, start = _groups(vector, width)
+    source, target = _at(source, {vector: start}), _at(target, {vector: start})
     statement: Call | Store
     if is_async and width * size >= 4:
         addresses = Address(target.buffer, target.offset), Address(source.buffer, source.offset)
@@ -168,29 +173,42 @@ def _matrix_copy(
             f"aligned bytes in {shared.buffer.label}. Check the storage order{other}."
         )
     address = Address(shared.buffer, row_start(lane // 8 % count, lane % 8))
-    suffix = f"x{count}{'.trans' * transposes}"
-    ptx = f"{op.name[:8].lower()}.sync.aligned.m8n8.{suffix}.shared.b16"
-    name = f"{op.name[:8].lower()}_{suffix.replace('.', '_')}"
-    registers = [f"r{number}" for number in range(count)]
     if is_store:
-        index = nests.of[tensor].index
-        halves = [[i.substitute({vector: ZERO + e}) for i in index] for e in range(2 * count)]
-        words = tuple(
-            word(elements, tensor.producers[0], low, high, tensor)
-            for low, high in zip(halves[::2], halves[1::2], strict=True)
-        )
-        inputs = ['"r"(at)', *(f'"r"({r})' for r in registers)]
-        parameters = ["u32 at", *(f"u32 {r}" for r in registers)]
-        text = definition(name, parameters, f"{ptx} [$], ${count};", [], inputs)
-        call = Call(name, (address, *words), tuple(reads(words)), (shared.buffer,), None, text)
-        return guard(runs, call)
+        return guard(runs, _store_matrices(elements, tensor, vector, address))
     first = _at(target, {vector: ZERO})
     if target.offset != first.offset + vector.expr or target.valid != TRUE:
         raise ScheduleError(f"{op.name} needs the last axis of {tensor} whole, in registers.")
-    outputs = [f'"=r"({r})' for r in registers]
-    parameters = [*(f"u32& {r}" for r in registers), "u32 at"]
-    text = definition(name, parameters, f"{ptx} ${count}, [$];", outputs, ['"r"(at)'])
-    results = tuple(Load(target.buffer, first.offset + 2 * number, 2) for number in range(count))
-    return guard(
-        runs, Call(name, (*results, address), (shared.buffer,), (target.buffer,), None, text)
+    return guard(runs, _load_matrices(first, count, address, transposes))
+
+
+def _store_matrices(elements: Elements, copy: Node, vector: Var, address: Address) -> Call:
+    index, count = elements.nests.of[copy].index, vector.limit.constant // 2
+    halves = [[i.substitute({vector: ZERO + e}) for i in index] for e in range(2 * count)]
+    words = tuple(
+        word(elements, copy.producers[0], low, high, copy)
+        for low, high in zip(halves[::2], halves[1::2], strict=True)
     )
+    name, registers = f"stmatrix_x{count}", [f"r{number}" for number in range(count)]
+    text = definition(
+        name,
+        ["u32 at", *(f"u32 {r}" for r in registers)],
+        f"stmatrix.sync.aligned.m8n8.x{count}.shared.b16 [$], ${count};",
+        [],
+        ['"r"(at)', *(f'"r"({r})' for r in registers)],
+    )
+    return Call(name, (address, *words), tuple(reads(words)), (address.buffer,), definition=text)
+
+
+def _load_matrices(first: Place, count: int, address: Address, transposes: bool) -> Call:
+    suffix = f"x{count}.trans" if transposes else f"x{count}"
+    name = f"ldmatrix_{suffix.replace('.', '_')}"
+    registers = [f"r{number}" for number in range(count)]
+    text = definition(
+        name,
+        [*(f"u32& {r}" for r in registers), "u32 at"],
+        f"ldmatrix.sync.aligned.m8n8.{suffix}.shared.b16 ${count}, [$];",
+        [f'"=r"({r})' for r in registers],
+        ['"r"(at)'],
+    )
+    results = (Load(first.buffer, first.offset + 2 * number, 2) for number in range(count))
+    return Call(name, (*results, address), (address.buffer,), (first.buffer,), definition=text)

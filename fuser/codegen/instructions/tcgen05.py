@@ -6,15 +6,25 @@ import torch
 
 from fuser.arch.mma import PTX_TYPES
 from fuser.codegen.analysis.tensor_storage import TensorHome, address_of
+from fuser.codegen.call_kinds import Multiply
 from fuser.codegen.instructions.assembly import definition
 from fuser.codegen.instructions.descriptors import SharedOperand
 from fuser.codegen.instructions.mma_tile import Tile
-from fuser.codegen.kernel_ir import ELECTED, WARP, Address, Body, Call, If, Queue, condition, guard
+from fuser.codegen.kernel_ir import (
+    ELECTED,
+    IN_FIRST_WARP,
+    Address,
+    Body,
+    If,
+    Queue,
+    condition,
+    guard,
+)
 from fuser.errors import ScheduleError
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import THREAD_TYPES
 from fuser.ir.index.conditions import TRUE, all_of
-from fuser.ir.index.expr import ZERO, less, proves_equal, variable
+from fuser.ir.index.expr import ZERO, proves_equal, variable
 
 _TYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 1}  # of factors, and of sums
 
@@ -49,7 +59,7 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
         ['"r"(d)', '"l"(a)' if a else '"r"(a)', '"l"(b)', f'"r"({bits:#010x})', '"r"(continues)'],
     )
     continues, starts_itself = tile.continues()
-    call = Call(
+    call = Multiply(
         name,
         (
             address_of(home.buffer, ZERO, first.offset),
@@ -57,13 +67,13 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
             *map(tile.descriptor, shared),
             condition(continues),
         ),
-        (*(x.buffer for x in in_lanes), *(x.buffer for x in shared)),
-        (home.buffer,),
-        None if tensor.role else Queue.Tcgen05,  # a role's rings order its work
-        text,
+        reads=(*(x.buffer for x in in_lanes), *(x.buffer for x in shared)),
+        writes=(home.buffer,),
+        queue=None if tensor.role else Queue.Tcgen05,  # a role's rings order its work
+        definition=text,
         cost=8 * rows * columns // (32 if tensor.role else tile.nests.threads),
     )
-    issues = all_of([tile.runs, TRUE if tensor.role else less(WARP, 1)])
+    issues = all_of([tile.runs, TRUE if tensor.role else IN_FIRST_WARP])
     return guard(issues, If(ELECTED, (call,))), starts_itself
 
 

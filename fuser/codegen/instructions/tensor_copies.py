@@ -7,6 +7,7 @@ is, if either, is proved from the indices.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -55,9 +56,10 @@ class _Rectangle:
 
     def pieces(self, verb: str) -> list[tuple[range, Address, str, str]]:
         """For each instruction its registers, its address, its function and its opcode."""
-        count = min(self.registers & -self.registers, _MOST_REGISTERS)
+        count = math.gcd(self.registers, _MOST_REGISTERS)
         shape = "32x32b" if self.half_offset is None else "16x32bx2"
-        name = f"tcgen05_{verb}_x{count}{f'_{self.half_offset}' * (self.half_offset is not None)}"
+        suffix = "" if self.half_offset is None else f"_{self.half_offset}"
+        name = f"tcgen05_{verb}_x{count}{suffix}"
         ptx = f"tcgen05.{verb}.sync.aligned.{shape}.x{count}.b32"
         return [
             (range(n, n + count), replace(self.start, offset=self.start.offset + n), name, ptx)
@@ -76,7 +78,7 @@ class _Rectangle:
             outputs = [f'"=f"(d[{number}])' for number in range(len(numbers))]
             text = definition(name, ["float* d", "u32 at"], ptx, outputs, ['"r"(at)'])
             arguments = Address(target, offset + numbers.start), address
-            calls.append(Call(name, arguments, (address.buffer,), (target,), None, text))
+            calls.append(Call(name, arguments, (address.buffer,), (target,), definition=text))
         return tuple(calls)
 
     def store(self, values: Sequence[Value]) -> Body:
@@ -91,7 +93,7 @@ class _Rectangle:
             text = definition(name, parameters, ptx, [], inputs)
             some = tuple(values[numbers.start : numbers.stop])
             calls.append(
-                Call(name, (address, *some), tuple(reads(some)), (address.buffer,), None, text)
+                Call(name, (address, *some), tuple(reads(some)), (address.buffer,), definition=text)
             )
         return tuple(calls)
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from fuser.arch.mma import Operand
+from fuser.codegen.call_kinds import Multiply
 from fuser.codegen.instructions.assembly import definition
 from fuser.codegen.instructions.mma_tile import Tile, offsets_of
-from fuser.codegen.kernel_ir import Body, Call, Load, guard
+from fuser.codegen.kernel_ir import Body, Load, guard
 from fuser.ir.index.expr import ZERO
 
 
@@ -28,7 +29,7 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
             sums = [Load(place.buffer, place.offset) for place in places]
             text = _definition(name, ptx, len(sums), len(a), len(b))
             written = (places[0].buffer,)
-            calls.append(Call(name, (*sums, *a, *b), writes=written, definition=text, cost=8))
+            calls.append(Multiply(name, (*sums, *a, *b), writes=written, definition=text, cost=8))
     return guard(tile.runs, *calls), False
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser.arch.mma import PTX_TYPES, Operand
+from fuser.codegen.call_kinds import Multiply
 from fuser.codegen.instructions.assembly import definition
 from fuser.codegen.instructions.descriptors import SharedOperand
 from fuser.codegen.instructions.mma_tile import Tile, offsets_of
@@ -39,7 +40,7 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
     sources = f"ss_{a.major}{b.major}" if a else f"rs_{b.major}"
     name = f"wgmma_{rows}x{columns}_{PTX_TYPES[tile.format]}_{sources}"
     operands = [*words, *map(tile.descriptor, shared)]
-    call = Call(
+    call = Multiply(
         name,
         (Address(first.buffer, first.offset), *operands, condition(continues)),
         reads=(*reads(tuple(words)), *(operand.buffer for operand in shared)),

@@ -13,6 +13,7 @@ from dataclasses import replace
 from fuser.codegen.kernel_ir import (
     Advance,
     Body,
+    Buffer,
     Declare,
     For,
     Queue,
@@ -55,6 +56,25 @@ def _release_late(loop: For) -> Body:
     return (replace(loop, body=tuple(body)), *last)
 
 
+def _free_and_held(
+    work: list[Statement], needed: set[Buffer], made: set[Buffer]
+) -> tuple[Body, Body]:
+    """What may run under the late MMA, which reads `needed` and writes `made`, and what must wait
+    because it would disturb that MMA or follows a statement that would."""
+    free: Body = ()
+    held: Body = ()
+    for statement in work:
+        read, written = set(reads(statement)), set(writes(statement))
+        overwrites = not written.isdisjoint([*needed, *made, *reads(held), *writes(held)])
+        reads_too_early = not read.isdisjoint([*made, *writes(held)])
+        only_orders = not read and not written  # as a barrier does, which keeps its place
+        if overwrites or reads_too_early or (held and only_orders):
+            held += (statement,)
+        else:
+            free += (statement,)
+    return free, held
+
+
 def _overlap_in(loop: For) -> Body:
     late = tuple(s for s in loop.body if is_late(s))
     if not late or len(late) == len(loop.body):
@@ -64,7 +84,8 @@ def _overlap_in(loop: For) -> Body:
     needed, made = set(reads(late)), set(writes(late))
     if any(s.buffer in made for s in declares):  # the sum has one step: nothing to overlap with
         return (replace(loop, body=unlabelled(loop.body)),)
-    if not set(writes(tuple(work))) - {buffer for buffer in needed if buffer.is_ring}:
+    only_loads = all(buffer in needed and buffer.is_ring for buffer in writes(tuple(work)))
+    if only_loads:
         return _release_late(loop)
     for buffer in needed:
         is_reloaded = buffer.memory is MemoryType.Shared and buffer in writes(tuple(work))
@@ -75,23 +96,16 @@ def _overlap_in(loop: For) -> Body:
             )
     needed = {buffer for buffer in needed if not buffer.is_ring}
 
-    # What disturbs the late MMA, or follows from that, waits until the rest is done.
-    free: list[Statement] = []
-    held: list[Statement] = []
-    for statement in work:
-        read, written = set(reads(statement)), set(writes(statement))
-        touched = needed | made | {*reads(tuple(held)), *writes(tuple(held))}
-        disturbs = written & touched or read & (made | {*writes(tuple(held))})
-        (held if disturbs or (held and not read | written) else free).append(statement)
+    free, held = _free_and_held(work, needed, made)
     mmas = {Queue.Wgmma, Queue.Tcgen05}
-    split = max((n + 1 for n, s in enumerate(free) if mmas & queues(s)), default=0)
+    behind_mmas = max((n + 1 for n, s in enumerate(free) if mmas & queues(s)), default=0)
     issue = tuple(s for s in late if not _is_release(s))
     releases = tuple(s for s in late if _is_release(s))
 
     variable = loop.variable
     local = [s for s in declares if s.buffer not in needed]
     behind = substitute(issue, {variable: variable.expr - loop.step})
-    steady = (*local, *free[:split], *behind, *free[split:], *releases, *held)
+    steady = (*local, *free[:behind_mmas], *behind, *free[behind_mmas:], *releases, *held)
     remark = "The first step is done. Each further one overlaps with the MMA of the one before."
     last = loop.start + (loop.stop - 1 - loop.start) // loop.step * loop.step
     body = (

@@ -7,10 +7,11 @@ for i:                  fill 0; fill 1
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import chain
 
+from fuser.codegen.call_kinds import COMMIT_CP_ASYNC
 from fuser.codegen.kernel_ir import (
-    COMMIT_CP_ASYNC,
     Body,
     Buffer,
     Declare,
@@ -68,7 +69,8 @@ def _filling(loop: For, buffer: Buffer) -> list[Statement] | None:
     return [*(declares[b] for b in helpers), *chosen]
 
 
-def _prefetch_in(loop: For, names: Names) -> Body:
+def _fills_of(loop: For) -> dict[Buffer, list[Statement]]:
+    """The buffers that can be filled ahead, each with the statements that do it."""
     fills: dict[Buffer, list[Statement]] = {}
     for buffer in [buffer for buffer in declared(loop.body) if buffer.stages > 1]:
         has_slots = buffer.is_ring or not buffer.write_slot.variables.isdisjoint(
@@ -84,49 +86,78 @@ def _prefetch_in(loop: For, names: Names) -> Body:
             )
         if found and not any(found[-1] is other[-1] for other in fills.values()):
             fills[buffer] = found
-    if not fills:
+    return fills
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """A buffer that a loop fills some trips before it reads it."""
+
+    loop: For
+    buffer: Buffer
+    statements: list[Statement]
+    ahead: int
+
+    @property
+    def is_async(self) -> bool:
+        return Queue.CpAsync in queues(tuple(self.statements))
+
+    def before_the_loop(self, trip: Expr) -> Body:
+        """`trip` is negative while only the streams that are further ahead have begun."""
+        value = self.loop.start + trip * self.loop.step
+        return self._fill(self.statements, trip, value, less(-1, trip), is_first=True)
+
+    def in_the_loop(self) -> tuple[Body, Body]:
+        """What goes before the loop's own work, and what after it."""
+        trip = _trip(self.loop) + self.ahead
+        value = self.loop.variable.expr + self.ahead * self.loop.step
+
+        def fill(statements: list[Statement]) -> Body:
+            return self._fill(statements, trip, value, TRUE, is_first=False)
+
+        *loads, store = self.statements
+        if self.is_async or len(loads) < 2 or self.buffer.memory is not MemoryType.Shared:
+            return fill(self.statements), ()
+        # Through registers, the loads go first and the store last, to leave the loads time.
+        declares = [statement for statement in loads if isinstance(statement, Declare)]
+        loads = [statement for statement in loads if not isinstance(statement, Declare)]
+        return (*declares, *fill(loads)), fill([store])
+
+    def _fill(
+        self, statements: list[Statement], trip: Expr, value: Expr, begun: Expr, is_first: bool
+    ) -> Body:
+        slots = dict.fromkeys(self.buffer.write_slot.variables, trip % self.buffer.stages)
+        body = substitute(tuple(statements), {self.loop.variable: value} | slots)
+        inside = all_of([begun, less(value, self.loop.stop)])
+        return (Fill((self.buffer,), guard(inside, *body), is_first),)
+
+
+def _trip(loop: For) -> Expr:
+    return (loop.variable.expr - loop.start) // loop.step
+
+
+def _prefetch_in(loop: For, names: Names) -> Body:
+    if not (fills := _fills_of(loop)):
         return (loop,)
     moved = [s for found in fills.values() for s in found]
     hoisted = tuple(s for s in loop.body if isinstance(s, Declare) and s.buffer in fills)
     rest = tuple(s for s in loop.body if not any(s is other for other in (*moved, *hoisted)))
     read_late = {b for s in rest if is_late(s) for b in reads(s)}
-    ahead = {buffer: buffer.stages - 1 - (buffer in read_late) for buffer in fills}
-    trip = (loop.variable.expr - loop.start) // loop.step
+    streams = []
+    for buffer, statements in fills.items():
+        being_read = 2 if buffer in read_late else 1
+        streams.append(_Stream(loop, buffer, statements, ahead=buffer.stages - being_read))
 
-    def fill(buffer: Buffer, statements: list[Statement], number: Expr, is_first: bool) -> Body:
-        value = (
-            loop.start + number * loop.step
-            if is_first
-            else loop.variable.expr + ahead[buffer] * loop.step
-        )
-        slots = dict.fromkeys(buffer.write_slot.variables, number % buffer.stages)
-        body = substitute(tuple(statements), {loop.variable: value} | slots)
-        inside = all_of([less(-1, number) if is_first else TRUE, less(value, loop.stop)])
-        return (Fill((buffer,), guard(inside, *body), is_first),)
-
-    is_async = [b for b, found in fills.items() if Queue.CpAsync in queues(tuple(found))]
-    commit = (COMMIT_CP_ASYNC,) if is_async else ()
-    lead = max(ahead.values())
+    pending = min((stream.ahead - 1 for stream in streams if stream.is_async), default=None)
+    commit = () if pending is None else (COMMIT_CP_ASYNC,)
+    lead = max(stream.ahead for stream in streams)
     early = names.loop(lead, "stage", loop.variable.depth)
-    prologue = [
-        statement
-        for buffer, found in fills.items()
-        for statement in fill(buffer, found, early.expr - lead + ahead[buffer], True)
-    ]
-    top: Body = ()
-    bottom: Body = ()
-    for buffer, found in fills.items():
-        # Through registers, the loads go first and the stores last, to leave the loads time.
-        waits = len(found) > 2 and buffer not in is_async and buffer.memory is MemoryType.Shared
-        top += tuple(s for s in found if waits and isinstance(s, Declare))
-        early_part = [s for s in found[:-1] if not isinstance(s, Declare)] if waits else found
-        top += fill(buffer, early_part, trip + ahead[buffer], False)
-        bottom += fill(buffer, found[-1:], trip + ahead[buffer], False) if waits else ()
+    prologue = [s for x in streams for s in x.before_the_loop(early.expr - lead + x.ahead)]
+    tops, bottoms = zip(*(stream.in_the_loop() for stream in streams), strict=True)
     shared = tuple(b for b in fills if b.memory is MemoryType.Shared and not b.is_ring)
-    pending = min((ahead[buffer] - 1 for buffer in is_async), default=None)
     landed = (Landed(shared, pending),) if shared else ()
-    slots = {v: trip % b.stages for b in fills for v in b.read_slot.variables}
-    body = (*landed, *top, *commit, *substitute(rest, slots), *bottom)
+    slots = {v: _trip(loop) % b.stages for b in fills for v in b.read_slot.variables}
+    body = (*landed, *chain(*tops), *commit, *substitute(rest, slots), *chain(*bottoms))
     return (
         *(s for s in hoisted if not s.buffer.is_ring),  # or the next loop out would fill it too
         *(repeat(early, *prologue, *commit, remark="Fill the first stages.") if lead else ()),

@@ -14,11 +14,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from fuser.codegen.analysis.nests import Nests
+from fuser.codegen.call_kinds import BarrierWait
 from fuser.codegen.instructions.tma import FULL_BARRIER
 from fuser.codegen.kernel_ir import (
     ELECTED,
+    IN_FIRST_WARP,
+    MAIN,
     THREAD,
-    WARP,
     Address,
     Advance,
     Body,
@@ -59,7 +61,7 @@ def is_late(statement: Statement) -> bool:
     return isinstance(statement, Work) and statement.lags
 
 
-def _roles_touching(node: object, buffer: Buffer, writing: bool, role: str = "") -> set[str]:
+def _roles_touching(node: object, buffer: Buffer, writing: bool, role: str = MAIN) -> set[str]:
     if isinstance(node, Work | For):
         role = node.role if isinstance(node, Work) else role
         return {r for part in node.body for r in _roles_touching(part, buffer, writing, role)}
@@ -73,8 +75,8 @@ class Handover:
     stages: int
     writer: str
     reader: str
-    first_read: int
-    last_read: int
+    first_read: int = 0
+    last_read: int = 0
     other_readers: int = 0  # helper warps that read it too
 
 
@@ -99,34 +101,15 @@ class Rings:
                 if handover := self._handover(body, buffer):
                     groups.setdefault(handover, []).append(buffer)
             elif buffer.stages > 1 and _is_stored_by_tma(body, buffer):
-                count = self.counter(f"{buffer.name}_stored")
-                both = buffer.write_slot.variables | buffer.read_slot.variables
-                body = (
-                    *substitute(body, dict.fromkeys(both, count.expr % buffer.stages)),
-                    Advance(count),
-                )
-        if not groups:
-            return body
-        before: list[list[Statement]] = [[] for _ in body]
-        after: list[list[Statement]] = [[] for _ in body]
-        kept: list[Body] = [(statement,) for statement in body]
-        slots: dict[Var, Expr] = {}
-        for handover, buffers in groups.items():
-            ring = Ring(self, handover, tuple(buffers))
-            writers = [n for n, statement in enumerate(body) if set(writes(statement)) & {*buffers}]
-            loads = tuple(body[n] for n in writers)
-            for n in writers:
-                kept[n] = ()
-            kept[writers[0]] = (ring.fill(loads),)
-            lags = all(is_late(s) for s in body if set(reads(s)) & {*buffers})
-            before[handover.first_read].append(Work(ring.wait_full(), handover.reader, lags))
-            last = handover.last_read if lags else _behind_next_mma(body, handover.last_read)
-            after[last].append(Work((ring.release(),), handover.reader, lags))
-            slots |= {
-                v: ring.taken.expr % ring.stages for b in buffers for v in b.read_slot.variables
-            }
-        parts = zip(before, kept, after, strict=True)
-        return substitute(tuple(s for part in parts for some in part for s in some), slots)
+                body = self._take_stages_in_turn(body, buffer)
+        rings = [Ring(self, handover, tuple(buffers)) for handover, buffers in groups.items()]
+        return _with_rings(body, rings) if rings else body
+
+    def _take_stages_in_turn(self, body: Body, buffer: Buffer) -> Body:
+        """TMA stores need no barriers: their groups complete in order."""
+        count = self.counter(f"{buffer.name}_stored")
+        slots = buffer.write_slot.variables | buffer.read_slot.variables
+        return (*substitute(body, dict.fromkeys(slots, count.expr % buffer.stages)), Advance(count))
 
     def _handover(self, body: Body, buffer: Buffer) -> Handover | None:
         readers = [n for n, statement in enumerate(body) if buffer in reads(statement)]
@@ -143,6 +126,27 @@ class Rings:
             raise ScheduleError(f"TMA needs whole warps, not {self.nests.threads} threads.")
         (writer,) = _roles_touching(body[writers[0]], buffer, writing=True)
         return Handover(buffer.stages, writer, roles.pop(), readers[0], readers[-1])
+
+
+def _with_rings(body: Body, rings: list[Ring]) -> Body:
+    """Gather each ring's loads where its first was, and put its reads between wait and release."""
+    before: list[list[Statement]] = [[] for _ in body]
+    kept: list[list[Statement]] = [[statement] for statement in body]
+    after: list[list[Statement]] = [[] for _ in body]
+    slots: dict[Var, Expr] = {}
+    for ring in rings:
+        handover, buffers = ring.handover, set(ring.buffers)
+        first, *later = [n for n, each in enumerate(body) if buffers.intersection(writes(each))]
+        kept[first] = [ring.fill(tuple(body[n] for n in (first, *later)))]
+        for place in later:
+            kept[place] = []
+        lags = all(is_late(each) for each in body if buffers.intersection(reads(each)))
+        before[handover.first_read].append(Work(ring.wait_full(), handover.reader, lags))
+        last = handover.last_read if lags else _behind_next_mma(body, handover.last_read)
+        after[last].append(Work((ring.release(),), handover.reader, lags))
+        slots |= {v: ring.taken.expr % ring.stages for b in buffers for v in b.read_slot.variables}
+    parts = zip(before, kept, after, strict=True)
+    return substitute(tuple(s for part in parts for some in part for s in some), slots)
 
 
 def _behind_next_mma(body: Body, place: int) -> int:
@@ -177,7 +181,8 @@ class Ring:
             buffer.is_ring = True
         stage = names.loop(self.stages, "stage")
         rings.taken.append(self.taken)
-        self.names, self.threads = names, 32 if handover.reader else rings.nests.threads
+        self.names = names
+        self.threads = rings.nests.threads if handover.reader == MAIN else 32  # that read it
         self.blocks = rings.nests.cluster if any(b.is_multicast for b in buffers) else 1
         readers = self.blocks * self.threads // 32 + handover.other_readers
         rings.setup += repeat(
@@ -192,8 +197,10 @@ class Ring:
     def empty(self, count: Var) -> Address:
         return Address(self.empties, count.expr % self.stages)
 
-    def parity(self, count: Var, laps_behind: int = 0) -> Index:
-        return Index((count.expr // self.stages + laps_behind) % 2)
+    def wait_empty(self) -> Call:
+        """For the lap before this one, which on the first lap passes at once."""
+        parity = Index((self.filled.expr // self.stages + 1) % 2)
+        return BarrierWait("barrier_wait", (self.empty(self.filled), parity))
 
     def fill(self, loads: Body) -> Statement:
         full, size = self.full(self.filled), sum(b.arriving_bytes for b in self.buffers)
@@ -206,16 +213,17 @@ class Ring:
 
         slots = {v: slot for buffer in self.buffers for v in buffer.write_slot.variables}
         issue = (
-            Call("barrier_wait", (self.empty(self.filled), self.parity(self.filled, 1))),
+            self.wait_empty(),
             If(ELECTED, (Call("barrier_expect", (full, Index(ZERO + size))),)),
             *substitute(map_statements(unlabelled(loads), aimed), slots),
         )
         role = self.handover.writer
-        body = issue if role else guard(less(WARP, 1), *issue)
+        body = guard(IN_FIRST_WARP, *issue) if role == MAIN else issue
         return Work((*body, Advance(self.filled, writes=self.buffers)), role)
 
     def wait_full(self) -> Body:
-        wait = Call("barrier_wait", (self.full(self.taken), self.parity(self.taken)))
+        parity = Index(self.taken.expr // self.stages % 2)
+        wait = BarrierWait("barrier_wait", (self.full(self.taken), parity))
         return (wait, *(s for b in self.buffers if b.overhang for s in self._zero(b, b.overhang)))
 
     def _zero(self, buffer: Buffer, overhang: Overhang) -> Body:
@@ -234,7 +242,7 @@ class Ring:
             negation(extreme(overhang.exists, frozenset(overhang.sides), greatest=False)),
             *repeat(piece, *guard(missing, clear), unroll=False),
             Call("fence_async_proxy"),
-            Call("__syncwarp") if self.handover.reader else Landed(),
+            Landed() if self.handover.reader == MAIN else Call("__syncwarp"),
             is_uniform=True,
             remark="TMA clips only at the tensor's end, so clear what lies past the length.",
         )

@@ -13,6 +13,7 @@ from fuser.arch.targets import MAX_THREADS, REGISTERS_PER_PROCESSOR
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Nests
 from fuser.codegen.kernel_ir import (
+    MAIN,
     TEAM,
     WARP,
     Advance,
@@ -32,6 +33,7 @@ from fuser.ir.graph.naming import identifier
 from fuser.ir.index.conditions import equal
 from fuser.ir.index.expr import ZERO, Expr, Var, less
 
+_WARPGROUP = 128
 _HELPER_REGISTERS = 24
 _MOST_REGISTERS = 240
 
@@ -41,28 +43,26 @@ def _of_role(body: Body, role: str) -> Body:
     kept: list[Statement] = []
     for statement in body:
         if isinstance(statement, Work):
-            kept += [statement] if statement.role == role else []
+            if statement.role == role:
+                kept.append(statement)
         elif isinstance(statement, For) and any(isinstance(x, Work) for x in walk(statement)):
-            kept += (
-                [replace(statement, body=inner)]
-                if (inner := _of_role(statement.body, role))
-                else []
-            )
-        elif not role:
+            if inner := _of_role(statement.body, role):
+                kept.append(replace(statement, body=inner))
+        elif role == MAIN:
             kept.append(statement)
     return tuple(kept)
 
 
 def separate(body: Body) -> dict[str, Body]:
     """Each role's part. Helpers may only issue work that completes on an mbarrier."""
-    works = [part for part in walk(body) if isinstance(part, Work) and part.role]
+    works = [part for part in walk(body) if isinstance(part, Work) and part.role != MAIN]
     for buffer in (buffer for work in works for buffer in writes(work)):
         if not buffer.is_ring:
             raise ScheduleError(
                 f"{buffer.label} cannot have a role of its own: only a TMA load or a Blackwell "
                 "MMA can, as they need no more than one thread."
             )
-    roles = dict.fromkeys(["", *(work.role for work in works)])
+    roles = dict.fromkeys([MAIN, *(work.role for work in works)])
     return {role: _of_role(body, role) for role in roles}
 
 
@@ -78,10 +78,8 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
     )
     total = threads + 32 * len(helpers)
     if elements.target.has_setmaxnreg and threads in (256, 384, 512) and len(helpers) <= 4:
-        total = threads + 128
-        each = REGISTERS_PER_PROCESSOR // total // 8 * 8
-        many = min((each * total - 128 * _HELPER_REGISTERS) // threads // 8 * 8, _MOST_REGISTERS)
-        few = (each * total - many * threads) // 128 // 8 * 8
+        total = threads + _WARPGROUP
+        many, few = _share_registers(threads)
         main = (Call(f"grow_registers<{many}>"), *main)
         branches = (Call(f"shrink_registers<{few}>"), *branches)
     if total > MAX_THREADS:
@@ -90,11 +88,24 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
     return (If(condition(less(WARP, first)), main, branches, remark=remark),), total
 
 
+def _share_registers(threads: int) -> tuple[int, int]:
+    """Those of each main thread, and of each thread in the helpers' warpgroup."""
+
+    def each(registers: int, among: int) -> int:
+        return registers // among // 8 * 8
+
+    total = threads + _WARPGROUP
+    at_launch = each(REGISTERS_PER_PROCESSOR, total) * total
+    many = min(each(at_launch - _WARPGROUP * _HELPER_REGISTERS, threads), _MOST_REGISTERS)
+    return many, each(at_launch - many * threads, _WARPGROUP)
+
+
 def role_barrier(nests: Nests, has_helpers: bool) -> Call:
     """The barrier among the threads of the main role, or of one of its teams."""
     if not has_helpers:
         return Call("__syncthreads")
-    return Call(f"sync_named<{nests.threads}>", (Index(1 + TEAM * (nests.teams > 1)),))
+    team = TEAM if nests.teams > 1 else ZERO
+    return Call(f"sync_named<{nests.threads}>", (Index(1 + team),))
 
 
 def deal_tiles(body: Body, rings: Rings) -> Body:
@@ -105,7 +116,7 @@ def deal_tiles(body: Body, rings: Rings) -> Body:
     tiles = nests.persistent and nests.persistent.variable
     loops = [s for s in body if isinstance(s, For) and s.variable == tiles]
     loads_itself = any(isinstance(part, Advance) and part.writes for part in walk(body))
-    if not loops or loads_itself or not rings.taken or nests.threads != 128:
+    if not loops or loads_itself or not rings.taken or nests.threads != _WARPGROUP:
         raise ScheduleError(
             "Teams are single warpgroups that share a persistent loop, and all their TMA loads "
             "need a role of their own. Use ParallelType.Persistent and specialize."

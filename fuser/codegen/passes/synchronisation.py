@@ -9,9 +9,11 @@ Loops are analysed to a fixed point.
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+from fuser.codegen import call_kinds
+from fuser.codegen.call_kinds import COMMIT_CP_ASYNC, WGMMA_FENCE, Pin
 from fuser.codegen.kernel_ir import (
-    COMMIT_CP_ASYNC,
     Body,
     Buffer,
     Call,
@@ -30,7 +32,13 @@ from fuser.codegen.kernel_ir import (
 from fuser.codegen.traversal import declared, reads, walk, writes
 from fuser.ir.graph.enums import MemoryType
 
-InFlight = tuple[Queue, Buffer, bool]  # the last says whether the buffer is being written
+
+class InFlight(NamedTuple):
+    """A buffer that background instructions are using."""
+
+    queue: Queue
+    buffer: Buffer
+    is_writing: bool
 
 
 @dataclass
@@ -55,8 +63,7 @@ def _needs_barriers(buffers: list[Buffer] | tuple[Buffer, ...]) -> frozenset[Buf
 
 
 def _pins(buffers: list[Buffer]) -> list[Statement]:
-    """Keep the compiler from moving arithmetic on these registers across a fence or a wait."""
-    return [Call("pin", (Registers(b),)) for b in buffers if b.memory is MemoryType.Local]
+    return [Pin("pin", (Registers(b),)) for b in buffers if b.memory is MemoryType.Local]
 
 
 def _queue_of(statement: Statement) -> Queue | None:
@@ -82,7 +89,7 @@ def _is_indivisible(statement: Statement) -> bool:
 def synchronise(body: Body, block_barrier: Call) -> Body:
     analysis = _Analysis(block_barrier)
     result = analysis.run(body)
-    for queue in dict.fromkeys(queue for queue, _, _ in analysis.state.ages):
+    for queue in dict.fromkeys(use.queue for use in analysis.state.ages):
         result += tuple(analysis.wait(queue, 0))
     return result
 
@@ -106,7 +113,7 @@ class _Analysis:
                 self.state.written |= _needs_barriers(buffers)
                 return before + self.barrier(whole_block=True)
             case Release(buffers, body, is_late):
-                return [*self.finish_using([], list(buffers), spare=is_late), *body]
+                return [*self.finish_using([], list(buffers), spare=1 if is_late else 0), *body]
             case Fill(buffers, body, is_first):
                 local = [b for b in writes(body) if b.memory is MemoryType.Local]
                 before = self.prepare(reads(body), [*local, *buffers] if is_first else local)
@@ -123,11 +130,11 @@ class _Analysis:
             self.state.written |= _needs_barriers(written)
             return [*before, statement]
         assert isinstance(statement, For | While | If)
-        busy = {buffer for _, buffer, _ in self.state.ages}
+        busy = {use.buffer for use in self.state.ages}
         inner = {part.buffer for part in walk(statement) if isinstance(part, Declare)}
         before = self.prepare([b for b in read if b not in written], [])
         nested = self.visit_nested(statement)
-        running = [b for queue, b, is_writing in self.state.ages if is_writing and b not in busy]
+        running = [x.buffer for x in self.state.ages if x.is_writing and x.buffer not in busy]
         return [*before, *_pins([b for b in running if b in written and b not in inner]), nested]
 
     def visit_nested(self, statement: For | While | If) -> Statement:
@@ -152,24 +159,28 @@ class _Analysis:
         return replace(statement, body=body)
 
     def issue(self, statement: Statement, queue: Queue) -> list[Statement]:
-        read, written = reads(statement), writes(statement)
+        read, written, ages = reads(statement), writes(statement), self.state.ages
         if queue is Queue.Tcgen05:  # it joins a sum in flight, but follows other warps' stores
             for buffer in written:
-                self.state.ages.pop((queue, buffer, True), None)
+                ages.pop(InFlight(queue, buffer, is_writing=True), None)
             read = [*read, *(buffer for buffer in written if buffer in self.state.written)]
-        is_mma = queue is Queue.Wgmma  # which may join a sum that is still in flight
-        result = self.prepare(read, [] if is_mma else written)
-        if is_mma:
-            resting = [b for b in (*read, *written) if (queue, b, True) not in self.state.ages]
-            result += [*_pins(resting), Call("wgmma_fence")]
+        if queue is Queue.Wgmma:  # it may join a sum that is still in flight
+            result = self.prepare(read, [])
+            summing = {use.buffer for use in ages if use.queue is queue and use.is_writing}
+            result += [*_pins([b for b in (*read, *written) if b not in summing]), WGMMA_FENCE]
+        else:
+            result = self.prepare(read, written)
         result += [statement, self.commit(queue)]
-        self.state.ages |= {(queue, b, False): 0 for b in read if b.memory is not MemoryType.Global}
-        self.state.ages |= {(queue, b, True): 0 for b in written}
+        on_chip = [buffer for buffer in read if buffer.memory is not MemoryType.Global]
+        ages |= {InFlight(queue, buffer, is_writing=False): 0 for buffer in on_chip}
+        ages |= {InFlight(queue, buffer, is_writing=True): 0 for buffer in written}
         return result
 
     def commit(self, queue: Queue) -> Statement:
-        self.state.ages = {key: age + (key[0] is queue) for key, age in self.state.ages.items()}
-        return Call(f"{queue.value}_commit")
+        for use in self.state.ages:
+            if use.queue is queue:
+                self.state.ages[use] += 1
+        return call_kinds.commit(queue)
 
     def prepare(self, read: list[Buffer], written: list[Buffer]) -> list[Statement]:
         """The waits and the barrier after which these buffers may be read and written."""
@@ -177,12 +188,13 @@ class _Analysis:
         result = self.finish_using(read, written)
         hazards = self.state.written.intersection(read) | self.state.read.intersection(written)
         if hazards:
-            result += self.barrier(not all(buffer.stays_in_warp for buffer in hazards))
+            result += self.barrier(whole_block=not all(buffer.stays_in_warp for buffer in hazards))
         return result
 
     def finish_using(
         self, read: list[Buffer], written: list[Buffer], spare: int = 0
     ) -> list[Statement]:
+        """The waits after which no background instruction conflicts, but for `spare` groups."""
         allowed: dict[Queue, int] = {}
         for (queue, buffer, is_writing), age in self.state.ages.items():
             if buffer in written or (is_writing and buffer in read):
@@ -193,13 +205,14 @@ class _Analysis:
         return [part for queue, pending in allowed.items() for part in self.wait(queue, pending)]
 
     def wait(self, queue: Queue, pending: int) -> list[Statement]:
-        done = [key for key, age in self.state.ages.items() if key[0] is queue and age >= pending]
-        for key in done:
-            del self.state.ages[key]
-        results = [buffer for _, buffer, is_writing in done if is_writing]
-        self.state.written |= _needs_barriers(results)
-        self.state.read |= _needs_barriers([b for _, b, is_writing in done if not is_writing])
-        return [Call(f"{queue.value}_wait<{pending}>"), *_pins([buffer for _, buffer, _ in done])]
+        done = [
+            use for use, age in self.state.ages.items() if use.queue is queue and age >= pending
+        ]
+        for use in done:
+            del self.state.ages[use]
+        self.state.written |= _needs_barriers([use.buffer for use in done if use.is_writing])
+        self.state.read |= _needs_barriers([use.buffer for use in done if not use.is_writing])
+        return [call_kinds.wait(queue, pending), *_pins([use.buffer for use in done])]
 
     def barrier(self, whole_block: bool) -> list[Statement]:
         state = self.state

@@ -11,18 +11,18 @@ groups and waits that `synchronise` expects of every queue, and a barrier tells 
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
-from dataclasses import replace
 
 import torch
 
 from fuser.arch.targets import TENSOR_MEMORY_COLUMNS
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.tensor_storage import columns_of
+from fuser.codegen.call_kinds import Commit, Multiply, Wait, commit
 from fuser.codegen.instructions.tensor_copies import misplaced
 from fuser.codegen.kernel_ir import (
-    WARP,
+    IN_FIRST_WARP,
+    MAIN,
     Address,
     Advance,
     Apply,
@@ -32,6 +32,7 @@ from fuser.codegen.kernel_ir import (
     Index,
     Let,
     Load,
+    Queue,
     Release,
     Statement,
     Store,
@@ -53,7 +54,7 @@ from fuser.codegen.traversal import (
 )
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import MemoryType
-from fuser.ir.index.expr import ONE, ZERO, less, variable
+from fuser.ir.index.expr import ONE, ZERO, variable
 
 _GROUPS = 4  # commits of the main role that may be in flight
 _BEFORE, _AFTER = Call("tcgen05_fence_before"), Call("tcgen05_fence_after")
@@ -97,7 +98,7 @@ def hand_over(body: Body, elements: Elements, rings: Rings) -> Body:
 
 def _check_issuer(body: Body, accumulator: Buffer, role: str, lags: bool) -> None:
     writers = [call for call in calls(body) if accumulator in call.writes]
-    if lags or not all(x.function.startswith("tcgen05_mma") for x in writers):
+    if lags or not all(isinstance(x, Multiply) for x in writers):
         raise ScheduleError(
             f"{accumulator.label} cannot have the role {role!r}: only a plain MMA can, one that is "
             "not overlapped, rescaled or skipped. Leave it to the main threads."
@@ -114,8 +115,8 @@ def _released_by_commit(statement: Statement, issuers: Collection[str]) -> State
     """An issuer is done with an operand's stage only when its MMAs are."""
     match statement:
         case Work((Release(buffers, (Call() as arrive, *rest)),), role) if role in issuers:
-            commit = replace(arrive, function="tcgen05_arrive")
-            return Work((Release(buffers, (commit, *rest)),), role)
+            when_done = Call("tcgen05_arrive", arrive.arguments)
+            return Work((Release(buffers, (when_done, *rest)),), role)
     return statement
 
 
@@ -127,14 +128,13 @@ def _as_ring(body: Body, buffer: Buffer, role: str, rings: Rings) -> Body:
             f"{buffer.label} is handed from one role to another, so it must be complete before "
             "it is read. Give it loops of its own right of its position."
         )
-    ring = Ring(rings, Handover(buffer.stages, role, "", readers[0], readers[-1]), (buffer,))
-    is_empty = Call("barrier_wait", (ring.empty(ring.filled), ring.parity(ring.filled, 1)))
+    ring = Ring(rings, Handover(buffer.stages, role, MAIN, readers[0], readers[-1]), (buffer,))
     publish = Call("tcgen05_arrive", (ring.full(ring.filled),)), Advance(ring.filled)
     slots = dict.fromkeys(buffer.write_slot.variables, ring.filled.expr % ring.stages)
     slots |= dict.fromkeys(buffer.read_slot.variables, ring.taken.expr % ring.stages)
     body = (
         *body[: writers[0]],
-        Work((is_empty, _AFTER), role),
+        Work((ring.wait_empty(), _AFTER), role),
         *body[writers[0] : writers[-1] + 1],
         Work(publish, role),
         *body[writers[-1] + 1 : readers[0]],
@@ -150,7 +150,7 @@ def finish_main(body: Body, elements: Elements, rings: Rings, has_roles: bool) -
     """Spell out the main role's commits and waits, and fence its barriers."""
     if not _buffers(elements):
         return body
-    if Call("tcgen05_commit") in walk(body):
+    if commit(Queue.Tcgen05) in walk(body):
         body = _with_groups(body, rings)
     barrier = role_barrier(elements.nests, has_roles)
     return map_statements(body, lambda s: (_BEFORE, s, _AFTER) if s == barrier else s)
@@ -164,11 +164,11 @@ def _with_groups(body: Body, rings: Rings) -> Body:
     state = Address(barriers, ZERO), Index(committed.expr), Index(finished.expr)
 
     def spelled(statement: Statement) -> Body:
-        name = statement.function if isinstance(statement, Call) else ""
-        if found := re.fullmatch(r"tcgen05_wait<(\d+)>", name):
-            return guard(less(WARP, 1), Call(f"tcgen05_wait<{found[1]}, {_GROUPS}>", state))
-        if name == "tcgen05_commit":
-            return guard(less(WARP, 1), Call(f"tcgen05_commit<{_GROUPS}>", state))
+        match statement:
+            case Wait(of=Queue.Tcgen05, pending=pending):
+                return guard(IN_FIRST_WARP, Call(f"tcgen05_wait<{pending}, {_GROUPS}>", state))
+            case Commit(of=Queue.Tcgen05):
+                return guard(IN_FIRST_WARP, Call(f"tcgen05_commit<{_GROUPS}>", state))
         return (statement,)
 
     return map_statements(body, spelled)
@@ -191,8 +191,8 @@ def allocate(body: Body, elements: Elements) -> Body:
         return body
     slot = Buffer(elements.arguments.names.fresh("columns"), torch.int32, MemoryType.Shared, 1)
     count, first = _allocation(buffers), Load(slot, ZERO)
-    take = guard(less(WARP, 1), Call(f"tcgen05_allocate<{count}>", (Address(slot, ZERO),)))
-    free = guard(less(WARP, 1), Call(f"tcgen05_free<{count}>", (first,)))
+    take = guard(IN_FIRST_WARP, Call(f"tcgen05_allocate<{count}>", (Address(slot, ZERO),)))
+    free = guard(IN_FIRST_WARP, Call(f"tcgen05_free<{count}>", (first,)))
     starts, column = [], 0
     for buffer in buffers:
         start = variable(elements.arguments.names.address(buffer), 2**31)

@@ -14,6 +14,7 @@ from fuser.codegen.kernel_ir import (
     BLOCK,
     BLOCKS,
     ELECTED,
+    MAIN,
     Address,
     Advance,
     Apply,
@@ -37,7 +38,7 @@ from fuser.ir.index.expr import ONE, ZERO, less
 
 def draw_tiles(bodies: dict[str, Body], rings: Rings) -> dict[str, Body]:
     """Without a helper role to draw them, a Queue's tiles go by stride."""
-    loop, helpers = rings.nests.persistent, [role for role in bodies if role]
+    loop, helpers = rings.nests.persistent, [role for role in bodies if role != MAIN]
     if not (helpers and loop and loop.kind is ParallelType.Queue):
         return bodies
     queue = _Queue(rings, helpers)
@@ -54,7 +55,8 @@ class _Queue:
         assert nests.persistent
         self.tile, self.drawer, names = nests.persistent.variable, roles[0], rings.names
         self.numbers = Buffer(names.fresh("tile_numbers"), torch.int32, MemoryType.Shared, 1, 2)
-        self.ring = Ring(rings, Handover(2, roles[0], "", 0, 0, len(roles) - 1), (self.numbers,))
+        handover = Handover(2, self.drawer, MAIN, other_readers=len(roles) - 1)
+        self.ring = Ring(rings, handover, (self.numbers,))
         self.counter = nests.arguments.workspace("tiles_drawn", torch.int32, ONE, zeroed=True)
         self.drawn = names.variable("drawn", 2**31, 99)
 
@@ -72,7 +74,7 @@ class _Queue:
             store = Store(self.numbers, count.expr % 2, Index(drawn.expr))
             head: Body = (
                 Let(drawn, Apply("draw_tile({}, {}, {}, {})", arguments)),
-                Call("barrier_wait", (ring.empty(count), ring.parity(count, 1))),
+                ring.wait_empty(),
                 If(ELECTED, (store, Call("barrier_arrive", (ring.full(count),)))),
                 Advance(count),
             )

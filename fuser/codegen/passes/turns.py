@@ -6,14 +6,23 @@ Each waits on its own named barrier before its MMAs, and arrives on the next one
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from fuser.codegen.analysis.nests import Nests
+from fuser.codegen.call_kinds import COMMIT_WGMMA, WGMMA_FENCE, BarrierWait, Pin
 from fuser.codegen.kernel_ir import TEAM, Body, Call, If, Index, Queue, Statement, guard
 from fuser.codegen.traversal import calls, map_bodies, map_statements, queues, variables
 from fuser.ir.graph.enums import ParallelType
 from fuser.ir.index.conditions import equal
 
 _FIRST_BARRIER = 4  # 0 is the block's, and the next ones are the teams'
+
+
+class _Span(NamedTuple):
+    """Places in a body."""
+
+    first: int
+    last: int
 
 
 def take_turns(body: Body, nests: Nests) -> Body:
@@ -27,44 +36,45 @@ def take_turns(body: Body, nests: Nests) -> Body:
     if nests.teams > 1:
         body = map_statements(body, lambda statement: _around_a_tile(statement, take, give))
     else:
-        body = map_bodies(body, lambda statements: _around_each_burst(statements, take, give))
+        body = map_bodies(body, lambda each: _wrapped(each, _bursts(each), take, give))
     return (*guard(equal(me, players - 1), give), *body)
 
 
 def _around_a_tile(branch: Statement, take: Call, give: Call) -> Statement:
     """The turn also keeps a team from waiting two laps ahead, which a parity cannot tell."""
-    if not (
-        isinstance(branch, If)
-        and branch.is_uniform
-        and TEAM.variables & variables(branch.condition)
-    ):
+    if not isinstance(branch, If) or not _is_a_teams_tile(branch):
         return branch
     body = branch.body
-    inside = [
-        number
-        for number, statement in enumerate(body)
-        if any(x.function == "barrier_wait" or x.queue is Queue.Wgmma for x in calls(statement))
-    ]
-    first, end = inside[0], inside[-1] + 1
-    end += body[end : end + 1] == (Call("wgmma_commit"),)
-    return replace(branch, body=(*body[:first], take, *body[first:end], give, *body[end:]))
+    places = [place for place, statement in enumerate(body) if _waits_or_multiplies(statement)]
+    first, last = places[0], places[-1]
+    if body[last + 1 : last + 2] == (COMMIT_WGMMA,):
+        last += 1
+    return replace(branch, body=_wrapped(body, [_Span(first, last)], take, give))
 
 
-def _around_each_burst(statements: Body, take: Call, give: Call) -> Body:
-    """A burst is MMAs with nothing between them but fences and waits for their operands."""
-    result: list[Statement] = []
-    end = None  # of the last commit, while the burst may go on
-    for statement in statements:
-        name = statement.function if isinstance(statement, Call) else ""
-        if name == "wgmma_fence":
-            if end is None:
-                result.append(take)
-            else:
-                del result[end]
-        result.append(statement)
-        if name == "wgmma_commit":
-            end = len(result)
-            result.append(give)
-        elif name not in ("pin", "barrier_wait"):
-            end = None
-    return tuple(result)
+def _is_a_teams_tile(branch: If) -> bool:
+    return branch.is_uniform and not TEAM.variables.isdisjoint(variables(branch.condition))
+
+
+def _waits_or_multiplies(statement: Statement) -> bool:
+    return any(isinstance(x, BarrierWait) or x.queue is Queue.Wgmma for x in calls(statement))
+
+
+def _bursts(body: Body) -> list[_Span]:
+    """A burst is groups of MMAs with nothing between them but pins and waits for operands."""
+    fences = [place for place, statement in enumerate(body) if statement == WGMMA_FENCE]
+    bursts: list[_Span] = []
+    for fence in fences:
+        group = _Span(fence, body.index(COMMIT_WGMMA, fence))
+        if bursts and all(
+            isinstance(between, Pin | BarrierWait) for between in body[bursts[-1].last + 1 : fence]
+        ):
+            group = _Span(bursts.pop().first, group.last)
+        bursts.append(group)
+    return bursts
+
+
+def _wrapped(body: Body, spans: list[_Span], take: Call, give: Call) -> Body:
+    for first, last in reversed(spans):
+        body = (*body[:first], take, *body[first : last + 1], give, *body[last + 1 :])
+    return body

@@ -1,0 +1,49 @@
+"""The calls that a pass must recognise. Their class says what they are, and never their name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fuser.codegen.kernel_ir import Call, Queue
+
+
+@dataclass(frozen=True)
+class Multiply(Call):
+    """An MMA."""
+
+
+@dataclass(frozen=True)
+class Pin(Call):
+    """Keeps the compiler from moving arithmetic on some registers across a fence or a wait."""
+
+
+@dataclass(frozen=True)
+class BarrierWait(Call):
+    """Waits for a phase of an mbarrier."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Commit(Call):
+    """Closes a group of the instructions that were issued to a queue."""
+
+    of: Queue
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wait(Call):
+    """Waits until at most `pending` of a queue's groups are incomplete."""
+
+    of: Queue
+    pending: int
+
+
+def commit(queue: Queue) -> Commit:
+    return Commit(f"{queue.value}_commit", of=queue)
+
+
+def wait(queue: Queue, pending: int) -> Wait:
+    return Wait(f"{queue.value}_wait<{pending}>", of=queue, pending=pending)
+
+
+COMMIT_CP_ASYNC = commit(Queue.CpAsync)
+WGMMA_FENCE, COMMIT_WGMMA = Call("wgmma_fence"), commit(Queue.Wgmma)
