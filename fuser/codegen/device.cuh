@@ -90,6 +90,11 @@ INLINE float greater(float a, float b) {
 
 template <class T> INLINE T lesser(T a, T b) { return a < b || a != a ? a : b; }
 
+INLINE int rank_of(float x) {
+  int magnitude = __float_as_int(x) & 0x7fffffff;
+  return x != x ? 0x7fffffff : x < 0.0f ? -magnitude : magnitude;
+}
+
 template <class T> INLINE T floor_divide(T a, T b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }

@@ -13,7 +13,7 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.graph.functions import FUNCTIONS
-from fuser.ir.graph.operations import Pointwise
+from fuser.ir.graph.operations import Detached, Pointwise
 from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Use
 from fuser.language import ops
@@ -24,7 +24,12 @@ def gradient(result: Tensor, seed: Tensor, source: Tensor) -> Tensor:
     """The float32 gradient of `source`, element by element, if `seed` is that of `result`."""
     order, varying = [tensor_of(node) for node in Order([result._node]).order], {source}
     for tensor in order:
-        if tensor.dtype.is_floating_point and not varying.isdisjoint(tensor.producers):
+        is_detached = isinstance(tensor._node.operation, Detached)
+        if (
+            tensor.dtype.is_floating_point
+            and not is_detached
+            and not varying.isdisjoint(tensor.producers)
+        ):
             varying.add(tensor)
     found = {result: seed if seed.dtype is torch.float32 else ops.cast(seed, torch.float32)}
     for tensor in reversed(order):

@@ -1,12 +1,14 @@
 """`Fusion` and `Tensor`: what users hold of a graph and of its nodes.
 
-A handle has no state of its own, and there is at most one for each record at a time. Operations
-count a tensor's logical dimensions, without reduced ones. Primitives count its current loop axes.
+A handle has no state of its own, and there is at most one for each record at a time, but see
+`shown_as`. Operations count a tensor's logical dimensions, without reduced ones. Primitives count
+its current loop axes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,6 +20,7 @@ from fuser.arch.mma import Macro, MmaLayout
 from fuser.errors import DefinitionError
 from fuser.ir import primitives
 from fuser.ir.graph.arguments import add_extent, add_input, add_output
+from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.axes import Axis
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
 from fuser.ir.graph.operations import Passed
@@ -27,6 +30,7 @@ from fuser.ir.index.expr import MAX_EXTENT, Expr
 from fuser.ir.primitives.fragments import MmaOptions
 from fuser.ir.primitives.recording import axis_of
 from fuser.language.operators import Operators
+from fuser.language.translations import TRACINGS, translation_of
 
 _handles: WeakValueDictionary[Graph | Node, Any] = WeakValueDictionary()
 
@@ -47,6 +51,16 @@ def tensor_of(node: Node) -> Tensor:
     return _handle(Tensor, node)
 
 
+def shown_as(node: Node, dtype: torch.dtype) -> Tensor:
+    """A float32 tensor of a traced function, where eager torch would have this 16-bit type.
+
+    It is rounded only at a cast, an output or a product, like every 16-bit value.
+    """
+    handle = object.__new__(Tensor)
+    handle._node, handle._shown_dtype = node, dtype
+    return handle
+
+
 def graph_of(fusion: Fusion) -> Graph:
     return fusion._graph
 
@@ -60,6 +74,17 @@ def _unwrapped(argument: Any) -> Any:
     if isinstance(argument, list | tuple):
         return [_unwrapped(each) for each in argument]
     return argument._node if isinstance(argument, Tensor) else argument
+
+
+def _torchs_while_tracing(primitive: Callable[..., Any]) -> Callable[..., Any]:
+    """For a primitive that has the name of one of torch's methods."""
+
+    @functools.wraps(primitive)
+    def either(self: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        method = translation_of(primitive.__name__) if self._is_traced else primitive
+        return method(self, *arguments, **keywords)
+
+    return either
 
 
 class Fusion:
@@ -105,7 +130,10 @@ class Fusion:
         """Make a tensor a result of the call."""
         if not isinstance(tensor, Tensor) or tensor._node.graph is not self._graph:
             raise DefinitionError(f"An output must be a tensor of this fusion, not {tensor!r}.")
-        add_output(self._graph, tensor._node)
+        node = tensor._node
+        if tensor.dtype is not node.dtype:
+            node = pointwise("cast", node, dtype=tensor.dtype)
+        add_output(self._graph, node)
 
     @property
     def name(self) -> str | None:
@@ -184,6 +212,8 @@ class LoopAxis:
 class Tensor(Operators):
     """A value in a fusion. Made by `Fusion.input` and by the functions of `fuser.ops`."""
 
+    _shown_dtype: torch.dtype | None = None
+
     def _of(self, node: Node) -> Tensor:
         return tensor_of(node)
 
@@ -197,11 +227,13 @@ class Tensor(Operators):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._node.dtype
+        return self._shown_dtype or self._node.dtype
 
     @property
-    def shape(self) -> tuple[int | Expr, ...]:
-        """Without reduced dimensions. A symbolic extent is an expression that `view` accepts."""
+    def shape(self) -> tuple[Any, ...]:
+        """Without reduced dimensions. A symbolic extent is an Expr, or while tracing a Size."""
+        if tracing := TRACINGS.get(self._node.graph):
+            return tuple(tracing.size(dimension.extent) for dimension in self._node.visible())
         return self._node.shape
 
     @property
@@ -251,6 +283,7 @@ class Tensor(Operators):
 
     # ---- Loop structure ----
 
+    @_torchs_while_tracing
     def split(self, axis: int, factor: int, inner: bool = True) -> None:
         """[n] becomes [ceil(n / factor), factor], or [factor, ceil(n / factor)] if not inner."""
         primitives.split(self._node, axis, factor, inner)
@@ -308,6 +341,7 @@ class Tensor(Operators):
         """A producer that reduces only these axes; this tensor then reduces the others."""
         return tensor_of(primitives.rfactor(self._node, axes))
 
+    @_torchs_while_tracing
     def roll(self, tile: int, slack: float = 0.0) -> list[Tensor]:
         """Compute this maximum, and the sums of exponentials that need it, in one pass.
 

@@ -11,22 +11,28 @@ from collections.abc import Callable, Sequence
 from typing import ParamSpec
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from fuser.errors import DefinitionError
 from fuser.ir.graph import arithmetic
 from fuser.ir.graph.arithmetic import common_dimensions
-from fuser.ir.graph.axes import BROADCAST, dimension_of
+from fuser.ir.graph.axes import dimension_of
 from fuser.ir.graph.dtypes import check_dtype
+from fuser.ir.graph.gathering import concatenation, gathered
 from fuser.ir.graph.naming import as_shorthand, notable
-from fuser.ir.graph.operations import Extent, Gather, Iota, Window
+from fuser.ir.graph.operations import Detached, Window
 from fuser.ir.graph.records import Number, Use
 from fuser.ir.graph.reductions import check_factors, contraction, matrix_product, reduction
-from fuser.ir.graph.reshaping import broadcast_of, permutation_of, slice_of, view_of
-from fuser.ir.index.expr import Expr, expr
+from fuser.ir.graph.reshaping import Bound, broadcast_of, permutation_of, slice_of, view_of
+from fuser.ir.graph.sources import counting, extent_value
+from fuser.ir.index.expr import Expr
+from fuser.language.einsum import einsum_of
 from fuser.language.handles import Tensor, tensor_of
 from fuser.language.operators import nodes_of, operands_of
+from fuser.language.sizes import extent_of, unwrapped
 
 P = ParamSpec("P")
+_LAST_INDEX = 2**31 - 1
 
 
 def pointwise(
@@ -44,7 +50,7 @@ def _check_list(operation: str, what: str, value: object) -> None:
         raise DefinitionError(f"{operation} takes a list of {what}, not {value!r}.")
 
 
-def _dims(t: Tensor, axes: int | Sequence[int], operation: str) -> list[int]:
+def dims_of(t: Tensor, axes: int | Sequence[int], operation: str) -> list[int]:
     _check_tensors(operation, t)
     listed = list(axes) if isinstance(axes, Sequence) else [axes]
     for axis in listed:
@@ -63,7 +69,7 @@ def _shorthand(expand: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
     @functools.wraps(expand)
     def define(*arguments: P.args, **keywords: P.kwargs) -> Tensor:
-        given = (*arguments, *keywords.values())
+        given = tree_leaves((arguments, keywords))
         graph = next((x._node.graph for x in given if isinstance(x, Tensor)), None)
         if graph is None:
             return expand(*arguments, **keywords)  # which refuses them
@@ -85,7 +91,7 @@ def broadcast(t: Tensor, flags: Sequence[bool]) -> Tensor:
 
 def permute(t: Tensor, dims: Sequence[int]) -> Tensor:
     """Dimension i of the result is dimension dims[i] of t."""
-    order = _dims(t, dims, "permute")
+    order = dims_of(t, dims, "permute")
     if len(order) != t.ndim:
         raise DefinitionError(f"permute must list all {t.ndim} dimensions of {t.name}: got {dims}.")
     return tensor_of(permutation_of(t._node, order))
@@ -95,15 +101,13 @@ def view(t: Tensor, shape: Sequence[int | Expr]) -> Tensor:
     """The same elements in another shape, given as integers, entries of `.shape` and one -1."""
     _check_tensors("view", t)
     _check_list("view", "extents", shape)
-    return tensor_of(view_of(t._node, shape))
+    return tensor_of(view_of(t._node, [unwrapped(extent) for extent in shape]))
 
 
-def slice(
-    t: Tensor, axis: int, start: int | None = None, stop: int | None = None, step: int = 1
-) -> Tensor:
+def slice(t: Tensor, axis: int, start: Bound = None, stop: Bound = None, step: int = 1) -> Tensor:
     """t[start:stop:step] along one dimension."""
-    dim = _dims(t, axis, "slice")[0]
-    return tensor_of(slice_of(t._node, dim, start, stop, step))
+    dim = dims_of(t, axis, "slice")[0]
+    return tensor_of(slice_of(t._node, dim, unwrapped(start), unwrapped(stop), step))
 
 
 def gather(t: Tensor, indices: Sequence[Tensor]) -> Tensor:
@@ -112,14 +116,45 @@ def gather(t: Tensor, indices: Sequence[Tensor]) -> Tensor:
     table, *positions = nodes_of([t, *indices], "gather")
     if not 0 < len(indices) == t.ndim:
         raise DefinitionError(f"gather needs {t.ndim} indices for {t.name}, not {len(indices)}.")
-    if any(index.dtype not in (torch.int32, torch.int64) for index in indices):
-        raise DefinitionError(f"The indices into {t.name} must be int32 or int64. Cast them.")
-    dimensions = common_dimensions(positions, "gather")
-    uses = (
-        Use(table, (None,) * t.ndim),
-        *(i.as_operand(len(dimensions) - i.ndim) for i in positions),
-    )
-    return tensor_of(table.graph.add(Gather(uses, "gather"), dimensions, t.dtype, f"{t.name}_at"))
+    return tensor_of(gathered(table, dict(enumerate(positions))))
+
+
+def _joined(operation: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The parts of a cat or a stack, in their common type."""
+    _check_list(operation, "tensors", tensors)
+    parts = nodes_of(tensors, operation)
+    if len({part.ndim for part in parts}) > 1:
+        ranks = ", ".join(f"{part.name} has {part.ndim}" for part in parts)
+        raise DefinitionError(f"The parts of {operation} need equally many dimensions: {ranks}.")
+    dtype = functools.reduce(torch.promote_types, [part.dtype for part in parts])
+    return [tensor_of(x) if x.dtype is dtype else cast(tensor_of(x), dtype) for x in parts]
+
+
+@_shorthand
+def cat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """One after the other along a dimension."""
+    parts = _joined("cat", tensors)
+    (dim,) = dims_of(parts[0], axis, "cat")
+    return tensor_of(concatenation(nodes_of(parts, "cat"), dim, "cat"))
+
+
+@_shorthand
+def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """One after the other along a new dimension."""
+    parts = _joined("stack", tensors)
+    rank = parts[0].ndim + 1
+    if type(axis) is not int or not -rank <= axis < rank:
+        raise DefinitionError(f"stack gives {rank} dimensions, so no dimension {axis!r}.")
+    flags = [dim == axis % rank for dim in range(rank)]
+    layers = [broadcast_of(part._node, flags) for part in parts]
+    return tensor_of(concatenation(layers, axis % rank, "stack"))
+
+
+def detach(t: Tensor) -> Tensor:
+    """The same values, through which no gradient passes."""
+    (node,) = nodes_of([t], "detach")
+    operation = Detached((node.as_operand(),), "detach")
+    return tensor_of(node.graph.add(operation, node.visible(), node.dtype, f"{node.name}_detached"))
 
 
 def window(t: Tensor, axis: int, start: Tensor, length: Tensor, extent: int | Expr) -> Tensor:
@@ -128,7 +163,7 @@ def window(t: Tensor, axis: int, start: Tensor, length: Tensor, extent: int | Ex
     Both are int32 tensors of t's rank, with extent 1 along that dimension. They may vary along the
     others, and t broadcasts against them: that is how packed sequences become a batch.
     """
-    (dim,) = _dims(t, axis, "window")
+    (dim,) = dims_of(t, axis, "window")
     whole, *bounds = nodes_of([t, start, length], "window")
     if any(
         x.dtype is not torch.int32 or x.ndim != t.ndim or x.shape[dim] != 1 for x in (start, length)
@@ -138,7 +173,7 @@ def window(t: Tensor, axis: int, start: Tensor, length: Tensor, extent: int | Ex
             f"dimensions and extent 1 in dimension {dim}."
         )
     dimensions = common_dimensions([whole, *bounds], "window")
-    dimensions[dim] = dimension_of(expr(extent))
+    dimensions[dim] = dimension_of(extent_of(extent))
     data = Use(whole, tuple(None if place == dim else place for place in range(t.ndim)))
     operation = Window((data, *(bound.as_operand() for bound in bounds)), "window")
     return tensor_of(whole.graph.add(operation, dimensions, t.dtype, f"{t.name}_window"))
@@ -146,15 +181,14 @@ def window(t: Tensor, axis: int, start: Tensor, length: Tensor, extent: int | Ex
 
 def iota(t: Tensor, axis: int) -> Tensor:
     """The int32 index along one dimension of t, with extent 1 in all the others."""
-    (dim,) = _dims(t, axis, "iota")
-    dimensions = [d if place == dim else BROADCAST for place, d in enumerate(t._node.visible())]
-    return tensor_of(t._node.graph.add(Iota((), dim), dimensions, torch.int32, "iota"))
+    (dim,) = dims_of(t, axis, "iota")
+    return tensor_of(counting(t._node.graph, t._node.visible()[dim].extent, dim, t.ndim))
 
 
 def size(t: Tensor, axis: int) -> Tensor:
     """The extent of one dimension of t, as an int32 scalar."""
-    (dim,) = _dims(t, axis, "size")
-    return tensor_of(t._node.graph.add(Extent((), expr(t.shape[dim])), [], torch.int32, "size"))
+    (dim,) = dims_of(t, axis, "size")
+    return tensor_of(extent_value(t._node.graph, t._node.visible()[dim].extent))
 
 
 # ---- Reductions ----
@@ -170,21 +204,60 @@ def _kept(result: Tensor, rank: int, dims: list[int], keepdim: bool) -> Tensor:
 
 def sum(t: Tensor, axes: int | Sequence[int], keepdim: bool = False) -> Tensor:
     """Floats are summed in float32, integers and booleans in int64."""
-    dims = _dims(t, axes, "sum")
-    dtype = t.dtype if t.dtype.is_floating_point else torch.int64
+    dims = dims_of(t, axes, "sum")
+    dtype = t._node.dtype if t.dtype.is_floating_point else torch.int64
     return _kept(_reduce("sum", [t], dims, dtype), t.ndim, dims, keepdim)
 
 
 def max(t: Tensor, axes: int | Sequence[int], keepdim: bool = False) -> Tensor:
     """The greatest values. Of no elements, it is -inf or the type's least integer."""
-    dims = _dims(t, axes, "max")
-    return _kept(_reduce("max", [t], dims, t.dtype), t.ndim, dims, keepdim)
+    dims = dims_of(t, axes, "max")
+    return _kept(_reduce("max", [t], dims, t._node.dtype), t.ndim, dims, keepdim)
+
+
+def _reversed(t: Tensor) -> Tensor:
+    """Values in the opposite order. Doing it twice gives the first ones back."""
+    return pointwise("neg" if t.dtype.is_floating_point else "not", t)
+
+
+@_shorthand
+def min(t: Tensor, axes: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    """The least values. Of no elements, it is inf or the type's greatest integer."""
+    dims = dims_of(t, axes, "min")
+    return _kept(_reversed(max(_reversed(t), dims)), t.ndim, dims, keepdim)
+
+
+def _first_greatest(t: Tensor, dim: int) -> Tensor:
+    """One maximum, of keys that hold a value's rank above its index, counted backwards."""
+    if t._node.shape[dim] == 0:
+        raise DefinitionError(f"Dimension {dim} of {t.name} is empty, so has no index to give.")
+    countdown = _LAST_INDEX - iota(t, dim)
+    if t.dtype is torch.int64:  # which leaves no room for an index
+        key = where(eq(t, max(t, dim, keepdim=True)), countdown, 0)
+        return _LAST_INDEX - cast(max(key, dim), torch.int64)
+    rank = pointwise("rank", t, dtype=torch.int32) if t.dtype.is_floating_point else t
+    key = (cast(rank, torch.int64) << 32) | countdown
+    return ~max(key, dim) & _LAST_INDEX
+
+
+@_shorthand
+def argmax(t: Tensor, axis: int, keepdim: bool = False) -> Tensor:
+    """The int64 index of the first greatest value, or of the first NaN."""
+    (dim,) = dims_of(t, [axis], "argmax")
+    return _kept(_first_greatest(t, dim), t.ndim, [dim], keepdim)
+
+
+@_shorthand
+def argmin(t: Tensor, axis: int, keepdim: bool = False) -> Tensor:
+    """The int64 index of the first least value, or of the first NaN."""
+    (dim,) = dims_of(t, [axis], "argmin")
+    return _kept(_first_greatest(_reversed(t), dim), t.ndim, [dim], keepdim)
 
 
 @_shorthand
 def mean(t: Tensor, axes: int | Sequence[int], keepdim: bool = False) -> Tensor:
     result = sum(t, axes, keepdim)
-    for dim in _dims(t, axes, "mean"):
+    for dim in dims_of(t, axes, "mean"):
         extent = t.shape[dim]
         result = result / (extent if isinstance(extent, int) else size(t, dim))
     return result
@@ -193,21 +266,32 @@ def mean(t: Tensor, axes: int | Sequence[int], keepdim: bool = False) -> Tensor:
 def fused_multiply_sum(a: Tensor, b: Tensor, axes: int | Sequence[int]) -> Tensor:
     """The float32 sum of a * b over some dimensions, for 16-bit operands."""
     check_factors("fused_multiply_sum", *nodes_of([a, b], "fused_multiply_sum"))
-    dims = _dims(a if a.ndim >= b.ndim else b, axes, "fused_multiply_sum")
+    dims = dims_of(a if a.ndim >= b.ndim else b, axes, "fused_multiply_sum")
     return _reduce("product", [a, b], dims, torch.float32)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """torch.matmul, in float32. The product's axes are [..., M, N, K]."""
-    return tensor_of(matrix_product(*nodes_of([a, b], "matmul")))
+    factors = nodes_of([a, b], "matmul")
+    check_factors("matmul", *factors)
+    return tensor_of(matrix_product(*factors))
 
 
 @_shorthand
 def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ w.T + bias, in float32."""
     rows, weight = nodes_of([x, w], "linear")
+    check_factors("linear", rows, weight)
     product = tensor_of(contraction(rows, weight, weight.ndim - 1, "linear"))
     return product if bias is None else product + bias
+
+
+@_shorthand
+def einsum(equation: str, *operands: Tensor) -> Tensor:
+    """torch.einsum. Each pair of operands with 16 bits is a product, in float32."""
+    if not isinstance(equation, str):
+        raise DefinitionError(f"einsum takes an equation, such as 'ik,kj->ij', not {equation!r}.")
+    return tensor_of(einsum_of(equation, nodes_of(operands, "einsum")))
 
 
 # ---- Pointwise ----
@@ -261,18 +345,23 @@ def clamp(
 # ---- Shorthands ----
 
 
+def exponentials(t: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """A softmax's numerators and denominators."""
+    top = max(t, axis, keepdim=True)
+    weights = exp(t - where(eq(top, -math.inf), 0.0, top))
+    return weights, sum(weights, axis, keepdim=True)
+
+
 @_shorthand
 def softmax(t: Tensor, axis: int) -> Tensor:
     """A row of all -inf gives 0, as in torch's scaled_dot_product_attention."""
-    top = max(t, axis, keepdim=True)
-    weights = exp(t - where(eq(top, -math.inf), 0.0, top))
-    total = sum(weights, axis, keepdim=True)
+    weights, total = exponentials(t, axis)
     return weights * where(eq(total, 0.0), 0.0, reciprocal(total))
 
 
 @_shorthand
 def logsumexp(t: Tensor, axis: int, keepdim: bool = False) -> Tensor:
-    dims = _dims(t, axis, "logsumexp")
+    dims = dims_of(t, axis, "logsumexp")
     top = max(t, dims)
     shift = where(eq(abs(top), math.inf), 0.0, top)
     total = sum(exp(t - _kept(shift, t.ndim, dims, True)), dims)

@@ -167,7 +167,7 @@ class Elements:
         function, common = operation.function, tensor.dtype
         if function == "cast":
             return functions.convert(operands[0], tensor.dtype)
-        if FUNCTIONS[function].result is Result.Boolean:
+        if FUNCTIONS[function].result is Result.Boolean or function == "rank":
             common = promoted([x.tensor if isinstance(x, Use) else x for x in operation.operands])
         elif function == "uniform":
             common = torch.int64

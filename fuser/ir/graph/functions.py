@@ -226,6 +226,8 @@ FUNCTIONS: dict[str, Function] = {
     "eq": _comparison("==", equal),
     "ne": _comparison("!=", _differs),
     "isnan": Function("({0} != {0})", takes=Types.All, result=Result.Boolean),
+    # An int32 that orders as the float does. The two zeros are equal, and NaN is the greatest.
+    "rank": Function("rank_of({})", takes=Types.Floats, result=Result.Given, instructions=5),
 
     # ---- Bits. Their forms on indices are those of conditions. ----
     "and": Function("({} & {})", takes=Types.Bits, on_indices=minimum),

@@ -60,6 +60,11 @@ class Alias(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class Detached(Alias):
+    """The operand itself, except that no gradient passes."""
+
+
+@dataclass(frozen=True, eq=False)
 class View(Alias):
     """A reshape. Each group pairs dimensions of the operand with the result's that they become."""
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from fuser.errors import DefinitionError
-from fuser.ir.graph.arithmetic import common_dimensions
+from fuser.ir.graph.arithmetic import common_dimensions, pointwise
 from fuser.ir.graph.axes import Kind
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.extents import equate
@@ -45,6 +45,30 @@ def check_factors(operation: str, a: Node, b: Node) -> None:
         )
 
 
+def rounded_alike(a: Node, b: Node) -> tuple[Node, Node]:
+    """A float32 factor, such as an earlier product, is rounded to its 16-bit partner's type."""
+    if a.dtype is torch.float32 and b.dtype in HALF_TYPES:
+        return pointwise("cast", a, dtype=b.dtype), b
+    if b.dtype is torch.float32 and a.dtype in HALF_TYPES:
+        return a, pointwise("cast", b, dtype=a.dtype)
+    return a, b
+
+
+def sum_of_products(a: Node, b: Node, dims: Collection[int], operation: str) -> Node:
+    """A product for tensor cores if a factor has 16 bits; else plain arithmetic, of any type."""
+    if dims and (a.dtype in HALF_TYPES or b.dtype in HALF_TYPES):
+        a, b = rounded_alike(a, b)
+        check_factors(operation, a, b)
+        return reduction("product", [a, b], dims, torch.float32)
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    dtype = torch.float32 if dtype.is_floating_point else dtype
+    terms = pointwise("mul", a, b, dtype=dtype)
+    if not dims:
+        return terms
+    total = reduction("sum", [terms], dims, dtype if dtype.is_floating_point else torch.int64)
+    return total if total.dtype is dtype else pointwise("cast", total, dtype=dtype)
+
+
 def matrix_product(a: Node, b: Node) -> Node:
     """torch.matmul. The product's axes are [..., M, N, K]."""
     return as_shorthand(a.graph, "matmul", lambda: contraction(a, b, max(b.ndim - 2, 0), "matmul"))
@@ -52,12 +76,12 @@ def matrix_product(a: Node, b: Node) -> Node:
 
 def contraction(a: Node, b: Node, depth_in_b: int, operation: str) -> Node:
     """Sum over the last dimension of a and dimension `depth_in_b` of b."""
-    check_factors(operation, a, b)
     if not (a.ndim and b.ndim):
         raise DefinitionError(
             f"{operation} of {a.name} and {b.name} needs at least one dimension each."
         )
     with a.graph.defining():
+        a, b = rounded_alike(a, b)
         depths = a.visible()[-1].extent, b.visible()[depth_in_b].extent
         equate(a.graph, *depths, f"The inner dimension in {operation} of {a.name} and {b.name}")
         if depth_in_b != b.ndim - 1:
@@ -65,4 +89,4 @@ def contraction(a: Node, b: Node, depth_in_b: int, operation: str) -> Node:
         if a.ndim > 1 and b.ndim > 1:
             a = broadcast_of(a, [False] * (a.ndim - 1) + [True, False])
             b = broadcast_of(b, [False] * (b.ndim - 2) + [True, False, False])
-        return reduction("product", [a, b], [max(a.ndim, b.ndim) - 1], torch.float32)
+        return sum_of_products(a, b, [max(a.ndim, b.ndim) - 1], operation)

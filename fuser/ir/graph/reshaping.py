@@ -9,9 +9,20 @@ from fuser.ir.graph.axes import BROADCAST, dimension_of
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.operations import Alias, Slice, View
 from fuser.ir.graph.records import Node, Use
-from fuser.ir.index.expr import ONE, ZERO, Expr, ceil_divide, expr, maximum, minimum, product_of
+from fuser.ir.index.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    ceil_divide,
+    expr,
+    less,
+    maximum,
+    minimum,
+    product_of,
+)
 
 Group = tuple[tuple[int, ...], tuple[int, ...]]
+Bound = int | Expr | None
 
 
 def broadcast_of(t: Node, flags: Sequence[bool]) -> Node:
@@ -89,20 +100,29 @@ def view_of(t: Node, shape: Sequence[int | Expr]) -> Node:
         return graph.add(operation, map(dimension_of, new), t.dtype, f"{t.name}_view")
 
 
-def slice_of(t: Node, dim: int, start: int | None, stop: int | None, step: int) -> Node:
-    if type(step) is not int or step < 1 or {type(start), type(stop)} - {int, type(None)}:
+def slice_of(t: Node, dim: int, start: Bound, stop: Bound, step: int) -> Node:
+    """As Python slices: a negative bound counts from the end, and both are clamped."""
+    if type(step) is not int or step < 1 or {type(start), type(stop)} - {int, Expr, type(None)}:
         raise DefinitionError(
             f"A slice of {t.name} takes integer bounds and a positive step, not "
             f"{start!r}:{stop!r}:{step!r}."
         )
-    dimensions = list(t.visible())
-    extent = dimensions[dim].extent
+    extent = t.visible()[dim].extent
 
-    def clamped(bound: int) -> Expr:
-        return maximum(extent + bound, ZERO) if bound < 0 else minimum(expr(bound), extent)
+    def clamped(given: int | Expr) -> Expr:
+        bound = t.graph.resolve(expr(given))
+        is_negative = less(bound, 0)
+        from_end, from_start = maximum(extent + bound, ZERO), minimum(bound, extent)
+        return is_negative * from_end + (1 - is_negative) * from_start
 
     first, end = clamped(start or 0), extent if stop is None else clamped(stop)
-    dimensions[dim] = dimension_of(ceil_divide(maximum(end - first, ZERO), step))
+    return part_of(t, dim, first, ceil_divide(maximum(end - first, ZERO), step), step)
+
+
+def part_of(t: Node, dim: int, first: Expr, count: Expr, step: int = 1) -> Node:
+    """A slice that is known to lie inside the tensor."""
+    dimensions = list(t.visible())
+    dimensions[dim] = dimension_of(t.graph.resolve(count))
     use = Use(t, tuple(None if place == dim else place for place in range(t.ndim)))
     operation = Slice((use,), "slice", dim, first, step)
     return t.graph.add(operation, dimensions, t.dtype, f"{t.name}_slice")

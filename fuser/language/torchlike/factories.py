@@ -1,0 +1,154 @@
+"""Torch's functions that make a tensor from numbers. It is computed in the kernel, never stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fuser.errors import DefinitionError
+from fuser.ir.graph.dtypes import check_dtype
+from fuser.ir.graph.records import Graph
+from fuser.ir.graph.sources import constant, counting, extent_value
+from fuser.ir.index.expr import Expr
+from fuser.language import ops
+from fuser.language.handles import Tensor, node_of, tensor_of
+from fuser.language.sizes import Size, extent_of
+from fuser.language.torchlike.shapes import expand
+from fuser.language.torchlike.table import (
+    checked_extent,
+    converted,
+    extents_of,
+    listed,
+    translate_all,
+    translates,
+)
+
+_LONGEST_LIST = 256  # each entry costs the kernel a selection
+
+
+def _type_of(*numbers: Any) -> torch.dtype:
+    if any(
+        isinstance(x, float) or (isinstance(x, Tensor) and x.dtype.is_floating_point)
+        for x in numbers
+    ):
+        return torch.float32
+    return torch.bool if all(isinstance(x, bool) for x in numbers) else torch.int64
+
+
+@translates("full", is_factory=True, has_own_type=True)
+def full(graph: Graph, size: Any, fill_value: Any, dtype: torch.dtype | None = None) -> Tensor:
+    shape, dtype = [checked_extent(n) for n in size], dtype or _type_of(fill_value)
+    check_dtype(dtype)
+    if isinstance(fill_value, Size | Expr):
+        fill_value = tensor_of(extent_value(graph, extent_of(fill_value)))
+    if isinstance(fill_value, Tensor):
+        return expand(converted(fill_value, dtype), shape)
+    if not isinstance(fill_value, int | float):
+        raise DefinitionError(f"A tensor is filled with a number, not {fill_value!r}.")
+    if dtype.is_floating_point or dtype is torch.bool:
+        number = bool(fill_value) if dtype is torch.bool else float(fill_value)
+    elif torch.iinfo(dtype).min <= fill_value <= torch.iinfo(dtype).max:
+        number = int(fill_value)
+    else:
+        raise DefinitionError(f"{fill_value} does not fit in {dtype}.")
+    return tensor_of(constant(graph, number, dtype, shape))
+
+
+def _filled(number: float) -> Callable[..., Tensor]:
+    def make(graph: Graph, *extents: Any, size: Any = None, dtype: Any = None) -> Tensor:
+        return full(graph, listed(extents, size), number, dtype)
+
+    return make
+
+
+@translates("tensor", "as_tensor", "scalar_tensor", is_factory=True, has_own_type=True)
+def _tensor(graph: Graph, data: Any, dtype: torch.dtype | None = None) -> Tensor:
+    if isinstance(data, Tensor):
+        return data if dtype is None else converted(data, dtype)
+    if not isinstance(data, list | tuple):
+        return full(graph, (), data, dtype)
+    if len(data) > _LONGEST_LIST:
+        raise DefinitionError(f"Pass a tensor of more than {_LONGEST_LIST} numbers as an argument.")
+    if not data:
+        return full(graph, (0,), 0.0, dtype)
+    return ops.stack([_tensor(graph, each, dtype) for each in data])
+
+
+@translates("arange", is_factory=True, has_own_type=True)
+def _arange(
+    graph: Graph, start: Any = 0, end: Any = None, step: Any = 1, dtype: Any = None
+) -> Tensor:
+    if end is None:
+        start, end = 0, start
+    if any(isinstance(x, Tensor) for x in (start, end, step)) or step == 0:
+        raise DefinitionError("arange takes Python numbers and extents, and a step that is not 0.")
+    natural = _type_of(start, end, step, 0)
+    count = (
+        math.ceil((end - start) / step) if natural.is_floating_point else -((start - end) // step)
+    )
+    if isinstance(step, int) and step == 1 and not natural.is_floating_point:
+        count = end - start
+    if count < 0:
+        raise DefinitionError(f"arange cannot get from {start} to {end} in steps of {step}.")
+    values = ops.cast(tensor_of(counting(graph, extent_of(count))), natural)
+    if not (isinstance(step, int) and step == 1):
+        values = values * step
+    if not (isinstance(start, int) and start == 0):
+        values = values + start
+    return converted(values, dtype)
+
+
+@translates("linspace", is_factory=True, has_own_type=True)
+def _linspace(graph: Graph, start: Any, end: Any, steps: Any, dtype: Any = None) -> Tensor:
+    position = tensor_of(counting(graph, checked_extent(steps)))
+    return converted(position * ((end - start) / max(steps - 1, 1)) + start, dtype)
+
+
+@translates("eye", is_factory=True, has_own_type=True)
+def _eye(graph: Graph, n: Any, m: Any = None, dtype: Any = None) -> Tensor:
+    rows = tensor_of(counting(graph, checked_extent(n), 0, 2))
+    columns = tensor_of(counting(graph, checked_extent(n if m is None else m), 1, 2))
+    return converted(ops.eq(rows, columns), dtype or torch.float32)
+
+
+@translates("full_like", has_own_type=True)
+def _full_like(x: Tensor, fill_value: Any, dtype: torch.dtype | None = None) -> Tensor:
+    return _new_full(x, extents_of(x), fill_value, dtype)
+
+
+@translates("new_full", has_own_type=True)
+def _new_full(x: Tensor, size: Any, fill_value: Any, dtype: torch.dtype | None = None) -> Tensor:
+    return full(node_of(x).graph, size, fill_value, dtype or x.dtype)
+
+
+def _new_filled(number: float) -> Callable[..., Tensor]:
+    def make(x: Tensor, *extents: Any, size: Any = None, dtype: Any = None) -> Tensor:
+        return _new_full(x, listed(extents, size), number, dtype)
+
+    return make
+
+
+def _random(*unused: Any, **keywords: Any) -> Tensor:
+    raise DefinitionError(
+        "A fusion has no random numbers but ops.uniform's. Draw them outside, as an argument."
+    )
+
+
+translate_all(
+    {"zeros empty": _filled(0.0), "ones": _filled(1.0), "rand randn randint randperm": _random},
+    is_factory=True,
+    has_own_type=True,
+)
+translate_all(
+    {
+        "zeros_like empty_like": lambda x, dtype=None: _full_like(x, 0, dtype),
+        "ones_like": lambda x, dtype=None: _full_like(x, 1, dtype),
+        "new_zeros new_empty": _new_filled(0.0),
+        "new_ones": _new_filled(1.0),
+        "new_tensor": lambda x, data, dtype=None: _tensor(node_of(x).graph, data, dtype or x.dtype),
+    },
+    has_own_type=True,
+)

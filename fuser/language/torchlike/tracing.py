@@ -1,0 +1,69 @@
+"""Running a function that was written for torch's tensors, so that it writes a fusion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fuser.language.handles import Fusion, Tensor, graph_of
+from fuser.language.sizes import Shapes, Size
+from fuser.language.torchlike.table import ENTRIES, captured
+from fuser.language.translations import TRACINGS, Tracing, as_entry, translation_of
+
+# What may be asked of a captured tensor without its values.
+_QUESTIONS = frozenset(
+    {"shape", "dtype", "ndim", "device", "is_cuda", "requires_grad", "size", "dim", "numel"}
+    | {"is_floating_point", "__len__", "__hash__", "__repr__"}
+)
+
+
+@contextmanager
+def as_torch(
+    fusion: Fusion,
+    shapes: Shapes,
+    device: torch.device | None = None,
+    autocast: torch.dtype | None = None,
+    capture: Callable[[torch.Tensor], Tensor] | None = None,
+) -> Iterator[Tracing]:
+    """Inside, the fusion's tensors act as torch's, and torch's factories add to the fusion.
+
+    `shapes` are those of this call's inputs. `capture` gives an input for a tensor of torch's.
+    """
+    graph = graph_of(fusion)
+    TRACINGS[graph] = Tracing(graph, shapes, device, autocast, capture)
+    try:
+        with _Translating(TRACINGS[graph]):
+            yield TRACINGS[graph]
+    finally:
+        del TRACINGS[graph]
+
+
+class _Translating(TorchFunctionMode):
+    """Catches the calls that have none of the fusion's tensors among their operands."""
+
+    def __init__(self, tracing: Tracing) -> None:
+        super().__init__()
+        self.tracing = tracing
+
+    def __torch_function__(
+        self, function: Any, types: object, operands: Any = (), keywords: Any = None
+    ) -> Any:
+        name, arguments = as_entry(function, tuple(operands))
+        keywords = keywords or {}
+        if name in ENTRIES and ENTRIES[name].is_factory:
+            return ENTRIES[name](self.tracing.graph, *arguments, **keywords)
+        given = tree_leaves((arguments, keywords))
+        if name in _QUESTIONS or not any(
+            isinstance(x, Tensor | torch.Tensor | Size) for x in given
+        ):
+            return function(*operands, **keywords)
+        translation = translation_of(name)
+        arguments, keywords = tree_map_only(
+            torch.Tensor, lambda x: captured(self.tracing, x, name), (arguments, keywords)
+        )
+        return translation(*arguments, **keywords)

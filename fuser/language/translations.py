@@ -1,0 +1,102 @@
+"""Where a tensor looks up torch's operations, and whether its fusion is being traced.
+
+fuser/language/torchlike fills the table, from operations that are built on tensors.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fuser.errors import DefinitionError
+from fuser.ir.graph.records import Graph
+from fuser.ir.index.expr import Expr
+from fuser.language.sizes import Assumptions, Shapes, Size, sized
+
+TRANSLATIONS: dict[str, Callable[..., Any]] = {}  # by torch's name
+PROPERTIES = frozenset({"T", "mT", "data", "device", "is_cuda"})  # the entries that are no methods
+# The entry behind each of Python's operators, such as __truediv__ and __rtruediv__.
+OPERATORS = {
+    **{name: name for name in ("add", "sub", "mul", "pow", "matmul", "neg", "abs")},
+    **{name: name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    "pos": "positive",
+    "truediv": "div",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "invert": "bitwise_not",
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+}
+
+
+@dataclass
+class Tracing:
+    """A function is writing this graph. Nothing is scheduled, so all has torch's meaning."""
+
+    graph: Graph
+    shapes: Shapes
+    device: torch.device | None = None
+    autocast: torch.dtype | None = None
+    capture: Callable[[torch.Tensor], Any] | None = None
+    assumptions: Assumptions = field(default_factory=Assumptions)
+
+    def size(self, extent: Expr) -> int | Size:
+        return sized(extent, self._take)
+
+    def _take(self, unknown: Expr) -> int:
+        return self.assumptions.take(self.graph.resolve(unknown), self.graph, self.shapes)
+
+
+TRACINGS: dict[Graph, Tracing] = {}  # those under way
+
+
+class UnknownOperation(DefinitionError, AttributeError):
+    """Also an AttributeError, as `hasattr` expects."""
+
+
+def translation_of(name: str) -> Callable[..., Any]:
+    if name not in TRANSLATIONS:
+        raise UnknownOperation(f"{users_line()}: {why_unknown(name)}")
+    return TRANSLATIONS[name]
+
+
+def why_unknown(name: str) -> str:
+    if name == "__setitem__":
+        return "A fusion's tensors cannot be assigned to. Use torch.where or torch.cat."
+    if name.endswith("_") and name[:-1] in TRANSLATIONS:
+        return f"{name} changes a tensor in place, which a fusion cannot. Use {name[:-1]}."
+    if name in ("item", "tolist", "numpy"):
+        return f"{name} needs a tensor's values, and it has none until the program runs."
+    return f"fuser does not know the operation {name}. Write it with those of docs/operations.md."
+
+
+def users_line() -> str:
+    """The innermost caller outside fuser and torch."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("fuser", "torch"):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "In torch"
+
+
+def as_entry(function: Any, operands: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+    """The entry and its operands, for a function that `__torch_function__` is given."""
+    name = f"{function.__name__}"  # as text that Dynamo folds
+    if name == "__get__":
+        return f"{function.__self__.__name__}", operands
+    if name == "where" and function is not torch.where:  # a.where(condition, b)
+        return name, (operands[1], operands[0], *operands[2:])
+    if name == "embedding" and function is torch.embedding:  # F.embedding has the indices first
+        return name, (operands[1], operands[0])
+    bare = "rtruediv" if name == "__rdiv__" else name[2:-2]
+    if name.startswith("__") and bare in OPERATORS:
+        return OPERATORS[bare], operands
+    if name.startswith("__r") and bare[1:] in OPERATORS:
+        return OPERATORS[bare[1:]], (operands[1], operands[0])
+    return name, operands
