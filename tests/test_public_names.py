@@ -37,10 +37,11 @@ PUBLIC = {
         MemoryType MmaLayout MmaMacro MmaOptions Operand ParallelType ScheduleError Swizzle
         attention compile matmul ops record scheduler""",
     "ops": """
-        abs add broadcast cast ceil clamp cos div eq erf exp exp2 expm1 floor fused_multiply_sum
-        gather ge gelu gt iota isnan layer_norm le linear log log1p log2 logsumexp lt matmul max
-        maximum mean minimum mul ne neg permute pow reciprocal relu rms_norm rsqrt sigmoid silu sin
-        size slice softmax sqrt sub sum tanh uniform view where""",
+        abs add argmax argmin broadcast cast cat ceil clamp cos detach div einsum eq erf exp
+        exp2 expm1 floor fused_multiply_sum gather ge gelu gt iota isnan layer_norm le linear
+        log log1p log2 logsumexp lt matmul max maximum mean min minimum mul ne neg permute pow
+        reciprocal relu rms_norm rsqrt sigmoid silu sin size slice softmax sqrt stack sub sum
+        tanh uniform view where""",
     "scheduler": """
         GemmTile MatMulTileOptions MatmulParams MmaBuilder schedule_attention
         schedule_contiguous_vector_load schedule_matmul schedule_warp_tile_with_no_reduction

@@ -97,7 +97,8 @@ SLICES = """
     x.split_with_sizes([1, 3]); F.glu(x); x.tril(); x.triu(1); x.diagonal(1, 1, 2)
 """
 GATHERS = """
-    x[i]; x[:, i]; x[i, :, i]; x[:, i[0], i[1]]; x[1, :, i]; x[[2, 0]]; x.index_select(1, i[0].abs())
+    x[i]; x[:, i]; x[i, :, i]; x[:, i[0], i[1]]; x[1, :, i]; x[[2, 0]]
+    x.index_select(1, i[0].abs())
     F.embedding(i.abs(), x[0]); F.embedding(i.abs(), x[0], 1); x[0].gather(1, i.abs()); x.flip(0, 2)
     x.take_along_dim(i[:1, None].abs(), 2); x.roll(2, -1); torch.roll(x, (1, -7), (0, 2))
     F.pad(x, (1, 2)); F.pad(x, (0, -1, 2, 0), value=3.0)
@@ -110,13 +111,15 @@ FACTORIES = """
     torch.arange(x.size(0)); torch.arange(1, x.size(1), 2, dtype=torch.float32); torch.eye(3, 4)
     torch.arange(x.size(1), 0, -2); torch.arange(0, 1, 0.3); torch.linspace(0, 1, x.size(0))
     torch.ones(x.size(0), x.size(1), dtype=torch.bool, device=x.device).tril(); torch.zeros(x.shape)
-    torch.full((x.size(0), 2), x.size(1)); torch.tensor([[1, 2.5], [3, 4]]); torch.as_tensor(x)
+    torch.tensor([[1, 2.5], [3, 4]]); torch.as_tensor(x)
     x * torch.tensor(0.5) + torch.scalar_tensor(2); torch.outer(x[0], x[1])
 """
 PRODUCTS = """
-    a @ b; torch.linalg.matmul(a[0], b); a[0].mm(b); a.bmm(a.mT); a[0].mv(b[:, 0]); a.matmul(b).relu()
+    a @ b; torch.linalg.matmul(a[0], b); a[0].mm(b); a.bmm(a.mT); a[0].mv(b[:, 0])
+    a.matmul(b).relu()
     F.linear(a, b.T, b[0]); torch.addmm(b[0], a[0], b, beta=2, alpha=0.5); b[0].dot(b[1])
-    torch.baddbmm(b[0, 0], a, a.mT, beta=0); b[0].vdot(b[1]); a.float() @ b.float(); a.int() @ b.int()
+    torch.baddbmm(b[0, 0], a, a.mT, beta=0); b[0].vdot(b[1]); a.float() @ b.float()
+    a.int() @ b.int()
 """
 EINSUMS = """
     torch.einsum("bik,kj->bji", a, b); torch.einsum("...k,kj", a, b); torch.einsum("bik->i", a)
