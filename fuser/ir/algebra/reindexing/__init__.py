@@ -1,0 +1,1 @@
+"""Moving views, slices and gathers off computed tensors, where each would be a cut."""

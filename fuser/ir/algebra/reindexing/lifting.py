@@ -1,0 +1,265 @@
+"""Moving views, slices and gathers towards the inputs.
+
+    relu(x @ w)[:, :n]   becomes   relu(x @ w[:, :n])
+
+A sweep from the outputs finds the reads that are wanted of each tensor, and which of them it passes
+on to its operands. A read that would stop half way only moves its cut to a worse place, so it is
+held back, and the sweep is made again. Then each tensor is made anew for each read that it passes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+
+from fuser.ir.algebra.rearranging import (
+    alias_for,
+    aligned,
+    arranged,
+    composed,
+    expands,
+    note_equal_extents,
+    remade,
+)
+from fuser.ir.algebra.reindexing.positions import (
+    ONLY,
+    Along,
+    Picked,
+    Read,
+    Strided,
+    extents_of,
+    fits_in_one,
+    gathered_positions,
+    has,
+    is_alias_of,
+    is_regular,
+    normalised,
+    operand_positions,
+    reader_extents,
+    terms_in,
+    whole,
+)
+from fuser.ir.algebra.reindexing.reading import can_be_read, number_for, read_from
+from fuser.ir.algebra.reindexing.sources import Sources, is_product, sides_of
+from fuser.ir.graph.arithmetic import pointwise
+from fuser.ir.graph.axes import Kind, dimension_of
+from fuser.ir.graph.operations import Alias, Gather, Pointwise, Reduce, View, Window
+from fuser.ir.graph.records import Graph, Node, Use
+
+_MOST_READS = 16  # of one tensor
+_MOST_TERMS = 48  # in one read
+_MOST_SWEEPS = 6
+
+
+class Part(NamedTuple):
+    """Some elements of a tensor."""
+
+    tensor: Node
+    read: Read
+
+
+class Need(NamedTuple):
+    """An operand of a part, whose read's dimensions run along these of the part's."""
+
+    part: Part
+    dims: list[int]
+
+
+def lift(
+    graph: Graph, movers: Collection[Node], sources: Sources, ends: Collection[Node] = ()
+) -> dict[Node, Node]:
+    """Move these views, slices and gathers, as far as the inputs or the `ends`.
+
+    Gives each new tensor, with the one that it is made after.
+    """
+    if not movers:
+        return {}
+    sweep = _Sweep(graph, set(movers), sources, {*ends, *sources.cuts})
+    for _ in range(_MOST_SWEEPS):
+        if not sweep.holds_back():
+            break
+        sweep.run()
+    return _build(sweep)
+
+
+class _Sweep:
+    def __init__(self, graph: Graph, movers: set[Node], sources: Sources, ends: set[Node]) -> None:
+        self.graph, self.movers, self.sources, self.ends = graph, movers, sources, ends
+        self.order = graph.live.order
+        self.wholes = {tensor: whole(tensor) for tensor in self.order}
+        self.held: set[Part] = set()
+        self.run()
+
+    def run(self) -> None:
+        self.wanted: dict[Node, dict[Read, None]] = {tensor: {} for tensor in self.order}
+        self.needs: dict[Part, list[Need]] = {}  # of the parts that are passed on
+        for output in self.graph.outputs:
+            self._want_whole(output)
+        for tensor in reversed(self.order):
+            wanted, entire = self.wanted[tensor], self.wholes[tensor]
+            for read in self._passed(tensor):
+                self._pass(Part(tensor, read), operand_positions(tensor, read))
+            if any(Part(tensor, read) not in self.needs for read in wanted):
+                self._want_whole(tensor)
+                self._compute_whole(Part(tensor, entire))
+
+    def _want_whole(self, tensor: Node) -> None:
+        self.wanted[tensor][self.wholes[tensor]] = None
+
+    def _compute_whole(self, part: Part) -> None:
+        tensor = part.tensor
+        others = tensor.producers
+        if tensor in self.movers and part not in self.held:
+            if isinstance(tensor.operation, Gather):
+                self._pass(part, [gathered_positions(tensor)])
+            else:
+                self._pass(part, operand_positions(tensor, part.read))
+            others = [use.tensor for use in tensor.operation.uses[1:]]
+        for operand in others:
+            self._want_whole(operand)
+
+    def _pass(self, part: Part, positions: list[Read]) -> None:
+        self.needs[part] = []
+        for use, places in zip(part.tensor.operation.uses, positions, strict=False):
+            read, dims = normalised(use.tensor, places)
+            self.needs[part].append(Need(Part(use.tensor, read), dims))
+            self.wanted[use.tensor][read] = None
+
+    def _passed(self, tensor: Node) -> list[Read]:
+        """The reads that are better served by computing the tensor anew for each."""
+        wanted, operation = self.wanted[tensor], tensor.operation
+        reads = [read for read in wanted if read != self.wholes[tensor]]
+        if not reads or len(reads) > _MOST_READS or tensor in self.ends:
+            return []
+        possible = [read for read in reads if self._can_pass(Part(tensor, read))]
+        is_alias = isinstance(operation, Alias) and not isinstance(operation, Gather)
+        if is_alias or (tensor in self.sources.cheap and not tensor.reduces):
+            return possible
+        if picks := [read for read in possible if has(read, Picked)]:
+            return picks if tensor in self.sources.after_product else []
+        is_all = len(possible) == len(wanted) and all(map(is_alias_of, possible))
+        return possible if is_all and fits_in_one(possible) else []
+
+    def _can_pass(self, part: Part) -> bool:
+        tensor, operation = part.tensor, part.tensor.operation
+        if part in self.held or isinstance(operation, Window):
+            return False
+        if isinstance(operation, View) and not is_regular(tensor):
+            return False
+        if isinstance(operation, Gather) and has(part.read, Picked):
+            return False
+        if not isinstance(operation, Alias | Pointwise | Reduce):
+            return False
+        positions = operand_positions(tensor, part.read)
+        if any(len(list(terms_in(read))) > _MOST_TERMS for read in positions):
+            return False
+        if is_product(tensor) and not has(part.read, Picked):
+            columns = [part.read[dim] for dim in sides_of(tensor)[1]]
+            if len(reader_extents(columns)) > len(columns) or not all(map(is_alias_of, positions)):
+                return False
+        return all(map(can_be_read, positions))
+
+    def holds_back(self) -> bool:
+        """Hold back the parts that gain nothing by being passed on. Whether there were any."""
+        arrives: set[Part] = set()  # at the inputs, with no cut on the way
+        saves: set[Part] = set()  # some of a product's work, or a cut behind it
+        count = len(self.held)
+        for tensor in self.order:
+            for read in self.wanted[tensor]:
+                part = Part(tensor, read)
+                operands = [need.part for need in self.needs.get(part, ())]
+                if not operands:
+                    if read == self.wholes[tensor] or self._is_read_freely(tensor):
+                        arrives.add(part)
+                    continue
+                takes_less = has(read, Strided) or has(read, Picked)
+                if takes_less and (is_product(tensor) or not saves.isdisjoint(operands)):
+                    saves.add(part)
+                is_mover = tensor in self.movers and read == self.wholes[tensor]
+                is_good = part in saves or (is_mover and not saves.isdisjoint(operands))
+                if is_good or arrives.issuperset(operands) or _only_moves_rows(part):
+                    arrives.add(part)
+                else:
+                    self.held.add(part)
+        return len(self.held) > count
+
+    def _is_read_freely(self, tensor: Node) -> bool:
+        """Whether reading it in any way makes no cut."""
+        source = tensor.producers[0] if isinstance(tensor.operation, Gather) else tensor
+        return source in self.sources.given or tensor in self.ends or not tensor.producers
+
+
+def _only_moves_rows(part: Part) -> bool:
+    """Whether it is a product without a batch, whose operand can as well be viewed in memory."""
+    if not is_product(part.tensor):
+        return False
+    rows, columns = sides_of(part.tensor)
+    return all(dim in rows | columns or term == ONLY for dim, term in enumerate(part.read))
+
+
+def _build(sweep: _Sweep) -> dict[Node, Node]:
+    values: dict[Part, Use] = {}
+    models: dict[Node, Node] = {}
+    for tensor in sweep.order:
+        entire = sweep.wholes[tensor]
+        for read in sorted(sweep.wanted[tensor], key=lambda read: read == entire):
+            part = Part(tensor, read)
+            uses = [composed(values[need.part], need.dims) for need in sweep.needs.get(part, ())]
+            if read == entire:
+                dims = tuple(term.dim if isinstance(term, Along) else None for term in read)
+                values[part] = Use(tensor, dims)
+                if uses:
+                    _replace(tensor, uses[0], dims)
+            elif part not in sweep.needs:
+                values[part] = read_from(tensor, read)
+            elif _is_only_renumbered(part, uses):
+                values[part] = uses[0]
+            else:
+                values[part] = _computed(part, uses).as_operand()
+                models[values[part].tensor] = tensor
+    return models
+
+
+def _is_only_renumbered(part: Part, uses: list[Use]) -> bool:
+    if expands(part.tensor):
+        return set(reader_extents(part.read)) <= set(uses[0].dims)
+    return not isinstance(part.tensor.operation, Pointwise | Reduce | Gather)
+
+
+def _computed(part: Part, uses: list[Use]) -> Node:
+    tensor = part.tensor
+    dimensions = [dimension_of(extent) for extent in reader_extents(part.read).values()]
+    if isinstance(tensor.operation, Gather):
+        rank, gathered = len(dimensions), tensor.operation.uses[0].dims.count(None)
+        dims = [dim for dim in uses[0].dims if dim is not None]
+        dims += [dim for dim in range(rank, rank + gathered) if dim not in dims]
+        in_order = iter(range(rank, rank + gathered))
+        dims = [dim if dim < rank else next(in_order) for dim in dims]
+        uses[0] = Use(arranged(uses[0], dims), tuple(dim if dim < rank else None for dim in dims))
+    reduced = [d for d in tensor.space.dimensions if d.kind is Kind.Reduction]
+    return remade(tensor, uses, dimensions + reduced)
+
+
+def _replace(mover: Node, value: Use, dims: tuple[int | None, ...]) -> None:
+    """Define a view, slice or gather by the elements that were computed for it."""
+    graph, operation = mover.graph, mover.operation
+    value = composed(value, [place for place, dim in enumerate(dims) if dim is not None])
+    note_equal_extents(value, mover.visible())
+    if not isinstance(operation, Gather):
+        graph.redefine(mover, alias_for(value))
+        return
+    table, *indices = operation.uses
+    lengths = [
+        e for e, dim in zip(extents_of(table.tensor), table.dims, strict=True) if dim is None
+    ]
+    tests = []
+    for use, length in zip(indices, lengths, strict=True):
+        index = aligned(use, mover.ndim).tensor
+        tests += [pointwise("ge", index, 0), pointwise("lt", index, number_for(graph, length))]
+    in_range = reduce(lambda a, b: pointwise("and", a, b), tests)
+    zero = False if mover.dtype is torch.bool else 0
+    operands = in_range.as_operand(), aligned(value, mover.ndim), zero
+    graph.redefine(mover, Pointwise(operands, "where"))

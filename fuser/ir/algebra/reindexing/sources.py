@@ -1,0 +1,67 @@
+"""What each tensor is made from, as far as moving a read through it depends on that."""
+
+from __future__ import annotations
+
+from fuser.ir.graph.operations import Alias, Gather, Reduce, Slice, View, function_of
+from fuser.ir.graph.records import Graph, Node
+from fuser.ir.graph.sameness import varying_dims
+
+_MOST_REPEATED = 24  # pointwise operations on inputs that cost less than a trip through memory
+
+
+class Sources:
+    """With `keeps_cuts`, the views and slices of all that is not cheap count as inputs."""
+
+    def __init__(self, graph: Graph, keeps_cuts: bool = False) -> None:
+        self.given: set[Node] = set()  # in memory: the inputs, and views and slices of them
+        self.cuts: set[Node] = set()  # those that count as inputs
+        # Few pointwise operations make these from what is given, and from sums and maxima.
+        self.cheap: dict[Node, frozenset[Node]] = {}
+        self.after_product: set[Node] = set()  # products, and what is pointwise in one
+        for tensor in graph.live.order:
+            is_view = isinstance(tensor.operation, View | Slice)
+            if keeps_cuts and is_view and tensor.producers[0] not in self.cheap:
+                self.cuts.add(tensor)
+            self._add(tensor)
+
+    def _add(self, tensor: Node) -> None:
+        operation, producers = tensor.operation, tensor.producers
+        is_alias = isinstance(operation, Alias) and not isinstance(operation, Gather)
+        if tensor.is_input or tensor in self.cuts or (is_alias and producers[0] in self.given):
+            self.given.add(tensor)
+        if is_product(tensor):
+            self.after_product.add(tensor)
+        elif tensor in self.given or isinstance(operation, Reduce):
+            self.cheap[tensor] = frozenset()
+        elif all(producer in self.cheap for producer in producers):
+            own = frozenset([tensor] if producers and not is_alias else [])
+            work = own.union(*(self.cheap[producer] for producer in producers))
+            if len(work) <= _MOST_REPEATED:
+                self.cheap[tensor] = work
+        elif not self.after_product.isdisjoint(producers):
+            self.after_product.add(tensor)
+
+
+def is_product(tensor: Node) -> bool:
+    return function_of(tensor) == "product"
+
+
+def sides_of(product: Node) -> tuple[set[int], set[int]]:
+    """Its rows and its columns, as visible dimensions. The columns' side has the last of them."""
+    a, b = map(varying_dims, product.operation.uses[:2])
+    visible = product.visible_dims()
+    sides = ({visible.index(dim) for dim in own if dim in visible} for own in (a - b, b - a))
+    rows, columns = sorted(sides, key=lambda side: max(side, default=-1))
+    return rows, columns
+
+
+def only_factors(graph: Graph) -> set[Node]:
+    """The tensors that only products read, if through aliases."""
+    found: set[Node] = set()
+    for tensor in reversed(graph.live.order):
+        if not tensor.is_output and all(
+            is_product(reader) or (reader in found and isinstance(reader.operation, Alias))
+            for reader in tensor.consumers
+        ):
+            found.add(tensor)
+    return found

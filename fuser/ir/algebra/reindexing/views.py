@@ -1,0 +1,132 @@
+"""Which views and slices to move, and which way."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fuser.ir.algebra.rearranging import (
+    alias_for,
+    arranged,
+    composed,
+    expands,
+    looked_through,
+    rank_of,
+    rearranges,
+)
+from fuser.ir.algebra.reindexing.lifting import lift
+from fuser.ir.algebra.reindexing.positions import extents_of, is_regular
+from fuser.ir.algebra.reindexing.sources import Sources, only_factors
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.editing import twin_of
+from fuser.ir.graph.operations import Pointwise, Reduce, Slice, View, function_of
+from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.index.expr import ONE
+
+Dims = tuple[int | None, ...]
+
+
+def lift_views(graph: Graph, keeps_cuts: bool = False) -> dict[Node, Node]:
+    """Move the views and slices of computed tensors up, but for those that cost nothing."""
+    sources, factors = Sources(graph, keeps_cuts), only_factors(graph)
+
+    def should_move(tensor: Node) -> bool:
+        if isinstance(tensor.operation, Slice):
+            # One product for the queries, keys and values is better than three.
+            is_shared = len(_behind_views(tensor).consumers) > 1
+            return not (is_shared and tensor in factors and tensor in sources.after_product)
+        if not _is_view(tensor) or _is_stored_as_it_is(tensor):
+            return False
+        return not (tensor in factors and expands(looked_through(tensor.operation.uses[0]).tensor))
+
+    movers = [t for t in graph.live.order if t not in sources.given and should_move(t)]
+    return lift(graph, movers, sources)
+
+
+def _is_view(tensor: Node) -> bool:
+    return isinstance(tensor.operation, View) and is_regular(tensor)
+
+
+def _behind_views(tensor: Node) -> Node:
+    source = tensor.producers[0]
+    while len(source.consumers) == 1 and (rearranges(source) or _is_view(source)):
+        source = source.producers[0]
+    return source
+
+
+def _is_stored_as_it_is(view: Node) -> bool:
+    """Whether it is only an output, which its operand can be stored as."""
+    source = view.producers[0]
+    is_computed = isinstance(source.operation, Pointwise | Reduce)
+    return is_computed and not view.consumers and not source.is_output
+
+
+# ---- Down ----
+
+
+def sink_views(graph: Graph) -> dict[Node, Node]:
+    """f(view(product)) becomes view(f(product)), so that f is an epilogue.
+
+    The end of f is viewed as the product is and back again, and the first of those views is lifted.
+    """
+    sources, factors, live = Sources(graph), only_factors(graph), graph.live
+    followers = _followers(graph, sources)
+    ends: dict[Node, Node] = {}
+    for view in [tensor for tensor, (start, _) in followers.items() if tensor is start]:
+        if view.producers[0].is_output or len(view.producers[0].consumers) > 1:
+            continue
+        end, least = view, _stored_bytes(looked_through(view.operation.uses[0]).tensor, factors)
+        for join in live.joins(view):
+            if join not in followers or _is_view(join):
+                break
+            if not rearranges(join) and _stored_bytes(join, factors) <= least:
+                end, least = join, _stored_bytes(join, factors)
+        if end is not view:
+            ends[end] = view
+    return _lift_ends(graph, {end: followers[end] for end in ends})
+
+
+def _lift_ends(graph: Graph, ends: dict[Node, tuple[Node, Dims]]) -> dict[Node, Node]:
+    twins = {twin_of(end, "flat"): end for end in ends}
+    movers = [_view_there_and_back(end, twin, *ends[end]) for twin, end in twins.items()]
+    models = lift(graph, movers, Sources(graph)) if movers else {}
+    return twins | {new: twins.get(old, old) for new, old in models.items()}
+
+
+def _followers(graph: Graph, sources: Sources) -> dict[Node, tuple[Node, Dims]]:
+    """What is pointwise in views of products and in inputs, with a view and its dimensions."""
+    found: dict[Node, tuple[Node, Dims]] = {}
+    for tensor in graph.live.order:
+        if _is_view(tensor) and tensor in sources.after_product:
+            extents = enumerate(extents_of(tensor))
+            found[tensor] = tensor, tuple(None if e == ONE else dim for dim, e in extents)
+        elif rearranges(tensor) or isinstance(tensor.operation, Pointwise):
+            uses = [use for use in tensor.operation.uses if use.tensor not in sources.cheap]
+            if not uses or not all(use.tensor in found for use in uses):
+                continue
+            seen = [composed(Use(*found[use.tensor]), use.dims) for use in uses]
+            forms = {(x.tensor.producers[0].shape, x.tensor.shape, x.dims) for x in seen}
+            if len(forms) == 1 and rank_of(tensor) == len(set(seen[0].dims) - {None}):
+                found[tensor] = seen[0].tensor, seen[0].dims
+    return found
+
+
+def _stored_bytes(tensor: Node, factors: set[Node]) -> int:
+    """What a cut here adds for each element. Unless it is rounded anyway, 16 bits cross as 32."""
+    if tensor.is_output:
+        return 0
+    is_rounded = function_of(tensor) == "cast" or tensor in factors
+    return 4 if tensor.dtype in HALF_TYPES and not is_rounded else tensor.dtype.itemsize
+
+
+def _view_there_and_back(end: Node, twin: Node, view: Node, dims: Dims) -> Node:
+    graph, operation = end.graph, view.operation
+    assert isinstance(operation, View)
+    twin.origin = end.origin
+    shaped = arranged(twin.as_operand(), dims)
+    groups = tuple((results, sources) for sources, results in operation.groups)
+    undoing = View((Use(shaped, (None,) * shaped.ndim),), "view", groups)
+    there = graph.add(undoing, view.producers[0].visible(), end.dtype, twin.name)
+    again = replace(operation, operands=(Use(there, (None,) * there.ndim),))
+    back = graph.add(again, view.visible(), end.dtype, f"{end.name}_view")
+    graph.redefine(end, alias_for(Use(back, dims)))
+    return there

@@ -1,0 +1,62 @@
+"""The form of a fusion that the planner cuts: the same values and roundings, with fewer cuts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from fuser.errors import DefinitionError
+from fuser.ir.algebra.merging import Numbering, merge_equals
+from fuser.ir.algebra.reindexing.gathers import lift_gathers, simplify_indices
+from fuser.ir.algebra.reindexing.repeats import drop_expansions, split_repeated_batches
+from fuser.ir.algebra.reindexing.storing import store_in_viewed_order
+from fuser.ir.algebra.reindexing.views import lift_views, sink_views
+from fuser.ir.algebra.summing import find_products, reduce_columns_first
+from fuser.ir.graph.records import Graph, Node
+
+# A rewrite may return the tensors that it put in the place of others, to be given their names.
+_REWRITES: tuple[Callable[[Graph], dict[Node, Node] | None], ...] = (
+    merge_equals,
+    simplify_indices,
+    sink_views,
+    split_repeated_batches,
+    drop_expansions,
+    lift_views,
+    simplify_indices,  # of which some were behind views
+    find_products,
+    lift_gathers,
+    # What could not move is a cut, and so a good place for the rest to move to.
+    partial(lift_views, keeps_cuts=True),
+    partial(lift_gathers, keeps_cuts=True),
+    store_in_viewed_order,
+    reduce_columns_first,
+)
+
+
+def simplified(graph: Graph) -> Graph:
+    """The graph itself if nothing changes, and else a rewritten copy with the same inputs."""
+    if any(0 in tensor.shape for tensor in graph.live.order):  # an empty slice need lie nowhere
+        return graph
+    twin = graph.copy()
+    try:
+        for rewrite in _REWRITES:
+            before = twin.live
+            models = rewrite(twin) or {}
+            if twin.live is not before:
+                _tidy(twin, models)
+                _tidy(twin, merge_equals(twin))
+    except DefinitionError:  # it outgrew the greatest rank, or number of tensors
+        return graph
+    numbering = Numbering()
+    return graph if numbering.summary(twin) == numbering.summary(graph) else twin
+
+
+def _tidy(graph: Graph, models: dict[Node, Node]) -> None:
+    """Forget what is no longer needed, and give its names to what replaced it."""
+    if any(t not in graph.live and not t.is_input for t in graph.by_name.values()):
+        graph.drop_unused(list(graph.by_name.values()))
+    for new, old in models.items():
+        is_nameless = new in graph.live and not (new.is_named or new.is_input)
+        if is_nameless and old.name not in graph.by_name:
+            graph.rename(new, old.name)
+            new.is_named = old.is_named

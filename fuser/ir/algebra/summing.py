@@ -1,0 +1,93 @@
+"""Writing reductions in the forms that tensor cores can take."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from fuser.ir.algebra.rearranging import aligned, cast_operand, composed, looked_through, rearranges
+from fuser.ir.algebra.reindexing.sources import is_product, sides_of
+from fuser.ir.graph.axes import Dimension, Kind, Space
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.editing import become
+from fuser.ir.graph.operations import Alias, Pointwise, Reduce, function_of
+from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.sameness import varying_dims
+
+Sides = tuple[set[int], set[int]]  # a product's rows and its columns
+
+
+def find_products(graph: Graph) -> None:
+    """sum(a * b) of 16-bit values becomes a product, if it is shaped like a matmul."""
+    for tensor in [t for t in graph.live.order if function_of(t) == "sum"]:
+        terms = looked_through(tensor.operation.uses[0])
+        if function_of(terms.tensor) != "mul" or len(terms.tensor.operation.uses) < 2:
+            continue
+        a, b = (_unwidened(composed(use, terms.dims)) for use in terms.tensor.operation.uses)
+        if (
+            not (_is_rounded(a.tensor) and _is_rounded(b.tensor))
+            or a.tensor.dtype != b.tensor.dtype
+        ):
+            continue
+        dimensions, left, right = tensor.space.dimensions, varying_dims(a), varying_dims(b)
+        if not (_reduced(tensor) <= left & right and left - right and right - left):
+            continue
+        operation = Reduce((aligned(a, len(dimensions)), aligned(b, len(dimensions))), "product")
+        if tensor.dtype is torch.float32:
+            graph.redefine(tensor, operation)
+        else:  # a cast would round it
+            product = graph.add(operation, dimensions, torch.float32, "product")
+            become(tensor, Pointwise((product.as_operand(), 1.0), "mul"))
+
+
+def _unwidened(use: Use) -> Use:
+    use = looked_through(use)
+    return (cast_operand(use) if use.tensor.dtype is torch.float32 else None) or use
+
+
+def _is_rounded(tensor: Node) -> bool:
+    """Whether its values have 16 bits already, so that a product's rounding changes nothing."""
+    while isinstance(tensor.operation, Alias):
+        tensor = tensor.producers[0]
+    return tensor.dtype in HALF_TYPES and (tensor.is_input or function_of(tensor) == "cast")
+
+
+def reduce_columns_first(graph: Graph) -> None:
+    """A reduction over both the rows and the columns of a product becomes one over each."""
+    sides: dict[Node, Sides] = {}
+    for tensor in graph.live.order:
+        use = next((use for use in tensor.operation.uses if use.tensor in sides), None)
+        if is_product(tensor):
+            sides[tensor] = sides_of(tensor)
+        elif use is not None:
+            rows, columns = (
+                {d for n in s if (d := use.dims[n]) is not None} for s in sides[use.tensor]
+            )
+            if rearranges(tensor) or isinstance(tensor.operation, Pointwise):
+                sides[tensor] = rows, columns
+            elif rows & _reduced(tensor) and columns & _reduced(tensor):
+                _reduce_first(tensor, columns & _reduced(tensor))
+
+
+def _reduce_first(tensor: Node, dims: set[int]) -> None:
+    dimensions, later = tensor.space.dimensions, _reduced(tensor) - dims
+    kinds = (Kind.Broadcast if d.extent.value == 1 else Kind.Iteration for d in dimensions)
+    first = [
+        replace(dimension, kind=kind) if dim in later else dimension
+        for dim, (dimension, kind) in enumerate(zip(dimensions, kinds, strict=True))
+    ]
+    inner = tensor.graph.add(tensor.operation, first, tensor.dtype, f"{tensor.name}_rows")
+    inner.origin = tensor.origin
+    rest = tuple(dimension for dim, dimension in enumerate(dimensions) if dim not in dims)
+    _become(tensor, Reduce((inner.as_operand(),), function_of(tensor)), rest)
+
+
+def _reduced(tensor: Node) -> set[int]:
+    return set(range(len(tensor.space.dimensions))) - set(tensor.visible_dims())
+
+
+def _become(tensor: Node, operation: Reduce, dimensions: tuple[Dimension, ...]) -> None:
+    tensor.space = Space(dimensions)
+    tensor.set_axes(tensor.axes[: len(dimensions)])
+    tensor.graph.redefine(tensor, operation)

@@ -1,0 +1,79 @@
+"""An unscheduled graph's results by torch, in float64, with the roundings that it promises."""
+
+import torch
+
+from fuser.ir.graph.axes import Kind
+from fuser.ir.graph.operations import Extent, Gather, Iota, Pointwise, Reduce, Slice, View
+from fuser.ir.graph.records import Use
+
+_OTHER_NAMES = {"and": "bitwise_and", "or": "bitwise_or", "not": "bitwise_not"}
+
+
+def _widened(x):
+    return x.double() if x.is_floating_point() else x
+
+
+def _lined_up(value, dims, rank):
+    """Dimension d of the value becomes dims[d]. Those that become none have one element."""
+    value = value[tuple(0 if dim is None else slice(None) for dim in dims)]
+    kept = [dim for dim in dims if dim is not None]
+    value = value.permute(sorted(range(len(kept)), key=kept.__getitem__))
+    return value[tuple(slice(None) if dim in kept else None for dim in range(rank))]
+
+
+def _gathered(table, dims, indices, shape):
+    places, valid, indices = [], torch.tensor(True), iter(indices)
+    for dim, size in zip(dims, table.shape, strict=True):
+        place = next(indices) if dim is None else _lined_up(torch.arange(size), [dim], len(shape))
+        valid = valid & (place >= 0) & (place < size)
+        places.append(place.clamp(0, size - 1).long())
+    return torch.where(valid, table[tuple(places)], torch.zeros((), dtype=table.dtype))
+
+
+def evaluate(graph, inputs):
+    sizes = {symbol.name: inputs[i].shape[dim] for symbol, (i, dim) in graph.symbols.items()}
+    assert all(a.evaluate(sizes) == b.evaluate(sizes) for a, b, _ in graph.constraints)
+    values = {tensor: _widened(x.cpu()) for tensor, x in zip(graph.inputs, inputs, strict=True)}
+    for tensor in graph.live.order:
+        shape = [d.extent.evaluate(sizes) for d in tensor.space.dimensions]
+        if not tensor.is_input:
+            values[tensor] = _value(tensor, shape, values, sizes)
+        assert list(values[tensor].shape) == [shape[d] for d in tensor.visible_dims()], tensor
+    return [values[output].to(output.dtype) for output in graph.outputs]
+
+
+def _value(tensor, shape, values, sizes):
+    operation, rank = tensor.operation, len(shape)
+
+    def operand(x):
+        if isinstance(x, Use):
+            return _lined_up(values[x.tensor], x.dims, rank)
+        return torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None)
+
+    match operation:
+        case Iota(dim=dim):
+            return _lined_up(torch.arange(shape[dim]), [dim], rank)
+        case Extent(extent=extent):
+            return torch.tensor(extent.evaluate(sizes))
+        case View(operands=(use,)):
+            return values[use.tensor].reshape(shape)
+        case Slice(operands=(use,), dim=dim):
+            places = operation.start.evaluate(sizes) + operation.step * torch.arange(shape[dim])
+            return values[use.tensor].index_select(dim, places)
+        case Gather(operands=(table, *indices)):
+            found = _gathered(values[table.tensor], table.dims, map(operand, indices), shape)
+            return found.expand(shape)
+        case Reduce(function=function):
+            terms = [operand(use) for use in operation.uses]
+            if function == "product":
+                a, b = (x.to(operation.uses[0].tensor.dtype).double() for x in terms)
+                terms = [a * b]
+            dims = [n for n, d in enumerate(tensor.space.dimensions) if d.kind is Kind.Reduction]
+            return terms[0].amax(dims) if function == "max" else terms[0].sum(dims)
+        case Pointwise(function="cast", operands=(use,)):
+            return _widened(operand(use).to(tensor.dtype)).expand(shape)
+        case Pointwise(function=function):
+            compute = getattr(torch, _OTHER_NAMES.get(function, function))
+            result = compute(*map(operand, operation.operands))
+            return result.double() if tensor.dtype.is_floating_point else result
+    return operand(operation.operands[0]).expand(shape)

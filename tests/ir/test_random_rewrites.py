@@ -1,0 +1,160 @@
+"""Random graphs give the same results after they are simplified."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+from interpreter import evaluate
+from support import assert_exact, device_for
+
+import fuser
+from fuser import ops
+from fuser.ir.algebra.simplifying import simplified
+from fuser.language.handles import fusion_of, graph_of
+
+HALF = torch.float16
+
+
+class RandomFusion:
+    """Its values are small whole numbers, so that the order of a sum does not matter."""
+
+    def __init__(self, seed):
+        self.random, self.fusion, self.inputs = random.Random(seed), fuser.Fusion(), []
+        self.numbers = torch.Generator().manual_seed(seed)
+        self.is_symbolic = self.random.random() < 0.4
+        tensors = [self.input(self.random.choices([1, 2, 4, 6, 8], k=self.random.randint(1, 3)))]
+        steps = [self.view, self.slice, self.combine, self.product, self.unary] * 2
+        steps += [self.permute, self.reduce, self.gather, self.halves, self.mask, self.outer]
+        steps += [self.repeat, self.shared_product]
+        for _ in range(self.random.randint(3, 10)):
+            tensor = tensors[-1] if self.random.random() < 0.8 else self.random.choice(tensors)
+            with contextlib.suppress(fuser.DefinitionError):
+                if tensor.ndim and 0 < torch.Size(self.shape(tensor)).numel() < 3000:
+                    tensors.append(self.random.choice(steps)(tensor))
+        for tensor in [tensors[-1], *self.random.choices(tensors, k=self.random.choice([0, 0, 1]))]:
+            self.fusion.output(tensor)
+        self.graph = graph_of(self.fusion)
+
+    def shape(self, t):
+        symbols = graph_of(self.fusion).symbols.items()
+        sizes = {symbol.name: self.inputs[i].shape[dim] for symbol, (i, dim) in symbols}
+        return [n if isinstance(n, int) else n.evaluate(sizes) for n in t.shape]
+
+    def input(self, shape, dtype=HALF, low=-2, high=3):
+        self.inputs.append(torch.randint(low, high, shape, generator=self.numbers).to(dtype))
+        is_free = [self.is_symbolic and n > 1 and self.random.random() < 0.7 for n in shape]
+        extents = [None if free else n for free, n in zip(is_free, shape, strict=True)]
+        return self.fusion.input(extents, dtype)
+
+    def like(self, t):
+        """A shape that broadcasts against the tensor's."""
+        shape = [n if self.random.random() < 0.7 else 1 for n in self.shape(t)]
+        return shape[self.random.randrange(t.ndim) :]
+
+    def view(self, t):
+        dim, shape = self.random.randrange(t.ndim), list(t.shape)
+        factor = self.random.choice([f for f in (1, 2, 3, 4) if self.shape(t)[dim] % f == 0])
+        end = self.random.choice([dim + 1, dim + 2, dim + 2, t.ndim])
+        shape[dim:end] = self.random.choice([[-1], [-1], [factor, -1], [-1, factor]])
+        return ops.view(t, shape)
+
+    def slice(self, t):
+        bounds = [(1, None), (None, -1), (0, 1), (-1, None), (None, None, 2), (1, None, 2), (1, 3)]
+        long = [dim for dim, n in enumerate(self.shape(t)) if n > 1]
+        return ops.slice(t, self.random.choice(long), *self.random.choice(bounds)) if long else t
+
+    def halves(self, t):
+        dim = self.random.randrange(t.ndim)
+        half, odd = divmod(self.shape(t)[dim], 2)
+        return t if odd else ops.slice(t, dim, 0, half) - ops.slice(t, dim, half, None)
+
+    def permute(self, t):
+        return ops.permute(t, self.random.sample(range(t.ndim), t.ndim))
+
+    def unary(self, t):
+        return self.random.choice([ops.relu, ops.abs, lambda x: x + 1, self.rounded])(t)
+
+    def rounded(self, t):
+        return ops.cast(ops.clamp(t, -20, 20), HALF)
+
+    def combine(self, t):
+        other = self.input(self.like(t))
+        return t + ops.abs(other) if self.random.random() < 0.5 else other * t
+
+    def mask(self, t):
+        a, b = (ops.iota(t, self.random.randrange(t.ndim)) for _ in range(2))
+        return ops.where(a <= b + 1, t, 3.0) + a
+
+    def product(self, t):
+        batch = self.like(t)[:-2] if self.random.random() < 0.5 else []
+        weight = self.input([*batch, self.shape(t)[-1], self.random.choice([4, 6, 8])])
+        return ops.matmul(self.rounded(t), weight)
+
+    def repeat(self, t):
+        dim = self.random.randrange(t.ndim)
+        return t.repeat_interleave(2, dim) if hasattr(t, "repeat_interleave") else t
+
+    def shared_product(self, t):
+        """As grouped attention's with its keys."""
+        *batch, depth = self.shape(t)
+        if len(batch) != 2 or batch[0] % 2:
+            return ops.broadcast(t, [False] * t.ndim + [True])
+        self.is_symbolic, was_symbolic = False, self.is_symbolic
+        weight = self.input([batch[0] // 2, depth, 4])
+        self.is_symbolic = was_symbolic
+        heads = ops.iota(t, 0)
+        weight = ops.gather(weight, [heads // 2, ops.iota(weight, 1), ops.iota(weight, 2)])
+        return ops.matmul(self.rounded(t), weight)
+
+    def outer(self, t):
+        wide = ops.broadcast(self.rounded(t), [False] * (t.ndim - 1) + [True, False])
+        return ops.sum(wide * self.input([4, self.shape(t)[-1]]), -1)
+
+    def reduce(self, t):
+        dims = self.random.sample(range(t.ndim), self.random.randint(1, t.ndim))
+        reduction = self.random.choice([ops.sum, ops.max])
+        return t - reduction(t, dims, True) if self.random.random() < 0.5 else reduction(t, dims)
+
+    def gather(self, t):
+        picked, indices = self.random.randrange(t.ndim), []
+        shape = [1 if dim == picked else n for dim, n in enumerate(self.shape(t))]
+        for dim, size in enumerate(self.shape(t)):
+            iota = ops.iota(t, dim)
+            if dim != picked:
+                indices.append(self.random.choice([iota, iota, iota // 2, iota - 1]))
+            elif self.random.random() < 0.7:
+                indices.append(self.input(shape, torch.int64, -1, size + 1))
+            else:
+                indices.append(self.random.choice([iota, iota + 1, ops.iota(t, 0)]))
+        return ops.gather(t, indices)
+
+
+def check_values(seed):
+    case = RandomFusion(seed)
+    graph = simplified(case.graph)
+    assert [t.name for t in graph.inputs] == [t.name for t in case.graph.inputs]
+    assert len(set(graph.outputs) - set(graph.inputs)) == len(case.graph.outputs)
+    pairs = zip(evaluate(graph, case.inputs), evaluate(case.graph, case.inputs), strict=True)
+    for result, expected in pairs:
+        assert result.dtype == expected.dtype
+        assert_exact(result, expected)
+    return graph is not case.graph
+
+
+def check_compiled(seed):
+    case = RandomFusion(seed)
+    program = fuser.compile(fusion_of(simplified(case.graph)))
+    results = program(*(x.to(device_for()) for x in case.inputs))
+    results = results if isinstance(results, tuple) else [results]
+    for result, expected in zip(results, evaluate(case.graph, case.inputs), strict=True):
+        assert_exact(result, expected)
+
+
+def test_simplifying_keeps_every_value():
+    assert sum(map(check_values, range(300))) > 100
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_simplified_graphs_compile(seed):
+    check_compiled(seed)
