@@ -99,6 +99,10 @@ class Attention:
     j: Tensor
     queries: Tensor
     keys: Tensor
+    # Set by `scores`: scaled = unscaled * factor, before any bias or mod.
+    unscaled: Tensor
+    factor: Tensor
+    scaled: Tensor
 
     def __init__(self, variant: Variant) -> None:
         self.variant, self.fusion = variant, Fusion(_kernel_name(self.layout, variant))
@@ -240,10 +244,10 @@ class Attention:
         given, j, conditions = self.given, self.j, self.conditions
         if self.variant.is_causal:
             conditions.append(j <= self.diagonal)
-        if "window_right" in given:
-            conditions.append(j <= self.diagonal + given["window_right"])
+        if "window_right" in given:  # a distance fits int32, where the window's end might not
+            conditions.append(j - self.diagonal <= given["window_right"])
         if "window_left" in given:
-            near = j >= self.diagonal - given["window_left"]
+            near = self.diagonal - j <= given["window_left"]
             conditions.append(near | (j < given["sink_tokens"]) if "sink_tokens" in given else near)
         if "attn_mask" in given and given["attn_mask"].dtype is torch.bool:
             conditions.append(given["attn_mask"])
