@@ -11,6 +11,7 @@ from fuser.errors import (
     ScheduleError,
 )
 from fuser.frontend.attention import attention
+from fuser.frontend.fuse import fuse
 from fuser.frontend.matmul import matmul
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
 from fuser.ir.primitives.fragments import MmaOptions
@@ -38,6 +39,7 @@ __all__ = [
     "Swizzle",
     "attention",
     "compile",
+    "fuse",
     "matmul",
     "ops",
     "record",

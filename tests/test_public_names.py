@@ -23,6 +23,7 @@ def objects():
         "Tensor": x,
         "LoopAxis": x.axis(0),
         "Program": program,
+        "Fused": fuser.fuse(torch.neg),
         "Kernel": program.kernels(torch.ones(4))[0],
         "MmaBuilder": builder,
         "MmaMacro": fuser.MmaMacro.Ampere_16_8_16,
@@ -35,7 +36,7 @@ PUBLIC = {
     "fuser": """
         CompileError DefinitionError EmulationError FuserError Fusion InputError Kernel LoadStoreOp
         MemoryType MmaLayout MmaMacro MmaOptions Operand ParallelType ScheduleError Swizzle
-        attention compile matmul ops record scheduler""",
+        attention compile fuse matmul ops record scheduler""",
     "ops": """
         abs add argmax argmin broadcast cast cat ceil clamp cos detach div einsum eq erf exp
         exp2 expm1 floor fused_multiply_sum gather ge gelu gt iota isnan layer_norm le linear
@@ -54,6 +55,7 @@ PUBLIC = {
         roll set_memory_type set_storage shape specialize split swizzle take_turns""",
     "LoopAxis": "extent is_broadcast is_reduction number parallel_type parallelize tensor",
     "Program": "kernels",
+    "Fused": "kernels",
     "Kernel": "arch built_for cubin cuda log name ptx registers schedule shared_bytes spill_bytes",
     "MmaBuilder": "accumulator_tv build configure_mma layout ld_matrix operand",
     "MmaMacro": "family name shape value",

@@ -30,6 +30,7 @@ from fuser.language.einsum import einsum_of
 from fuser.language.handles import Tensor, tensor_of
 from fuser.language.operators import nodes_of, operands_of
 from fuser.language.sizes import extent_of, unwrapped
+from fuser.language.translations import TRACINGS
 
 P = ParamSpec("P")
 _LAST_INDEX = 2**31 - 1
@@ -263,8 +264,18 @@ def mean(t: Tensor, axes: int | Sequence[int], keepdim: bool = False) -> Tensor:
     return result
 
 
+def _as_autocast(t: Tensor) -> Tensor:
+    """An operand of a product in a traced function, in the type that torch.autocast asks for."""
+    tracing = TRACINGS.get(t._node.graph) if isinstance(t, Tensor) else None
+    dtype = tracing.autocast if tracing else None
+    if dtype is None or t._node.dtype is dtype or not t.dtype.is_floating_point:
+        return t
+    return cast(t, dtype)
+
+
 def fused_multiply_sum(a: Tensor, b: Tensor, axes: int | Sequence[int]) -> Tensor:
     """The float32 sum of a * b over some dimensions, for 16-bit operands."""
+    a, b = _as_autocast(a), _as_autocast(b)
     check_factors("fused_multiply_sum", *nodes_of([a, b], "fused_multiply_sum"))
     dims = dims_of(a if a.ndim >= b.ndim else b, axes, "fused_multiply_sum")
     return _reduce("product", [a, b], dims, torch.float32)
@@ -272,7 +283,7 @@ def fused_multiply_sum(a: Tensor, b: Tensor, axes: int | Sequence[int]) -> Tenso
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """torch.matmul, in float32. The product's axes are [..., M, N, K]."""
-    factors = nodes_of([a, b], "matmul")
+    factors = nodes_of([_as_autocast(a), _as_autocast(b)], "matmul")
     check_factors("matmul", *factors)
     return tensor_of(matrix_product(*factors))
 
@@ -280,7 +291,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 @_shorthand
 def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ w.T + bias, in float32."""
-    rows, weight = nodes_of([x, w], "linear")
+    rows, weight = nodes_of([_as_autocast(x), _as_autocast(w)], "linear")
     check_factors("linear", rows, weight)
     product = tensor_of(contraction(rows, weight, weight.ndim - 1, "linear"))
     return product if bias is None else product + bias
@@ -291,7 +302,7 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     """torch.einsum. Each pair of operands with 16 bits is a product, in float32."""
     if not isinstance(equation, str):
         raise DefinitionError(f"einsum takes an equation, such as 'ik,kj->ij', not {equation!r}.")
-    return tensor_of(einsum_of(equation, nodes_of(operands, "einsum")))
+    return tensor_of(einsum_of(equation, nodes_of([*map(_as_autocast, operands)], "einsum")))
 
 
 # ---- Pointwise ----

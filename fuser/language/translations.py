@@ -41,9 +41,17 @@ class Tracing:
     graph: Graph
     shapes: Shapes
     device: torch.device | None = None
-    autocast: torch.dtype | None = None
+    follows_autocast: bool = False
     capture: Callable[[torch.Tensor], Any] | None = None
     assumptions: Assumptions = field(default_factory=Assumptions)
+
+    @property
+    def autocast(self) -> torch.dtype | None:
+        """The type that torch.autocast asks for at this point of the function."""
+        kind = self.device.type if self.follows_autocast and self.device else None
+        if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
+            return torch.get_autocast_dtype(kind)
+        return None
 
     def size(self, extent: Expr) -> int | Size:
         return sized(extent, self._take)

@@ -17,7 +17,7 @@ from fuser.runtime.dispatch import INTEGER, REAL, TENSOR, autocast_inputs, refus
 from fuser.runtime.program import definition_of, load_program, run_directly
 
 _REMEMBERED_PROGRAMS = 1024
-_program_for = functools.lru_cache(_REMEMBERED_PROGRAMS)(load_program)
+program_for = functools.lru_cache(_REMEMBERED_PROGRAMS)(load_program)
 
 _library = torch.library.Library("fuser", "FRAGMENT")
 _library.define(
@@ -40,13 +40,13 @@ def _in_order(
 
 def _launch(*arguments: Any) -> list[torch.Tensor]:
     *lists, definition = arguments
-    results = run_directly(_program_for(definition), _in_order(*lists))
+    results = run_directly(program_for(definition), _in_order(*lists))
     return list(results) if isinstance(results, tuple) else [results]
 
 
 def _empty_results(*arguments: Any) -> list[torch.Tensor]:
     *lists, definition = arguments
-    graph, tensors = definition_of(_program_for(definition)).graph, lists[0]
+    graph, tensors = definition_of(program_for(definition)).graph, lists[0]
     shapes = result_shapes(graph, _in_order(*lists))
     device = tensors[0].device if tensors else "cpu"
     return [
@@ -57,7 +57,7 @@ def _empty_results(*arguments: Any) -> list[torch.Tensor]:
 
 def _with_casts(tensors: Sequence[torch.Tensor], *rest: Any) -> list[torch.Tensor]:
     *numbers_and_kinds, definition = rest
-    graph = definition_of(_program_for(definition)).graph
+    graph = definition_of(program_for(definition)).graph
     inputs = autocast_inputs(graph, _in_order(tensors, *numbers_and_kinds))
     with torch._C._DisableAutocast():
         return torch.ops.fuser.program([x for x in inputs if isinstance(x, torch.Tensor)], *rest)

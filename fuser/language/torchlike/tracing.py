@@ -27,7 +27,7 @@ def as_torch(
     fusion: Fusion,
     shapes: Shapes,
     device: torch.device | None = None,
-    autocast: torch.dtype | None = None,
+    follows_autocast: bool = False,
     capture: Callable[[torch.Tensor], Tensor] | None = None,
 ) -> Iterator[Tracing]:
     """Inside, the fusion's tensors act as torch's, and torch's factories add to the fusion.
@@ -35,7 +35,7 @@ def as_torch(
     `shapes` are those of this call's inputs. `capture` gives an input for a tensor of torch's.
     """
     graph = graph_of(fusion)
-    TRACINGS[graph] = Tracing(graph, shapes, device, autocast, capture)
+    TRACINGS[graph] = Tracing(graph, shapes, device, follows_autocast, capture)
     try:
         with _Translating(TRACINGS[graph]):
             yield TRACINGS[graph]

@@ -1,0 +1,225 @@
+"""Running a function on stand-ins for a form of arguments, so that it writes a fusion."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from fuser.errors import DefinitionError
+from fuser.frontend.fuse.forms import Form, Missing, Step, rebuilt
+from fuser.frontend.fuse.stand_ins import Ask, Extent, Float, Steps, object_like, place_of
+from fuser.frontend.fuse.surroundings import Surroundings, Watch
+from fuser.ir.graph.extents import describe_extent
+from fuser.ir.graph.records import Node
+from fuser.language.handles import Fusion, Tensor, graph_of, node_of
+from fuser.language.sizes import Size
+from fuser.language.torchlike import as_torch
+from fuser.language.translations import Tracing, users_line
+from fuser.runtime.program import compile, text_of
+
+Pattern = tuple[int | None, ...]  # a shape, with None for each symbolic extent
+
+_is_under_way: ContextVar[bool] = ContextVar("is_under_way", default=False)
+
+
+@dataclass(frozen=True)
+class Source:
+    """What `fuse` was given."""
+
+    function: Callable[..., Any]
+    arch: str | None
+    autotune: bool
+
+
+class Trace(NamedTuple):
+    definition: str  # of its program
+    steps: tuple[Step, ...]
+    checks: tuple[Step, ...]  # more steps: that the extents which the fusion equates are equal
+    inputs: tuple[int, ...]  # the place among the values of each of the fusion's
+    patterns: dict[int, Pattern]  # of the tensors, by their place
+    result: Form  # whose leaves are ("output",) in order, or ("value", place) for a float
+    watches: tuple[Watch, ...]
+
+
+def is_tracing(arguments: tuple[Any, ...]) -> bool:
+    """Whether a call is to add to a fusion: that of a fused function, or one written by hand."""
+    return _is_under_way.get() or Tensor in map(type, arguments)
+
+
+def trace(source: Source, call: Form, ask: Ask) -> Trace:
+    """`call` is the form of the arguments and keywords, with the tensors' patterns.
+
+    If the function fails, that may be for want of a true float or int. So it is tried again with
+    the floats fixed, and then with ever more extents fixed, from the last dimension on.
+    """
+    fixed_dims, fixes_floats = 0, False
+    while True:
+        attempt = _Attempt(source, ask, fixed_dims, fixes_floats)
+        try:
+            return attempt.run(call)
+        except Exception:
+            if attempt.has_open_floats:
+                fixes_floats = True
+            elif attempt.has_open_extents:
+                fixed_dims, fixes_floats = fixed_dims + 1, False
+            else:
+                raise
+
+
+class _Attempt:
+    def __init__(self, source: Source, ask: Ask, fixed_dims: int, fixes_floats: bool) -> None:
+        self.source, self.steps, self.surroundings = source, Steps(ask), Surroundings()
+        name = source.function.__name__
+        self.fusion = Fusion(name if name[0].isalpha() else None)  # not <lambda>
+        self.graph = graph_of(self.fusion)
+        self.fixed_dims, self.fixes_floats = fixed_dims, fixes_floats
+        self.has_open_floats = self.has_open_extents = False
+        self.inputs: list[int] = []
+        self.shapes: list[Any] = []  # of the inputs
+        self.patterns: dict[int, Pattern] = {}
+        self.float_names: dict[int, str] = {}
+        self.scalars: dict[int, Node] = {}
+        self.tracing: Tracing
+
+    def run(self, call: Form) -> Trace:
+        result = self._write_fusion(call)
+        if not self.patterns or not self.graph.outputs:
+            raise DefinitionError(
+                f"{self.source.function.__name__} must take a tensor and return one, to be fused."
+            )
+        steps = tuple(self.steps.taken)
+        self._check_extents()
+        checks = tuple(self.steps.taken[len(steps) :])
+        program = compile(self.fusion, arch=self.source.arch, autotune=self.source.autotune)
+        inputs, watches = tuple(self.inputs), self.surroundings.watches()
+        return Trace(text_of(program), steps, checks, inputs, self.patterns, result, watches)
+
+    def _write_fusion(self, call: Form) -> Form:
+        function = self.source.function
+        self.surroundings.add(function)
+        token = _is_under_way.set(True)
+        try:
+            with as_torch(
+                self.fusion, self.shapes, follows_autocast=True, capture=_refuse_capture
+            ) as self.tracing:
+                arguments, keywords = self._arguments(call)
+                return self._result(function(*arguments, **keywords))
+        finally:
+            _is_under_way.reset(token)
+
+    # ---- Arguments ----
+
+    def _arguments(self, call: Form) -> tuple[list[Any], dict[str, Any]]:
+        _, _, (_, _, *positional), (_, keys, *named) = call
+        stand_in = functools.partial(self._stand_in, places=self.steps.places_for(call))
+        names = itertools.chain(parameter_names(self.source.function), itertools.repeat("input"))
+        arguments = list(map(stand_in, positional, names))
+        return arguments, dict(zip(keys, map(stand_in, named, keys), strict=True))
+
+    def _stand_in(self, form: Form, name: str, places: Iterator[int]) -> Any:
+        def leaf(each: Form) -> Any:
+            match each:
+                case "tensor", dtype, device, pattern:
+                    return self._tensor(next(places), name, dtype, device, pattern)
+                case "object", kind:
+                    return self._object(next(places), name, kind)
+            return self._float(next(places), name)
+
+        for constant in tree_leaves(form):  # among which may be functions
+            self.surroundings.add(constant)
+        return rebuilt(form, leaf)
+
+    def _tensor(
+        self, place: int, name: str, dtype: torch.dtype, device: torch.device, pattern: Pattern
+    ) -> Tensor:
+        if not self.patterns:
+            self.tracing.device = device
+        self.patterns[place] = pattern
+        declared, sizes = list(pattern), list[Any](pattern)
+        for dim in (dim for dim, size in enumerate(pattern) if size is None):
+            sizes[dim] = Extent(self.steps, place, dim)
+            if dim >= len(pattern) - self.fixed_dims:
+                declared[dim] = int(sizes[dim])
+        self.has_open_extents = self.has_open_extents or None in declared
+        self.inputs.append(place)
+        self.shapes.append(sizes)
+        return self.fusion.input(declared, dtype, self.graph.free_name(name))
+
+    def _float(self, place: int, name: str) -> Float | float:
+        self.float_names[place] = name
+        self.has_open_floats = not self.fixes_floats
+        number = Float(self.steps, place, self._scalar_for)
+        return float(number) if self.fixes_floats else number
+
+    def _scalar_for(self, place: int) -> Node:
+        if place not in self.scalars:
+            name = self.graph.free_name(self.float_names.get(place, "number"))
+            self.scalars[place] = node_of(self.fusion.scalar(torch.float32, name))
+            self.inputs.append(place)
+            self.shapes.append(())
+        return self.scalars[place]
+
+    def _object(self, place: int, name: str, kind: type) -> Any:
+        def read(attribute: str) -> Any:
+            label = attribute if name == "self" else f"{name}_{attribute}"
+            found = self.steps.read(
+                place, attribute, lambda form, places: self._stand_in(form, label, places)
+            )
+            if found is Missing:
+                raise AttributeError(f"{kind.__name__!r} object has no attribute {attribute!r}")
+            return found
+
+        return object_like(kind, read)
+
+    # ---- Results ----
+
+    def _result(self, value: Any) -> Form:
+        if isinstance(value, Float):
+            return "value", place_of(value)
+        if isinstance(value, Tensor):
+            self.fusion.output(value)
+            return ("output",)
+        if isinstance(value, tuple | list):
+            return "sequence", type(value), *map(self._result, value)
+        if isinstance(value, dict):
+            return "dict", tuple(value), *map(self._result, value.values())
+        if isinstance(value, torch.Tensor):
+            _refuse_capture(value)
+        if not isinstance(value, Size | int | float | str | torch.dtype | None):
+            raise DefinitionError(
+                f"{self.fusion.name} returns {type(value).__name__}. A fused function returns "
+                "tensors and numbers, or tuples, lists and dicts of them."
+            )
+        return "constant", int(value) if isinstance(value, Size) else value
+
+    def _check_extents(self) -> None:
+        """An extent that came out as 1 would have broadcast, had it been fixed."""
+        graph = self.graph
+        sizes = {symbol.name: self.shapes[i][dim] for symbol, (i, dim) in graph.symbols.items()}
+        equated = [(symbol.expr, extent) for symbol, extent in graph.bindings.items()]
+        for a, b, *_ in (*equated, *graph.constraints):
+            if a.evaluate(sizes) != b.evaluate(sizes):
+                raise DefinitionError(
+                    f"The extents {describe_extent(graph, a)} and {describe_extent(graph, b)} "
+                    "differ."
+                )
+
+
+def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code.co_varnames[: code.co_argcount] if code else ()
+
+
+def _refuse_capture(tensor: torch.Tensor) -> Tensor:
+    raise DefinitionError(
+        f"{users_line()}: a fused function uses a tensor of shape {list(tensor.shape)} from "
+        "outside. Pass it, or the module that holds it, as an argument."
+    )
