@@ -185,3 +185,23 @@ def test_an_eager_function_that_reads_more_from_its_layer_is_refused(monkeypatch
     model = built(CONFIGS["llama"], "eager")
     with pytest.raises(fuser.InputError, match="reads `largest_score` from its layer"):
         model.set_attn_implementation("fuser")
+
+
+@pytest.mark.gpu
+def test_a_static_cache_under_cuda_graphs_gives_the_logits_of_a_dynamic_one():
+    """generate compiles the model for a static cache, and passes it the mask from outside."""
+    model, (tokens, mask) = built(CONFIGS["llama"], "fuser"), padded_batch()
+    static, dynamic = (
+        model.generate(
+            tokens,
+            attention_mask=mask,
+            prefix_allowed_tokens_fn=lambda row, so_far: [7],  # random weights leave near ties
+            max_new_tokens=5,
+            cache_implementation=cache,
+            pad_token_id=0,
+            output_logits=True,
+            return_dict_in_generate=True,
+        ).logits
+        for cache in ("static", "dynamic")
+    )
+    torch.testing.assert_close(static, dynamic, atol=2e-2, rtol=0)

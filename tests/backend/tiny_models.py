@@ -25,7 +25,6 @@ WIDTHS = {
     r"(\w+_)?(heads|n_head)": 4,
     r"qk_head_dim": 32,
     r"mamba_d_head": 32,
-    r"attention_hidden_size": 128,
     r"codebook_dim": 64,
     r"mamba_d_ssm": 128,
     r"projection_size|upsample_groups|subsampling_conv_channels|vision_output_dim": 64,
@@ -66,12 +65,22 @@ UNSET = {
 }
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 SPECIAL = {
+    "bailing_hybrid": {"num_group": 1, "n_group": 1},
     "bamba": {"attn_layer_indices": [1]},
+    "dory": {"initializer_range": 1.0},  # by which it divides its gains
+    "dots3_note_text": {"per_layer_config": None},
     "falcon_h1": {"mamba_d_head": 32},
     "granitemoehybrid": HYBRID,
     "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "mistral4": {"head_dim": 32},
     "nemotron_h": {"layers_block_type": ["mamba", "attention"]},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 4,
+        "indexer_compress_ratio": 2,
+    },
     "step3p5": {"sliding_window": 4},
     "xmod": {"default_language": "en_XX"},
 }
