@@ -45,6 +45,6 @@ def assert_exact(actual: torch.Tensor, expected: torch.Tensor) -> None:
 def tracers() -> list:
     """Those that this torch has, each as `trace(function, examples)`."""
     found = [lambda function, examples: make_fx(function)(*examples)]
-    if hasattr(torch._C, "_is_tracing"):
+    if torch.__version__ < "2.16" and hasattr(torch.jit, "trace"):
         found.append(functools.partial(torch.jit.trace, check_trace=False))
     return found

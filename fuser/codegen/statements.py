@@ -138,6 +138,8 @@ class _Builder:
                 tensor, steps, reductions.carry(elements, tensor, steps)
             )
             self.last[tensor] = start
+        elif tensor in self.idle and self.idle >= {*tensor.consumers}:
+            self._add(tensor, scope, ())
         elif isinstance(operation, Reduce):
             self._add_reduction(tensor, operation, scope)
         else:

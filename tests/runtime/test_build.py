@@ -159,3 +159,14 @@ def test_sm_120_loads_by_tma_without_a_call_into_the_driver(blocks):
     assert "tensor.2d.shared::cta.global" in kernel.ptx and b"__cuda_syscall" not in kernel.cubin
     (on_hopper,) = fuser.compile(fusion, arch="sm_90a").kernels(x, y)
     assert ("multicast" in on_hopper.ptx) == (blocks == 2)
+
+
+def test_a_torch_without_torchscripts_tracer_will_do():
+    script = """
+import torch
+vars(torch._C).pop("_is_tracing", None)
+import fuser
+ones = torch.ones(8, 8, dtype=torch.float16)
+assert fuser.matmul(ones, ones).eq(8).all()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])

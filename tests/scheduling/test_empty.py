@@ -55,3 +55,16 @@ def test_attention_without_keys_or_without_depth(arch, keys, depth):
     fusion = scheduled(attend, arch, *[(256, 64)] * 3)
     result, (q, k, v) = run(fusion, arch, (40, depth), (keys, depth), (keys, 64))
     torch.testing.assert_close(result, (q @ k.T).softmax(-1) @ v, atol=3 * 2**-11, rtol=0)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_one_output_is_empty_and_another_is_not(arch):
+    def attend(q, k, v):
+        scores = ops.linear(q, k)
+        q.fusion.output(ops.logsumexp(scores, -1))
+        return ops.cast(ops.softmax(scores, -1), HALF) @ v
+
+    fusion = scheduled(attend, arch, *[(256, 64)] * 3)
+    (lse, result), (q, k, _) = run(fusion, arch, (40, 64), (72, 64), (72, 0))
+    assert result.shape == (40, 0)
+    torch.testing.assert_close(lse, (q @ k.T).logsumexp(-1))
