@@ -76,4 +76,4 @@ def _value(tensor, shape, values, sizes):
             compute = getattr(torch, _OTHER_NAMES.get(function, function))
             result = compute(*map(operand, operation.operands))
             return result.double() if tensor.dtype.is_floating_point else result
-    return operand(operation.operands[0]).expand(shape)
+    return operand(operation.operands[0])

@@ -26,7 +26,7 @@ class RandomFusion:
         tensors = [self.input(self.random.choices([1, 2, 4, 6, 8], k=self.random.randint(1, 3)))]
         steps = [self.view, self.slice, self.combine, self.product, self.unary] * 2
         steps += [self.permute, self.reduce, self.gather, self.halves, self.mask, self.outer]
-        steps += [self.repeat, self.shared_product]
+        steps += [self.repeat, self.expand, self.join, self.select, self.shared_product]
         for _ in range(self.random.randint(3, 10)):
             tensor = tensors[-1] if self.random.random() < 0.8 else self.random.choice(tensors)
             with contextlib.suppress(fuser.DefinitionError):
@@ -92,19 +92,29 @@ class RandomFusion:
         return ops.matmul(self.rounded(t), weight)
 
     def repeat(self, t):
-        dim = self.random.randrange(t.ndim)
-        return t.repeat_interleave(2, dim) if hasattr(t, "repeat_interleave") else t
+        return t.repeat_interleave(2, self.random.randrange(t.ndim))
+
+    def expand(self, t):
+        return t[None].expand(2, *t.shape)
+
+    def join(self, t):
+        other = self.random.choice([-t, torch.ones_like(t), t.detach()])
+        join = self.random.choice([torch.cat, torch.stack])
+        return join([other, t], self.random.randrange(t.ndim))
+
+    def select(self, t):
+        return t.select(self.random.randrange(t.ndim), self.random.choice([0, -1]))
 
     def shared_product(self, t):
         """As grouped attention's with its keys."""
         *batch, depth = self.shape(t)
         if len(batch) != 2 or batch[0] % 2:
             return ops.broadcast(t, [False] * t.ndim + [True])
-        self.is_symbolic, was_symbolic = False, self.is_symbolic
         weight = self.input([batch[0] // 2, depth, 4])
-        self.is_symbolic = was_symbolic
-        heads = ops.iota(t, 0)
-        weight = ops.gather(weight, [heads // 2, ops.iota(weight, 1), ops.iota(weight, 2)])
+        if self.random.random() < 0.5:
+            weight = weight.repeat_interleave(2, 0)
+        else:
+            weight = ops.gather(weight, [ops.iota(t, 0) // 2, *map(ops.iota, [weight] * 2, (1, 2))])
         return ops.matmul(self.rounded(t), weight)
 
     def outer(self, t):

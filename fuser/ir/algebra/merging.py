@@ -6,7 +6,8 @@ from collections.abc import Hashable
 from dataclasses import fields
 
 from fuser.ir.algebra.rearranging import alias_for, looked_through, rearranges
-from fuser.ir.graph.operations import Alias, Copy, Extent, Iota, function_of
+from fuser.ir.graph.formulas import formulas_of
+from fuser.ir.graph.operations import Alias, Copy, Iota, function_of
 from fuser.ir.graph.records import Graph, Node, Number, Use
 from fuser.ir.index.expr import ONE, Expr
 
@@ -71,25 +72,30 @@ def _definition(tensor: Node, found: dict[Node, Identity]) -> tuple[object, ...]
 
 
 def merge_equals(graph: Graph) -> dict[Node, Node]:
-    """Gives the tensors that now stand for others, each with one of those."""
-    found = Numbering().of(graph)
-    firsts: dict[Identity, Node] = {}
+    """Gives the tensors that now stand for named ones, each with one of those.
+
+    Formulas stay apart: they cost nothing, and one that two kernels shared might be stored.
+    """
+    found, formulas = Numbering().of(graph), formulas_of(graph)
+    firsts: dict[tuple[Identity, int], Node] = {}
     stand_ins: dict[Node, Node] = {}
     for tensor in found:
         if not stand_ins.keys().isdisjoint(tensor.producers):
             graph.redefine(tensor, tensor.operation.reading(stand_ins))
-        if rearranges(tensor):
-            source = tensor.producers[0]
-            if tensor.visible() == source.visible() and found[tensor] == found[source]:
-                stand_ins[tensor] = source
-            elif rearranges(source):
-                graph.redefine(tensor, alias_for(looked_through(tensor.as_operand())))
-        elif not isinstance(tensor.operation, Iota | Extent | Copy):
-            first = firsts.setdefault(found[tensor], tensor)
-            if first is not tensor:
+        if rearranges(tensor) and rearranges(tensor.producers[0]):
+            graph.redefine(tensor, alias_for(looked_through(tensor.as_operand())))
+        if rearranges(tensor) and _is_same(tensor, tensor.producers[0], found):
+            stand_ins[tensor] = tensor.producers[0]
+        elif tensor not in formulas and not isinstance(tensor.operation, Copy):
+            first = firsts.setdefault((found[tensor], tensor.ndim), tensor)
+            if first is not tensor and _is_same(tensor, first, found):
                 stand_ins[tensor] = first
     _move_outputs(graph, stand_ins)
-    return {new: old for old, new in sorted(stand_ins.items(), key=lambda pair: pair[0].is_named)}
+    return {new: old for old, new in stand_ins.items() if old.is_named}
+
+
+def _is_same(a: Node, b: Node, found: dict[Node, Identity]) -> bool:
+    return found[a] == found[b] and a.visible() == b.visible()
 
 
 def _move_outputs(graph: Graph, stand_ins: dict[Node, Node]) -> None:

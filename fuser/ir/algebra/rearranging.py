@@ -11,24 +11,10 @@ from fuser.ir.graph.records import Node, Use
 from fuser.ir.index.expr import ONE
 
 
-def _keeps_dimensions(tensor: Node) -> bool:
+def rearranges(tensor: Node) -> bool:
+    """Whether it is a broadcast, a permutation or the like."""
     operation = tensor.operation
     return isinstance(operation, Alias) and not isinstance(operation, View | Slice | Gather)
-
-
-def rank_of(tensor: Node) -> int:
-    """Without dimensions of extent 1."""
-    return sum(dimension.extent != ONE for dimension in tensor.visible())
-
-
-def rearranges(tensor: Node) -> bool:
-    """Whether it has each of its operand's elements once, as a broadcast or a permutation has."""
-    return _keeps_dimensions(tensor) and rank_of(tensor) == rank_of(tensor.producers[0])
-
-
-def expands(tensor: Node) -> bool:
-    """Whether it repeats its operand along new dimensions."""
-    return _keeps_dimensions(tensor) and not rearranges(tensor)
 
 
 def cast_operand(use: Use) -> Use | None:

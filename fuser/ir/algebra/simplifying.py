@@ -7,8 +7,9 @@ from functools import partial
 
 from fuser.errors import DefinitionError
 from fuser.ir.algebra.merging import Numbering, merge_equals
-from fuser.ir.algebra.reindexing.gathers import lift_gathers, simplify_indices
-from fuser.ir.algebra.reindexing.repeats import drop_expansions, split_repeated_batches
+from fuser.ir.algebra.reindexing.gathers import lift_gathers
+from fuser.ir.algebra.reindexing.indices import drop_expansions, simplify_indices
+from fuser.ir.algebra.reindexing.repeats import split_repeated_batches
 from fuser.ir.algebra.reindexing.storing import store_in_viewed_order
 from fuser.ir.algebra.reindexing.views import lift_views, sink_views
 from fuser.ir.algebra.summing import find_products, reduce_columns_first

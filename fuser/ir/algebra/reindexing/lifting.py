@@ -20,7 +20,6 @@ from fuser.ir.algebra.rearranging import (
     aligned,
     arranged,
     composed,
-    expands,
     note_equal_extents,
     remade,
 )
@@ -46,7 +45,7 @@ from fuser.ir.algebra.reindexing.reading import can_be_read, number_for, read_fr
 from fuser.ir.algebra.reindexing.sources import Sources, is_product, sides_of
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.axes import Kind, dimension_of
-from fuser.ir.graph.operations import Alias, Gather, Pointwise, Reduce, View, Window
+from fuser.ir.graph.operations import Alias, Gather, Pointwise, Reduce, View
 from fuser.ir.graph.records import Graph, Node, Use
 
 _MOST_READS = 16  # of one tensor
@@ -145,11 +144,12 @@ class _Sweep:
 
     def _can_pass(self, part: Part) -> bool:
         tensor, operation = part.tensor, part.tensor.operation
-        if part in self.held or isinstance(operation, Window):
+        if part in self.held:
             return False
         if isinstance(operation, View) and not is_regular(tensor):
             return False
-        if isinstance(operation, Gather) and has(part.read, Picked):
+        is_gather = isinstance(operation, Gather)
+        if is_gather and (type(operation) is not Gather or has(part.read, Picked)):
             return False
         if not isinstance(operation, Alias | Pointwise | Reduce):
             return False
@@ -188,8 +188,9 @@ class _Sweep:
 
     def _is_read_freely(self, tensor: Node) -> bool:
         """Whether reading it in any way makes no cut."""
-        source = tensor.producers[0] if isinstance(tensor.operation, Gather) else tensor
-        return source in self.sources.given or tensor in self.ends or not tensor.producers
+        is_gather = isinstance(tensor.operation, Gather) and tensor in self.sources.in_place
+        is_end = tensor in self.sources.given or tensor in self.ends
+        return is_gather or is_end or not tensor.producers
 
 
 def _only_moves_rows(part: Part) -> bool:
@@ -215,18 +216,12 @@ def _build(sweep: _Sweep) -> dict[Node, Node]:
                     _replace(tensor, uses[0], dims)
             elif part not in sweep.needs:
                 values[part] = read_from(tensor, read)
-            elif _is_only_renumbered(part, uses):
-                values[part] = uses[0]
-            else:
+            elif isinstance(tensor.operation, Pointwise | Reduce | Gather):
                 values[part] = _computed(part, uses).as_operand()
                 models[values[part].tensor] = tensor
+            else:
+                values[part] = uses[0]
     return models
-
-
-def _is_only_renumbered(part: Part, uses: list[Use]) -> bool:
-    if expands(part.tensor):
-        return set(reader_extents(part.read)) <= set(uses[0].dims)
-    return not isinstance(part.tensor.operation, Pointwise | Reduce | Gather)
 
 
 def _computed(part: Part, uses: list[Use]) -> Node:

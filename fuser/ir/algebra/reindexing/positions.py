@@ -146,7 +146,7 @@ def _is_strided(term: Position) -> bool:
 def digits(number: Position, radices: Sequence[Expr]) -> list[Position]:
     if len(radices) == 1:
         return [number]
-    if isinstance(number, Joined) and [part.extent for part in number.parts] == list(radices):
+    if isinstance(number, Joined) and [x.extent for x in number.parts[1:]] == list(radices[1:]):
         return list(number.parts)
     return [Digit(radix, (number,), tuple(radices), place) for place, radix in enumerate(radices)]
 

@@ -24,9 +24,11 @@ from fuser.ir.algebra.reindexing.positions import (
     terms_in,
 )
 from fuser.ir.graph.arithmetic import pointwise
-from fuser.ir.graph.axes import BROADCAST, dimension_of
-from fuser.ir.graph.operations import Extent, Gather, Iota, Slice, View
+from fuser.ir.graph.axes import dimension_of
+from fuser.ir.graph.operations import Gather, Iota, View
 from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.reshaping import part_of
+from fuser.ir.graph.sources import counting, extent_value
 from fuser.ir.index.expr import MAX_EXTENT, ONE, ZERO, Expr, product_of
 
 
@@ -51,7 +53,7 @@ def read_from(tensor: Node, read: Read) -> Use:
     while step := peeled(rest):
         (dims, parts), term = step, rest[step[0][0]]
         if isinstance(term, Strided):
-            tensor = _sliced(tensor, dims[0], term)
+            tensor = part_of(tensor, dims[0], term.start, parts[0].extent, term.step)
         else:
             tensor = _viewed(tensor, dims, [part.extent for part in parts])
         rest = replaced(rest, dims, parts)
@@ -71,14 +73,6 @@ def read_from(tensor: Node, read: Read) -> Use:
     return tensor.graph.add(operation, dimensions, tensor.dtype, f"{tensor.name}_at").as_operand()
 
 
-def _sliced(tensor: Node, dim: int, term: Strided) -> Node:
-    dimensions = list(tensor.visible())
-    dimensions[dim] = dimension_of(term.parts[0].extent)
-    use = Use(tensor, tuple(None if place == dim else place for place in range(tensor.ndim)))
-    operation = Slice((use,), "slice", dim, term.start, term.step)
-    return tensor.graph.add(operation, dimensions, tensor.dtype, f"{tensor.name}_slice")
-
-
 def _viewed(tensor: Node, dims: Sequence[int], extents: Sequence[Expr]) -> Node:
     """These dimensions become others, in the place of the first."""
     first, stop = min(dims), min(dims) + len(dims)
@@ -93,10 +87,6 @@ def _viewed(tensor: Node, dims: Sequence[int], extents: Sequence[Expr]) -> Node:
     )
     operation = View((Use(tensor, (None,) * tensor.ndim),), "view", groups)
     return tensor.graph.add(operation, map(dimension_of, new), tensor.dtype, f"{tensor.name}_view")
-
-
-def extent_value(graph: Graph, extent: Expr) -> Node:
-    return graph.add(Extent((), extent), [], torch.int32, "size")
 
 
 def number_for(graph: Graph, extent: Expr) -> Node | int:
@@ -117,9 +107,7 @@ class Indices:
         graph = self.graph
         match term:
             case Along(dim=dim):
-                dimensions = [BROADCAST] * self.rank
-                dimensions[dim] = dimension_of(self.extents[dim])
-                return graph.add(Iota((), dim), dimensions, torch.int32, "iota")
+                return counting(graph, self.extents[dim], dim, self.rank)
             case Strided(parts=(part,)) if part == ONLY:
                 return extent_value(graph, term.start)
             case Strided(parts=(part,)):

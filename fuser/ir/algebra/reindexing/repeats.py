@@ -11,12 +11,9 @@ from typing import NamedTuple
 
 from fuser.ir.algebra.rearranging import (
     alias_for,
-    aligned,
-    composed,
-    expands,
-    looked_through,
     rearranges,
 )
+from fuser.ir.algebra.reindexing.indices import unexpanded
 from fuser.ir.algebra.reindexing.lifting import lift
 from fuser.ir.algebra.reindexing.positions import (
     Digit,
@@ -64,14 +61,12 @@ def _merged_repeat(view: Node) -> Split | None:
     """If it is a view that merges an expanded dimension with others: where, and of what."""
     if not isinstance(view.operation, View) or not is_regular(view):
         return None
-    use = looked_through(view.producers[0].as_operand())
-    if expands(use.tensor):
-        varying = varying_dims(composed(use.tensor.operation.uses[0], use.dims))
-        own = own_positions(view)
-        (read,) = operand_positions(view, own)
-        for dim, term in enumerate(read):
-            if isinstance(term, Digit) and dim not in varying and term.parts[0] in own:
-                return Split(own.index(term.parts[0]), term.radices)
+    own = own_positions(view)
+    (read,) = operand_positions(view, own)
+    varying = varying_dims(unexpanded(view.producers[0].as_operand()))
+    for dim, term in enumerate(read):
+        if isinstance(term, Digit) and dim not in varying and term.parts[0] in own:
+            return Split(own.index(term.parts[0]), term.radices)
     return None
 
 
@@ -79,10 +74,10 @@ def _inherited(tensor: Node, splits: dict[Node, Split]) -> Split | None:
     if not (rearranges(tensor) or isinstance(tensor.operation, Pointwise | Reduce)):
         return None
     uses, visible = tensor.operation.uses, tensor.visible_dims()
-    found = {(x.dims[split.dim], split.extents) for x in uses if (split := splits.get(x.tensor))}
-    if len(found) != 1:
+    found = [(x.dims[split.dim], split.extents) for x in uses if (split := splits.get(x.tensor))]
+    if len({dim for dim, _ in found}) != 1:
         return None
-    ((dim, extents),) = found
+    dim, extents = found[0]
     is_batch = not is_product(tensor) or all(dim in varying_dims(use) for use in uses)
     return Split(visible.index(dim), extents) if dim in visible and is_batch else None
 
@@ -98,17 +93,3 @@ def _split_and_merge(tensor: Node, twin: Node, split: Split) -> Node:
     back = read_from(there, (*own[:dim], *digits(own[dim], radices), *own[dim + 1 :]))
     become(tensor, alias_for(back))
     return there
-
-
-def drop_expansions(graph: Graph) -> None:
-    """A factor need not be expanded along a dimension that the other has."""
-    for product in list(filter(is_product, graph.live.order)):
-        uses, rank = product.operation.uses, len(product.space.dimensions)
-        for number in (0, 1):
-            use, other = looked_through(uses[number]), uses[1 - number]
-            if expands(use.tensor):
-                plain = looked_through(composed(use.tensor.operation.uses[0], use.dims))
-                lost = varying_dims(use) - varying_dims(plain)
-                if lost <= varying_dims(other) & set(product.visible_dims()):
-                    uses[number] = aligned(plain, rank)
-                    graph.redefine(product, Reduce(tuple(uses), "product"))

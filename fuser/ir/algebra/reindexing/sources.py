@@ -14,6 +14,7 @@ class Sources:
 
     def __init__(self, graph: Graph, keeps_cuts: bool = False) -> None:
         self.given: set[Node] = set()  # in memory: the inputs, and views and slices of them
+        self.in_place: set[Node] = set()  # those, and gathers of them
         self.cuts: set[Node] = set()  # those that count as inputs
         # Few pointwise operations make these from what is given, and from sums and maxima.
         self.cheap: dict[Node, frozenset[Node]] = {}
@@ -29,6 +30,8 @@ class Sources:
         is_alias = isinstance(operation, Alias) and not isinstance(operation, Gather)
         if tensor.is_input or tensor in self.cuts or (is_alias and producers[0] in self.given):
             self.given.add(tensor)
+        if tensor in self.given or (isinstance(operation, Alias) and producers[0] in self.in_place):
+            self.in_place.add(tensor)
         if is_product(tensor):
             self.after_product.add(tensor)
         elif tensor in self.given or isinstance(operation, Reduce):

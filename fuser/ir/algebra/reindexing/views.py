@@ -8,9 +8,7 @@ from fuser.ir.algebra.rearranging import (
     alias_for,
     arranged,
     composed,
-    expands,
     looked_through,
-    rank_of,
     rearranges,
 )
 from fuser.ir.algebra.reindexing.lifting import lift
@@ -34,9 +32,7 @@ def lift_views(graph: Graph, keeps_cuts: bool = False) -> dict[Node, Node]:
             # One product for the queries, keys and values is better than three.
             is_shared = len(_behind_views(tensor).consumers) > 1
             return not (is_shared and tensor in factors and tensor in sources.after_product)
-        if not _is_view(tensor) or _is_stored_as_it_is(tensor):
-            return False
-        return not (tensor in factors and expands(looked_through(tensor.operation.uses[0]).tensor))
+        return _is_view(tensor) and not _is_stored_as_it_is(tensor)
 
     movers = [t for t in graph.live.order if t not in sources.given and should_move(t)]
     return lift(graph, movers, sources)
@@ -105,7 +101,8 @@ def _followers(graph: Graph, sources: Sources) -> dict[Node, tuple[Node, Dims]]:
                 continue
             seen = [composed(Use(*found[use.tensor]), use.dims) for use in uses]
             forms = {(x.tensor.producers[0].shape, x.tensor.shape, x.dims) for x in seen}
-            if len(forms) == 1 and rank_of(tensor) == len(set(seen[0].dims) - {None}):
+            rank = tensor.ndim - extents_of(tensor).count(ONE)
+            if len(forms) == 1 and rank == len(set(seen[0].dims) - {None}):
                 found[tensor] = seen[0].tensor, seen[0].dims
     return found
 
