@@ -84,6 +84,41 @@ def _scores(fusion: fuser.Fusion, operations: int) -> None:
     fusion.output(ops.matmul(ops.cast(ops.softmax(scores, -1), v.dtype), v))
 
 
+def _views(fusion: fuser.Fusion, operations: int) -> None:
+    """Each index is a quotient and a remainder of the one before. An addition ends each run."""
+    x = _matrix(fusion, 6 * 35, 11 * 13)
+    for step in range(operations // 2):
+        rows = (6, 35, 11, 13, 10, 21, 33)[step % 7]
+        x = ops.permute(ops.view(x, [rows, -1]), [1, 0])
+        x = x + step if step % 40 == 39 else x
+    fusion.output(x * 2)
+
+
+def _gathers(fusion: fuser.Fusion, operations: int) -> None:
+    """Pointer jumping, where each round reads the last one twice."""
+    parents = fusion.input([None], torch.int32)
+    for step in range(operations // 2):
+        parents = ops.gather(parents, [parents]) + step
+    fusion.output(parents)
+
+
+def _tables(fusion: fuser.Fusion, operations: int) -> None:
+    """Lookups in lookups, with torch's negative indices."""
+    table = fusion.input([None], torch.int32)
+    index = ops.iota(table, 0)
+    for _ in range(operations // 5):
+        index = ops.gather(table, [ops.where(index < 0, index + ops.size(table, 0), index)])
+    fusion.output(index)
+
+
+def _divisions(fusion: fuser.Fusion, operations: int) -> None:
+    x = _matrix(fusion)
+    index = ops.iota(x, 0) + ops.iota(x, 1)
+    for step in range(operations // 4):
+        index = index // (step + 3) + index % (step + 5) * 1009
+    fusion.output(ops.where(index < 1000, x, 0.0))
+
+
 def _by_hand(fusion: fuser.Fusion, operations: int) -> None:
     """One kernel, with a primitive or two for every tensor."""
     x = _matrix(fusion)
@@ -110,15 +145,22 @@ FAMILIES: dict[str, Callable[[fuser.Fusion, int], None]] = {
     "epilogue": _epilogue,
     "prologue": _prologue,
     "scores": _scores,
+    "views": _views,
+    "gathers": _gathers,
+    "tables": _tables,
+    "divisions": _divisions,
     "by-hand": _by_hand,
 }
 
 
+def _example(x: Tensor) -> torch.Tensor:
+    shape = [n if isinstance(n, int) else _ROWS for n in x.shape]
+    return torch.empty(shape, dtype=x.dtype, device="meta")
+
+
 def compile_family(name: str, operations: int, arch: str) -> list[fuser.Kernel]:
     FAMILIES[name](fusion := fuser.Fusion(), operations)
-    shapes = ([n if isinstance(n, int) else _ROWS for n in x.shape] for x in fusion.inputs)
-    inputs = [torch.empty(shape, dtype=torch.float16, device="meta") for shape in shapes]
-    return fuser.compile(fusion, arch=arch).kernels(*inputs)
+    return fuser.compile(fusion, arch=arch).kernels(*map(_example, fusion.inputs))
 
 
 def compile_times(setting: Setting, name: str) -> Result:

@@ -109,11 +109,32 @@ INLINE float floor_remainder(float a, float b) {
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
+// These two give 0 for a divisor of 0. The least number divided by -1 wraps.
+template <class T> INLINE T integer_divide(T a, T b) {
+  return b == 0 ? 0 : b == -1 ? T(-u64(a)) : floor_divide(a, b);
+}
+
+template <class T> INLINE T integer_remainder(T a, T b) {
+  const T rest = b == 0 || b == -1 ? 0 : a % b;
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
 template <class T> INLINE T integer_power(T base, T exponent) {
-  if (exponent < 0) return base * base != 1 ? 0 : exponent & 1 ? base : 1;
+  if (exponent < 0) return base != 1 && base != -1 ? 0 : exponent & 1 ? base : 1;
   T result = 1;
-  for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
+  for (; exponent; exponent >>= 1, base = u64(base) * base) {
+    if (exponent & 1) result = u64(result) * base;
+  }
   return result;
+}
+
+// As in torch, a count that is negative or too large shifts every bit out.
+template <class T> INLINE T shift_left(T a, T count) {
+  return u64(count) < 8 * sizeof(T) ? u64(a) << count : 0;
+}
+
+template <class T> INLINE T shift_right(T a, T count) {
+  return u64(count) < 8 * sizeof(T) ? a >> count : a < 0 ? -1 : 0;
 }
 
 // Two ulps. IEEE division is a subroutine, and a call serialises wgmma.

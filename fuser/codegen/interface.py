@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fuser.ir.index.expr import Expr
+from fuser.ir.index.expr import MAX_EXTENT, Expr
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Quantity:
 
     value: int | None = None
     multiple: int = 1
+    at_most: int = MAX_EXTENT  # of an extent
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,16 @@ def walk(node: object) -> list[Any]:
     return [node, *fields["_inside"]]
 
 
+def own_parts(statement: Statement) -> tuple[object, ...]:
+    """What a statement holds besides its bodies."""
+    parts = (part for name, part in vars(statement).items() if name not in _BODIES)
+    return tuple(part for part in parts if isinstance(part, _TRAVERSED))
+
+
+def integers_in(node: object) -> list[Expr]:
+    return list(dict.fromkeys(part for part in walk(node) if isinstance(part, Expr)))
+
+
 def fold(node: Any) -> Any:
     """Resolve a branch whose condition has become a constant."""
     match node:

@@ -8,13 +8,15 @@ from dataclasses import replace
 
 from fuser.codegen.interface import Placement, Quantity, Signature
 from fuser.ir.graph.axes import Kind
-from fuser.ir.graph.operations import is_extent, is_scalar
+from fuser.ir.graph.operations import Extent, Iota, is_extent, is_scalar
 from fuser.ir.graph.records import Graph, Node
-from fuser.ir.index.expr import Var
+from fuser.ir.index.bounds import TAME
+from fuser.ir.index.expr import MAX_EXTENT, Var
 from fuser.scheduler.call import VECTOR_BYTES, Layout
 
 _TILE_ROWS = 256
 _TILE_ELEMENTS = 2**16
+_LENGTHS = (2**20, TAME, MAX_EXTENT)  # the bounds that prove that arithmetic on indices cannot wrap
 
 
 def signature_of(graph: Graph, layouts: Sequence[Layout], exact: Collection[int]) -> Signature:
@@ -25,6 +27,8 @@ def signature_of(graph: Graph, layouts: Sequence[Layout], exact: Collection[int]
         for dimension, stride in zip(tensor.visible(), layout.strides, strict=True):
             for symbol in dimension.extent.variables if stride == 1 else ():
                 vectors[symbol] = max(vectors.get(symbol, 1), _vector(tensor))
+    has_indices = any(isinstance(t.operation, Iota | Extent) for t in graph.live.order)
+    lengths = _LENGTHS if has_indices else (MAX_EXTENT,)
     extents = []
     for place, symbol in enumerate(s for s in graph.symbols if s not in graph.bindings):
         number, dim = graph.symbols[symbol]
@@ -32,7 +36,9 @@ def signature_of(graph: Graph, layouts: Sequence[Layout], exact: Collection[int]
         if size == 0 or place in exact:
             extents.append(Quantity(value=size))
         else:
-            extents.append(Quantity(multiple=math.gcd(size, vectors.get(symbol, 1))))
+            multiple = math.gcd(size, vectors.get(symbol, 1))
+            at_most = next((most for most in lengths if size <= most), MAX_EXTENT)
+            extents.append(Quantity(multiple=multiple, at_most=at_most))
     placements = [
         None if is_scalar(t) or is_extent(t) else _placement(t, layout) for t, layout in arguments
     ]

@@ -44,7 +44,7 @@ REFUSALS = {
     "Compare elements with ops.eq or ops.ne": lambda t: (t.x != t.h) & t.flag,
     "has no value until the program runs": lambda t: max(t.x, 0),
     "Use ops.where, &, |": lambda t: 0 < t.x < 1,
-    "does not fit in 64 bits": lambda t: t.index + 2**63,
+    "does not fit in 64 bits": lambda t: t.index + 2**64,
     "condition of where must be boolean": lambda t: ops.where(t.x, 1, 2),
     "and takes integers or booleans, not torch.float32": lambda t: t.x & t.flag,
     "sub is not defined on booleans": lambda t: t.flag - t.flag,

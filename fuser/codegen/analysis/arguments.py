@@ -56,7 +56,7 @@ class Arguments:
         free = [symbol for symbol in graph.symbols if symbol not in graph.bindings]
         for place, (symbol, quantity) in enumerate(zip(free, signature.extents, strict=True)):
             argument, dim = graph.symbols[symbol]
-            most = graph.limits.get(symbol, MAX_EXTENT)
+            most = min(graph.limits.get(symbol, MAX_EXTENT), quantity.at_most)
             found = self._quantity(graph.inputs[argument], argument, dim, quantity, most)
             self.known[symbol] = found
             self._symbol_of |= dict.fromkeys(found.variables, place)
@@ -84,6 +84,11 @@ class Arguments:
             const = "const " if tensor.is_input else ""
             pointer = f"{const}{C_TYPES[tensor.dtype]}* __restrict__"
             self.parameters[name] = pointer, interface.Pointer(argument)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether any argument needs 64-bit offsets. Then all have them."""
+        return any(argument.buffer in self.wide for argument in self.globals.values())
 
     def _quantity(
         self,

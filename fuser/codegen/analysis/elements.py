@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -20,7 +20,7 @@ from fuser.errors import ScheduleError
 from fuser.ir.graph.arithmetic import promoted
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import MemoryType
-from fuser.ir.graph.functions import FUNCTIONS, Result
+from fuser.ir.graph.numbers import range_of
 from fuser.ir.graph.operations import (
     Alias,
     Dealt,
@@ -33,12 +33,24 @@ from fuser.ir.graph.operations import (
     Window,
 )
 from fuser.ir.graph.records import Node, Number, Use
-from fuser.ir.index.conditions import all_of, equal, negation
-from fuser.ir.index.expr import ZERO, Expr, Fetch, expr, less, variable, widened
+from fuser.ir.index.bounds import ROOMY
+from fuser.ir.index.conditions import TRUE, all_of
+from fuser.ir.index.data import Fetch, Given, chosen, fits, is_data, reach, sealed
+from fuser.ir.index.expr import ZERO, Expr, expr, less
+
+Element = tuple[Node, tuple[Expr, ...]]
 
 
-def _range_of(dtype: torch.dtype) -> tuple[int, int]:
-    return (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+def _as_position(value: Expr) -> Expr:
+    """Large terms that cancel would overflow one by one, once a stride is multiplied into them."""
+    may_be_large = is_data(value) or not fits(value, ROOMY)
+    return sealed(value) if may_be_large and reach(value)[0] < 0 else value
+
+
+def _only_if(valid: Expr, value: Expr) -> Expr:
+    if isinstance(fetch := value.atom, Fetch):
+        return replace(fetch, valid=all_of([valid, fetch.valid])).expr
+    return chosen(valid, value, ZERO)
 
 
 class Elements:
@@ -47,6 +59,7 @@ class Elements:
         self.arguments: Arguments = nests.arguments
         self.homes: dict[Node, Home] = {}
         self.fills: dict[Node, dict[int, float]] = {}  # padding other than 0, by dimension
+        self._formulas: dict[Element, Expr] = {}
         for tensor in residence.order:
             if tensor.dtype is torch.bfloat16 and not target.has_bfloat16:
                 raise ScheduleError(
@@ -67,40 +80,47 @@ class Elements:
         operation, (use, *others) = alias.operation, alias.operation.uses
         found = list(self.operand_index(alias, use, index))
         if not isinstance(operation, View | Slice | Gather) or isinstance(operation, Dealt):
-            return use.tensor, tuple(found), expr(1)
+            return use.tensor, tuple(found), TRUE
         space = self.arguments.space(alias)
         made = [d for d in range(alias.ndim) if d not in use.dims and alias.shape[d] != 1]
-        valid = [in_range(space, index, made)]
-        if isinstance(operation, Gather):
-            for other in others:
-                if other.tensor not in self.residence.formulas:
-                    raise ScheduleError(
-                        f"The index {other.tensor.name} of {alias.name} is computed from floats or "
-                        "on chip. Gather at integer arithmetic on iota and inputs."
-                    )
-            loaded = [self.formula(x.tensor, self.operand_index(alias, x, index)) for x in others]
-            dims = [
-                d for d, to in zip(use.tensor.visible_dims(), use.dims, strict=True) if to is None
-            ]
-            if isinstance(operation, Window):
-                # The other dimensions end where the operand's or the start's do.
-                along, (start, length) = use.dims.index(None), loaded
-                index = data_index(space, index)
-                loaded = [start + index[along]]
-                valid = [in_range(space, index, [along]), less(index[along], length)]
-            for dim, position in zip(dims, loaded, strict=True):
-                found[dim] = position
-                valid.append(less(-1, position))
-            valid.append(in_range(self.arguments.space(use.tensor), found, dims))
-        return use.tensor, tuple(found), all_of(valid)
+        if not isinstance(operation, Gather):
+            return use.tensor, tuple(found), in_range(space, index, made)
+        positions = [self._position(alias, other, index) for other in others]
+        if isinstance(operation, Window):
+            # The other dimensions end where the operand's or the start's do.
+            along, (start, length) = use.dims.index(None), positions
+            index = data_index(space, index)
+            positions = [start + index[along]]
+            tests = [in_range(space, index, [along]), less(index[along], length)]
+        else:
+            tests = [in_range(space, index, made)]
+        dims = [d for d, to in zip(use.tensor.visible_dims(), use.dims, strict=True) if to is None]
+        for dim, position in zip(dims, positions, strict=True):
+            found[dim] = position
+            tests.append(less(-1, position))
+        tests.append(in_range(self.arguments.space(use.tensor), found, dims))
+        return use.tensor, tuple(found), all_of(tests)
+
+    def _position(self, gather: Node, use: Use, index: Sequence[Expr]) -> Expr:
+        if use.tensor not in self.residence.formulas:
+            raise ScheduleError(
+                f"The index {use.tensor.name} of {gather.name} is computed from floats or "
+                "on chip. Gather at integer arithmetic on iota and inputs."
+            )
+        return _as_position(self.formula(use.tensor, self.operand_index(gather, use, index)))
 
     def resolve(self, tensor: Node, index: Sequence[Expr]) -> tuple[Node, tuple[Expr, ...], Expr]:
         """Look through free aliases to the tensor that holds the element."""
-        index, valid = tuple(index), expr(1)
-        while tensor in self.residence.free and isinstance(tensor.operation, Alias):
+        return self._look_through(tensor, index, self.residence.free)
+
+    def _look_through(
+        self, tensor: Node, index: Sequence[Expr], among: Collection[Node]
+    ) -> tuple[Node, tuple[Expr, ...], Expr]:
+        index, tests = tuple(index), []
+        while tensor in among and isinstance(tensor.operation, Alias):
             tensor, index, exists = self.through(tensor, index)
-            valid = all_of([valid, exists])
-        return tensor, index, valid
+            tests.append(exists)
+        return tensor, index, all_of(tests)
 
     def locate(self, tensor: Node, index: Sequence[Expr], reader: Node) -> Place | None:
         """Where the reader finds the element; None if it is in no buffer."""
@@ -125,20 +145,24 @@ class Elements:
         """The element, or 0 where there is none."""
         holder, found, valid = self.resolve(tensor, index)
         if holder in self.residence.formulas and holder not in self.homes:
-            return Index(self.formula(tensor, index), tensor.dtype)
+            return Index(_only_if(valid, self.formula(holder, found)), tensor.dtype)
         if holder in self.arguments.scalars:
-            value: Value = Apply(
-                self.arguments.scalars[holder], (), functions.working_type(tensor.dtype)
-            )
+            value = self._scalar(holder)
         else:
             place = self.locate(holder, found, reader)
             assert place is not None
             inside = all_of([valid, place.valid])
             if holder.is_input and valid.value is None and inside != ZERO:  # as through a gather
-                parts = condition(inside), Address(place.buffer, ZERO), Index(place.offset)
+                offset = Index(place.offset, torch.int64 if self.arguments.is_wide else torch.int32)
+                parts = condition(inside), Address(place.buffer, ZERO), offset
                 return Apply("load_if({}, {}, {})", parts, place.buffer.dtype)
             value = select(place.valid, Load(place.buffer, place.offset), self._fill(holder, found))
         return select(valid, value, Constant(0, value.dtype))
+
+    def _scalar(self, tensor: Node) -> Value:
+        """A floating one, which arrives as float32. The others are formulas."""
+        given = Apply(self.arguments.scalars[tensor], (), torch.float32)
+        return functions.convert(given, tensor.dtype)
 
     def _fill(self, tensor: Node, index: Sequence[Expr]) -> Value:
         """What stands for an element beyond the buffer: what the buffer would have held."""
@@ -164,16 +188,12 @@ class Elements:
             value = self.read(operand, found, tensor)
             return select(valid, value, Constant(0, value.dtype))
         operands = [self.operand(tensor, operand, index) for operand in operation.operands]
-        function, common = operation.function, tensor.dtype
+        function = operation.function
         if function == "cast":
             return functions.convert(operands[0], tensor.dtype)
-        if FUNCTIONS[function].result is Result.Boolean or function == "rank":
-            common = promoted([x.tensor if isinstance(x, Use) else x for x in operation.operands])
-        elif function == "uniform":
-            common = torch.int64
-        elif function == "tanh" and tensor in self._coarse:
+        if function == "tanh" and tensor in self._coarse:
             function = "coarse_tanh"
-        return functions.apply(function, operands, common, tensor.dtype)
+        return functions.apply(function, operands, functions.common_type(tensor), tensor.dtype)
 
     @cached_property
     def _coarse(self) -> set[Node]:
@@ -186,17 +206,28 @@ class Elements:
         return coarse
 
     def formula(self, tensor: Node, index: Sequence[Expr]) -> Expr:
+        wanted, known = (tensor, tuple(index)), self._formulas
+        pending = [wanted]  # a chain of operations may be deeper than Python's stack
+        while pending:
+            if (element := pending[-1]) in known:
+                pending.pop()
+            elif missing := [x for x in self._operand_elements(*element) if x not in known]:
+                pending += missing
+            else:
+                known[element] = self._work_out(*element)
+        return known[wanted]
+
+    def _operand_elements(self, tensor: Node, index: Sequence[Expr]) -> list[Element]:
+        uses = tensor.operation.uses if isinstance(tensor.operation, Pointwise) else []
+        return [(use.tensor, self.operand_index(tensor, use, index)) for use in uses]
+
+    def _work_out(self, tensor: Node, index: Sequence[Expr]) -> Expr:
         operation = tensor.operation
         if tensor in self.arguments.scalars:
-            low, high = _range_of(tensor.dtype)
-            return variable(self.arguments.scalars[tensor], high + 1, low).expr
+            low, high = range_of(tensor.dtype)
+            return Given(self.arguments.scalars[tensor], expr(high + 1), low).expr
         if tensor.is_input:
-            place = self.homes[tensor].place(index)
-            if place.valid == ZERO:
-                return ZERO
-            used = (i for i, size in zip(index, tensor.shape, strict=True) if size != 1)
-            inside = all_of([place.valid, *(less(-1, i) for i in used)])
-            return Fetch(place.buffer.name, place.offset, inside, *_range_of(tensor.dtype)).expr
+            return self._fetch(tensor, index)
         if isinstance(operation, Iota) and operation.run:
             return dealt_index(self.arguments, tensor, index, operation.dim, operation.run)
         if isinstance(operation, Iota):
@@ -204,30 +235,20 @@ class Elements:
         if isinstance(operation, Extent):
             return operation.extent.substitute(self.arguments.known)
         if isinstance(operation, Alias):
-            operand, found, valid = self.through(tensor, index)
-            return self._only_if(valid, self.formula(operand, found))
-        assert isinstance(operation, Pointwise)
+            holder, found, valid = self._look_through(tensor, index, self.residence.formulas)
+            return _only_if(valid, self.formula(holder, found))
         operands = [
-            self.formula(x.tensor, self.operand_index(tensor, x, index))
+            self._formulas[x.tensor, self.operand_index(tensor, x, index)]
             if isinstance(x, Use)
             else expr(int(x))
             for x in operation.operands
         ]
-        function = FUNCTIONS[operation.function].on_indices
-        assert function is not None
-        value = function(*operands)
-        may_overflow = not -(2**31) <= value.low <= value.high < 2**31
-        if (
-            may_overflow
-            and tensor.dtype is torch.int64
-            and operation.function in ("add", "sub", "mul")
-        ):
-            value = function(*map(widened, operands))
-        needs_test = tensor.dtype is torch.bool and not value.is_condition
-        return negation(equal(value, 0)) if needs_test else value
+        return functions.apply_to_formulas(tensor, operands)
 
-    @staticmethod
-    def _only_if(valid: Expr, value: Expr) -> Expr:
-        if isinstance(fetch := value.atom, Fetch):
-            return replace(fetch, valid=all_of([valid, fetch.valid])).expr
-        return valid * value
+    def _fetch(self, tensor: Node, index: Sequence[Expr]) -> Expr:
+        place = self.homes[tensor].place(index)
+        if place.valid == ZERO:
+            return ZERO
+        used = (i for i, size in zip(index, tensor.shape, strict=True) if size != 1)
+        inside = all_of([place.valid, *(less(-1, i) for i in used)])
+        return Fetch(place.buffer.name, place.offset, inside, range_of(tensor.dtype)).expr

@@ -1,4 +1,4 @@
-"""Pointwise functions and conversions as values of the kernel IR."""
+"""Pointwise functions and conversions: as values of the kernel IR, and in formulas."""
 
 from __future__ import annotations
 
@@ -7,12 +7,36 @@ from collections.abc import Sequence
 import torch
 
 from fuser.codegen.kernel_ir import C_TYPES, Apply, Constant, Index, Select, Value
+from fuser.ir.graph.arithmetic import promoted
 from fuser.ir.graph.dtypes import HALF_TYPES
-from fuser.ir.graph.functions import FUNCTIONS, Types
+from fuser.ir.graph.functions import FUNCTIONS, Result, Types
+from fuser.ir.graph.numbers import range_of
+from fuser.ir.graph.operations import Pointwise
+from fuser.ir.graph.records import Node, Use
+from fuser.ir.index.conditions import equal, negation
+from fuser.ir.index.data import exactly, is_within, wrapped
+from fuser.ir.index.expr import ZERO, Expr
+
+# C leaves a float beyond the integers undefined. These saturate, as torch does on a GPU.
+_TRUNCATIONS = {
+    torch.int64: "__float2ll_rz({})",
+    torch.int32: "__float2int_rz({})",
+    torch.int8: "(signed char)__float2int_rz({})",
+    torch.uint8: "(unsigned char)__float2ll_rz({})",
+}
 
 
 def working_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF_TYPES else dtype
+
+
+def common_type(tensor: Node) -> torch.dtype:
+    """That to which the operands of a pointwise tensor are brought."""
+    operation = tensor.operation
+    assert isinstance(operation, Pointwise)
+    if FUNCTIONS[operation.function].result is Result.Boolean or operation.function == "rank":
+        return promoted([x.tensor if isinstance(x, Use) else x for x in operation.operands])
+    return torch.int64 if operation.function == "uniform" else tensor.dtype
 
 
 def convert(value: Value, dtype: torch.dtype) -> Value:
@@ -26,6 +50,8 @@ def convert(value: Value, dtype: torch.dtype) -> Value:
         return convert(Apply(f"from_{C_TYPES[value.dtype]}({{}})", (value,), torch.float32), dtype)
     if dtype in HALF_TYPES:
         return rounded(convert(value, torch.float32), dtype)
+    if value.dtype.is_floating_point and dtype in _TRUNCATIONS:
+        return Apply(_TRUNCATIONS[dtype], (value,), dtype)
     return Apply(f"({C_TYPES[dtype]})({{}})", (value,), dtype)
 
 
@@ -52,6 +78,30 @@ def apply(
             return then if test.value.value else otherwise
         return Select(test, then, otherwise, is_rare=function == "rarely")
     template = row.spelling(Types.of(common))
-    if result in (torch.int8, torch.uint8) or (result is common is torch.bool):
+    if result is common and not result.is_floating_point:  # C has widened it
         template = f"({C_TYPES[result]}){template}"
     return Apply(template, tuple(convert(x, common) for x in operands), working_type(result))
+
+
+def apply_to_formulas(tensor: Node, operands: Sequence[Expr]) -> Expr:
+    """The same for a pointwise tensor that is a formula."""
+    operation = tensor.operation
+    assert isinstance(operation, Pointwise)
+    function, common = FUNCTIONS[operation.function].on_indices, common_type(tensor)
+    assert function is not None
+    if common is not torch.bool:
+        operands = [
+            wrapped(value, range_of(common)) if _is_narrowed(operand, common) else value
+            for operand, value in zip(operation.operands, operands, strict=True)
+        ]
+    if tensor.dtype is not torch.bool:
+        return exactly(function, *operands, of_type=range_of(tensor.dtype))
+    value = exactly(function, *operands)
+    return value if value.is_condition else negation(exactly(equal, value, ZERO))
+
+
+def _is_narrowed(operand: object, dtype: torch.dtype) -> bool:
+    """As by a cast, or where it has no dimensions. Numbers were converted with the definition."""
+    return isinstance(operand, Use) and not is_within(
+        range_of(operand.tensor.dtype), range_of(dtype)
+    )

@@ -17,9 +17,12 @@ from fuser.codegen.analysis.padding import Known, follow
 from fuser.ir.graph.enums import GRID_TYPES, ParallelType
 from fuser.ir.graph.operations import Carried, Pointwise, Reduce
 from fuser.ir.graph.records import Node, Use
-from fuser.ir.index.bounds import extreme
-from fuser.ir.index.conditions import TRUE, all_of, negation
+from fuser.ir.index.bounds import ROOMY, extreme, tamed, unwrapped
+from fuser.ir.index.conditions import TRUE, all_of, joins_conditions, negation
+from fuser.ir.index.data import INT32, INT64, chosen, fits, is_data, sealed
 from fuser.ir.index.expr import (
+    DEEPEST_PROOF,
+    ONE,
     ZERO,
     Expr,
     Less,
@@ -30,6 +33,7 @@ from fuser.ir.index.expr import (
     maximum,
     minimum,
     proves_less,
+    remembered,
 )
 
 Interval = tuple[Expr, Expr]  # start <= value < stop
@@ -102,10 +106,14 @@ def _changes_nothing(
     return True
 
 
+@remembered
 def _solve(visible: Expr, variable: Var, extent: Expr) -> list[Interval]:
     """One or two intervals that hold every value for which the condition is true."""
-    match visible.atom:
-        case Minimum(left, right):
+    atom = visible.atom
+    if atom is None or atom.height > DEEPEST_PROOF:
+        return [(ZERO, extent)]
+    match atom:
+        case Minimum(left, right) if joins_conditions(atom):
             return _at_most_two(
                 [
                     (maximum(a, c), minimum(b, d))
@@ -113,17 +121,44 @@ def _solve(visible: Expr, variable: Var, extent: Expr) -> list[Interval]:
                     for c, d in _solve(right, variable, extent)
                 ]
             )
-        case Maximum(left, right):
+        case Maximum(left, right) if joins_conditions(atom):
+            for varying, fixed in ((left, right), (right, left)):
+                if variable not in fixed.variables:
+                    return _or_all(fixed, _solve(varying, variable, extent), extent)
             return _at_most_two(_solve(left, variable, extent) + _solve(right, variable, extent))
         case Less(left, right):
-            rest = (left - right).substitute({variable: ZERO})
-            slope = (left - right - rest).substitute({variable: ZERO + 1})
-            if left - right == rest + variable.expr * slope:
-                if slope.low > 0:
-                    return [(ZERO, minimum(extent, (slope - 1 - rest) // slope))]
-                if slope.high < 0:
-                    return [(maximum(ZERO, rest // -slope + 1), extent)]
+            return _where_negative(left - right, variable, extent)
     return [(ZERO, extent)]
+
+
+def _where_negative(excess: Expr, variable: Var, extent: Expr) -> list[Interval]:
+    moving = frozenset([variable])
+    excess, is_unwrapped = unwrapped(excess, moving)
+    rest = excess.substitute({variable: ZERO})
+    slope = (excess - rest).substitute({variable: ONE})
+    if slope.low <= 0 <= slope.high or excess != rest + variable.expr * slope:
+        return [(ZERO, extent)]
+    is_tame = TRUE
+    if not (fits(rest - slope, INT64) and fits(slope - rest, INT64)):
+        rest, is_tame = tamed(rest, moving)
+    if not is_data(rest) and not (fits(rest - slope, INT32) and fits(slope - rest, INT32)):
+        rest = sealed(rest)
+    if slope.low > 0:
+        interval = ZERO, minimum(extent, (slope - 1 - rest) // slope)
+    else:
+        start = maximum(ZERO, rest // -slope + 1)
+        if not fits(start * slope, ROOMY):  # every index in the loop would take 64 bits
+            start = minimum(start, extent)
+        interval = start, extent
+    return _or_all(negation(all_of([is_unwrapped, is_tame])), [interval], extent)
+
+
+def _or_all(condition: Expr, intervals: list[Interval], extent: Expr) -> list[Interval]:
+    """The intervals, but the whole loop where a condition holds that is the same all through it."""
+    return [
+        (chosen(condition, ZERO, start), chosen(condition, extent, stop))
+        for start, stop in intervals
+    ]
 
 
 def _at_most_two(intervals: list[Interval]) -> list[Interval]:

@@ -1,39 +1,59 @@
 """Integer expressions as C.
 
 C divides negative numbers differently from Python, so `/` and `%` appear only where the dividend
-is known not to be negative.
+is known not to be negative. A signed overflow is undefined, so data (ir/index/data.py) gets as many
+bits as its range asks for, and what wraps is added up unsigned.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from fuser.codegen.cuda.lines import bare
-from fuser.ir.index.conditions import TRUE, equal
+from fuser.ir.index.conditions import TRUE, equal, joins_conditions
+from fuser.ir.index.data import (
+    INT32,
+    INT64,
+    Chosen,
+    Fetch,
+    Sealed,
+    Wrapped,
+    balanced,
+    fits,
+    is_data,
+    is_within,
+    wrapped_number,
+)
 from fuser.ir.index.expr import (
     MAX_EXTENT,
     ZERO,
     Atom,
     Expr,
-    Fetch,
     Guarded,
     Less,
     Maximum,
     Minimum,
     Product,
     Quotient,
+    Range,
     Remainder,
     Var,
-    Wide,
     Xor,
     product_of,
     total,
 )
 
+_TYPES = {INT32: "int", INT64: "long long", (-128, 127): "signed char", (0, 255): "unsigned char"}
+
+# Takes a term's factors and its scale, which is positive, and spells each.
+Factors = Callable[[Product, int], list[str]]
+
 
 def literal(value: int) -> str:
+    if value == INT64[0]:
+        return f"({value + 1}LL - 1)"  # C reads the digits before the sign
     return f"{value}LL" if abs(value) >= 2**31 else str(value)
 
 
@@ -42,7 +62,14 @@ def is_costly(atom: Atom) -> bool:
     if isinstance(atom, Quotient | Remainder):
         return not _is_power_of_two(atom.right)
     is_extremum = isinstance(atom, Minimum | Maximum)
-    return isinstance(atom, Fetch) or (is_extremum and not atom.expr.is_condition)
+    return isinstance(atom, Fetch | Wrapped | Chosen) or (
+        is_extremum and not atom.expr.is_condition
+    )
+
+
+def is_long(whole: Expr) -> bool:
+    """Whether it is data that takes 64 bits."""
+    return is_data(whole) and not fits(whole, INT32)
 
 
 def _is_power_of_two(divisor: Expr) -> bool:
@@ -59,15 +86,30 @@ def _common_condition(whole: Expr) -> Atom | None:
     return next((test for test, count in tests.most_common(1) if count > 1), None)
 
 
+def _depth(term: tuple[Product, int]) -> int:
+    return max((v.depth for atom in term[0] for v in atom.variables), default=0)
+
+
+def _added_up(whole: Expr, factors: Factors) -> str:
+    terms = sorted(whole.terms, key=_depth)
+    if whole.constant or not terms:
+        terms.append(((), whole.constant))
+    text = ""
+    for product, scale in terms:
+        text += (" - " if scale < 0 else " + ") + " * ".join(factors(product, abs(scale)))
+    return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+
 @dataclass(frozen=True)
 class Integers:
     named: Mapping[Atom, str]
     is_wide: bool  # products have 64 bits
 
     def sum(self, whole: Expr) -> str:
-        def depth(term: tuple[Product, int]) -> int:
-            return max((v.depth for atom in term[0] for v in atom.variables), default=0)
+        return self._in_64_bits(whole) if is_long(whole) else self.offset(whole)
 
+    def offset(self, whole: Expr) -> str:
+        """A sum that is used only where it fits: in 64 bits if `is_wide`, else in 32."""
         if whole.atom:
             return bare(self.atom(whole.atom))
         if test := _common_condition(whole):  # the normal form multiplies a selection out
@@ -79,17 +121,41 @@ class Integers:
             rest = Expr(tuple(term for term in whole.terms if test not in term[0]), whole.constant)
             selection = f"{self.atom(test)} * {self.operand(chosen)}"
             return selection if rest == ZERO else f"{selection} + {self.summand(rest)}"
-        text = ""
-        for product, scale in sorted(whole.terms, key=depth):
-            factors = [
-                *map(self.atom, product),
-                *([literal(abs(scale))] if abs(scale) != 1 else []),
-            ]
-            cast = "(long long)" if self.is_wide and len(factors) > 1 else ""
-            text += (" - " if scale < 0 else " + ") + cast + " * ".join(factors)
-        if whole.constant or not text:
-            text += (" - " if whole.constant < 0 else " + ") + literal(abs(whole.constant))
-        return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+        def factors(product: Product, scale: int) -> list[str]:
+            first, *others = self._factors(product, scale)
+            return [f"(long long){first}" if self.is_wide and others else first, *others]
+
+        return _added_up(whole, factors)
+
+    def _factors(self, product: Product, scale: int) -> list[str]:
+        texts = [self.atom(atom) for atom in product]
+        return texts if texts and scale == 1 else [*texts, literal(scale)]
+
+    def _in_64_bits(self, whole: Expr) -> str:
+        if not fits(whole, INT64):
+            return self.in_type(whole, INT64)
+        if whole.atom and is_long(whole):
+            return bare(self.atom(whole.atom))
+
+        def factors(product: Product, scale: int) -> list[str]:
+            first, *others = self._factors(product, scale)
+            needs_cast = product and not is_long(product[0].expr)
+            return [f"(long long){first}" if needs_cast else first, *others]
+
+        return _added_up(whole, factors)
+
+    def in_type(self, whole: Expr, of_type: Range) -> str:
+        """The number of that type with the same low bits."""
+        unsigned, signed = ("u64", INT64) if of_type == INT64 else ("u32", INT32)
+
+        def factors(product: Product, scale: int) -> list[str]:
+            texts = [f"{unsigned}({bare(self.atom(atom))})" for atom in product]
+            return texts if texts and scale == 1 else [*texts, f"{scale}u"]
+
+        terms = tuple((product, wrapped_number(scale, signed)) for product, scale in whole.terms)
+        low_bits = Expr(terms, wrapped_number(whole.constant, signed))
+        return f"({_TYPES[of_type]})({_added_up(low_bits, factors)})"
 
     def summand(self, whole: Expr) -> str:
         """Safe beside a `+` or a comparison."""
@@ -101,62 +167,101 @@ class Integers:
         return self.sum(whole) if whole.low >= 0 and not whole.terms else f"({self.sum(whole)})"
 
     def atom(self, atom: Atom) -> str:
+        """If it is data, it has 64 bits exactly when its range needs them."""
         if atom in self.named:
             return self.named[atom]
+        text = self._spelled(atom)
+        if isinstance(atom, Var | Fetch | Wrapped | Less) or not is_data(atom.expr):
+            return text
+        has_long_arguments = any(not fits(part, INT32) for part in atom.arguments)
+        if is_within(atom.range, INT32):
+            return f"((int){text})" if has_long_arguments else text
+        return f"((long long){text})"
+
+    def _spelled(self, atom: Atom) -> str:
         match atom:
             case Var(name):
                 return name
             case Fetch(pointer, offset, valid) if valid == TRUE:
-                return f"{pointer}[{self.sum(offset)}]"
+                return f"{pointer}[{self.offset(offset)}]"
             case Fetch(pointer, offset, valid):
-                return f"load_if({self.sum(valid)}, {pointer}, {self.sum(offset)})"
+                return f"load_if({self.sum(valid)}, {pointer}, {self.offset(offset)})"
             case Quotient() | Remainder():
-                return self._division(atom)
+                return self._shift(atom) if _is_power_of_two(atom.right) else self._division(atom)
             case Minimum() | Maximum():
                 return self._extremum(atom)
             case Less(left, right):
                 return self._comparison(left, right)
             case Xor(left, right):
                 return f"({self.operand(left)} ^ {self.operand(right)})"
-            case Wide(left):
-                return f"(long long){self.operand(left)}"
+            case Chosen(test, then, otherwise):
+                return f"({self.summand(test)} ? {self.summand(then)} : {self.summand(otherwise)})"
+            case Wrapped(value, of_type):
+                return f"({self.in_type(value, of_type)})"
+            case Sealed(value):
+                return self.operand(value) if fits(value, INT32) else f"({self._in_64_bits(value)})"
         assert isinstance(atom, Guarded)
         return self.operand(atom.left)
 
+    def _shift(self, atom: Quotient | Remainder) -> str:
+        left, size = atom.left, atom.right.constant
+        if isinstance(atom, Remainder):
+            return f"({self.operand(left)} & {literal(size - 1)})"
+        is_of_arguments = not is_data(left) and not any(v.depth for v in left.variables)
+        if is_of_arguments and left.constant == size - 1 < MAX_EXTENT:
+            return f"ceil_divide<{size}>({self.sum(left - left.constant)})"
+        cast = "(long long)" if size > 2**31 else ""
+        return f"({cast}{self.operand(left)} >> {size.bit_length() - 1})"
+
     def _division(self, atom: Quotient | Remainder) -> str:
         left, right, is_quotient = atom.left, atom.right, isinstance(atom, Quotient)
-        if _is_power_of_two(right):
-            size = right.constant
-            if not is_quotient:
-                return f"({self.operand(left)} & {size - 1})"
-            if left.constant == size - 1 < MAX_EXTENT and not any(v.depth for v in left.variables):
-                return f"ceil_divide<{size}>({self.sum(left - left.constant)})"
-            return f"({self.operand(left)} >> {size.bit_length() - 1})"
-        is_long = self.is_wide or any(isinstance(x, Wide | Fetch) for x in left.atoms())
-        signed, unsigned = ("long long", "u64") if is_long else ("int", "u32")
+        needs_64_bits = self.is_wide or is_long(left) or right.low > INT32[1]
+        signed, unsigned = ("long long", "u64") if needs_64_bits else ("int", "u32")
         if left.low >= 0:
             symbol = "/" if is_quotient else "%"
             return f"(({signed})({unsigned}({self.sum(left)}) {symbol} {self.operand(right)}))"
         function = "floor_divide" if is_quotient else "floor_remainder"
+        if not is_quotient and left.low - right.high < INT32[0]:
+            function = "integer_remainder"  # the other multiplies back, which could overflow
         return f"{function}<{signed}>({self.sum(left)}, {self.sum(right)})"
 
     def _extremum(self, atom: Minimum | Maximum) -> str:
         left, right, is_minimum = atom.left, atom.right, isinstance(atom, Minimum)
-        if not (left.is_condition and right.is_condition):
+        if not joins_conditions(atom):
             return f"{'MIN' if is_minimum else 'MAX'}({self.sum(left)}, {self.sum(right)})"
         if is_minimum and isinstance(upper := left.atom, Less):
             number, other = upper.left, upper.right - 1
             if equal(number, other) == atom.expr:
-                return f"({self.summand(number)} == {self.summand(other)})"
+                return self._relation([(number, "==", other)])
         first = self.sum(left) if type(left.atom) is type(atom) else self.operand(left)
         return f"({first} {'&' if is_minimum else '|'} {self.operand(right)})"  # && would branch
 
     def _comparison(self, left: Expr, right: Expr) -> str:
-        side = self.summand
+        """The first spelling reads best: 127 < n as n >= 128, and i < j + 1 as i <= j."""
         if not left.terms:
-            if left.constant % 2:  # 127 < n reads better as n >= 128
-                return f"({side(right)} >= {side(left + 1)})"
-            return f"({side(right)} > {side(left)})"
-        if right.terms and right.constant == 1:
-            return f"({side(left)} <= {side(right - 1)})"
-        return f"({side(left)} < {side(right)})"
+            spellings = [(right, ">", left), (right, ">=", left + 1)]
+            is_inclusive = left.constant % 2 == 1
+        else:
+            spellings = [(left, "<", right), (left, "<=", right - 1)]
+            is_inclusive = bool(right.terms) and right.constant == 1
+        return self._relation(spellings[::-1] if is_inclusive else spellings)
+
+    def _relation(self, spellings: list[tuple[Expr, str, Expr]]) -> str:
+        """Of spellings that mean the same, the first of those that take the fewest bits."""
+        left, symbol, right = spellings[0]
+        if is_data(left) or is_data(right):
+            fitting = (
+                (sides[0], sign, sides[1])
+                for of_type in (INT32, INT64)
+                for a, sign, b in spellings
+                if (sides := balanced(a, b, of_type))
+            )
+            left, symbol, right = next(fitting, spellings[0])
+            return f"({self._exact(left)} {symbol} {self._exact(right)})"
+        return f"({self.summand(left)} {symbol} {self.summand(right)})"
+
+    def _exact(self, side: Expr) -> str:
+        """Beside data, a sum of indices may be of any size too."""
+        if side.value is not None:
+            return literal(side.value)
+        return self.summand(side) if side.atom or fits(side, INT32) else self._in_64_bits(side)

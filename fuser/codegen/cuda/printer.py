@@ -10,8 +10,9 @@ import numpy
 import torch
 
 from fuser.codegen.analysis.arguments import Arguments
-from fuser.codegen.cuda.integers import Integers, is_costly, literal
+from fuser.codegen.cuda.integers import Integers, is_long, literal
 from fuser.codegen.cuda.lines import WIDTH, bare
+from fuser.codegen.cuda.naming import Scope
 from fuser.codegen.kernel_ir import (
     C_TYPES,
     Access,
@@ -36,30 +37,29 @@ from fuser.codegen.kernel_ir import (
     While,
     condition,
 )
-from fuser.codegen.traversal import walk
+from fuser.codegen.traversal import integers_in, own_parts
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.index.conditions import negation
-from fuser.ir.index.expr import ONE, ZERO, Atom, Expr, Fetch, Guarded, Maximum, Minimum, Var, Wide
+from fuser.ir.index.data import INT32
+from fuser.ir.index.expr import ONE, ZERO, Expr, Var
 
 _VECTOR_TYPES = {2: "unsigned short", 4: "u32", 8: "uint2", 16: "uint4"}
 _ARGUMENT = re.compile(r"(\(|, )?\{\}(?=([,)])?)")  # with what stands on either side
 _SUM, _DIFFERENCE, _PRODUCT = "({} + {})", "({} - {})", "({} * {})"
 _UPDATES = {_SUM: "+=", _PRODUCT: "*="}
-_UNSUGGESTED = {Minimum: "lower", Maximum: "upper", Fetch: "loaded"}
 _BREAK = Statement()
 
 
 class Printer:
     def __init__(self, arguments: Arguments, accesses: Iterable[Access]) -> None:
         self.names, self.wide = arguments.names, arguments.wide
-        self.is_all_wide = any(x.buffer in self.wide for x in arguments.globals.values())
+        self.is_all_wide = arguments.is_wide
         self.vectors = {x.buffer for x in accesses if isinstance(x, Load | Store) and x.width > 1}
-        self.named: dict[Atom, str] = {}  # the loops and the costly integers that are in scope
-        self.settled: frozenset[Var] = frozenset()  # variables that are in scope and never change
+        self.scope = Scope(self.names, self.is_all_wide)
 
     @property
     def integers(self) -> Integers:
-        return Integers(self.named, self.is_all_wide)
+        return Integers(self.scope.named, self.is_all_wide)
 
     # ---- Values ----
 
@@ -67,7 +67,7 @@ class Printer:
         is_wide = buffer.memory is MemoryType.Global and (self.is_all_wide or buffer in self.wide)
         text = buffer.name
         if not buffer.is_scalar:
-            text += f"[{Integers(self.named, is_wide).sum(offset)}]"
+            text += f"[{Integers(self.scope.named, is_wide).offset(offset)}]"
         return text if width == 1 else f"({_VECTOR_TYPES[width * buffer.dtype.itemsize]}&){text}"
 
     def value(self, value: Value) -> str:
@@ -76,10 +76,7 @@ class Printer:
             case Constant(number, dtype, width):
                 return _constant(number, dtype, width)
             case Index(whole, dtype):
-                text = self.integers.operand(whole)
-                is_wide = any(isinstance(x, Wide) for product, _ in whole.terms for x in product)
-                has_type = dtype in (torch.int32, torch.bool) or (dtype is torch.int64 and is_wide)
-                return text if has_type else f"({C_TYPES[dtype]}){text}"
+                return self._index(whole, dtype)
             case Load(buffer, offset, width):
                 return self.element(buffer, offset, width)
             case Registers(buffer):
@@ -89,7 +86,7 @@ class Printer:
             case Address(buffer, offset):
                 unit = buffer.dtype.itemsize if buffer.memory is MemoryType.Shared else 1
                 start, distance = self.names.address(buffer), offset * unit
-                text = Integers(self.named, is_wide=False).summand(distance)
+                text = Integers(self.scope.named, is_wide=False).summand(distance)
                 return start if offset == ZERO else f"({start} + {text})"
             case Apply():
                 return self._application(value)
@@ -98,6 +95,15 @@ class Printer:
         return (
             f"({bare(test) if isinstance(value.condition, Index) else test} ? {then} : {otherwise})"
         )
+
+    def _index(self, whole: Expr, dtype: torch.dtype) -> str:
+        """With exactly that type, as a template's arguments must agree."""
+        if dtype is torch.int32 and is_long(whole):
+            return self.integers.in_type(whole, INT32)
+        text = self.integers.operand(whole)
+        is_counter = whole.atom in self.scope.counters  # which may be passed by reference
+        is_int = dtype is torch.int32 and (is_counter or not self.is_all_wide)
+        return text if is_int or dtype is torch.bool else f"({C_TYPES[dtype]}){text}"
 
     def _application(self, value: Apply) -> str:
         texts = [self.value(argument) for argument in value.arguments]
@@ -112,44 +118,25 @@ class Printer:
 
     def block(self, body: Body, settled: Iterable[Var] = ()) -> list[str]:
         """A body's lines. With variables that it newly settles, costly integers get names first."""
-        outer = self.named, self.settled
-        self.named, self.settled = dict(self.named), self.settled.union(settled)
-        lines = self._name_integers(body) if self.settled != outer[1] else []
+        outer, self.scope = self.scope, self.scope.nested()
+        scope = self.scope
+        scope.settled = scope.settled.union(settled)
+        lines = scope.hoist(integers_in(body)) if scope.settled != outer.settled else []
         for place, statement in enumerate(body):
+            if not isinstance(statement, While):  # whose test is printed in its body
+                lines += scope.shorten(integers_in(own_parts(statement)))
             if isinstance(statement, For | If) and statement.remark:
                 lines.append(f"// {statement.remark}")
             lines += self.statement(statement)
-            if isinstance(statement, Let) and not statement.is_counter:
-                self.settled |= {statement.variable}
+            if isinstance(statement, Let) and statement.is_counter:
+                scope.counters |= {statement.variable}
+            elif isinstance(statement, Let):
+                scope.settled |= {statement.variable}
                 following = body[place + 1 :]
                 if not (following and isinstance(following[0], Let)):
-                    lines += self._name_integers(following)
-        self.named, self.settled = outer
+                    lines += scope.hoist(integers_in(following))
+        self.scope = outer
         return [f"  {line}" for line in lines]
-
-    def _name(self, atom: Atom, hint: str) -> str:
-        self.named[atom] = self.names.in_scope(hint, self.named.values())
-        return self.named[atom]
-
-    def _introduce(self, variable: Var) -> str:
-        hint, is_scoped, _ = variable.name.partition("#")
-        return self._name(variable, hint) if is_scoped else variable.name
-
-    def _name_integers(self, body: Body) -> list[str]:
-        lines = []
-        for whole in dict.fromkeys(part for part in walk(body) if isinstance(part, Expr)):
-            for atom in reversed(list(whole.atoms())):
-                if (
-                    atom not in self.named
-                    and is_costly(atom)
-                    and all(v in self.settled or not v.depth for v in atom.variables)
-                    and not any(isinstance(x, Guarded) for x in atom.expr.atoms())
-                ):
-                    text = self.integers.sum(atom.expr)
-                    plain = _UNSUGGESTED.get(type(atom), type(atom).__name__.lower())
-                    name = self._name(atom, self.names.suggestions.get(atom, plain))
-                    lines.append(f"const auto {name} = {text};")
-        return lines
 
     def statement(self, statement: Statement) -> list[str]:
         match statement:
@@ -163,7 +150,7 @@ class Printer:
                 return [f"{aligned}{C_TYPES[buffer.dtype]} {buffer.name}[{count}];"]
             case Let(variable, value, is_counter):
                 kind, text = "int" if is_counter else "const int", bare(self.value(value))
-                return [f"{kind} {self._introduce(variable)} = {text};"]
+                return [f"{kind} {self.scope.introduce(variable)} = {text};"]
             case Advance(counter, by) if by == ONE:
                 return [f"++{counter.name};"]
             case Advance(counter, by):
@@ -204,14 +191,14 @@ class Printer:
     def _loop(self, loop: For) -> list[str]:
         start, step = self.integers.sum(loop.start), self.integers.sum(loop.step)
         stop = self.integers.summand(loop.stop)
-        outer, self.named = self.named, dict(self.named)
-        name = self._introduce(loop.variable)
+        outer, self.scope = self.scope, self.scope.nested()
+        name = self.scope.introduce(loop.variable)
         kind = "long long" if self.is_all_wide and not loop.unroll else "int"
         advance = f"++{name}" if loop.step == ONE else f"{name} += {step}"
         pragma = "UNROLL" if loop.unroll else "ROLLED"
         head = f"{pragma} for ({kind} {name} = {start}; {name} < {stop}; {advance})"
         lines = self.block(loop.body, () if loop.unroll else [loop.variable])
-        self.named = outer
+        self.scope = outer
         return _compound(head, loop.body, lines)
 
 

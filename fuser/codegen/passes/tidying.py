@@ -27,6 +27,7 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.traversal import (
     declared,
+    integers_in,
     map_bodies,
     map_children,
     reads,
@@ -116,10 +117,6 @@ def _is_plain(loop: For) -> bool:
     return is_whole and all(isinstance(statement, Store) for statement in loop.body)
 
 
-def _integers(body: Body) -> list[Expr]:
-    return list(dict.fromkeys(part for part in walk(body) if isinstance(part, Expr)))
-
-
 def _replaced(node: Any, integers: dict[Expr, Expr]) -> Any:
     if isinstance(node, Expr):
         return integers[node]
@@ -139,7 +136,7 @@ def _merged(outer: For) -> For:
         return outer
     digits = {outer.variable: both.expr // inner.stop, inner.variable: both.expr % inner.stop}
     joined = {}
-    for old in _integers(inner.body):
+    for old in integers_in(inner.body):
         new = joined[old] = join_digits(ZERO, ONE, old.substitute(digits))
         if len([*new.atoms()]) > len([*old.atoms()]):
             return outer
@@ -151,12 +148,12 @@ def _without_repeats(loop: For) -> For:
     scratch = {s.buffer for s in loop.body if isinstance(s, Store) and s.declares}
     if not _is_plain(loop) or set(reads(loop)).intersection(writes(loop)) - scratch:
         return loop
-    variable, integers = loop.variable, _integers(loop.body)
+    variable, integers = loop.variable, integers_in(loop.body)
     atoms = (atom for whole in integers for atom in whole.atoms() if atom.variables == {variable})
     digit = next(atoms, variable)
     if digit == variable or not all(isinstance(x, _DIGITS) for x in digit.expr.atoms()):
         return loop
-    values = [digit.evaluate({variable.name: trip}) for trip in range(loop.stop.constant)]
+    values = [digit.expr.evaluate({variable.name: trip}) for trip in range(loop.stop.constant)]
     if 1 not in values or set(values) != set(range(values[-1] + 1)):
         return loop
     step, fewer = values.index(1), replace(variable, limit=expr(values[-1] + 1))

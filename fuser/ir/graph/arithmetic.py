@@ -9,10 +9,15 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.graph.axes import BROADCAST, Dimension, Kind
+from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.functions import FUNCTIONS, Result, Types
+from fuser.ir.graph.numbers import nearest, range_of
 from fuser.ir.graph.operations import Pointwise
 from fuser.ir.graph.records import Node, Number
+from fuser.ir.index.data import wrapped_number
+
+_EXACT_IN_16_BITS = (torch.bool, torch.int8, torch.uint8)
 
 
 def common_dimensions(tensors: Sequence[Node], operation: str) -> list[Dimension]:
@@ -46,7 +51,8 @@ def promoted(operands: Sequence[Node | Number]) -> torch.dtype:
     return max(candidates, key=lambda dtype: Types.of(dtype).value)
 
 
-def _result_type(function: str, operands: Sequence[Node | Number]) -> torch.dtype:
+def _common_type(function: str, operands: Sequence[Node | Number]) -> torch.dtype:
+    """The type that the function works in."""
     row = FUNCTIONS[function]
     if row.selects and promoted(operands[:1]) is not torch.bool:
         raise DefinitionError("The condition of where must be boolean. Compare it with 0 first.")
@@ -55,24 +61,63 @@ def _result_type(function: str, operands: Sequence[Node | Number]) -> torch.dtyp
         if common is torch.bool:
             raise DefinitionError(f"{function} is not defined on booleans. Cast them first.")
         raise DefinitionError(f"{function} takes integers or booleans, not {common}.")
-    if row.result is Result.Boolean:
-        return torch.bool
     return torch.float32 if row.result is Result.Real and not common.is_floating_point else common
 
 
+def _in_common_type(function: str, operand: Node | Number, common: torch.dtype) -> Node | Number:
+    """An operand as torch takes it. A float16 that holds 0.1 equals 0.1, and 1000 is -24 in int8.
+
+    It is written into the graph, so that it still holds once a kernel's operand is float32.
+    """
+    row = FUNCTIONS[function]
+    if common in HALF_TYPES and row.is_exact:
+        if isinstance(operand, int | float):
+            rounded = nearest(nearest(operand, torch.float32), common)
+            return operand if rounded == operand else rounded
+        if operand.dtype is not common and operand.dtype not in _EXACT_IN_16_BITS:
+            return pointwise("cast", operand, dtype=common)
+    if (
+        Types.of(common) is Types.Integers
+        and row.result is not Result.Given
+        and type(operand) is int
+    ):
+        _, greatest = range_of(common)
+        if (row.passes_on or function == "pow") and not -greatest - 1 <= operand <= greatest:
+            raise DefinitionError(
+                f"{function} was given {operand}, which {common} cannot hold. Cast the tensor to a "
+                "wider type."
+            )
+        return wrapped_number(operand, range_of(common))
+    return operand
+
+
+def _power_as_product(base: Node | Number, exponent: Node | Number) -> Node | None:
+    """The usual powers, cheaply."""
+    if not isinstance(base, Node) or type(exponent) not in (int, float) or exponent not in (2, 3):
+        return None
+    if base.dtype is torch.bool or promoted([base, exponent]) is not base.dtype:
+        return None
+    square = pointwise("mul", base, base)
+    return square if exponent == 2 else pointwise("mul", square, base)
+
+
 def pointwise(function: str, *operands: Node | Number, dtype: torch.dtype | None = None) -> Node:
-    operands = tuple(float(x) if isinstance(x, float) else x for x in operands)
-    if any(isinstance(x, int) and not -(2**63) < x < 2**63 for x in operands):
+    operands = tuple(_plain(x) for x in operands)
+    if any(isinstance(x, int) and not -(2**63) <= x < 2**64 for x in operands):
         raise DefinitionError(f"An integer in {function} does not fit in 64 bits.")
-    if function == "pow" and type(operands[1]) in (int, float) and operands[1] in (2, 3):
-        base = operands[0]
-        if promoted(operands) is promoted([base]) is not torch.bool:  # the usual powers, cheaply
-            return reduce(lambda a, b: pointwise("mul", a, b), [base] * int(operands[1]))  # type: ignore[arg-type, return-value]
-    common = _result_type(function, operands)
-    tensors = [x for x in operands if not isinstance(x, int | float)]
+    if function == "pow" and (product := _power_as_product(*operands)):
+        return product
+    common = _common_type(function, operands)
+    tensors = [x for x in operands if isinstance(x, Node)]
     dimensions = common_dimensions(tensors, function)
-    uses = tuple(
-        x if isinstance(x, int | float) else x.as_operand(len(dimensions) - x.ndim)
-        for x in operands
-    )
-    return tensors[0].graph.add(Pointwise(uses, function), dimensions, dtype or common, function)
+    converted = [_in_common_type(function, x, common) for x in operands]
+    uses = [x.as_operand(len(dimensions) - x.ndim) if isinstance(x, Node) else x for x in converted]
+    dtype = dtype or (torch.bool if FUNCTIONS[function].result is Result.Boolean else common)
+    return tensors[0].graph.add(Pointwise(tuple(uses), function), dimensions, dtype, function)
+
+
+def _plain(operand: Node | Number) -> Node | Number:
+    """A number of a subclass, such as numpy.float64 or an IntEnum, as Python's own."""
+    if isinstance(operand, Node | bool):
+        return operand
+    return float(operand) if isinstance(operand, float) else int(operand)

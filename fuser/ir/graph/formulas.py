@@ -2,6 +2,10 @@
 
 They need no buffer and no schedule: the lowering makes each an integer expression where it is read,
 and so can tell from its range which tiles a mask hides.
+
+That work is bounded. Pointwise operations share their operands, but an alias reads at an index of
+its own, so k rounds of `i = gather(i, [i])` make 2^k loads. What is too large is no formula, and is
+computed once like any other tensor.
 """
 
 from __future__ import annotations
@@ -10,50 +14,53 @@ import torch
 
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.functions import FUNCTIONS, Types
-from fuser.ir.graph.operations import Alias, Extent, Iota, Pointwise
-from fuser.ir.graph.records import Graph, Node, Number, Use
+from fuser.ir.graph.operations import Alias, Extent, Gather, Iota, Pointwise
+from fuser.ir.graph.records import Graph, Node, Use
 
-_LARGEST_FORMULA = 300  # operations, counted as a tree
+_LARGEST_FORMULA = 300  # operations
+_COST_OF_A_GATHER = 4  # with its load and its tests
+
+Parts = dict[Node, int]  # the tensors that are worked out at one index, and what each costs
 
 
 def formulas_of(graph: Graph) -> set[Node]:
-    sizes: dict[Node, int] = {}
+    formulas: dict[Node, Parts] = {}
     for tensor in graph.live.order:
-        if tensor.memory is MemoryType.Local or tensor.is_input:
-            sizes[tensor] = _size(tensor, sizes)
-    return {tensor for tensor, size in sizes.items() if size}
+        if _may_be_formula(tensor) and all(source in formulas for source in tensor.producers):
+            parts = _parts(tensor, formulas)
+            if sum(parts.values()) <= _LARGEST_FORMULA:
+                formulas[tensor] = parts
+    return set(formulas)
 
 
-def _size(tensor: Node, sizes_so_far: dict[Node, int]) -> int:
+def _may_be_formula(tensor: Node) -> bool:
     operation = tensor.operation
     if tensor.dtype.is_floating_point:
-        return 0
-    if tensor.is_input or isinstance(operation, Iota | Extent):
-        return 1
-    sizes = [_operand_size(x, sizes_so_far) for x in operation.operands]
-    if not all(sizes) or sum(sizes) > _LARGEST_FORMULA:
-        return 0
-    if isinstance(operation, Alias):
-        return sum(sizes)
-    if not isinstance(operation, Pointwise) or tensor.dtype in (torch.int8, torch.uint8):
-        return 0
-    types = [x.tensor.dtype for x in operation.uses]
-    if operation.function == "cast" and tensor.dtype is torch.int32 and types == [torch.int64]:
-        return 0
+        return False
+    if tensor.is_input:
+        return True
+    if tensor.memory is not MemoryType.Local:
+        return False
+    if not isinstance(operation, Pointwise):
+        return isinstance(operation, Iota | Extent | Alias)
     row = FUNCTIONS[operation.function]
-    if row.on_indices is None or (row.takes is Types.Bits and tensor.dtype is not torch.bool):
-        return 0
-    if row.takes is Types.Bits:
-        return sum(sizes) * (2 if operation.function == "xor" else 1)
+    if tensor.dtype in (torch.int8, torch.uint8):  # such data is better loaded in vectors
+        return False
+    if row.on_indices is None or any(isinstance(x, float) for x in operation.operands):
+        return False
     if operation.function in ("floor_divide", "remainder"):
         divisor = operation.operands[1]
-        return sum(sizes) + 1 if isinstance(divisor, int) and divisor > 0 else 0
-    is_linear = operation.function in ("add", "sub", "lt", "le", "gt", "ge")
-    repeats = 1 if is_linear or (operation.function == "mul" and 1 in sizes) else 2
-    return repeats * sum(sizes)
+        return not isinstance(divisor, Use) and divisor > 0
+    return row.takes is not Types.Bits or tensor.dtype is torch.bool
 
 
-def _operand_size(operand: Use | Number, sizes: dict[Node, int]) -> int:
-    if isinstance(operand, Use):
-        return sizes.get(operand.tensor, 0)
-    return int(isinstance(operand, int))
+def _parts(tensor: Node, formulas: dict[Node, Parts]) -> Parts:
+    uses, cost = tensor.operation.uses, 1
+    if isinstance(tensor.operation, Alias):
+        source, *uses = uses
+        own = _COST_OF_A_GATHER if isinstance(tensor.operation, Gather) else 0
+        cost = own + sum(formulas[source.tensor].values())
+    parts = {tensor: cost}
+    for use in uses:
+        parts |= formulas[use.tensor]
+    return parts

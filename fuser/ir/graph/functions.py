@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from fuser.ir.index.conditions import equal, negation
+from fuser.ir.index.data import chosen
 from fuser.ir.index.expr import ZERO, Expr, less, maximum, minimum
 
 
@@ -51,11 +52,13 @@ Derivative = Callable[..., Any]
 @dataclass(frozen=True)
 class Function:
     c: str = ""  # with a {} for each operand; the lowering spells casts and selections itself
-    c_on_integers: str = ""  # where it differs from `c`
+    c_on_integers: str = ""  # where it differs from `c`; it may wrap, but only unsigned
     c_on_booleans: str = ""  # where it differs from `c_on_integers`
     takes: Types = Types.Numbers
     result: Result = Result.Common
     selects: bool = False  # the first operand is a condition, and has no part in the common type
+    is_exact: bool = False  # the last bit of an operand can decide it, so each gets the common type
+    passes_on: bool = False  # the result is one of the operands
     on_indices: Callable[..., Expr] | None = None  # the same on index expressions
     at_zero: float | None = None  # of a function of one operand
     at_minus_infinity: float | None = None
@@ -126,7 +129,7 @@ def _real(
 
 def _comparison(symbol: str, on_indices: Callable[..., Expr]) -> Function:
     c = f"({{}} {symbol} {{}})"
-    return Function(c, takes=Types.All, result=Result.Boolean, on_indices=on_indices)
+    return Function(c, takes=Types.All, result=Result.Boolean, is_exact=True, on_indices=on_indices)
 
 
 def _differs(a: Expr, b: Expr) -> Expr:
@@ -137,15 +140,25 @@ def _rounding(c: str) -> Function:
     return Function(c, "{}", at_zero=0.0, at_minus_infinity=-math.inf, derivatives=(_flat,))
 
 
-def _choice(c: str, on_indices: Callable[..., Expr]) -> Function:
+def _choice(c: str, c_on_booleans: str, on_indices: Callable[..., Expr]) -> Function:
     derivatives = (_if_chosen, lambda f, g, y, a, b: _if_chosen(f, g, y, b, a))
-    return Function(c, takes=Types.All, on_indices=on_indices, derivatives=derivatives)
+    return Function(
+        c,
+        c_on_booleans=c_on_booleans,
+        takes=Types.All,
+        is_exact=True,
+        passes_on=True,
+        on_indices=on_indices,
+        derivatives=derivatives,
+    )
 
 
 _WHERE = Function(
     takes=Types.All,
     selects=True,
-    on_indices=lambda test, a, b: test * a + negation(test) * b,
+    is_exact=True,
+    passes_on=True,
+    on_indices=chosen,
     derivatives=(
         _flat,
         lambda f, g, y, test, a, b: f("where", test, g, 0.0),
@@ -168,13 +181,16 @@ FUNCTIONS: dict[str, Function] = {
 
     # ---- Arithmetic ----
     "add": Function(
-        "({} + {})", takes=Types.All, on_indices=lambda a, b: a + b, derivatives=(_same, _same),
+        "({} + {})", "(u64({}) + u64({}))", "({} | {})", takes=Types.All,
+        on_indices=lambda a, b: a + b, derivatives=(_same, _same),
     ),
     "sub": Function(
-        "({} - {})", on_indices=lambda a, b: a - b, derivatives=(_same, lambda f, g, y, a, b: -g),
+        "({} - {})", "(u64({}) - u64({}))", on_indices=lambda a, b: a - b,
+        derivatives=(_same, lambda f, g, y, a, b: -g),
     ),
     "mul": Function(
-        "({} * {})", takes=Types.All, on_indices=lambda a, b: a * b,
+        "({} * {})", "(u64({}) * u64({}))", "({} & {})", takes=Types.All,
+        on_indices=lambda a, b: a * b,
         derivatives=(lambda f, g, y, a, b: g * b, lambda f, g, y, a, b: g * a),
     ),
     "rounded_mul": Function("__fmul_rn({}, {})", takes=Types.Floats),  # is never part of an FMA
@@ -186,11 +202,12 @@ FUNCTIONS: dict[str, Function] = {
         instructions=7, special_instructions=1,
     ),
     "floor_divide": Function(
-        "floor_divide({}, {})", on_indices=lambda a, b: a // b, derivatives=(_flat, _flat),
-        instructions=60, special_instructions=3,
+        "floor_divide({}, {})", "integer_divide({}, {})", on_indices=lambda a, b: a // b,
+        derivatives=(_flat, _flat), instructions=60, special_instructions=3,
     ),
     "remainder": Function(
-        "floor_remainder({}, {})", on_indices=lambda a, b: a % b,
+        "floor_remainder({}, {})", "integer_remainder({}, {})", is_exact=True,
+        on_indices=lambda a, b: a % b,
         derivatives=(_same, lambda f, g, y, a, b: -g * (a // b)),
         instructions=40, special_instructions=1,
     ),
@@ -199,11 +216,11 @@ FUNCTIONS: dict[str, Function] = {
         instructions=70, special_instructions=2,
     ),
     "neg": Function(
-        "(-{})", on_indices=lambda x: -x, at_zero=0.0, at_minus_infinity=math.inf,
+        "(-{})", "(-u64({}))", on_indices=lambda x: -x, at_zero=0.0, at_minus_infinity=math.inf,
         derivatives=(lambda f, g, y, x: -g,), instructions=0,
     ),
     "abs": Function(
-        "fabsf({})", "({0} < 0 ? -{0} : {0})", on_indices=lambda x: maximum(x, -x),
+        "fabsf({})", "({0} < 0 ? -u64({0}) : u64({0}))", on_indices=lambda x: maximum(x, -x),
         at_zero=0.0, at_minus_infinity=math.inf,
         derivatives=(lambda f, g, y, x: f("where", x > 0, g, f("where", x < 0, -g, 0.0)),),
         instructions=0,
@@ -213,8 +230,8 @@ FUNCTIONS: dict[str, Function] = {
         at_zero=0.0, at_minus_infinity=0.0,
         derivatives=(lambda f, g, y, x: f("where", x > 0, g, 0.0),),
     ),
-    "maximum": _choice("greater({}, {})", maximum),
-    "minimum": _choice("lesser({}, {})", minimum),
+    "maximum": _choice("greater({}, {})", "({} | {})", maximum),
+    "minimum": _choice("lesser({}, {})", "({} & {})", minimum),
     "floor": _rounding("floorf({})"),
     "ceil": _rounding("ceilf({})"),
 
@@ -234,8 +251,8 @@ FUNCTIONS: dict[str, Function] = {
     "or": Function("({} | {})", takes=Types.Bits, on_indices=maximum),
     "xor": Function("({} ^ {})", takes=Types.Bits, on_indices=_differs),
     "not": Function("(~{})", c_on_booleans="(!{})", takes=Types.Bits, on_indices=negation),
-    "shift_left": Function("({} << {})", takes=Types.Bits),
-    "shift_right": Function("({} >> {})", takes=Types.Bits),
+    "shift_left": Function("shift_left({}, {})", takes=Types.Bits),
+    "shift_right": Function("shift_right({}, {})", takes=Types.Bits),
     "uniform": Function(
         "philox_uniform({}, {}, {})", takes=Types.Bits, result=Result.Given, instructions=20,
     ),

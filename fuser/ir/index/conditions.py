@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from fuser.ir.index.expr import (
+    DEEPEST_PROOF,
     ONE,
     ZERO,
     Expr,
@@ -16,6 +17,7 @@ from fuser.ir.index.expr import (
     less,
     maximum,
     minimum,
+    remembered,
     rewrite,
 )
 
@@ -26,10 +28,22 @@ def equal(a: Expr, b: Expr | int) -> Expr:
     return minimum(less(a, expr(b) + 1), less(b, a + 1))
 
 
+def joins_conditions(atom: Minimum | Maximum) -> bool:
+    """min(n, 1) is a condition too, but n is none."""
+    return atom.left.is_condition and atom.right.is_condition
+
+
 def conjuncts(condition: Expr) -> list[Expr]:
-    if isinstance(both := condition.atom, Minimum):
-        return conjuncts(both.left) + conjuncts(both.right)
-    return [] if condition == TRUE else [condition]
+    parts, seen, pending = [], {TRUE}, [condition]
+    while pending:
+        if (part := pending.pop()) in seen:
+            continue
+        seen.add(part)
+        if isinstance(both := part.atom, Minimum) and joins_conditions(both):
+            pending += [both.right, both.left]
+        else:
+            parts.append(part)
+    return parts
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
@@ -39,18 +53,20 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return result
 
 
+@remembered
 def negation(condition: Expr) -> Expr:
-    match condition.atom:
+    match atom := condition.atom:
         case Less(left, right):
             return less(right, left + 1)
-        case Minimum(left, right):
+        case Minimum(left, right) if atom.height <= DEEPEST_PROOF and joins_conditions(atom):
             return maximum(negation(left), negation(right))
-        case Maximum(left, right):
+        case Maximum(left, right) if atom.height <= DEEPEST_PROOF and joins_conditions(atom):
             return minimum(negation(left), negation(right))
     return 1 - condition
 
 
 def guards_in(values: Iterable[Expr]) -> Expr:
     """The condition that makes every Guarded in these values keep its promise."""
-    found = [atom for value in values for atom in value.atoms() if isinstance(atom, Guarded)]
+    atoms = (atom for value in values if Guarded in value.kinds for atom in value.atoms())
+    found = [atom for atom in atoms if isinstance(atom, Guarded)]
     return all_of(less(rewrite(atom.left, Guarded), atom.right) for atom in found)

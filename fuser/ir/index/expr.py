@@ -3,31 +3,33 @@
 An expression is a sum of products of atoms. Division is floor division, and it simplifies by
 range: with 0 <= i < 128, `(o * 128 + i) // 128` is `o`. Conditions are expressions worth 0 or 1.
 What cannot be proved is left as it is, so a failed proof costs a guard, never a wrong index.
+
+Atoms are shared: after a chain of views, an index is small as a graph and exponential as a tree. So
+whatever looks inside atoms visits each once, and without recursion.
 """
 
 from __future__ import annotations
 
+import hashlib
 import math
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
 
 UNBOUNDED = 2**62
 MAX_EXTENT = 2**31 - 2**16  # leaves room for a tile's overhang in a 32-bit index
-_remembered = lru_cache(maxsize=1 << 14)
+DEEPEST_PROOF = 48  # of an atom that is nested deeper, a proof that recurses takes only the range
+_LONGEST_KEY = 200
+_DEEPEST_TEXT = 4
+
+Range = tuple[int, int]  # the least and the greatest value
+remembered = lru_cache(maxsize=1 << 14)
 
 
 class _Keyed:
-    """Equal when spelled alike. The spelling also orders terms, so output is repeatable.
+    """Equal when spelled alike. The spelling also orders terms, so output is repeatable."""
 
-    It must hold every field: results are remembered from one kernel to the next.
-    """
-
-    @cached_property
-    def key(self) -> str:
-        raise NotImplementedError
+    key: str
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, _Keyed) and self.key == other.key)
@@ -37,38 +39,60 @@ class _Keyed:
 
 
 class Atom(_Keyed):
+    range: Range
+    variables: frozenset[Var]
+    kinds: frozenset[type]  # its own class, and those of all the atoms in it
+    height: int  # how deep atoms are nested in it
+
+    def __post_init__(self) -> None:
+        vars(self).update(key=_shortened(self.spelling()))
+        inner = [atom for argument in self.arguments for atom in argument.outermost]
+        own = frozenset([self] if isinstance(self, Var) else [])
+        vars(self).update(
+            range=self.ends(),
+            variables=own.union(*[atom.variables for atom in inner]),
+            kinds=frozenset([type(self)]).union(*[atom.kinds for atom in inner]),
+            height=1 + max([atom.height for atom in inner], default=0),
+        )
+
+    @cached_property
+    def expr(self) -> Expr:
+        return Expr((((self,), 1),), 0)
+
     @property
     def arguments(self) -> tuple[Expr, ...]:
         return ()
 
-    @cached_property
-    def range(self) -> tuple[int, int]:
+    def spelling(self) -> str:
+        """It must hold every field: results are remembered from one kernel to the next."""
+        return f"{type(self).__name__}({','.join([part.key for part in self.arguments])})"
+
+    def ends(self) -> Range:
         raise NotImplementedError
 
     def rebuild(self, arguments: list[Expr]) -> Expr:
         """The same operation on other arguments, simplified."""
         raise NotImplementedError
 
-    def evaluate(self, values: Mapping[str, int]) -> int:
-        return _ON_THE_HOST[type(self)](*(x.evaluate(values) for x in self.arguments))
+    def compute(self, *numbers: int) -> int:
+        """The same operation on numbers."""
+        raise NotImplementedError
 
-    def text(self, name_of: Callable[[Var], str]) -> str:
+    def text(self, name_of: Callable[[Var], str], depth: int) -> str:
         if isinstance(self, Var):
             return name_of(self)
-        texts = [argument.text(name_of) for argument in self.arguments]
+        texts = [part.text(name_of, depth - 1) if depth else "..." for part in self.arguments]
         if isinstance(self, Quotient | Remainder):
             symbol = "//" if isinstance(self, Quotient) else "%"
             left, right = (f"({text})" if " " in text else text for text in texts)
             return f"({left} {symbol} {right})"
         return f"{type(self).__name__.lower()}({', '.join(texts)})"
 
-    @cached_property
-    def variables(self) -> frozenset[Var]:
-        return frozenset().union(*(argument.variables for argument in self.arguments))
 
-    @cached_property
-    def expr(self) -> Expr:
-        return Expr((((self,), 1),), 0)
+def _shortened(spelling: str) -> str:
+    if len(spelling) <= _LONGEST_KEY:
+        return spelling
+    return spelling[:_LONGEST_KEY] + hashlib.blake2b(spelling.encode(), digest_size=16).hexdigest()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,20 +104,11 @@ class Var(Atom):
     low: int = 0
     depth: int = 0
 
-    @cached_property
-    def key(self) -> str:
+    def spelling(self) -> str:
         return f"{self.name}<{self.low}:{self.limit.key}@{self.depth}>"
 
-    @cached_property
-    def range(self) -> tuple[int, int]:
+    def ends(self) -> Range:
         return self.low, max(self.low, self.limit.high - 1)
-
-    @cached_property
-    def variables(self) -> frozenset[Var]:
-        return frozenset([self])
-
-    def evaluate(self, values: Mapping[str, int]) -> int:
-        return values[self.name]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,105 +116,99 @@ class _Pair(Atom):
     left: Expr
     right: Expr
 
-    @cached_property
-    def key(self) -> str:
-        return f"{type(self).__name__}({self.left.key},{self.right.key})"
-
     @property
     def arguments(self) -> tuple[Expr, ...]:
         return self.left, self.right
-
-    def rebuild(self, arguments: list[Expr]) -> Expr:
-        return _SIMPLIFIED[type(self)](*arguments)
 
 
 class Quotient(_Pair):
     """left // right, for right >= 1."""
 
-    @cached_property
-    def range(self) -> tuple[int, int]:
+    def ends(self) -> Range:
         divisors = max(self.right.low, 1), max(self.right.high, 1)
         ends = [x // d for x in self.left.range for d in divisors]
         return min(ends), max(ends)
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return arguments[0] // arguments[1]
+
+    def compute(self, *numbers: int) -> int:
+        return numbers[0] // numbers[1]
 
 
 class Remainder(_Pair):
     """left % right, for right >= 1."""
 
-    @cached_property
-    def range(self) -> tuple[int, int]:
+    def ends(self) -> Range:
         top = max(self.right.high - 1, 0)
         return 0, min(top, self.left.high) if self.left.low >= 0 else top
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return arguments[0] % arguments[1]
+
+    def compute(self, *numbers: int) -> int:
+        return numbers[0] % numbers[1]
 
 
 class Guarded(_Pair):
     """`left`, in a statement that runs only where left < right."""
 
-    @cached_property
-    def range(self) -> tuple[int, int]:
+    def ends(self) -> Range:
         return self.left.low, max(self.left.low, min(self.left.high, self.right.high - 1))
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return guarded(*arguments)
+
+    def compute(self, *numbers: int) -> int:
+        return numbers[0]
 
 
 class Xor(_Pair):
-    @cached_property
-    def range(self) -> tuple[int, int]:
+    def ends(self) -> Range:
         return 0, 2 ** max(self.left.high, self.right.high).bit_length() - 1
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return arguments[0] ^ arguments[1]
+
+    def compute(self, *numbers: int) -> int:
+        return numbers[0] ^ numbers[1]
 
 
 class Minimum(_Pair):
     """The lesser of two. Of two conditions it is their `and`."""
 
-    @cached_property
-    def range(self) -> tuple[int, int]:
+    def ends(self) -> Range:
         return min(self.left.low, self.right.low), min(self.left.high, self.right.high)
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return minimum(*arguments)
+
+    def compute(self, *numbers: int) -> int:
+        return min(numbers)
 
 
 class Maximum(_Pair):
     """The greater of two. Of two conditions it is their `or`."""
 
-    @cached_property
-    def range(self) -> tuple[int, int]:
+    def ends(self) -> Range:
         return max(self.left.low, self.right.low), max(self.left.high, self.right.high)
+
+    def rebuild(self, arguments: list[Expr]) -> Expr:
+        return maximum(*arguments)
+
+    def compute(self, *numbers: int) -> int:
+        return max(numbers)
 
 
 class Less(_Pair):
-    @cached_property
-    def range(self) -> tuple[int, int]:
+    def ends(self) -> Range:
         return 0, 1
 
-
-class Wide(_Pair):
-    """`left` in 64 bits, so that what is computed from it has 64 bits too."""
-
-    @cached_property
-    def range(self) -> tuple[int, int]:
-        return self.left.range
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Fetch(Atom):
-    """An integer read on the device: `pointer[offset]` where `valid`, else 0."""
-
-    pointer: str
-    offset: Expr
-    valid: Expr
-    low: int
-    high: int
-
-    @cached_property
-    def key(self) -> str:
-        return f"{self.pointer}[{self.offset.key}?{self.valid.key}]<{self.low}:{self.high}>"
-
-    @property
-    def arguments(self) -> tuple[Expr, ...]:
-        return self.offset, self.valid
-
-    @cached_property
-    def range(self) -> tuple[int, int]:
-        return self.low, self.high
-
     def rebuild(self, arguments: list[Expr]) -> Expr:
-        return Fetch(self.pointer, arguments[0], arguments[1], self.low, self.high).expr
+        return less(*arguments)
+
+    def compute(self, *numbers: int) -> int:
+        return int(numbers[0] < numbers[1])
 
 
 Product = tuple[Atom, ...]
@@ -213,12 +222,12 @@ class Expr(_Keyed):
     constant: int
 
     @cached_property
-    def key(self) -> str:
-        parts = [f"{scale}*{'*'.join(a.key for a in product)}" for product, scale in self.terms]
+    def key(self) -> str:  # type: ignore[override]
+        parts = [f"{scale}*{'*'.join([a.key for a in product])}" for product, scale in self.terms]
         return "+".join([*parts, str(self.constant)])
 
     @cached_property
-    def range(self) -> tuple[int, int]:
+    def range(self) -> Range:
         low = high = self.constant
         for product, scale in self.terms:
             ends = [scale]
@@ -253,16 +262,30 @@ class Expr(_Keyed):
         return None
 
     @cached_property
+    def outermost(self) -> list[Atom]:
+        """The factors of all its terms."""
+        return [atom for product, _ in self.terms for atom in product]
+
+    @cached_property
     def variables(self) -> frozenset[Var]:
-        return frozenset().union(*(a.variables for product, _ in self.terms for a in product))
+        return frozenset().union(*[atom.variables for atom in self.outermost])
+
+    @cached_property
+    def kinds(self) -> frozenset[type]:
+        return frozenset().union(*[atom.kinds for atom in self.outermost])
+
+    def summands(self) -> list[Expr]:
+        """Each term on its own, without the constant."""
+        return [Expr((term,), 0) for term in self.terms]
 
     def atoms(self) -> Iterator[Atom]:
-        """Every atom, however deep."""
-        for product, _ in self.terms:
-            for atom in product:
+        """Every atom, however deep, once, in the order of reading."""
+        seen, pending = set(), self.outermost[::-1]
+        while pending:
+            if (atom := pending.pop()) not in seen:
+                seen.add(atom)
                 yield atom
-                for argument in atom.arguments:
-                    yield from argument.atoms()
+                pending += reversed([x for part in atom.arguments for x in part.outermost])
 
     def __add__(self, other: Expr | int) -> Expr:
         other = expr(other)
@@ -275,8 +298,10 @@ class Expr(_Keyed):
         if other.terms:
             return _multiply(self, other) if self.terms else other * self.constant
         factor = other.constant
-        terms = tuple((product, scale * factor) for product, scale in self.terms if factor)
-        return self if factor == 1 else Expr(terms, self.constant * factor)
+        if factor in (0, 1):
+            return self if factor else ZERO
+        terms = tuple([(product, scale * factor) for product, scale in self.terms])
+        return Expr(terms, self.constant * factor)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -302,26 +327,41 @@ class Expr(_Keyed):
         return self + other if 0 in (self.value, other.value) else Xor(self, other).expr
 
     def substitute(self, values: Mapping[Var, Expr]) -> Expr:
-        if self.variables.isdisjoint(values):
-            return self
-        return total(
-            math.prod((_substitute(atom, values) for atom in product), start=expr(scale))
-            for product, scale in self.terms
-        ) + self.constant  # fmt: skip
+        changed = self.variables.intersection(values)
+        return _substituted(self, frozenset([(v, values[v]) for v in changed])) if changed else self
 
     def evaluate(self, values: Mapping[str, int]) -> int:
         """The value on the host, given every variable's by name."""
-        return self.constant + sum(
-            scale * math.prod(atom.evaluate(values) for atom in product)
-            for product, scale in self.terms
-        )
+        numbers: dict[Atom, int] = {}
 
-    def text(self, name_of: Callable[[Var], str] = lambda variable: variable.name) -> str:
-        parts = [
-            " * ".join([str(scale)] * (scale != 1) + [atom.text(name_of) for atom in product])
-            for product, scale in self.terms
-        ]
-        return " + ".join(parts + [str(self.constant)] * bool(self.constant or not parts))
+        def add_up(whole: Expr) -> int:
+            return whole.constant + sum(
+                [math.prod([numbers[a] for a in p], start=scale) for p, scale in whole.terms]
+            )
+
+        for atom in self._in_order_of_evaluation:
+            if isinstance(atom, Var):
+                numbers[atom] = values[atom.name]
+            else:
+                numbers[atom] = atom.compute(*map(add_up, atom.arguments))
+        return add_up(self)
+
+    @cached_property
+    def _in_order_of_evaluation(self) -> list[Atom]:
+        return innermost_first([self])
+
+    def text(
+        self,
+        name_of: Callable[[Var], str] = lambda variable: variable.name,
+        depth: int = _DEEPEST_TEXT,
+    ) -> str:
+        parts = []
+        for product, scale in self.terms:
+            factors = [atom.text(name_of, depth) for atom in product]
+            parts.append(" * ".join(factors if scale == 1 else [str(scale), *factors]))
+        if self.constant or not parts:
+            parts.append(str(self.constant))
+        return " + ".join(parts)
 
     def __repr__(self) -> str:
         return self.text()
@@ -363,7 +403,7 @@ def _collect(terms: Iterable[tuple[Product, int]], constant: int = 0) -> Expr:
     return Expr(tuple(kept), constant)
 
 
-@_remembered
+@remembered
 def _multiply(first: Expr, second: Expr) -> Expr:
     return _collect(
         (tuple(sorted(p + q, key=lambda atom: atom.key)), a * b)
@@ -372,29 +412,70 @@ def _multiply(first: Expr, second: Expr) -> Expr:
     )
 
 
-def _substitute(atom: Atom, values: Mapping[Var, Expr]) -> Expr:
-    if isinstance(atom, Var):
-        return values.get(atom, atom.expr)
-    if atom.variables.isdisjoint(values):
-        return atom.expr
-    return atom.rebuild([argument.substitute(values) for argument in atom.arguments])
+# ---- Rewriting ----
 
 
-@_remembered
+def innermost_first(
+    wholes: Sequence[Expr], enters: Callable[[Atom], bool] = lambda atom: True
+) -> list[Atom]:
+    """The atoms that pass a test and lie in none that fails it, each after those in it."""
+    order: list[Atom] = []
+    seen: set[Atom] = set()
+    pending = [(atom, False) for whole in reversed(wholes) for atom in whole.outermost]
+    while pending:
+        atom, is_ready = pending.pop()
+        if is_ready:
+            order.append(atom)
+        elif atom not in seen and enters(atom):
+            seen.add(atom)
+            pending.append((atom, True))
+            pending += [(inner, False) for part in atom.arguments for inner in part.outermost]
+    return order
+
+
+def map_atoms(
+    whole: Expr, enters: Callable[[Atom], bool], change: Callable[[Atom, list[Expr]], Expr]
+) -> Expr:
+    """Replace the atoms that `innermost_first` finds. `change` gets each with its new arguments."""
+    new: dict[Atom, Expr] = {}
+
+    def rebuilt(part: Expr) -> Expr:
+        if new.keys().isdisjoint(part.outermost):
+            return part
+        terms = [
+            math.prod([new.get(atom, atom.expr) for atom in product], start=expr(scale))
+            for product, scale in part.terms
+        ]
+        return total(terms) + part.constant
+
+    for atom in innermost_first([whole], enters):
+        new[atom] = change(atom, [rebuilt(part) for part in atom.arguments])
+    return rebuilt(whole)
+
+
+@remembered
+def _substituted(whole: Expr, pairs: frozenset[tuple[Var, Expr]]) -> Expr:
+    values = dict(pairs)
+
+    def change(atom: Atom, arguments: list[Expr]) -> Expr:
+        return values[atom] if isinstance(atom, Var) else atom.rebuild(arguments)
+
+    return map_atoms(whole, lambda atom: not atom.variables.isdisjoint(values), change)
+
+
+@remembered
 def rewrite(whole: Expr, kind: type) -> Expr:
     """Spell out every Remainder as `a - b * (a // b)`, or drop every Guarded's promise."""
 
-    def spell(atom: Atom) -> Expr:
-        if not atom.arguments:
-            return atom.expr
-        parts = [rewrite(argument, kind) for argument in atom.arguments]
+    def spell(atom: Atom, parts: list[Expr]) -> Expr:
         if not isinstance(atom, kind):
             return atom.rebuild(parts)
         return parts[0] - parts[1] * (parts[0] // parts[1]) if kind is Remainder else parts[0]
 
-    if not any(isinstance(atom, kind) for atom in whole.atoms()):
-        return whole
-    return total(product_of(map(spell, p)) * scale for p, scale in whole.terms) + whole.constant
+    def enters(atom: Atom) -> bool:
+        return kind in atom.kinds and (kind is Guarded or atom.height <= DEEPEST_PROOF)
+
+    return map_atoms(whole, enters, spell)
 
 
 # ---- Division ----
@@ -431,7 +512,7 @@ def _small_remainder(whole: Expr, size: int) -> tuple[int, Expr, Expr] | None:
     return None
 
 
-@_remembered
+@remembered
 def _divide(whole: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     if divisor.high <= 0:  # only an empty tensor has such an extent, and it is never indexed
         return ZERO, ZERO
@@ -456,9 +537,8 @@ def _divide_rest(rest: Expr, divisor: Expr) -> tuple[Expr, Expr]:
         return _divide(bare, divisor)
     match (rest - rest.constant).atom:
         case Quotient(left, right):  # (x // a + c) // d = (x + c a) // (a d)
-            return (left + right * rest.constant) // (right * divisor), Remainder(
-                rest, divisor
-            ).expr
+            quotient = (left + right * rest.constant) // (right * divisor)
+            return quotient, Remainder(rest, divisor).expr
         case Remainder(left, right) if not rest.constant:
             times, uneven = _multiples(right, divisor)
             if uneven == ZERO:  # x % (t d) // d = x // d % t
@@ -469,16 +549,18 @@ def _divide_rest(rest: Expr, divisor: Expr) -> tuple[Expr, Expr]:
 # ---- Comparison ----
 
 
+@remembered
 def _ceiling(atom: Atom) -> Expr:
     """An expression that the atom never exceeds."""
     match atom:
         case Var(limit=limit) | Remainder(right=limit) | Guarded(right=limit) if limit.terms:
             return limit - 1
-        case Quotient(left, right) if (top := _raised(left)) != left:
-            return top // right
+        case Quotient(left, right) if atom.height <= DEEPEST_PROOF and _raised(left) != left:
+            return _raised(left) // right
     return atom.expr
 
 
+@remembered
 def _raised(whole: Expr) -> Expr:
     return total(
         product_of(map(_ceiling, product)) * scale
@@ -488,7 +570,7 @@ def _raised(whole: Expr) -> Expr:
     ) + whole.constant  # fmt: skip
 
 
-@_remembered
+@remembered
 def proves_less(a: Expr, b: Expr) -> bool:
     excess = a - b
     while excess.high >= 0:
@@ -505,7 +587,7 @@ def proves_equal(a: Expr, b: Expr) -> bool:
     return excess.range == (0, 0) or rewrite(excess, Remainder).range == (0, 0)
 
 
-@_remembered
+@remembered
 def less(a: Expr | int, b: Expr | int) -> Expr:
     excess = expr(a) - b
     if excess.low >= 0:
@@ -522,10 +604,6 @@ def guarded(value: Expr, limit: Expr) -> Expr:
     return value if proves_less(value, limit) else Guarded(value, limit).expr
 
 
-def widened(value: Expr) -> Expr:
-    return value if all(isinstance(p[0], Wide) for p, _ in value.terms) else Wide(value, ZERO).expr
-
-
 def minimum(a: Expr, b: Expr) -> Expr:
     if proves_less(a, b + 1):
         return a
@@ -536,26 +614,3 @@ def maximum(a: Expr, b: Expr) -> Expr:
     if proves_less(a, b + 1):
         return b
     return a if proves_less(b, a + 1) else Maximum(a, b).expr
-
-
-# What each pair computes: of expressions, and of numbers.
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    Quotient: operator.floordiv,
-    Remainder: operator.mod,
-    Xor: operator.xor,
-}
-_SIMPLIFIED: dict[type, Callable[..., Expr]] = {
-    **_OPERATORS,
-    Minimum: minimum,
-    Maximum: maximum,
-    Less: less,
-    Guarded: guarded,
-    Wide: lambda value, _: widened(value),
-}
-_ON_THE_HOST: dict[type, Callable[..., int]] = {
-    **_OPERATORS,
-    Minimum: min,
-    Maximum: max,
-    Less: operator.lt,
-    Guarded: lambda value, _: value,
-}
