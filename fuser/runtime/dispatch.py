@@ -72,4 +72,6 @@ class WithoutGradient(torch.autograd.Function):
     def forward(context: Any, run: Callable[..., Any], buffers: list[Any], *inputs: Any) -> Any:
         return run(buffers)
 
-    backward = staticmethod(refuse_gradient)
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        refuse_gradient()

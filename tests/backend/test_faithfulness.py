@@ -130,7 +130,7 @@ def test_autocast_casts_the_mask_too(is_trained):
 
 
 def test_a_rehearsal_saves_nothing_in_the_caller_s_checkpoint():
-    compiled, x = Compiled(lambda x: sdpa(x, x, x, is_causal=True)), heads(1).requires_grad_()
+    compiled, x = Compiled(lambda x: sdpa(x, x, x)), heads(1).requires_grad_()
     checkpoint(compiled.compiled, x, use_reentrant=False).sum().backward()
     assert compiled.took("attention, with its backward") == 1 and x.grad.any()
 

@@ -3,8 +3,10 @@
 import collections
 import dataclasses
 import functools
+import gc
 import math
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -269,6 +271,19 @@ def test_threads_share_one_trace():
     for gain, (x, result) in enumerate(zip(inputs, results, strict=True)):
         assert_exact(result, x * gain)
     assert len(traces) == 1
+
+
+def test_arguments_are_freed_without_the_collector():
+    fused = fuser.fuse(lambda settings: settings.shift * settings.gain)
+    gc.disable()
+    try:
+        for _ in ("cold", "warm"):
+            x = ones(4)
+            references = [weakref.ref(x), weakref.ref(fused(Settings(x)))]
+            del x
+            assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_the_cache_is_bounded(monkeypatch):

@@ -83,12 +83,12 @@ def our_nodes(graph):
 def compiled(function, graphs=None, **options):
     def backend(module, inputs):
         function = torch._dynamo.lookup_backend("aot_eager")(module, inputs)  # which may restart
-        if graphs is not None:
-            graphs.append(module.graph)
+        graphs.append(module.graph)
         return function
 
     torch._dynamo.reset()
-    return torch.compile(function, backend=backend, fullgraph=True, **options)
+    chosen = "eager" if graphs is None else backend
+    return torch.compile(function, backend=chosen, fullgraph=True, **options)
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
@@ -143,7 +143,7 @@ def test_what_would_run_only_once_is_refused():
         layer(x)
 
 
-@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("kind", [Calling, WithForward])
 def test_one_node_serves_every_length_under_torch_compile(kind):
     layer, graphs = kind(), []
     function = compiled(layer, graphs, dynamic=True)

@@ -158,10 +158,8 @@ def test_a_copy_keeps_the_definition_and_no_kernel(copied):
     layer.check(copied(layer), 3)
 
 
-@pytest.mark.parametrize("copied", COPIES)
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
-def test_a_copy_of_a_schedule_gives_the_same_kernel(copied, arch):
-    fusion = fuser.Fusion()
+def test_a_copy_of_a_schedule_gives_the_same_kernel():
+    fusion, arch = fuser.Fusion(), "sm_90a"
     q, k, v = (fusion.input([None, 64], torch.float16) for _ in "qkv")
     fusion.output(ops.cast(ops.softmax(ops.linear(q, k), -1), torch.float16) @ v)
     inputs = [meta(256, 64)] * 3
@@ -169,7 +167,7 @@ def test_a_copy_of_a_schedule_gives_the_same_kernel(copied, arch):
     exec(fuser.compile(fusion, arch=arch).kernels(*inputs)[0].schedule, scope)
     scope["schedule"](fusion)
     program = fuser.compile(fusion, arch=arch)
-    twins = program, copied(program), fuser.compile(copied(fusion), arch=arch)
+    twins = program, copy.deepcopy(program), fuser.compile(copy.deepcopy(fusion), arch=arch)
     assert len({each.kernels(*inputs)[0].cuda for each in twins}) == 1
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -66,7 +65,10 @@ def _setting(changes: dict[str, Any], name: str) -> Any:
     """None for a setting that this version of torch lacks."""
     if name in changes:
         return changes[name]
-    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), config)
+    found: Any = config
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
 
 
 def _objection(changes: dict[str, Any]) -> str | None:

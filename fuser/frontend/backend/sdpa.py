@@ -106,7 +106,7 @@ def _rehearse_training(call: dict[str, Any], result: torch.Tensor) -> None:
     apart = saved_tensors_hooks(lambda x: x, lambda x: x)  # from a checkpoint around the caller
     with rehearsing(result.device), torch.enable_grad(), apart, _WithRealKernels():
         dtypes = dict.fromkeys(_OPERANDS, result.dtype)  # as autocast would have them
-        metas = {
+        metas: dict[str, Any] = {
             name: without_data(x, dtypes.get(name)).requires_grad_(x.requires_grad)
             for name, x in tensors.items()
         }

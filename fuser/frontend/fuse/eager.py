@@ -115,14 +115,16 @@ class Traces:
         if key not in self._families and len(self._families) >= _REMEMBERED_FORMS:
             del self._families[next(iter(self._families))]
         family = self._families.setdefault(key, _Family())
-        values: list[Any] = []
-        form = form_of(call, values, family.pattern_of)
+        given: list[Any] = []
+        form = form_of(call, given, family.pattern_of)
 
         def ask(steps: Sequence[Step]) -> Any:
-            _, answer = _script(steps, values.copy(), family.pattern_of)[-1]
+            _, answer = _script(steps, given.copy(), family.pattern_of)[-1]
             return answer
 
         made = trace(self.source, form, ask)
+        values = given.copy()
+        given.clear()  # or the stand-ins would hold the tensors until the collector runs
         steps, checks = _script(made.steps, values, rank_of), _script(made.checks, values, rank_of)
         program = program_for(made.definition)
         entry = Entry(program, made.inputs, made.result, made.watches, steps, checks, made.patterns)

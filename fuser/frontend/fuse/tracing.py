@@ -205,7 +205,8 @@ class _Attempt:
         graph = self.graph
         sizes = {symbol.name: self.shapes[i][dim] for symbol, (i, dim) in graph.symbols.items()}
         equated = [(symbol.expr, extent) for symbol, extent in graph.bindings.items()]
-        for a, b, *_ in (*equated, *graph.constraints):
+        equated += [(a, b) for a, b, _ in graph.constraints]
+        for a, b in equated:
             if a.evaluate(sizes) != b.evaluate(sizes):
                 raise DefinitionError(
                     f"The extents {describe_extent(graph, a)} and {describe_extent(graph, b)} "
