@@ -177,8 +177,10 @@ def test_a_fused_function_may_call_another_or_add_to_a_fusion():
         assert_exact(outer(x, 3.0), 6 * x + 1)
     assert len(launched) == 1
     fusion = fuser.Fusion()
-    fusion.output(double(fusion.input([4, 8], torch.float32)))
+    fusion.output(double(x=fusion.input([4, 8], torch.float32)))
     assert_exact(fuser.compile(fusion)(x), 2 * x)
+    with pytest.raises(DefinitionError, match="holds a Fusion's tensors"):
+        fuser.fuse(torch.cat)(fusion.inputs)
 
 
 # ---- What it reads from outside ----

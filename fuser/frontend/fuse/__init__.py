@@ -72,7 +72,7 @@ class Fused:
         arguments = self._owners + arguments
         if is_dynamo_compiling():
             return call_in_graph(self._traces.key, arguments, keywords)
-        if is_tracing(arguments):
+        if is_tracing(*arguments, *keywords.values()):
             return self._traces.source.function(*arguments, **keywords)
         if is_symbolic():
             return call_in_graph(self._traces.key, arguments, keywords)

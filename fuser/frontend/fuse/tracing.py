@@ -49,7 +49,7 @@ class Trace(NamedTuple):
     watches: tuple[Watch, ...]
 
 
-def is_tracing(arguments: tuple[Any, ...]) -> bool:
+def is_tracing(*arguments: Any) -> bool:
     """Whether a call is to add to a fusion: that of a fused function, or one written by hand."""
     return _is_under_way.get() or Tensor in map(type, arguments)
 
@@ -168,6 +168,9 @@ class _Attempt:
         return self.scalars[place]
 
     def _object(self, place: int, name: str, kind: type) -> Any:
+        if kind is Tensor:
+            raise DefinitionError(f"{name} holds a Fusion's tensors. Pass each as an argument.")
+
         def read(attribute: str) -> Any:
             label = attribute if name == "self" else f"{name}_{attribute}"
             found = self.steps.read(
@@ -195,8 +198,8 @@ class _Attempt:
             _refuse_capture(value)
         if not isinstance(value, Size | int | float | str | torch.dtype | None):
             raise DefinitionError(
-                f"{self.fusion.name} returns {type(value).__name__}. A fused function returns "
-                "tensors and numbers, or tuples, lists and dicts of them."
+                f"{self.source.function.__name__} returns {type(value).__name__}. A fused function "
+                "returns tensors and numbers, or tuples, lists and dicts of them."
             )
         return "constant", int(value) if isinstance(value, Size) else value
 
