@@ -4,11 +4,21 @@ import numpy
 import pytest
 import support
 import torch
-from attention_reference import MAIN_TARGETS, QUICK, check, main_targets_or, operands
+from attention_reference import (
+    MAIN_TARGETS,
+    QUICK,
+    assert_near_product,
+    check,
+    main_targets_or,
+    operands,
+    probabilities,
+)
 from torch.nn import functional
 from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 
 import fuser
+from fuser.frontend.attention.mods import trace
+from fuser.frontend.attention.traces import parse
 
 main_targets = pytest.mark.parametrize("arch", MAIN_TARGETS)
 
@@ -108,3 +118,70 @@ def test_a_captured_number_is_read_on_every_call():
     check(QUICK, q, k, v, mask_mod=mask_mod)
     limit[0] = 9
     check(QUICK, q, k, v, mask_mod=mask_mod)
+
+
+def rows_mods(device):
+    a, c = (support.random(length, 4, dtype=torch.float32, device=device) for length in (12, 20))
+    long_a, long_c = (support.integers(length, 40, device=device) for length in (12, 20))
+    chosen = torch.tensor([[0, 2], [1, -1], [4, 3]], device=device)
+
+    def of_rows(s, b, h, i, j):
+        x, y = a[i].chunk(2)
+        turned = torch.cat([-y, x]).view(2, 2).t()[1] * c[j, 1:3]
+        near = c.T[0, (j + torch.arange(2, device=j.device)) % 20].max(0).values
+        return s + turned.sum() / a[i].size(0) + near + (a[i] * 2)[j % 4]
+
+    return {
+        "relu and dot": {"score_mod": lambda s, b, h, i, j: functional.relu(s) + a[i].dot(c[j])},
+        "functions of rows": {"score_mod": of_rows},
+        "long rows": {"score_mod": lambda s, b, h, i, j: s + long_a[i] @ long_c[j] / 16},
+        "chosen blocks": {
+            "mask_mod": lambda b, h, i, j: (chosen[i // 4] == (j // 4).unsqueeze(-1)).any(-1)
+        },
+    }
+
+
+def mapped(mod):
+    """The reference gives whole tensors of indices."""
+
+    def on_tensors(*arguments):
+        whole = torch.broadcast_tensors(*arguments)
+        return torch.vmap(mod)(*(x.flatten() for x in whole)).view(whole[0].shape)
+
+    return on_tensors
+
+
+@pytest.mark.parametrize("name", rows_mods("cpu"))
+def test_a_mod_computes_on_rows_of_captured_tensors(name):
+    q, k, v = small()
+    mods = rows_mods(q.device)[name]
+    with fuser.record() as launched:
+        out = fuser.attention(q, k, v, arch=QUICK, **mods)
+    p, _ = probabilities(q, k, **{kind: mapped(mod) for kind, mod in mods.items()})
+    assert_near_product(out, p, v)
+    assert len(launched) == 1 or name == "long rows"
+
+    def attend(q):
+        return fuser.attention(q, k, v, arch=QUICK, **mods)
+
+    assert torch.equal(torch.compile(attend, fullgraph=True, backend="eager")(q), out)
+
+
+def test_constants_are_told_apart_by_their_bits():
+    def traced(number):
+        return trace("score_mod", lambda s, b, h, i, j: s * number, torch.device("cpu"))[0]
+
+    traces = [traced(number) for number in (0.0, -0.0, 0, False, 1, 1.0, True, float("nan"))]
+    assert len(set(traces)) == len(traces)
+    assert traced(float("nan")) == traces[-1]
+    assert [parse("score_mod", each.as_text()) for each in traces] == traces
+
+
+def test_the_sign_of_a_zero_reaches_the_kernel():
+    for zero in (0.0, -0.0):
+        check(QUICK, *small(), score_mod=lambda s, b, h, i, j, z=zero: s * (1 / (j * z + z)).sign())
+
+
+def test_an_unknown_operation_is_named_with_its_line():
+    with pytest.raises(fuser.DefinitionError, match=rf"{__name__}.py:\d+: .* operation digamma"):
+        fuser.attention(*small(), score_mod=lambda s, b, h, i, j: torch.digamma(s))

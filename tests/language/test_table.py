@@ -113,6 +113,7 @@ FACTORIES = """
     torch.ones(x.size(0), x.size(1), dtype=torch.bool, device=x.device).tril(); torch.zeros(x.shape)
     torch.tensor([[1, 2.5], [3, 4]]); torch.as_tensor(x)
     x * torch.tensor(0.5) + torch.scalar_tensor(2); torch.outer(x[0], x[1])
+    torch.full((x.size(0), 2), x.size(1))
 """
 PRODUCTS = """
     a @ b; torch.linalg.matmul(a[0], b); a[0].mm(b); a.bmm(a.mT); a[0].mv(b[:, 0])

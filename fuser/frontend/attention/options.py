@@ -13,8 +13,8 @@ import torch
 from fuser.arch.targets import target_named
 from fuser.errors import InputError
 from fuser.frontend.attention.definition import LEAST_FACTOR
+from fuser.frontend.attention.mods import trace
 from fuser.frontend.attention.traces import Trace
-from fuser.frontend.attention.tracing import trace
 from fuser.frontend.checks import check_tensor
 from fuser.frontend.dispatch import needs_gradient
 from fuser.ir.graph.dtypes import DTYPES, HALF_TYPES
@@ -195,7 +195,7 @@ def _window(window: object) -> tuple[int | None, int | None]:
 def _traced(tensors: Tensors, name: str, function: Callable[..., Any] | None) -> Trace | None:
     if function is None:
         return None
-    traced, captured = trace(name, function)
+    traced, captured = trace(name, function, tensors["query"].device)
     for number, tensor in enumerate(captured):
         check_tensor(f"A tensor that {name} captures", tensor, _CAPTURED_TYPES)
         is_detached = name == "mask_mod" and tensor.requires_grad  # a mask has no slope

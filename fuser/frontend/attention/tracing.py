@@ -6,249 +6,256 @@ That takes microseconds and is done on every call, so a closure may capture anyt
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from fuser.errors import DefinitionError, InputError
-from fuser.frontend.attention.traces import FUNCTIONS, PARAMETERS, Step, Trace, dtype_of
+from fuser.errors import DefinitionError
+from fuser.frontend.attention.traces import PARAMETERS, Step, Trace, example_of
+from fuser.language.translations import OPERATORS, PROPERTIES, as_entry, translation_of
 
 MAX_STEPS = 2000
-_OPERATORS = {
-    **{name: name for name in ("add", "sub", "mul", "pow", "eq", "ne", "lt", "le", "gt", "ge")},
-    **{name: name for name in ("neg", "abs")},
-    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
-    "pos": "positive",
-    "truediv": "true_divide",
-    "floordiv": "floor_divide",
-    "mod": "remainder",
-    "invert": "bitwise_not",
-    "lshift": "bitwise_left_shift",
-    "rshift": "bitwise_right_shift",
-}
+_QUESTIONS = frozenset({"size", "dim", "ndimension", "numel", "nelement", "is_floating_point"})
+_WITH_PARTS = frozenset({"chunk", "split", "split_with_sizes", "unbind", "max", "min"})
 
 
-def trace(name: str, function: Callable[..., Any]) -> tuple[Trace, list[torch.Tensor]]:
-    """The steps of a score_mod or mask_mod, and the tensors that it captures."""
-    if not callable(function):
-        hint = " Pass its mask_mod." if hasattr(function, "mask_mod") else ""  # a BlockMask
-        raise InputError(f"{name} must be a function, not {type(function).__name__}.{hint}")
-    tracer, parameters = _Tracer(name), PARAMETERS[name]
-    arguments = [tracer.leaf("argument", place) for place in range(len(parameters))]
-    if torch.compiler.is_compiling():
-        function = _OnTensors(function, list(parameters.values())).call
-    try:
-        result = function(*arguments)
-    except (TypeError, IndexError) as error:
-        raise DefinitionError(
-            f"{name}({', '.join(parameters)}) failed: {error}. It takes these arguments, each like "
-            "a tensor of no dimensions, and may index torch tensors with them."
-        ) from error
-    return tracer.up_to(tracer.place_of(result)), tracer.tensors
-
-
-class _Tracer:
-    def __init__(self, name: str) -> None:
-        self.name = name
+class Tracer:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name, self.device = name, device
         self.steps: dict[Step, int] = {}  # equal steps are one
         self.tensors: list[torch.Tensor] = []
 
     def up_to(self, result: int) -> Trace:
         return Trace(self.name, tuple(self.steps), result)
 
+    def example(self, value: Value) -> Any:
+        place = value.place
+        tables = tuple((table.dtype, table.ndim) for table in self.tensors)
+        return example_of(self.up_to(place), tables)
+
     def refuse(self, what: str) -> NoReturn:
         raise DefinitionError(f"{self.name} {what}")
 
-    def add(self, step: Step) -> _Value:
+    def add(self, step: Step) -> int:
         if len(self.steps) >= MAX_STEPS:
             self.refuse(f"has more than {MAX_STEPS} operations. Look values up in a tensor.")
-        return _Value(self, self.steps.setdefault(step, len(self.steps)))
+        return self.steps.setdefault(step, len(self.steps))
 
-    def leaf(self, kind: str, value: object) -> _Value:
-        return self.add(Step(kind, leaf=(type(value), value)))
+    def leaf(self, kind: str, text: str) -> int:
+        return self.add(Step(kind, (), (), text))
+
+    def joined(self, kind: str, parts: Sequence[object]) -> int:
+        return self.add(Step(kind, tuple([self.place_of(part) for part in parts])))
 
     def capture(self, tensor: torch.Tensor) -> int:
         if all(known is not tensor for known in self.tensors):
             self.tensors.append(tensor)
-        return self.leaf("tensor", [known is tensor for known in self.tensors].index(True)).place
+        return self.leaf("#tensor", f"{[known is tensor for known in self.tensors].index(True)}")
 
     def place_of(self, x: object) -> int:
-        if isinstance(x, _Value):
+        if isinstance(x, Value):
             if x.tracer is not self:
                 self.refuse("uses a value kept from another call. Compute it from the arguments.")
             return x.place
-        if isinstance(x, _Rows) or (isinstance(x, torch.Tensor) and x.ndim):
-            shape = tuple((x.table if isinstance(x, _Rows) else x).shape)
-            self.refuse(f"works on one score at a time: index every dimension of a {shape} tensor.")
         if isinstance(x, torch.Tensor):
-            return self.capture(x)
-        x = None if isinstance(x, torch.device) else x  # as in i.to(score.device)
-        if not isinstance(x, int | float | str | torch.dtype | None):
-            if not isinstance(x, numbers.Real):
-                self.refuse(f"computes with tensors and Python numbers, not {type(x).__name__}.")
-            x = int(x) if isinstance(x, numbers.Integral) else float(x)  # one of numpy's
-        return self.leaf("constant", float(x) if isinstance(x, float) else x).place
+            return self.look_up(x, ()) if x.ndim else self.capture(x)
+        if isinstance(x, bool) or x is None or isinstance(x, torch.device):
+            return self.leaf("#word", f"{x}" if isinstance(x, bool) else "None")
+        if isinstance(x, int | float):
+            return self.leaf("#int" if isinstance(x, int) else "#float", f"{x}")
+        if x is ...:
+            return self.leaf("#word", "...")
+        if isinstance(x, torch.dtype):
+            return self.leaf("#dtype", f"{x}")
+        if isinstance(x, str):
+            return self.leaf("#str", self.plain(x))
+        if isinstance(x, tuple | list):
+            return self.joined("#list" if isinstance(x, list) else "#tuple", x)
+        if isinstance(x, slice):
+            return self.joined("#slice", (x.start, x.stop, x.step))
+        if not isinstance(x, numbers.Real):
+            self.refuse(f"computes with tensors and Python numbers, not {type(x).__name__}.")
+        return self.place_of(int(x) if isinstance(x, numbers.Integral) else float(x))  # numpy's
 
-    def apply(self, function: str, *operands: object, **keywords: object) -> Any:
-        if function not in FUNCTIONS:
-            self.refuse(f"calls {function}, but may use only: {', '.join(sorted(FUNCTIONS))}.")
-        places = tuple(map(self.place_of, (*operands, *keywords.values())))
-        return self.add(Step(function, places, tuple(keywords)))
+    def plain(self, text: str) -> str:
+        """No operation takes text that JSON would have to escape."""
+        if '"' in text or "\\" in text or not text.isprintable():
+            self.refuse(f"passes {text!r}, which none of torch's operations takes.")
+        return text
 
-    def index(self, table: torch.Tensor, indices: tuple[object, ...]) -> _Value | _Rows:
-        if len(indices) > table.ndim:
-            self.refuse(f"gives {len(indices)} indices to a tensor of shape {tuple(table.shape)}.")
+    def apply(self, function: str, *operands: object, **keywords: object) -> Value:
+        is_pointwise = translation_of(function).is_pointwise  # type: ignore[attr-defined]
+        given = (*operands, *keywords.values())
+        places = tuple([self.place_of(x) for x in given])
+        place = self.add(Step(function, places, tuple([self.plain(name) for name in keywords])))
+        return Value(self, place, is_pointwise and all([_is_scalar(x) for x in given]))
+
+    def parts(self, value: Value, count: int) -> list[Value]:
+        places = [(value.place, self.place_of(number)) for number in range(count)]
+        return [Value(self, self.add(Step("#part", pair))) for pair in places]
+
+    def call(self, function: str, *operands: Any, **keywords: object) -> Any:
+        """As `apply`, for any operation: some give Python values, or several tensors."""
+        if function in _QUESTIONS:
+            return getattr(self.example(operands[0]), function)(*operands[1:], **keywords)
+        result = self.apply(function, *operands, **keywords)
+        if function in _WITH_PARTS and isinstance(example := self.example(result), tuple):
+            return getattr(example, "_make", tuple)(self.parts(result, len(example)))
+        return result
+
+    def index(self, table: torch.Tensor, indices: tuple[object, ...]) -> Value:
+        if not all([isinstance(x, Value | torch.Tensor | int) and _is_scalar(x) for x in indices]):
+            return Value(self, self.look_up(table, indices))
         if len(indices) < table.ndim:
-            return _Rows(self, table, indices)
-        if not all(isinstance(x, _Value | torch.Tensor) or type(x) is int for x in indices):
-            self.refuse("may index a tensor only by integers. Slice it outside the function.")
-        if any(isinstance(index, int) for index in indices):
-            table = table[tuple(x if isinstance(x, int) else slice(None) for x in indices)]
-        source = self.capture(table)
-        traced = [self.place_of(index) for index in indices if not isinstance(index, int)]
-        places = [self.in_range(place, source, dim) for dim, place in enumerate(traced)]
-        return self.add(Step("gather", (source, *places)))
+            return Rows(self, table, indices)
+        return Value(self, self.look_up(table, indices), is_scalar=True)
 
-    def in_range(self, place: int, source: int, dim: int) -> int:
+    def look_up(self, table: torch.Tensor, indices: tuple[object, ...]) -> int:
+        """Torch takes the numbers and slices. Only the extents of rows become part of the trace."""
+        if len(indices) == table.ndim and all([isinstance(x, Value) for x in indices]):
+            return self.element(table, indices)
+        used = len([x for x in indices if x is not None and x is not ...])
+        if used > table.ndim:
+            self.refuse(f"gives {used} indices to a tensor of shape {tuple(table.shape)}.")
+        fixed, traced = [], []  # torch's share, and what indexes each dimension that it leaves
+        for x in indices:
+            is_ours = isinstance(x, Value | torch.Tensor | list)
+            fixed.append(slice(None) if is_ours else x)
+            if x is ...:
+                traced += [None] * (table.ndim - used)
+            elif is_ours or x is None or isinstance(x, slice):
+                traced.append(x if is_ours else None)
+        if not all([isinstance(x, Value | torch.Tensor | list) for x in indices]):
+            table = table[tuple(fixed)]
+        return self.element(table, traced + [None] * (table.ndim - len(traced)))
+
+    def element(self, table: torch.Tensor, indices: Sequence[object]) -> int:
+        """None stands for a whole dimension."""
+        source = self.capture(table)
+        places = [
+            self.place_of(table.shape[dim]) if x is None else self.in_range(x, source, dim)
+            for dim, x in enumerate(indices)
+        ]
+        return self.add(Step("#lookup", (source, *places)))
+
+    def in_range(self, index: object, source: int, dim: int) -> int:
         """An index that counts from the front, as a negative one does not."""
+        place = self.place_of(index)
         if place < len(PARAMETERS[self.name]):  # an argument
             return place
-        return self.add(Step("wrap", (place, source, self.place_of(dim)))).place
+        return self.add(Step("#wrap", (source, self.place_of(dim), place)))
 
 
-@dataclass(frozen=True, eq=False)
-class _Rows:
-    """A captured tensor with its first dimensions indexed, as in table[b][i]."""
-
-    tracer: _Tracer
-    table: torch.Tensor
-    indices: tuple[object, ...]
-
-    def __getitem__(self, index: object) -> _Value | _Rows:
-        more = index if isinstance(index, tuple) else (index,)
-        return self.tracer.index(self.table, self.indices + more)
+def _is_scalar(x: object) -> bool:
+    if isinstance(x, torch.Tensor):
+        return x.ndim == 0
+    return x.is_scalar if isinstance(x, Value) else True
 
 
-class _Value:
-    """Stands in for a tensor of no dimensions."""
+class Value:
+    """Stands in for a tensor. `is_scalar` is true if it surely has no dimensions."""
 
-    device = None
-
-    def __init__(self, tracer: _Tracer, place: int) -> None:
-        self.tracer, self.place = tracer, place
+    def __init__(self, tracer: Tracer, place: int, is_scalar: bool = False) -> None:
+        self.tracer, self._place, self.is_scalar = tracer, place, is_scalar
 
     @property
-    def dtype(self) -> torch.dtype:
-        tables = tuple((table.dtype, table.ndim) for table in self.tracer.tensors)
-        return dtype_of(self.tracer.up_to(self.place), tables)
+    def place(self) -> int:
+        return self._place
 
-    def new_ones(self, size: object = (), dtype: object = None, device: object = None) -> Any:
-        return True if dtype is torch.bool else 1
+    def new_ones(self, *size: object, dtype: Any = None, **options: object) -> Any:
+        return self._filled("new_ones", True, size, dtype)
 
-    def new_zeros(self, size: object = (), dtype: object = None, device: object = None) -> Any:
-        return False if dtype is torch.bool else 0
+    def new_zeros(self, *size: object, dtype: Any = None, **options: object) -> Any:
+        return self._filled("new_zeros", False, size, dtype)
+
+    def _filled(self, function: str, truth: bool, size: tuple[object, ...], dtype: Any) -> Any:
+        """FlexAttention's and_masks and or_masks start from these."""
+        if dtype is torch.bool and size in ((), ((),)):
+            return truth
+        return self.tracer.apply(function, self, *size, dtype=dtype)
 
     def where(self, condition: object, other: object) -> Any:
         return self.tracer.apply("where", condition, self, other)
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getitem__(self, index: object) -> Value:
+        return self.tracer.apply("__getitem__", self, index)
+
+    def __iter__(self) -> Iterator[Value]:
+        return iter(self.tracer.call("unbind", self))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return lambda *operands, **keywords: self.tracer.apply(name, self, *operands, **keywords)
+        if name == "device":
+            return self.tracer.device
+        if name in ("dtype", "shape", "ndim", "is_cuda"):
+            return getattr(self.tracer.example(self), name)
+        if name in PROPERTIES:
+            return self.tracer.apply(name, self)
+        translation_of(name)
+        return lambda *operands, **keywords: self.tracer.call(name, self, *operands, **keywords)
 
     def __bool__(self) -> NoReturn:
         self.tracer.refuse(
             "cannot branch on its arguments or turn them into Python numbers. Use torch.where, "
-            "&, | and ~ for if, and, or and not; torch's functions for math's; tensors for lists."
+            "&, | and ~ for if, and, or and not; torch's functions for math's; tensors for lists; "
+            "and start + torch.arange(n) for a slice."
         )
 
     __index__ = __float__ = __bool__
+    __array_ufunc__ = None  # so numpy's numbers leave their operators to ours
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: object, operands: Any = (), keywords: Any = None
     ) -> Any:
-        name, keywords = f"{function.__name__}", keywords or {}  # as text that Dynamo folds
+        (name, operands), keywords = as_entry(function, tuple(operands)), keywords or {}
+        tracer = tracer_of((operands, tuple(keywords.values())))
+        assert tracer is not None
         if name == "__getitem__":
-            table, index = operands
-            indices = index if isinstance(index, tuple) else (index,)
-            return _tracer_of(indices).index(table, indices)
-        tracer = _tracer_of((*operands, *keywords.values()))
-        if name == "where" and function is not torch.where:  # as a method: a.where(condition, b)
-            operands = (operands[1], operands[0], *operands[2:])
-        return tracer.apply(_OPERATORS.get(name.strip("_"), name), *operands, **keywords)
+            return tracer.index(operands[0], as_indices(operands[1]))
+        return tracer.call(name, *operands, **keywords)
 
 
-class _OnTensors(TorchFunctionMode):
-    """Dynamo follows few operators on objects, so there each value is dressed as a meta tensor."""
+class Rows(Value):
+    """A captured tensor with its first dimensions indexed. In table[b][i] they are never read."""
 
-    def __init__(self, function: Callable[..., Any], dtypes: list[torch.dtype]) -> None:
-        super().__init__()
-        self.function, self.dtypes = function, dtypes
-        self.known: list[tuple[torch.Tensor, Any]] = []
+    def __init__(self, tracer: Tracer, table: torch.Tensor, indices: tuple[object, ...]) -> None:
+        self.tracer, self.table, self.indices, self.is_scalar = tracer, table, indices, False
 
-    def call(self, *arguments: _Value) -> Any:
-        tensors = [self.dressed(*each) for each in zip(arguments, self.dtypes, strict=True)]
-        with self:
-            result = self.function(*tensors)
-        return self.value_of(result)
+    @property
+    def place(self) -> int:
+        return self.tracer.look_up(self.table, self.indices)
 
-    def dressed(self, value: Any, dtype: torch.dtype) -> torch.Tensor:
-        self.known.append((torch.empty((), dtype=dtype, device="meta"), value))
-        return self.known[-1][0]
-
-    def value_of(self, x: Any) -> Any:
-        if isinstance(x, tuple):
-            return tuple([self.value_of(entry) for entry in x])
-        for tensor, value in self.known if isinstance(x, torch.Tensor) else ():
-            if tensor is x:
-                return value
-        if isinstance(x, torch.Tensor) and x.is_meta:
-            raise DefinitionError(
-                "torch.compile hides one of Python's own functions, such as abs, from the trace of "
-                "score_mod or mask_mod. Use torch's, such as torch.abs."
-            )
-        return x
-
-    def __torch_function__(
-        self, function: Any, types: object, operands: Any = (), keywords: Any = None
-    ) -> Any:
-        name, keywords = f"{function.__name__}", keywords or {}
-        values = self.value_of(tuple(operands))
-        named = {keyword: self.value_of(x) for keyword, x in keywords.items()}
-        indices = values[1] if name == "__getitem__" and isinstance(values[1], tuple) else ()
-        is_traced = any(
-            isinstance(x, (_Value, _Rows)) for x in (*values, *named.values(), *indices)
-        )
-        if name == "__get__" or not is_traced:
-            return function(*operands, **keywords)
-        if name == "__getitem__" and isinstance(values[0], _Rows):
-            return self.dressed(values[0][values[1]], operands[0].dtype)
-        if name.startswith("__r") or name.startswith("new_"):
-            method = getattr(_Value, "__rtruediv__" if name == "__rdiv__" else name)
-            result = method(*values, **named)
-        else:
-            result = _Value.__torch_function__(function, types, values, named)
-        if name == "__getitem__":
-            return self.dressed(result, operands[0].dtype)
-        shadows = [x.to("meta") if isinstance(x, torch.Tensor) else x for x in operands]
-        return self.dressed(result, function(*shadows, **keywords).dtype)
+    def __getitem__(self, index: object) -> Value:
+        more = as_indices(index)
+        if all([isinstance(x, Value | int) and _is_scalar(x) for x in more]):
+            return self.tracer.index(self.table, self.indices + more)
+        return self.tracer.apply("__getitem__", self, index)
 
 
-def _tracer_of(operands: Sequence[object]) -> _Tracer:
-    for operand in operands:
-        if isinstance(operand, _Value):
-            return operand.tracer
-    raise DefinitionError("score_mod and mask_mod may use only torch's pointwise functions.")
+def as_indices(index: object) -> tuple[object, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def tracer_of(x: object) -> Tracer | None:
+    """That of the first stand-in, at any depth."""
+    if isinstance(x, Value):
+        return x.tracer
+    for entry in x if isinstance(x, tuple | list) else ():
+        if (tracer := tracer_of(entry)) is not None:
+            return tracer
+    return None
 
 
 def _define_operator(name: str, function: str) -> None:
-    setattr(_Value, f"__{name}__", lambda x, *other: x.tracer.apply(function, x, *other))
-    setattr(_Value, f"__r{name}__", lambda x, other: x.tracer.apply(function, other, x))
+    setattr(Value, f"__{name}__", lambda x, *other: x.tracer.apply(function, x, *other))
+    setattr(Value, f"__r{name}__", lambda x, other: x.tracer.apply(function, other, x))
 
 
-for _name, _function in _OPERATORS.items():
+for _name, _function in OPERATORS.items():
     _define_operator(_name, _function)

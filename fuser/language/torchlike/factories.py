@@ -16,7 +16,6 @@ from fuser.ir.index.expr import Expr
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
 from fuser.language.sizes import Size, extent_of
-from fuser.language.torchlike.shapes import expand
 from fuser.language.torchlike.table import (
     checked_extent,
     converted,
@@ -45,7 +44,8 @@ def full(graph: Graph, size: Any, fill_value: Any, dtype: torch.dtype | None = N
     if isinstance(fill_value, Size | Expr):
         fill_value = tensor_of(extent_value(graph, extent_of(fill_value)))
     if isinstance(fill_value, Tensor):
-        return expand(converted(fill_value, dtype), shape)
+        everywhere = tensor_of(constant(graph, True, torch.bool, shape))
+        return converted(ops.where(everywhere, fill_value, fill_value), dtype)
     if not isinstance(fill_value, int | float):
         raise DefinitionError(f"A tensor is filled with a number, not {fill_value!r}.")
     if dtype.is_floating_point or dtype is torch.bool:

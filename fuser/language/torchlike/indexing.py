@@ -70,7 +70,7 @@ def select(x: Tensor, dim: int, index: Any) -> Tensor:
     return squeeze(tensor_of(part_of(node_of(x), dim, first, ONE)), dim)
 
 
-def _from_the_front(x: Tensor, dim: int, index: Any) -> Tensor:
+def from_the_front(x: Tensor, dim: int, index: Any) -> Tensor:
     if isinstance(index, list | tuple | range):
         for each in index:
             if type(each) is not int:
@@ -101,11 +101,15 @@ def _getitem(x: Tensor, index: Any) -> Tensor:
         else:
             tensors[dim] = entry
         dim += 1
-    if not tensors:
+    return indexed(x, {dim: from_the_front(x, dim, entry) for dim, entry in tensors.items()})
+
+
+def indexed(x: Tensor, indices: dict[int, Tensor]) -> Tensor:
+    """The indices' shape takes the place of their dimensions, or comes first if those are apart."""
+    if not indices:
         return x
-    are_adjacent = max(tensors) - min(tensors) == len(tensors) - 1
-    indices = {dim: _from_the_front(x, dim, entry) for dim, entry in tensors.items()}
-    return _at(x, indices, min(tensors) if are_adjacent else 0)
+    are_adjacent = max(indices) - min(indices) == len(indices) - 1
+    return _at(x, indices, min(indices) if are_adjacent else 0)
 
 
 def _spelled_out(x: Tensor, index: Any) -> list[Any]:
@@ -172,7 +176,7 @@ def _take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Tenso
     if dim is None:
         return index_select(reshape(x, [-1]), 0, indices)
     dim = dim_of(x, dim, "take_along_dim")
-    along = _from_the_front(x, dim, indices)
+    along = from_the_front(x, dim, indices)
     return ops.gather(x, [along if d == dim else ops.iota(x, d) for d in range(x.ndim)])
 
 
@@ -197,7 +201,7 @@ def _roll(x: Tensor, shifts: Any, dims: Any = None) -> Tensor:
         dim = dim_of(x, place, "roll")
         if (length := x.shape[dim]) != 0:
             position = _positions(x, dim) - shift % length
-            x = _at(x, {dim: _from_the_front(x, dim, position)}, dim)
+            x = _at(x, {dim: from_the_front(x, dim, position)}, dim)
     return x
 
 

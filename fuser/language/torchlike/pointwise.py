@@ -15,7 +15,11 @@ from fuser.ir.graph.operations import Pointwise, function_of
 from fuser.ir.graph.records import Use
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
-from fuser.language.torchlike.table import converted, shown, translate_all, translates
+from fuser.language.torchlike import table
+from fuser.language.torchlike.table import converted, shown
+
+translates = functools.partial(table.translates, is_pointwise=True)
+translate_all = functools.partial(table.translate_all, is_pointwise=True)
 
 _SAFE_FACTOR = 1e20  # constants within this of 1 are combined; others might overflow if they were
 

@@ -47,6 +47,7 @@ class Entry:
     name: str
     function: Callable[..., Any]
     has_own_type: bool = False  # which does not follow from promotion, as a cast's does not
+    is_pointwise: bool = False
     is_product: bool = False
     is_factory: bool = False  # it has no tensor operand, and takes the graph first
 
