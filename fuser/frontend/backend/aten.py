@@ -1,4 +1,8 @@
-"""What each ATen operation means in a fusion, for those that Inductor's decompositions leave."""
+"""ATen's operations on the builder's values, for those that Inductor's decompositions leave.
+
+What an operation computes is in the table of fuser/language/torchlike. Here is what becomes of its
+dimensions, which a graph merges and splits all the time and a fusion keeps apart.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +17,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fuser.frontend.backend.factors import Untranslatable, Varying, dim_of, leaves
 from fuser.frontend.backend.values import SHORT, Builder, Value
-from fuser.frontend.pointwise import POINTWISE
-from fuser.ir.graph.operations import Pointwise, function_of
-from fuser.ir.graph.records import Use
 from fuser.language import ops
-from fuser.language.handles import Tensor, node_of, tensor_of
+from fuser.language.handles import Tensor
+from fuser.language.torchlike import ENTRIES
+from fuser.language.torchlike.pointwise import scaled, times
 
 _PRIMS = ("convert_element_type", "iota", "fma")  # those that ATen lacks
+_REDUCTIONS = ("amax", "amin", "sum", "mean")
 
 
 class Kind(enum.Enum):
@@ -55,15 +59,14 @@ def by_name(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 def kind_of(target: Any, arguments: dict[str, Any]) -> Kind | None:
     """None if the call has no translation."""
-    name = name_of(target)
-    if arguments.get("rounding_mode") or arguments.get("dropout_p"):
+    if arguments.get("dropout_p"):
         return None
-    return Kind.Pointwise if name in _POINTWISE else _OTHERS.get(name, (None,))[0]
+    return Kind.Pointwise if _pointwise(target) else _OTHERS.get(name_of(target), (None,))[0]
 
 
 def translate(builder: Builder, target: Any, args: Any, kwargs: Any, dtype: torch.dtype) -> Value:
     name, arguments = name_of(target), by_name(target, args, kwargs)
-    if name not in _POINTWISE:
+    if (function := _pointwise(target)) is None:
         return _OTHERS[name][1](builder, dtype, arguments)
     operands = [builder.scalar(x) if isinstance(x, Varying) else x for x in arguments.values()]
     if folded := _folded(builder, target, dict(zip(arguments, operands, strict=True)), dtype):
@@ -72,50 +75,22 @@ def translate(builder: Builder, target: Any, args: Any, kwargs: Any, dtype: torc
         terms = operands[: 2 if name in ("add", "sub") else 1]
         reaches = [x.reach if isinstance(x, Value) else int(abs(x) <= SHORT) for x in terms]
         if all(reaches) and sum(reaches) * SHORT <= 2**30 and arguments.get("alpha", 1) == 1:
-            return builder.short_sum(_POINTWISE[name], sum(reaches), *operands)
+            return builder.short_sum(function, sum(reaches), *operands)
     if name == "add" and arguments.get("alpha", 1) == 1:
         return _sum_of(builder, dtype, *operands[:2])
-    return builder.pointwise(_POINTWISE[name], dtype, *operands)
+    return builder.pointwise(function, dtype, *operands)
 
 
 # ---- Pointwise ----
 
 
-def _times(a: Any, b: Any) -> Any:
-    """Constant factors in a row become one, which a rolling softmax can put in its exponent."""
-    if not isinstance(a, Tensor):
-        a, b = b, a
-    if isinstance(b, Tensor) or not isinstance(a, Tensor) or not a.dtype.is_floating_point:
-        return a * b
-    match node_of(a).operation:
-        case Pointwise((Use(inner), float(factor)), "mul") if 1e-20 < abs(factor * b) < 1e20:
-            a, b = tensor_of(inner), factor * b
-    return a if b == 1 else a * float(b)
-
-
-def _divided(a: Any, b: Any, rounding_mode: None = None) -> Any:
-    if not isinstance(b, Tensor):
-        return a / b if abs(b) < 1e-20 else _times(a, 1 / b)
-    match node_of(b).operation:  # SiLU arrives as x / (exp(-x) + 1), and a sigmoid is cheaper
-        case Pointwise((Use(power), 1), "add") if function_of(power) == "exp":
-            if function_of(exponent := power.producers[0]) == "neg":
-                return a * ops.sigmoid(tensor_of(exponent.producers[0]))
-    return a / b
-
-
-def _scaled(x: Any, factor: Any) -> Any:
-    return x if factor == 1 else _times(x, factor)
-
-
-_POINTWISE: dict[str, Callable[..., Any]] = {
-    **POINTWISE,
-    "add": lambda a, b, alpha=1: a + _scaled(b, alpha),
-    "sub": lambda a, b, alpha=1: a - _scaled(b, alpha),
-    "mul": _times,
-    "div": _divided,
-    "fma": lambda a, b, c: a * b + c,
-    "convert_element_type": lambda x, dtype: x,
-}
+def _pointwise(target: Any) -> Callable[..., Any] | None:
+    name = name_of(target)
+    if name == "convert_element_type":  # the builder knows when to round
+        return lambda x, dtype: x
+    is_pointwise = name in _PRIMS or (name in ENTRIES and torch.Tag.pointwise in target.tags)
+    entry = ENTRIES.get(name) if is_pointwise else None
+    return entry if entry and entry.is_pointwise and not entry.has_own_type else None
 
 
 def _folded(
@@ -207,10 +182,10 @@ def _product(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
         return builder.product(given["self"], given["mat2"])
     bias, a, b, *_ = given.values()
     alpha, beta = given["alpha"], given["beta"]
-    product = builder.pointwise(_scaled, dtype, builder.product(a, b), alpha)
+    product = builder.pointwise(scaled, dtype, builder.product(a, b), alpha)
     if beta == 0:  # the bias is then ignored, even its NaNs
         return product
-    return builder.pointwise(lambda x, bias: x + _scaled(bias, beta), dtype, product, bias)
+    return builder.pointwise(lambda x, bias: x + scaled(bias, beta), dtype, product, bias)
 
 
 def _attention(
@@ -223,7 +198,7 @@ def _attention(
     key, value = (_repeated(builder, given[name], heads) for name in ("key", "value"))
     scale = depth**-0.5 if given["scale"] is None else given["scale"]
     s = builder.named(builder.product(query, builder.permute(key, [0, 1, 3, 2])), "scores")
-    s = builder.pointwise(_times, dtype, s, scale)
+    s = builder.pointwise(times, dtype, s, scale)
     if (bias := given.get("attn_bias", given.get("attn_mask"))) is not None:
         s = _sum_of(builder, dtype, s, bias)
     if given["is_causal"]:
@@ -275,9 +250,7 @@ _OTHERS: dict[str, tuple[Kind, Callable[..., Value]]] = {
     "expand": (Kind.View, lambda builder, _, given: builder.expand(given["self"], given["size"])),
     "clone": _SAME,
     "getitem": _SAME,  # of an attention's results
-    "amax": (Kind.Reduction, _reduction(ops.max)),
-    "sum": (Kind.Reduction, _reduction(ops.sum)),
-    "mean": (Kind.Reduction, _reduction(ops.mean)),
+    **{name: (Kind.Reduction, _reduction(ENTRIES[name])) for name in _REDUCTIONS},
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), (Kind.Product, _product)),
     "_scaled_dot_product_cudnn_attention": (Kind.Attention, _attention),
     "_scaled_dot_product_efficient_attention": (Kind.Attention, _attention),

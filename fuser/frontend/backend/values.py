@@ -54,7 +54,8 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return self.choices is not None and self.choices[0] == self.choices[1]
+        """By their text, since 0.0 == -0.0 but nan != nan."""
+        return self.choices is not None and repr(self.choices[0]) == repr(self.choices[1])
 
 
 class Builder:
@@ -230,7 +231,7 @@ class Builder:
         def numbered(dim: Dim) -> tuple[int, ...]:
             return tuple(numbers.setdefault(factor, len(numbers)) for factor in leaves(dim))
 
-        values = tuple((tuple(map(numbered, x.dims)), x.choices, x.reach) for x in self.values)
+        values = tuple((tuple(map(numbered, x.dims)), repr(x.choices), x.reach) for x in self.values)
         return values, tuple(None if factor.varies else factor.size for factor in numbers)
 
     def define(self) -> Fusion:

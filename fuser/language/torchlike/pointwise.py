@@ -266,7 +266,7 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return converted(x, dtype)
 
 
-@translates("to", "type", "type_as", "convert_element_type", has_own_type=True)
+@translates("to", "type", "type_as", has_own_type=True)
 def _to(x: Tensor, *targets: Any, dtype: Any = None, other: Any = None) -> Tensor:
     """To a type, or to another tensor's. A device means nothing here."""
     for target in (*targets, dtype, other):
