@@ -1,4 +1,4 @@
-"""Random graphs give the same results after they are simplified."""
+"""Random graphs give the same results after they are simplified, or folded."""
 
 import contextlib
 import random
@@ -12,6 +12,8 @@ import fuser
 from fuser import ops
 from fuser.ir.algebra.simplifying import simplified
 from fuser.language.handles import fusion_of, graph_of
+from fuser.scheduler.call import layout_of
+from fuser.scheduler.folding import Folding
 
 HALF = torch.float16
 
@@ -19,11 +21,11 @@ HALF = torch.float16
 class RandomFusion:
     """Its values are small whole numbers, so that the order of a sum does not matter."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, ranks=(1, 2, 3)):
         self.random, self.fusion, self.inputs = random.Random(seed), fuser.Fusion(), []
         self.numbers = torch.Generator().manual_seed(seed)
         self.is_symbolic = self.random.random() < 0.4
-        tensors = [self.input(self.random.choices([1, 2, 4, 6, 8], k=self.random.randint(1, 3)))]
+        tensors = [self.input(self.random.choices([1, 2, 4, 6, 8], k=self.random.choice(ranks)))]
         steps = [self.view, self.slice, self.combine, self.product, self.unary] * 2
         steps += [self.permute, self.reduce, self.gather, self.halves, self.mask, self.outer]
         steps += [self.repeat, self.expand, self.join, self.select, self.shared_product]
@@ -46,6 +48,13 @@ class RandomFusion:
         is_free = [self.is_symbolic and n > 1 and self.random.random() < 0.7 for n in shape]
         extents = [None if free else n for free, n in zip(is_free, shape, strict=True)]
         return self.fusion.input(extents, dtype)
+
+    def strided(self, x):
+        """The same values, now and then in another order in memory."""
+        if x.ndim < 2 or self.random.random() < 0.7:
+            return x
+        dims = self.random.sample(range(x.ndim), 2)
+        return x.transpose(*dims).contiguous().transpose(*dims)
 
     def like(self, t):
         """A shape that broadcasts against the tensor's."""
@@ -152,13 +161,35 @@ def check_values(seed):
     return graph is not case.graph
 
 
+def compiled(graph, inputs):
+    results = fuser.compile(fusion_of(graph))(*(x.to(device_for()) for x in inputs))
+    return results if isinstance(results, tuple) else [results]
+
+
 def check_compiled(seed):
     case = RandomFusion(seed)
-    program = fuser.compile(fusion_of(simplified(case.graph)))
-    results = program(*(x.to(device_for()) for x in case.inputs))
-    results = results if isinstance(results, tuple) else [results]
+    results = compiled(simplified(case.graph), case.inputs)
     for result, expected in zip(results, evaluate(case.graph, case.inputs), strict=True):
         assert_exact(result, expected)
+
+
+def check_folded(seed, run=evaluate):
+    case = RandomFusion(seed, ranks=(1, 3, 3, 4))
+    graph, inputs = simplified(case.graph), [case.strided(x) for x in case.inputs]
+    found = Folding(graph).fold([layout_of(x.shape, x.stride(), 0, x.dtype) for x in inputs])
+    if found is None:
+        return False
+    folded, layouts = found
+    views = [x.as_strided(y.shape, y.strides) for x, y in zip(inputs, layouts, strict=False)]
+    results = zip(run(folded, views), layouts[len(inputs) :], evaluate(graph, inputs), strict=True)
+    for result, layout, expected in results:
+        assert result.shape == layout.shape
+        assert_exact(result.reshape(expected.shape), expected)
+    return True
+
+
+def test_folding_keeps_every_value():
+    assert sum(map(check_folded, range(200))) > 20
 
 
 def test_simplifying_keeps_every_value():
