@@ -5,27 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from cuda.bindings import nvrtc
 
 from fuser import emulator
+from fuser.runtime import nvrtc
 
 KERNELS = Path(__file__).with_name("kernels")
 
 
 @functools.cache
 def compile_ptx(source, arch):
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"test.cu", 0, [], [])
-    options = [f"-arch={arch}".encode(), b"-std=c++17", b"-lineinfo"]
-    header = f"-I{KERNELS}".encode()
-    (failed,) = nvrtc.nvrtcCompileProgram(program, len(options) + 1, [*options, header])
-    if failed:
-        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-        nvrtc.nvrtcGetProgramLog(program, log)
-        raise RuntimeError(log.decode())
-    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
-    nvrtc.nvrtcGetPTX(program, ptx)
-    nvrtc.nvrtcDestroyProgram(program)
-    return ptx.decode().rstrip("\0")
+    release = next(x for x in nvrtc.releases() if x.builds(arch.replace("compute", "sm")))
+    options = [f"-arch={arch}", "-std=c++17", "-lineinfo", f"-I{KERNELS}"]
+    return release.compile(source, "test", options).ptx
 
 
 def kernel(parameters, body, attributes=""):
