@@ -154,6 +154,14 @@ def working_example(model_class):
     raise LookupError(repr(errors[0]) if errors else "its inputs cannot be guessed")
 
 
+def assert_agrees(ours, eagers):
+    """Eager has no result, only NaN, where a model hides a whole row with -inf."""
+    assert ours.shape == eagers.shape
+    has_result = ~eagers.isnan()
+    largest = float(eagers.nan_to_num(0, 0, 0).abs().max()) if eagers.numel() else 0
+    torch.testing.assert_close(ours[has_result], eagers[has_result], atol=1e-3 * largest, rtol=0)
+
+
 def outcomes(model_class):
     """What came of each use that works with eager: "agrees", a refusal, or how it differs."""
     try:
@@ -176,9 +184,7 @@ def outcomes(model_class):
             with mock.patch.object(adapter, "attention", side_effect=tiny_models.formula) as kernel:
                 actual = result(use, model, inputs)
             for ours, theirs in zip(actual, expected, strict=True):
-                largest = theirs.nan_to_num(0, 0, 0).abs().max() if theirs.numel() else 0
-                allowed = 1e-3 * float(largest)
-                torch.testing.assert_close(ours, theirs, atol=allowed, rtol=0, equal_nan=True)
+                assert_agrees(ours, theirs)
             yield name, "agrees" if kernel.called else "never calls fuser"
         except fuser.InputError as error:
             yield name, f"refused: {error}"
