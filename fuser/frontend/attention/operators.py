@@ -52,7 +52,8 @@ def _decoded(
     flags: str,
     *values: Any,
 ) -> tuple[Tensors, Options]:
-    plain = dict(zip(_VALUES, values, strict=True)) | dict.fromkeys(flags.split(), True)
+    plain: dict[str, Any] = dict.fromkeys(flags.split(), True)
+    plain.update(zip(_VALUES, values, strict=True))
     options = Options(parse("score_mod", score_mod), parse("mask_mod", mask_mod), **plain)
     return dict(zip(names.split(), operands, strict=True)), options
 
