@@ -36,9 +36,9 @@ MUST_AGREE = {
 }
 MUST_REFUSE = {
     "bloom": "compute attention themselves",
+    "minimax_m3_vl": "passes `block_indices`",
     "nemotron_asr_streaming": "takes its additive attention mask for booleans",
 }
-DEPENDS_ON_THE_RELEASE = {"minimax_m3_vl": "passes the indices of blocks of keys"}
 
 
 def families():
@@ -46,7 +46,7 @@ def families():
     if chosen:
         return tiny_models.FAMILIES if chosen == "all" else chosen.split(",")
     sample = random.Random(0).sample(tiny_models.FAMILIES, 4)
-    unusual = {*MUST_AGREE, *MUST_REFUSE, *DEPENDS_ON_THE_RELEASE}
+    unusual = {*MUST_AGREE, *MUST_REFUSE}
     return sorted(unusual.union(sample).intersection(tiny_models.FAMILIES))
 
 

@@ -72,6 +72,7 @@ SPECIAL = {
     "falcon_h1": {"mamba_d_head": 32},
     "granitemoehybrid": HYBRID,
     "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"]},
     "mistral4": {"head_dim": 32},
     "nemotron_h": {"layers_block_type": ["mamba", "attention"]},
     "qwen4_exp_text": {
