@@ -30,6 +30,7 @@ from fuser.ir.index.expr import MAX_EXTENT, Expr
 from fuser.ir.primitives.fragments import MmaOptions
 from fuser.ir.primitives.recording import axis_of
 from fuser.language.operators import Operators
+from fuser.language.overwriting import check_not_overwritten
 from fuser.language.translations import TRACINGS, translation_of
 
 _handles: WeakValueDictionary[Graph | Node, Any] = WeakValueDictionary()
@@ -130,7 +131,7 @@ class Fusion:
         """Make a tensor a result of the call."""
         if not isinstance(tensor, Tensor) or tensor._node.graph is not self._graph:
             raise DefinitionError(f"An output must be a tensor of this fusion, not {tensor!r}.")
-        node = tensor._node
+        check_not_overwritten(node := tensor._node)
         if tensor.dtype is not node.dtype:
             node = pointwise("cast", node, dtype=tensor.dtype)
         add_output(self._graph, node)

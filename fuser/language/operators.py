@@ -11,9 +11,11 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.graph.arithmetic import pointwise
+from fuser.ir.graph.operations import is_scalar
 from fuser.ir.graph.records import Node, Number
 from fuser.ir.graph.sources import extent_value
 from fuser.ir.index.expr import Expr
+from fuser.language.overwriting import check_not_overwritten, overwrite
 from fuser.language.sizes import Size, extent_of
 from fuser.language.translations import (
     OPERATORS,
@@ -56,6 +58,9 @@ def operands_of(operands: Sequence[object], operation: str) -> list[Node | Numbe
         names = " and ".join(node.name for node in nodes)
         raise DefinitionError(f"The operands of {operation}, {names}, are of different fusions.")
 
+    for node in nodes:
+        check_not_overwritten(node)
+
     def behind(x: Any) -> Node | Number:
         if isinstance(x, Expr | Size):
             return extent_value(nodes[0].graph, extent_of(x))
@@ -89,6 +94,19 @@ def _both_ways(name: str, function: str = "") -> tuple[Callable[..., Any], Calla
     return _operator(name, function), _operator(name, function, swapped=True)
 
 
+def _in_place(name: str) -> Callable[..., Any]:
+    def apply(self: Operators, other: object) -> Any:
+        result = getattr(self, f"__{name}__")(other)
+        if not self._is_traced or is_scalar(self._node):  # which was a Python number
+            return result
+        result = translation_of("__assign__")(self, result)
+        if result._node is not self._node:
+            overwrite(self._node)
+        return result
+
+    return apply
+
+
 class Operators:
     """`==` is identity, but in a function that is being traced it compares elements."""
 
@@ -117,6 +135,11 @@ class Operators:
     __lt__, __le__ = _operator("lt"), _operator("le")
     __gt__, __ge__ = _operator("gt"), _operator("ge")
     __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("invert", "not")
+
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "sub", "mul", "truediv"))
+    __ifloordiv__, __imod__, __ipow__ = map(_in_place, ("floordiv", "mod", "pow"))
+    __iand__, __ior__, __ixor__ = map(_in_place, ("and", "or", "xor"))
+    __ilshift__, __irshift__ = map(_in_place, ("lshift", "rshift"))
 
     __hash__ = object.__hash__
     __array_ufunc__ = None  # so numpy's numbers leave their operators to ours

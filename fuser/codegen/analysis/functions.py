@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -39,10 +40,14 @@ def common_type(tensor: Node) -> torch.dtype:
     return torch.int64 if operation.function == "uniform" else tensor.dtype
 
 
+def _has_no_bits(number: float) -> bool:
+    return number == 0 and math.copysign(1, number) > 0
+
+
 def convert(value: Value, dtype: torch.dtype) -> Value:
     if value.dtype is dtype:
         return value
-    if isinstance(value, Constant) and (dtype not in HALF_TYPES or value.value == 0):
+    if isinstance(value, Constant) and (dtype not in HALF_TYPES or _has_no_bits(value.value)):
         number = value.value
         if dtype.is_floating_point or not isinstance(number, float):
             return Constant(float(number) if dtype.is_floating_point else number, dtype)

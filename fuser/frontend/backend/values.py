@@ -231,7 +231,9 @@ class Builder:
         def numbered(dim: Dim) -> tuple[int, ...]:
             return tuple(numbers.setdefault(factor, len(numbers)) for factor in leaves(dim))
 
-        values = tuple((tuple(map(numbered, x.dims)), repr(x.choices), x.reach) for x in self.values)
+        values = tuple(
+            (tuple(map(numbered, x.dims)), repr(x.choices), x.reach) for x in self.values
+        )
         return values, tuple(None if factor.varies else factor.size for factor in numbers)
 
     def define(self) -> Fusion:

@@ -83,14 +83,16 @@ def _arange(
 ) -> Tensor:
     if end is None:
         start, end = 0, start
-    if any(isinstance(x, Tensor) for x in (start, end, step)) or step == 0:
-        raise DefinitionError("arange takes Python numbers and extents, and a step that is not 0.")
+    start, end, step = (float(x) if isinstance(x, Tensor) else x for x in (start, end, step))
+    if step == 0:
+        raise DefinitionError("arange's step cannot be 0.")
     natural = _type_of(start, end, step, 0)
-    count = (
-        math.ceil((end - start) / step) if natural.is_floating_point else -((start - end) // step)
-    )
-    if isinstance(step, int) and step == 1 and not natural.is_floating_point:
-        count = end - start
+    if natural.is_floating_point:
+        count = math.ceil((end - start) / step)
+    elif step > 0:
+        count = (end - start + step - 1) // step
+    else:
+        count = (start - end - step - 1) // -step
     if count < 0:
         raise DefinitionError(f"arange cannot get from {start} to {end} in steps of {step}.")
     values = ops.cast(tensor_of(counting(graph, extent_of(count))), natural)

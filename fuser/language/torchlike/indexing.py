@@ -17,7 +17,7 @@ from fuser.ir.graph.extents import equate
 from fuser.ir.graph.gathering import gathered
 from fuser.ir.graph.reshaping import part_of
 from fuser.ir.graph.sources import constant, counting
-from fuser.ir.index.expr import ONE, Expr, ceil_divide
+from fuser.ir.index.expr import ONE, Expr, ceil_divide, less
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
 from fuser.language.operators import nodes_of
@@ -61,10 +61,10 @@ def select(x: Tensor, dim: int, index: Any) -> Tensor:
     dim = dim_of(x, dim, "select")
     _check_index(x, dim, index)
     if isinstance(index, Expr) or isinstance(x.shape[dim], Expr):
-        one = ops.slice(x, dim, index, None if index == -1 else index + 1)
-        extents = extents_of(one)
-        equate(node_of(x).graph, extents.pop(dim), ONE, f"The count of {x.name}'s index {index}")
-        first = extent_of(index) + (extents_of(x)[dim] if extent_of(index).high < 0 else 0)
+        given, length = extent_of(index), extents_of(x)[dim]
+        first = given + less(given, 0) * length
+        exists = less(-1, first) * less(first, length)
+        equate(node_of(x).graph, exists, ONE, f"Whether {x.name} has an index {index} (1 if so)")
     else:
         first = extent_of(index + x.shape[dim] if index < 0 else index)
     return squeeze(tensor_of(part_of(node_of(x), dim, first, ONE)), dim)
@@ -256,8 +256,8 @@ def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if isinstance(length, Expr) or length == 0:
         return tuple(_sliced(x, dim, size * n, size * (n + 1)) for n in range(chunks))
     if length % chunks == 0:
-        size = length // chunks
-        return tuple(_sliced(x, dim, size * n, None).narrow(dim, 0, size) for n in range(chunks))
+        each = extent_of(length // chunks)
+        return tuple(tensor_of(part_of(node_of(x), dim, each * n, each)) for n in range(chunks))
     return _split(x, size, dim)
 
 

@@ -89,7 +89,7 @@ def _glu(x: Tensor, dim: int = -1) -> Tensor:
 
 @translates("dropout")
 def _dropout(x: Tensor, p: Any = 0.5, training: bool = True, train: bool = True) -> Tensor:
-    if training and train and (isinstance(p, Tensor) or p):
+    if training and train and p:
         raise DefinitionError("dropout in training draws random numbers. Use ops.uniform.")
     return x
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from fuser.ir.graph.operations import Pointwise, function_of
 from fuser.ir.graph.records import Use
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
-from fuser.language.torchlike import table
+from fuser.language.torchlike import masks, table
 from fuser.language.torchlike.table import converted, shown
 
 translates = functools.partial(table.translates, is_pointwise=True)
@@ -43,7 +44,7 @@ def real(x: Tensor) -> Tensor:
 def truth(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return bool(x)
-    return x if x.dtype is torch.bool else ops.ne(x, 0)
+    return x if x.dtype is torch.bool else _ne(x, 0)
 
 
 # ---- Arithmetic ----
@@ -67,6 +68,16 @@ def scaled(x: Any, factor: Any) -> Any:
     if isinstance(factor, int | float) and factor == 1:
         return x
     return times(x, factor) if isinstance(x, Tensor) else x * factor
+
+
+@translates("add")
+def plus(x: Any, other: Any, alpha: Any = 1) -> Tensor:
+    other = scaled(other, alpha)
+    for scores, mask in ((x, other), (other, x)):
+        keeps_type = isinstance(scores, Tensor) and node_of(scores).dtype is torch.float32
+        if keeps_type and (is_visible := masks.left_visible(mask)) is not None:
+            return ops.where(is_visible, scores, -math.inf)
+    return ops.add(x, other)
 
 
 def _quotient(x: Any, other: Any) -> Tensor:
@@ -154,7 +165,6 @@ _SAME_NAME = """
 translate_all({name: _unary(getattr(ops, name)) for name in _SAME_NAME.split()})
 translate_all(
     {
-        "add": lambda x, other, alpha=1: ops.add(x, scaled(other, alpha)),
         "sub subtract": lambda x, other, alpha=1: ops.sub(x, scaled(other, alpha)),
         "rsub": lambda x, other, alpha=1: ops.sub(other, scaled(x, alpha)),
         "pow": lambda x, exponent: ops.pow(x, exponent),
@@ -163,6 +173,7 @@ translate_all(
         "absolute": _unary(ops.abs),
         "negative": _unary(ops.neg),
         "positive": lambda x: x,
+        "clone": lambda x: ops.mul(x, True),  # another tensor, which `+=` may change alone
         "square": lambda x: x * x,
         "frac": lambda x: x - _trunc(x),
         "log10": lambda x: ops.log2(x) * math.log10(2),
@@ -196,15 +207,27 @@ def _logic(function: str, identity: bool) -> Callable[..., Any]:
     return apply
 
 
+def _comparison(function: str) -> Callable[..., Tensor]:
+    def apply(x: Any, other: Any) -> Tensor:
+        if isinstance(other, int | float) and other in (0, 1):
+            mask = masks.compared(x, lambda value: getattr(operator, function)(value, other))
+            if mask is not None:
+                return mask
+        return ops.pointwise(function, x, other)
+
+    return apply
+
+
+_ne = _comparison("ne")
 _and, _or = _logic("and", True), _logic("or", False)
 translate_all(
     {
-        "eq": _binary("eq"),
-        "ne not_equal": _binary("ne"),
-        "lt less": _binary("lt"),
-        "le less_equal": _binary("le"),
-        "gt greater": _binary("gt"),
-        "ge greater_equal": _binary("ge"),
+        "eq": _comparison("eq"),
+        "ne not_equal": _ne,
+        "lt less": _comparison("lt"),
+        "le less_equal": _comparison("le"),
+        "gt greater": _comparison("gt"),
+        "ge greater_equal": _comparison("ge"),
         "isinf": lambda x: ops.eq(abs(real(x)), math.inf),
         "isposinf": lambda x: ops.eq(x, math.inf),
         "isneginf": lambda x: ops.eq(x, -math.inf),
@@ -261,6 +284,8 @@ translate_all(
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A cast to 16 bits rounds, even one that torch would skip: torch has rounded already."""
+    if dtype is torch.bool:
+        return truth(x)
     if dtype in HALF_TYPES and not x.is_input:
         return ops.cast(x, dtype)
     return converted(x, dtype)
@@ -292,3 +317,11 @@ translate_all(
     {name: functools.partial(_cast, dtype=dtype) for name, dtype in _CASTS.items()},
     has_own_type=True,
 )
+
+
+@translates("__assign__", has_own_type=True)
+def _assigned(x: Tensor, result: Tensor) -> Tensor:
+    """What `x += y` leaves in x: the sum, in the type that x had."""
+    if not torch.can_cast(result.dtype, x.dtype):
+        raise DefinitionError(f"A result of {result.dtype} cannot be put in {x.name}, a {x.dtype}.")
+    return shown(result, x.dtype) if x.dtype.is_floating_point else converted(result, x.dtype)

@@ -74,7 +74,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _addmm(x: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     product = matmul(mat1, mat2)
     result = scaled(product, alpha)
-    if isinstance(beta, Tensor) or beta != 0:  # else x is ignored, even its NaNs
+    if beta:  # else x is ignored, even its NaNs
         result = result + scaled(x, beta)
     return shown(result, product.dtype)
 
@@ -105,7 +105,7 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """A row that sees no key gives 0."""
-    if isinstance(dropout_p, Tensor) or dropout_p:
+    if dropout_p:
         raise DefinitionError("Attention in a fusion takes no dropout_p. fuser.attention does.")
     if enable_gqa:
         key, value = (

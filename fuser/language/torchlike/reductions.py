@@ -11,6 +11,7 @@ import torch
 from fuser.errors import DefinitionError
 from fuser.ir.graph.naming import as_shorthand
 from fuser.ir.graph.records import Node
+from fuser.ir.graph.sources import extent_value
 from fuser.ir.index.expr import product_of
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
@@ -94,14 +95,10 @@ def var(
     count = product_of(extents_of(x)[place] for place in _dims(x, dim, "var"))
     deviation = x - mean(x, dim, keepdim=True)
     squares = sum(deviation * deviation, dim, keepdim)
-    if count.value is not None:
+    if count.value is not None and isinstance(correction, int | float):
         return ops.div(squares, max(count.value - correction, 0))
-    return ops.div(squares, ops.relu(ops.add(_counted(x, dim), -correction)))
-
-
-def _counted(x: Tensor, dim: Dims) -> Tensor:
-    """How many elements are reduced, as a float32."""
-    return math.prod(real(ops.size(x, place)) for place in _dims(x, dim, "var"))  # type: ignore[return-value]
+    counted = real(tensor_of(extent_value(node_of(x).graph, count)))
+    return ops.div(squares, ops.relu(counted - correction))
 
 
 @translates("norm")
@@ -109,10 +106,11 @@ def norm(
     x: Tensor, p: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
     x = converted(x, dtype)
-    if p in (2, "fro", None):
-        return ops.sqrt(sum(x * x, dim, keepdim))
-    if not isinstance(p, int | float):
+    if isinstance(p, str) and p != "fro":
         raise DefinitionError(f"norm's p is a number or 'fro', not {p!r}.")
+    p = 2.0 if p is None or isinstance(p, str) else float(p)
+    if p == 2:
+        return ops.sqrt(sum(x * x, dim, keepdim))
     if math.isinf(p):
         return (amax if p > 0 else amin)(abs(x), dim, keepdim)
     if p == 0:
@@ -131,7 +129,7 @@ def _vector_norm(
 def _linalg_norm(
     x: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
-    if ord not in (None, "fro") and len(_dims(x, dim, "norm")) != 1:
+    if not isinstance(ord, str | None) and len(_dims(x, dim, "norm")) != 1:
         raise DefinitionError(f"Of a matrix's norms fuser knows only 'fro', not {ord!r}.")
     return norm(x, ord, dim, keepdim, dtype)
 

@@ -13,6 +13,7 @@ from fuser.ir.graph.gathering import expansion_of, repetition_of
 from fuser.ir.index.expr import ONE, Expr, product_of
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
+from fuser.language.sizes import Size
 from fuser.language.torchlike.table import (
     checked_extent,
     dim_of,
@@ -102,6 +103,8 @@ def repeat_interleave(x: Tensor, repeats: Any, dim: Any = None, output_size: Any
     if dim is None:
         x, dim = flatten(x), 0
     dim = dim_of(x, dim, "repeat_interleave")
+    if isinstance(repeats, Size) and extents_of(x)[dim] != ONE:
+        repeats = int(repeats)  # an index is divided by it, which is cheap only for a number
     count = checked_extent(repeats)
     return x if count == ONE else tensor_of(repetition_of(node_of(x), dim, count))
 
@@ -144,7 +147,7 @@ translate_all(
         "T t": lambda x: permute(x, list(range(x.ndim))[::-1]),
         "mT": lambda x: transpose(x, -2, -1),
         "stack": lambda tensors, dim=0: ops.stack(tensors, dim),
-        "contiguous clone cuda cpu": lambda x: x,
+        "contiguous cuda cpu": lambda x: x,
         "detach data": lambda x: ops.detach(x),
     }
 )

@@ -21,6 +21,7 @@ from fuser.ir.graph.operations import is_scalar
 from fuser.ir.index.expr import Expr
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, shown_as, tensor_of
+from fuser.language.overwriting import check_not_overwritten
 from fuser.language.sizes import Size, extent_of
 from fuser.language.translations import TRACINGS, TRANSLATIONS, Tracing, users_line
 
@@ -56,18 +57,23 @@ class Entry:
             raise DefinitionError(f"{users_line()}: {self.name} cannot write to `out` in a fusion.")
         keywords = {_SYNONYMS.get(k, k): x for k, x in keywords.items() if k not in _IGNORED}
         given = tree_leaves((arguments, keywords))
-        graphs = (node_of(x).graph for x in given if isinstance(x, Tensor))
-        tracing = TRACINGS.get(next(graphs, arguments[0] if self.is_factory else None))
+        nodes = [node_of(x) for x in given if isinstance(x, Tensor)]
+        graphs = arguments[:1] if self.is_factory else [node.graph for node in nodes]
+        tracing = TRACINGS.get(graphs[0]) if graphs else None
         try:
+            for node in nodes:
+                check_not_overwritten(node)
             arguments, keywords = tree_map(
                 functools.partial(self._operand, tracing), (arguments, keywords)
             )
             result = self.function(*arguments, **keywords)
         except (TypeError, DefinitionError) as error:
-            if str(error).startswith(line := users_line()):
+            line, cause = users_line(), str(error)
+            if cause.startswith(line):  # an entry within this one has said where
                 raise
-            cause = f"{self.name} cannot take these arguments: " * isinstance(error, TypeError)
-            raise DefinitionError(f"{line}: {cause}{error}") from error
+            if isinstance(error, TypeError):  # it may start with the name of a function of ours
+                cause = f"{self.name} cannot take these arguments: {cause.rpartition('() ')[2]}"
+            raise DefinitionError(f"{line}: {cause}") from error
         if tracing is None or self.has_own_type:
             return result
         dtype = _floating_type(tree_leaves((arguments, keywords)))

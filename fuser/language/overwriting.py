@@ -1,0 +1,41 @@
+"""`x += y` in a traced function. It gives a new tensor, where torch would change the old one.
+
+The two differ only if the old value is read again, under another name or through a view, so that
+is refused. Views that merely share a base, such as the chunks of one tensor, stay in use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from weakref import WeakKeyDictionary
+
+from fuser.errors import DefinitionError
+from fuser.ir.graph.operations import Alias, Gather
+from fuser.ir.graph.records import Node
+from fuser.language.translations import users_line
+
+# Each with the line that did it.
+_overwritten: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
+_partly_overwritten: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
+
+
+def _with_bases(node: Node) -> Iterator[Node]:
+    yield node
+    while isinstance(node.operation, Alias) and not isinstance(node.operation, Gather):
+        yield (node := node.producers[0])
+
+
+def overwrite(node: Node) -> None:
+    _overwritten[node] = line = users_line()
+    _partly_overwritten.update(dict.fromkeys(_with_bases(node), line))
+
+
+def check_not_overwritten(node: Node) -> None:
+    if not _overwritten:
+        return
+    lines = [_partly_overwritten.get(node), *map(_overwritten.get, _with_bases(node))]
+    if line := next(filter(None, lines), None):
+        raise DefinitionError(
+            f"{line} changes {node.name} in place, and it is read again under another name. A "
+            "fusion cannot follow that: write x = x + y for x += y."
+        )
