@@ -21,7 +21,7 @@ from fuser.ir.graph.dtypes import check_dtype
 from fuser.ir.graph.gathering import concatenation, gathered
 from fuser.ir.graph.naming import as_shorthand, notable
 from fuser.ir.graph.operations import Detached, Window
-from fuser.ir.graph.records import Number, Use
+from fuser.ir.graph.records import Node, Number, Use
 from fuser.ir.graph.reductions import check_factors, contraction, matrix_product, reduction
 from fuser.ir.graph.reshaping import Bound, broadcast_of, permutation_of, slice_of, view_of
 from fuser.ir.graph.sources import counting, extent_value
@@ -120,34 +120,32 @@ def gather(t: Tensor, indices: Sequence[Tensor]) -> Tensor:
     return tensor_of(gathered(table, dict(enumerate(positions))))
 
 
-def _joined(operation: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The parts of a cat or a stack, in their common type."""
+def _parts(operation: str, tensors: Sequence[Tensor]) -> list[Node]:
     _check_list(operation, "tensors", tensors)
     parts = nodes_of(tensors, operation)
     if len({part.ndim for part in parts}) > 1:
         ranks = ", ".join(f"{part.name} has {part.ndim}" for part in parts)
         raise DefinitionError(f"The parts of {operation} need equally many dimensions: {ranks}.")
-    dtype = functools.reduce(torch.promote_types, [part.dtype for part in parts])
-    return [tensor_of(x) if x.dtype is dtype else cast(tensor_of(x), dtype) for x in parts]
+    return parts
 
 
 @_shorthand
 def cat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """One after the other along a dimension."""
-    parts = _joined("cat", tensors)
-    (dim,) = dims_of(parts[0], axis, "cat")
-    return tensor_of(concatenation(nodes_of(parts, "cat"), dim, "cat"))
+    parts = _parts("cat", tensors)
+    (dim,) = dims_of(tensors[0], [axis], "cat")
+    return tensor_of(concatenation(parts, dim, "cat"))
 
 
 @_shorthand
 def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """One after the other along a new dimension."""
-    parts = _joined("stack", tensors)
+    parts = _parts("stack", tensors)
     rank = parts[0].ndim + 1
     if type(axis) is not int or not -rank <= axis < rank:
         raise DefinitionError(f"stack gives {rank} dimensions, so no dimension {axis!r}.")
     flags = [dim == axis % rank for dim in range(rank)]
-    layers = [broadcast_of(part._node, flags) for part in parts]
+    layers = [broadcast_of(part, flags) for part in parts]
     return tensor_of(concatenation(layers, axis % rank, "stack"))
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -42,7 +42,6 @@ class Tracing:
     shapes: Shapes
     device: torch.device | None = None
     follows_autocast: bool = False
-    capture: Callable[[torch.Tensor], Any] | None = None
     assumptions: Assumptions = field(default_factory=Assumptions)
 
     @property
@@ -81,6 +80,13 @@ def why_unknown(name: str) -> str:
     if name in ("item", "tolist", "numpy"):
         return f"{name} needs a tensor's values, and it has none until the program runs."
     return f"fuser does not know the operation {name}. Write it with those of docs/operations.md."
+
+
+def refuse_outside_tensor(tensor: torch.Tensor) -> NoReturn:
+    raise DefinitionError(
+        f"{users_line()}: a fused function uses a tensor of shape {list(tensor.shape)} from "
+        "outside. Pass it, or the module that holds it, as an argument."
+    )
 
 
 def users_line() -> str:

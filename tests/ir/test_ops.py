@@ -74,6 +74,11 @@ REDUCTIONS = {
     "sum": (lambda x: ops.sum(x, [0]), lambda x: x.sum(0)),
     "sum of all": (lambda x: ops.sum(x, [0, 1], True), lambda x: x.sum((0, 1), True)),
     "max": (lambda x: ops.max(x, -1, keepdim=True), lambda x: x.amax(-1, keepdim=True)),
+    "min": (lambda x: ops.min(x, [0]), lambda x: x.amin(0)),
+}
+PLACES = {
+    "argmax": (lambda x: ops.argmax(x, 1), lambda x: (x * 1).argmax(1)),
+    "argmin": (lambda x: ops.argmin(x, -1, True), lambda x: (x * 1).argmin(-1, True)),
 }
 NORMALISATIONS = {
     "mean": (lambda x, w, b: ops.mean(x, [1]), lambda x, w, b: x.mean(1)),
@@ -104,6 +109,12 @@ SHAPES = {
     ),
     "slice": (lambda x, i: ops.slice(x, 1, 1, -2, 3), lambda x, i: x[:, 1:-2:3]),
     "gather": (lambda x, i: ops.gather(x, [i, ops.iota(x, 1)]), gathered),
+    "cat": (
+        lambda x, i: ops.cat([x, ops.slice(x, 1, 0, 0), i], 1),
+        lambda x, i: torch.cat([x, x[:, :0], i], 1),
+    ),
+    "stack": (lambda x, i: ops.stack([x, -x], -1), lambda x, i: torch.stack([x, -x], -1)),
+    "detach": (lambda x, i: ops.detach(x), lambda x, i: x),
     "iota": (lambda x, i: ops.iota(x, 0), lambda x, i: torch.arange(5).int()[:, None]),
     "size": (lambda x, i: ops.size(x, 1), lambda x, i: torch.tensor(12).int()),
 }
@@ -113,6 +124,10 @@ PRODUCTS = {
     "linear": (
         lambda a, b, v: ops.linear(a, ops.permute(b, [1, 0]), ops.sum(b, [0])),
         lambda a, b, v: F.linear(a.float(), b.float().T, b.float().sum(0)),
+    ),
+    "einsum": (
+        lambda a, b, v: ops.einsum("...k,kj->j...", a, b),
+        lambda a, b, v: torch.einsum("...k,kj->j...", a.float(), b.float()),
     ),
     "fused_multiply_sum": (
         lambda a, b, v: ops.fused_multiply_sum(a, v, [0, 2]),
@@ -176,6 +191,37 @@ def test_a_maximum_keeps_nan():
     check({"max": REDUCTIONS["max"]}, with_special_values(torch.float32))
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8, torch.bool])
+def test_the_place_of_an_extreme_integer_is_the_first(dtype):
+    values = integers(torch.int64) * (2**59 if dtype is torch.int64 else 2**27 + 1)
+    check(PLACES, values.to(dtype), exact=True)
+
+
+def test_the_place_of_an_extreme_float_is_the_first_or_the_first_nan():
+    rows = [
+        [-0.0, 0.0, 0.0],
+        [0.0, -0.0, 0.0],
+        [math.inf, -math.nan, math.nan],
+        [-0.5, -0.25, -0.75],
+    ]
+    rows += [[-math.inf] * 3, [1.0, math.inf, -math.inf], [0.0, 1e-45, -1e-45]]
+    check(PLACES, torch.tensor(rows), exact=True)
+
+
+def test_a_symbolic_part_of_a_cat_may_be_empty_or_single():
+    fusion = fuser.Fusion()
+    fusion.output(ops.cat([fusion.input([None], torch.float32) for _ in range(3)]))
+    program = fuser.compile(fusion)
+    for lengths in [(3, 0, 1), (0, 1, 5), (0, 0, 0)]:
+        parts = [support.random(length, dtype=torch.float32) for length in lengths]
+        support.assert_exact(program(*parts), torch.cat(parts))
+
+
+def test_a_constant_zero_keeps_its_sign():
+    pair = (lambda x: 1 / torch.full_like(x, -0.0),) * 2
+    check({"inverse": pair}, floats(torch.float16), exact=True)
+
+
 def test_normalisations():
     check(NORMALISATIONS, floats(), floats(shape=(12,)), floats(shape=(12,)))
 
@@ -215,4 +261,7 @@ def test_uniform_is_a_uniform_function_of_seed_and_counter():
 
 def test_no_operation_is_left_out():
     tested = {*UNARY, *BINARY, *WITH_NUMBERS, *REDUCTIONS, *NORMALISATIONS, *SHAPES, *PRODUCTS}
-    assert set(ops.__all__) - tested == {"cast", "uniform"}  # which have tests of their own
+    assert set(ops.__all__) - tested - set(PLACES) == {
+        "cast",
+        "uniform",
+    }  # which have tests of their own

@@ -5,7 +5,12 @@ import math
 import pytest
 import support
 import torch
-from traced import check, spelled
+from torch.utils._pytree import tree_leaves
+from traced import check, fusion_of, spelled
+
+import fuser
+from fuser.language.torchlike import ENTRIES
+from fuser.language.torchlike.table import Entry
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 30.0, -30.0, 1e-4, 0.5, 2.5]
 
@@ -57,6 +62,7 @@ ON_FLOATS = """
     F.l1_loss(x, y, reduction="none"); torch.zeros_like(x); torch.ones_like(x, dtype=torch.int32)
     torch.full_like(x, -inf); x.new_zeros(x.shape); x.new_ones(x.size(0)); x.new_full(x.shape, 2)
     x + x.new_tensor(2); x / x.numel(); x * x.dim() * x.nelement() * x.ndimension() * len(x)
+    x * x.is_floating_point()
 """
 ON_INTEGERS = """
     x.bitwise_and(y); x.bitwise_or(y); x.bitwise_xor(y); x.bitwise_not(); 1 << x.abs()
@@ -157,3 +163,67 @@ def test_values(group):
     lines, parameters, inputs = GROUPS[group]
     tolerance = {"atol": 2e-3, "rtol": 2e-3} if group == "attentions" else {}
     check(spelled(parameters, lines), *inputs(), symbolic=True, **tolerance)
+
+
+def like_products(function):
+    """With each float16 operand a product's result, which the fusion holds in float32."""
+
+    def on_products(*operands):
+        return function(
+            *(x @ torch.eye(x.size(-1)).to(x) if x.dtype is torch.half else x for x in operands)
+        )
+
+    return on_products
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_16_bit_types_and_fixed_shapes(group):
+    lines, parameters, make_inputs = GROUPS[group]
+    inputs = [x.half() if x.is_floating_point() else x for x in make_inputs()]
+    for text, plain in spelled(parameters, lines).items():
+        expected = [(x.dtype, tuple(x.shape)) for x in tree_leaves(plain(*inputs))]
+        for function in (plain, like_products(plain)):
+            fusion, _ = fusion_of([function], inputs)
+            assert [(x.dtype, x.shape) for x in fusion.outputs] == expected, text
+
+
+@pytest.mark.parametrize("group", ["views", "slices", "gathers", "joins"])
+def test_a_fusion_s_opaque_extents(group):
+    """All but what needs a count, and `split` and `roll` as methods, which are primitives here."""
+    lines, parameters, make_inputs = GROUPS[group]
+    inputs, fusion = make_inputs(), fuser.Fusion()
+    operands = [fusion.input([None] * x.ndim, x.dtype) for x in inputs]
+    refused = (
+        "x.split(",
+        "x.roll(",
+        "unbind",
+        "x.chunk(4",
+        "squeeze(",
+        "[:, :1].expand",
+        "[:1, None]",
+    )
+    functions = [
+        f
+        for text, f in spelled(parameters, lines).items()
+        if not any(map(text.__contains__, refused))
+    ]
+    for result in tree_leaves([function(*operands) for function in functions]):
+        fusion.output(result)
+    results = fuser.compile(fusion)(*(x.to(support.device_for()) for x in inputs))
+    expected = tree_leaves([function(*inputs) for function in functions])
+    torch.testing.assert_close([x.cpu() for x in results], expected)
+
+
+def test_no_entry_is_left_out(monkeypatch):
+    called, call = set(), Entry.__call__
+
+    def noted(entry, *arguments, **keywords):
+        called.add(entry.name)
+        return call(entry, *arguments, **keywords)
+
+    monkeypatch.setattr(Entry, "__call__", noted)
+    for lines, parameters, inputs in GROUPS.values():
+        fusion_of(spelled(parameters, lines).values(), inputs())
+    no_values = {"empty", "empty_like", "new_empty", "cuda", "is_cuda"}
+    refused = {"rand", "randn", "randint", "randperm", "double"}
+    assert set(ENTRIES) - called - no_values - refused == {"fma", "__assign__"}  # tested apart

@@ -8,14 +8,14 @@ import fuser
 from fuser.language.torchlike import as_torch
 
 
-def fusion_of(functions, inputs, symbolic=False, **options):
+def fusion_of(functions, inputs, symbolic=False):
     """The fusion whose outputs are all the functions' results, and what its tracing assumed."""
     fusion = fuser.Fusion()
     shapes = [x.shape for x in inputs]
     operands = [
         fusion.input([None if symbolic and n > 1 else n for n in x.shape], x.dtype) for x in inputs
     ]
-    with as_torch(fusion, shapes, torch.device("cpu"), **options) as tracing:
+    with as_torch(fusion, shapes, torch.device("cpu")) as tracing:
         results = [function(*operands) for function in functions]
     for result in tree_leaves(results):
         fusion.output(result)

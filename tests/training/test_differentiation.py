@@ -54,6 +54,14 @@ def test_a_broadcast_operand_gets_what_each_element_contributes():
     support.assert_exact(fuser.compile(fusion)(x, x[0]), (x.float() ** 2).sum(0))
 
 
+def test_nothing_passes_a_detached_tensor():
+    fusion = fuser.Fusion()
+    x = fusion.input([None], torch.float32)
+    fusion.output(gradient(x * ops.detach(x * x), x, x))
+    x = support.integers(7, dtype=torch.float32)
+    support.assert_exact(fuser.compile(fusion)(x), x**3)
+
+
 def test_a_reduction_is_refused():
     x = fuser.Fusion().input([None], torch.float32, "x")
     total = ops.sum(x, 0).named("total")

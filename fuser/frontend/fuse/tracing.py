@@ -22,7 +22,7 @@ from fuser.ir.graph.records import Node
 from fuser.language.handles import Fusion, Tensor, graph_of, node_of
 from fuser.language.sizes import Size
 from fuser.language.torchlike import as_torch
-from fuser.language.translations import Tracing, users_line
+from fuser.language.translations import Tracing, refuse_outside_tensor
 from fuser.runtime.program import compile, text_of
 
 Pattern = tuple[int | None, ...]  # a shape, with None for each symbolic extent
@@ -107,9 +107,7 @@ class _Attempt:
         self.surroundings.add(function)
         token = _is_under_way.set(True)
         try:
-            with as_torch(
-                self.fusion, self.shapes, follows_autocast=True, capture=_refuse_capture
-            ) as self.tracing:
+            with as_torch(self.fusion, self.shapes, follows_autocast=True) as self.tracing:
                 arguments, keywords = self._arguments(call)
                 return self._result(function(*arguments, **keywords))
         finally:
@@ -195,7 +193,7 @@ class _Attempt:
         if isinstance(value, dict):
             return "dict", tuple(value), *map(self._result, value.values())
         if isinstance(value, torch.Tensor):
-            _refuse_capture(value)
+            refuse_outside_tensor(value)
         if not isinstance(value, Size | int | float | str | torch.dtype | None):
             raise DefinitionError(
                 f"{self.source.function.__name__} returns {type(value).__name__}. A fused function "
@@ -220,10 +218,3 @@ class _Attempt:
 def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return code.co_varnames[: code.co_argcount] if code else ()
-
-
-def _refuse_capture(tensor: torch.Tensor) -> Tensor:
-    raise DefinitionError(
-        f"{users_line()}: a fused function uses a tensor of shape {list(tensor.shape)} from "
-        "outside. Pass it, or the module that holds it, as an argument."
-    )

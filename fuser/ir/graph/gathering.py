@@ -6,6 +6,7 @@ cat([a, b])[i] = a[i] if i < len(a) else b[i - len(a)]
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from itertools import accumulate
 
 import torch
@@ -68,15 +69,16 @@ def _operand(graph: Graph, extent: Expr) -> Node | int:
 
 
 def concatenation(parts: Sequence[Node], dim: int, operation: str) -> Node:
-    """Of tensors of one type and rank."""
+    """Of tensors of one rank, in their common type."""
     graph, first = parts[0].graph, parts[0]
     for part in parts[1:]:
         for other in set(range(first.ndim)) - {dim}:
             context = f"Dimension {other} in {operation} of {first.name} and {part.name}"
             equate(graph, first.visible()[other].extent, part.visible()[other].extent, context)
+    dtype = reduce(torch.promote_types, [part.dtype for part in parts])
     parts = [part for part in parts if part.visible()[dim].extent != ZERO] or [first]
     if len(parts) == 1:
-        return pointwise("cast", parts[0], dtype=first.dtype)
+        return pointwise("cast", parts[0], dtype=dtype)
     lengths = [part.visible()[dim].extent for part in parts]
     *starts, whole = accumulate(lengths, initial=ZERO)
     position, column = counting(graph, whole), counting(graph, whole, dim, first.ndim)
@@ -89,5 +91,7 @@ def concatenation(parts: Sequence[Node], dim: int, operation: str) -> Node:
 
     *earlier, result = map(moved, parts, starts, lengths)
     for part, end in reversed(list(zip(earlier, starts[1:], strict=True))):
-        result = pointwise("where", pointwise("lt", column, _operand(graph, end)), part, result)
+        result = pointwise(
+            "where", pointwise("lt", column, _operand(graph, end)), part, result, dtype=dtype
+        )
     return result

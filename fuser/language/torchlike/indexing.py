@@ -200,7 +200,8 @@ def _roll(x: Tensor, shifts: Any, dims: Any = None) -> Tensor:
     for shift, place in zip(listed((shifts,)), listed((dims,)), strict=True):
         dim = dim_of(x, place, "roll")
         if (length := x.shape[dim]) != 0:
-            position = _positions(x, dim) - shift % length
+            places = extent_of(shift) % extent_of(length)
+            position = _positions(x, dim) - (places if places.value is None else places.value)
             x = _at(x, {dim: from_the_front(x, dim, position)}, dim)
     return x
 

@@ -21,9 +21,16 @@ from fuser.ir.graph.operations import is_scalar
 from fuser.ir.index.expr import Expr
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, shown_as, tensor_of
+from fuser.language.operators import operands_of
 from fuser.language.overwriting import check_not_overwritten
 from fuser.language.sizes import Size, extent_of
-from fuser.language.translations import TRACINGS, TRANSLATIONS, Tracing, users_line
+from fuser.language.translations import (
+    TRACINGS,
+    TRANSLATIONS,
+    Tracing,
+    refuse_outside_tensor,
+    users_line,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -83,7 +90,9 @@ class Entry:
         if isinstance(x, numbers.Real) and not isinstance(x, int):  # such as numpy's
             return int(x) if isinstance(x, numbers.Integral) else float(x)
         if isinstance(x, torch.Tensor):
-            x = captured(tracing, x, self.name)
+            if tracing:
+                refuse_outside_tensor(x)
+            operands_of([x], self.name)  # which refuses it
         if tracing and tracing.autocast and isinstance(x, Tensor) and x.dtype.is_floating_point:
             if self.is_product and not is_scalar(node_of(x)):
                 return shown(x, tracing.autocast)
@@ -108,16 +117,6 @@ def translate_all(functions: Mapping[str, Callable[..., Any]], **facts: bool) ->
     """A key may hold several names, apart by spaces."""
     for names, function in functions.items():
         translates(*names.split(), **facts)(function)
-
-
-def captured(tracing: Tracing | None, x: torch.Tensor, operation: str) -> Tensor:
-    if tracing is None or tracing.capture is None:
-        raise DefinitionError(
-            f"{operation} takes a fusion's tensors and Python numbers, not Tensor. Pass data in "
-            "through fusion.input, or as an argument of a fused function."
-        )
-    with torch._C.DisableTorchFunction():
-        return tracing.capture(x)
 
 
 # ---- Types ----

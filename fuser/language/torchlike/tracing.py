@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from fuser.language.handles import Fusion, Tensor, graph_of
 from fuser.language.sizes import Shapes, Size
-from fuser.language.torchlike.table import ENTRIES, captured
-from fuser.language.translations import TRACINGS, Tracing, as_entry, translation_of
+from fuser.language.torchlike.table import ENTRIES
+from fuser.language.translations import (
+    TRACINGS,
+    Tracing,
+    as_entry,
+    refuse_outside_tensor,
+    translation_of,
+)
 
-# What may be asked of a captured tensor without its values.
+# What may be asked of a tensor from outside without its values.
 _QUESTIONS = frozenset(
     {"shape", "dtype", "ndim", "device", "is_cuda", "requires_grad", "size", "dim", "numel"}
     | {"is_floating_point", "__len__", "__hash__", "__repr__"}
@@ -28,14 +34,13 @@ def as_torch(
     shapes: Shapes,
     device: torch.device | None = None,
     follows_autocast: bool = False,
-    capture: Callable[[torch.Tensor], Tensor] | None = None,
 ) -> Iterator[Tracing]:
     """Inside, the fusion's tensors act as torch's, and torch's factories add to the fusion.
 
-    `shapes` are those of this call's inputs. `capture` gives an input for a tensor of torch's.
+    `shapes` are those of this call's inputs.
     """
     graph = graph_of(fusion)
-    TRACINGS[graph] = Tracing(graph, shapes, device, follows_autocast, capture)
+    TRACINGS[graph] = Tracing(graph, shapes, device, follows_autocast)
     try:
         with _Translating(TRACINGS[graph]):
             yield TRACINGS[graph]
@@ -57,13 +62,10 @@ class _Translating(TorchFunctionMode):
         keywords = keywords or {}
         if name in ENTRIES and ENTRIES[name].is_factory:
             return ENTRIES[name](self.tracing.graph, *arguments, **keywords)
-        given = tree_leaves((arguments, keywords))
-        if name in _QUESTIONS or not any(
-            isinstance(x, Tensor | torch.Tensor | Size) for x in given
-        ):
-            return function(*operands, **keywords)
-        translation = translation_of(name)
-        arguments, keywords = tree_map_only(
-            torch.Tensor, lambda x: captured(self.tracing, x, name), (arguments, keywords)
-        )
-        return translation(*arguments, **keywords)
+        given = [] if name in _QUESTIONS else tree_leaves((arguments, keywords))
+        for x in given:
+            if isinstance(x, torch.Tensor):  # or what is computed from it now would be built in
+                refuse_outside_tensor(x)
+        if any(isinstance(x, Tensor | Size) for x in given):
+            return translation_of(name)(*arguments, **keywords)
+        return function(*operands, **keywords)
