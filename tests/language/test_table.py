@@ -62,7 +62,9 @@ ON_FLOATS = """
     F.l1_loss(x, y, reduction="none"); torch.zeros_like(x); torch.ones_like(x, dtype=torch.int32)
     torch.full_like(x, -inf); x.new_zeros(x.shape); x.new_ones(x.size(0)); x.new_full(x.shape, 2)
     x + x.new_tensor(2); x / x.numel(); x * x.dim() * x.nelement() * x.ndimension() * len(x)
-    x * x.is_floating_point()
+    x * x.is_floating_point() * x.element_size(); torch.special.erf(x); torch.special.expit(x)
+    F.binary_cross_entropy_with_logits(x, y.sigmoid(), y, reduction="none", pos_weight=y)
+    F.kl_div(x, y.relu(), reduction="none"); F.kl_div(x, y, reduction="batchmean", log_target=True)
 """
 ON_INTEGERS = """
     x.bitwise_and(y); x.bitwise_or(y); x.bitwise_xor(y); x.bitwise_not(); 1 << x.abs()
@@ -111,6 +113,7 @@ GATHERS = """
 """
 JOINS = """
     torch.cat([x, x[:1], -x]); torch.concat((x, x.half()), dim=-1); torch.stack([x, x * 2], -1)
+    torch.hstack([x, x]); torch.vstack([x[0, 0], x[1]])
     torch.concatenate([x[:, :0], x], axis=1); torch.cat((-x[..., 3:], x[..., :3]), -1)
 """
 FACTORIES = """

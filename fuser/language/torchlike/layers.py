@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,13 @@ from fuser.language.handles import Tensor, node_of, tensor_of
 from fuser.language.torchlike import reductions
 from fuser.language.torchlike.indexing import chunk
 from fuser.language.torchlike.shapes import flatten, reshape, unflatten, unsqueeze
-from fuser.language.torchlike.table import checked_extent, extents_of, shown, translates
+from fuser.language.torchlike.table import (
+    checked_extent,
+    extents_of,
+    shown,
+    translate_all,
+    translates,
+)
 
 # ---- Normalisations ----
 
@@ -189,7 +195,7 @@ def _cross_entropy(
     return classes.total(losses, reduction)
 
 
-def _distance(power: int) -> Any:
+def _distance(error: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
     def loss(
         x: Tensor,
         target: Tensor,
@@ -199,11 +205,45 @@ def _distance(power: int) -> Any:
         weight: Tensor | None = None,
     ) -> Tensor:
         _refuse_old_options(size_average, reduce)
-        errors = abs(x - target) if power == 1 else (x - target) ** power
-        return _total(_affine(errors, weight), reduction, weight)
+        return _total(_affine(error(x - target), weight), reduction, weight)
 
     return loss
 
 
-translates("l1_loss")(_distance(1))
-translates("mse_loss")(_distance(2))
+translate_all({"l1_loss": _distance(abs), "mse_loss": _distance(lambda error: error * error)})
+
+
+@translates("binary_cross_entropy_with_logits")
+def _binary_cross_entropy(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    _refuse_old_options(size_average, reduce)
+    surprise = -x.log_sigmoid()
+    if pos_weight is not None:
+        surprise = surprise * ((pos_weight - 1) * target + 1)
+    return _total(_affine((1 - target) * x + surprise, weight), reduction)
+
+
+@translates("kl_div")
+def _kl_div(
+    x: Tensor,
+    target: Tensor,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Tensor:
+    _refuse_old_options(size_average, reduce)
+    if log_target:
+        terms = ops.exp(target) * (target - x)
+    else:
+        terms = ops.where(ops.eq(target, 0), 0.0, target * ops.log(target)) - target * x
+    if reduction != "batchmean":
+        return _total(terms, reduction)
+    return reductions.sum(terms) / (x.shape[0] if x.ndim else 1)

@@ -170,6 +170,8 @@ translate_all(
         "pow": lambda x, exponent: ops.pow(x, exponent),
         "floor_divide": _binary("floor_divide"),
         "remainder": _binary("remainder"),
+        "special_erf": _unary(ops.erf),
+        "special_expit": _unary(ops.sigmoid),
         "absolute": _unary(ops.abs),
         "negative": _unary(ops.neg),
         "positive": lambda x: x,

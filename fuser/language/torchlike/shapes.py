@@ -126,6 +126,17 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return ops.cat([x for x in tensors if node_of(x).shape != (0,)] or tensors, dim)
 
 
+@translates("vstack")
+def _vstack(tensors: Sequence[Tensor]) -> Tensor:
+    return ops.cat([x if x.ndim > 1 else reshape(x, [1, -1]) for x in tensors])
+
+
+@translates("hstack")
+def _hstack(tensors: Sequence[Tensor]) -> Tensor:
+    parts = [x if x.ndim else unsqueeze(x, 0) for x in tensors]
+    return ops.cat(parts, 1 if parts and parts[0].ndim > 1 else 0)
+
+
 @translates("__len__")
 def length(x: Tensor) -> int:
     return known(x.shape[dim_of(x, 0, "len")], f"The length of {x.name}")
@@ -159,6 +170,7 @@ translate_all(
         "dim ndimension": lambda x: x.ndim,
         "numel nelement": lambda x: math.prod(x.shape),
         "is_floating_point": lambda x: x.dtype.is_floating_point,
+        "element_size": lambda x: x.dtype.itemsize,
         "device": _device,
         "is_cuda": lambda x: getattr(_device(x), "type", "cuda") == "cuda",
     },

@@ -40,7 +40,16 @@ _IGNORED = frozenset(
 )
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "input": "x"}
 # What autocast does on each kind of device: all round a product's operands, and these are float32.
-_LOSSES = frozenset({"cross_entropy", "nll_loss", "mse_loss", "l1_loss"})
+_LOSSES = frozenset(
+    {
+        "cross_entropy",
+        "nll_loss",
+        "mse_loss",
+        "l1_loss",
+        "kl_div",
+        "binary_cross_entropy_with_logits",
+    }
+)
 _FLOAT32_UNDER_AUTOCAST = {
     "cpu": _LOSSES,
     "cuda": _LOSSES
@@ -89,6 +98,8 @@ class Entry:
     def _operand(self, tracing: Tracing | None, x: Any) -> Any:
         if isinstance(x, numbers.Real) and not isinstance(x, int):  # such as numpy's
             return int(x) if isinstance(x, numbers.Integral) else float(x)
+        if isinstance(x, slice):
+            return slice(*(self._operand(tracing, n) for n in (x.start, x.stop, x.step)))
         if isinstance(x, torch.Tensor):
             if tracing:
                 refuse_outside_tensor(x)
