@@ -48,10 +48,10 @@ class Assumptions:
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], swapped: bool = False) -> Callable[..., Any]:
-    def apply(self: Size, other: object) -> Any:
+    def apply(self: Size, other: Any) -> Any:
+        a, b = (other, self) if swapped else (self, other)
         if not isinstance(other, Size | int | float):
             return NotImplemented
-        a, b = (other, self) if swapped else (self, other)
         divides = function in (operator.floordiv, operator.mod)
         is_symbolic = function not in (operator.truediv, operator.pow)
         if is_symbolic and not isinstance(other, float) and (not divides or b > 0):

@@ -100,7 +100,9 @@ class _OnTensors(TorchFunctionMode):
         if name in ("shape", "size") or not isinstance(like, tuple):
             return like
         parts = tracer.parts(tracer.apply(name, *values, **named), len(like))
-        tensors = [self.dressed(x, y.shape, y.dtype) for x, y in zip(parts, like, strict=True)]
+        tensors: list[Any] = [
+            self.dressed(x, y.shape, y.dtype) for x, y in zip(parts, like, strict=True)
+        ]
         return Extremes(*tensors) if name in ("max", "min") else tuple(tensors)
 
 

@@ -13,6 +13,7 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.frontend.attention.traces import PARAMETERS, Step, Trace, example_of
+from fuser.language.torchlike import ENTRIES
 from fuser.language.translations import OPERATORS, PROPERTIES, as_entry, translation_of
 
 MAX_STEPS = 2000
@@ -85,7 +86,8 @@ class Tracer:
         return text
 
     def apply(self, function: str, *operands: object, **keywords: object) -> Value:
-        is_pointwise = translation_of(function).is_pointwise  # type: ignore[attr-defined]
+        translation_of(function)  # which refuses an unknown one
+        is_pointwise = ENTRIES[function].is_pointwise
         given = (*operands, *keywords.values())
         places = tuple([self.place_of(x) for x in given])
         place = self.add(Step(function, places, tuple([self.plain(name) for name in keywords])))
@@ -118,7 +120,8 @@ class Tracer:
         used = len([x for x in indices if x is not None and x is not ...])
         if used > table.ndim:
             self.refuse(f"gives {used} indices to a tensor of shape {tuple(table.shape)}.")
-        fixed, traced = [], []  # torch's share, and what indexes each dimension that it leaves
+        fixed: list[Any] = []  # torch's share
+        traced: list[object] = []  # what indexes each dimension that it leaves
         for x in indices:
             is_ours = isinstance(x, Value | torch.Tensor | list)
             fixed.append(slice(None) if is_ours else x)

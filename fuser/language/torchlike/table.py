@@ -124,7 +124,7 @@ def translates(*names: str, **facts: bool) -> Callable[[F], F]:
     return enter
 
 
-def translate_all(functions: Mapping[str, Callable[..., Any]], **facts: bool) -> None:
+def translate_all(functions: Mapping[str, Any], **facts: bool) -> None:
     """A key may hold several names, apart by spaces."""
     for names, function in functions.items():
         translates(*names.split(), **facts)(function)
