@@ -3,13 +3,10 @@
 For a loop that does nothing but feed reductions, find each `where` whose constant, if it filled a
 whole tile, would leave all of them as they were. Its condition, bounded over the tile, says for
 which values of the loop's variable the tile may be visible. For causal attention with tiles of
-128, `j <= i` becomes `j_tile < i_tile + 1`. Two intervals are kept apart, as sinks and a window
-need; more are joined.
+128, `j <= i` becomes `j_tile < i_tile + 1`.
 """
 
 from __future__ import annotations
-
-from functools import reduce
 
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Loop
@@ -17,26 +14,11 @@ from fuser.codegen.analysis.padding import Known, follow
 from fuser.ir.graph.enums import GRID_TYPES, ParallelType
 from fuser.ir.graph.operations import Carried, Pointwise, Reduce
 from fuser.ir.graph.records import Node, Use
-from fuser.ir.index.bounds import ROOMY, extreme, tamed, unwrapped
-from fuser.ir.index.conditions import TRUE, all_of, joins_conditions, negation
-from fuser.ir.index.data import INT32, INT64, chosen, fits, is_data, sealed
-from fuser.ir.index.expr import (
-    DEEPEST_PROOF,
-    ONE,
-    ZERO,
-    Expr,
-    Less,
-    Maximum,
-    Minimum,
-    Var,
-    less,
-    maximum,
-    minimum,
-    proves_less,
-    remembered,
-)
-
-Interval = tuple[Expr, Expr]  # start <= value < stop
+from fuser.ir.index.bounds import extreme
+from fuser.ir.index.conditions import TRUE, all_of, negation
+from fuser.ir.index.data import chosen
+from fuser.ir.index.expr import ZERO, Expr, Var, less, maximum, proves_less
+from fuser.ir.index.intervals import Interval, Intervals, hull, solve
 
 
 def skip_hidden_tiles(elements: Elements) -> None:
@@ -53,10 +35,10 @@ def skip_hidden_tiles(elements: Elements) -> None:
         if not (loop.variable and loop.kind is ParallelType.Serial and may_be_long):
             continue
         visible = all_of(_visibility(elements, loop, mask, tensors) for mask in tensors)
-        intervals = _solve(visible, loop.variable, loop.extent)
-        if intervals != [(ZERO, loop.extent)]:
+        intervals = solve(visible, loop.variable, loop.extent)
+        if intervals != (Interval(ZERO, loop.extent),):
             _visit_only(loop, loop.variable, intervals)
-            nests.arguments.names.suggest("first_visible", intervals[0][0])
+            nests.arguments.names.suggest("first_visible", intervals[0].start)
             nests.arguments.names.suggest("visible_steps", loop.trips or ZERO)
 
 
@@ -106,78 +88,20 @@ def _changes_nothing(
     return True
 
 
-@remembered
-def _solve(visible: Expr, variable: Var, extent: Expr) -> list[Interval]:
-    """One or two intervals that hold every value for which the condition is true."""
-    atom = visible.atom
-    if atom is None or atom.height > DEEPEST_PROOF:
-        return [(ZERO, extent)]
-    match atom:
-        case Minimum(left, right) if joins_conditions(atom):
-            return _at_most_two(
-                [
-                    (maximum(a, c), minimum(b, d))
-                    for a, b in _solve(left, variable, extent)
-                    for c, d in _solve(right, variable, extent)
-                ]
-            )
-        case Maximum(left, right) if joins_conditions(atom):
-            for varying, fixed in ((left, right), (right, left)):
-                if variable not in fixed.variables:
-                    return _or_all(fixed, _solve(varying, variable, extent), extent)
-            return _at_most_two(_solve(left, variable, extent) + _solve(right, variable, extent))
-        case Less(left, right):
-            return _where_negative(left - right, variable, extent)
-    return [(ZERO, extent)]
+def _in_order(intervals: Intervals) -> Intervals:
+    """By their starts. Where it is not known which is first, they are joined."""
+    if len(intervals) == 2:
+        for first, second in (intervals[::-1], intervals):
+            if proves_less(first.start, second.start + 1):
+                return first, second
+    return (hull(intervals),)
 
 
-def _where_negative(excess: Expr, variable: Var, extent: Expr) -> list[Interval]:
-    moving = frozenset([variable])
-    excess, is_unwrapped = unwrapped(excess, moving)
-    rest = excess.substitute({variable: ZERO})
-    slope = (excess - rest).substitute({variable: ONE})
-    if slope.low <= 0 <= slope.high or excess != rest + variable.expr * slope:
-        return [(ZERO, extent)]
-    is_tame = TRUE
-    if not (fits(rest - slope, INT64) and fits(slope - rest, INT64)):
-        rest, is_tame = tamed(rest, moving)
-    if not is_data(rest) and not (fits(rest - slope, INT32) and fits(slope - rest, INT32)):
-        rest = sealed(rest)
-    if slope.low > 0:
-        interval = ZERO, minimum(extent, (slope - 1 - rest) // slope)
-    else:
-        start = maximum(ZERO, rest // -slope + 1)
-        if not fits(start * slope, ROOMY):  # every index in the loop would take 64 bits
-            start = minimum(start, extent)
-        interval = start, extent
-    return _or_all(negation(all_of([is_unwrapped, is_tame])), [interval], extent)
-
-
-def _or_all(condition: Expr, intervals: list[Interval], extent: Expr) -> list[Interval]:
-    """The intervals, but the whole loop where a condition holds that is the same all through it."""
-    return [
-        (chosen(condition, ZERO, start), chosen(condition, extent, stop))
-        for start, stop in intervals
-    ]
-
-
-def _at_most_two(intervals: list[Interval]) -> list[Interval]:
-    if len(intervals) == 1 or (len(intervals) == 2 and intervals[0][0] != intervals[1][0]):
-        return intervals
-    return [
-        (reduce(minimum, (a for a, _ in intervals)), reduce(maximum, (b for _, b in intervals)))
-    ]
-
-
-def _visit_only(loop: Loop, trip: Var, intervals: list[Interval]) -> None:
-    if len(intervals) == 2 and proves_less(intervals[1][0], intervals[0][0] + 1):
-        intervals = intervals[::-1]
-    if len(intervals) == 2 and not proves_less(intervals[0][0], intervals[1][0] + 1):
-        intervals = _at_most_two([*intervals, intervals[0]])
-    (start, stop), *others = intervals
+def _visit_only(loop: Loop, trip: Var, intervals: Intervals) -> None:
+    (start, stop), *others = _in_order(intervals)
     loop.trips, loop.visited = maximum(stop - start, ZERO), start + trip.expr
     for later_start, later_stop in others:
         first, end = loop.trips, start + loop.trips
         resume = maximum(later_start, end)
         loop.trips = first + maximum(later_stop - resume, ZERO)
-        loop.visited += less(first, trip.expr + 1) * (resume - end)
+        loop.visited += chosen(less(trip.expr, first), ZERO, resume - end)
