@@ -65,7 +65,7 @@ class Names:
 
     def in_scope(self, hint: str, around: Collection[str]) -> str:
         """A short name that hides neither the kernel's names nor those of the enclosing scopes."""
-        numbers = chain(range(2, 10), count(max(len(around), 10)))  # which are likely to be free
+        numbers = chain(range(2, 20), count(max(len(around), 20)))  # which are likely to be free
         numbered = (f"{hint or 'i'}{number}" for number in numbers)
         candidates = chain([hint] if hint else "ijklmn", numbered)
         return next(x for x in candidates if x not in self.taken and x not in around)

@@ -16,7 +16,7 @@ from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.naming import identifier
 from fuser.ir.graph.operations import is_extent
 from fuser.ir.graph.records import Graph, Node
-from fuser.ir.index.expr import MAX_EXTENT, UNBOUNDED, Expr, Var, expr
+from fuser.ir.index.expr import MAX_EXTENT, UNBOUNDED, Expr, Var, expr, variable
 
 _SMALL_BOUND = 4096  # an extent bounded by this can size a buffer without being known exactly
 
@@ -41,6 +41,12 @@ class GlobalTensor:
     strides: tuple[Expr, ...]
 
 
+def _scalar_type(dtype: torch.dtype) -> str:
+    if dtype.is_floating_point:
+        return "float"
+    return "long long" if dtype is torch.int64 else "int"
+
+
 class Arguments:
     def __init__(self, graph: Graph, signature: Signature, names: Names) -> None:
         self.names = names
@@ -57,7 +63,7 @@ class Arguments:
         for place, (symbol, quantity) in enumerate(zip(free, signature.extents, strict=True)):
             argument, dim = graph.symbols[symbol]
             most = min(graph.limits.get(symbol, MAX_EXTENT), quantity.at_most)
-            found = self._quantity(graph.inputs[argument], argument, dim, quantity, most)
+            found = self._extent(graph.inputs[argument], argument, dim, quantity, most)
             self.known[symbol] = found
             self._symbol_of |= dict.fromkeys(found.variables, place)
         self.known |= {s: value.substitute(self.known) for s, value in graph.bindings.items()}
@@ -69,18 +75,20 @@ class Arguments:
             name = names.fresh(tensor.name)
             if placed is None:
                 self.scalars[tensor] = name
-                kind = "float" if tensor.dtype.is_floating_point else "int"
-                kind = "long long" if tensor.dtype is torch.int64 else kind
-                self.parameters[name] = kind, interface.Scalar(argument, tensor.dtype)
+                self.parameters[name] = (
+                    _scalar_type(tensor.dtype),
+                    interface.Scalar(argument, tensor.dtype),
+                )
                 continue
             buffer = Buffer(name, tensor.dtype, MemoryType.Global, label=tensor.name)
             buffer.alignment = placed.alignment
             strides = tuple(
-                self._quantity(tensor, argument, dim, stride, None, placed.is_wide)
+                self._stride(tensor, argument, dim, stride, placed.is_wide)
                 for dim, stride in enumerate(placed.strides)
             )
             self.globals[tensor] = GlobalTensor(argument, buffer, strides)
-            self.wide |= {buffer} if placed.is_wide else set()
+            if placed.is_wide:
+                self.wide.add(buffer)
             const = "const " if tensor.is_input else ""
             pointer = f"{const}{C_TYPES[tensor.dtype]}* __restrict__"
             self.parameters[name] = pointer, interface.Pointer(argument)
@@ -90,27 +98,35 @@ class Arguments:
         """Whether any argument needs 64-bit offsets. Then all have them."""
         return any(argument.buffer in self.wide for argument in self.globals.values())
 
-    def _quantity(
-        self,
-        tensor: Node,
-        argument: int,
-        dim: int,
-        quantity: Quantity,
-        most: int | None,
-        is_wide: bool = False,
+    def _extent(self, tensor: Node, argument: int, dim: int, extent: Quantity, most: int) -> Expr:
+        if extent.value is not None:
+            return expr(extent.value)
+        name, unit = self._name(tensor, f"size{dim}", extent.multiple), extent.multiple
+        return self._pass(Variable(name, argument, dim, is_stride=False, divisor=unit), 1, most)
+
+    def _stride(
+        self, tensor: Node, argument: int, dim: int, stride: Quantity, is_wide: bool
     ) -> Expr:
-        """An extent of at most `most`, or without one a stride."""
-        if quantity.value is not None:
-            return expr(quantity.value)
-        is_stride, unit = most is None, quantity.multiple
-        name = f"{identifier(tensor.name)}_{'stride' if is_stride else 'size'}{dim}"
-        limit = (most or (UNBOUNDED if is_wide else 2**31 - 1)) // unit + 1
-        name = f"{name}_by{unit}" if unit > 1 else name
-        found = self.names.variable(name, limit, 0, low=0 if is_stride else 1)
-        self.variables.append(Variable(found.name, argument, dim, is_stride, unit))
-        integer = interface.Integer(found.expr, is_wide)
-        self.parameters[found.name] = "long long" if is_wide else "int", integer
-        return found.expr * unit
+        if stride.value is not None:
+            return expr(stride.value)
+        name, unit = self._name(tensor, f"stride{dim}", stride.multiple), stride.multiple
+        most = UNBOUNDED if is_wide else 2**31 - 1
+        return self._pass(Variable(name, argument, dim, is_stride=True, divisor=unit), 0, most)
+
+    def _name(self, tensor: Node, what: str, unit: int) -> str:
+        name = f"{identifier(tensor.name)}_{what}"
+        return self.names.fresh(f"{name}_by{unit}" if unit > 1 else name)
+
+    def _pass(self, source: Variable, least: int, most: int) -> Expr:
+        """A parameter that counts in units, so that the index algebra sees what divides it."""
+        units, is_wide = (
+            variable(source.name, most // source.divisor + 1, least).expr,
+            most >= 2**31,
+        )
+        self.variables.append(source)
+        kind = "long long" if is_wide else "int"
+        self.parameters[source.name] = kind, interface.Integer(units, is_wide)
+        return units * source.divisor
 
     def space(self, tensor: Node) -> KnownSpace:
         if tensor not in self._spaces:

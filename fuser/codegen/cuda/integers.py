@@ -41,11 +41,13 @@ from fuser.ir.index.expr import (
     Remainder,
     Var,
     Xor,
+    expr,
     product_of,
     total,
 )
 
 _TYPES = {INT32: "int", INT64: "long long", (-128, 127): "signed char", (0, 255): "unsigned char"}
+_MOST_JOINED_WRAPS = 3
 
 # Takes a term's factors and its scale, which is positive, and spells each.
 Factors = Callable[[Product, int], list[str]]
@@ -153,9 +155,23 @@ class Integers:
             texts = [f"{unsigned}({bare(self.atom(atom))})" for atom in product]
             return texts if texts and scale == 1 else [*texts, f"{scale}u"]
 
+        whole = self._with_one_wrap(whole, of_type, _MOST_JOINED_WRAPS)
         terms = tuple((product, wrapped_number(scale, signed)) for product, scale in whole.terms)
         low_bits = Expr(terms, wrapped_number(whole.constant, signed))
         return f"({_TYPES[of_type]})({_added_up(low_bits, factors)})"
+
+    def _with_one_wrap(self, whole: Expr, of_type: Range, depth: int) -> Expr:
+        """The same low bits: inner sums lose their own wrap, so that C can join constants."""
+        parts = [expr(whole.constant)]
+        for term in whole.summands():
+            match term.terms:
+                case (((Wrapped(value, own_type) as atom,), scale),) if (
+                    depth and atom not in self.named and is_within(of_type, own_type)
+                ):
+                    parts.append(self._with_one_wrap(value, of_type, depth - 1) * scale)
+                case _:
+                    parts.append(term)
+        return total(parts)
 
     def summand(self, whole: Expr) -> str:
         """Safe beside a `+` or a comparison."""

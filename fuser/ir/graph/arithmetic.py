@@ -17,6 +17,7 @@ from fuser.ir.graph.operations import Pointwise
 from fuser.ir.graph.records import Node, Number
 from fuser.ir.index.data import wrapped_number
 
+_TYPES_OF_NUMBERS: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64}
 _EXACT_IN_16_BITS = (torch.bool, torch.int8, torch.uint8)
 
 
@@ -41,13 +42,14 @@ def common_dimensions(tensors: Sequence[Node], operation: str) -> list[Dimension
 
 def promoted(operands: Sequence[Node | Number]) -> torch.dtype:
     """As in torch, numbers and tensors of no dimensions only matter if of a higher category."""
-    ranks: list[list[torch.dtype]] = [[], [], []]
-    for x in operands:
-        if isinstance(x, int | float):
-            ranks[2].append({bool: torch.bool, int: torch.int64}.get(type(x), torch.float32))
-        else:
-            ranks[x.ndim == 0].append(x.dtype)
-    candidates = [reduce(torch.promote_types, dtypes) for dtypes in ranks if dtypes]
+    tensors = [x for x in operands if isinstance(x, Node)]
+    numbers = [x for x in operands if not isinstance(x, Node)]
+    by_priority = (
+        [x.dtype for x in tensors if x.ndim > 0],
+        [x.dtype for x in tensors if x.ndim == 0],
+        [_TYPES_OF_NUMBERS.get(type(x), torch.float32) for x in numbers],
+    )
+    candidates = [reduce(torch.promote_types, dtypes) for dtypes in by_priority if dtypes]
     return max(candidates, key=lambda dtype: Types.of(dtype).value)
 
 

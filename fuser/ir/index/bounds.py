@@ -30,6 +30,7 @@ from fuser.ir.index.expr import (
 )
 
 TAME = 2**26
+_LEFT_ALONE = (-2 * TAME, 2 * TAME)  # so that a sum of two tame numbers is not tamed again
 ROOMY = (-(2**30), 2**30)  # two such values can be compared in 32 bits
 
 
@@ -84,7 +85,7 @@ def tamed(whole: Expr, over: frozenset[Var], of_type: Range | None = None) -> tu
     """
     parts, tests = [expr(whole.constant)], []
     for term in whole.summands():
-        if is_within(term.range, (-TAME, TAME)) or not term.variables.isdisjoint(over):
+        if is_within(term.range, _LEFT_ALONE) or not term.variables.isdisjoint(over):
             parts.append(term)
             continue
         sign = 1 if term.terms[0][1] > 0 else -1

@@ -332,6 +332,8 @@ class Expr(_Keyed):
 
     def evaluate(self, values: Mapping[str, int]) -> int:
         """The value on the host, given every variable's by name."""
+        if not self.terms:
+            return self.constant
         numbers: dict[Atom, int] = {}
 
         def add_up(whole: Expr) -> int:
