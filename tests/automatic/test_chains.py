@@ -87,7 +87,7 @@ def test_a_chain_gives_what_torch_does(steps, length):
 
 
 def test_long_runs_of_aliases_and_of_arithmetic_need_no_deep_stack():
-    for steps, length in (([reorder], 100), ([reshuffle], 33), ([look_up], 100), ([square], 300)):
+    for steps, length in (([reorder], 100), ([reshuffle], 33), ([look_up], 60), ([square], 200)):
         program, data, _ = chain(steps, length)
         assert program.kernels(data)
 

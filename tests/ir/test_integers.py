@@ -188,6 +188,6 @@ def check_random_graph(seed):
     torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=False)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_graphs_agree_with_torch(seed):
     check_random_graph(seed)

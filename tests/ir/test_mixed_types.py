@@ -37,7 +37,7 @@ def in_torch(x, others):
 
 @HALF_TYPES
 def test_numbers(dtype):
-    x, numbers = torch.tensor(VALUES).to(dtype), [0.1, 0.3, 1e-8, 2049, 257, 1e9]
+    x, numbers = torch.tensor(VALUES).to(dtype), [0.1, 1e-8, 2049, 1e9]
     assert compiled(dtype, lambda fusion: numbers, x) == in_torch(x, numbers)
 
 

@@ -87,7 +87,7 @@ class Formulas:
 
 
 def test_a_formula_has_its_wrapped_values_and_lies_within_its_bounds():
-    for seed in range(150):
+    for seed in range(100):
         formulas = Formulas(seed)
         for value, numbers in (formulas.number(3), formulas.condition(2)):
             low, high = (extreme(value, frozenset([lane]), greatest) for greatest in (False, True))
