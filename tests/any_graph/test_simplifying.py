@@ -12,6 +12,7 @@ from fuser import ops
 from fuser.ir.algebra.simplifying import simplified
 from fuser.ir.graph.operations import Gather, View, function_of
 from fuser.language.handles import fusion_of, graph_of
+from fuser.scheduler.kinds import root_of
 
 HALF = torch.float16
 
@@ -143,6 +144,16 @@ def test_work_on_heads_becomes_an_epilogue():
     assert kernels == 1
 
 
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_new_dimension_of_extent_1_leaves_the_epilogue_whole(is_last):
+    def layer(o, x, w):
+        y = o.linear(x, w)
+        y = o.cast(o.relu(y if is_last else o.view(y, [20, 1, 32])), HALF)
+        return o.broadcast(y, [False, True, False]) if is_last else y
+
+    assert run(layer, integers(20, 16), integers(32, 16))[1] == 1
+
+
 def test_a_view_of_rows_moves_to_the_operand():
     def layer(o, x, w):
         return o.max(o.view(o.linear(x, w), [-1, 24]), 1)
@@ -208,6 +219,23 @@ def test_unrounded_factors_do_not_become_a_product():
         return o.sum(o.broadcast(a * 1.001, [False, True, False]) * b, 2)
 
     assert not products(rewritten(layer, random(20, 16), random(24, 16)))
+
+
+def test_rotary_embedding_and_expanded_keys_add_no_copies():
+    def rotated(x, cos, sin):
+        first, second = x.chunk(2, -1)
+        return (x * cos + torch.cat([-second, first], -1) * sin).half()
+
+    def layer(o, x, wq, k, cos, sin):
+        q = o.linear(x, wq).half().view(2, 512, 8, 64).transpose(1, 2)
+        k = k[:, :, None].expand(2, 2, 4, 512, 64).reshape(2, 8, 512, 64)
+        return ((rotated(q, cos, sin) @ k.mT).softmax(-1).half() @ k).half()
+
+    inputs = meta(2, 512, 512), meta(512, 512), meta(2, 2, 512, 64), meta(512, 64), meta(512, 64)
+    graph = rewritten(layer, *inputs)
+    assert products(graph)[1:] == [(2, 2, 4, 512, 512), (2, 2, 4, 512, 64)]
+    gathers = [t for t in graph.live.order if isinstance(t.operation, Gather)]
+    assert [root_of(t.producers[0]).shape for t in gathers] == [(2, 512, 512)] * 2
 
 
 def test_names_survive():

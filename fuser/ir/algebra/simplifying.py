@@ -10,7 +10,7 @@ from fuser.ir.algebra.merging import Numbering, merge_equals
 from fuser.ir.algebra.reindexing.gathers import lift_gathers
 from fuser.ir.algebra.reindexing.indices import drop_expansions, simplify_indices
 from fuser.ir.algebra.reindexing.repeats import split_repeated_batches
-from fuser.ir.algebra.reindexing.storing import store_in_viewed_order
+from fuser.ir.algebra.reindexing.storing import add_units_last, store_in_viewed_order
 from fuser.ir.algebra.reindexing.views import lift_views, sink_views
 from fuser.ir.algebra.summing import find_products, reduce_columns_first
 from fuser.ir.graph.records import Graph, Node
@@ -30,6 +30,7 @@ _REWRITES: tuple[Callable[[Graph], dict[Node, Node] | None], ...] = (
     partial(lift_views, keeps_cuts=True),
     partial(lift_gathers, keeps_cuts=True),
     store_in_viewed_order,
+    add_units_last,
     reduce_columns_first,
 )
 

@@ -10,7 +10,7 @@ held back, and the sweep is made again. Then each tensor is made anew for each r
 from __future__ import annotations
 
 from collections.abc import Collection
-from functools import reduce
+from functools import cache, reduce
 from typing import NamedTuple
 
 import torch
@@ -90,6 +90,7 @@ class _Sweep:
         self.order = graph.live.order
         self.wholes = {tensor: whole(tensor) for tensor in self.order}
         self.held: set[Part] = set()
+        self.needs_of = cache(_needs_of)  # most parts come up in every sweep
         self.run()
 
     def run(self) -> None:
@@ -100,7 +101,7 @@ class _Sweep:
         for tensor in reversed(self.order):
             wanted, entire = self.wanted[tensor], self.wholes[tensor]
             for read in self._passed(tensor):
-                self._pass(Part(tensor, read), operand_positions(tensor, read))
+                self._pass(Part(tensor, read), self.needs_of(Part(tensor, read)) or [])
             if any(Part(tensor, read) not in self.needs for read in wanted):
                 self._want_whole(tensor)
                 self._compute_whole(Part(tensor, entire))
@@ -113,19 +114,17 @@ class _Sweep:
         others = tensor.producers
         if tensor in self.movers and part not in self.held:
             if isinstance(tensor.operation, Gather):
-                self._pass(part, [gathered_positions(tensor)])
+                self._pass(part, _needs(tensor, [gathered_positions(tensor)]))
             else:
-                self._pass(part, operand_positions(tensor, part.read))
+                self._pass(part, _needs(tensor, operand_positions(tensor, part.read)))
             others = [use.tensor for use in tensor.operation.uses[1:]]
         for operand in others:
             self._want_whole(operand)
 
-    def _pass(self, part: Part, positions: list[Read]) -> None:
-        self.needs[part] = []
-        for use, places in zip(part.tensor.operation.uses, positions, strict=False):
-            read, dims = normalised(use.tensor, places)
-            self.needs[part].append(Need(Part(use.tensor, read), dims))
-            self.wanted[use.tensor][read] = None
+    def _pass(self, part: Part, needs: list[Need]) -> None:
+        self.needs[part] = needs
+        for need in needs:
+            self.wanted[need.part.tensor][need.part.read] = None
 
     def _passed(self, tensor: Node) -> list[Read]:
         """The reads that are better served by computing the tensor anew for each."""
@@ -143,24 +142,7 @@ class _Sweep:
         return possible if is_all and fits_in_one(possible) else []
 
     def _can_pass(self, part: Part) -> bool:
-        tensor, operation = part.tensor, part.tensor.operation
-        if part in self.held:
-            return False
-        if isinstance(operation, View) and not is_regular(tensor):
-            return False
-        is_gather = isinstance(operation, Gather)
-        if is_gather and (type(operation) is not Gather or has(part.read, Picked)):
-            return False
-        if not isinstance(operation, Alias | Pointwise | Reduce):
-            return False
-        positions = operand_positions(tensor, part.read)
-        if any(len(list(terms_in(read))) > _MOST_TERMS for read in positions):
-            return False
-        if is_product(tensor) and not has(part.read, Picked):
-            columns = [part.read[dim] for dim in sides_of(tensor)[1]]
-            if len(reader_extents(columns)) > len(columns) or not all(map(is_alias_of, positions)):
-                return False
-        return all(map(can_be_read, positions))
+        return part not in self.held and self.needs_of(part) is not None
 
     def holds_back(self) -> bool:
         """Hold back the parts that gain nothing by being passed on. Whether there were any."""
@@ -191,6 +173,34 @@ class _Sweep:
         is_gather = isinstance(tensor.operation, Gather) and tensor in self.sources.in_place
         is_end = tensor in self.sources.given or tensor in self.ends
         return is_gather or is_end or not tensor.producers
+
+
+def _needs(tensor: Node, positions: list[Read]) -> list[Need]:
+    needs = []
+    for use, places in zip(tensor.operation.uses, positions, strict=False):
+        read, dims = normalised(use.tensor, places)
+        needs.append(Need(Part(use.tensor, read), dims))
+    return needs
+
+
+def _needs_of(part: Part) -> list[Need] | None:
+    """What it takes to compute just these elements. None if that cannot be done, or not well."""
+    (tensor, read), operation = part, part.tensor.operation
+    if not isinstance(operation, Alias | Pointwise | Reduce):
+        return None
+    if isinstance(operation, View) and not is_regular(tensor):
+        return None
+    if isinstance(operation, Gather) and (type(operation) is not Gather or has(read, Picked)):
+        return None
+    positions = operand_positions(tensor, read)
+    if any(len(list(terms_in(each))) > _MOST_TERMS or not can_be_read(each) for each in positions):
+        return None
+    if is_product(tensor) and not has(read, Picked):
+        columns = [read[dim] for dim in sides_of(tensor)[1]]
+        splits_columns = len(reader_extents(columns)) > len(columns)
+        if splits_columns or not all(map(is_alias_of, positions)):
+            return None
+    return _needs(tensor, positions)
 
 
 def _only_moves_rows(part: Part) -> bool:

@@ -127,7 +127,7 @@ def joined(parts: Sequence[Position], radices: Sequence[Expr]) -> Position:
         return first
     if isinstance(first, Digit) and list(parts) == digits(first.parts[0], radices):
         return first.parts[0]
-    varying = [n for n, part in enumerate(parts) if part.parts != (ONLY,) or not _is_strided(part)]
+    varying = [number for number, part in enumerate(parts) if not _is_fixed(part)]
     weights = [product_of(radices[n + 1 :]) for n in range(len(parts))]
     if len(varying) == 1 and (step := weights[varying[0]].value):
         start = ZERO
@@ -139,8 +139,8 @@ def joined(parts: Sequence[Position], radices: Sequence[Expr]) -> Position:
     return Joined(product_of(radices), tuple(sized))
 
 
-def _is_strided(term: Position) -> bool:
-    return isinstance(term, Strided)
+def _is_fixed(term: Position) -> bool:
+    return isinstance(term, Strided) and term.parts == (ONLY,)
 
 
 def digits(number: Position, radices: Sequence[Expr]) -> list[Position]:

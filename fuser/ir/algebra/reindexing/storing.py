@@ -1,11 +1,8 @@
-"""Computing a tensor in the order in which a view takes it, so that the view needs no copy.
-
-That is how attention's heads are merged: [B, H, S, D] is stored as [B, S, H, D].
-"""
+"""Computing a tensor in the shape and order in which it is best stored."""
 
 from __future__ import annotations
 
-from fuser.ir.algebra.rearranging import alias_for, composed, rearranges, remade
+from fuser.ir.algebra.rearranging import alias_for, composed, looked_through, rearranges, remade
 from fuser.ir.algebra.reindexing.positions import (
     ONLY,
     Along,
@@ -18,13 +15,39 @@ from fuser.ir.algebra.reindexing.positions import (
     own_positions,
 )
 from fuser.ir.algebra.reindexing.reading import read_from
+from fuser.ir.algebra.reindexing.sources import Sources
 from fuser.ir.graph.operations import Pointwise, Reduce, View
-from fuser.ir.graph.records import Graph, Node
+from fuser.ir.graph.records import Graph, Node, Use
 
 _MOST_VIEWS = 3  # in a row
 
 
+def add_units_last(graph: Graph) -> dict[Node, Node]:
+    """An epilogue gains no dimension of extent 1 on the product. An output views it with them."""
+    models, live, followers = {}, graph.live, Sources(graph).after_product
+
+    def gains_units(tensor: Node) -> bool:
+        sources = (looked_through(use).tensor for use in tensor.operation.uses)
+        return any(t in followers and t.shape.count(1) < tensor.shape.count(1) for t in sources)
+
+    for tensor in [tensor for tensor in live.order if tensor in followers]:
+        if isinstance(tensor.operation, Pointwise) and gains_units(tensor):
+            order = [dim for dim, extent in enumerate(tensor.shape) if extent != 1]
+            models[twin := _reordered(tensor, order)] = tensor
+            followers.add(twin)
+            graph.redefine(tensor, alias_for(Use(twin, tuple(order))))
+        if tensor.is_output and rearranges(tensor) and gains_units(tensor):
+            use = looked_through(tensor.as_operand())
+            is_shared = live.readers[tensor] or use.tensor.is_output
+            if alias_for(use).label != "permute" and not is_shared:
+                groups = tuple(((d,), (to,)) for d, to in enumerate(use.dims) if to is not None)
+                source = Use(use.tensor, (None,) * use.tensor.ndim)
+                graph.redefine(tensor, View((source,), "view", groups))
+    return models
+
+
 def store_in_viewed_order(graph: Graph) -> dict[Node, Node]:
+    """So that the view needs no copy: attention's [B, H, S, D] is stored as [B, S, H, D]."""
     models, live = {}, graph.live
     for source in [t for t in live.order if isinstance(t.operation, Pointwise | Reduce)]:
         chain = _aliases_up_to_last_view(source, live.readers)
@@ -69,5 +92,5 @@ def _reordered(tensor: Node, order: list[int]) -> Node:
     dims = [visible[dim] for dim in order]
     dims += [dim for dim in range(len(dimensions)) if dim not in visible]
     places = [dims.index(dim) if dim in dims else None for dim in range(len(dimensions))]
-    uses = [composed(use, places) for use in tensor.operation.uses]
+    uses = [looked_through(composed(use, places)) for use in tensor.operation.uses]
     return remade(tensor, uses, [dimensions[dim] for dim in dims])
