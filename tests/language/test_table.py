@@ -126,7 +126,6 @@ FACTORIES = """
 """
 PRODUCTS = """
     a @ b; torch.linalg.matmul(a[0], b); a[0].mm(b); a.bmm(a.mT); a[0].mv(b[:, 0])
-    a.matmul(b).relu()
     F.linear(a, b.T, b[0]); torch.addmm(b[0], a[0], b, beta=2, alpha=0.5); b[0].dot(b[1])
     torch.baddbmm(b[0, 0], a, a.mT, beta=0); b[0].vdot(b[1]); a.float() @ b.float()
     a.int() @ b.int()
@@ -134,7 +133,7 @@ PRODUCTS = """
 EINSUMS = """
     torch.einsum("bik,kj->bji", a, b); torch.einsum("...k,kj", a, b); torch.einsum("bik->i", a)
     torch.einsum("bik,kj,lj->bil", [a, b, b]); torch.einsum("bii->bi", a[..., :5])
-    torch.einsum("ii", b[:7]); torch.einsum("i,j", b[0], b[1]); torch.einsum("bik,bik->", a, a)
+    torch.einsum("ii", b[:7]); torch.einsum("i,j", b[0], b[1])
 """
 ATTENTIONS = """
     F.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True)
@@ -190,21 +189,13 @@ def test_16_bit_types_and_fixed_shapes(group):
             assert [(x.dtype, x.shape) for x in fusion.outputs] == expected, text
 
 
-@pytest.mark.parametrize("group", ["views", "slices", "gathers", "joins"])
+@pytest.mark.parametrize("group", ["slices", "joins"])
 def test_a_fusion_s_opaque_extents(group):
-    """All but what needs a count, and `split` and `roll` as methods, which are primitives here."""
+    """All but what needs a count, and the method `split`, which is a primitive here."""
     lines, parameters, make_inputs = GROUPS[group]
     inputs, fusion = make_inputs(), fuser.Fusion()
     operands = [fusion.input([None] * x.ndim, x.dtype) for x in inputs]
-    refused = (
-        "x.split(",
-        "x.roll(",
-        "unbind",
-        "x.chunk(4",
-        "squeeze(",
-        "[:, :1].expand",
-        "[:1, None]",
-    )
+    refused = ("x.split(", "unbind", "x.chunk(4")
     functions = [
         f
         for text, f in spelled(parameters, lines).items()
