@@ -48,7 +48,8 @@ def operands_of(operands: Sequence[object], operation: str) -> list[Node | Numbe
         if not isinstance(operand, Operators | int | float | Expr | Size):
             raise DefinitionError(
                 f"{operation} takes a fusion's tensors and Python numbers, not "
-                f"{type(operand).__name__}. Pass data in through fusion.input."
+                f"{type(operand).__name__}. Pass data in through fusion.input, or as an argument "
+                "of a fused function."
             )
     nodes = [x._node for x in operands if isinstance(x, Operators)]
     if not nodes:
