@@ -1,10 +1,12 @@
 import gc
 import os
+from dataclasses import replace
 
 import pytest
 import support
 import torch
 
+from fuser.arch import costs
 from fuser.arch.targets import TARGETS
 
 
@@ -35,6 +37,15 @@ def pytest_terminal_summary(terminalreporter):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not support.HAS_GPU:
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def free_launches(monkeypatch):
+    """The planner then cuts, splits and recomputes at small sizes as it does at large ones."""
+    monkeypatch.setattr(costs, "H100", replace(costs.H100, launch=0.0, fill=1.0, latency=1.0))
+    costs.costs_of.cache_clear()
+    yield
+    costs.costs_of.cache_clear()
 
 
 @pytest.fixture(autouse=True)

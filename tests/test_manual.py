@@ -62,7 +62,7 @@ def test_relative_links_lead_somewhere():
 
 def undocumented(page, names):
     text = (ROOT / "docs" / page).read_text()
-    return [name for name in names if not re.search(rf"`(\w+\.)?{name}[`(]", text)]
+    return [name for name in names if not re.search(rf"`([\w()]+\.)?{name}[`(]", text)]
 
 
 def test_every_operation_is_described():

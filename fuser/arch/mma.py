@@ -42,8 +42,6 @@ class MmaLayout(Enum):
     def b_is_k_major(self) -> bool:
         return self.value[1] == "N"
 
-    _a_is_k_major, _b_is_k_major = a_is_k_major, b_is_k_major
-
 
 class Operand(Enum):
     A = "A"

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import torch
+
 from fuser.arch import tma
+from fuser.arch.targets import Target
 from fuser.codegen.interface import Integer, Lowered, Parameter, Scalar, TensorMap
 from fuser.errors import DefinitionError, ScheduleError
 from fuser.ir.graph.operations import Alias, Reduce
@@ -31,6 +34,15 @@ def check_fusion(graph: Graph) -> None:
                 raise ScheduleError(  # each MMA would be unrolled into thousands of multiply-adds
                     f"{tensor.name} is laid out for an MMA, but has none. Call configure_mma on it."
                 )
+
+
+def check_types(graph: Graph, target: Target) -> None:
+    """Before planning, as no choice of kernels would help."""
+    for tensor in () if target.has_bfloat16 else graph.live.order:
+        if tensor.dtype is torch.bfloat16:
+            raise ScheduleError(
+                f"{tensor.name} is bfloat16, which needs sm_80, not {target.name}. Use float16."
+            )
 
 
 def check_kernel(lowered: Lowered) -> None:

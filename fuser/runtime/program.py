@@ -19,33 +19,27 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fuser.arch.targets import Target, target_named, target_with
-from fuser.codegen.interface import Lowered, NeedsExactExtents, Signature
-from fuser.codegen.lower import lower
+from fuser.codegen.interface import NeedsExactExtents
 from fuser.errors import DefinitionError
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.operations import Copy, Reduce, is_extent, is_scalar
-from fuser.ir.graph.records import Graph
-from fuser.ir.primitives.recording import schedule_text
 from fuser.language.handles import Fusion, graph_of
-from fuser.runtime import limits, nvrtc
+from fuser.runtime import limits, nvrtc, plans
 from fuser.runtime.arguments import bind, check_scalar, holds_no_data
 from fuser.runtime.dispatch import WithoutGradient, autocast_inputs, call_operator, refuse_tangents
 from fuser.runtime.emulation import Emulator
 from fuser.runtime.gpu import Gpu, gpu_numbered
 from fuser.runtime.kernel import Kernel, recordings
 from fuser.runtime.launch import Executor, Launch, Launcher
+from fuser.runtime.lowering import Sources, remember
 from fuser.runtime.pickling import Definition
-from fuser.runtime.signature import signature_of
 from fuser.runtime.tracers import dispatch_modes, is_jit_tracing
 from fuser.runtime.tuning import Tuner
-from fuser.scheduler import recipes
 from fuser.scheduler.call import Call
-from fuser.scheduler.plan import Buffer, Plan, Step, one_kernel
+from fuser.scheduler.plan import Buffer, Plan, one_kernel
 from fuser.scheduler.planning import Planner
-from fuser.scheduler.recipes import Recipe
 
 _REMEMBERED_CALLS = 256
-_REMEMBERED_KERNELS = 1024
 _EASY_EXTENT = 256
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
@@ -83,9 +77,7 @@ class Program:
         self._extents = [place for place, tensor in enumerate(graph.inputs) if is_extent(tensor)]
         self._lock = threading.RLock()
         self._prepared: dict[Hashable, _Prepared] = {}
-        self._lowered: dict[Hashable, tuple[Lowered, str]] = {}
-        self._kernels: dict[Hashable, Kernel] = {}
-        self._exact: dict[Hashable, frozenset[int]] = {}
+        self._sources = Sources()
 
     def __call__(self, *inputs: Any) -> Any:
         if is_dynamo_compiling() or is_jit_tracing() or dispatch_modes():
@@ -127,7 +119,7 @@ class Program:
             if holds_no_data(inputs):
                 return self._run_without_data(inputs)
             with self._lock:
-                prepared = _remember(self._prepared, key, self._prepare(inputs), _REMEMBERED_CALLS)
+                prepared = remember(self._prepared, key, self._prepare(inputs), _REMEMBERED_CALLS)
         for place, tensor in self._integers:
             check_scalar(tensor, inputs[place])
         if torch.is_grad_enabled():
@@ -141,12 +133,22 @@ class Program:
             self._prepare(inputs)
         return call_operator(self._text, inputs)
 
+    def plan(self, *inputs: Any) -> plans.Plan:
+        """What a call would do. It needs no GPU and no NVRTC, and meta tensors will do."""
+        with self._lock:
+            _, call, plan = self._plan(inputs, release=None)
+            build = partial(self._sources.kernel, target=call.target, built_for=call.target.name)
+            launches = [Launch(build(step), step) for step in plan.steps if step.has_work]
+        return plans.Plan(plan, launches, call.processors)
+
     def kernels(self, *inputs: Any) -> list[Kernel]:
         """The kernels of a call, built for `arch` and not run. Meta tensors will do."""
         with self._lock:
-            _, call, plan = self._plan(inputs)
+            _, call, plan = self._plan(inputs, nvrtc.version())
             target = call.target
-            kernels = [self._kernel(s, target, target.name) for s in plan.steps if s.has_work]
+            kernels = [
+                self._sources.kernel(s, target, target.name) for s in plan.steps if s.has_work
+            ]
         if nvrtc.can_build(target.name):  # otherwise the source can still be read
             for kernel in kernels:
                 kernel._binary  # noqa: B018
@@ -162,50 +164,38 @@ class Program:
         target = self._target or target_with(macros)
         sizes = dict.fromkeys((symbol.name for symbol in graph.symbols), _EASY_EXTENT)
         with suppress(NeedsExactExtents, ZeroDivisionError):  # then only real extents can tell
-            layouts = [
-                Buffer(tuple(d.extent.evaluate(sizes) for d in t.visible()), t.dtype).layout
-                for t in (*graph.inputs, *graph.outputs)
-            ]
-            signature = signature_of(graph, layouts, ())
-            self._lowered[(graph, None, target), signature] = _lower(graph, None, signature, target)
+            shapes = [tuple(d.extent.evaluate(sizes) for d in t.visible()) for t in graph.inputs]
+            layouts = (Buffer(x, t.dtype).layout for x, t in zip(shapes, graph.inputs, strict=True))
+            call = Call(tuple(layouts), replace(target, nvrtc=nvrtc.version()), target.processors)
+            self._sources.of(one_kernel(graph, call, None).steps[0], call.target)
 
-    def _plan(self, inputs: Sequence[Any]) -> tuple[torch.device, Call, Plan]:
+    def _plan(
+        self, inputs: Sequence[Any], release: tuple[int, int] | None
+    ) -> tuple[torch.device, Call, Plan]:
         device, layouts = bind(self._graph, autocast_inputs(self._graph, inputs))
         executor = executor_for(device)
         target = self._target or executor.default_target()
-        call = Call(layouts, target, executor.processors(target))
-        plan = self._planner.plan(call) if self._planner else one_kernel(self._graph, call, None)
-        return device, call, plan
+        call = Call(
+            layouts, replace(target, nvrtc=release or target.nvrtc), executor.processors(target)
+        )
+        limits.check_types(self._graph, target)
+        if self._planner is None:
+            return device, call, one_kernel(self._graph, call, None)
+        return device, call, self._planner.plan(call, partial(self._sources.of, target=call.target))
 
     def _prepare(self, inputs: Sequence[Any]) -> _Prepared:
         with self._lock:
-            device, call, plan = self._plan(inputs)
+            device, call, plan = self._plan(inputs, nvrtc.version())
             executor, target = executor_for(device), call.target
-            build = partial(self._kernel, target=target, built_for=executor.built_for(target))
+            build = partial(
+                self._sources.kernel, target=target, built_for=executor.built_for(target)
+            )
             if self._tuner and device.type != "meta" and isinstance(executor, Gpu):
                 plan = self._tuner.tuned(plan, call, executor, inputs, build)
             launches = [Launch(build(step), step) for step in plan.steps if step.has_work]
             stages = _stages(plan, launches, executor.prepare(launches))
-            follows = None if self._target or device.type == "cuda" else target
+            follows = None if self._target or device.type == "cuda" else executor.default_target()
             return _Prepared(device, stages, plan.results, len(plan.buffers), follows)
-
-    def _kernel(self, step: Step, target: Target, built_for: str) -> Kernel:
-        schedule = step.graph, step.recipe, target
-        exact = self._exact.get(schedule, frozenset())
-        signature = signature_of(step.graph, [each.layout for each in step.arguments], exact)
-        source = schedule, signature
-        if source not in self._lowered:
-            try:
-                lowered = _lower(step.graph, step.recipe, signature, target)
-            except NeedsExactExtents as needed:
-                assert not needed.symbols <= exact, "the lowering was given these extents"
-                self._exact[schedule] = exact | needed.symbols
-                return self._kernel(step, target, built_for)
-            _remember(self._lowered, source, lowered, _REMEMBERED_KERNELS)
-        if (source, built_for) not in self._kernels:
-            kernel = Kernel(*self._lowered[source], target.name, built_for)
-            _remember(self._kernels, (source, built_for), kernel, _REMEMBERED_KERNELS)
-        return self._kernels[source, built_for]
 
 
 def load_program(text: str) -> Program:
@@ -237,30 +227,10 @@ def rehearsal(device: torch.device) -> Iterator[None]:
         _rehearsed_on.reset(token)
 
 
-def _lower(
-    graph: Graph, recipe: Recipe | None, signature: Signature, target: Target
-) -> tuple[Lowered, str]:
-    """The kernel, and the text of its schedule."""
-    if recipe is not None:
-        recipes.apply(recipe, graph := graph.copy())
-    lowered = lower(graph, signature, replace(target, nvrtc=nvrtc.version()))
-    limits.check_kernel(lowered)
-    if recipe is None:
-        limits.check_hand_schedule(lowered)
-    return lowered, schedule_text(graph)
-
-
 def executor_for(device: torch.device) -> Executor:
     if device.type == "meta":
         device = _rehearsed_on.get() or device
     return gpu_numbered(device.index) if device.type == "cuda" else Emulator()
-
-
-def _remember(table: dict[Hashable, Any], key: Hashable, value: Any, limit: int) -> Any:
-    if len(table) >= limit:
-        del table[next(iter(table))]
-    table[key] = value
-    return value
 
 
 @dataclass(frozen=True, slots=True)
@@ -278,12 +248,9 @@ def _stages(plan: Plan, launches: Sequence[Launch], launchers: Sequence[Launcher
         _Stage([], each.kernel, run, []) for each, run in zip(launches, launchers, strict=True)
     ]
     stages = stages or [_Stage([], None, None, [])]
-    users: dict[int, list[_Stage]] = {}
-    for launch, stage in zip(launches, stages, strict=False):
-        for argument in launch.step.arguments:
-            users.setdefault(argument.buffer, []).append(stage)
+    users = plan.users([launch.step for launch in launches])
     for number, buffer in enumerate(plan.buffers, plan.inputs):
-        uses = users.get(number, stages)
+        uses = [stages[place] for place in users.get(number, ())] or stages
         uses[0].born.append((number, buffer))
         if number not in plan.results:
             uses[-1].dead.append(number)

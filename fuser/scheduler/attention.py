@@ -10,6 +10,7 @@ from fuser.ir.graph.operations import is_extent
 from fuser.language.handles import Fusion, graph_of
 from fuser.scheduler import tiled
 from fuser.scheduler.call import SCALAR, Call, extent_layout, layout_of
+from fuser.scheduler.kernels import tiled_choices
 
 
 def schedule_attention(fusion: Fusion, *inputs: torch.Tensor | float, arch: str) -> None:
@@ -32,8 +33,9 @@ def schedule_attention(fusion: Fusion, *inputs: torch.Tensor | float, arch: str)
         for x, tensor in zip(inputs, graph.inputs, strict=True)
     )
     target = target_named(arch)
-    recipe = tiled.choose(graph, Call(layouts, target, target.processors))
-    if recipe is None:
+    choices = tiled_choices(graph, Call(layouts, target, target.processors))
+    recipe = next((choice.recipe for choice in choices if choice.parts == 1), None)
+    if not isinstance(recipe, tiled.Tiled):
         raise ScheduleError(
             f"The fusion does not fit one tensor-core kernel on {arch}. Compile it unscheduled, "
             "and it is cut into several."

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from fuser.arch.targets import Target
-from fuser.ir.graph.records import Graph
+from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import Expr
 
 VECTOR_BYTES = 16
@@ -56,6 +56,15 @@ def layout_of(
     return Layout(tuple(shape), tuple(normal), math.gcd(address, VECTOR_BYTES))
 
 
+def distinct_shape(layout: Layout) -> list[int]:
+    """The shape without the repeats of an expanded dimension."""
+    return [size if step else 1 for size, step in zip(layout.shape, layout.strides, strict=True)]
+
+
+def distinct_elements(layout: Layout) -> int:
+    return math.prod(distinct_shape(layout))
+
+
 def extent_layout(extent: int) -> Layout:
     """Of an input that is an extent."""
     return Layout((extent,), (0,), 16)
@@ -69,5 +78,10 @@ class Call:
 
     def size(self, graph: Graph, extent: Expr) -> int:
         """The value in this call of one of the fusion's extents."""
+        if extent.value is not None:
+            return extent.value
         places = {symbol.name: graph.symbols[symbol] for symbol in extent.variables}
         return extent.evaluate({s: self.inputs[i].shape[dim] for s, (i, dim) in places.items()})
+
+    def elements(self, tensor: Node) -> int:
+        return math.prod(self.size(tensor.graph, d.extent) for d in tensor.visible())

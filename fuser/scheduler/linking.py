@@ -1,67 +1,40 @@
-"""The plan of a fusion that is cut: a step for each segment, linked by buffers."""
+"""The plan of a fusion that is cut: the plans of its segments, linked by buffers."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import torch
 
 from fuser.ir.graph.arguments import add_input, add_output
 from fuser.ir.graph.operations import Copy, Slice, View
 from fuser.ir.graph.records import Graph, Node
-from fuser.scheduler import threaded, tiled
 from fuser.scheduler.call import Call, Layout, extent_layout, layout_of
 from fuser.scheduler.kinds import is_alias, reindexes, root_of
 from fuser.scheduler.operands import as_copied, misaligned, padded
 from fuser.scheduler.plan import Argument, Buffer, Plan, Step, buffer_for
-from fuser.scheduler.recipes import Recipe
-from fuser.scheduler.segmentation import segment
-from fuser.scheduler.segmentation.groups import Cut
+from fuser.scheduler.segmentation.nodes import Cut, Nodes
 from fuser.scheduler.segmentation.segments import Segment, Value, cut_out
 
 
 class Parts:
-    """The segments of one fusion. Equal ones, in any of its calls, are one Fusion object."""
+    """The segments of one fusion. Equal ones, in any of its calls, are one Graph object."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        self.graph, self.nodes = graph, Nodes(_with_computed_outputs(graph))
         self.segments: dict[Hashable, Segment] = {}
         self.equals: dict[Hashable, Graph] = {}
 
-    def plan(self, call: Call) -> Plan:
-        plan = _Builder(self, call).build(merges=True) or _Builder(self, call).build(merges=False)
-        assert plan is not None, "any one operation has a frame"
-        return plan
-
-    @cached_property
-    def cuttable(self) -> Graph:
-        """A copy for cutting, all of whose outputs are computed.
-
-        Where an output is only a reshaped result, that result is stored in its place.
-        """
-        cuttable, stored = self.graph.copy(), dict[Node, None]()
-        outputs = set(cuttable.outputs)
-        for output in cuttable.outputs:
-            source = output
-            while is_alias(source) and _keeps_order(source):
-                source = source.producers[0]
-            is_taken = source is not output and (source in outputs or source in stored)
-            if is_alias(source) or source.is_input or is_taken:
-                copy = Copy((output.as_operand(),))
-                source = cuttable.add(copy, output.visible(), output.dtype, f"{output.name}_copy")
-            stored[source] = None
-        cuttable.set_outputs(stored)
-        return cuttable
-
     def segment(self, cut: Cut, given: frozenset[Node]) -> Segment:
-        if (cut, given) not in self.segments:
+        key = cut.tensors, cut.outputs, given
+        if key not in self.segments:
             found = cut_out(cut.tensors, cut.outputs, given)
-            graph = self.equals.setdefault(found.key, found.graph)
-            self.segments[cut, given] = replace(found, graph=graph)
-        return self.segments[cut, given]
+            self.segments[key] = replace(
+                found, graph=self.equals.setdefault(found.key, found.graph)
+            )
+        return self.segments[key]
 
     def copier(self, rank: int, dtype: torch.dtype) -> Graph:
         if (rank, dtype) not in self.equals:
@@ -70,100 +43,125 @@ class Parts:
         return self.equals[rank, dtype]
 
 
+def _with_computed_outputs(graph: Graph) -> Graph:
+    """A copy for cutting. Where an output only reshapes a result, that result takes its place."""
+    graph, stored = graph.copy(), dict[Node, None]()
+    outputs = set(graph.outputs)
+    for output in graph.outputs:
+        source = output
+        while is_alias(source) and _keeps_order(source):
+            source = source.producers[0]
+        is_taken = source is not output and (source in outputs or source in stored)
+        if is_alias(source) or source.is_input or is_taken:
+            copy = Copy((output.as_operand(),))
+            source = graph.add(copy, output.visible(), output.dtype, f"{output.name}_copy")
+        stored[source] = None
+    graph.set_outputs(stored)
+    return graph
+
+
 def _keeps_order(alias: Node) -> bool:
     dims = [dim for dim in alias.operation.uses[0].dims if dim is not None]
     return not isinstance(alias.operation, Slice) and dims == sorted(dims)
 
 
-class _Builder:
-    """The plan of one call that needs several kernels."""
+class Linker:
+    """Puts together the plan of one call, from the first segment to the last."""
 
-    def __init__(self, parts: Parts, call: Call) -> None:
-        self.parts, self.call, self.cuttable = parts, call, parts.cuttable
+    def __init__(self, parts: Parts, call: Call, extents: Sequence[int] = ()) -> None:
+        """The `extents` are further inputs, which the planner has added and the call lacks."""
+        self.inputs = len(call.inputs)
+        call = replace(call, inputs=(*call.inputs, *map(extent_layout, extents)))
+        self.parts, self.call, self.graph = parts, call, parts.nodes.graph
+        self.results = dict(zip(map(Value, self.graph.outputs), parts.graph.outputs, strict=True))
         self.buffers: list[Buffer] = []
         self.steps: list[Step] = []
-        self.numbers = {Value(tensor): number for number, tensor in enumerate(self.cuttable.inputs)}
+        self.numbers = {Value(tensor): number for number, tensor in enumerate(self.graph.inputs)}
         self.copies: dict[Argument, Argument] = {}
-        self.recipes: dict[Hashable, Recipe | None] = {}
 
-    def build(self, merges: bool) -> Plan | None:
-        results = dict(
-            zip(map(Value, self.cuttable.outputs), self.parts.graph.outputs, strict=True)
+    def as_called(self, cut: Cut) -> tuple[Graph, Call, list[Layout]]:
+        """The segment and its call, and the inputs that would first be copied for TMA."""
+        segment, arguments = self._bind(cut)
+        layouts, copied = [argument.layout for argument in arguments], []
+        for place in self._misaligned(cut, segment, arguments):
+            copied.append(layouts[place])
+            layouts[place] = padded(layouts[place], segment.inputs[place].dtype)[1]
+        return segment.graph, replace(self.call, inputs=tuple(layouts)), copied
+
+    def add(
+        self,
+        cut: Cut,
+        plan_of: Callable[[Graph, Call], Plan],
+        copying: Callable[[Graph, Call], Plan],
+        reason: Callable[[Node], str],
+    ) -> None:
+        segment, arguments = self._bind(cut)
+        for place in self._misaligned(cut, segment, arguments):
+            arguments[place] = self._aligned(arguments[place], segment.inputs[place], copying)
+        assert all(argument.buffer >= 0 for argument in arguments), "an earlier cut stores each"
+        inner = plan_of(
+            segment.graph, replace(self.call, inputs=tuple(x.layout for x in arguments))
         )
-        for cut in segment(self.cuttable, self.call, self.can_tile, merges):
-            found, arguments = self.bind(cut)
-            for place in self.misaligned(found, arguments) if cut.is_tiled else ():
-                arguments[place] = self.aligned(arguments[place], found.inputs[place].dtype)
-            recipe = self.recipe(found.graph, [each.layout for each in arguments], cut.is_tiled)
-            if recipe is None:
-                return None
-            for value in found.outputs:
-                shaped = Value(results[value]) if value in results else value
-                self.numbers[value] = self.allocate(self.buffer(shaped))
-                arguments.append(self.argument(value))
-            self.steps.append(Step(found.graph, recipe, tuple(arguments)))
-        numbers = tuple(self.numbers[value] for value in results)
-        return Plan(len(self.call.inputs), tuple(self.buffers), tuple(self.steps), numbers)
+        for value in segment.outputs:
+            shaped = Value(self.results[value]) if value in self.results else value
+            buffer = replace(
+                self._buffer(shaped), name=value.tensor.name, reason=reason(value.tensor)
+            )
+            self.numbers[value] = self._allocate(buffer)
+            arguments.append(self._argument(value))
+        names = tuple(t.name for t in cut.tensors if not is_alias(t))
+        steps = inner.steps_on(arguments, self._allocate)
+        self.steps += [replace(step, tensors=step.tensors or names) for step in steps]
 
-    def can_tile(self, cut: Cut) -> bool:
-        found, arguments = self.bind(cut)
-        layouts = [argument.layout for argument in arguments]
-        for place in self.misaligned(found, arguments):
-            layouts[place] = padded(layouts[place], found.inputs[place].dtype)[1]
-        return self.recipe(found.graph, layouts, is_tiled=True) is not None
+    def plan(self) -> Plan:
+        numbers = tuple(self.numbers[value] for value in self.results)
+        return Plan(self.inputs, tuple(self.buffers), tuple(self.steps), numbers)
 
-    def recipe(self, graph: Graph, layouts: list[Layout], is_tiled: bool) -> Recipe | None:
-        key = graph, tuple(layouts), is_tiled
-        if key not in self.recipes:
-            choose = tiled.choose if is_tiled else threaded.choose
-            self.recipes[key] = choose(graph, replace(self.call, inputs=tuple(layouts)))
-        return self.recipes[key]
-
-    def allocate(self, buffer: Buffer) -> int:
+    def _allocate(self, buffer: Buffer) -> int:
         self.buffers.append(buffer)
-        return len(self.call.inputs) + len(self.buffers) - 1
+        return self.inputs + len(self.buffers) - 1
 
-    def buffer(self, value: Value) -> Buffer:
+    def _buffer(self, value: Value) -> Buffer:
         return replace(buffer_for(value.tensor, self.call), dtype=value.dtype)
 
     # ---- Arguments ----
 
-    def bind(self, cut: Cut) -> tuple[Segment, list[Argument]]:
+    def _bind(self, cut: Cut) -> tuple[Segment, list[Argument]]:
         """The segment and its inputs. Views and slices of them are done here, where possible."""
         inside, given = set(cut.tensors), set()
         for operand in {t for tensor in cut.tensors for t in tensor.producers} - inside:
             while is_alias(operand):
-                if reindexes(operand) and self.aliased(Value(operand)):
+                if reindexes(operand) and self._aliased(Value(operand)):
                     given.add(operand)
                     break
                 operand = operand.producers[0]
-        found = self.parts.segment(cut, frozenset(given))
-        lengths = (self.call.size(self.cuttable, length) for length in found.lengths)
-        extents = [Argument(len(self.call.inputs), extent_layout(n)) for n in lengths]
-        return found, [*map(self.argument, found.inputs), *extents]
+        segment = self.parts.segment(cut, frozenset(given))
+        lengths = (self.call.size(self.graph, length) for length in segment.lengths)
+        extents = [Argument(0, extent_layout(n)) for n in lengths]  # in no buffer, so any will do
+        return segment, [*map(self._argument, segment.inputs), *extents]
 
-    def argument(self, value: Value) -> Argument:
+    def _argument(self, value: Value) -> Argument:
         number = self.numbers.get(Value(root_of(value.tensor), value.is_unrounded), -1)
         if is_alias(value.tensor):
-            view = self.aliased(value)
+            view = self._aliased(value)
             assert view is not None
             offset = int(view[0].storage_offset()) * value.dtype.itemsize
             layout = layout_of(view[0].shape, view[0].stride(), view[1] + offset, value.dtype)
             return Argument(number, layout, offset)
         if value.tensor.is_input:
             return Argument(number, self.call.inputs[number])
-        return Argument(number, self.buffer(value).layout)
+        return Argument(number, self._buffer(value).layout)
 
-    def aliased(self, value: Value) -> tuple[torch.Tensor, int] | None:
+    def _aliased(self, value: Value) -> tuple[torch.Tensor, int] | None:
         """An alias as a meta tensor, if strides can express it, and the alignment of its root."""
         tensor, operation = value.tensor, value.tensor.operation
         if not is_alias(tensor):
-            layout = self.argument(value).layout
+            layout = self._argument(value).layout
             meta = torch.empty_strided(
                 layout.shape, layout.strides, dtype=torch.uint8, device="meta"
             )
             return meta, layout.alignment
-        if not (found := self.aliased(Value(tensor.producers[0], value.is_unrounded))):
+        if not (found := self._aliased(Value(tensor.producers[0], value.is_unrounded))):
             return None
         (source, alignment), shape = found, buffer_for(tensor, self.call).shape
         if isinstance(operation, View):
@@ -175,21 +173,29 @@ class _Builder:
         strides, offset = [moved.get(dim, 0) for dim in range(len(shape))], source.storage_offset()
         if isinstance(operation, Slice):
             strides[operation.dim] = source.stride(operation.dim) * operation.step
-            offset += source.stride(operation.dim) * self.call.size(self.cuttable, operation.start)
+            offset += source.stride(operation.dim) * self.call.size(self.graph, operation.start)
         return source.as_strided(shape, strides, offset if math.prod(shape) else 0), alignment
 
     # ---- Operands that TMA cannot load ----
 
-    def misaligned(self, found: Segment, arguments: list[Argument]) -> list[int]:
-        layouts = tuple(argument.layout for argument in arguments)
-        return sorted(misaligned(found.graph, replace(self.call, inputs=layouts)))
+    def _misaligned(self, cut: Cut, segment: Segment, arguments: list[Argument]) -> list[int]:
+        call = replace(self.call, inputs=tuple(argument.layout for argument in arguments))
+        return sorted(misaligned(segment.graph, call)) if cut.is_tiled else []
 
-    def aligned(self, source: Argument, dtype: torch.dtype) -> Argument:
+    def _aligned(
+        self, source: Argument, value: Value, copying: Callable[[Graph, Call], Plan]
+    ) -> Argument:
         if source not in self.copies:
-            elements, layout = padded(source.layout, dtype)
-            self.copies[source] = copy = Argument(self.allocate(Buffer((elements,), dtype)), layout)
+            elements, layout = padded(source.layout, value.dtype)
+            buffer = Buffer(
+                (elements,),
+                value.dtype,
+                value.tensor.name,
+                "TMA needs its rows aligned to 16 bytes",
+            )
+            self.copies[source] = copy = Argument(self._allocate(buffer), layout)
             sides = [replace(x, layout=as_copied(x.layout, source.layout)) for x in (source, copy)]
-            graph = self.parts.copier(len(layout.shape), dtype)
-            recipe = self.recipe(graph, [sides[0].layout], is_tiled=False)
-            self.steps.append(Step(graph, recipe, tuple(sides)))
+            graph = self.parts.copier(len(layout.shape), value.dtype)
+            (step,) = copying(graph, replace(self.call, inputs=(sides[0].layout,))).steps
+            self.steps.append(replace(step, arguments=tuple(sides), tensors=(value.tensor.name,)))
         return self.copies[source]

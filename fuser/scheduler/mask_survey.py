@@ -144,6 +144,8 @@ class Survey:
         outputs = [Argument(n, x.layout) for n, x in enumerate(step.arguments[count:], first)]
         pairs = zip(outputs, step.graph.outputs, strict=True)
         buffers = [Buffer(argument.layout.shape, output.dtype) for argument, output in pairs]
-        last = Step(self.bounded, step.recipe, (*inputs, *bounds, *outputs))
+        last = replace(step, graph=self.bounded, arguments=(*inputs, *bounds, *outputs))
         results = tuple(argument.buffer for argument in outputs)
-        return Plan(count, (*measuring.buffers, *buffers), (*measuring.steps, last), results)
+        reason = "the mask is surveyed first, so that the tiles that it hides are skipped"
+        tables = [replace(each, name="mask_bounds", reason=reason) for each in measuring.buffers]
+        return Plan(count, (*tables, *buffers), (*measuring.steps, last), results)

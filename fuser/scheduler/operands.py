@@ -8,8 +8,16 @@ from dataclasses import replace
 
 import torch
 
+from fuser.arch import tma
 from fuser.ir.graph.records import Graph
-from fuser.scheduler.call import VECTOR_BYTES, Call, Layout, dense_strides, layout_of
+from fuser.scheduler.call import (
+    Call,
+    Layout,
+    dense_strides,
+    distinct_elements,
+    distinct_shape,
+    layout_of,
+)
 from fuser.scheduler.kinds import is_alias, is_product, reindexes
 
 LARGE_PRODUCT = 2**27  # multiply-adds; past this, a copy of an operand pays for its launch
@@ -39,30 +47,24 @@ def misaligned(graph: Graph, call: Call) -> set[int]:
     return {
         place
         for place, work, _ in _operands(graph, call)
-        if not _suits_tma(call.inputs[place], graph.inputs[place].dtype)
-        and work >= _LEAST_REUSE * math.prod(_distinct(call.inputs[place]))
+        if not tma.is_aligned(
+            call.inputs[place].strides,
+            call.inputs[place].alignment,
+            graph.inputs[place].dtype.itemsize,
+        )
+        and work >= _LEAST_REUSE * distinct_elements(call.inputs[place])
     }
 
 
-def _suits_tma(layout: Layout, dtype: torch.dtype) -> bool:
-    uneven = [stride for stride in layout.strides if stride * dtype.itemsize % VECTOR_BYTES]
-    return layout.alignment == VECTOR_BYTES and uneven == [1]
-
-
-def _distinct(layout: Layout) -> list[int]:
-    """The shape without the repeats of an expanded dimension."""
-    return [size if step else 1 for size, step in zip(layout.shape, layout.strides, strict=True)]
-
-
 def _memory_order(layout: Layout) -> list[int]:
-    shape = _distinct(layout)
+    shape = distinct_shape(layout)
     return sorted(range(len(shape)), key=lambda dim: (shape[dim] > 1, -layout.strides[dim]))
 
 
 def padded(layout: Layout, dtype: torch.dtype) -> tuple[int, Layout]:
     """The elements and the layout of a copy in the same order, whose rows start cache lines."""
     order, line = _memory_order(layout), _LINE_BYTES // dtype.itemsize
-    sizes = [_distinct(layout)[dim] for dim in order]
+    sizes = [distinct_shape(layout)[dim] for dim in order]
     sizes[-1] = -(-sizes[-1] // line) * line
     dense = dict(zip(order, dense_strides(sizes), strict=True))
     strides = [dense[dim] if stride else 0 for dim, stride in enumerate(layout.strides)]
@@ -71,6 +73,6 @@ def padded(layout: Layout, dtype: torch.dtype) -> tuple[int, Layout]:
 
 def as_copied(layout: Layout, source: Layout) -> Layout:
     """One side of the copy as its kernel sees it: each element once, in the source's order."""
-    order, shape = _memory_order(source), _distinct(source)
+    order, shape = _memory_order(source), distinct_shape(source)
     strides = tuple(layout.strides[dim] for dim in order)
     return replace(layout, shape=tuple(shape[dim] for dim in order), strides=strides)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
+from fuser.ir.graph.operations import is_extent
 from fuser.ir.graph.records import Graph, Node
 from fuser.scheduler.call import Call, Layout, dense_strides, layout_of
+from fuser.scheduler.cost import Work
 from fuser.scheduler.recipes import Recipe
 
 
@@ -27,6 +31,10 @@ class Step:
     graph: Graph
     recipe: Recipe | None  # None if the fusion is scheduled already
     arguments: tuple[Argument, ...]  # inputs, then outputs
+    us: float = 0.0  # by the cost model
+    work: Work | None = None
+    parts: int = 1  # into which its reduction is split
+    tensors: tuple[str, ...] = ()  # of the user's fusion, if the step has only some
 
     @property
     def has_work(self) -> bool:
@@ -45,6 +53,12 @@ class Buffer:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    name: str = ""  # of the tensor that it holds
+    reason: str = ""  # for which that passes through memory
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def layout(self) -> Layout:
@@ -58,23 +72,36 @@ class Plan:
     steps: tuple[Step, ...]
     results: tuple[int, ...]  # the buffers that the call returns
 
-    def replacing(self, step: Step, inner: Plan) -> Plan:
-        """This plan with another, of the same arguments, in the place of one step."""
-        count, buffers = len(step.graph.inputs), list(self.buffers)
-        outer = dict(zip([*range(count), *inner.results], step.arguments, strict=True))
-        for number, buffer in enumerate(inner.buffers, inner.inputs):
+    def returning(self, results: Sequence[Buffer]) -> Plan:
+        """The same plan, whose results have the same bytes in these shapes."""
+        shaped = dict(zip(self.results, results, strict=True))
+        buffers = (shaped.get(number, x) for number, x in enumerate(self.buffers, self.inputs))
+        return replace(self, buffers=tuple(buffers))
+
+    def users(self, steps: Sequence[Step]) -> dict[int, list[int]]:
+        """For each of its own buffers, the places among these steps of those that are given it."""
+        found: dict[int, list[int]] = {}
+        for place, step in enumerate(steps):
+            tensors = (*step.graph.inputs, *step.graph.outputs)
+            for tensor, argument in zip(tensors, step.arguments, strict=True):
+                if argument.buffer >= self.inputs and not is_extent(tensor):
+                    found.setdefault(argument.buffer, []).append(place)
+        return found
+
+    def steps_on(
+        self, arguments: Sequence[Argument], allocate: Callable[[Buffer], int]
+    ) -> list[Step]:
+        """The steps as part of a larger plan, which gives them their inputs, then their outputs."""
+        outer = dict(zip([*range(self.inputs), *self.results], arguments, strict=True))
+        for number, buffer in enumerate(self.buffers, self.inputs):
             if number not in outer:
-                outer[number] = Argument(self.inputs + len(buffers), buffer.layout)
-                buffers.append(buffer)
+                outer[number] = Argument(allocate(buffer), buffer.layout)
 
         def moved(argument: Argument) -> Argument:
             base = outer[argument.buffer]
             return Argument(base.buffer, argument.layout, base.offset + argument.offset)
 
-        new = [replace(each, arguments=tuple(map(moved, each.arguments))) for each in inner.steps]
-        place = self.steps.index(step)
-        steps = (*self.steps[:place], *new, *self.steps[place + 1 :])
-        return replace(self, buffers=tuple(buffers), steps=steps)
+        return [replace(step, arguments=tuple(map(moved, step.arguments))) for step in self.steps]
 
 
 def buffer_for(tensor: Node, call: Call) -> Buffer:

@@ -1,76 +1,271 @@
-"""From an unscheduled fusion and a call to a plan: one kernel if it can be, else several."""
+"""From an unscheduled fusion and a call to the plan that the cost model finds quickest.
+
+The lowering alone says what is legal. Each kernel that the planner settles on is put to it, and
+one that it refuses is planned again without that choice, so a well-formed fusion always compiles.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache, cached_property, partial
 
-from fuser.ir.graph.records import Graph
-from fuser.scheduler import mask_survey, split_k, threaded, tiled
-from fuser.scheduler.call import Call, extent_layout
-from fuser.scheduler.frames import MAX_TENSORS
-from fuser.scheduler.kinds import is_product
-from fuser.scheduler.linking import Parts
+from fuser.arch.costs import costs_of
+from fuser.errors import InputError, ScheduleError
+from fuser.ir.algebra.anchoring import anchored
+from fuser.ir.algebra.simplifying import simplified
+from fuser.ir.algebra.splitting import split
+from fuser.ir.graph.naming import main_operations
+from fuser.ir.graph.records import Graph, Node
+from fuser.scheduler import mask_survey, tiled
+from fuser.scheduler.call import Call, distinct_elements
+from fuser.scheduler.cost import least_time
+from fuser.scheduler.folding import Folding
+from fuser.scheduler.kernels import Choice, threaded_choices, tiled_choices
+from fuser.scheduler.kinds import is_alias, is_product
+from fuser.scheduler.linking import Linker, Parts
 from fuser.scheduler.operands import has_reshaped, misaligned
-from fuser.scheduler.plan import Plan, Step, one_kernel
+from fuser.scheduler.plan import Plan, Step, buffer_for, one_kernel
 from fuser.scheduler.recipes import Recipe
+from fuser.scheduler.segmentation.nodes import MOST_PRODUCTS, Cut
+from fuser.scheduler.segmentation.search import cheapest_cuts
+from fuser.scheduler.segmentation.segments import Value
+from fuser.scheduler.threaded.frames import MAX_TENSORS
+from fuser.scheduler.tiled.structure import names_to_split
 
 _RIVALS = 5
+_MOST_REFUSALS = 2  # of one fusion's tiled recipes, before all of them are given up
+_AS_IT_STANDS = 0.97  # the user's own graph as one kernel wins a near tie
+
+Lower = Callable[[Step], object]  # raises if the lowering refuses the step
 
 
 class Planner:
-    """Plans the calls of one fusion."""
+    """Plans the calls of one fusion. It keeps the graphs that it derives, and no decision."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.parts = graph, Parts(graph)
-        self.has_product = any(map(is_product, graph.live.order))
-        self.splits: dict[Graph, Parts] = {}
-        self.surveys: dict[Hashable, tuple[mask_survey.Survey, Planner]] = {}
+        self.written = graph
+        self.parts = cache(Parts)
+        self.anchored = cache(anchored)
+        self.folding = cache(Folding)
+        self.split = cache(_split_in_two)
+        self.surveys: dict[Hashable, mask_survey.Survey] = {}
 
-    def plan(self, call: Call) -> Plan:
-        plan = self._fewest_kernels(call)
+    @cached_property
+    def graph(self) -> Graph:
+        return simplified(self.written)
+
+    def plan(self, call: Call, lower: Lower = lambda step: None) -> Plan:
+        refused: list[_Refusal] = []
+        while True:
+            try:
+                if plan := _Attempt(self, lower, refused).plan(self.graph, call):
+                    return plan
+            except _Refusal as refusal:
+                refused.append(refusal)
+            else:
+                raise refused[0].error
+
+    def in_one_piece(self, call: Call, lower: Lower) -> Iterator[Plan]:
+        """A plan for each way in which the fusion is one kernel, or a split one, quickest first."""
+        attempt, graph = _Attempt(self, lower, []), self.graph
+        for choice in attempt.ways(graph, call, True) or attempt.ways(graph, call, False):
+            with suppress(_Refusal):
+                yield attempt.plan_of(graph, call, choice)
+
+
+class _Refusal(Exception):
+    def __init__(self, choice: Choice, error: Exception) -> None:
+        self.choice, self.error = choice, error
+
+
+class _Attempt:
+    def __init__(self, planner: Planner, lower: Lower, refused: list[_Refusal]) -> None:
+        self.planner, self.lower, self.refused = planner, lower, refused
+        self.choices: dict[Hashable, Choice | None] = {}
+
+    def plan(self, graph: Graph, call: Call) -> Plan | None:
+        whole = self._as_it_stands(graph, call)
+        to_beat = min((choice.us * _AS_IT_STANDS for choice in whole.values()), default=math.inf)
+        two_launches = 2 * least_time(0, 0, costs_of(call.target), call.processors)
+        if to_beat > two_launches and (plan := self._in_segments(graph, call, whole, to_beat)):
+            return plan
+        is_tiled = min(whole, key=lambda kind: whole[kind].us, default=None)
+        return None if is_tiled is None else self._kernel(graph, call, is_tiled)
+
+    def _as_it_stands(self, graph: Graph, call: Call) -> dict[bool, Choice]:
+        """The graph itself as one kernel, so that its schedule replays on the user's fusion."""
+        order = graph.live.order
+        has_product = (
+            0 < sum(map(is_product, order)) <= MOST_PRODUCTS and len(order) <= 2 * MAX_TENSORS
+        )
+        can_tile = has_product and not (has_reshaped(graph, call) or misaligned(graph, call))
+        if choice := can_tile and self._best(graph, call, True):
+            return {True: choice}
+        choice = self._best(graph, call, False)
+        return {False: choice} if choice else {}
+
+    def _in_segments(
+        self, graph: Graph, call: Call, whole: dict[bool, Choice], to_beat: float
+    ) -> Plan | None:
+        linker, costs = Linker(self.planner.parts(graph), call), costs_of(call.target)
+        nodes, kept = linker.parts.nodes, set[Node]()  # those that some kernel could keep on chip
+
+        def price(cut: Cut) -> float | None:
+            inside = [tensor for tensor in cut.tensors if tensor in nodes.reads]
+            if cut.is_tiled in whole and len(inside) == len(nodes.reads):
+                kept.update(inside)
+                return whole[cut.is_tiled].us
+            segment, own, copied = linker.as_called(cut)
+            if (choice := self._best(segment, own, cut.is_tiled)) is None:
+                return None
+            kept.update(set(inside).difference(value.tensor for value in cut.outputs))
+            copies = (
+                least_time(0, 4 * distinct_elements(x), costs, call.processors) for x in copied
+            )
+            return choice.us + sum(copies)
+
+        def reason(tensor: Node) -> str:
+            if tensor in kept or whole:
+                return "storing it is quicker than computing it where it is read"
+            return "no kernel can compute both it and its readers"
+
+        if (cuts := cheapest_cuts(nodes, call, price, to_beat)) is None:
+            return None
+        for cut in cuts:
+            linker.add(cut, partial(self._kernel, is_tiled=cut.is_tiled), self._copy, reason)
+        return linker.plan()
+
+    def _best(self, graph: Graph, call: Call, is_tiled: bool) -> Choice | None:
+        key = graph, call.inputs, is_tiled
+        if key not in self.choices:
+            choices = self.ways(graph, call, is_tiled)
+            self.choices[key] = next((x for x in choices if self._is_open(x)), None)
+        return self.choices[key]
+
+    def ways(self, graph: Graph, call: Call, is_tiled: bool) -> list[Choice]:
+        """The quickest first. Folding must win clearly, as its schedule replays on no fusion."""
+        if not is_tiled:
+            return threaded_choices(graph, call)
+        graph = self.planner.anchored(graph)
+        choices = tiled_choices(graph, call)
+        if (found := self.planner.folding(graph).fold(call.inputs)) is None:
+            return choices
+        folded, layouts = found
+        others = tiled_choices(folded, replace(call, inputs=tuple(layouts[: len(call.inputs)])))
+        return sorted(
+            choices + others, key=lambda x: x.us * (_AS_IT_STANDS if x.graph is graph else 1)
+        )
+
+    def _is_open(self, choice: Choice) -> bool:
+        """A refusal is seldom of one tile alone, so a second closes all of its kind."""
+        of_its_kind = [x.choice.recipe for x in self.refused if x.choice.kind == choice.kind]
+        return len(of_its_kind) < _MOST_REFUSALS and choice.recipe not in of_its_kind
+
+    # ---- The plan of one choice ----
+
+    def _copy(self, graph: Graph, call: Call) -> Plan:
+        return _one_launch(threaded_choices(graph, call)[0])
+
+    def _kernel(self, graph: Graph, call: Call, is_tiled: bool) -> Plan:
+        choice = self._best(graph, call, is_tiled)
+        assert choice is not None
+        return self.plan_of(graph, call, choice)
+
+    def plan_of(self, graph: Graph, call: Call, choice: Choice) -> Plan:
+        try:
+            if not isinstance(choice.recipe, tiled.Tiled):
+                plan = self._checked(_one_launch(choice))
+            elif choice.parts > 1:
+                plan = self._in_parts(choice, choice.recipe)
+            else:
+                plan = self._surveyed(_one_launch(choice), choice.call)
+        except (ScheduleError, InputError) as error:
+            raise _Refusal(choice, error) from error
+        return plan.returning([buffer_for(output, call) for output in graph.outputs])
+
+    def _checked(self, plan: Plan) -> Plan:
         for step in plan.steps:
-            if isinstance(recipe := step.recipe, tiled.Tiled):
-                own = step.call(call)
-                if inner := self._split(step, own) or self._surveyed(step, recipe, own):
-                    plan = plan.replacing(step, inner)
+            if step.has_work:
+                self.lower(step)
         return plan
 
-    def _fewest_kernels(self, call: Call) -> Plan:
-        graph, recipe = self.graph, None
-        could_be_one = self.has_product and len(graph.live.order) <= 2 * MAX_TENSORS
-        if could_be_one and not (has_reshaped(graph, call) or misaligned(graph, call)):
-            recipe = tiled.choose(graph, call)
-        if recipe is not None:
-            return one_kernel(graph, call, recipe)
-        plan = self.parts.plan(call) if self.has_product else None
-        if plan and any(isinstance(step.recipe, tiled.Tiled) for step in plan.steps):
-            return plan
-        if (plain := threaded.choose(graph, call)) is not None:
-            return one_kernel(graph, call, plain)
-        return plan or self.parts.plan(call)
+    def _surveyed(self, plan: Plan, call: Call) -> Plan:
+        (step,) = plan.steps
+        recipe = step.recipe
+        assert isinstance(recipe, tiled.Tiled)
+        if mask_survey.pays(step.graph, recipe, call):
+            key, surveys = (step.graph, recipe.dims, recipe.rows), self.planner.surveys
+            if key not in surveys:
+                surveys[key] = mask_survey.Survey(step.graph, recipe)
+            plan = surveys[key].ahead_of(step, self._inner_plan(surveys[key].graph, call))
+        return self._checked(plan)
 
-    def _split(self, step: Step, call: Call) -> Plan | None:
-        if (count := split_k.parts_for(step.graph, call)) == 1:
-            return None
-        if step.graph not in self.splits:
-            self.splits[step.graph] = Parts(split_k.split(step.graph))
-        inputs = (*call.inputs, extent_layout(count))
-        return self.splits[step.graph].plan(replace(call, inputs=inputs))
+    def _in_parts(self, whole: Choice, recipe: tiled.Tiled) -> Plan:
+        graph, call, count = whole.graph, whole.call, whole.parts
+        names, run = names_to_split(graph, recipe.dims), recipe.run
+        parts, first, second = self.planner.split(graph, names, run)
+        name = graph.name or "_".join(main_operations(graph))
 
-    def _surveyed(self, step: Step, recipe: tiled.Tiled, call: Call) -> Plan | None:
-        if not mask_survey.pays(step.graph, recipe, call):
-            return None
-        key = step.graph, recipe.dims, recipe.rows
-        if key not in self.surveys:
-            survey = mask_survey.Survey(step.graph, recipe)
-            self.surveys[key] = survey, Planner(survey.graph)
-        survey, measuring = self.surveys[key]
-        return survey.ahead_of(step, measuring.plan(call))
+        def partial_results(segment: Graph, own: Call) -> Plan:
+            segment.name, dims = f"{name}_split", (recipe.dims[0] + 1, recipe.dims[1] + 1)
+            choices = (
+                x for x in tiled_choices(segment, own, dims) if recipe.has_tiles_of(x.recipe)
+            )
+            if (choice := next(choices, None)) is None:
+                raise ScheduleError(f"The parts of {name} do not fit its tiles.")
+            return self._checked(_one_launch(replace(choice, parts=count)))
+
+        def merged(segment: Graph, own: Call) -> Plan:
+            segment.name = f"{name}_join"
+            return self._inner_plan(segment, own)
+
+        linker = Linker(parts, call, extents=[count, whole.runs])
+        reason = f"its reduction is split into {count} parts, to keep the processors busy"
+        linker.add(first, partial_results, self._copy, lambda _: reason)
+        linker.add(second, merged, self._copy, lambda _: reason)
+        plan, live = linker.plan(), graph.live
+        early = live.leading_to(graph.by_name[name] for name in names)
+        computed = [t for t in live.order if not (t.is_input or is_alias(t))]
+        before, after = (
+            tuple(t.name for t in computed if (t in early) is x) for x in (True, False)
+        )
+        steps = [
+            replace(x, tensors=before if x.parts > 1 else (*names, *after)) for x in plan.steps
+        ]
+        return replace(plan, steps=tuple(steps))
+
+    def _inner_plan(self, graph: Graph, call: Call) -> Plan:
+        if (plan := self.plan(graph, call)) is None:
+            raise ScheduleError(f"No kernel computes {graph.name}.")
+        return plan
 
 
-def rivals_of(step: Step, call: Call) -> Sequence[Recipe]:
+def _one_launch(choice: Choice) -> Plan:
+    plan = one_kernel(choice.graph, choice.call, choice.recipe)
+    step = replace(plan.steps[0], us=choice.us, work=choice.work, parts=choice.parts)
+    return replace(plan, steps=(step,))
+
+
+def _split_in_two(graph: Graph, names: tuple[str, ...], run: int) -> tuple[Parts, Cut, Cut]:
+    """The graph with those reductions in parts, the cut that computes them, and the rest."""
+    whole, partials = split(graph, names, run)
+    parts = Parts(whole)
+    nodes = parts.nodes
+    stops = {nodes.graph.by_name[tensor.name] for tensor in partials}
+    rest, first = nodes.closure(nodes.graph.outputs, stops), nodes.closure(stops)
+    results = map(Value, nodes.graph.outputs)
+    return parts, nodes.cut(first, nodes.values_read(rest), True), nodes.cut(rest, results, False)
+
+
+def rivals_of(step: Step, call: Call) -> list[Recipe]:
     """The few recipes worth timing for a step, its own first."""
-    if not isinstance(step.recipe, tiled.Tiled) or not step.has_work:
+    if not isinstance(own := step.recipe, tiled.Tiled) or not step.has_work:
         return []
-    return tiled.candidates(step.graph, step.call(call))[:_RIVALS]
+    others = (choice.recipe for choice in tiled_choices(step.graph, step.call(call), own.dims))
+    fitting = (
+        x for x in others if isinstance(x, tiled.Tiled) and (step.parts == 1 or x.run == own.run)
+    )
+    return list[Recipe](dict.fromkeys([own, *fitting]))[:_RIVALS]

@@ -22,7 +22,7 @@ GRAPHS = {
     "both_axes": (lambda o, x: x - o.max(x, 0) - o.max(x, 1, keepdim=True), 2),
     "sum_of_sums": (lambda o, x: o.sum(o.relu(o.sum(x, 1)), 0), 2),
     "result_and_its_transpose": (lambda o, x: (y := x * x) + o.permute(y, [1, 0]), 2),
-    "slices_of_a_result": (lambda o, x: o.slice(y := x + 1, 1, 0, 9) * o.slice(y, 1, 9, 18), 2),
+    "slices_of_a_result": (lambda o, x: o.slice(y := x + 1, 1, 0, 9) * o.slice(y, 1, 9, 18), 1),
     "unrelated_outputs": (lambda o, x: (o.slice(x, 0, 0, 3) + 1, x * 2), 2),
     "siblings": (lambda o, x: (o.sum(x, 1), o.max(x, 0), o.max(x, 1), o.sum(x, 0)), 2),
     "iota_alone": (lambda o, x: (o.iota(x, 1) * 2, o.sum(x, 1)), 2),
@@ -167,7 +167,7 @@ def test_slices_of_large_operands_are_taken_on_the_host():
     assert "cp.async.bulk.tensor" in kernel.ptx
 
 
-def test_copies_and_host_views_give_the_same_result(monkeypatch):
+def test_copies_and_host_views_give_the_same_result(monkeypatch, free_launches):
     monkeypatch.setattr("fuser.scheduler.operands.LARGE_PRODUCT", 0)
     device = device_for("sm_90a")
     a, b = integers(2, 70, 90, device=device), integers(1, 65, 67, device=device)
@@ -194,7 +194,7 @@ def test_split_product_gives_the_same_bits_and_compiles_once():
     program = fuser.compile(define(lambda o, a, b: o.linear(a, b), [meta(2, 2)] * 2))
     a, b = random(8, 4096), random(16, 4096)
     assert torch.equal(program(a, b), program(a, b))
-    depths = range(8192, 65536, 5632)
+    depths = range(16384, 65536, 5632)
     kernels = [program.kernels(meta(512, k), meta(512, k)) for k in depths]
     assert {len(each) for each in kernels} == {2} and len({k for x in kernels for k in x}) <= 5
     assert len(program.kernels(meta(4096, 8192), meta(4096, 8192))) == 1

@@ -69,7 +69,7 @@ def test_work_and_source_grow_linearly(name, monkeypatch):
     def cost(length, seed):
         program, data, _ = chain(STEPS[name], length, seed)
         kernels = (profile := cProfile.Profile()).runcall(program.kernels, data)
-        return pstats.Stats(profile).total_calls, sum(len(kernel.cuda) for kernel in kernels)
+        return pstats.Stats(profile).total_calls, sum(len(kernel.cuda) for kernel in set(kernels))
 
     (calls, size), (more_calls, more_size) = cost(8, seed=1), cost(32, seed=2)
     assert more_calls < 6 * calls

@@ -13,6 +13,7 @@ from fuser.benchmark.growth import FAMILIES
 from fuser.language.handles import graph_of
 from fuser.scheduler import recipes
 from fuser.scheduler.call import Call
+from fuser.scheduler.kernels import tiled_choices
 from fuser.scheduler.plan import Buffer
 from fuser.scheduler.planning import Planner
 
@@ -26,11 +27,18 @@ def squares(fusion, operations):
     fusion.output(ops.linear(x, w))
 
 
-def planned(family, operations):
+def graph_and_call(family, operations):
     (FAMILIES | {"squares": squares})[family](fusion := fuser.Fusion(), operations)
     shapes = (tuple(n if isinstance(n, int) else 4096 for n in x.shape) for x in fusion.inputs)
-    layouts = tuple(Buffer(shape, fusion.inputs[0].dtype).layout for shape in shapes)
-    return Planner(graph_of(fusion)).plan(Call(layouts, TARGETS["sm_90a"], 132)).steps
+    layouts = tuple(
+        Buffer(shape, x.dtype).layout for shape, x in zip(shapes, fusion.inputs, strict=True)
+    )
+    return graph_of(fusion), Call(layouts, TARGETS["sm_90a"], 132)
+
+
+def planned(family, operations):
+    graph, call = graph_and_call(family, operations)
+    return Planner(graph).plan(call).steps
 
 
 def assert_linear(work, small, large):
@@ -49,8 +57,8 @@ def test_defining_and_cutting():
 @pytest.mark.parametrize("family", ["epilogue", "prologue", "scores"])
 def test_scheduling_one_kernel(family):
     def schedule(operations):
-        (step,) = planned(family, operations)
-        recipes.apply(step.recipe, step.graph)
+        graph, call = graph_and_call(family, operations)
+        recipes.apply(tiled_choices(graph, call)[0].recipe, graph)
 
     assert_linear(schedule, 9, 90)
 

@@ -14,6 +14,7 @@ from fuser.arch.targets import TARGETS
 from fuser.language.handles import graph_of
 from fuser.scheduler import tiled
 from fuser.scheduler.call import Call, layout_of
+from fuser.scheduler.kernels import tiled_choices
 
 HALF = torch.float16
 
@@ -47,7 +48,8 @@ COMMON = {
 
 def run(fusion, inputs, everything, leave_out, sign):
     layouts = tuple(layout_of(t.shape, t.stride(), 0, t.dtype) for t in inputs)
-    plan = tiled.choose(graph_of(fusion), Call(layouts, TARGETS["sm_90a"], 132))
+    choices = tiled_choices(graph_of(fusion), Call(layouts, TARGETS["sm_90a"], 132))
+    plan = next(choice.recipe for choice in choices if choice.parts == 1)
     plan = with_loads(stages=2)(replace(plan, **everything))
 
     def compiled(plan):

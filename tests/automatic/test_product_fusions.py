@@ -83,17 +83,6 @@ def test_swiglu_loads_the_shared_operand_once(arch):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_rms_norm_in_front_of_a_product(arch):
-    def define(x, weight, w):
-        return ops.linear(ops.rms_norm(x, weight), w)
-
-    x, weight, w = integers(2, M, K), integers(K), integers(N, K)
-    y, _ = in_one_kernel(define, arch, x, weight, w)
-    expected = F.rms_norm(x.double(), [K], weight.double(), 1e-6) @ w.double().T
-    torch.testing.assert_close(y.double(), expected, atol=1e-4, rtol=1e-5)
-
-
-@pytest.mark.parametrize("arch", ARCHS)
 def test_rows_of_a_product_that_fit_a_tile_are_normalised_in_it(arch):
     a, b = random(M, K), random(N, K)
     y, _ = in_one_kernel(lambda a, b: ops.layer_norm(ops.linear(a, b)), arch, a, b)

@@ -56,8 +56,8 @@ def test_nothing_is_taken_where_torch_may_not_split_a_sum():
     matmul, (a, b) = torch.backends.cuda.matmul, forties()
     matmul.allow_fp16_reduced_precision_reduction = False, False
     try:
-        compiled = Compiled(without_overflow)
-        compiled(a, b.T)
+        compiled = Compiled(without_overflow, options=EMULATED)
+        compiled(a.cpu(), b.T.cpu())  # on a GPU, torch's own product would ask for cuBLASLt
     finally:
         matmul.allow_fp16_reduced_precision_reduction = False
     assert not compiled.launched and "split_k=False asks for numerics" in compiled.report[0]

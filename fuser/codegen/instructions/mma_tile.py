@@ -194,7 +194,10 @@ class Tile:
         may_not_run = any(loop.trips is not None or loop.extent.low < 1 for loop in serial)
         is_rolled = any(loop.kind is not ParallelType.Unroll for loop in serial)
         would_serialise = is_rolled and self.elements.target.serialises_unset_sums
-        needs_zeros = would_serialise and self.mma.issuer is Issuer.Warpgroup
+        # Unset sums count as live all round an outer loop, beside what is made of them there.
+        outer = nest.loops[: nest.scope]
+        would_spill = is_rolled and any(x.variable and x.kind is ParallelType.Serial for x in outer)
+        needs_zeros = (would_serialise or would_spill) and self.mma.issuer is Issuer.Warpgroup
         if self.operation.rescale or may_not_run or needs_zeros or self.runs != TRUE:
             return TRUE, False
         return less(0, total(loop.value for loop in serial)), True

@@ -2,7 +2,7 @@
 
     options      refuses what is wrong, and gives the call's settings one form
     arguments    views the tensors in the fusion's rank, with `shapes`
-    definition   is the maths, of which `packed`, `split` and `gradients` are variations
+    definition   is the maths, of which `packed` and `gradients` are variations
     forward      calls its program, at once or from `operators` if autograd or a tracer must follow
 
 An operand has one name all the way: its keyword, such as "query".

@@ -48,7 +48,6 @@ class LinedUp:
     scalars: tuple[str, ...]  # the tensors that it takes as numbers
     numbers: dict[str, float]  # from the options
     scores: Shape  # [..., H, Sq, Sk], as the caller sees them
-    shared_by: int  # how many query heads read each key head
     device: torch.device
 
     @property
@@ -108,7 +107,6 @@ def line_up(forms: Forms, options: Options) -> LinedUp:
         scalars=scalars,
         numbers={**reals, **counts},
         scores=arranged.scores,
-        shared_by=arranged.shared_by,
         device=forms[0].device,
     )
 

@@ -60,20 +60,18 @@ def program_of(definition: type[Attention], variant: Variant) -> Program:
 
 
 class Softmax:
-    """Along the last axis. A sink is one more column; a column may count several times.
+    """Along the last axis. A sink is one more column.
 
     Each row's denominator is exp(top) * total.
     """
 
-    def __init__(self, s: Tensor, sink: Tensor | None = None, counts: Tensor | None = None) -> None:
+    def __init__(self, s: Tensor, sink: Tensor | None = None) -> None:
         self.sink = sink
         self.top = self.top_score = ops.max(s, -1).named("row_max")
         if sink is not None:  # one of inf takes the whole row, where inf - inf would be NaN
             self.top = ops.minimum(ops.maximum(self.top, sink), _GREATEST_FLOAT)
         shift = ops.where(ops.eq(self.top, -math.inf), 0.0, self.top).named("row_shift")
         self.weights = ops.exp(s - as_column(shift)).named("weights")
-        if counts is not None:
-            self.weights = self.weights * counts
         self.total = ops.sum(self.weights, -1).named("row_sum")
         if sink is not None:
             self.sink_weight = ops.exp(ops.minimum(sink - shift, 0.0))

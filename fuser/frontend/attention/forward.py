@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fuser.frontend.attention import packed, split
+from fuser.frontend.attention import packed
 from fuser.frontend.attention.arguments import Forms, line_up
 from fuser.frontend.attention.definition import Attention, program_of
 from fuser.frontend.attention.options import Options, Tensors
@@ -32,16 +32,12 @@ def forward_for(forms: Forms, options: Options) -> Forward:
     if call.is_packed:
         return lambda tensors: packed.attend(call.variant, call.arguments(tensors))
 
-    run: Callable[..., Any]
-    if (parts := split.parts_for(call)) > 1:
-        run, call = split.in_parts(call, parts)
-    else:
-        run = functools.partial(run_directly, program_of(Attention, call.variant))
+    program = program_of(Attention, call.variant)
     rows = call.scores[:-1]
     shape = (*rows, call.views["value"].shape[-1])
 
     def forward(tensors: Tensors) -> Any:
-        results = run([*call.arguments(tensors).values()])
+        results = run_directly(program, [*call.arguments(tensors).values()])
         if not isinstance(results, tuple):
             return _viewed(results, shape)
         out, *of_rows = results

@@ -32,7 +32,6 @@ class Arrangement(NamedTuple):
     views: dict[str, View]
     patterns: dict[str, Pattern]
     is_grouped: bool
-    shared_by: int  # how many query heads read each key head
     scores: Shape  # [..., H, Sq, Sk], as the caller sees them
 
 
@@ -48,9 +47,7 @@ def arrange(operands: dict[str, View], enable_gqa: bool) -> Arrangement:
         batch = batch if batch.shape else _SINGLE
         front = batch.followed_by(_heads(view.part(-3, -2), name, groups))
         views[name], patterns[name] = _as_input(name, front, view.part(-2, None))
-    has_one_key_head = whole["key"].strides[-3] == 0
-    shared_by = with_batch[-3] if has_one_key_head else groups
-    return Arrangement(views, patterns, groups > 1, shared_by, scores)
+    return Arrangement(views, patterns, groups > 1, scores)
 
 
 def _as_input(name: str, front: View, matrix: View) -> tuple[View, Pattern]:

@@ -115,6 +115,8 @@ def _in_a_row_of(score: float, term: Node, separation: Separation) -> float | No
             choices = (x for x in operands[-2:] if isinstance(x, Use))
             return next((v for x in choices if (v := value(x, depth)) is not None), None)
         values = [value(x, depth) for x in operands]
+        if function == "mul" and 0 in values:
+            return 0.0
         if function == "add":  # another exponential in a denominator only makes the term smaller
             values = [
                 0.0 if v is None and _is_exponential(x) else v

@@ -35,14 +35,11 @@ class Separation:
     dim: int
     exponents: dict[Node, Exponent]  # by exponential; all have one slope
     links: dict[Node, Link]  # producers first
+    sums: list[Node]  # among the links
 
     @property
     def exponent(self) -> Exponent:
         return next(iter(self.exponents.values()))
-
-    @property
-    def sums(self) -> list[Node]:
-        return [tensor for tensor in self.links if isinstance(tensor.operation, Reduce)]
 
     @property
     def is_complete(self) -> bool:
@@ -107,7 +104,7 @@ def separation_of(exponents: dict[Node, Exponent], late: Collection[Node]) -> Se
             links[tensor] = link
             if not isinstance(tensor.operation, Reduce):
                 terms[tensor] = link.dims
-    return Separation(scores, dim, exponents, links)
+    return Separation(scores, dim, exponents, links, [t for t in links if t not in terms])
 
 
 def _link(

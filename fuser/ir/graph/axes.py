@@ -222,8 +222,20 @@ class Space:
         return product_of(map(self.extent, axis.sources))
 
     def substitute(self, values: Mapping[Var, Expr]) -> Space:
+        if not any(symbol in values for d in self.dimensions for symbol in d.extent.variables):
+            return self
         known = (replace(d, extent=d.extent.substitute(values)) for d in self.dimensions)
         return replace(self, dimensions=tuple(known))
+
+    @cached_property
+    def visible_dims(self) -> tuple[int, ...]:
+        partial = frozenset().union(*(axis.dims for axis in self.unreduced))
+        numbered = enumerate(self.dimensions)
+        return tuple(n for n, d in numbered if d.kind is not Kind.Reduction or n in partial)
+
+    @cached_property
+    def visible(self) -> tuple[Dimension, ...]:
+        return tuple(self.dimensions[number] for number in self.visible_dims)
 
     @cached_property
     def _kinds(self) -> dict[Axis, frozenset[Kind]]:

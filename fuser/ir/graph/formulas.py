@@ -57,7 +57,7 @@ def _may_be_formula(tensor: Node) -> bool:
 def _parts(tensor: Node, formulas: dict[Node, Parts]) -> Parts:
     uses, cost = tensor.operation.uses, 1
     if isinstance(tensor.operation, Alias):
-        source, *uses = uses
+        source, uses = uses[0], uses[1:]
         own = _COST_OF_A_GATHER if isinstance(tensor.operation, Gather) else 0
         cost = own + sum(formulas[source.tensor].values())
     parts = {tensor: cost}

@@ -118,7 +118,7 @@ class Reduce(Operation):
     layout: MmaLayout = MmaLayout.TN
 
     @property
-    def terms(self) -> list[Use]:
+    def terms(self) -> tuple[Use, ...]:
         return self.uses[: 2 if self.function == "product" else 1]
 
     @property

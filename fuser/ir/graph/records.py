@@ -10,6 +10,7 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -41,9 +42,13 @@ class Operation:
 
     operands: tuple[Use | Number, ...]
 
-    @property
-    def uses(self) -> list[Use]:
-        return [operand for operand in self.operands if isinstance(operand, Use)]
+    @cached_property
+    def uses(self) -> tuple[Use, ...]:
+        return tuple(operand for operand in self.operands if isinstance(operand, Use))
+
+    @cached_property
+    def tensors(self) -> tuple[Node, ...]:
+        return tuple(dict.fromkeys(use.tensor for use in self.uses))
 
     def reading(self, others: Mapping[Node, Node]) -> Self:
         """The same operation, with these nodes in the place of some operands."""
@@ -89,15 +94,10 @@ class Node:
 
     def visible_dims(self) -> list[int]:
         """The logical dimensions that consumers see."""
-        partial = frozenset().union(*(axis.dims for axis in self.space.unreduced))
-        return [
-            number
-            for number, dimension in enumerate(self.space.dimensions)
-            if dimension.kind is not Kind.Reduction or number in partial
-        ]
+        return list(self.space.visible_dims)
 
     def visible(self) -> tuple[Dimension, ...]:
-        return tuple(self.space.dimensions[number] for number in self.visible_dims())
+        return self.space.visible
 
     @property
     def shape(self) -> tuple[int | Expr, ...]:
@@ -105,7 +105,7 @@ class Node:
 
     @property
     def ndim(self) -> int:
-        return len(self.visible_dims())
+        return len(self.space.visible)
 
     @property
     def reduces(self) -> bool:
@@ -117,7 +117,7 @@ class Node:
 
     @property
     def producers(self) -> list[Node]:
-        return list(dict.fromkeys(use.tensor for use in self.operation.uses))
+        return list(self.operation.tensors)
 
     @property
     def consumers(self) -> list[Node]:
@@ -209,7 +209,8 @@ class Graph:
         self, operation: Operation, dimensions: Iterable[Dimension], dtype: torch.dtype, label: str
     ) -> Node:
         """A new tensor, named `label` if that is free and else numbered."""
-        space = Space(tuple(replace(d, extent=self.resolve(d.extent)) for d in dimensions))
+        space = Space(tuple(dimensions))
+        space = space.substitute(self.bindings) if self.bindings else space
         if len(space.dimensions) > MAX_RANK:
             raise DefinitionError(
                 f"A tensor may have {MAX_RANK} dimensions, not {len(space.dimensions)}."

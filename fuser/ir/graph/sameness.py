@@ -10,8 +10,9 @@ from collections.abc import Collection, Iterable, Iterator
 
 from networkx.utils import UnionFind
 
-from fuser.ir.graph.axes import Kind
+from fuser.ir.graph.axes import Dimension, Kind
 from fuser.ir.graph.records import Node, Use
+from fuser.ir.index.expr import ONE
 
 Place = tuple[Node, int]  # a tensor, and one of its logical dimensions
 
@@ -39,21 +40,27 @@ class Axes:
     `x @ x.T` stay two axes.
     """
 
-    def __init__(self, tensors: Iterable[Node]) -> None:
-        members, same = dict.fromkeys(tensors), UnionFind()
-        for tensor in members:
+    def __init__(
+        self, tensors: Iterable[Node], sources: Iterable[Node] = (), with_broadcasts: bool = False
+    ) -> None:
+        """What the `sources` read does not count. Two broadcast dimensions may count as an axis."""
+        readers = dict.fromkeys(tensors)
+        members, same = readers | dict.fromkeys(sources), UnionFind()
+        for tensor in readers:
             for use in tensor.operation.uses:
                 for mine, theirs in paired_dims(use) if use.tensor in members else ():
-                    if is_real(use.tensor, mine) and is_real(tensor, theirs):
+                    sums_one = tensor.space.dimensions[theirs] == Dimension(ONE, Kind.Reduction)
+                    if sums_one or is_real(use.tensor, mine) == is_real(tensor, theirs):
                         same.union((use.tensor, mine), (tensor, theirs))
         numbers: dict[Place, int] = {}
+
+        def number(tensor: Node, dim: int) -> int | None:
+            if with_broadcasts or is_real(tensor, dim):
+                return numbers.setdefault(same[tensor, dim], len(numbers))
+            return None
+
         self.of: dict[Node, tuple[int | None, ...]] = {
-            tensor: tuple(
-                numbers.setdefault(same[tensor, dim], len(numbers))
-                if is_real(tensor, dim)
-                else None
-                for dim in range(len(tensor.space.dimensions))
-            )
+            tensor: tuple(number(tensor, dim) for dim in range(len(tensor.space.dimensions)))
             for tensor in members
         }
 

@@ -72,5 +72,5 @@ class MmaBuilder:
         if self._operand is Operand.Accumulator:
             raise ScheduleError("ldmatrix loads operands. Choose Operand.A or Operand.B first.")
         layout = self._layout
-        is_k_major = layout._a_is_k_major if self._operand is Operand.A else layout._b_is_k_major
+        is_k_major = layout.a_is_k_major if self._operand is Operand.A else layout.b_is_k_major
         return LoadStoreOp.LdMatrix if is_k_major else LoadStoreOp.LdMatrixTranspose

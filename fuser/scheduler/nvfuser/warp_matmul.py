@@ -152,8 +152,8 @@ def _roles(product: Tensor, a: Tensor, b: Tensor, layout: MmaLayout) -> tuple[in
         _axes_in(node_of(product), side, node_of(source)) for side, source in enumerate((a, b))
     ]
     (m, k), (other_k, n) = (
-        sides[0] if layout._a_is_k_major else sides[0][::-1],
-        sides[1][::-1] if layout._b_is_k_major else sides[1],
+        sides[0] if layout.a_is_k_major else sides[0][::-1],
+        sides[1][::-1] if layout.b_is_k_major else sides[1],
     )
     if k != other_k or not product.axis(k).is_reduction or len({m, n, k}) != len(product.axes):
         raise ScheduleError(

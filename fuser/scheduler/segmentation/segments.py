@@ -6,6 +6,7 @@ cast, an output or a product, so for any other reader it crosses the cut in floa
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from fuser.ir.graph.arguments import add_extent, add_input, add_output
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.naming import main_operations
-from fuser.ir.graph.operations import Copy, Extent, Input, Passed, Slice, View, function_of
+from fuser.ir.graph.operations import Alias, Copy, Extent, Input, Passed, Slice, View, function_of
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.index.expr import MAX_EXTENT, Expr, Var, variable
 from fuser.scheduler.kinds import is_alias, is_product, is_reduction, rank_of, root_of
@@ -37,9 +38,13 @@ def _is_cast(tensor: Node) -> bool:
     return function_of(tensor) == "cast"
 
 
+def is_rounded(tensor: Node) -> bool:
+    """Whether its type holds the value that it is computed with."""
+    return tensor.dtype not in HALF_TYPES or tensor.is_input or _is_cast(tensor)
+
+
 def needs_unrounded(reader: Node, operand: Node) -> bool:
-    root = root_of(operand)
-    if root.dtype not in HALF_TYPES or root.is_input or _is_cast(root):
+    if is_rounded(root := root_of(operand)):
         return False
     keeps_type = _is_cast(reader) or isinstance(reader.operation, Copy)
     return not (is_product(reader) or (keeps_type and reader.dtype == root.dtype))
@@ -77,6 +82,8 @@ class _Copier:
             for tensor, _ in self.order
         )
         self.symbols: dict[Expr, Var] = {}
+        self.has_inputs = False
+        self.aliases: dict[Hashable, Node] = {}
         self.copies: dict[Value, Node] = {}
 
     def is_given(self, tensor: Node) -> bool:
@@ -96,7 +103,11 @@ class _Copier:
         if self.relates_extents:
             known = sorted(extent.variables, key=lambda symbol: symbol.name)
             return extent.substitute({old: self.symbol(old.expr) for old in known})
-        return self.symbol(extent) if extent.terms else extent
+        if not extent.terms:
+            return extent
+        is_new = self.has_inputs and extent not in self.symbols  # so it may keep its whole tiles
+        unit = math.gcd(extent.constant, *(scale for _, scale in extent.terms)) if is_new else 1
+        return self.symbol(extent // unit) * unit
 
     def symbol(self, extent: Expr) -> Expr:
         fresh = variable(f"size{len(self.symbols)}", MAX_EXTENT + 1)
@@ -112,6 +123,7 @@ class _Copier:
             self.copies[value] = add_input(
                 self.graph, extents, value.dtype, self.free(tensor.name), passed
             )
+        self.has_inputs = True
         for value in self.order:
             if value not in self.copies:
                 self.copies[value] = self.copy(value)
@@ -128,6 +140,11 @@ class _Copier:
         lengths = [old for old, new in self.symbols.items() if new not in self.graph.symbols]
         for old in lengths:
             add_extent(self.graph, self.free("length"), self.symbols[old].expr)
+        self.graph.limits = {
+            self.symbols[old.expr]: most
+            for old, most in whole.limits.items()
+            if old.expr in self.symbols
+        }
         key = _structure(self.graph)
         return Segment(self.graph, key, tuple(self.inputs), tuple(lengths), tuple(outputs))
 
@@ -156,6 +173,12 @@ class _Copier:
             operation = replace(operation, extent=self.extent(known))
         dimensions = [replace(d, extent=self.extent(d.extent)) for d in tensor.space.dimensions]
         dtype = operation.uses[0].tensor.dtype if hasattr(operation, "label") else tensor.dtype
+        if type(operation) is Alias:  # loops pass between the readers of one alias, not of two
+            (use,) = operation.uses
+            key = use.tensor, use.dims, len(dimensions)
+            if key not in self.aliases:
+                self.aliases[key] = self.graph.add(operation, dimensions, dtype, tensor.name)
+            return self.aliases[key]
         copy = self.graph.add(operation, dimensions, dtype, tensor.name)
         copy.origin, copy.is_named = tensor.origin, tensor.is_named
         return copy
@@ -175,7 +198,8 @@ def _name(whole: Graph, part: Graph) -> str:
     last, ending = part.outputs[-1], None
     for tensor in part.live.order:
         if is_reduction(tensor) and not is_product(tensor) and rank_of(last) <= rank_of(tensor):
-            ending = function_of(tensor)
+            word = tensor.name.rpartition("_")[2]  # which tells sum2 from sum
+            ending = word if word.startswith(function_of(tensor)) else function_of(tensor)
     if whole.name and last.is_named:
         return f"{whole.name}_{last.name}"
     ending = last.name if last.is_named else ending

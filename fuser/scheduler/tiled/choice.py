@@ -1,4 +1,4 @@
-"""Choosing a recipe: for each tile in turn, as many stages and roles as shared memory allows."""
+"""The recipes of a fusion: for each tile, as many stages and roles as shared memory allows."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import contextlib
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import torch
-
+from fuser.arch.mma import Issuer
 from fuser.ir.graph.enums import ParallelType
 from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Graph
@@ -17,8 +17,8 @@ from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
 from fuser.scheduler.tiled import recomputing, tensor_memory
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
-from fuser.scheduler.tiled.recipe import Tiled
-from fuser.scheduler.tiled.shapes import Shape, cycles, plain_shapes, streaming_shapes
+from fuser.scheduler.tiled.recipe import Load, Tiled
+from fuser.scheduler.tiled.shapes import Shape, shapes_for
 from fuser.scheduler.tiled.structure import (
     COLUMN,
     DEPTH,
@@ -27,9 +27,10 @@ from fuser.scheduler.tiled.structure import (
     DoesNotFit,
     Structure,
     first_products,
-    roll_softmax,
+    roll_maxima,
 )
 from fuser.scheduler.tiled.tiling import swizzle_for
+from fuser.scheduler.tiled.work import SHARING_PARTS, Counter
 
 _RESERVED_BYTES = 512  # of shared memory, for barriers
 _L2_BYTES = 16 << 20  # what the blocks that run together may expect to find cached
@@ -38,28 +39,36 @@ _structures: WeakKeyDictionary[Graph, dict[tuple[int, int, bool], Structure | No
 )
 
 
-def choose(graph: Graph, call: Call) -> Tiled | None:
-    """The best schedule of the whole fusion as one kernel, or None if it is not one."""
-    return next(iter(candidates(graph, call)), None)
+class Orientation(NamedTuple):
+    """The recipes that share one choice of rows and columns, and how to count their work."""
+
+    recipes: list[Tiled]
+    counter: Counter
 
 
-def candidates(graph: Graph, call: Call) -> list[Tiled]:
-    """The schedules that fit, the most promising first."""
-    for dims in _orientations(graph, call):
-        known = _structures.setdefault(graph, {})
-        key = *dims, has_fragment_prologues(call.target)
-        if key not in known:
-            found, twin = None, graph.copy()
-            with contextlib.suppress(DoesNotFit):
-                roll_softmax(twin, 64, 0)
-                found = Structure(twin, *key)
-            known[key] = found
-        if (structure := known[key]) and (recipes := _recipes(Problem(structure, call))):
-            return recipes
-    return []
+def orientation_of(
+    graph: Graph, call: Call, only: tuple[int, int] | None = None
+) -> Orientation | None:
+    """The first in which the whole fusion is one kernel."""
+    for dims in [only] if only else _rows_and_columns(graph, call):
+        if structure := _structure(graph, dims, has_fragment_prologues(call.target)):
+            problem = Problem(structure, call)
+            if recipes := _recipes(problem):
+                return Orientation(recipes, Counter(problem))
+    return None
 
 
-def _orientations(graph: Graph, call: Call) -> list[tuple[int, int]]:
+def _structure(graph: Graph, dims: tuple[int, int], in_registers: bool) -> Structure | None:
+    known, key = _structures.setdefault(graph, {}), (*dims, in_registers)
+    if key not in known:
+        known[key], twin = None, graph.copy()
+        with contextlib.suppress(DoesNotFit):
+            roll_maxima(twin, 64, 0)
+            known[key] = Structure(twin, *key)
+    return known[key]
+
+
+def _rows_and_columns(graph: Graph, call: Call) -> list[tuple[int, int]]:
     """The first product's possible rows and columns: each operand's longest own dimension."""
     products = first_products(graph)
     if not products or any(0 in layout.shape for layout in call.inputs):
@@ -67,10 +76,12 @@ def _orientations(graph: Graph, call: Call) -> list[tuple[int, int]]:
     product = products[0]
     assert isinstance(product.operation, Reduce)
     a, b = map(varying_dims, product.operation.terms)
-    sizes = {
-        d: call.size(graph, product.space.dimensions[d].extent) for d in product.visible_dims()
-    }
-    sides = [[(size, d) for d, size in sizes.items() if d in x - y] for x, y in ((a, b), (b, a))]
+    dimensions = product.space.dimensions
+    dims = set(product.visible_dims())
+    sides = [
+        [(call.size(graph, dimensions[dim].extent), dim) for dim in dims & (mine - theirs)]
+        for mine, theirs in ((a, b), (b, a))
+    ]
     if not all(sides):
         return []
     first, second = sorted(max(side)[1] for side in sides)
@@ -84,11 +95,17 @@ def _recipes(problem: Problem, streams_depth: bool = False) -> list[Tiled]:
     fixed = {label: problem.whole(label) or 0 for label in wanted if wanted[label]}
     if 0 in fixed.values() or 0 in problem.sizes.values():
         return []
-    if "Blackwell" in problem.target.families and (found := [*_in_tensor_memory(problem, fixed)]):
-        return found
-    shapes = streaming_shapes(problem, fixed) if structure.streams else plain_shapes(problem)
-    found = list(dict.fromkeys(filter(None, (_in_registers(problem, s, fixed) for s in shapes))))
-    return found or (_recipes(problem, streams_depth=True) if holds_depth else [])
+    for shapes in shapes_for(problem, fixed):
+        if found := list(dict.fromkeys(_with_stages(problem, shapes, fixed))):
+            return found
+    return _recipes(problem, streams_depth=True) if holds_depth else []
+
+
+def _with_stages(problem: Problem, shapes: list[Shape], fixed: dict[str, int]) -> Iterator[Tiled]:
+    for shape in shapes:
+        fit = _in_tensor_memory if shape.mma.sums_in_tensor_memory else _in_registers
+        if recipe := fit(problem, shape, fixed):
+            yield _ordered(problem, recipe)
 
 
 def _tile_bytes(
@@ -105,25 +122,34 @@ def _tile_bytes(
     return resident, streamed
 
 
+def _most_stages(loads: list[Load], all_tma: bool, has_short_steps: bool) -> int:
+    """A step that is one short product needs more loads ahead than one that holds a softmax."""
+    if all_tma:
+        return 8 if has_short_steps else 4
+    is_asynchronous = all(load.instruction for load in loads)
+    return 4 if is_asynchronous and has_short_steps else 2  # more would cost resident blocks
+
+
 def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tiled | None:
     """The recipe with as many stages as shared memory holds, or None if too few do."""
     structure, streams = problem.structure, problem.structure.streams
     tile = {ROW: shape.rows, COLUMN: shape.columns, DEPTH: shape.depth, WIDTH: 0} | fixed
-    loads, all_tma = problem.loads(problem.is_hopper), problem.all_by_tma(problem.is_hopper)
-    all_async = all(load.instruction for load in loads)
-    most = 8 if all_tma and not streams else 4 if all_tma or (all_async and not streams) else 2
+    by_warpgroups = shape.mma.issuer is Issuer.Warpgroup
+    loads, all_tma = problem.loads(by_warpgroups), problem.all_by_tma(by_warpgroups)
+    walks_depth = not streams or (all_tma and DEPTH not in fixed and not structure.seconds)
+    most = _most_stages(loads, all_tma, walks_depth)
 
-    stores = problem.stores_by_tma(tile, problem.is_hopper)
+    stores = problem.stores_by_tma(tile, by_warpgroups)
     patch = swizzle_for(tile[WIDTH if streams else COLUMN]) * 64 * shape.groups[0] * shape.teams
     patch_stages = 1 if shape.teams > 1 else 2  # a team's epilogue can afford to wait
     room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * patch_stages
-    if problem.family == "Volta":
+    if shape.mma.has_quad_pairs:  # a second product's factor passes through shared memory
         room -= 2 * shape.rows * shape.columns * len(structure.seconds)
     is_staged = all_tma and problem.recomputes and COLUMN not in fixed
     staged = recomputing.column_values(structure, problem.call) if is_staged else ()
 
     stays = [DEPTH in fixed and structure.stays(operand) for operand in structure.operands]
-    repeated = problem.repeated_factors(fixed)
+    repeated = problem.repeated_factors(fixed) if by_warpgroups else {}
     resident, streamed = _tile_bytes(structure, tile, stays, repeated)
     streamed += len(staged) * max(4 * tile[COLUMN], 128)  # a stage starts on 128 bytes
     stages = min(most, (room - resident) // streamed)
@@ -136,8 +162,9 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     has_slack = all_tma and not repeated  # in registers, to keep two things in flight
     is_deep = stages > 3 and not problem.has_prologue
     is_small = 0 < tile[WIDTH] <= 64 and fixed.get(DEPTH, WIDEST) <= 64
-    recipe = Tiled(
-        problem.family,
+    staying_stages = 2 if has_spare else 1
+    return Tiled(
+        shape.mma,
         structure.dims,
         rows=tile[ROW],
         columns=tile[COLUMN],
@@ -145,10 +172,11 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
         width=tile[WIDTH],
         groups=shape.groups,
         loads=tuple(
-            replace(load, stages=1 + has_spare if stay else stages, same_as=repeated.get(number))
+            replace(load, stages=staying_stages if stay else stages, same_as=repeated.get(number))
             for number, (load, stay) in enumerate(zip(loads, stays, strict=True))
         ),
         stores_by_tma=stores,
+        streams=structure.streams,
         bounded=tuple(fixed),
         specializes=all_tma,
         overlaps=has_slack and COLUMN not in fixed and (bool(structure.seconds) or is_deep),
@@ -160,46 +188,40 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
         cluster=shape.cluster,
         staged_inputs=staged,
     )
-    return _ordered(problem, recipe)
 
 
-def _in_tensor_memory(problem: Problem, fixed: dict[str, int]) -> Iterator[Tiled]:
-    """None if rows are too long for one thread each; mma.sync then spreads them wider."""
-    structure, rows = problem.structure, tensor_memory.ROWS
-    widths = list(tensor_memory.column_tiles(structure, fixed))
-    if not structure.streams:
-        widths.sort(key=lambda columns: cycles(problem, Shape(rows, columns, 64, (1, 1))))
+def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tiled | None:
+    structure = problem.structure
     loads, all_tma = problem.loads(has_tma=True), problem.all_by_tma(has_tma=True)
     stays = [DEPTH in fixed and structure.stays(operand) for operand in structure.operands]
-    for columns in widths:
-        tile = {ROW: rows, COLUMN: columns, DEPTH: 64, WIDTH: 0} | fixed
-        stores = problem.stores_by_tma(tile, has_tma=True)
-        patch = swizzle_for(tile[WIDTH if structure.streams else COLUMN]) * rows
-        room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * 2
-        resident, streamed = _tile_bytes(structure, tile, stays)
-        stages = min(6 if all_tma else 2, (room - resident) // streamed)
-        if stages < 2:
-            continue
-        has_two = all_tma and tensor_memory.has_room(structure, columns, tile[WIDTH], 2)
-        recipe = Tiled(
-            "Blackwell",
-            structure.dims,
-            rows=rows,
-            columns=columns,
-            depth=tile[DEPTH],
-            width=tile[WIDTH],
-            groups=(1, 1),
-            loads=tuple(
-                replace(load, stages=1 if stay else stages)
-                for load, stay in zip(loads, stays, strict=True)
-            ),
-            stores_by_tma=stores,
-            bounded=tuple(fixed),
-            specializes=all_tma,
-            overlaps=all_tma and bool(structure.seconds) and COLUMN not in fixed,
-            accumulators=1 + has_two,
-        )
-        yield _ordered(problem, recipe)
+    tile = {ROW: shape.rows, COLUMN: shape.columns, DEPTH: shape.depth, WIDTH: 0} | fixed
+    stores = problem.stores_by_tma(tile, has_tma=True)
+    patch = swizzle_for(tile[WIDTH if structure.streams else COLUMN]) * shape.rows
+    room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * 2
+    resident, streamed = _tile_bytes(structure, tile, stays)
+    stages = min(6 if all_tma else 2, (room - resident) // streamed)
+    if stages < 2:
+        return None
+    has_two = all_tma and tensor_memory.has_room(structure, shape.columns, tile[WIDTH], 2)
+    return Tiled(
+        shape.mma,
+        structure.dims,
+        rows=shape.rows,
+        columns=shape.columns,
+        depth=tile[DEPTH],
+        width=tile[WIDTH],
+        groups=shape.groups,
+        loads=tuple(
+            replace(load, stages=1 if stay else stages)
+            for load, stay in zip(loads, stays, strict=True)
+        ),
+        stores_by_tma=stores,
+        streams=structure.streams,
+        bounded=tuple(fixed),
+        specializes=all_tma,
+        overlaps=all_tma and bool(structure.seconds) and COLUMN not in fixed,
+        accumulators=2 if has_two else 1,
+    )
 
 
 def _ordered(problem: Problem, recipe: Tiled) -> Tiled:
@@ -207,12 +229,15 @@ def _ordered(problem: Problem, recipe: Tiled) -> Tiled:
     structure = problem.structure
     blocks = ParallelType.Persistent if recipe.specializes else ParallelType.BIDx
     if not structure.streams:
-        band = 2048 // recipe.rows // (1 + (recipe.cluster == ROW))
+        band = 2048 // recipe.rows // (2 if recipe.cluster == ROW else 1)
         return replace(recipe, blocks=blocks, band=band)
     if not structure.is_masked:
-        return replace(recipe, blocks=blocks)
-    streamed = problem.sizes[COLUMN] * (recipe.depth + recipe.width) * torch.float16.itemsize
+        rows = [operand for operand in structure.operands if structure.stays(operand)]
+        shares_rows = any(label not in x.labels for label in structure.batch[-1:] for x in rows)
+        band = SHARING_PARTS if shares_rows and DEPTH not in recipe.bounded else 1
+        return replace(recipe, blocks=blocks, band=band)
+    streamed = problem.sizes[COLUMN] * (recipe.depth + recipe.width) * 2
     band = 1 << max(min(_L2_BYTES // streamed, 64), 1).bit_length() - 1
-    blocks = ParallelType.Queue if recipe.specializes else blocks
+    blocks = ParallelType.Queue if recipe.specializes and not recipe.cluster else blocks
     is_falling = problem.recomputes and recomputing.first_rows_see_most(structure)
     return replace(recipe, blocks=blocks, band=band, last_rows_first=not is_falling)

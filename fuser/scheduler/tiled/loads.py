@@ -59,7 +59,7 @@ def _add_route(tiling: Tiling, operand: Operand, load: Load) -> Route:
     stays = tiling.structure.stays(operand) and DEPTH in tiling.recipe.bounded
     is_read_whole = bool(operand.in_registers) or (tiling.recipe.rows_in_registers and stays)
     fragments = None
-    if (is_read_whole or not tiling.has_warpgroups) and not tiling.is_volta:
+    if (is_read_whole or not tiling.has_warpgroups) and not tiling.recipe.mma.has_quad_pairs:
         op = LoadStoreOp.LdMatrix if load.is_k_major else LoadStoreOp.LdMatrixTranspose
         fragments = primitives.cache_after(tile, op, name=f"{name}_fragments")
     return Route(operand, load, tile, fragments, stays, is_read_whole)
@@ -142,8 +142,9 @@ def _copy_together(tiling: Tiling, route: Route) -> None:
     tile, prologue = route.tile, route.operand.prologue
     row_groups, column_groups = tiling.recipe.groups
     primitives.merge(tile, -2)
-    for factor in (8, 32, 4 if tiling.has_warpgroups else column_groups, row_groups):
-        primitives.split(tile, outer_count(tile), factor)
+    warps = 4 if tiling.has_warpgroups else column_groups
+    for place, factor in enumerate((8, 32, warps, row_groups), 1):
+        primitives.split(tile, -place, factor)
     kinds = ParallelType.TIDz, ParallelType.TIDy, ParallelType.TIDx, ParallelType.Vectorize
     for number, kind in enumerate(kinds, -4):
         primitives.parallelize(tile, number, kind)

@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 from functools import cached_property
 
+from fuser.arch import tma
 from fuser.arch.targets import Target
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import LoadStoreOp
-from fuser.ir.graph.operations import Window, function_of
+from fuser.ir.graph.operations import Dealt, Window, function_of
+from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import is_real
 from fuser.ir.index.expr import Var
-from fuser.scheduler.call import Call
+from fuser.scheduler.call import Call, Layout
+from fuser.scheduler.cost import RowStart
+from fuser.scheduler.kinds import is_source
 from fuser.scheduler.tiled import recomputing
 from fuser.scheduler.tiled.recipe import Load
-from fuser.scheduler.tiled.structure import COLUMN, DEPTH, WIDTH, Operand, Structure
+from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand, Structure
 
 WIDEST = 256  # the most columns of one accumulator
 
@@ -23,13 +27,8 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def misalignment(row_elements: int) -> int:
-    """0 if rows start on cache lines, 1 if on sectors, else 2."""
-    return bool(row_elements % 64) + bool(row_elements % 16)
-
-
 def has_fragment_prologues(target: Target) -> bool:
-    return target.has_ldmatrix and "Blackwell" not in target.families
+    return target.has_ldmatrix and not target.has_tensor_memory
 
 
 class Problem:
@@ -38,11 +37,19 @@ class Problem:
         self.sizes = {
             label: call.size(structure.graph, e) for label, e in structure.extents.items()
         }
-        self.family = [f for f in self.target.families if f != "Blackwell"][-1]
-        self.is_hopper = self.family == "Hopper"
+        self.depths = {
+            p: call.size(structure.graph, structure.depth_of(p)) for p in structure.firsts
+        }
+        self.sizes[DEPTH] = max(self.depths.values())
+        self.layouts: dict[Node, Layout] = dict(
+            zip(structure.graph.inputs, call.inputs, strict=True)
+        )
         self.has_prologue = any(operand.in_registers for operand in structure.operands)
         self.recomputes = recomputing.recomputes(structure)
         self.batch = math.prod(self.sizes.get(label, 1) for label in structure.batch)
+        self._loads = {
+            by_tma: [self._load(x, by_tma) for x in structure.operands] for by_tma in (False, True)
+        }
 
     def whole(self, label: str) -> int | None:
         """The tile that holds a whole dimension, if one can. Symbolic extents have few classes."""
@@ -60,51 +67,82 @@ class Problem:
 
     @cached_property
     def epilogue(self) -> int:
-        """About how many instructions follow the products, for each element."""
+        """About how many operations follow the products, for each element."""
         return sum(function_of(t) not in ("", "product", "cast") for t in self.structure.followers)
 
     @cached_property
-    def misalignment(self) -> int:
-        inputs = dict(zip(self.structure.graph.inputs, self.call.inputs, strict=True))
-        layouts = [inputs[o.root] for o in self.structure.operands if o.root in inputs]
-        return max((misalignment(s) for x in layouts for s in x.strides if s > 64), default=0)
+    def column_bytes(self) -> int:
+        """Of the sources that the epilogue reads along the columns alone, for each column."""
+        structure = self.structure
+        return sum(
+            use.tensor.dtype.itemsize
+            for tensor in (*structure.followers, *structure.sides)
+            for use in tensor.operation.uses
+            if is_source(use.tensor)
+            and not tensor.reduces
+            and structure.along(tensor, use) & {ROW, COLUMN} == {COLUMN}
+        )
+
+    @cached_property
+    def loaded_rows(self) -> RowStart:
+        roots = [operand.root for operand in self.structure.operands]
+        rows = [
+            stride * root.dtype.itemsize
+            for root in roots
+            if root in self.layouts
+            for stride in self.layouts[root].strides
+        ]
+        return max((RowStart.of(size) for size in rows if size > 128), default=RowStart.Line)
 
     def repeated_factors(self, fixed: dict[str, int]) -> dict[int, int]:
-        """Those whose one tile can serve both products."""
-        can_share = self.is_hopper and DEPTH in fixed and fixed[DEPTH] == fixed.get(WIDTH)
+        """Those whose one tile can serve both products, if the MMAs read shared memory."""
+        can_share = DEPTH in fixed and fixed[DEPTH] == fixed.get(WIDTH)
         return recomputing.repeated_factors(self.structure) if can_share else {}
 
     def loads(self, has_tma: bool) -> list[Load]:
-        return [self._load(operand, has_tma) for operand in self.structure.operands]
+        return self._loads[has_tma]
 
     def all_by_tma(self, has_tma: bool) -> bool:
         return all(load.instruction is LoadStoreOp.Tma for load in self.loads(has_tma))
 
     def _load(self, operand: Operand, has_tma: bool) -> Load:
-        root, (free, summed) = operand.root, operand.sides
-        if is_window := isinstance(root.operation, Window) and root.producers[0].is_input:
-            root = root.producers[0]
-        sources = [root] if root.is_input else [
-            use.tensor for tensor in operand.prologue for use in tensor.operation.uses
-            if use.tensor.is_input and use.tensor.shape == root.shape
-        ]  # fmt: skip
-        places = [operand.labels.index(label) for label in (free, summed)]
-        is_k_major, instruction = places[1] > places[0], None
-        if sources:
-            layout = self.call.inputs[self.structure.graph.inputs.index(sources[0])]
-            across, along = (layout.strides[place] or math.inf for place in places)
+        free, summed = (operand.labels.index(label) for label in operand.sides)
+        is_k_major, instruction = summed > free, None
+        if (source := self._source(operand)) is not None:
+            strides = self.strides_of(source)
+            across, along = (strides[place] or math.inf for place in (free, summed))
             is_k_major = along < across or (along == across and is_k_major)
-            strides = [s for dim, s in enumerate(layout.strides) if is_real(root, dim) and s]
-            is_aligned = layout.alignment == 16 and [s for s in strides if s % 8] == [1]
-            is_box = not (
-                is_window and layout.strides[operand.root.operation.uses[0].dims.index(None)] == 1
-            )
-            is_box &= min(across, along) == 1 and max(across, along) < 2**39 and len(strides) <= 5
-            if root.is_input and has_tma and is_aligned and is_box:
+            if has_tma and source is operand.root and self._is_boxed(source, [free, summed]):
                 instruction = LoadStoreOp.Tma
         if not instruction and not operand.prologue and self.target.has_cp_async:
             instruction = LoadStoreOp.CpAsync
         return Load(instruction, is_k_major, 1)
+
+    @staticmethod
+    def _source(operand: Operand) -> Node | None:
+        """What lies in memory in the operand's own shape: itself, or what its prologue reads."""
+        read = (source for tensor in operand.prologue for source in tensor.producers)
+        alike = (t for t in (operand.root, *read) if t.shape == operand.root.shape)
+        return next((t for t in alike if _under_windows(t).is_input), None)
+
+    def strides_of(self, source: Node) -> tuple[int, ...]:
+        """Along each of its dimensions; 0 for one that only moves a window."""
+        strides = self.layouts[_under_windows(source)].strides
+        return (0,) * (source.ndim - len(strides)) + strides
+
+    def _is_boxed(self, source: Node, sides: list[int]) -> bool:
+        whole, strides = _under_windows(source), self.strides_of(source)
+        layout = self.layouts[whole]
+        window = source
+        while window is not whole:  # a box must start on 16 bytes, and a window starts anywhere
+            use = window.operation.uses[0]
+            along = self.strides_of(use.tensor)[use.dims.index(None)]
+            if along == 1 and isinstance(window.operation, Window):
+                return False
+            window = use.tensor
+        mapped = [stride for dim, stride in enumerate(layout.strides) if is_real(whole, dim)]
+        box = [strides[dim] for dim in sides]
+        return tma.accepts(mapped, layout.alignment, whole.dtype.itemsize, box)
 
     def stores_by_tma(self, tile: dict[str, int], has_tma: bool) -> tuple[bool, ...]:
         structure, across = self.structure, WIDTH if self.structure.streams else COLUMN
@@ -113,9 +151,14 @@ class Problem:
             and output.dtype in HALF_TYPES
             and structure.labels[output][-1:] == (across,)
             and structure.has(output, across)
-            and self.sizes[across] % 8 == 0
+            and self.sizes[across] % tma.aligned_elements(output.dtype.itemsize) == 0
             and tile[across] % 32 == 0
-            and output.ndim <= 5
-            and not output.consumers
+            and output.ndim <= tma.MOST_DIMENSIONS
             for output in structure.graph.outputs
         )
+
+
+def _under_windows(tensor: Node) -> Node:
+    while isinstance(tensor.operation, Window | Dealt):
+        tensor = tensor.producers[0]
+    return tensor

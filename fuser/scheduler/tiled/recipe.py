@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from fuser.arch.mma import Mma
 from fuser.ir.graph.enums import LoadStoreOp, ParallelType
+from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Tiled:
-    family: str  # of the MMA macros
+    mma: Mma
     dims: tuple[int, int]  # of the first product: its rows and its columns
     rows: int  # these four are the tile
     columns: int
@@ -28,6 +31,7 @@ class Tiled:
     groups: tuple[int, int]  # of threads, along rows and along columns: warps, or warpgroups
     loads: tuple[Load, ...]
     stores_by_tma: tuple[bool, ...]
+    streams: bool = False  # a block walks all the columns of its rows
     bounded: tuple[str, ...] = ()  # the labels whose whole extent fits one tile
     blocks: ParallelType = ParallelType.BIDx
     band: int = 1  # so many rows of tiles, or batch entries if it streams, advance together
@@ -43,3 +47,16 @@ class Tiled:
     staged_inputs: tuple[int, ...] = ()  # values of a column that arrive by TMA, by input number
     accumulators: int = 1  # of each first product in tensor memory; more need a warp that issues
     slack: float = 8.0  # of the rolling maximum
+
+    @cached_property
+    def tile(self) -> dict[str, int]:
+        return {ROW: self.rows, COLUMN: self.columns, DEPTH: self.depth, WIDTH: self.width}
+
+    @property
+    def run(self) -> int:
+        """The tile's extent along the axis that a split shares out."""
+        return self.columns if self.streams else self.depth
+
+    def has_tiles_of(self, other: object) -> bool:
+        names = "mma", "tile", "groups", "teams", "cluster"
+        return all(getattr(self, name) == getattr(other, name) for name in names)

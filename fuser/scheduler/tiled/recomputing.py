@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import torch
 
+from fuser.arch import tma
 from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Use
 from fuser.ir.graph.sameness import varying_dims
@@ -52,8 +53,8 @@ def column_values(structure: Structure, call: Call) -> tuple[int, ...]:
         if structure.along(reader, use) & {ROW, COLUMN, WIDTH} == {COLUMN}:
             labels = [structure.labels[reader][dim or 0] for dim in use.dims]
             strides = [s for s, size in zip(layout.strides, tensor.shape, strict=True) if size != 1]
-            is_box = layout.strides[labels.index(COLUMN)] == 1 and len(strides) <= 5
-            if is_box and layout.alignment == 16 and [s for s in strides if s % 4] == [1]:
+            sides = [layout.strides[labels.index(COLUMN)]]
+            if tma.accepts(strides, layout.alignment, tensor.dtype.itemsize, sides):
                 found.append(number)
     return tuple(found)
 

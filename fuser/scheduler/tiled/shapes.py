@@ -1,31 +1,21 @@
-"""The tiles that a problem could have, the most promising first.
-
-Nothing here knows a benchmark's shapes. Tiles come from what fits in registers, and are ranked by
-a small model of waves, arithmetic and traffic.
-"""
+"""The tiles that fit in registers. Nothing here knows a benchmark's shapes."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from typing import NamedTuple
 
-from fuser.scheduler.tiled.problem import Problem, ceil_div, misalignment
+from fuser.arch.mma import Issuer, Mma
+from fuser.scheduler.cost import RowStart
+from fuser.scheduler.tiled import tensor_memory
+from fuser.scheduler.tiled.problem import Problem
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH
-
-_TILES = [  # of a plain product on Hopper: rows and columns
-    *((128, columns) for columns in (256, 224, 192, 128, 96)),
-    *((256, columns) for columns in (192, 160, 128)),
-    *((192, columns) for columns in (192, 128)),
-    *((64, columns) for columns in (128, 96, 64)),
-    (128, 64),
-]
-_FEW_TILES, _FAMILIAR_COST = 4, 1.25
 
 
 @dataclass(frozen=True)
 class Shape:
+    mma: Mma
     rows: int
     columns: int
     depth: int
@@ -34,104 +24,143 @@ class Shape:
     cluster: str | None = None
 
 
-@lru_cache(maxsize=1024)
-def _tiles_used(*problem: object) -> set[Shape]:
-    return set()
-
-
-def plain_shapes(problem: Problem) -> list[Shape]:
-    count = len(problem.structure.firsts)
-    if not problem.is_hopper:
-        tiles = [(128, 128), (128, 64), (64, 64), (32, 64)]
-        shapes = [Shape(m, n, 32, (2, 2)) for m, n in tiles if m * n * count <= 16384]
-        return sorted(shapes, key=partial(cycles, problem))
-    depth = 128 if problem.sizes[ROW] <= 32 else 64  # few rows leave room for deeper stages
-    shapes = [Shape(m, n, depth, (3 if m == 192 else min(m // 64, 2), 1)) for m, n in _TILES]
-    if problem.all_by_tma(has_tma=True):
-        if problem.epilogue > 2 and not problem.has_prologue:
-            shapes += [Shape(m, n, 64, (1, 1), 2) for m, n in ((192, 128), (128, 96))]
-        for shape in list(shapes):
-            rows, columns = shape.rows, shape.columns * count
-            if shape.teams == 1 and (problem.misalignment or rows * columns >= 128 * 128):
-                pairs = [ROW] * (2 * columns > rows) + [COLUMN] * (2 * rows > columns)
-                shapes += [replace(shape, cluster=label) for label in pairs]
-    if problem.has_prologue:  # its fragments need registers too, and are worth many columns
-        shapes = [s for s in shapes if s.rows <= 128 and s.cluster != COLUMN]
-    most = {1: 192 * 128, 2: 256 * 192, 3: 192 * (192 if problem.epilogue < 2 else 128)}  # sums
-    fitting = [s for s in shapes if s.rows * s.columns * count <= most[s.groups[0]]]
-    return _familiar_first(problem, sorted(fitting, key=partial(cycles, problem)))
-
-
-def _familiar_first(problem: Problem, shapes: list[Shape]) -> list[Shape]:
-    """When only the rows change from call to call, settle on a few tiles. Bits are the same."""
-    used = _tiles_used(
-        problem.structure, problem.target, problem.sizes[COLUMN], problem.sizes[DEPTH]
-    )
-    affordable = _FAMILIAR_COST * cycles(problem, shapes[0])
-    familiar = [s for s in shapes if s in used and cycles(problem, s) <= affordable]
-    best = familiar[0] if familiar and len(used) >= _FEW_TILES else shapes[0]
-    used.add(best)
-    return [best, *(shape for shape in shapes if shape != best)]
-
-
-def cycles(problem: Problem, shape: Shape) -> float:
-    """Waves times the time of a tile, in a unit of which 128 x 256 x 64 takes about 1700.
-
-    A step is bound by the tensor cores with their shared memory, or by loads. Loads and stores
-    slow down as more processors make them, and where rows start inside a cache line. The
-    constants are a least-squares fit to 53 tilings of 48 shapes on an H100.
-    """
-    count, sizes = len(problem.structure.firsts), problem.sizes
-    sides = {ROW: shape.rows, COLUMN: shape.columns}
-    pairs = {label: 1 + (label == shape.cluster) for label in sides}
-    tiles = problem.batch * math.prod(
-        ceil_div(sizes[x], sides[x] * pairs[x]) * pairs[x] for x in sides
-    )
-    waves = ceil_div(tiles, problem.call.processors)
-    busy = tiles / waves / problem.call.processors
-    area, streamed = shape.rows * shape.columns, shape.columns * count
-    multiplying = area * count / 32 + 1.7 * (shape.rows + streamed)
-    loading = (shape.rows / pairs[COLUMN] + streamed / pairs[ROW]) * (1 + 2 * busy)
-    loading *= (0.73, 1.28, 2.23)[problem.misalignment]
-    step = (multiplying**4 + loading**4) ** 0.25
-    products = ceil_div(sizes[DEPTH], 64) * step + 400 * bool(shape.cluster)
-    storing = (0.1, 0.117, 0.165)[misalignment(sizes[COLUMN])] + 0.012 * bool(shape.columns % 64)
-    epilogue = area * (storing * (1 + 2.24 * busy) + problem.epilogue / 50)
-    pace = 0.7 + 0.3 * busy  # idle processors leave power to the rest
-    if shape.teams > 1:  # each epilogue runs under the next team's products
-        return pace * (waves * max(products, (products + epilogue) / 2) + epilogue)
-    return pace * waves * (products + epilogue)
-
-
-def streaming_shapes(problem: Problem, fixed: dict[str, int]) -> Iterator[Shape]:
-    structure, rows = problem.structure, problem.sizes[ROW]
-    depth, carried = fixed.get(DEPTH, 64), fixed.get(WIDTH, 0) * len(structure.seconds) // 2
-    if problem.is_hopper:  # rows, groups, the registers that sums may take, and relative speed
-        options = [
-            (256, 4, 80, 1.13),
-            (192, 3, 128, 1.18),
-            (128, 2, 208, 1.0),
-            (64, 1, 208, 0.6),
-        ]
+def shapes_for(problem: Problem, fixed: dict[str, int]) -> Iterator[list[Shape]]:
+    """By the target's best instruction, and then by the next for what that cannot hold."""
+    *_, in_registers = (mma for mma in problem.target.mmas if not mma.sums_in_tensor_memory)
+    if problem.target.has_tensor_memory:
+        widths = tensor_memory.column_tiles(problem.structure, fixed)
+        mma, depth = problem.target.mmas[-1], fixed.get(DEPTH, 64)
+        yield [Shape(mma, tensor_memory.ROWS, columns, depth, (1, 1)) for columns in widths]
+    if problem.structure.streams:
+        yield list(_streaming(problem, in_registers, fixed))
+    elif in_registers.issuer is Issuer.Warpgroup:
+        yield [*_for_warpgroups(problem, in_registers), *_for_single_warps(problem)]
     else:
-        options = [(128, 4, 180, 1.0), (64, 4, 180, 0.75), (32, 2, 180, 0.45)]
+        yield [*_for_warps(problem, in_registers), *_for_single_warps(problem)]
 
-    def cost(option: tuple[int, int, int, float]) -> float:
-        height, speed = option[0], option[3]
-        visited = problem.sizes[COLUMN] / 2 + height if structure.is_masked else 1
-        return ceil_div(rows, height) * height * visited / speed
 
-    for height, groups, budget, _ in sorted(options, key=cost):
-        slabs = height // groups // (64 if problem.is_hopper else 16)
-        is_narrow = len(structure.firsts) > 1 and (groups > 2 or problem.sizes[COLUMN] <= 64)
-        widths = [128, 64, 32][is_narrow:] if problem.is_hopper else [64, 48, 32]
-        for columns in [fixed[COLUMN]] if COLUMN in fixed else widths:
-            scores = columns // 2 * len(structure.firsts)
-            weights = columns // 4 * bool(structure.seconds) * problem.is_hopper
-            weights *= not problem.repeated_factors(fixed)  # then they replace the scores
-            weights += depth // 4 * problem.has_prologue
-            is_last_resort = height == options[-1][0] and COLUMN in fixed
-            fits = (carried + scores + weights) * slabs <= budget
-            is_as_fast = height <= 128 or (columns >= 64 * (5 - groups) and COLUMN not in fixed)
-            if (fits and is_as_fast) or is_last_resort:
-                yield Shape(height, columns, depth, (groups, 1))
+# ---- Plain products ----
+
+_WARP_TILES = [(128, 128), (128, 64), (64, 64), (32, 64)]
+_MOST_SUMS_OF_WARPS = 128 * 128
+_WARPGROUP_TILES = [  # rows, columns and warpgroups
+    *((128, columns, 2) for columns in (256, 224, 192, 128, 96)),
+    *((256, columns, 2) for columns in (192, 160, 128)),
+    *((192, columns, 3) for columns in (192, 128)),
+    *((64, columns, 1) for columns in (128, 96, 64)),
+    (128, 64, 2),
+]
+_TEAM_TILES = [(192, 128), (128, 96)]  # of one warpgroup, while another stores its own
+
+
+def _for_warps(problem: Problem, mma: Mma) -> list[Shape]:
+    most = _MOST_SUMS_OF_WARPS // len(problem.structure.firsts)
+    return [Shape(mma, m, n, 32, (2, 2)) for m, n in _WARP_TILES if m * n <= most]
+
+
+def _for_single_warps(problem: Problem) -> list[Shape]:
+    """Many tiny products: one for each warp."""
+    rows, columns, depth = (16 if problem.sizes[x] <= 16 else 32 for x in (ROW, COLUMN, DEPTH))
+    is_tiny = max(problem.sizes[ROW], problem.sizes[COLUMN]) <= 32
+    *_, mma = (mma for mma in problem.target.mmas if mma.issuer is Issuer.Warp)
+    has_many = problem.batch > 2 * problem.call.processors and len(problem.structure.firsts) <= 2
+    return [Shape(mma, rows, columns, depth, (1, 1))] if is_tiny and has_many else []
+
+
+def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
+    depth = 128 if problem.sizes[ROW] <= 32 else 64  # few rows leave room for deeper stages
+    shapes = [Shape(mma, m, n, depth, (groups, 1)) for m, n, groups in _WARPGROUP_TILES]
+    if problem.all_by_tma(has_tma=True):
+        shapes += [paired for shape in shapes for paired in _in_pairs(problem, shape)]
+        if problem.epilogue > 2 and not problem.has_prologue:
+            shapes += [Shape(mma, m, n, 64, (1, 1), teams=2) for m, n in _TEAM_TILES]
+    if problem.has_prologue:  # its fragments need registers too, and are worth many columns
+        shapes = [shape for shape in shapes if shape.rows <= 128 and shape.cluster != COLUMN]
+    count = len(problem.structure.firsts)
+    return [s for s in shapes if count * s.rows * s.columns <= _most_sums(problem, s.groups[0])]
+
+
+def _in_pairs(problem: Problem, shape: Shape) -> Iterator[Shape]:
+    """Two blocks share the larger operand's loads, where loads could be the limit."""
+    rows, columns = shape.rows, shape.columns * len(problem.structure.firsts)
+    if problem.loaded_rows is not RowStart.Line or rows * columns >= 128 * 128:
+        if 2 * columns > rows:
+            yield replace(shape, cluster=ROW)
+        if 2 * rows > columns:
+            yield replace(shape, cluster=COLUMN)
+
+
+def _most_sums(problem: Problem, groups: int) -> int:
+    """What the registers hold, beside those that the epilogue needs."""
+    of_a_thread = {1: 192, 2: 192, 3: 96 if problem.epilogue < 2 else 64}[groups]
+    if problem.structure.has_scattered_stores:
+        of_a_thread = min(of_a_thread, 128 if groups < 3 else 64)
+    if problem.column_bytes > 2:  # more than one bias waits in registers beside the sums
+        of_a_thread = min(of_a_thread, 160 if groups < 3 else 64)
+    return of_a_thread * 128 * groups
+
+
+# ---- Kernels that stream their columns ----
+
+
+class _Height(NamedTuple):
+    rows: int
+    groups: int
+    registers: int  # that a thread has for tiles
+
+
+_HEIGHTS = {
+    Issuer.Warpgroup: [
+        _Height(256, 4, 80),
+        _Height(192, 3, 128),
+        _Height(128, 2, 208),
+        _Height(64, 1, 208),
+    ],
+    Issuer.Warp: [_Height(128, 4, 180), _Height(64, 4, 180), _Height(32, 2, 180)],
+}
+
+
+def _streaming(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Shape]:
+    heights, depth = _HEIGHTS[mma.issuer], fixed.get(DEPTH, 64)
+    for height in heights:
+        is_last_resort = height is heights[-1] and COLUMN in fixed  # which may spill
+        for columns in [fixed[COLUMN]] if COLUMN in fixed else _widths(problem, mma, height, fixed):
+            shape = Shape(mma, height.rows, columns, depth, (height.groups, 1))
+            is_as_fast = height.rows <= 128 or (
+                COLUMN not in fixed and columns >= 64 * (5 - height.groups)
+            )
+            if is_last_resort or (
+                is_as_fast and registers(problem, shape, fixed) <= height.registers
+            ):
+                yield shape
+                if (
+                    DEPTH not in fixed
+                    and height.rows == 128
+                    and columns >= 128
+                    and mma.is_asynchronous
+                    and problem.all_by_tma(has_tma=True)
+                ):
+                    yield replace(shape, cluster=ROW)
+
+
+def _widths(problem: Problem, mma: Mma, height: _Height, fixed: dict[str, int]) -> list[int]:
+    structure = problem.structure
+    if mma.issuer is Issuer.Warp:
+        return [64, 48, 32]
+    if len(structure.firsts) > 1 and (height.groups > 2 or problem.sizes[COLUMN] <= 64):
+        return [64, 32]
+    is_like_a_plain_product = not structure.seconds and DEPTH not in fixed and height.groups <= 2
+    return [256, 128, 64, 32] if is_like_a_plain_product else [128, 64, 32]
+
+
+def registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
+    """Of a thread, for the tiles that are live in one step. Each holds a row in four threads."""
+    structure, by_warpgroups = problem.structure, shape.mma.issuer is Issuer.Warpgroup
+    live = len(structure.seconds) * fixed.get(WIDTH, 0) // 2
+    live += len(structure.firsts) * shape.columns // 2
+    if structure.seconds and by_warpgroups and not problem.repeated_factors(fixed):
+        live += shape.columns // 4  # the last step's weights, while their product runs
+    if problem.has_prologue:
+        live += shape.depth // 4
+    slabs = shape.rows // shape.groups[0] // (64 if by_warpgroups else 16)
+    return live * slabs

@@ -11,16 +11,16 @@ from fuser.ir import primitives
 from fuser.ir.graph.records import Graph
 from fuser.scheduler.tiled import loads, pointwise
 from fuser.scheduler.tiled.recipe import Tiled
-from fuser.scheduler.tiled.structure import Structure, roll_softmax
+from fuser.scheduler.tiled.structure import Structure, roll_maxima
 from fuser.scheduler.tiled.tensor_memory import LaneTiling
 from fuser.scheduler.tiled.tiling import Tiling
 
 
 def apply(recipe: Tiled, graph: Graph) -> None:
-    roll_softmax(graph, recipe.columns, recipe.slack)
+    roll_maxima(graph, recipe.columns, recipe.slack)
     structure = Structure(graph, *recipe.dims, recipe.prologue_in_registers)
     labels = structure.labels
-    tiling = (LaneTiling if recipe.family == "Blackwell" else Tiling)(recipe, structure)
+    tiling = (LaneTiling if recipe.mma.sums_in_tensor_memory else Tiling)(recipe, structure)
     for label in recipe.bounded:
         for product in (p for p in structure.products if label in labels[p]):
             primitives.bound(product, labels[product].index(label), tiling.sizes[label])

@@ -10,18 +10,28 @@ its rows, and a second product over them brings a new dimension, WIDTH.
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from fuser.errors import ScheduleError
 from fuser.ir import primitives
+from fuser.ir.algebra.rolling import can_roll
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.formulas import formulas_of
-from fuser.ir.graph.operations import Carried, Gather, Reduce, Slice, View, Window, function_of
+from fuser.ir.graph.operations import (
+    Carried,
+    Dealt,
+    Gather,
+    Reduce,
+    Slice,
+    View,
+    Window,
+    function_of,
+)
 from fuser.ir.graph.records import Graph, Node, Use
-from fuser.ir.graph.sameness import is_real, varying_dims
+from fuser.ir.graph.sameness import Axes, is_real, varying_dims
 from fuser.ir.index.expr import Expr
 from fuser.scheduler.kinds import is_product, is_reduction, is_source, only_rearranges, reindexes
+from fuser.scheduler.outputs import copy_in_registers
 
 ROW, COLUMN, DEPTH, WIDTH = "row", "column", "depth", "width"
 Labels = tuple[str | None, ...]  # by logical dimension; a batch dimension's is "batch" and a number
@@ -43,24 +53,26 @@ def first_products(graph: Graph) -> list[Node]:
     return [product for product in products if product not in later]
 
 
-def roll_softmax(graph: Graph, tile: int, slack: float) -> None:
-    """Roll the first maximum that follows a product and can be rolled."""
+def roll_maxima(graph: Graph, tile: int, slack: float) -> None:
+    """Roll each maximum that follows a product and can be rolled."""
     after = graph.live.reached_from(first_products(graph))
-    for tensor in graph.live.order:
-        if tensor in after and function_of(tensor) == "max":
-            with contextlib.suppress(ScheduleError):
-                primitives.roll(tensor, tile, slack)
-                return
+    for tensor in [t for t in graph.live.order if t in after]:
+        if function_of(tensor) == "max" and tensor in graph.live and can_roll(tensor):
+            primitives.roll(tensor, tile, slack)
 
 
-def _hoist_scales(graph: Graph) -> None:
-    for product in first_products(graph):
-        if any(map(is_reduction, graph.live.ancestors(product))):
-            with contextlib.suppress(ScheduleError):
-                primitives.hoist_scale(product)
+def names_to_split(graph: Graph, dims: tuple[int, int]) -> tuple[str, ...]:
+    """The reductions along the columns, or without any the first products."""
+    firsts, live = first_products(graph), graph.live
+    followers = sorted(live.reached_from(firsts), key=live.place.__getitem__)
+    axes = Axes(followers)
+    sums = [
+        tensor for tensor in followers if axes.of[firsts[0]][dims[1]] in axes.reduced_by(tensor)
+    ]
+    return tuple(tensor.name for tensor in sums or firsts)
 
 
-@dataclass
+@dataclass(eq=False)
 class Operand:
     """A tile that products read from shared memory. Only aliases lie between it and them."""
 
@@ -81,6 +93,14 @@ class Operand:
         return (ROW if ROW in real else COLUMN), DEPTH
 
 
+class _Destination(NamedTuple):
+    """Where one reading of a tensor ends up. A tensor with several is duplicated for each."""
+
+    labels: Labels
+    is_factor: bool  # only aliases lie between the tensor and a product
+    operand: Operand | None  # or else the one whose prologue it is part of, if any
+
+
 class Structure:
     """Labels a fusion, given which dimensions of its first product are the rows and the columns.
 
@@ -90,12 +110,9 @@ class Structure:
 
     def __init__(self, graph: Graph, row: int, column: int, in_registers: bool = False) -> None:
         self.graph, self.dims = graph, (row, column)
-        if in_registers:
-            _hoist_scales(graph)
         followers = self._followers()
         require(not any(map(reindexes, followers)) and followers.issuperset(graph.outputs))
-        for output in graph.outputs:
-            primitives.cache_before(output)
+        copy_in_registers(graph)
         self.firsts = first_products(graph)
         self.seconds = [t for t in graph.live.order if is_product(t) and t not in self.firsts]
         self.products = [*self.firsts, *self.seconds]
@@ -108,11 +125,11 @@ class Structure:
         self.sides: list[Node] = []  # computed in registers from sources alone
         self._label_followers(row, column)
         self._check_reductions()
-        self.row_sums = Operand(self.firsts[0], ())  # its prologue: other sums along DEPTH
+        self._feeds: dict[Node, tuple[Node, ...]] = {}  # the products that an alias is a factor of
+        self._owner: dict[Node, Operand] = {}  # the operand that a prologue's tensor goes into
         self._label_the_rest()
         for operand in self.operands if in_registers else ():
             self._move_to_registers(operand)
-        require(not self.row_sums.prologue)
 
     @property
     def batch(self) -> list[str]:
@@ -129,6 +146,23 @@ class Structure:
             and {ROW, COLUMN} <= self.along(tensor, test)
             for tensor in self.followers
         )
+
+    @property
+    def has_scattered_stores(self) -> bool:
+        """Whether the results leave as anything but one tile, row by row."""
+        first, *others = self.graph.outputs
+        return bool(others) or self.labels[first][-1:] != (COLUMN,)
+
+    @property
+    def can_split(self) -> bool:
+        """Whether the axis that its blocks walk ends in reductions, and all are as long."""
+        if self.streams:
+            stores_columns = any(self.has(output, COLUMN) for output in self.graph.outputs)
+            return bool(self.column_sums) and not (self.needs_whole_rows or stores_columns)
+        return len({self.depth_of(product) for product in self.firsts}) == 1
+
+    def depth_of(self, product: Node) -> Expr:
+        return product.space.dimensions[self.labels[product].index(DEPTH)].extent
 
     def has(self, tensor: Node, label: str) -> bool:
         labels = self.labels[tensor]
@@ -155,39 +189,19 @@ class Structure:
         return live.reached_from(starts)
 
     def _label_followers(self, row: int, column: int) -> None:
-        anchor, order = self.firsts[0], self.graph.live.order
-        named = {row: ROW, column: COLUMN}
-        found: dict[Node, dict[int, str]] = {tensor: {} for tensor in self.followers}
-        found[anchor] = {d: named.get(d, f"batch{d}") for d in anchor.visible_dims()}
-        pairs = [
-            ((use.tensor, mine), (tensor, theirs))
-            for tensor in order
-            if tensor in self.followers
-            for use in tensor.operation.uses
-            if use.tensor in self.followers
-            for mine, theirs in zip(use.tensor.visible_dims(), use.dims, strict=True)
-            if theirs is not None and is_real(use.tensor, mine) == is_real(tensor, theirs)
-        ]
-
-        def spread() -> None:
-            count = -1
-            while count != (count := sum(map(len, found.values()))):
-                for pair in pairs:
-                    for (source, known), (target, dim) in (pair, pair[::-1]):
-                        if (label := found[source].get(known)) and is_real(source, known):
-                            require(found[target].setdefault(dim, label) == label)
-                        elif label:
-                            found[target].setdefault(dim, label)
-
-        spread()
+        followers = [tensor for tensor in self.graph.live.order if tensor in self.followers]
+        axes, anchor = Axes(followers, with_broadcasts=True), self.firsts[0]
+        sides = {row: ROW, column: COLUMN}
+        names = {axes.of[anchor][d]: sides.get(d, f"batch{d}") for d in anchor.visible_dims()}
+        known = set(names)
         for product in self.products:
-            dims = range(len(product.space.dimensions))
-            new = [dim for dim in dims if dim not in found[product] and is_real(product, dim)]
-            require(len(new) == 1)
-            found[product][new[0]] = DEPTH if product in self.firsts else WIDTH
-        spread()
-        for tensor, labels in found.items():
-            self._set_labels(tensor, tuple(map(labels.get, range(len(tensor.space.dimensions)))))
+            own = [
+                a for d, a in enumerate(axes.of[product]) if a not in known and is_real(product, d)
+            ]
+            require(len(own) == 1)
+            names[own[0]] = DEPTH if product in self.firsts else WIDTH
+        for tensor in followers:
+            self._set_labels(tensor, tuple(map(names.get, axes.of[tensor])))
         for product in self.firsts:
             self._check_product(product, ROW, COLUMN, DEPTH)
         for product in self.seconds:
@@ -216,7 +230,8 @@ class Structure:
 
     def _check_reductions(self) -> None:
         live, self.streams, self.needs_whole_rows = self.graph.live, False, False
-        for tensor in self.followers:
+        self.column_sums: list[Node] = []
+        for tensor in self.labels:
             labels = self.labels[tensor]
             if not is_reduction(tensor) or tensor in self.firsts:
                 continue
@@ -224,6 +239,7 @@ class Structure:
             require(tensor.step or summed in ({COLUMN}, {WIDTH}))
             self.streams = True
             if summed == {COLUMN}:
+                self.column_sums.append(tensor)
                 self.needs_whole_rows |= any(self.has(t, COLUMN) for t in live.descendants(tensor))
         tiled = {ROW, *self.batch, *([] if self.streams else [COLUMN])}
         real = {label for label in tiled if self.has(self.firsts[0], label)}
@@ -234,63 +250,65 @@ class Structure:
             )
 
     def _label_the_rest(self) -> None:
-        """Walk up from the followers. Each tensor has one set of labels and one destination."""
-        feeds: dict[Node, tuple[Node, ...]] = {}  # the products that an alias is an operand of
-        owner: dict[Node, Operand] = {}  # the operand that a tensor of a prologue goes into
+        """Walk up from the followers, so that each tensor has one set of labels and one part."""
         for tensor in reversed(self.graph.live.order):
             if tensor in self.followers:
                 continue
-            wishes: dict[tuple[Labels, str | int], list[Node]] = {}
-            for reader, use in tensor.uses():
-                if reader in self.labels and not isinstance(reader.operation, Gather):
-                    labels = self.labels_in(reader, use)
-                    is_factor = reader in feeds or is_product(reader)
-                    destination: str | int = "factor" if is_factor else id(owner.get(reader))
-                    wishes.setdefault((labels, destination), []).append(reader)
-            is_free = is_source(tensor) or tensor in self.formulas
+            is_free = is_source(tensor) or tensor in self.formulas  # read wherever it is needed
             if isinstance(tensor.operation, Gather):
                 require(is_source(tensor) and self.formulas.issuperset(tensor.producers[1:]))
-            wanted = [
-                (key, readers)
-                for key, readers in wishes.items()
-                if key[1] == "factor" or not is_free
-            ]
-            require(is_free or not isinstance(tensor.operation, View | Slice))
-            for number, ((labels, destination), readers) in enumerate(wanted):
-                is_root = not only_rearranges(tensor)
-                is_shared = len(wishes) > 1 if is_free else number < len(wanted) - 1
-                twin = (
-                    primitives.duplicate(tensor, readers)
-                    if is_shared and not (is_free and is_root)
-                    else tensor
-                )
-                if is_reduction(twin):
-                    require(len(wanted) == 1 and destination == id(None))
-                    require(len(twin.space.dimensions) == twin.ndim + 1)
-                    kept = dict(zip(twin.visible_dims(), labels, strict=True))
-                    self._set_labels(twin, tuple(kept.get(d, DEPTH) for d in range(twin.ndim + 1)))
-                    owner[twin] = self.row_sums
-                    self.row_sums.prologue.append(twin)
-                    continue
-                if destination != "factor":
-                    self._set_labels(twin, labels)
-                    if operand := owner.get(readers[0]):
-                        owner[twin] = operand
-                    (operand.prologue if operand else self.sides).append(twin)
-                    continue
-                products = tuple(dict.fromkeys(p for r in readers for p in feeds.get(r, (r,))))
-                if not is_root:
-                    self._set_labels(twin, labels)
-                    feeds[twin] = products
-                    continue
-                operand = Operand(twin, labels, list(products), readers)
-                operand.aliases = [alias for alias in feeds if _leads_from(alias, readers)]
-                self.operands.append(operand)
-                if not is_free:
-                    self._set_labels(twin, labels)
-                    owner[twin] = operand
-                    operand.prologue.append(twin)
+            require(
+                is_free or not (is_reduction(tensor) or isinstance(tensor.operation, View | Slice))
+            )
+            for destination, twin, readers in self._one_for_each_destination(tensor, is_free):
+                if destination.is_factor:
+                    self._add_factor(twin, destination.labels, readers, is_free)
+                else:
+                    self._add_work(twin, destination)
         self.formulas = formulas_of(self.graph)
+
+    def _destinations(self, tensor: Node) -> dict[_Destination, list[Node]]:
+        found: dict[_Destination, list[Node]] = {}
+        for reader, use in tensor.uses():
+            if reader in self.labels and not isinstance(reader.operation, Gather):
+                is_factor = reader in self._feeds or is_product(reader)
+                operand = None if is_factor else self._owner.get(reader)
+                destination = _Destination(self.labels_in(reader, use), is_factor, operand)
+                found.setdefault(destination, []).append(reader)
+        return found
+
+    def _one_for_each_destination(
+        self, tensor: Node, is_free: bool
+    ) -> list[tuple[_Destination, Node, list[Node]]]:
+        """A free tensor matters only as a factor, and needs a twin only if it is an alias."""
+        destinations = self._destinations(tensor)
+        wanted = [each for each in destinations if each.is_factor or not is_free]
+        if is_free:
+            copied = wanted if len(destinations) > 1 and only_rearranges(tensor) else []
+        else:
+            copied = wanted[:-1]
+        twins = {each: primitives.duplicate(tensor, destinations[each]) for each in copied}
+        return [(each, twins.get(each, tensor), destinations[each]) for each in wanted]
+
+    def _add_work(self, tensor: Node, destination: _Destination) -> None:
+        self._set_labels(tensor, destination.labels)
+        if destination.operand is None:
+            self.sides.append(tensor)
+        else:
+            self._owner[tensor] = destination.operand
+            destination.operand.prologue.append(tensor)
+
+    def _add_factor(self, tensor: Node, labels: Labels, readers: list[Node], is_free: bool) -> None:
+        products = tuple(dict.fromkeys(p for r in readers for p in self._feeds.get(r, (r,))))
+        if only_rearranges(tensor):
+            self._set_labels(tensor, labels)
+            self._feeds[tensor] = products
+            return
+        operand = Operand(tensor, labels, list(products), readers)
+        operand.aliases = [alias for alias in self._feeds if _leads_from(alias, readers)]
+        self.operands.append(operand)
+        if not is_free:
+            self._add_work(tensor, _Destination(labels, False, operand))
 
     def _tile_reads(self, tensors: list[Node]) -> dict[tuple[Node, Labels], list[Node]]:
         """The sources that these tensors read along both the rows and the depth, and who does."""
@@ -302,18 +320,15 @@ class Structure:
         return found
 
     def _move_to_registers(self, operand: Operand) -> None:
-        """Make the one input that a prologue reads the operand, with any sums along its rows."""
+        """Make the one input that a prologue reads the operand."""
         reads = self._tile_reads(operand.prologue)
         if operand.sides[0] != ROW or len(reads) != 1:
             return
         ((root, labels),) = reads
-        is_loaded = root.is_input or isinstance(root.operation, Window)
+        is_loaded = root.is_input or isinstance(root.operation, Window | Dealt)
         if not is_loaded or root.dtype not in HALF_TYPES:
             return
-        work, sums = operand.prologue, self.row_sums.prologue
-        if set(self._tile_reads(sums)) == set(reads) and not self.streams:
-            require(not any(self.has(tensor, COLUMN) for tensor in sums))
-            work, self.row_sums.prologue = work + sums, []
+        work = operand.prologue
         operand.root, operand.labels, operand.prologue = root, labels, []
         operand.in_registers = work
         operand.readers = list(dict.fromkeys(self._tile_reads(work)[root, labels]))

@@ -13,7 +13,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from fuser.arch.mma import Macro, macro_named
 from fuser.arch.targets import TENSOR_MEMORY_COLUMNS
 from fuser.ir import primitives
 from fuser.ir.graph.axes import Axis
@@ -69,9 +68,6 @@ def has_room(structure: Structure, columns: int, width: int, accumulators: int) 
 
 
 class LaneTiling(Tiling):
-    def macro(self, across: str) -> Macro:
-        return macro_named("Blackwell", ROWS, self.sizes[across])
-
     def make_mma(self, product: Node, tile: list[Axis], outer: int, across: str) -> None:
         macro, (rows, columns, depth) = self.macro(across), tile
         step, depth = primitives.split(product, depth, macro.shape[2])

@@ -5,7 +5,7 @@ This is all that depends on where the accumulators lie. Here they lie in registe
 
 from __future__ import annotations
 
-from fuser.arch.mma import Macro, MmaLayout, Operand, macro_named
+from fuser.arch.mma import Issuer, Macro, MmaLayout, Operand, macro_named
 from fuser.ir import primitives
 from fuser.ir.graph.axes import Axis, Dim
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
@@ -27,15 +27,9 @@ class Tiling:
 
     def __init__(self, recipe: Tiled, structure: Structure) -> None:
         self.recipe, self.structure, self.labels = recipe, structure, structure.labels
-        self.sizes = {
-            ROW: recipe.rows,
-            COLUMN: recipe.columns,
-            DEPTH: recipe.depth,
-            WIDTH: recipe.width,
-        }
+        self.sizes = recipe.tile
         # In a warpgroup, four warps work together on MMAs that read shared memory.
-        self.has_warpgroups = recipe.family in ("Hopper", "Blackwell")
-        self.is_volta = recipe.family == "Volta"
+        self.has_warpgroups = recipe.mma.issuer is not Issuer.Warp
         self.positions: dict[Node, int] = {}  # at which each will be inlined
         self.scheduled: set[Node] = set()  # on their own, not as pointwise work
 
@@ -66,9 +60,10 @@ class Tiling:
         return [inner for _, inner in parts.values()], 1 + len(loops)
 
     def macro(self, across: str) -> Macro:
-        if self.has_warpgroups:
-            return macro_named("Hopper", 64, self.sizes[across])
-        return macro_named(self.recipe.family, 16, 16, 4 if self.is_volta else 16)
+        """The widest that the tile has room for."""
+        mma = self.recipe.mma
+        shape = max(shape for shape in mma.macros if shape[1] <= self.sizes[across])
+        return macro_named(mma.family, *shape)
 
     def tile_product(self, product: Node) -> int:
         """Gives the number of its loops over tiles."""
@@ -99,10 +94,13 @@ class Tiling:
         primitives.parallelize(product, depth_steps, ParallelType.Unroll)
         loads = zip(self.structure.operands, recipe.loads, strict=True)
         majors = {o.sides[0]: load.is_k_major for o, load in loads if product in o.products}
-        layout = MmaLayout("NT"[majors.get(ROW, True)] + "TN"[majors[across]])
+        layout = MmaLayout.of(a_is_k_major=majors.get(ROW, True), b_is_k_major=majors[across])
         primitives.configure_mma(product, macro, layout)
         primitives.apply_mma_swizzle(product, MmaOptions(macro, layout))
-        if recipe.overlaps and not (product in self.structure.firsts and self.structure.streams):
+        is_awaited = product in self.structure.firsts and (
+            self.structure.seconds or DEPTH in recipe.bounded
+        )
+        if recipe.overlaps and not is_awaited:
             primitives.overlap(product)
         if recipe.takes_turns:
             primitives.take_turns(product, recipe.teams)
@@ -128,7 +126,7 @@ class Tiling:
         put_in_order(tensor, [*leading, step, *others, rows, columns], outer)
         primitives.parallelize(tensor, group, ParallelType.TIDz)
         primitives.parallelize(tensor, warp, ParallelType.TIDy)
-        if self.is_volta:
+        if self.recipe.mma.has_quad_pairs:
             primitives.apply_mma_swizzle(tensor, MmaOptions(self.macro(across)))
         else:
             primitives.apply_mma_swizzle(
@@ -150,7 +148,7 @@ class Tiling:
         Registers will do, except on Volta, whose accumulators are not laid out as its operands.
         """
         passed = []
-        for product in self.structure.seconds if self.is_volta else ():
+        for product in self.structure.seconds if self.recipe.mma.has_quad_pairs else ():
             assert isinstance(product.operation, Reduce)
             terms = (use.tensor for use in product.operation.terms)
             (factor,) = filter(self.structure.followers.__contains__, terms)

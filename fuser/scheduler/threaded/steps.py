@@ -1,4 +1,4 @@
-"""The automatic schedule of pointwise operations, reductions and normalisations.
+"""A threaded recipe as calls of primitives.
 
 Every tensor gets those of these loops that it has dimensions for:
 
@@ -11,8 +11,6 @@ again from memory if not.
 
 from __future__ import annotations
 
-import math
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -20,18 +18,13 @@ from fuser.ir import primitives
 from fuser.ir.graph.axes import Axis, Kind
 from fuser.ir.graph.enums import ParallelType
 from fuser.ir.graph.formulas import formulas_of
-from fuser.ir.graph.operations import Gather, Slice, View
+from fuser.ir.graph.operations import Gather
 from fuser.ir.graph.records import Graph, Node
-from fuser.ir.index.expr import Expr, Var
-from fuser.scheduler.call import VECTOR_BYTES, Call
-from fuser.scheduler.frames import MAX_TENSORS, Frame, addresses_of, frame_of
-from fuser.scheduler.kinds import is_alias, is_index, is_reduction, reindexes, root_of
+from fuser.scheduler.kinds import is_index, is_reduction, reindexes, root_of
+from fuser.scheduler.outputs import copy_in_registers
+from fuser.scheduler.threaded.frames import Frame, addresses_of, frame_of
 
-_THREADS = 256
-_ROW_THREADS = 512  # the most for one row; each may then have 128 registers
-_ROW_SHARE = 32  # the elements of a row that a thread should hold
-_HELD_ELEMENTS = 64  # and the most that it can
-_SECTOR_LANES = 16  # threads that read one 32-byte sector of a transposed 16-bit input
+SECTOR_LANES = 16  # threads that read one 32-byte sector of a transposed 16-bit input
 
 
 @dataclass(frozen=True)
@@ -46,7 +39,7 @@ class Threaded:
     across: int | None = None  # a dimension that is adjacent in a transposed input
 
     def apply(self, graph: Graph) -> None:
-        staged = _stage(graph)
+        staged = stage(graph)
         assert staged, "chosen for another fusion"
         frame, copies = staged
         reduced = sorted(frame.dims(Kind.Reduction))
@@ -75,7 +68,8 @@ class Threaded:
             if tensor.consumers and (tensor in frame.places or is_reduction(tensor)):
                 in_row = tensor in frame.places and not frame.spans(tensor).isdisjoint(reduced)
                 in_steps = in_row and tensor not in held and not is_reduction(tensor)
-                position = _parallel_prefix(tensor) + in_steps * (1 + (self.unroll > 1))
+                step_loops = 2 if self.unroll > 1 else 1
+                position = _parallel_prefix(tensor) + (step_loops if in_steps else 0)
                 if len(tensor.consumers) == 1 and (in_steps or not reduced):
                     position = len(tensor.axes)
                 if position:
@@ -89,7 +83,7 @@ class Threaded:
         def split(loop: Hashable, factor: int, part: str, inner: bool = True) -> None:
             place = loops.index(loop)
             primitives.split(tensor, place, factor, inner)
-            loops.insert(place + inner, part)
+            loops.insert(place + 1 if inner else place, part)
 
         def reorder(order: list[Hashable]) -> None:
             if moves := {loops.index(x): i for i, x in enumerate(order) if loops[i] != x}:
@@ -100,7 +94,7 @@ class Threaded:
             split(self.fastest, self.vector, "vector")
         if self.across is not None:
             split(self.fastest, self.kept_threads, "kept threads")
-            split(self.across, _SECTOR_LANES, "across")
+            split(self.across, SECTOR_LANES, "across")
         dims = sorted(range(len(frame.dimensions)), key=lambda dim: dim == self.fastest)
         groups = {
             "kept blocks": [dim for dim in dims if dim not in reduced],
@@ -148,13 +142,9 @@ def _parallel_prefix(tensor: Node) -> int:
     )
 
 
-def _stage(graph: Graph) -> tuple[Frame, list[Node]] | None:
+def stage(graph: Graph) -> tuple[Frame, list[Node]] | None:
     """Make every load and store a copy of its own. Returns the frame, and those copies."""
-    read = {output for output in graph.outputs if output.consumers}
-    for output in graph.outputs:
-        primitives.cache_before(output)
-        if output in read:
-            primitives.duplicate(output, output.consumers)
+    copy_in_registers(graph)
     order, formulas = graph.live.order, formulas_of(graph)
     sources = {*graph.inputs, *filter(is_index, order)}
     for gather in (tensor for tensor in order if isinstance(tensor.operation, Gather)):
@@ -205,100 +195,3 @@ def _separate_passes(graph: Graph, frame: Frame, holds_rows: bool) -> set[Node]:
             twin = primitives.duplicate(tensor, readers[each])
             passes[twin], frame.places[twin] = each, frame.places[tensor]
     return held
-
-
-# ---- The heuristic ----
-
-
-def choose(graph: Graph, call: Call) -> Threaded | None:
-    """The recipe for the whole fusion as one kernel, or None if it should be several."""
-    if len(graph.live.order) > 3 * MAX_TENSORS or not (staged := _stage(graph := graph.copy())):
-        return None
-    frame, copies = staged
-    if frame.starves(call):
-        return None
-    sizes = [call.size(graph, dimension.extent) for dimension in frame.dimensions]
-    reduced = sorted(frame.dims(Kind.Reduction))
-    traffic = _traffic(copies, call, frame, sizes)
-    if not traffic:  # nothing is loaded or stored along any dimension
-        return Threaded(None, 1, 1)
-    (fastest, most), *others = traffic.most_common()
-    vector = _vector(copies, frame, fastest)
-    if not reduced:
-        if others and 8 * others[0][1] >= most and min(sizes[fastest], sizes[others[0][0]]) >= 64:
-            return Threaded(fastest, vector, _THREADS // _SECTOR_LANES, across=others[0][0])
-        return Threaded(fastest, vector, _THREADS)
-    row = math.prod(sizes[dim] for dim in reduced)
-    rows = math.prod(size for dim, size in enumerate(sizes) if dim not in reduced)
-    rereads = frame.rereads
-    classes = [_row_class(frame.dimensions[dim].extent, sizes[dim]) for dim in reduced]
-    top = math.prod(classes)
-    if fastest in reduced:
-        wanted = _power_of_two(top)
-        lanes = min(max(wanted // _ROW_SHARE, min(wanted // vector, 32), 1), _ROW_THREADS)
-        kept_threads, step = max(_THREADS // 2 // lanes, 1), lanes * vector
-        boundable = all(_can_bound(frame.dimensions[dim].extent) for dim in reduced)
-        if rereads and boundable and top <= lanes * _HELD_ELEMENTS:
-            steps = -(-top // step)
-            return Threaded(fastest, vector, kept_threads, lanes, 1, steps, tuple(classes))
-    else:
-        rows = -(-rows // vector)
-        is_ample = row <= 32 or rows >= 2 * _THREADS * call.processors
-        kept_threads = _THREADS // 2 if is_ample else 32 if rows > 4 else 4
-        step = lanes = 1 if is_ample else _THREADS // kept_threads
-    blocks = 1
-    while not rereads and blocks < 256 and row >= 16 * blocks * step:
-        if -(-rows // kept_threads) * blocks >= 2 * call.processors:
-            break
-        blocks *= 4
-    return Threaded(fastest, vector, kept_threads, lanes, blocks, min(-(-top // step), 4))
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
-def _row_class(extent: Expr, size: int) -> int:
-    """A fixed extent, or the top of a symbolic one's size class. Short rows have few classes."""
-    if extent.value is not None:
-        return max(size, 1)
-    quarter = _power_of_two(size) // 4
-    return next((top for top in (32, 256, 1024) if size <= top), 0) or -(-size // quarter) * quarter
-
-
-def _can_bound(extent: Expr) -> bool:
-    return extent.value is not None or isinstance(extent.atom, Var)
-
-
-def _vector(copies: list[Node], frame: Frame, fastest: int) -> int:
-    narrowest = min(copy.dtype.itemsize for copy in copies if fastest in frame.spans(copy))
-    fixed = frame.dimensions[fastest].extent.value
-    return min(VECTOR_BYTES // narrowest, 8, 8 if fixed is None else _power_of_two(fixed))
-
-
-def _traffic(copies: list[Node], call: Call, frame: Frame, sizes: list[int]) -> Counter[int]:
-    """For each dimension of the frame, the bytes that move with their neighbours along it."""
-    traffic: Counter[int] = Counter()
-    for copy in copies:
-        dim = _adjacent(copy if copy.is_output else copy.producers[0], call)
-        if dim is not None and (place := frame.places[copy][dim]) in frame.spans(copy):
-            elements = math.prod(max(sizes[each], 2) for each in frame.spans(copy))
-            traffic[place or 0] += copy.dtype.itemsize * elements
-    return traffic
-
-
-def _adjacent(tensor: Node, call: Call) -> int | None:
-    """The dimension with the least stride, of an argument or of an alias of one."""
-    operation = tensor.operation
-    dims = [d for d, dimension in enumerate(tensor.visible()) if dimension.kind is Kind.Iteration]
-    if tensor.is_input:
-        strides = call.inputs[tensor.graph.inputs.index(tensor)].strides
-        return min(reversed(dims), key=lambda dim: strides[dim] or math.inf, default=None)
-    if not is_alias(tensor):
-        return max(dims, default=None)
-    dim = _adjacent(operation.uses[0].tensor, call)
-    if dim is None or isinstance(operation, Slice):
-        return dim
-    if isinstance(operation, View):
-        return next((results[-1] for sources, results in operation.groups if dim in sources), None)
-    return operation.uses[0].dims[dim]

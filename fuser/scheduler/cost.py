@@ -1,0 +1,150 @@
+"""The one model of a kernel's time. A schedule counts its `Work`, and `time` prices the counts:
+
+    launch + waves * (steps * the slowest unit + the epilogue)
+
+or the time of its memory traffic, if that is longer. Cuts, splits and tiles are all chosen by it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+
+from fuser.arch.costs import Costs
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.functions import FUNCTIONS
+from fuser.ir.graph.operations import Pointwise, Reduce
+from fuser.ir.graph.records import Node
+
+_SPECIAL = 8  # a special function takes as long as this many other instructions
+_LEAST_SHARED_BYTES = 2 / 128  # for each multiply-add
+
+
+class RowStart(IntEnum):
+    Line = 0  # of the cache, 128 bytes
+    Sector = 1  # 32 bytes
+    Anywhere = 2
+
+    @staticmethod
+    def of(row_bytes: int) -> RowStart:
+        if row_bytes % 128 == 0:
+            return RowStart.Line
+        return RowStart.Sector if row_bytes % 32 == 0 else RowStart.Anywhere
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one launch does."""
+
+    tiles: int
+    memory_bytes: float  # of the whole launch
+    bytes_in_flight: float  # that one block can have asked for
+    launches: int = 1
+    resident: int = 1  # blocks on one processor
+    is_queued: bool = False  # blocks draw tiles of uneven length, so waves do not matter
+    steps: float = 1  # of a tile
+
+    # In each step.
+    multiply_adds: float = 0
+    shared_bytes: float = 0
+    loaded_bytes: float = 0
+    waited_bytes: float = 0
+    hidden_instructions: float = 0  # that run beside the products
+    instructions: float = 0  # that the products wait for
+
+    # After the last step.
+    stored_bytes: float = 0
+    epilogue_instructions: float = 0
+
+    loaded_rows: RowStart = RowStart.Line
+    stored_rows: RowStart = RowStart.Line
+    has_narrow_patches: bool = False
+    is_warp_level: bool = False  # on a target with a better instruction
+    is_clustered: bool = False
+    groups: int = 2  # of four warps, which hide each other's instructions
+    teams: int = 1
+
+
+def time(work: Work, costs: Costs, processors: int) -> float:
+    """In microseconds."""
+    if not work.tiles:
+        return 0.0
+    waves: float = math.ceil(work.tiles / processors)
+    if work.is_queued and waves > 1:
+        waves = work.tiles / processors + 0.5
+    busy = work.tiles / waves / processors
+    products = work.steps * _step(work, costs, busy) + (costs.cluster if work.is_clustered else 0)
+    epilogue = _epilogue(work, costs, busy)
+    if work.teams > 1:  # each epilogue runs under the next team's products
+        computing = waves * max(products, (products + epilogue) / 2) + epilogue
+    else:
+        computing = waves * (products + epilogue)
+    computing *= costs.idle_pace + (1 - costs.idle_pace) * busy
+    starts = math.ceil(waves / work.resident)
+    computing += (starts - 1) * costs.fill if work.resident > 1 else 0
+    moving = _moving(work, costs, processors, busy)
+    return (
+        work.launches * costs.launch + costs.fill + _slowest(computing, moving, sharpness=8)
+    ) / 1000
+
+
+def least_time(multiply_adds: float, memory_bytes: float, costs: Costs, processors: int) -> float:
+    """What no kernel that does this much could beat, in microseconds."""
+    multiplying = multiply_adds * (costs.multiply_add + costs.shared_byte * _LEAST_SHARED_BYTES)
+    moving = memory_bytes * costs.memory_byte
+    return (costs.launch + costs.fill + max(multiplying / processors, moving)) / 1000
+
+
+def _step(work: Work, costs: Costs, busy: float) -> float:
+    multiplying = work.multiply_adds * costs.multiply_add + work.shared_bytes * costs.shared_byte
+    multiplying *= costs.warp_level if work.is_warp_level else 1
+    misalignment = (1, costs.loads_off_lines, costs.loads_off_sectors)[work.loaded_rows]
+    loading = work.loaded_bytes * costs.loaded_byte * misalignment
+    loading *= 1 + costs.crowded_loads * busy
+    exposure = (costs.one_group, 1, costs.three_groups, costs.four_groups)[work.groups - 1]
+    hidden = work.hidden_instructions * costs.instruction * exposure
+    waiting = costs.cache_latency * work.loaded_bytes / work.bytes_in_flight / work.resident
+    step = _slowest(multiplying, loading, hidden, waiting) + work.instructions * costs.instruction
+    if work.multiply_adds and (work.hidden_instructions or work.instructions):
+        step += costs.step * exposure
+    if work.waited_bytes:
+        step += (costs.wait + work.waited_bytes * costs.waited_byte) / work.resident
+    return step
+
+
+def _epilogue(work: Work, costs: Costs, busy: float) -> float:
+    misalignment = (1, costs.stores_off_lines, costs.stores_off_sectors)[work.stored_rows]
+    storing = work.stored_bytes * costs.stored_byte * misalignment
+    storing *= (1 + costs.crowded_stores * busy) / work.resident
+    storing *= costs.narrow_patches if work.has_narrow_patches else 1
+    return storing + work.epilogue_instructions * costs.instruction
+
+
+def _moving(work: Work, costs: Costs, processors: int, busy: float) -> float:
+    """Few blocks, or blocks with little in flight, cannot use all of the memory's speed."""
+    in_flight = work.bytes_in_flight * min(work.resident, math.ceil(work.tiles / processors))
+    alone = max(costs.memory_byte_alone, costs.latency / in_flight)
+    return work.memory_bytes * _slowest(costs.memory_byte, alone / (busy * processors), sharpness=8)
+
+
+def _slowest(*times: float, sharpness: int = 4) -> float:
+    """Of things that run together, and get in each other's way when they take about as long."""
+    return sum(each**sharpness for each in times) ** (1 / sharpness)
+
+
+def instructions_of(tensors: Iterable[Node]) -> float:
+    """For one element of each, counting a special function as several."""
+    count = 0
+    for tensor in tensors:
+        operation = tensor.operation
+        if isinstance(operation, Reduce):
+            count += 1
+        elif isinstance(operation, Pointwise):
+            function = operation.function
+            if function == "tanh" and all(t.dtype in HALF_TYPES for t in tensor.graph.outputs):
+                function = "coarse_tanh"
+            row = FUNCTIONS[function]
+            count += row.instructions + _SPECIAL * row.special_instructions
+    return count

@@ -1,0 +1,268 @@
+"""The kernels that could store the latest value that is still needed.
+
+An offer is only a set of nodes. Whether a schedule can hold it, and how long that takes, is asked
+later, and only of those that could win.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from fuser.ir.graph.records import Node
+from fuser.ir.graph.sameness import varying_dims
+from fuser.scheduler.call import Call
+from fuser.scheduler.kinds import is_index, is_product, is_reduction, rank_of, root_of
+from fuser.scheduler.segmentation.nodes import MOST_MEMBERS, Nodes
+from fuser.scheduler.segmentation.segments import Value, is_rounded
+from fuser.scheduler.threaded.frames import frame_of
+from fuser.scheduler.tiled.problem import WIDEST
+
+_MOST_SIBLINGS = 3  # products side by side in one kernel
+_MOST_MISFITS = 3  # other needed values that a kernel tries in vain to store too
+_THIN = 4  # a product with no more rows than this may be quicker without tensor cores
+
+Members = dict[Node, None]
+
+
+class Offer(NamedTuple):
+    members: frozenset[Node]
+    is_tiled: bool
+
+
+class Offers:
+    def __init__(self, nodes: Nodes, call: Call, needed: Collection[Value]) -> None:
+        self.nodes, self.call = nodes, call
+        latest_first = sorted({x.tensor for x in needed}, key=nodes.place.__getitem__, reverse=True)
+        self.needed, self.root = dict.fromkeys(latest_first), latest_first[0]
+        self.live = nodes.all_above(self.needed)
+
+    def __iter__(self) -> Iterator[Offer]:
+        found = [Offer(frozenset(members), True) for members in self._tiled()]
+        found += [Offer(frozenset(members), False) for members in self._threaded()]
+        return iter(dict.fromkeys(found))
+
+    def _row_values(self, members: Collection[Node]) -> set[Node]:
+        """Results of reductions that go back along their rows, as a softmax's do.
+
+        A kernel can take them from another, and then needs no second pass of its own.
+        """
+        late, found = set[Node](), set[Node]()
+        for node in sorted(members, key=self.nodes.place.__getitem__):
+            sources = late.intersection(self.nodes.reads[node])
+            if not is_reduction(node):
+                found |= {source for source in sources if rank_of(source) < rank_of(node)}
+            if sources or (is_reduction(node) and not is_product(node)):
+                late.add(node)
+        return found
+
+    # ---- Around products ----
+
+    def _tiled(self) -> Iterator[Members]:
+        for products in self._product_sets():
+            followers = [n for n in self.needed if self._follows(n, products)]
+            for roots in dict.fromkeys([tuple(followers), (self.root,)]):
+                core = self._core(roots, products, stops=())
+                cores = [core]
+                if stops := self._row_values(core):
+                    cores.append(self._core([r for r in roots if r not in stops], products, stops))
+                for each in cores:
+                    if self.root in each and all(product in each for product in products):
+                        yield from self._with_what_it_repeats(each)
+
+    def _product_sets(self) -> Iterator[list[Node]]:
+        """The nearest products, alone or with their like, and then with those that feed them."""
+        nearest = [self.root] if is_product(self.root) else self._nearest_products([self.root])
+        for lasts in _groups(nearest):
+            yield lasts
+            firsts = next(_groups(self._nearest_products(lasts)), None)
+            if firsts and all(min(self._sides(product)) <= WIDEST for product in lasts):
+                yield [*lasts, *firsts]
+
+    def _nearest_products(self, readers: list[Node]) -> list[Node]:
+        between = self.nodes.upstream(readers, lambda node, _: not is_product(node))
+        reshaped = set().union(*(self.nodes.reshapes[node] for node in between))
+        return [n for n in self.nodes.sources(between) if is_product(n) and n not in reshaped]
+
+    def _follows(self, node: Node, products: list[Node]) -> bool:
+        is_after = self.nodes.above[node] & self.nodes.bits(products)
+        is_other = is_product(node) and node not in products
+        return bool(is_after) and not is_other and node in self._core([node], products, stops=())
+
+    def _core(
+        self, roots: Collection[Node], products: list[Node], stops: Collection[Node]
+    ) -> Members:
+        """All that lies between the products and the roots."""
+        nodes, bits = self.nodes, self.nodes.bits(products)
+
+        def admits(node: Node, _: Members) -> bool:
+            if is_product(node):
+                return node in products
+            return node not in stops and bool(nodes.above[node] & bits)
+
+        core: Members = {}
+        for node in reversed(nodes.upstream(roots, admits)):
+            if node in products or any(source in core for source in nodes.reads[node]):
+                core[node] = None
+        return core
+
+    def _with_what_it_repeats(self, core: Members) -> Iterator[Members]:
+        """Work on the inputs is repeated for each tile that reads it, or left to another kernel."""
+        nodes = self.nodes
+
+        def cones(readers: list[Node]) -> list[Node]:
+            sources = (s for node in readers for s in nodes.reads[node] if s not in core)
+            return [source for source in dict.fromkeys(sources) if source in nodes.cones]
+
+        def joined(ends: list[Node]) -> Members:
+            repeated = (node for end in ends for node in nodes.cones[end] if node in nodes.reads)
+            return core | dict.fromkeys(repeated)
+
+        sides = cones([node for node in core if not is_product(node)])
+        prologues = cones([node for node in core if is_product(node)])
+        yield joined([*sides, *prologues])
+        for prologue in prologues[:_MOST_SIBLINGS]:
+            yield joined([*sides, prologue])
+        yield joined(sides)
+        yield core
+
+    # ---- Without tensor cores ----
+
+    def _threaded(self) -> Iterator[Members]:
+        members = self._with_siblings(takes_products=False)
+        yield members
+        if any(map(self._is_thin, self.nodes.sources(members))):
+            yield self._with_siblings(takes_products=True)
+        if stops := self._row_values(self.nodes.upstream([self.root], self._is_no_product)):
+            yield self._grown([self.root], takes_products=False, stops=stops)
+
+    @staticmethod
+    def _is_no_product(node: Node, _: Members) -> bool:
+        return not is_product(node)
+
+    def _is_thin(self, node: Node) -> bool:
+        return is_product(node) and min(self._sides(node)) <= _THIN
+
+    def _sides(self, product: Node) -> list[int]:
+        """The longest dimension that each operand has and the other lacks."""
+        a, b = map(varying_dims, product.operation.uses)
+        extents = [self.call.size(product.graph, d.extent) for d in product.space.dimensions]
+        return [max((extents[dim] for dim in own), default=1) for own in (a - b, b - a)]
+
+    def _with_siblings(self, takes_products: bool) -> Members:
+        """Values that are computed from the same tensors can be stored by one kernel."""
+        nodes, roots = self.nodes, [self.root]
+        members, count, misfits = self._grown(roots, takes_products), 1, set[Node]()
+        while len(misfits) < _MOST_MISFITS and len(members) < MOST_MEMBERS:
+            related = (n for n in self.needed if nodes.above[n] & nodes.above[self.root])
+            others = [n for n in related if n not in members and n not in misfits][:count]
+            if not others:
+                break
+            if larger := self._together([*roots, *others], takes_products):
+                roots, members, count = [*roots, *others], larger, 2 * count
+            elif count > 1:
+                count = 1
+            else:
+                misfits.update(others)
+        return members
+
+    def _together(self, roots: list[Node], takes_products: bool) -> Members | None:
+        if any(is_product(root) and not self._is_thin(root) for root in roots):
+            return None
+        members = self._grown(roots, takes_products)
+        waits_for_itself = self.nodes.all_above(self.nodes.sources(members)) & self.nodes.bits(
+            roots
+        )
+        is_one = len(members) <= MOST_MEMBERS and self._has_frame(members)
+        return members if is_one and not waits_for_itself else None
+
+    def _grown(
+        self, roots: list[Node], takes_products: bool, stops: Collection[Node] = ()
+    ) -> Members:
+        """As far up as the loops can be shared. With `stops`, it repeats what others need too."""
+        nodes = self.nodes
+        unserved, counted = self.live, 0  # those that may yet read a node, and are no members
+
+        def admits(node: Node, members: Members) -> bool:
+            nonlocal unserved, counted
+            unserved &= ~nodes.bits(list(members)[counted:])
+            counted = len(members)
+            if node in stops or (is_product(node) and not (takes_products and self._is_thin(node))):
+                return False
+            if nodes.readers[node] & unserved and not stops and node not in nodes.cones:
+                return False
+            if node not in self.needed and self._plainly_fits(node, members):
+                return True
+            return self._has_frame(members | with_own_operands(node), is_whole=False)
+
+        def with_own_operands(node: Node) -> Members:
+            """Only they show that a reduction's row is the one that the others go along."""
+
+            def is_own(other: Node, found: Members) -> bool:
+                others = nodes.readers[other] & unserved & ~nodes.bits(found)
+                return (
+                    not is_reduction(other)
+                    and other not in stops
+                    and (other in nodes.cones or bool(stops) or not others)
+                )
+
+            return nodes.upstream([node], is_own) if is_reduction(node) else {node: None}
+
+        return self._without_epilogues(nodes.upstream(roots, admits), roots)
+
+    def _plainly_fits(self, node: Node, members: Members) -> bool:
+        """The usual case, which needs no search through all the members for a frame."""
+        readers = [reader for reader in node.consumers if reader in members]
+        is_direct = len(readers) == (self.nodes.readers[node] & self.live).bit_count()
+        is_alike = all(x.shape == node.shape or is_reduction(x) for x in readers[:1])
+        return not is_reduction(node) and is_direct and is_alike
+
+    def _has_frame(self, members: Collection[Node], is_whole: bool = True) -> bool:
+        addresses = set().union(*(self.nodes.addresses[node] for node in members))
+        computed = [
+            tensor
+            for tensor in self.nodes.contents(members)
+            if not is_index(root_of(tensor)) and root_of(tensor) not in addresses
+        ]
+        stored = [node for node in members if node in self.needed]
+        if not set(stored) <= set(computed):
+            return False
+        return frame_of(computed, stored, must_be_connected=is_whole) is not None
+
+    def _without_epilogues(self, members: Members, roots: list[Node]) -> Members:
+        """Leave to the products' kernels what follows them, up to where the fewest bytes cross."""
+        nodes, sources = self.nodes, self.nodes.sources(members)
+        given = dict.fromkeys(filter(is_product, sources))
+        count = len(given)
+        for node in reversed(members) if given else ():
+            reads = nodes.reads[node]
+            is_after = any(source in given and source.shape == node.shape for source in reads)
+            is_ready = all(s in given or s not in members or s in nodes.cones for s in reads)
+            if is_after and is_ready and not is_reduction(node) and not nodes.reshapes[node]:
+                given[node] = None
+        epilogue = list(given)[count:]
+        if not epilogue or not given.keys().isdisjoint(roots):
+            return members
+        crossing, staying = dict.fromkeys(list(given)[:count]), nodes.bits(members)
+        least, stops = self._bytes(crossing), set[Node]()
+        for number, node in enumerate(epilogue, 1):
+            staying &= ~nodes.bits([node])
+            crossing = {x: None for x in (*crossing, node) if nodes.readers[x] & staying}
+            if (size := self._bytes(crossing)) <= least:
+                least, stops = size, set(epilogue[:number])
+        return nodes.upstream(roots, lambda node, _: node in members and node not in stops)
+
+    def _bytes(self, stored: Collection[Node]) -> int:
+        return sum(
+            self.call.elements(x) * (x.dtype.itemsize if is_rounded(x) else 4) for x in stored
+        )
+
+
+def _groups(products: list[Node]) -> Iterator[list[Node]]:
+    """The latest with those of its shape, and then the latest two each alone."""
+    alike = [product for product in products if product.shape == products[0].shape]
+    if len(alike) > 1:
+        yield alike[:2]
+    if len(alike) > 2:
+        yield alike[:_MOST_SIBLINGS]
+    yield from ([product] for product in products[:2])

@@ -1,0 +1,125 @@
+"""The cheapest sequence of kernels, as a shortest path over the sets of values still needed."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from fuser.arch.costs import costs_of
+from fuser.ir.graph.records import Node
+from fuser.scheduler.call import Call
+from fuser.scheduler.cost import least_time
+from fuser.scheduler.segmentation.nodes import MOST_PRODUCTS, Cut, Nodes
+from fuser.scheduler.segmentation.offers import Offer, Offers
+from fuser.scheduler.segmentation.segments import Value
+from fuser.scheduler.threaded.frames import MAX_TENSORS
+
+_BEAM = 2  # paths that go on from each latest value; this keeps the search linear in the graph
+_TIE_US = 0.05  # for each operation, so that nothing is computed twice for no gain
+_LEEWAY = 0.3  # of the best offer's time, by which another may look worse and still be tried
+
+Price = Callable[[Cut], float | None]  # a kernel's microseconds, or None if there is no such kernel
+
+
+@dataclass(frozen=True)
+class _Path:
+    needed: frozenset[Value]
+    us: float  # of the kernels so far
+    outlook: float  # and with the least that the rest could take
+    cuts: tuple[Cut, _Path] | None = None  # the earliest kernel so far, and the path without it
+
+
+def cheapest_cuts(nodes: Nodes, call: Call, price: Price, to_beat: float) -> list[Cut] | None:
+    """In the order in which they run. None if nothing is quicker than `to_beat`."""
+    path, cuts = _Search(nodes, call, price, to_beat).run(), []
+    while path and path.cuts:
+        cut, path = path.cuts
+        cuts.append(cut)
+    return cuts or None
+
+
+class _Search:
+    def __init__(self, nodes: Nodes, call: Call, price: Price, to_beat: float) -> None:
+        self.nodes, self.call, self.price, self.to_beat = nodes, call, price, to_beat
+        self.costs = costs_of(call.target)
+        self.multiply_adds = {
+            product: math.prod(call.size(nodes.graph, d.extent) for d in product.space.dimensions)
+            for product in nodes.products
+        }
+        self.paths: dict[int, dict[frozenset[Value], _Path]] = {}  # by the latest value's place
+        self.places: list[int] = []  # a heap, latest first
+        self.best: _Path | None = None
+
+    def run(self) -> _Path | None:
+        start = _Path(frozenset(map(Value, self.nodes.graph.outputs)), 0.0, 0.0)
+        self._add(start)
+        if 0 < len(self.nodes.products) <= MOST_PRODUCTS and len(self.nodes.reads) <= MAX_TENSORS:
+            self._try(start, [Offer(frozenset(self.nodes.reads), True)])
+        while self.places:
+            paths = self.paths.pop(-heapq.heappop(self.places)).values()
+            for path in sorted(paths, key=lambda path: path.outlook)[:_BEAM]:
+                if path.outlook < self.to_beat:
+                    offers = Offers(self.nodes, self.call, path.needed)
+                    if not self._try(path, list(offers)):  # one operation is always a kernel
+                        self._try(path, [Offer(frozenset([offers.root]), False)])
+        return self.best
+
+    def _add(self, path: _Path) -> None:
+        if not path.needed:
+            if path.us < self.to_beat:
+                self.best, self.to_beat = path, path.us
+            return
+        place = max(self.nodes.place[value.tensor] for value in path.needed)
+        if place not in self.paths:
+            heapq.heappush(self.places, -place)
+        rivals = self.paths.setdefault(place, {})
+        if path.needed not in rivals or path.us < rivals[path.needed].us:
+            rivals[path.needed] = path
+
+    def _try(self, path: _Path, offers: list[Offer]) -> bool:
+        """Go on by the offers that could win. False if none of them is a kernel."""
+        steps = sorted((self._step(path, offer) for offer in offers), key=lambda step: step.bound)
+        taken: list[tuple[_Step, float]] = []  # with the bound past which another is hopeless
+        for step in steps:
+            if step.bound >= self.to_beat:
+                return True
+            if any(other.left <= step.left and step.bound > most for other, most in taken):
+                continue
+            cut = self.nodes.cut(step.offer.members, step.stored, step.offer.is_tiled)
+            if (us := self.price(cut)) is not None:
+                us += _TIE_US * len(step.offer.members)
+                outlook = path.us + us + step.rest
+                self._add(_Path(step.needed, path.us + us, outlook, (cut, path)))
+                taken.append((step, outlook + _LEEWAY * us + 2 * self._least([], [])))
+        return bool(taken)
+
+    def _step(self, path: _Path, offer: Offer) -> _Step:
+        nodes, members = self.nodes, offer.members
+        read = nodes.values_read(members)
+        earlier = nodes.all_above(value.tensor for value in read)  # which must be there already
+        stored = [
+            x for x in path.needed if x.tensor in members and not earlier & nodes.bits([x.tensor])
+        ]
+        needed = path.needed.difference(stored) | read
+        live = nodes.all_above(value.tensor for value in needed)
+        left = [product for product in nodes.products if live >> nodes.place[product] & 1]
+        rest = self._least(left, needed) if needed else 0.0
+        own = self._least([p for p in members if p in self.multiply_adds], [*read, *stored])
+        return _Step(offer, stored, needed, frozenset(left), rest, path.us + own + rest)
+
+    def _least(self, products: list[Node], moved: Collection[Value]) -> float:
+        multiply_adds = sum(self.multiply_adds[product] for product in products)
+        size = sum(self.call.elements(value.tensor) * value.dtype.itemsize for value in moved)
+        return least_time(multiply_adds, size, self.costs, self.call.processors)
+
+
+@dataclass(frozen=True)
+class _Step:
+    offer: Offer
+    stored: list[Value]
+    needed: frozenset[Value]  # before it
+    left: frozenset[Node]  # the products that those depend on
+    rest: float  # the least that those could take
+    bound: float  # and the least for the whole path

@@ -1,0 +1,195 @@
+"""Dealing a frame out to threads, and counting the work that this makes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from fuser.ir.graph.axes import Kind
+from fuser.ir.graph.operations import Gather, Slice, View
+from fuser.ir.graph.records import Graph, Node
+from fuser.ir.index.expr import Expr, Var
+from fuser.scheduler.call import VECTOR_BYTES, Call, distinct_elements
+from fuser.scheduler.cost import Work, instructions_of
+from fuser.scheduler.kinds import is_alias, is_product
+from fuser.scheduler.threaded.frames import MAX_TENSORS, Frame
+from fuser.scheduler.threaded.steps import SECTOR_LANES, Threaded, stage
+
+_THREADS = 256
+_ROW_THREADS = 512  # the most for one row; each may then have 128 registers
+_ROW_SHARE = 32  # the elements of a row that a thread should hold
+_HELD_ELEMENTS = 64  # and the most that it can
+_MOST_UNROLLED = 4
+_RESIDENT_THREADS = 1536  # on one processor
+_staged: WeakKeyDictionary[Graph, tuple[Frame, list[Node]] | None] = WeakKeyDictionary()
+
+
+def recipes_of(graph: Graph, call: Call) -> list[tuple[Threaded, Work]]:
+    """For the whole fusion as one kernel, the usual one first. None fits if it has no frame."""
+    if graph not in _staged:
+        _staged[graph] = stage(graph.copy()) if len(graph.live.order) <= 3 * MAX_TENSORS else None
+    if not (staged := _staged[graph]):
+        return []
+    problem = _Problem(*staged, call)
+    return [(recipe, problem.work(recipe)) for recipe in dict.fromkeys(problem.recipes())]
+
+
+class _Problem:
+    def __init__(self, frame: Frame, copies: list[Node], call: Call) -> None:
+        self.frame, self.copies, self.call, self.graph = frame, copies, call, frame.reference.graph
+        self.sizes = [call.size(self.graph, dimension.extent) for dimension in frame.dimensions]
+        self.reduced = sorted(frame.dims(Kind.Reduction))
+        self.row = math.prod(self.sizes[dim] for dim in self.reduced)
+        self.rows = math.prod(n for dim, n in enumerate(self.sizes) if dim not in self.reduced)
+        self.classes = tuple(
+            _row_class(frame.dimensions[d].extent, self.sizes[d]) for d in self.reduced
+        )
+        self.longest, self.rereads = math.prod(self.classes), frame.passes > 1
+        in_rows = [t for t in frame.computed if frame.spans(t).issuperset(self.reduced)]
+        self.instructions = instructions_of(in_rows)
+        self.read, self.written = self._memory_bytes()
+
+    def recipes(self) -> Iterator[Threaded]:
+        if not (traffic := self._traffic()):  # nothing is loaded or stored along any dimension
+            yield Threaded(None, 1, 1)
+            return
+        (fastest, most), *others = traffic.most_common()
+        vector = self._vector(fastest)
+        if self.reduced:
+            yield from (self._along_rows if fastest in self.reduced else self._across_rows)(
+                fastest, vector
+            )
+            return
+        second, size = others[0] if others else (fastest, 0)
+        if 8 * size >= most and min(self.sizes[fastest], self.sizes[second]) >= 64:  # transposed
+            yield Threaded(fastest, vector, _THREADS // SECTOR_LANES, across=second)
+        else:
+            yield Threaded(fastest, vector, _THREADS)
+
+    def _along_rows(self, fastest: int, vector: int) -> Iterator[Threaded]:
+        """Neighbouring threads take neighbouring vectors of one row."""
+        wanted = _power_of_two(self.longest)
+        lanes = min(max(wanted // _ROW_SHARE, min(wanted // vector, 32), 1), _ROW_THREADS)
+        kept_threads, step = max(_THREADS // 2 // lanes, 1), lanes * vector
+        can_bound = all(_can_bound(self.frame.dimensions[dim].extent) for dim in self.reduced)
+        if self.rereads and can_bound and self.longest <= lanes * _HELD_ELEMENTS:
+            steps = -(-self.longest // step)
+            yield Threaded(fastest, vector, kept_threads, lanes, 1, steps, self.classes)
+        else:
+            yield from self._in_steps(
+                Threaded(fastest, vector, kept_threads, lanes), self.rows, step
+            )
+
+    def _across_rows(self, fastest: int, vector: int) -> Iterator[Threaded]:
+        """Neighbouring threads take neighbouring rows. Few rows get more threads each."""
+        vectors = -(-self.rows // vector)
+        if self.row <= 32 or vectors >= 2 * _THREADS * self.call.processors:
+            yield from self._in_steps(Threaded(fastest, vector, _THREADS // 2), vectors, 1)
+        for width, kept_threads in ((vector, 32 if vectors > 4 else 4), (1, 32), (1, 8)):
+            lanes = min(_THREADS // kept_threads, _power_of_two(self.longest))
+            recipe = Threaded(fastest, width, kept_threads, lanes)
+            yield from self._in_steps(recipe, -(-self.rows // width), lanes)
+
+    def _in_steps(self, recipe: Threaded, rows: int, step: int) -> Iterator[Threaded]:
+        recipe = replace(recipe, unroll=min(-(-self.longest // step), _MOST_UNROLLED))
+        if not self.rereads:
+            blocks = self._blocks_for_a_row(-(-rows // recipe.kept_threads), step)
+            yield replace(recipe, reduced_blocks=blocks)
+        yield recipe
+
+    def _blocks_for_a_row(self, others: int, step: int) -> int:
+        """Enough to fill the GPU beside those of the other rows, if each gets a few steps."""
+        blocks = 1
+        while blocks < 256 and self.row >= 16 * blocks * step:
+            if others * blocks >= 2 * self.call.processors:
+                break
+            blocks *= 4
+        return blocks
+
+    def _vector(self, fastest: int) -> int:
+        along = [copy for copy in self.copies if fastest in self.frame.spans(copy)]
+        narrowest = min(copy.dtype.itemsize for copy in along)
+        fixed = self.frame.dimensions[fastest].extent.value
+        return min(VECTOR_BYTES // narrowest, 8, 8 if fixed is None else _power_of_two(fixed))
+
+    def _traffic(self) -> Counter[int]:
+        """For each dimension of the frame, the bytes that move with their neighbours along it."""
+        frame, traffic = self.frame, Counter[int]()
+        for copy in self.copies:
+            dim = _adjacent(copy if copy.is_output else copy.producers[0], self.call)
+            if dim is not None and (place := frame.places[copy][dim]) in frame.spans(copy):
+                elements = math.prod(max(self.sizes[each], 2) for each in frame.spans(copy))
+                traffic[place or 0] += copy.dtype.itemsize * elements
+        return traffic
+
+    # ---- The work ----
+
+    def work(self, recipe: Threaded) -> Work:
+        frame, elements = self.frame, self.rows * self.row
+        threads = recipe.kept_threads * recipe.reduced_threads
+        threads *= 1 if recipe.across is None else SECTOR_LANES
+        rows_of_a_thread = 1 if recipe.fastest in self.reduced else recipe.vector
+        rows_of_a_block = threads // recipe.reduced_threads * rows_of_a_thread
+        blocks = -(-self.rows // rows_of_a_block) * recipe.reduced_blocks
+        passes = frame.passes if recipe.bounds is None else 1
+        loads = [copy for copy in self.copies if not copy.is_output]
+        loaded = sum(copy.dtype.itemsize for copy in loads if recipe.fastest in frame.spans(copy))
+        widening = 2 * len(loads) if any(map(is_product, frame.reductions)) else len(loads)
+        of_a_block = elements / max(blocks, 1)
+        return Work(
+            tiles=blocks,
+            launches=2 if recipe.reduced_blocks > 1 else 1,  # the first clears the arrivals' count
+            memory_bytes=self.read * (1 + passes) / 2
+            + self.written,  # the cache serves some passes
+            bytes_in_flight=threads * recipe.vector * recipe.unroll * max(loaded, 2),
+            resident=min(_RESIDENT_THREADS // threads, 32),
+            loaded_bytes=of_a_block * loaded * passes,
+            hidden_instructions=of_a_block * (self.instructions + widening * passes),
+        )
+
+    def _memory_bytes(self) -> tuple[int, int]:
+        """Read and written. Of a table, a gather reads no more than it gives."""
+        layouts, live = dict(zip(self.graph.inputs, self.call.inputs, strict=True)), self.graph.live
+        read = 0
+        for tensor, layout in layouts.items():
+            elements, readers = distinct_elements(layout), live.readers.get(tensor, [])
+            if all(isinstance(reader.operation, Gather | Slice) for reader in readers):
+                elements = min(elements, sum(map(self.call.elements, readers)))
+            read += elements * tensor.dtype.itemsize
+        return read, sum(self.call.elements(t) * t.dtype.itemsize for t in self.graph.outputs)
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def _row_class(extent: Expr, size: int) -> int:
+    """A fixed extent, or the top of a symbolic one's size class. Short rows have few classes."""
+    if extent.value is not None:
+        return max(size, 1)
+    quarter = _power_of_two(size) // 4
+    return next((top for top in (32, 256, 1024) if size <= top), 0) or -(-size // quarter) * quarter
+
+
+def _can_bound(extent: Expr) -> bool:
+    return extent.value is not None or isinstance(extent.atom, Var)
+
+
+def _adjacent(tensor: Node, call: Call) -> int | None:
+    """The dimension with the least stride, of an argument or of an alias of one."""
+    operation = tensor.operation
+    dims = [d for d, dimension in enumerate(tensor.visible()) if dimension.kind is Kind.Iteration]
+    if tensor.is_input:
+        strides = call.inputs[tensor.graph.inputs.index(tensor)].strides
+        return min(reversed(dims), key=lambda dim: strides[dim] or math.inf, default=None)
+    if not is_alias(tensor):
+        return max(dims, default=None)
+    dim = _adjacent(operation.uses[0].tensor, call)
+    if dim is None or isinstance(operation, Slice):
+        return dim
+    if isinstance(operation, View):
+        return next((results[-1] for sources, results in operation.groups if dim in sources), None)
+    return operation.uses[0].dims[dim]

@@ -1,0 +1,193 @@
+"""Counting the work of a tiled kernel, for the cost model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from fuser.arch.costs import costs_of
+from fuser.arch.mma import Issuer
+from fuser.ir.graph.enums import LoadStoreOp, ParallelType
+from fuser.ir.graph.records import Node
+from fuser.scheduler.call import distinct_elements
+from fuser.scheduler.cost import RowStart, Work, instructions_of
+from fuser.scheduler.kinds import is_product, is_source
+from fuser.scheduler.tiled.problem import Problem, ceil_div
+from fuser.scheduler.tiled.recipe import Tiled
+from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
+
+_MOST_RESIDENT = 32
+_REGISTERS = 65536
+
+
+class Counter:
+    """What is the same for every recipe of one problem is counted once."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.structure = problem, problem.structure
+        structure, graph = problem.structure, problem.structure.graph
+        work = [t for t in (*structure.followers, *structure.sides) if not is_product(t)]
+        across = {
+            label: [t for t in work if structure.has(t, label) and structure.has(t, ROW)]
+            for label in (COLUMN, WIDTH)
+        }
+        self.instructions = {label: instructions_of(tensors) for label, tensors in across.items()}
+        self.side_bytes = {
+            label: self._read_by(tensors, {ROW, label}) for label, tensors in across.items()
+        }
+        self.output_bytes = {
+            label: sum(t.dtype.itemsize for t in graph.outputs if structure.has(t, label))
+            for label in (COLUMN, WIDTH)
+        }
+        self.prologues = [
+            instructions_of([*x.prologue, *x.in_registers]) for x in structure.operands
+        ]
+        self.source_bytes = [
+            self._read_by(x.prologue, set(x.sides)) or 2 for x in structure.operands
+        ]
+        self.is_masked = structure.is_masked
+        self.read = sum(
+            distinct_elements(x) * t.dtype.itemsize
+            for t, x in problem.layouts.items()
+            if t in graph.live
+        )
+        self.written = sum(self.problem.call.elements(t) * t.dtype.itemsize for t in graph.outputs)
+
+    def _read_by(self, tensors: Iterable[Node], labels: set[str]) -> int:
+        """The bytes of the sources that they read along all of these labels, for each element."""
+        structure = self.structure
+        return sum(
+            use.tensor.dtype.itemsize
+            for tensor in tensors
+            for use in tensor.operation.uses
+            if is_source(use.tensor) and labels <= structure.along(tensor, use)
+        )
+
+    def tiles(self, recipe: Tiled) -> int:
+        sizes, count = self.problem.sizes, self.problem.batch
+        for label in [ROW] if self.structure.streams else [ROW, COLUMN]:
+            together = 2 if recipe.cluster == label else 1
+            count *= ceil_div(sizes[label], recipe.tile[label] * together) * together
+        return count
+
+    def steps(self, recipe: Tiled) -> int:
+        """Of the loop that a split would share out."""
+        walked = COLUMN if self.structure.streams else DEPTH
+        return ceil_div(self.problem.sizes[walked], recipe.tile[walked])
+
+    def partial_bytes(self) -> int:
+        """Of all that one part of a split leaves for the merge."""
+        structure = self.structure
+        sums = structure.column_sums if structure.streams else structure.firsts
+        return sum(4 * self.problem.call.elements(tensor) for tensor in sums)
+
+    def work(self, recipe: Tiled, parts: int = 1) -> Work:
+        problem, structure, tile = self.problem, self.structure, recipe.tile
+        streams, area = structure.streams, recipe.rows * recipe.columns
+        steps: float = ceil_div(self.steps(recipe), parts)
+        if streams and self.is_masked:  # about half of the scores are seen
+            steps = min(steps, (steps + 2 * recipe.rows / recipe.columns) / 2)
+        across = WIDTH if streams else COLUMN
+        stored = 4 * len(structure.seconds if streams else structure.firsts)
+        if parts == 1:
+            stored = self.output_bytes[across] + self.side_bytes[across]
+        results = recipe.rows * tile[across]
+        work = Work(
+            tiles=self.tiles(recipe) * parts,
+            memory_bytes=self._memory_bytes(recipe, parts),
+            bytes_in_flight=self._bytes_in_flight(recipe),
+            resident=self._resident(recipe),
+            is_queued=recipe.blocks is ParallelType.Queue,
+            steps=steps,
+            stored_bytes=results * stored,
+            epilogue_instructions=results * self.instructions[across] if parts == 1 else 0,
+            loaded_rows=problem.loaded_rows,
+            stored_rows=RowStart.of(2 * problem.sizes.get(across, 0)),
+            has_narrow_patches=bool(tile[across] % 64),
+            is_warp_level=recipe.mma is not problem.target.mmas[-1]
+            and problem.target.mmas[-1].is_asynchronous,
+            is_clustered=recipe.cluster is not None,
+            groups=recipe.groups[0] if streams and recipe.mma.issuer is Issuer.Warpgroup else 2,
+            teams=recipe.teams,
+        )
+        work = self._with_operands(work, recipe)
+        if not streams:
+            return work
+        between = area * self.instructions[COLUMN]
+        return replace(
+            work,
+            hidden_instructions=between if DEPTH in recipe.bounded else 0,
+            instructions=work.instructions + (0 if DEPTH in recipe.bounded else between),
+            loaded_bytes=work.loaded_bytes
+            + area * (self.side_bytes[COLUMN] + self.output_bytes[COLUMN]),
+        )
+
+    def _with_operands(self, work: Work, recipe: Tiled) -> Work:
+        """The products of one step, and what it takes to feed them."""
+        structure, tile = self.structure, recipe.tile
+        steps = {p: ceil_div(depth, recipe.depth) for p, depth in self.problem.depths.items()}
+        per_step = 1 if structure.streams else 1 / max(steps.values())
+        tiles = {product: count * per_step for product, count in steps.items()}  # of depth
+        summed = sum(tiles.values()) * recipe.depth + len(structure.seconds) * recipe.width
+        shared = loaded = waited = instructions = 0.0
+        for number, (operand, load) in enumerate(
+            zip(structure.operands, recipe.loads, strict=True)
+        ):
+            if self._stays(operand, recipe) or load.same_as is not None:
+                continue
+            free, repeats = operand.sides[0], tiles.get(operand.products[0], 1)
+            elements = math.prod(tile[side] for side in operand.sides) * repeats
+            sharers = 2 if recipe.cluster not in (None, free) and free != WIDTH else 1
+            shared += 2 * elements
+            loaded += self.source_bytes[number] * elements / sharers
+            instructions += self.prologues[number] * elements
+            if load.instruction is None:
+                waited += self.source_bytes[number] * elements
+            elif load.instruction is LoadStoreOp.CpAsync and recipe.mma.is_asynchronous:
+                waited += elements / 2  # the MMAs wait at each step's barrier
+        return replace(
+            work,
+            multiply_adds=recipe.rows * recipe.columns * summed,
+            shared_bytes=shared,
+            loaded_bytes=loaded,
+            waited_bytes=waited,
+            instructions=instructions,
+        )
+
+    def _stays(self, operand: Operand, recipe: Tiled) -> bool:
+        return DEPTH in recipe.bounded and self.structure.stays(operand)
+
+    def _stage_bytes(self, recipe: Tiled) -> list[tuple[int, int]]:
+        """Each operand's tile, and how many of them it has."""
+        pairs = zip(self.structure.operands, recipe.loads, strict=True)
+        return [
+            (2 * math.prod(recipe.tile[side] for side in x.sides), load.stages) for x, load in pairs
+        ]
+
+    def _bytes_in_flight(self, recipe: Tiled) -> float:
+        return sum(size * max(stages - 1, 1) for size, stages in self._stage_bytes(recipe))
+
+    def _resident(self, recipe: Tiled) -> int:
+        if recipe.specializes:
+            return 1
+        warps = math.prod(recipe.groups) * (1 if recipe.mma.issuer is Issuer.Warp else 4)
+        sums = recipe.rows * (recipe.columns * len(self.structure.firsts) + recipe.width)
+        shared = sum(size * stages for size, stages in self._stage_bytes(recipe))
+        by_registers = _REGISTERS // (sums + 64 * 32 * warps)
+        return max(1, min(_MOST_RESIDENT, self.problem.target.shared_bytes // shared, by_registers))
+
+    def _memory_bytes(self, recipe: Tiled, parts: int) -> float:
+        problem = self.problem
+        written = self.written if parts == 1 else parts * self.partial_bytes()
+        if not self.structure.streams or DEPTH in recipe.bounded:
+            return self.read + written
+        # Each step reads the block's rows again: from the cache, if all running blocks' fit there.
+        running = min(self.tiles(recipe), problem.call.processors / min(parts, SHARING_PARTS))
+        row_bytes = 2 * recipe.rows * problem.sizes[DEPTH]
+        missed = max(0.0, 1 - costs_of(problem.target).l2_bytes / (running * row_bytes))
+        again = missed * row_bytes * self.tiles(recipe) * self.steps(recipe)
+        return self.read + written + again
+
+
+SHARING_PARTS = 8  # of a split run together, so that they find their common rows in the cache
