@@ -1,0 +1,150 @@
+"""What does not follow from a product: operands, their prologues, and work beside the epilogue."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fuser.ir import primitives
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.formulas import formulas_of
+from fuser.ir.graph.operations import Dealt, Gather, Slice, View, Window
+from fuser.ir.graph.records import Node
+from fuser.ir.graph.sameness import is_real
+from fuser.scheduler.kinds import is_product, is_reduction, is_source, only_rearranges
+from fuser.scheduler.tiled.labels import COLUMN, DEPTH, ROW, WIDTH, Labelling, Labels, require
+
+
+@dataclass(eq=False)
+class Operand:
+    """A tile that products read from shared memory. Only aliases lie between it and them."""
+
+    root: Node
+    labels: Labels
+    products: list[Node] = field(default_factory=list)
+    readers: list[Node] = field(default_factory=list)  # of the root
+    aliases: list[Node] = field(default_factory=list)
+    prologue: list[Node] = field(default_factory=list)  # what computes the root, and the root
+    in_registers: list[Node] = field(default_factory=list)  # computed from its fragments
+
+    @property
+    def sides(self) -> tuple[str, str]:
+        """The product's free dimension in it, and the summed one."""
+        real = [label for dim, label in enumerate(self.labels) if is_real(self.root, dim)]
+        if WIDTH in real:
+            return WIDTH, COLUMN
+        return (ROW if ROW in real else COLUMN), DEPTH
+
+
+class _Destination(NamedTuple):
+    """Where one reading of a tensor ends up. A tensor with several is duplicated for each."""
+
+    labels: Labels
+    is_factor: bool  # only aliases lie between the tensor and a product
+    operand: Operand | None  # or else the one whose prologue it is part of, if any
+
+
+class Upstream:
+    """Labels all but the followers, which have their labels, and duplicates what is shared."""
+
+    def __init__(self, labelling: Labelling, followers: set[Node]) -> None:
+        self.labelling, self.followers = labelling, followers
+        self.formulas = formulas_of(labelling.graph)
+        self.operands: list[Operand] = []
+        self.sides: list[Node] = []  # computed in registers from sources alone
+        self._feeds: dict[Node, tuple[Node, ...]] = {}  # the products that an alias is a factor of
+        self._owner: dict[Node, Operand] = {}  # the operand that a prologue's tensor goes into
+        self._label_the_rest()
+
+    def _label_the_rest(self) -> None:
+        """Walk up from the followers, so that each tensor has one set of labels and one part."""
+        for tensor in reversed(self.labelling.graph.live.order):
+            if tensor in self.followers:
+                continue
+            is_free = is_source(tensor) or tensor in self.formulas  # read wherever it is needed
+            if isinstance(tensor.operation, Gather):
+                require(is_source(tensor) and self.formulas.issuperset(tensor.producers[1:]))
+            require(
+                is_free or not (is_reduction(tensor) or isinstance(tensor.operation, View | Slice))
+            )
+            for destination, twin, readers in self._one_for_each_destination(tensor, is_free):
+                if destination.is_factor:
+                    self._add_factor(twin, destination.labels, readers, is_free)
+                else:
+                    self._add_work(twin, destination)
+
+    def _destinations(self, tensor: Node) -> dict[_Destination, list[Node]]:
+        found: dict[_Destination, list[Node]] = {}
+        for reader, use in tensor.uses():
+            if reader in self.labelling.labels and not isinstance(reader.operation, Gather):
+                is_factor = reader in self._feeds or is_product(reader)
+                operand = None if is_factor else self._owner.get(reader)
+                destination = _Destination(
+                    self.labelling.labels_in(reader, use), is_factor, operand
+                )
+                found.setdefault(destination, []).append(reader)
+        return found
+
+    def _one_for_each_destination(
+        self, tensor: Node, is_free: bool
+    ) -> list[tuple[_Destination, Node, list[Node]]]:
+        """A free tensor matters only as a factor, and needs a twin only if it is an alias."""
+        destinations = self._destinations(tensor)
+        wanted = [each for each in destinations if each.is_factor or not is_free]
+        if is_free:
+            copied = wanted if len(destinations) > 1 and only_rearranges(tensor) else []
+        else:
+            copied = wanted[:-1]
+        twins = {each: primitives.duplicate(tensor, destinations[each]) for each in copied}
+        return [(each, twins.get(each, tensor), destinations[each]) for each in wanted]
+
+    def _add_work(self, tensor: Node, destination: _Destination) -> None:
+        self.labelling.set_labels(tensor, destination.labels)
+        if destination.operand is None:
+            self.sides.append(tensor)
+        else:
+            self._owner[tensor] = destination.operand
+            destination.operand.prologue.append(tensor)
+
+    def _add_factor(self, tensor: Node, labels: Labels, readers: list[Node], is_free: bool) -> None:
+        products = tuple(dict.fromkeys(p for r in readers for p in self._feeds.get(r, (r,))))
+        if only_rearranges(tensor):
+            self.labelling.set_labels(tensor, labels)
+            self._feeds[tensor] = products
+            return
+        operand = Operand(tensor, labels, list(products), readers)
+        operand.aliases = [alias for alias in self._feeds if _leads_from(alias, readers)]
+        self.operands.append(operand)
+        if not is_free:
+            self._add_work(tensor, _Destination(labels, False, operand))
+
+    def _tile_reads(self, tensors: list[Node]) -> dict[tuple[Node, Labels], list[Node]]:
+        """The sources that these tensors read along both the rows and the depth, and who does."""
+        found: dict[tuple[Node, Labels], list[Node]] = {}
+        for tensor in tensors:
+            for use in tensor.operation.uses:
+                if is_source(use.tensor) and {ROW, DEPTH} <= self.labelling.along(tensor, use):
+                    found.setdefault(
+                        (use.tensor, self.labelling.labels_in(tensor, use)), []
+                    ).append(tensor)
+        return found
+
+    def move_to_registers(self, operand: Operand) -> None:
+        """Make the one input that a prologue reads the operand."""
+        reads = self._tile_reads(operand.prologue)
+        if operand.sides[0] != ROW or len(reads) != 1:
+            return
+        ((root, labels),) = reads
+        is_loaded = root.is_input or isinstance(root.operation, Window | Dealt)
+        if not is_loaded or root.dtype not in HALF_TYPES:
+            return
+        work = operand.prologue
+        operand.root, operand.labels, operand.prologue = root, labels, []
+        operand.in_registers = work
+        operand.readers = list(dict.fromkeys(self._tile_reads(work)[root, labels]))
+
+
+def _leads_from(alias: Node, readers: list[Node]) -> bool:
+    while alias not in readers and only_rearranges(alias):
+        alias = alias.producers[0]
+    return alias in readers
