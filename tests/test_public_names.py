@@ -61,7 +61,7 @@ PUBLIC = {
     "Plan": "kernels scratch_bytes",
     "PlannedKernel": "blocks config estimated_us name",
     "Config": "cluster groups split stages tile vector",
-    "Fused": "kernels",
+    "Fused": "kernels plan",
     "Kernel": "arch built_for cubin cuda log name ptx registers schedule shared_bytes spill_bytes",
     "MmaBuilder": "accumulator_tv build configure_mma layout ld_matrix operand",
     "MmaMacro": "family name shape value",

@@ -58,6 +58,7 @@ def test_a_layer_is_one_kernel_with_the_function_s_names():
     (kernel,) = layer.kernels(meta(24, 32), meta(16, 32), gain=1.0)
     assert launched[0] is launched[1] and launched[0].cuda == kernel.cuda
     assert (kernel.name, kernel.arch, layer.__doc__) == ("fuser_layer", "sm_80", "A layer.")
+    assert [each.name for each in layer.plan(x, w, gain=1.0).kernels] == ["fuser_layer"]
     assert all(name in kernel.cuda for name in ("tokens", "weight", "gain"))
 
 

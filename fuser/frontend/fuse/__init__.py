@@ -24,6 +24,7 @@ from fuser.frontend.fuse.forms import results_of
 from fuser.frontend.fuse.graphs import call_in_graph, is_symbolic
 from fuser.frontend.fuse.tracing import Source, is_tracing, parameter_names
 from fuser.runtime.kernel import Kernel
+from fuser.runtime.plans import Plan
 
 _DESCRIPTIONS = ("__wrapped__", "__name__", "__qualname__", "__code__")
 
@@ -79,6 +80,11 @@ class Fused:
         entry, values = self._traces.find(arguments, keywords)
         outputs = entry.program(*[values[place] for place in entry.inputs])
         return outputs if entry.result[0] == "output" else results_of(entry.result, outputs, values)
+
+    def plan(self, /, *arguments: Any, **keywords: Any) -> Plan:
+        """What a call would do. It needs no GPU and no NVRTC, and meta tensors will do."""
+        entry, values = self._traces.find(self._owners + arguments, keywords)
+        return entry.program.plan(*[values[place] for place in entry.inputs])
 
     def kernels(self, /, *arguments: Any, **keywords: Any) -> list[Kernel]:
         """The kernels of a call, built for `arch` and not run. Meta tensors will do."""
