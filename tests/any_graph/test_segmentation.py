@@ -14,6 +14,8 @@ from fuser.ir.graph.printing import describe_fusion
 from fuser.language.handles import graph_of
 from fuser.runtime.arguments import bind
 from fuser.scheduler.call import Call
+from fuser.scheduler.kernels import threaded_choices
+from fuser.scheduler.kinds import is_product
 from fuser.scheduler.planning import Planner
 
 f16, f32 = torch.float16, torch.float32
@@ -132,13 +134,14 @@ def test_500_operations_are_planned_in_seconds_and_equal_segments_are_one():
 
 
 def test_equal_segments_compile_once():
-    def function(o, x):
+    def function(o, x, w):
         for _ in range(4):
-            x = o.permute(x - o.max(x, 1, keepdim=True), [1, 0]) + 0
+            x = o.cast(o.relu(o.linear(x, w)) * 0.125, f16)
         return x
 
-    launched = check(function, integers(10, 10, dtype=f32), symbolic=False, exact=True)
-    assert len(launched) == 4 and len(set(launched)) < 4
+    x, w = (integers(264, 264, limit=1) for _ in "xw")
+    kernels = fuser.compile(define(function, [x, w], symbolic=False), arch="sm_80").kernels(x, w)
+    assert len(kernels) == 4 and len(set(kernels)) == 1
 
 
 def test_long_chain():
@@ -167,7 +170,12 @@ def test_slices_of_large_operands_are_taken_on_the_host():
     assert "cp.async.bulk.tensor" in kernel.ptx
 
 
-def test_copies_and_host_views_give_the_same_result(monkeypatch, free_launches):
+def only_copies(graph, call):
+    return [] if any(map(is_product, graph.live.order)) else threaded_choices(graph, call)
+
+
+def test_copies_and_host_views_give_the_same_result(monkeypatch):
+    monkeypatch.setattr("fuser.scheduler.planning.threaded_choices", only_copies)
     monkeypatch.setattr("fuser.scheduler.operands.LARGE_PRODUCT", 0)
     device = device_for("sm_90a")
     a, b = integers(2, 70, 90, device=device), integers(1, 65, 67, device=device)

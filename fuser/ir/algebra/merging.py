@@ -7,7 +7,7 @@ from dataclasses import fields
 
 from fuser.ir.algebra.rearranging import alias_for, looked_through, rearranges
 from fuser.ir.graph.formulas import formulas_of
-from fuser.ir.graph.operations import Alias, Copy, Iota, function_of
+from fuser.ir.graph.operations import Alias, Copy, Detached, Iota, function_of
 from fuser.ir.graph.records import Graph, Node, Number, Use
 from fuser.ir.index.expr import ONE, Expr
 
@@ -44,6 +44,7 @@ class Numbering:
         """Equal if two graphs give the same results by the same work."""
         found = self.of(graph)
         work = [t for t in found if function_of(t) and (t.ndim or t.reduces)]
+        work += [t for t in found if isinstance(t.operation, Detached)]
         return tuple(found[output] for output in graph.outputs), len(work)
 
 

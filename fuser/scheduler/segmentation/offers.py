@@ -124,7 +124,7 @@ class Offers:
         for prologue in prologues[:_MOST_SIBLINGS]:
             yield joined([*sides, prologue])
         yield joined(sides)
-        yield core
+        yield joined([side for side in sides if side in nodes.formulas])  # as a mask skips tiles
 
     # ---- Without tensor cores ----
 

@@ -28,6 +28,7 @@ class _Path:
     needed: frozenset[Value]
     us: float  # of the kernels so far
     outlook: float  # and with the least that the rest could take
+    debts: int = 0  # the values and products that are still to come
     cuts: tuple[Cut, _Path] | None = None  # the earliest kernel so far, and the path without it
 
 
@@ -59,12 +60,16 @@ class _Search:
             self._try(start, [Offer(frozenset(self.nodes.reads), True)])
         while self.places:
             paths = self.paths.pop(-heapq.heappop(self.places)).values()
-            for path in sorted(paths, key=lambda path: path.outlook)[:_BEAM]:
+            for path in sorted(paths, key=self._likely_us)[:_BEAM]:
                 if path.outlook < self.to_beat:
                     offers = Offers(self.nodes, self.call, path.needed)
                     if not self._try(path, list(offers)):  # one operation is always a kernel
                         self._try(path, [Offer(frozenset([offers.root]), False)])
         return self.best
+
+    def _likely_us(self, path: _Path) -> float:
+        """About every other debt takes a launch of its own."""
+        return path.outlook + self._least([], []) * path.debts / 2
 
     def _add(self, path: _Path) -> None:
         if not path.needed:
@@ -91,7 +96,8 @@ class _Search:
             if (us := self.price(cut)) is not None:
                 us += _TIE_US * len(step.offer.members)
                 outlook = path.us + us + step.rest
-                self._add(_Path(step.needed, path.us + us, outlook, (cut, path)))
+                debts = len(step.needed) + len(step.left)
+                self._add(_Path(step.needed, path.us + us, outlook, debts, (cut, path)))
                 taken.append((step, outlook + _LEEWAY * us + 2 * self._least([], [])))
         return bool(taken)
 

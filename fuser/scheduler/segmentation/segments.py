@@ -203,7 +203,8 @@ def _name(whole: Graph, part: Graph) -> str:
     if whole.name and last.is_named:
         return f"{whole.name}_{last.name}"
     ending = last.name if last.is_named else ending
-    return "_".join(filter(None, dict.fromkeys([whole.name, *main_operations(part), ending])))
+    words = [word for word in main_operations(part) if not (ending or "").startswith(word)]
+    return "_".join(filter(None, [whole.name, *words, ending]))
 
 
 def _structure(graph: Graph) -> Hashable:

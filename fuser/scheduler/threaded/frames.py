@@ -85,7 +85,9 @@ def frame_of(
     loaded = _loaded(computed)
     axes = Axes(computed, sources=loaded)
     reference = max(reductions or outputs, key=rank_of)
-    dims = {axis: dim for dim, axis in enumerate(axes.of[reference]) if axis is not None}
+    dims: dict[int | None, int] = {
+        axis: dim for dim, axis in enumerate(axes.of[reference]) if axis is not None
+    }
     places = {tensor: tuple(map(dims.get, own)) for tensor, own in axes.of.items()}
     frame = Frame(reference, places, computed, reductions, loaded)
     if not axes.are_distinct():
