@@ -109,6 +109,14 @@ INLINE float floor_remainder(float a, float b) {
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
+// NVRTC 13.0 may widen x + 1 and x + 2 as if one sum were 1 more than the other, even where they
+// were added unsigned and have wrapped.
+INLINE auto widen(int x) {
+  long long y;
+  asm("cvt.s64.s32 %0, %1;" : "=l"(y) : "r"(x));
+  return y;
+}
+
 // These two give 0 for a divisor of 0. The least number divided by -1 wraps.
 template <class T> INLINE T integer_divide(T a, T b) {
   return b == 0 ? 0 : b == -1 ? T(-u64(a)) : floor_divide(a, b);

@@ -72,6 +72,27 @@ def test_a_hash_of_indices_wraps():
     torch.testing.assert_close(run(define, torch.empty(70, 70)), expected, rtol=0, atol=0)
 
 
+def test_a_wrapped_number_keeps_its_sign_in_a_wider_type():
+    def widened(index, n, zeros, cast):
+        sums = [index - n, as_value(index) - n, cast(index, torch.int8) - n]
+        return [cast(x, torch.int64) + zeros for x in sums] + [x < zeros for x in sums]
+
+    def define(x, zeros, n):
+        return widened(ops.iota(x, 1), n, ops.cast(x, torch.int64) * zeros, ops.cast)
+
+    x, zeros, n = torch.zeros(3, 9, dtype=torch.int8), torch.zeros(3, 9).long(), 2 - 2**31
+    expected = widened(torch.arange(9, dtype=torch.int32), n, zeros, torch.Tensor.to)
+    torch.testing.assert_close(run(define, x, zeros, (n, torch.int32)), expected, rtol=0, atol=0)
+
+
+def test_int8_and_uint8_are_compared_but_not_added():
+    a, b = torch.tensor([-1, 5], dtype=torch.int8), torch.tensor([255, 5], dtype=torch.uint8)
+    for result in run(lambda a, b: [a < b, as_value(a) < b], a, b):
+        assert result.tolist() == [True, False]
+    with pytest.raises(fuser.DefinitionError, match="add of int8 and uint8 would be int16"):
+        run(lambda a, b: [a + b], a, b)
+
+
 def test_a_divisor_of_zero_gives_zero():
     x = torch.tensor([5, -5, 0], dtype=torch.int32)
     for result in run(lambda x, zero: [x // zero, x % zero, x // 0], x, x * 0):
@@ -126,7 +147,9 @@ class RandomGraph:
                     map(choose([operator.add, operator.sub, operator.mul]), a, self.operand())
                 )
             case "/":
-                divisor = choose([1, 2, 3, 8, 97, 2**20, 2**31 - 1, 2**40 + 1, -3])
+                divisor = choose(
+                    [1, 2, 3, 8, 97, 2**20 if a[1].itemsize > 1 else 64, 2**31 - 1, 2**40 + 1, -3]
+                )
                 return tuple(map(choose([operator.floordiv, operator.mod]), a, [divisor] * 2))
             case "<":
                 return self.compare()
@@ -188,6 +211,6 @@ def check_random_graph(seed):
     torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=False)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 2, 31])
 def test_random_graphs_agree_with_torch(seed):
     check_random_graph(seed)

@@ -36,7 +36,8 @@ def common_type(tensor: Node) -> torch.dtype:
     operation = tensor.operation
     assert isinstance(operation, Pointwise)
     if FUNCTIONS[operation.function].result is Result.Boolean or operation.function == "rank":
-        return promoted([x.tensor if isinstance(x, Use) else x for x in operation.operands])
+        common = promoted([x.tensor if isinstance(x, Use) else x for x in operation.operands])
+        return torch.int32 if common is torch.int16 else common  # of int8 and uint8
     return torch.int64 if operation.function == "uniform" else tensor.dtype
 
 
@@ -55,6 +56,12 @@ def convert(value: Value, dtype: torch.dtype) -> Value:
         return convert(Apply(f"from_{C_TYPES[value.dtype]}({{}})", (value,), torch.float32), dtype)
     if dtype in HALF_TYPES:
         return rounded(convert(value, torch.float32), dtype)
+    if dtype is torch.int64 and Types.of(value.dtype) is Types.Integers:
+        return (
+            Index(value.value, dtype)
+            if isinstance(value, Index)
+            else Apply("widen({})", (value,), dtype)
+        )
     if value.dtype.is_floating_point and dtype in _TRUNCATIONS:
         return Apply(_TRUNCATIONS[dtype], (value,), dtype)
     return Apply(f"({C_TYPES[dtype]})({{}})", (value,), dtype)

@@ -74,6 +74,28 @@ def is_long(whole: Expr) -> bool:
     return is_data(whole) and not fits(whole, INT32)
 
 
+def as_long(whole: Expr, text: str) -> str:
+    """An operand's text, with a cast to 64 bits."""
+    return f"widen({bare(text)})" if _is_short_wrap(whole) else f"(long long){text}"
+
+
+def _is_short_wrap(whole: Expr) -> bool:
+    """Such a number goes to 64 bits only through `widen`, for the reason that device.cuh gives."""
+    return isinstance(atom := whole.atom, Wrapped) and atom.of_type != INT64
+
+
+def _widened(whole: Expr, text: str) -> str:
+    """For where C would widen it by itself."""
+    return as_long(whole, text) if _is_short_wrap(whole) else text
+
+
+def _alike(spell: Callable[[Expr], str], *sides: Expr) -> list[str]:
+    """The operands of one operator, which C brings to the wider one's type."""
+    if all(fits(side, INT32) for side in sides):
+        return [spell(side) for side in sides]
+    return [_widened(side, spell(side)) for side in sides]
+
+
 def _is_power_of_two(divisor: Expr) -> bool:
     return divisor.value is not None and divisor.constant & (divisor.constant - 1) == 0
 
@@ -108,12 +130,20 @@ class Integers:
     is_wide: bool  # products have 64 bits
 
     def sum(self, whole: Expr) -> str:
-        return self._in_64_bits(whole) if is_long(whole) else self.offset(whole)
+        return self._in_64_bits(whole) if is_long(whole) else self._plain_sum(whole, self.atom)
 
     def offset(self, whole: Expr) -> str:
         """A sum that is used only where it fits: in 64 bits if `is_wide`, else in 32."""
+
+        def spell(atom: Atom) -> str:  # an address has 64 bits in the end
+            text = self._in_long_sum(atom)
+            return f"(int){text}" if _is_short_wrap(atom.expr) else text
+
+        return self._plain_sum(whole, spell)
+
+    def _plain_sum(self, whole: Expr, spell: Callable[[Atom], str]) -> str:
         if whole.atom:
-            return bare(self.atom(whole.atom))
+            return bare(spell(whole.atom))
         if test := _common_condition(whole):  # the normal form multiplies a selection out
             chosen = total(
                 product_of(atom.expr for atom in product if atom != test) * scale
@@ -125,14 +155,18 @@ class Integers:
             return selection if rest == ZERO else f"{selection} + {self.summand(rest)}"
 
         def factors(product: Product, scale: int) -> list[str]:
-            first, *others = self._factors(product, scale)
+            first, *others = self._factors(product, scale, spell)
             return [f"(long long){first}" if self.is_wide and others else first, *others]
 
         return _added_up(whole, factors)
 
-    def _factors(self, product: Product, scale: int) -> list[str]:
-        texts = [self.atom(atom) for atom in product]
+    @staticmethod
+    def _factors(product: Product, scale: int, spell: Callable[[Atom], str]) -> list[str]:
+        texts = [spell(atom) for atom in product]
         return texts if texts and scale == 1 else [*texts, literal(scale)]
+
+    def _in_long_sum(self, atom: Atom) -> str:
+        return _widened(atom.expr, self.atom(atom))
 
     def _in_64_bits(self, whole: Expr) -> str:
         if not fits(whole, INT64):
@@ -141,9 +175,9 @@ class Integers:
             return bare(self.atom(whole.atom))
 
         def factors(product: Product, scale: int) -> list[str]:
-            first, *others = self._factors(product, scale)
-            needs_cast = product and not is_long(product[0].expr)
-            return [f"(long long){first}" if needs_cast else first, *others]
+            first, *others = self._factors(product, scale, self._in_long_sum)
+            has_64_bits = not product or is_long(product[0].expr) or _is_short_wrap(product[0].expr)
+            return [first if has_64_bits else f"(long long){first}", *others]
 
         return _added_up(whole, factors)
 
@@ -152,7 +186,8 @@ class Integers:
         unsigned, signed = ("u64", INT64) if of_type == INT64 else ("u32", INT32)
 
         def factors(product: Product, scale: int) -> list[str]:
-            texts = [f"{unsigned}({bare(self.atom(atom))})" for atom in product]
+            spell = self._in_long_sum if of_type == INT64 else self.atom
+            texts = [f"{unsigned}({bare(spell(atom))})" for atom in product]
             return texts if texts and scale == 1 else [*texts, f"{scale}u"]
 
         whole = self._with_one_wrap(whole, of_type, _MOST_JOINED_WRAPS)
@@ -211,7 +246,8 @@ class Integers:
             case Xor(left, right):
                 return f"({self.operand(left)} ^ {self.operand(right)})"
             case Chosen(test, then, otherwise):
-                return f"({self.summand(test)} ? {self.summand(then)} : {self.summand(otherwise)})"
+                first, second = _alike(self.summand, then, otherwise)
+                return f"({self.summand(test)} ? {first} : {second})"
             case Wrapped(value, of_type):
                 return f"({self.in_type(value, of_type)})"
             case Sealed(value):
@@ -222,12 +258,13 @@ class Integers:
     def _shift(self, atom: Quotient | Remainder) -> str:
         left, size = atom.left, atom.right.constant
         if isinstance(atom, Remainder):
-            return f"({self.operand(left)} & {literal(size - 1)})"
+            text, mask = _alike(self.operand, left, expr(size - 1))
+            return f"({text} & {mask})"
         is_of_arguments = not is_data(left) and not any(v.depth for v in left.variables)
         if is_of_arguments and left.constant == size - 1 < MAX_EXTENT:
             return f"ceil_divide<{size}>({self.sum(left - left.constant)})"
-        cast = "(long long)" if size > 2**31 else ""
-        return f"({cast}{self.operand(left)} >> {size.bit_length() - 1})"
+        text = as_long(left, self.operand(left)) if size > 2**31 else self.operand(left)
+        return f"({text} >> {size.bit_length() - 1})"
 
     def _division(self, atom: Quotient | Remainder) -> str:
         left, right, is_quotient = atom.left, atom.right, isinstance(atom, Quotient)
@@ -239,12 +276,13 @@ class Integers:
         function = "floor_divide" if is_quotient else "floor_remainder"
         if not is_quotient and left.low - right.high < INT32[0]:
             function = "integer_remainder"  # the other multiplies back, which could overflow
-        return f"{function}<{signed}>({self.sum(left)}, {self.sum(right)})"
+        dividend = _widened(left, self.sum(left)) if needs_64_bits else self.sum(left)
+        return f"{function}<{signed}>({dividend}, {self.sum(right)})"
 
     def _extremum(self, atom: Minimum | Maximum) -> str:
         left, right, is_minimum = atom.left, atom.right, isinstance(atom, Minimum)
         if not joins_conditions(atom):
-            return f"{'MIN' if is_minimum else 'MAX'}({self.sum(left)}, {self.sum(right)})"
+            return f"{'MIN' if is_minimum else 'MAX'}({', '.join(_alike(self.sum, left, right))})"
         if is_minimum and isinstance(upper := left.atom, Less):
             number, other = upper.left, upper.right - 1
             if equal(number, other) == atom.expr:
@@ -273,7 +311,8 @@ class Integers:
                 if (sides := balanced(a, b, of_type))
             )
             left, symbol, right = next(fitting, spellings[0])
-            return f"({self._exact(left)} {symbol} {self._exact(right)})"
+            first, second = _alike(self._exact, left, right)
+            return f"({first} {symbol} {second})"
         return f"({self.summand(left)} {symbol} {self.summand(right)})"
 
     def _exact(self, side: Expr) -> str:

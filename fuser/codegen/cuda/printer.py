@@ -10,7 +10,7 @@ import numpy
 import torch
 
 from fuser.codegen.analysis.arguments import Arguments
-from fuser.codegen.cuda.integers import Integers, is_long, literal
+from fuser.codegen.cuda.integers import Integers, as_long, is_long, literal
 from fuser.codegen.cuda.lines import WIDTH, bare
 from fuser.codegen.cuda.naming import Scope
 from fuser.codegen.kernel_ir import (
@@ -101,6 +101,8 @@ class Printer:
         if dtype is torch.int32 and is_long(whole):
             return self.integers.in_type(whole, INT32)
         text = self.integers.operand(whole)
+        if dtype is torch.int64:
+            return as_long(whole, text)
         is_counter = whole.atom in self.scope.counters  # which may be passed by reference
         is_int = dtype is torch.int32 and (is_counter or not self.is_all_wide)
         return text if is_int or dtype is torch.bool else f"({C_TYPES[dtype]}){text}"

@@ -63,6 +63,10 @@ def _common_type(function: str, operands: Sequence[Node | Number]) -> torch.dtyp
         if common is torch.bool:
             raise DefinitionError(f"{function} is not defined on booleans. Cast them first.")
         raise DefinitionError(f"{function} takes integers or booleans, not {common}.")
+    if common is torch.int16 and row.result is Result.Common:
+        raise DefinitionError(
+            f"{function} of int8 and uint8 would be int16, which is not supported. Cast to int32."
+        )
     return torch.float32 if row.result is Result.Real and not common.is_floating_point else common
 
 
