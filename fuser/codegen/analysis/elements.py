@@ -105,7 +105,7 @@ class Elements:
         if use.tensor not in self.residence.formulas:
             raise ScheduleError(
                 f"The index {use.tensor.name} of {gather.name} is computed from floats or "
-                "on chip. Gather at integer arithmetic on iota and inputs."
+                "on chip, or is too long. Gather at integer arithmetic on iota and inputs."
             )
         return _as_position(self.formula(use.tensor, self.operand_index(gather, use, index)))
 
