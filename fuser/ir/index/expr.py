@@ -45,15 +45,15 @@ class Atom(_Keyed):
     height: int  # how deep atoms are nested in it
 
     def __post_init__(self) -> None:
-        vars(self).update(key=_shortened(self.spelling()))
         inner = [atom for argument in self.arguments for atom in argument.outermost]
+        vars(self).update(key=_shortened(self.spelling()))  # first, as a set needs its hash
         own = frozenset([self] if isinstance(self, Var) else [])
         vars(self).update(
-            range=self.ends(),
             variables=own.union(*[atom.variables for atom in inner]),
             kinds=frozenset([type(self)]).union(*[atom.kinds for atom in inner]),
             height=1 + max([atom.height for atom in inner], default=0),
         )
+        vars(self).update(range=self.ends())
 
     @cached_property
     def expr(self) -> Expr:
@@ -127,7 +127,11 @@ class Quotient(_Pair):
     def ends(self) -> Range:
         divisors = max(self.right.low, 1), max(self.right.high, 1)
         ends = [x // d for x in self.left.range for d in divisors]
-        return min(ends), max(ends)
+        low, high = min(ends), max(ends)
+        if self.right.terms and self.height <= DEEPEST_PROOF and _raised(self.left) != self.left:
+            # With i < m * n, i // n is less than m, however small n may be.
+            high = max(low, min(high, (_raised(self.left) // self.right).high))
+        return low, high
 
     def rebuild(self, arguments: list[Expr]) -> Expr:
         return arguments[0] // arguments[1]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from functools import reduce
 from typing import NamedTuple
 
-from fuser.ir.index.bounds import tamed, unwrapped
+from fuser.ir.index.bounds import ROOMY, tamed, unwrapped
 from fuser.ir.index.conditions import joins_conditions, negation
 from fuser.ir.index.data import INT32, chosen, fits, is_data, sealed
 from fuser.ir.index.expr import (
@@ -70,13 +70,15 @@ def _where_negative(excess: Expr, variable: Var, extent: Expr) -> Intervals:
     slope = (excess - rest).substitute({variable: ONE})
     if slope.low <= 0 <= slope.high or excess != rest + variable.expr * slope:
         return (Interval(ZERO, extent),)
-    rest, is_same = tamed(rest, frozenset([variable]))  # which keeps the loop's indices in 32 bits
+    rest, is_same = tamed(rest, frozenset([variable]))
     if not is_data(rest) and not (fits(rest - slope, INT32) and fits(slope - rest, INT32)):
         rest = sealed(rest)
     if slope.low > 0:
         interval = Interval(ZERO, minimum(extent, (slope - 1 - rest) // slope))
     else:
-        interval = Interval(maximum(ZERO, rest // -slope + 1), extent)
+        start = maximum(ZERO, rest // -slope + 1)
+        is_small = fits(start * slope, ROOMY)  # or the loop's indices would take 64 bits
+        interval = Interval(start if is_small else minimum(start, extent), extent)
     return _or_all(negation(is_same), (interval,), extent)
 
 
