@@ -1,6 +1,6 @@
 """How long each kind of work takes. scheduler/cost.py says how these combine.
 
-The H100's figures are fitted to timings by `python -m fuser fit`. The others are the H100's, scaled
+The H100's figures are fitted to timings by benchmark/fitting.py. The others are the H100's, scaled
 by each flagship's published rates: no other GPU has been timed.
 """
 
@@ -16,38 +16,50 @@ from fuser.arch.targets import Target
 class Costs:
     """Times are in nanoseconds, and for one processor unless they say otherwise."""
 
-    launch: float = 3500.0
-    fill: float = 1000.0  # from a block's start until its first loads have landed
-    step: float = 163.0  # of a loop whose products wait for other work
-    cluster: float = 163.0  # for each tile
-    multiply_add: float = 1.985e-4
+    launch: float = 2060.0
+    fill: float = 365.0  # from a block's start until its first loads have landed
+    step: float = 202.0  # of a loop whose products wait for other work
+    issue: float = 13.1  # of each step's products
+    tile: float = 24.6  # from its last step to the next one's first
+    rolling_tile: float = 1130.0  # the same, if work runs beside its products
+    row_byte: float = 8.68e-4
+    filled_byte: float = 6.00e-3
+    missing_byte: float = 4.55e-3
+    merge: float = 4840.0
+    merged_byte: float = 1.83e-4
+    evicted: float = 0.279
+    reloaded: float = 0.151
+    in_step: float = 1.08
+    last_wave: float = 1.03
+    cluster: float = 91.4  # for each tile
+    multiply_add: float = 2.68e-4
     warp_level: float = 1.6  # how much longer mma.sync takes, where there is a better instruction
-    shared_byte: float = 5.4e-3  # that the tensor cores read
-    loaded_byte: float = 2.32e-3  # from the L2 cache
-    waited_byte: float = 3.3e-2  # that the computing threads load for themselves
-    wait: float = 600.0  # for each step that has any such byte
-    stored_byte: float = 2.03e-2
-    instruction: float = 4.43e-3  # of one thread
-    memory_byte: float = 3.45e-4  # to or from memory, for the whole GPU
-    memory_byte_alone: float = 1.6e-2  # the most that one processor gets
-    latency: float = 800.0  # of memory
-    cache_latency: float = 400.0
-    l2_bytes: float = 20e6  # that blocks which run together may expect to find cached
+    shared_byte: float = 5.96e-4  # that the tensor cores read
+    loaded_byte: float = 2.17e-3  # from the L2 cache
+    waited_byte: float = 0.0199  # that the computing threads load for themselves
+    wait: float = 103.0  # for each step that has any such byte
+    stored_byte: float = 0.0192
+    instruction: float = 3.30e-3  # of one thread
+    memory_byte: float = 3.2e-4  # to or from memory, for the whole GPU
+    memory_byte_alone: float = 0.0151  # the most that one processor gets
+    latency: float = 659.0  # of memory
+    cache_latency: float = 560.0
+    l2_bytes: float = 3.01e7  # that blocks which run together may expect to find cached
 
     # How much longer loads and stores take...
-    loads_off_lines: float = 1.75  # if rows start on sectors, but inside cache lines
-    loads_off_sectors: float = 3.05
-    stores_off_lines: float = 1.17
-    stores_off_sectors: float = 1.65
+    loads_off_lines: float = 1.45  # if rows start on sectors, but inside cache lines
+    loads_off_sectors: float = 2.49
+    stores_off_lines: float = 0.928
+    stores_off_sectors: float = 1.26
     narrow_patches: float = 1.12
-    crowded_loads: float = 2.0  # and by how much more when all processors make them
-    crowded_stores: float = 2.24
-    idle_pace: float = 0.7  # of everything, when idle processors leave their power to the rest
+    crowded_loads: float = 2.17  # and by how much more when all processors make them
+    crowded_stores: float = 0.0746
+    idle_pace: float = 0.838  # of everything, when idle processors leave their power to the rest
 
     # How much longer the work between products takes than with two warpgroups to hide it.
-    one_group: float = 1.67
-    three_groups: float = 0.847
-    four_groups: float = 0.885
+    one_group: float = 1.13
+    three_groups: float = 0.928
+    four_groups: float = 0.969
 
 
 H100 = Costs()
@@ -76,6 +88,7 @@ def costs_of(target: Target) -> Costs:
         H100,
         multiply_add=H100.multiply_add * slowness,
         shared_byte=H100.shared_byte * slowness,
+        row_byte=H100.row_byte * slowness,
         memory_byte=H100.memory_byte * reference[1] / bandwidth,
         l2_bytes=H100.l2_bytes * l2 / reference[2],
     )

@@ -37,6 +37,7 @@ from fuser.scheduler.planning import Planner
 
 _TYPE, _TARGET = torch.bfloat16, TARGETS["sm_90a"]
 _REPLAYS = 7
+_EVENTS_US = 3.0  # that lie between two events with nothing between them
 _RANKING = 2.0  # how much more an error within one problem counts than one common to it
 _PRIOR = 0.25  # the weight of each constant's present value
 
@@ -183,14 +184,14 @@ def timed(all_trials: Sequence[Trial]) -> Iterator[dict[str, Any]]:
             "problem": trial.problem,
             "recipes": [repr(step.recipe) for step in trial.plan.steps],
             "spills": [x.kernel.spill_bytes for x in trial.launches],
-            "work": [asdict(step.work) for step in trial.plan.steps if step.work],
+            "work": next(asdict(step.work) for step in trial.plan.steps if step.work),
             "us": us,
         }
 
 
 def fitted(timings: list[dict[str, Any]], rounds: int = 12) -> Costs:
     """Least squares on the logarithms of times and of constants, by Gauss-Newton steps."""
-    works = [[cost.Work(**work) for work in each["work"]] for each in timings]
+    works = [cost.Work(**each["work"]) for each in timings]
     measured = numpy.log([each["us"] for each in timings])
     _, problem = numpy.unique([each["problem"] for each in timings], return_inverse=True)
     names, start = list(asdict(H100)), numpy.log(list(asdict(H100).values()))
@@ -200,8 +201,8 @@ def fitted(timings: list[dict[str, Any]], rounds: int = 12) -> Costs:
 
     def residuals(point: Any) -> Any:
         costs = costs_at(point)
-        times = [sum(cost.time(x, costs, _TARGET.processors) for x in each) for each in works]
-        errors = numpy.log(times) - measured
+        times = [cost.time(work, costs, _TARGET.processors) for work in works]
+        errors = numpy.log(numpy.add(times, _EVENTS_US)) - measured
         common = (numpy.bincount(problem, errors) / numpy.bincount(problem))[problem]
         return numpy.concatenate([common, _RANKING * (errors - common), _PRIOR * (point - start)])
 
@@ -219,8 +220,7 @@ def losses(timings: list[dict[str, Any]], costs: Costs) -> dict[str, list[float]
     """For each family's problems, the time of the model's choice over the best one's."""
     by_problem: dict[str, list[tuple[float, float]]] = {}
     for each in timings:
-        works = (cost.Work(**work) for work in each["work"])
-        predicted = sum(cost.time(work, costs, _TARGET.processors) for work in works)
+        predicted = cost.time(cost.Work(**each["work"]), costs, _TARGET.processors)
         by_problem.setdefault(each["problem"], []).append((predicted, each["us"]))
     found: dict[str, list[float]] = {}
     for problem, pairs in by_problem.items():

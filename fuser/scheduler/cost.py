@@ -41,15 +41,20 @@ class Work:
     tiles: int
     memory_bytes: float  # of the whole launch
     bytes_in_flight: float  # that one block can have asked for
+    merged_bytes: float = 0  # that a second kernel reads and writes to join the parts of a split
     launches: int = 1
     resident: int = 1  # blocks on one processor
     is_queued: bool = False  # blocks draw tiles of uneven length, so waves do not matter
     steps: float = 1  # of a tile
+    unevenness: float = 1  # the longest tile's steps over those
+    edge_share: float = 0  # of the tiles, that reach past an operand's end
 
     # In each step.
     multiply_adds: float = 0
     shared_bytes: float = 0
+    row_bytes: float = 0  # of the operand that each instruction reads anew
     loaded_bytes: float = 0
+    missing_bytes: float = 0  # of such a tile, which TMA is slow to fill with zeros
     waited_bytes: float = 0
     hidden_instructions: float = 0  # that run beside the products
     instructions: float = 0  # that the products wait for
@@ -73,10 +78,17 @@ def time(work: Work, costs: Costs, processors: int) -> float:
         return 0.0
     waves: float = math.ceil(work.tiles / processors)
     if work.is_queued and waves > 1:
-        waves = work.tiles / processors + 0.5
+        waves = work.tiles / processors + costs.last_wave
     busy = work.tiles / waves / processors
-    products = work.steps * _step(work, costs, busy) + (costs.cluster if work.is_clustered else 0)
+    step = _step(work, costs, busy, 0)
+    if work.missing_bytes:  # the slowest processor has at least one such tile
+        share = min(work.edge_share + 1 / waves, 1)
+        step += share * (_step(work, costs, busy, work.missing_bytes) - step)
+    steps = work.steps * max(work.unevenness / waves, 1)
+    products = steps * step + (costs.cluster if work.is_clustered else 0)
     epilogue = _epilogue(work, costs, busy)
+    if work.multiply_adds:
+        epilogue += (costs.rolling_tile if work.hidden_instructions else costs.tile) / work.resident
     if work.teams > 1:  # each epilogue runs under the next team's products
         computing = waves * max(products, (products + epilogue) / 2) + epilogue
     else:
@@ -85,9 +97,17 @@ def time(work: Work, costs: Costs, processors: int) -> float:
     starts = math.ceil(waves / work.resident)
     computing += (starts - 1) * costs.fill if work.resident > 1 else 0
     moving = _moving(work, costs, processors, busy)
-    return (
+    nanoseconds = (
         work.launches * costs.launch + costs.fill + _slowest(computing, moving, sharpness=8)
-    ) / 1000
+    )
+    return nanoseconds / 1000 + merging_time(work.merged_bytes, costs)
+
+
+def merging_time(merged_bytes: float, costs: Costs) -> float:
+    """The parts are still in the cache, as far as it holds them."""
+    uncached = max(merged_bytes - costs.l2_bytes, 0)
+    moving = merged_bytes * costs.merged_byte + 2 * uncached * costs.memory_byte
+    return (costs.merge + moving) / 1000 if merged_bytes else 0.0
 
 
 def least_time(multiply_adds: float, memory_bytes: float, costs: Costs, processors: int) -> float:
@@ -97,8 +117,9 @@ def least_time(multiply_adds: float, memory_bytes: float, costs: Costs, processo
     return (costs.launch + costs.fill + max(multiplying / processors, moving)) / 1000
 
 
-def _step(work: Work, costs: Costs, busy: float) -> float:
+def _step(work: Work, costs: Costs, busy: float, missing_bytes: float) -> float:
     multiplying = work.multiply_adds * costs.multiply_add + work.shared_bytes * costs.shared_byte
+    multiplying += work.row_bytes * costs.row_byte + (costs.issue if multiplying else 0)
     multiplying *= costs.warp_level if work.is_warp_level else 1
     misalignment = (1, costs.loads_off_lines, costs.loads_off_sectors)[work.loaded_rows]
     loading = work.loaded_bytes * costs.loaded_byte * misalignment
@@ -106,7 +127,11 @@ def _step(work: Work, costs: Costs, busy: float) -> float:
     exposure = (costs.one_group, 1, costs.three_groups, costs.four_groups)[work.groups - 1]
     hidden = work.hidden_instructions * costs.instruction * exposure
     waiting = costs.cache_latency * work.loaded_bytes / work.bytes_in_flight / work.resident
-    step = _slowest(multiplying, loading, hidden, waiting) + work.instructions * costs.instruction
+    filling = work.shared_bytes * costs.filled_byte + missing_bytes * costs.missing_byte
+    step = (
+        _slowest(multiplying, loading, filling, hidden, waiting)
+        + work.instructions * costs.instruction
+    )
     if work.multiply_adds and (work.hidden_instructions or work.instructions):
         step += costs.step * exposure
     if work.waited_bytes:
@@ -126,7 +151,11 @@ def _moving(work: Work, costs: Costs, processors: int, busy: float) -> float:
     """Few blocks, or blocks with little in flight, cannot use all of the memory's speed."""
     in_flight = work.bytes_in_flight * min(work.resident, math.ceil(work.tiles / processors))
     alone = max(costs.memory_byte_alone, costs.latency / in_flight)
-    return work.memory_bytes * _slowest(costs.memory_byte, alone / (busy * processors), sharpness=8)
+    evicted = costs.evicted * min(work.memory_bytes, 2 * costs.l2_bytes)
+    shared_out = work.tiles * work.steps * work.shared_bytes * costs.reloaded
+    together = (work.memory_bytes + evicted + shared_out) * costs.memory_byte
+    together *= costs.in_step if work.is_clustered else 1
+    return _slowest(together, work.memory_bytes * alone / (busy * processors), sharpness=8)
 
 
 def _slowest(*times: float, sharpness: int = 4) -> float:

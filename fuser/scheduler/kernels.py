@@ -10,14 +10,15 @@ from fuser.ir.algebra.splitting import LONGEST_PART, MOST_PARTS
 from fuser.ir.graph.records import Graph
 from fuser.scheduler import threaded, tiled
 from fuser.scheduler.call import Call
-from fuser.scheduler.cost import Work, least_time, time
+from fuser.scheduler.cost import Work, merging_time, time
 from fuser.scheduler.recipes import Recipe
 from fuser.scheduler.tiled.work import Counter
 
 _WAVES = (1, 2, 3, 4, 6, 8)  # that a split may aim to fill
 _FEWEST_STEPS = 2  # of a part
+_AT_MOST_BUSY = 0.75
 _NOTICEABLE_US = 0.5
-_MARGIN = 1.03  # by which a split must win, as it takes memory and a second launch
+_MARGIN = 1.02  # by which a split must win, as it takes memory and a second launch
 
 
 @dataclass(frozen=True)
@@ -49,23 +50,33 @@ def threaded_choices(graph: Graph, call: Call) -> list[Choice]:
 
 def tiled_choices(graph: Graph, call: Call, dims: tuple[int, int] | None = None) -> list[Choice]:
     """The quickest first. With `dims`, those are the rows and columns, and nothing is split."""
-    if (orientation := tiled.orientation_of(graph, call, dims)) is None:
-        return []
-    counter, costs, choices = orientation.counter, costs_of(call.target), []
-    merged_bytes = counter.partial_bytes() if dims is None and counter.structure.can_split else 0
-    for recipe in orientation.recipes:
-        for parts in [1, *(_splits(counter, recipe) if merged_bytes else ())]:
-            work = counter.work(recipe, parts)
-            us = time(work, costs, call.processors)
-            if parts > 1:
-                merging = least_time(
-                    0, parts * merged_bytes + counter.written, costs, call.processors
-                )
-                us = (us + merging) * _MARGIN
-            choices.append(
-                Choice(graph, call, us, recipe, work, parts, -(-counter.steps(recipe) // parts))
-            )
+    orientations = tiled.orientations_of(graph, call, dims)
+    choices = (x for each in orientations for x in _priced(graph, *each, can_split=dims is None))
     return sorted(choices, key=lambda choice: choice.us)
+
+
+def _priced(
+    graph: Graph, recipes: list[tiled.Tiled], counter: Counter, can_split: bool
+) -> Iterator[Choice]:
+    call = counter.problem.call
+    costs, processors = costs_of(call.target), call.processors
+    can_split = can_split and counter.structure.can_split
+    for recipe in recipes:
+        work, steps = counter.work(recipe), counter.steps(recipe)
+        whole = time(work, costs, processors)
+        yield Choice(graph, call, whole, recipe, work, 1, steps)
+        for parts in _splits(counter, recipe) if can_split else ():
+            merging = merging_time(counter.merged_bytes(parts), costs)
+            if merging >= whole * (1 - _busy_share(work.tiles, processors)):
+                break
+            work_in_parts = counter.work(recipe, parts)
+            us = time(work_in_parts, costs, processors) * _MARGIN
+            yield Choice(graph, call, us, recipe, work_in_parts, parts, -(-steps // parts))
+
+
+def _busy_share(tiles: int, processors: int) -> float:
+    """A split can win back only the time for which processors are idle, or a little cache."""
+    return tiles / processors / -(-tiles // processors) * _AT_MOST_BUSY
 
 
 def _splits(counter: Counter, recipe: tiled.Tiled) -> Iterator[int]:

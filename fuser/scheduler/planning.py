@@ -216,7 +216,7 @@ class _Attempt:
             )
             if (choice := next(choices, None)) is None:
                 raise ScheduleError(f"The parts of {name} do not fit its tiles.")
-            return self._checked(_one_launch(replace(choice, parts=count)))
+            return self._checked(_one_launch(replace(choice, parts=count, work=whole.work)))
 
         def merged(segment: Graph, own: Call) -> Plan:
             segment.name = f"{name}_join"

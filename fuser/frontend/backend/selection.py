@@ -130,9 +130,7 @@ def _is_one_kernel(translation: Translation, tensors: Sequence[torch.Tensor]) ->
     device, layouts = bind(graph, translation.arguments(tensors))
     executor = executor_for(device)
     target = executor.default_target()
-    return (
-        tiled.orientation_of(graph, Call(layouts, target, executor.processors(target))) is not None
-    )
+    return any(tiled.orientations_of(graph, Call(layouts, target, executor.processors(target))))
 
 
 # ---- Offers for one node, the largest first ----

@@ -4,8 +4,8 @@
 counts what each would do, and `steps` turns one into calls of primitives.
 """
 
-from fuser.scheduler.tiled.choice import orientation_of
+from fuser.scheduler.tiled.choice import orientations_of
 from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.steps import apply
 
-__all__ = ["Tiled", "apply", "orientation_of"]
+__all__ = ["Tiled", "apply", "orientations_of"]

@@ -18,7 +18,7 @@ from fuser.scheduler.call import Call
 from fuser.scheduler.tiled import recomputing, tensor_memory
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
 from fuser.scheduler.tiled.recipe import Load, Tiled
-from fuser.scheduler.tiled.shapes import Shape, shapes_for
+from fuser.scheduler.tiled.shapes import FEW, Shape, shapes_for
 from fuser.scheduler.tiled.structure import (
     COLUMN,
     DEPTH,
@@ -46,16 +46,22 @@ class Orientation(NamedTuple):
     counter: Counter
 
 
-def orientation_of(
+def orientations_of(
     graph: Graph, call: Call, only: tuple[int, int] | None = None
-) -> Orientation | None:
-    """The first in which the whole fusion is one kernel."""
+) -> Iterator[Orientation]:
+    """The first in which the whole fusion is one kernel, and the other if that could be better."""
     for dims in [only] if only else _rows_and_columns(graph, call):
         if structure := _structure(graph, dims, has_fragment_prologues(call.target)):
             problem = Problem(structure, call)
             if recipes := _recipes(problem):
-                return Orientation(recipes, Counter(problem))
-    return None
+                yield Orientation(recipes, Counter(problem))
+                if not _may_gain_by_swapping(problem):
+                    return
+
+
+def _may_gain_by_swapping(problem: Problem) -> bool:
+    """An instruction can have few columns, but not few rows."""
+    return not problem.structure.streams and problem.sizes[ROW] <= FEW < problem.sizes[COLUMN]
 
 
 def _structure(graph: Graph, dims: tuple[int, int], in_registers: bool) -> Structure | None:

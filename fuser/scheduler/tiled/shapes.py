@@ -41,6 +41,7 @@ def shapes_for(problem: Problem, fixed: dict[str, int]) -> Iterator[list[Shape]]
 
 # ---- Plain products ----
 
+FEW = 32  # rows or columns, which leave most of a usual tile empty
 _WARP_TILES = [(128, 128), (128, 64), (64, 64), (32, 64)]
 _MOST_SUMS_OF_WARPS = 128 * 128
 _WARPGROUP_TILES = [  # rows, columns and warpgroups
@@ -68,7 +69,10 @@ def _for_single_warps(problem: Problem) -> list[Shape]:
 
 
 def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
-    depth = 128 if problem.sizes[ROW] <= 32 else 64  # few rows leave room for deeper stages
+    if problem.sizes[COLUMN] <= FEW and not problem.has_prologue:
+        columns = 16 if problem.sizes[COLUMN] <= 16 else FEW
+        return [Shape(mma, 64 * groups, columns, 128, (groups, 1)) for groups in (1, 2)]
+    depth = 128 if problem.sizes[ROW] <= FEW else 64  # few rows leave room for deeper stages
     shapes = [Shape(mma, m, n, depth, (groups, 1)) for m, n, groups in _WARPGROUP_TILES]
     if problem.all_by_tma(has_tma=True):
         shapes += [paired for shape in shapes for paired in _in_pairs(problem, shape)]

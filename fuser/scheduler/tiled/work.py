@@ -76,18 +76,20 @@ class Counter:
         walked = COLUMN if self.structure.streams else DEPTH
         return ceil_div(self.problem.sizes[walked], recipe.tile[walked])
 
-    def partial_bytes(self) -> int:
-        """Of all that one part of a split leaves for the merge."""
-        structure = self.structure
+    def merged_bytes(self, parts: int) -> int:
+        structure, call = self.structure, self.problem.call
+        if parts == 1:
+            return 0
         sums = structure.column_sums if structure.streams else structure.firsts
-        return sum(4 * self.problem.call.elements(tensor) for tensor in sums)
+        return parts * sum(4 * call.elements(tensor) for tensor in sums) + self.written
 
     def work(self, recipe: Tiled, parts: int = 1) -> Work:
         problem, structure, tile = self.problem, self.structure, recipe.tile
         streams, area = structure.streams, recipe.rows * recipe.columns
         steps: float = ceil_div(self.steps(recipe), parts)
+        longest = steps
         if streams and self.is_masked:  # about half of the scores are seen
-            steps = min(steps, (steps + 2 * recipe.rows / recipe.columns) / 2)
+            steps = min(steps, (steps + recipe.rows / recipe.columns) / 2)
         across = WIDTH if streams else COLUMN
         stored = 4 * len(structure.seconds if streams else structure.firsts)
         if parts == 1:
@@ -96,10 +98,12 @@ class Counter:
         work = Work(
             tiles=self.tiles(recipe) * parts,
             memory_bytes=self._memory_bytes(recipe, parts),
+            merged_bytes=self.merged_bytes(parts),
             bytes_in_flight=self._bytes_in_flight(recipe),
             resident=self._resident(recipe),
             is_queued=recipe.blocks is ParallelType.Queue,
             steps=steps,
+            unevenness=longest / steps,
             stored_bytes=results * stored,
             epilogue_instructions=results * self.instructions[across] if parts == 1 else 0,
             loaded_rows=problem.loaded_rows,
@@ -130,7 +134,7 @@ class Counter:
         per_step = 1 if structure.streams else 1 / max(steps.values())
         tiles = {product: count * per_step for product, count in steps.items()}  # of depth
         summed = sum(tiles.values()) * recipe.depth + len(structure.seconds) * recipe.width
-        shared = loaded = waited = instructions = 0.0
+        shared = row_bytes = missing = edge_share = loaded = waited = instructions = 0.0
         for number, (operand, load) in enumerate(
             zip(structure.operands, recipe.loads, strict=True)
         ):
@@ -140,6 +144,10 @@ class Counter:
             elements = math.prod(tile[side] for side in operand.sides) * repeats
             sharers = 2 if recipe.cluster not in (None, free) and free != WIDTH else 1
             shared += 2 * elements
+            row_bytes += 2 * elements if free == ROW else 0
+            if load.instruction is LoadStoreOp.Tma and (free == ROW or not structure.streams):
+                empty, share = self._edge(recipe, free)
+                missing, edge_share = missing + 2 * elements * empty, edge_share + share
             loaded += self.source_bytes[number] * elements / sharers
             instructions += self.prologues[number] * elements
             if load.instruction is None:
@@ -150,10 +158,20 @@ class Counter:
             work,
             multiply_adds=recipe.rows * recipe.columns * summed,
             shared_bytes=shared,
+            row_bytes=row_bytes,
+            missing_bytes=missing,
+            edge_share=edge_share,
             loaded_bytes=loaded,
             waited_bytes=waited,
             instructions=instructions,
         )
+
+    def _edge(self, recipe: Tiled, label: str) -> tuple[float, float]:
+        """How much of the last tile along an axis is empty, and what share of tiles are last."""
+        size, tile = self.problem.sizes[label], recipe.tile[label]
+        together = tile * (2 if recipe.cluster == label else 1)
+        empty = min(-size % together / tile, 1)
+        return empty, 1 / ceil_div(size, together) if empty else 0
 
     def _stays(self, operand: Operand, recipe: Tiled) -> bool:
         return DEPTH in recipe.bounded and self.structure.stays(operand)
@@ -179,7 +197,7 @@ class Counter:
 
     def _memory_bytes(self, recipe: Tiled, parts: int) -> float:
         problem = self.problem
-        written = self.written if parts == 1 else parts * self.partial_bytes()
+        written = self.written if parts == 1 else 0
         if not self.structure.streams or DEPTH in recipe.bounded:
             return self.read + written
         # Each step reads the block's rows again: from the cache, if all running blocks' fit there.
