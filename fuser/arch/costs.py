@@ -16,50 +16,50 @@ from fuser.arch.targets import Target
 class Costs:
     """Times are in nanoseconds, and for one processor unless they say otherwise."""
 
-    launch: float = 2060.0
-    fill: float = 365.0  # from a block's start until its first loads have landed
-    step: float = 202.0  # of a loop whose products wait for other work
-    issue: float = 13.1  # of each step's products
-    tile: float = 24.6  # from its last step to the next one's first
-    rolling_tile: float = 1130.0  # the same, if work runs beside its products
-    row_byte: float = 8.68e-4
-    filled_byte: float = 6.00e-3
-    missing_byte: float = 4.55e-3
-    merge: float = 4840.0
-    merged_byte: float = 1.83e-4
-    evicted: float = 0.279
-    reloaded: float = 0.151
-    in_step: float = 1.08
-    last_wave: float = 1.03
-    cluster: float = 91.4  # for each tile
-    multiply_add: float = 2.68e-4
+    launch: float = 1970.0
+    fill: float = 309.0  # from a block's start until its first loads have landed
+    step: float = 185.0  # of a loop whose products wait for other work
+    issue: float = 13.2  # of each step's products
+    tile: float = 15.9  # from its last step to the next one's first
+    rolling_tile: float = 1840.0  # the same, if work runs beside its products
+    row_byte: float = 1.38e-3
+    filled_byte: float = 7.63e-3
+    missing_byte: float = 3.72e-3
+    merge: float = 5190.0
+    merged_byte: float = 3.44e-4
+    evicted: float = 0.284
+    reloaded: float = 0.0475
+    in_step: float = 1.05
+    last_wave: float = 0.881
+    cluster: float = 151.0  # for each tile
+    multiply_add: float = 2.54e-4
     warp_level: float = 1.6  # how much longer mma.sync takes, where there is a better instruction
-    shared_byte: float = 5.96e-4  # that the tensor cores read
-    loaded_byte: float = 2.17e-3  # from the L2 cache
-    waited_byte: float = 0.0199  # that the computing threads load for themselves
-    wait: float = 103.0  # for each step that has any such byte
-    stored_byte: float = 0.0192
-    instruction: float = 3.30e-3  # of one thread
-    memory_byte: float = 3.2e-4  # to or from memory, for the whole GPU
-    memory_byte_alone: float = 0.0151  # the most that one processor gets
-    latency: float = 659.0  # of memory
-    cache_latency: float = 560.0
-    l2_bytes: float = 3.01e7  # that blocks which run together may expect to find cached
+    shared_byte: float = 6.29e-4  # that the tensor cores read
+    loaded_byte: float = 2.23e-3  # from the L2 cache
+    waited_byte: float = 0.0174  # that the computing threads load for themselves
+    wait: float = 89.3  # for each step that has any such byte
+    stored_byte: float = 0.0189
+    instruction: float = 3.26e-3  # of one thread
+    memory_byte: float = 3.67e-4  # to or from memory, for the whole GPU
+    memory_byte_alone: float = 0.0169  # the most that one processor gets
+    latency: float = 684.0  # of memory
+    cache_latency: float = 552.0
+    l2_bytes: float = 3.48e7  # that blocks which run together may expect to find cached
 
     # How much longer loads and stores take...
-    loads_off_lines: float = 1.45  # if rows start on sectors, but inside cache lines
-    loads_off_sectors: float = 2.49
-    stores_off_lines: float = 0.928
-    stores_off_sectors: float = 1.26
-    narrow_patches: float = 1.12
-    crowded_loads: float = 2.17  # and by how much more when all processors make them
-    crowded_stores: float = 0.0746
-    idle_pace: float = 0.838  # of everything, when idle processors leave their power to the rest
+    loads_off_lines: float = 1.33  # if rows start on sectors, but inside cache lines
+    loads_off_sectors: float = 2.07
+    stores_off_lines: float = 0.803
+    stores_off_sectors: float = 1.37
+    narrow_patches: float = 1.05
+    crowded_loads: float = 3.57  # and by how much more when all processors make them
+    crowded_stores: float = 0.0514
+    idle_pace: float = 0.898  # of everything, when idle processors leave their power to the rest
 
     # How much longer the work between products takes than with two warpgroups to hide it.
-    one_group: float = 1.13
-    three_groups: float = 0.928
-    four_groups: float = 0.969
+    one_group: float = 0.944
+    three_groups: float = 0.937
+    four_groups: float = 0.97
 
 
 H100 = Costs()
