@@ -1,4 +1,4 @@
-"""Preparing the operands of large products for TMA, which needs rows aligned to 16 bytes."""
+"""Preparing the operands of large products for TMA, which needs distinct, aligned rows."""
 
 from __future__ import annotations
 
@@ -9,70 +9,96 @@ from dataclasses import replace
 import torch
 
 from fuser.arch import tma
-from fuser.ir.graph.records import Graph
+from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import (
     Call,
     Layout,
     dense_strides,
-    distinct_elements,
     distinct_shape,
     layout_of,
 )
-from fuser.scheduler.kinds import is_alias, is_product, reindexes
+from fuser.scheduler.kinds import is_alias, is_product, only_rearranges, reindexes, root_of
 
 LARGE_PRODUCT = 2**27  # multiply-adds; past this, a copy of an operand pays for its launch
 _LEAST_REUSE = 64  # if each of its elements is used this often
 _LINE_BYTES = 128
 
 
-def _operands(graph: Graph, call: Call) -> Iterator[tuple[int, int, bool]]:
-    """Each input of a large product: its place, the product's work, and whether it is reshaped."""
+def _large_products(graph: Graph, call: Call) -> Iterator[tuple[Node, int]]:
+    """Each with its multiply-adds."""
     for product in filter(is_product, graph.live.order if call.target.has_tma else ()):
         work = math.prod(call.size(graph, d.extent) for d in product.space.dimensions)
-        for operand in product.producers if work > LARGE_PRODUCT else ():
-            is_reshaped = False
-            while is_alias(operand):
-                operand, is_reshaped = operand.producers[0], is_reshaped or reindexes(operand)
-            if operand.is_input and operand.ndim:
-                yield graph.inputs.index(operand), work, is_reshaped
+        if work > LARGE_PRODUCT:
+            yield product, work
 
 
 def has_reshaped(graph: Graph, call: Call) -> bool:
-    """Whether a large product reads an input through a view or a slice."""
-    return any(is_reshaped for _, _, is_reshaped in _operands(graph, call))
+    """Whether a large product, or its prologue, reads an input through a view or a slice."""
+    live = graph.live
+    followers = live.reached_from(filter(is_product, live.order))
+    factors = (t for product, _ in _large_products(graph, call) for t in product.producers)
+    read = live.leading_to(t for t in factors if t not in followers)
+    return any(is_alias(t) and reindexes(t) and root_of(t).is_input and t.ndim > 1 for t in read)
 
 
 def misaligned(graph: Graph, call: Call) -> set[int]:
     """The inputs that are worth copying so that TMA can load them."""
-    return {
-        place
-        for place, work, _ in _operands(graph, call)
-        if not tma.is_aligned(
-            call.inputs[place].strides,
-            call.inputs[place].alignment,
-            graph.inputs[place].dtype.itemsize,
-        )
-        and work >= _LEAST_REUSE * distinct_elements(call.inputs[place])
-    }
+    found = set()
+    for product, work in _large_products(graph, call):
+        for use in product.operation.uses[:2]:
+            if not (root := root_of(use.tensor)).is_input or not root.ndim:
+                continue
+            place, sides = graph.inputs.index(root), _sides(product, use, call)
+            layout, size = call.inputs[place], root.dtype.itemsize
+            is_aligned = tma.is_aligned(layout.strides, layout.alignment, size)
+            shape = _copied_shape(layout)
+            is_expanded = any(not layout.strides[dim] and shape[dim] > 1 for dim in sides)
+            if (is_expanded or not is_aligned) and work >= _LEAST_REUSE * math.prod(shape):
+                found.add(place)
+    return found
+
+
+def _sides(product: Node, use: Use, call: Call) -> list[int]:
+    """The input's dimensions that a tile would span: the summed one, and its own longest."""
+    (other,) = (x for x in product.operation.uses[:2] if x is not use)
+    visible, dimensions = set(product.visible_dims()), product.space.dimensions
+    own = (varying_dims(use) - varying_dims(other)) & visible
+    longest = sorted(own, key=lambda dim: call.size(product.graph, dimensions[dim].extent))[-1:]
+    dims = [*(varying_dims(use) - visible), *longest]
+    while True:
+        dims = [use.dims.index(dim) for dim in dims if dim in use.dims]
+        if not only_rearranges(use.tensor):
+            return dims if use.tensor.is_input else []
+        use = use.tensor.operation.uses[0]
+
+
+def _copied_shape(layout: Layout) -> list[int]:
+    """A box cannot span an expanded dimension, so only those of the batch stay expanded."""
+    shape = distinct_shape(layout)
+    has_matrices = sum(size > 1 for size in shape) >= 2
+    return [*shape[:-2], *layout.shape[-2:]] if has_matrices else list(layout.shape)
 
 
 def _memory_order(layout: Layout) -> list[int]:
-    shape = distinct_shape(layout)
-    return sorted(range(len(shape)), key=lambda dim: (shape[dim] > 1, -layout.strides[dim]))
+    """Outermost first. An expanded dimension goes outside, unless it is the last."""
+    shape, (*outer, last) = _copied_shape(layout), layout.strides
+    strides = [*(stride or math.inf for stride in outer), last]
+    return sorted(range(len(shape)), key=lambda dim: (shape[dim] > 1, -strides[dim]))
 
 
 def padded(layout: Layout, dtype: torch.dtype) -> tuple[int, Layout]:
     """The elements and the layout of a copy in the same order, whose rows start cache lines."""
-    order, line = _memory_order(layout), _LINE_BYTES // dtype.itemsize
-    sizes = [distinct_shape(layout)[dim] for dim in order]
+    order, shape = _memory_order(layout), _copied_shape(layout)
+    sizes, line = [shape[dim] for dim in order], _LINE_BYTES // dtype.itemsize
     sizes[-1] = -(-sizes[-1] // line) * line
     dense = dict(zip(order, dense_strides(sizes), strict=True))
-    strides = [dense[dim] if stride else 0 for dim, stride in enumerate(layout.strides)]
+    strides = [dense[dim] if size > 1 else 0 for dim, size in enumerate(shape)]
     return math.prod(sizes), layout_of(layout.shape, strides, 0, dtype)
 
 
 def as_copied(layout: Layout, source: Layout) -> Layout:
-    """One side of the copy as its kernel sees it: each element once, in the source's order."""
-    order, shape = _memory_order(source), distinct_shape(source)
+    """One side of the copy as its kernel sees it: in the source's order."""
+    order, shape = _memory_order(source), _copied_shape(source)
     strides = tuple(layout.strides[dim] for dim in order)
     return replace(layout, shape=tuple(shape[dim] for dim in order), strides=strides)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -60,8 +59,12 @@ def orientations_of(
 
 
 def _may_gain_by_swapping(problem: Problem) -> bool:
-    """An instruction can have few columns, but not few rows."""
-    return not problem.structure.streams and problem.sizes[ROW] <= FEW < problem.sizes[COLUMN]
+    """Only the columns can be few, and only the rows' prologue works on fragments."""
+    structure = problem.structure
+    has_few_rows = problem.sizes[ROW] <= FEW < problem.sizes[COLUMN]
+    has_prologue = any(x.prologue and x.sides[0] == COLUMN for x in structure.operands)
+    gains_fragments = has_prologue and has_fragment_prologues(problem.target)
+    return not structure.streams and (has_few_rows or gains_fragments or problem.is_transposed)
 
 
 def _structure(graph: Graph, dims: tuple[int, int], in_registers: bool) -> Structure | None:
@@ -120,7 +123,7 @@ def _tile_bytes(
     """Those of the operands that stay, and of one stage of the rest. The `shared` take none."""
     resident = streamed = 0
     for number, operand in enumerate(structure.operands):
-        size = 0 if number in shared else 2 * math.prod(tile[side] for side in operand.sides)
+        size = 0 if number in shared else operand.bytes_in(tile)
         if stays[number]:
             resident += size
         else:

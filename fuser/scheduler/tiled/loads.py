@@ -39,7 +39,16 @@ def add_routes(tiling: Tiling) -> list[Route]:
             owner.products += operand.products
             owner.readers += operand.readers
             owner.aliases += operand.aliases
-    return [_add_route(tiling, operand, load) for operand, load in pairs if load.same_as is None]
+    routes = [_add_route(tiling, operand, load) for operand, load in pairs if load.same_as is None]
+    for operand in (route.operand for route in routes if route.operand.is_factor):
+        _cache_sources(operand.in_registers)
+    return routes
+
+
+def _cache_sources(work: list[Node]) -> None:
+    for tensor in [t for t in work if not is_copy(t)]:
+        sources = filter(is_worth_a_vector, tensor.producers)
+        work += [primitives.cache_after(source, uses=[tensor]) for source in sources]
 
 
 def _add_route(tiling: Tiling, operand: Operand, load: Load) -> Route:
@@ -49,10 +58,7 @@ def _add_route(tiling: Tiling, operand: Operand, load: Load) -> Route:
         operand.prologue.append(root)
         tiling.labels[root] = operand.labels
     tile = primitives.cache_after(root, load.instruction, uses=readers, name=f"{name}_tile")
-    for work in (operand.prologue, operand.in_registers):
-        for tensor in [t for t in work if not is_copy(t)]:
-            sources = filter(is_worth_a_vector, tensor.producers)
-            work += [primitives.cache_after(source, uses=[tensor]) for source in sources]
+    _cache_sources(operand.prologue)
     primitives.set_memory_type(tile, MemoryType.Shared)
     tiling.labels[tile] = operand.labels
 
@@ -60,7 +66,8 @@ def _add_route(tiling: Tiling, operand: Operand, load: Load) -> Route:
     is_read_whole = bool(operand.in_registers) or (tiling.recipe.rows_in_registers and stays)
     fragments = None
     if (is_read_whole or not tiling.has_warpgroups) and not tiling.recipe.mma.has_quad_pairs:
-        op = LoadStoreOp.LdMatrix if load.is_k_major else LoadStoreOp.LdMatrixTranspose
+        ldmatrix = LoadStoreOp.LdMatrix if load.is_k_major else LoadStoreOp.LdMatrixTranspose
+        op = ldmatrix if operand.itemsize == 2 else None
         fragments = primitives.cache_after(tile, op, name=f"{name}_fragments")
     return Route(operand, load, tile, fragments, stays, is_read_whole)
 
@@ -88,7 +95,8 @@ def schedule_route(tiling: Tiling, route: Route, depths: dict[Node, int]) -> Non
         primitives.apply_mma_swizzle(fragments, MmaOptions(tiling.macro(free), operand=role))
         if operand.in_registers:
             primitives.propagate(fragments, -1, operand.in_registers, parallel=True)
-    from_tile = structure.graph.live.descendants(tile)
+            vectorize_copy(fragments)
+    from_tile = structure.graph.live.reached_from(x.root for x in _of_one_prologue(tiling, operand))
     for tensor in (tile, *below):
         tiling.positions[tensor] = _position(tiling, route, tensor, tensor in from_tile)
         if tensor in operand.in_registers:
@@ -96,15 +104,21 @@ def schedule_route(tiling: Tiling, route: Route, depths: dict[Node, int]) -> Non
     _fill_tile(tiling, route)
 
 
+def _of_one_prologue(tiling: Tiling, operand: Operand) -> list[Operand]:
+    return [x for x in tiling.structure.operands if x.in_registers is operand.in_registers]
+
+
 def _position(tiling: Tiling, route: Route, tensor: Node, is_from_tile: bool) -> int:
     operand = route.operand
     is_shared = len({product in tiling.structure.firsts for product in operand.products}) > 1
     if is_reduction(tensor) or is_shared:
         return outer_count(tensor) - 1
-    if is_from_tile and tensor in operand.in_registers:
-        reader, *others = tensor.consumers
-        if not others and reader in operand.in_registers:
+    reader, *others = tensor.consumers
+    if is_from_tile and not others and reader in operand.in_registers:
+        if tensor in operand.in_registers:
             return len(tensor.axes)
+        if sum(x.itemsize for x in _of_one_prologue(tiling, operand)) != 2:
+            return len(tensor.axes) - 1  # the sources take registers for one fragment at a time
     if tensor is route.tile or not route.fragments or route.is_read_whole:
         return _tile_loops(route, tensor)
     # Behind the warps' axes, at one instruction's depth.
@@ -124,7 +138,9 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
     slow, fast = (free, summed) if load.is_k_major else (summed, free)
     last = [labels.index(slow), labels.index(fast)]
     order = [dim for dim in range(tile.ndim) if dim not in last] + last
-    primitives.set_storage(tile, order, swizzle_for(tiling.sizes[fast]))
+    primitives.set_storage(
+        tile, order, swizzle_for(tiling.sizes[fast] * route.operand.itemsize // 2)
+    )
     put_last(tile, labels, (slow, fast))
     if load.stages > 1:
         primitives.circular_buffer(tile, load.stages)

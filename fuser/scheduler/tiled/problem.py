@@ -11,7 +11,7 @@ from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.operations import Dealt, Window, function_of
 from fuser.ir.graph.records import Node
-from fuser.ir.graph.sameness import is_real
+from fuser.ir.graph.sameness import is_real, varying_dims
 from fuser.ir.index.expr import Var
 from fuser.scheduler.call import Call, Layout
 from fuser.scheduler.cost import RowStart
@@ -94,6 +94,15 @@ class Problem:
         ]
         return max((RowStart.of(size) for size in rows if size > 128), default=RowStart.Line)
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the rows of a tile of some output lie next to each other in memory."""
+        structure = self.structure
+        return any(
+            structure.labels[output][-1:] == (ROW,) and structure.has(output, COLUMN)
+            for output in structure.graph.outputs
+        )
+
     def repeated_factors(self, fixed: dict[str, int]) -> dict[int, int]:
         """Those whose one tile can serve both products, if the MMAs read shared memory."""
         can_share = DEPTH in fixed and fixed[DEPTH] == fixed.get(WIDTH)
@@ -135,7 +144,9 @@ class Problem:
         layout = self.layouts[whole]
         window = source
         while window is not whole:  # a box must start on 16 bytes, and a window starts anywhere
-            use = window.operation.uses[0]
+            use, *bounds = window.operation.uses
+            if any(not varying_dims(bound).isdisjoint(sides) for bound in bounds):
+                return False  # each row has a window of its own
             along = self.strides_of(use.tensor)[use.dims.index(None)]
             if along == 1 and isinstance(window.operation, Window):
                 return False

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from fuser.ir import primitives
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.formulas import formulas_of
@@ -13,6 +15,9 @@ from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import is_real
 from fuser.scheduler.kinds import is_product, is_reduction, is_source, only_rearranges
 from fuser.scheduler.tiled.labels import COLUMN, DEPTH, ROW, WIDTH, Labelling, Labels, require
+
+_TILE_TYPES = {*HALF_TYPES, torch.float32, torch.int8, torch.uint8}
+_MOST_SOURCE_BYTES = 12  # for each element of a prologue; more would leave no room for stages
 
 
 @dataclass(eq=False)
@@ -26,6 +31,15 @@ class Operand:
     aliases: list[Node] = field(default_factory=list)
     prologue: list[Node] = field(default_factory=list)  # what computes the root, and the root
     in_registers: list[Node] = field(default_factory=list)  # computed from its fragments
+    is_factor: bool = True  # of the tiles that one prologue reads, the first stands for its result
+
+    @property
+    def itemsize(self) -> int:
+        return self.root.dtype.itemsize
+
+    def bytes_in(self, tile: dict[str, int]) -> int:
+        free, summed = self.sides
+        return self.itemsize * tile[free] * tile[summed]
 
     @property
     def sides(self) -> tuple[str, str]:
@@ -118,30 +132,58 @@ class Upstream:
         if not is_free:
             self._add_work(tensor, _Destination(labels, False, operand))
 
+    # ---- Prologues on fragments ----
+
     def _tile_reads(self, tensors: list[Node]) -> dict[tuple[Node, Labels], list[Node]]:
         """The sources that these tensors read along both the rows and the depth, and who does."""
+        labelling = self.labelling
         found: dict[tuple[Node, Labels], list[Node]] = {}
         for tensor in tensors:
             for use in tensor.operation.uses:
-                if is_source(use.tensor) and {ROW, DEPTH} <= self.labelling.along(tensor, use):
-                    found.setdefault(
-                        (use.tensor, self.labelling.labels_in(tensor, use)), []
-                    ).append(tensor)
+                is_outside = is_source(use.tensor) and use.tensor not in tensors
+                if is_outside and {ROW, DEPTH} <= labelling.along(tensor, use):
+                    readers = found.setdefault((use.tensor, labelling.labels_in(tensor, use)), [])
+                    readers += [] if tensor in readers else [tensor]
         return found
 
     def move_to_registers(self, operand: Operand) -> None:
-        """Make the one input that a prologue reads the operand."""
-        reads = self._tile_reads(operand.prologue)
-        if operand.sides[0] != ROW or len(reads) != 1:
-            return
-        ((root, labels),) = reads
-        is_loaded = root.is_input or isinstance(root.operation, Window | Dealt)
-        if not is_loaded or root.dtype not in HALF_TYPES:
-            return
+        """Make an operand of each tile that a prologue along the rows reads."""
         work = operand.prologue
-        operand.root, operand.labels, operand.prologue = root, labels, []
-        operand.in_registers = work
-        operand.readers = list(dict.fromkeys(self._tile_reads(work)[root, labels]))
+        sources = {_before_rearranging(source) for source, _ in self._tile_reads(work)}
+        tiles = set(filter(_is_in_memory, sources))
+        has_formats = all(tile.dtype in _TILE_TYPES for tile in tiles)
+        size = sum(tile.dtype.itemsize for tile in tiles)
+        if operand.sides[0] != ROW or not has_formats or not 0 < size <= _MOST_SOURCE_BYTES:
+            return
+        while aliases := [
+            (source, labels, readers)
+            for (source, labels), readers in self._tile_reads(work).items()
+            if source not in tiles and _before_rearranging(source) in tiles
+        ]:
+            for alias, labels, readers in aliases:
+                work.append(primitives.duplicate(alias, readers))
+                self.labelling.set_labels(work[-1], labels)
+        first, *others = (
+            Operand(root, labels, operand.products, readers, operand.aliases, [], work, False)
+            for (root, labels), readers in self._tile_reads(work).items()
+            if root in tiles
+        )
+        first.is_factor = True
+        self.operands[self.operands.index(operand)] = first
+        self.operands += others
+
+
+def _before_rearranging(source: Node) -> Node:
+    while only_rearranges(source):
+        source = source.producers[0]
+    return source
+
+
+def _is_in_memory(source: Node) -> bool:
+    """As whole boxes. A view or a gather, such as a scale for each group, is read in place."""
+    while isinstance(source.operation, Window | Dealt) or only_rearranges(source):
+        source = source.producers[0]
+    return source.is_input
 
 
 def _leads_from(alias: Node, readers: list[Node]) -> bool:

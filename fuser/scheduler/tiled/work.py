@@ -41,10 +41,11 @@ class Counter:
             for label in (COLUMN, WIDTH)
         }
         self.prologues = [
-            instructions_of([*x.prologue, *x.in_registers]) for x in structure.operands
+            instructions_of([*x.prologue, *x.in_registers]) if x.is_factor else 0
+            for x in structure.operands
         ]
         self.source_bytes = [
-            self._read_by(x.prologue, set(x.sides)) or 2 for x in structure.operands
+            self._read_by(x.prologue, set(x.sides)) or x.itemsize for x in structure.operands
         ]
         self.is_masked = structure.is_masked
         self.read = sum(
@@ -107,7 +108,7 @@ class Counter:
             stored_bytes=results * stored,
             epilogue_instructions=results * self.instructions[across] if parts == 1 else 0,
             loaded_rows=problem.loaded_rows,
-            stored_rows=RowStart.of(2 * problem.sizes.get(across, 0)),
+            stored_rows=self._stored_rows(across),
             has_narrow_patches=bool(tile[across] % 64),
             is_warp_level=recipe.mma is not problem.target.mmas[-1]
             and problem.target.mmas[-1].is_asynchronous,
@@ -143,11 +144,12 @@ class Counter:
             free, repeats = operand.sides[0], tiles.get(operand.products[0], 1)
             elements = math.prod(tile[side] for side in operand.sides) * repeats
             sharers = 2 if recipe.cluster not in (None, free) and free != WIDTH else 1
-            shared += 2 * elements
-            row_bytes += 2 * elements if free == ROW else 0
+            size = operand.itemsize * elements
+            shared += size
+            row_bytes += size if free == ROW else 0
             if load.instruction is LoadStoreOp.Tma and (free == ROW or not structure.streams):
                 empty, share = self._edge(recipe, free)
-                missing, edge_share = missing + 2 * elements * empty, edge_share + share
+                missing, edge_share = missing + size * empty, edge_share + share
             loaded += self.source_bytes[number] * elements / sharers
             instructions += self.prologues[number] * elements
             if load.instruction is None:
@@ -166,6 +168,12 @@ class Counter:
             instructions=instructions,
         )
 
+    def _stored_rows(self, across: str) -> RowStart:
+        sizes = self.problem.sizes
+        if self.problem.is_transposed:  # a warp's 16 rows are one sector
+            return max(RowStart.Sector, RowStart.of(2 * sizes[ROW]))
+        return RowStart.of(2 * sizes.get(across, 0))
+
     def _edge(self, recipe: Tiled, label: str) -> tuple[float, float]:
         """How much of the last tile along an axis is empty, and what share of tiles are last."""
         size, tile = self.problem.sizes[label], recipe.tile[label]
@@ -179,9 +187,7 @@ class Counter:
     def _stage_bytes(self, recipe: Tiled) -> list[tuple[int, int]]:
         """Each operand's tile, and how many of them it has."""
         pairs = zip(self.structure.operands, recipe.loads, strict=True)
-        return [
-            (2 * math.prod(recipe.tile[side] for side in x.sides), load.stages) for x, load in pairs
-        ]
+        return [(x.bytes_in(recipe.tile), load.stages) for x, load in pairs]
 
     def _bytes_in_flight(self, recipe: Tiled) -> float:
         return sum(size * max(stages - 1, 1) for size, stages in self._stage_bytes(recipe))

@@ -1,0 +1,158 @@
+"""How the operands of products, and the sources of their prologues, reach the tensor cores."""
+
+import pytest
+import support
+import torch
+from support import meta
+
+import fuser
+from fuser import ops
+from fuser.language.ops import window
+from fuser.scheduler import operands
+
+HALF = torch.float16
+ARCHS = ["sm_90a", "sm_80"]
+M, N, K = 150, 72, 208
+
+
+def program_of(define, arch, arguments):
+    fusion = fuser.Fusion()
+    results = define(*(fusion.input(list(t.shape), t.dtype) for t in arguments))
+    for result in results if isinstance(results, tuple) else [results]:
+        fusion.output(result)
+    return fuser.compile(fusion, arch=arch)
+
+
+def in_one_kernel(define, arch, *arguments):
+    device = support.device_for(arch)
+    with fuser.record() as launched:
+        result = program_of(define, arch, arguments)(*(t.to(device) for t in arguments))
+    (kernel,) = launched
+    return result, kernel
+
+
+def integers(*shape, dtype=HALF):
+    return support.integers(*shape, dtype=dtype, device="cpu")
+
+
+def tiles_by(instruction, kernel):
+    lines = kernel.schedule.splitlines()
+    return sum(f"cache_after(op=fuser.LoadStoreOp.{instruction}" in line for line in lines)
+
+
+def assert_all_arrive_in_the_background(kernel, arch, tiles):
+    assert tiles_by("Tma" if arch == "sm_90a" else "CpAsync", kernel) == tiles
+    assert ("Role: loader" in kernel.cuda) == (arch == "sm_90a")
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_source_of_a_prologue_has_a_tile(arch):
+    def define(x, y, z, shift, w):
+        return ops.linear(x * y + x + ops.permute(z, [1, 0]) + shift + 1.0, w)
+
+    x, y, z, shift, w = (
+        integers(M, K),
+        integers(M, K),
+        integers(K, 152),
+        integers(K),
+        integers(N, K),
+    )
+    z = z[:, :M]
+    result, kernel = in_one_kernel(define, arch, x, y, z, shift, w)
+    support.assert_exact(result, (x * y + x + z.T + shift + 1).float() @ w.float().T)
+    if support.device_for(arch) == "cpu":  # a copy to the GPU would not keep the padding of z
+        assert_all_arrive_in_the_background(kernel, arch, tiles=4)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.uint8])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_sources_of_other_sizes_arrive_as_they_are(arch, dtype, is_transposed):
+    x, w = integers(80, K, dtype=dtype), integers(N, K)
+    x = x.T.contiguous().T if is_transposed else x
+    result, kernel = in_one_kernel(lambda x, w: ops.linear(ops.cast(x, HALF), w), arch, x, w)
+    support.assert_exact(result, x.float() @ w.float().T)
+    assert_all_arrive_in_the_background(kernel, arch, tiles=2)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_prologue_on_the_weights_swaps_the_sides(arch):
+    def define(x, a, b, bias):
+        return ops.cast(ops.linear(x, a - b, bias), HALF)
+
+    x, a, b, bias = integers(13, K), integers(136, K), integers(136, K), integers(136)
+    result, kernel = in_one_kernel(define, arch, x, a, b, bias)
+    support.assert_exact(result, x.float() @ (a - b).float().T + bias)
+    assert_all_arrive_in_the_background(kernel, arch, tiles=3)
+
+
+def scaled_in_groups(x, w, scale):
+    rows, depth = w.shape
+    groups = ops.cast(ops.view(w, [rows, depth // 128, 128]), HALF)
+    scaled = groups * ops.broadcast(scale, [False, False, True])
+    return ops.cast(ops.linear(x, ops.view(scaled, [rows, depth])), HALF)
+
+
+def test_int8_weights_take_a_scale_for_each_group():
+    x, w, scale = integers(9, 256), integers(N, 256, dtype=torch.int8), integers(N, 2)
+    result, kernel = in_one_kernel(scaled_in_groups, "sm_90a", x, w, scale)
+    support.assert_exact(result, x.float() @ (w * scale.repeat_interleave(128, 1)).float().T)
+    assert_all_arrive_in_the_background(kernel, "sm_90a", tiles=2)
+
+
+def gated(x, y, w):
+    return ops.cast(ops.linear(ops.silu(x) * y, w), HALF)
+
+
+def gated_by_halves(h, w):
+    depth = w.shape[1]
+    return gated(ops.slice(h, 1, 0, depth), ops.slice(h, 1, depth, 2 * depth), w)
+
+
+REAL_SIZES = {
+    gated: [meta(32768, 4096), meta(32768, 4096), meta(256, 4096)],
+    gated_by_halves: [meta(32768, 8192), meta(256, 4096)],
+    scaled_in_groups: [meta(16, 4096), meta(14336, 4096, dtype=torch.int8), meta(14336, 32)],
+}
+
+
+@pytest.mark.parametrize("define", REAL_SIZES)
+def test_prologues_keep_loader_warps_and_stages_at_real_sizes(define):
+    arguments = REAL_SIZES[define]
+    program = program_of(define, "sm_90a", arguments)
+    (planned,), (kernel,) = program.plan(*arguments).kernels, program.kernels(*arguments)
+    assert planned.config.stages >= 3 and kernel.spill_bytes == 0
+    assert_all_arrive_in_the_background(kernel, "sm_90a", 2 if define is scaled_in_groups else 3)
+
+
+# ---- Operands that TMA cannot load as they are ----
+
+
+@pytest.mark.parametrize("stored", [(1, 1, 1), (1, 1, 512), (1, 520, 1), (2, 1, 512), (2, 520, 1)])
+def test_an_expanded_operand_keeps_the_loader_warps(stored):
+    w = meta(4096, 512)
+    x = meta(*stored).expand(2, 520, 512)
+    *_, kernel = program_of(ops.linear, "sm_90a", [x, w]).kernels(x, w)
+    assert_all_arrive_in_the_background(kernel, "sm_90a", tiles=2)
+
+
+@pytest.mark.parametrize("stored", [(1, 1, 1), (2, 1, 520), (2, 70, 1)])
+def test_the_copy_of_an_expanded_operand_has_its_values(stored, monkeypatch):
+    monkeypatch.setattr(operands, "LARGE_PRODUCT", 0)
+    device = support.device_for("sm_90a")
+    x, w = integers(*stored).to(device).expand(2, 70, 520), integers(520, 520).to(device)
+    with fuser.record() as launched:
+        result = program_of(ops.linear, "sm_90a", [x, w])(x, w)
+    support.assert_exact(result, x.float() @ w.float().T)
+    assert len(launched) == 2
+
+
+def test_rows_with_windows_of_their_own_are_not_loaded_as_boxes():
+    def define(x, start, length, w):
+        return ops.linear(window(x, 1, start, length, 64), w)
+
+    x, w = integers(136, 72).T, integers(N, 64)
+    start, length = torch.arange(72).int()[:, None] % 9, torch.full((72, 1), 64).int()
+    result, kernel = in_one_kernel(define, "sm_90a", x, start, length, w)
+    support.assert_exact(result, x.gather(1, start + torch.arange(64)).float() @ w.float().T)
+    assert "wgmma" in kernel.cuda
