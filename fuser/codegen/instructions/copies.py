@@ -141,7 +141,7 @@ def _matrix_copy(
     """
     assert isinstance(tensor.operation, Copy) and tensor.operation.instruction
     op, nests = tensor.operation.instruction, elements.nests
-    is_store, transposes = op is LoadStoreOp.StMatrix, op is LoadStoreOp.LdMatrixTranspose
+    is_store = op is LoadStoreOp.StMatrix
     shared, lane = (target if is_store else source), nests.hardware[ParallelType.TIDx]
     if not vector or vector.limit.value not in (2, 4, 8) or nests.block[0] != 32:
         raise ScheduleError(
@@ -155,6 +155,11 @@ def _matrix_copy(
 
     def offset(of_lane: Expr, element: Expr) -> Expr:
         return shared.offset.substitute({tx: of_lane, vector: element})
+
+    if is_store:  # whichever way the storage asks for
+        transposes = not proves_equal(offset(4 * g + t, 2 * j + h), offset(4 * g + t, 2 * j) + h)
+    else:
+        transposes = op is LoadStoreOp.LdMatrixTranspose
 
     def row_start(matrix: Expr, row: Expr) -> Expr:
         return offset(row // 2, 2 * matrix + row % 2) if transposes else offset(4 * row, 2 * matrix)
@@ -174,25 +179,32 @@ def _matrix_copy(
         )
     address = Address(shared.buffer, row_start(lane // 8 % count, lane % 8))
     if is_store:
-        return guard(runs, _store_matrices(elements, tensor, vector, address))
+        return guard(runs, _store_matrices(elements, tensor, vector, address, transposes))
     first = _at(target, {vector: ZERO})
     if target.offset != first.offset + vector.expr or target.valid != TRUE:
         raise ScheduleError(f"{op.name} needs the last axis of {tensor} whole, in registers.")
     return guard(runs, _load_matrices(first, count, address, transposes))
 
 
-def _store_matrices(elements: Elements, copy: Node, vector: Var, address: Address) -> Call:
+def _spelled(instruction: str, count: int, transposes: bool) -> tuple[str, str]:
+    """Its function's name, and its suffix in PTX."""
+    suffix = f"x{count}.trans" if transposes else f"x{count}"
+    return f"{instruction}_{suffix.replace('.', '_')}", suffix
+
+
+def _store_matrices(elements: Elements, copy: Node, vector: Var, address: Address, transposes: bool) -> Call:
     index, count = elements.nests.of[copy].index, vector.limit.constant // 2
     halves = [[i.substitute({vector: ZERO + e}) for i in index] for e in range(2 * count)]
     words = tuple(
         word(elements, copy.producers[0], low, high, copy)
         for low, high in zip(halves[::2], halves[1::2], strict=True)
     )
-    name, registers = f"stmatrix_x{count}", [f"r{number}" for number in range(count)]
+    name, suffix = _spelled("stmatrix", count, transposes)
+    registers = [f"r{number}" for number in range(count)]
     text = definition(
         name,
         ["u32 at", *(f"u32 {r}" for r in registers)],
-        f"stmatrix.sync.aligned.m8n8.x{count}.shared.b16 [$], ${count};",
+        f"stmatrix.sync.aligned.m8n8.{suffix}.shared.b16 [$], ${count};",
         [],
         ['"r"(at)', *(f'"r"({r})' for r in registers)],
     )
@@ -200,8 +212,7 @@ def _store_matrices(elements: Elements, copy: Node, vector: Var, address: Addres
 
 
 def _load_matrices(first: Place, count: int, address: Address, transposes: bool) -> Call:
-    suffix = f"x{count}.trans" if transposes else f"x{count}"
-    name = f"ldmatrix_{suffix.replace('.', '_')}"
+    name, suffix = _spelled("ldmatrix", count, transposes)
     registers = [f"r{number}" for number in range(count)]
     text = definition(
         name,

@@ -64,6 +64,8 @@ def shared_axes(tensor: Node, fixed: Sequence[Axis]) -> list[Axis]:
     stored = complement([*fixed, *tensor.absent], len(tensor.space.dimensions))
     if order := tensor.storage.order:
         stored.sort(key=lambda term: max(order.index(d) for d in term.dims if d in order))
+    if tensor.storage.swizzle:  # what one group of threads fills stays together
+        stored.sort(key=lambda term: tensor.parallel.get(term) is not ParallelType.TIDz)
     return stored
 
 

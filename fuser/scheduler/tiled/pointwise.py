@@ -19,6 +19,8 @@ from fuser.scheduler.tiled.moves import connected, outer_count, put_last, vector
 from fuser.scheduler.tiled.structure import COLUMN, ROW, WIDTH
 from fuser.scheduler.tiled.tiling import Tiling
 
+_ROWS_OF_A_WARP = 16
+
 
 def cache_side_inputs(tiling: Tiling) -> list[Node]:
     """Load what is read along the columns in pairs, and once. Gives the staged inputs' caches."""
@@ -71,8 +73,10 @@ def spread(tiling: Tiling, patches: dict[Node, Node]) -> None:
         if reference not in pending:
             continue
         across = COLUMN if product in structure.firsts else WIDTH
-        in_patches = any(labels[output][-1] == across for output in patches)
+        in_patches = any(structure.has(output, across) for output in patches)
         outside_patch = tiling.lay_out(reference, across, in_patches)
+        if in_patches and tiling.recipe.teams > 1:
+            _columns_first(reference, outside_patch)
         eligible = [t for t in pending if across == WIDTH or not structure.has(t, WIDTH)]
         group = connected(reference, eligible)
         primitives.propagate(reference, -1, group, parallel=True)
@@ -87,6 +91,12 @@ def spread(tiling: Tiling, patches: dict[Node, Node]) -> None:
         reads_or_writes = tensor.is_output or any(map(is_source, tensor.producers))
         if reads_or_writes and tensor not in patches:
             vectorize_copy(tensor)
+
+
+def _columns_first(reference: Node, outside_patch: int) -> None:
+    """Finish a column of patches before the next, so that only its biases are in registers."""
+    patch, slab = outside_patch - 1, outside_patch - 3
+    primitives.reorder(reference, {patch: slab})
 
 
 def _position(tiling: Tiling, tensor: Node) -> int:
@@ -115,11 +125,13 @@ def _store_by_tma(
 ) -> None:
     """Each warp stages and stores its own patches, so warps never wait for each other."""
     primitives.propagate(patch, outside_patch, [output], parallel=True)
-    put_last(output, tiling.labels[output], (ROW, across))
+    is_transposed = tiling.labels[output][-1] == ROW
+    put_last(output, tiling.labels[output], (across, ROW) if is_transposed else (ROW, across))
     primitives.parallelize(output, -2, ParallelType.Bulk)
     primitives.parallelize(output, -1, ParallelType.Bulk)
     primitives.set_memory_type(patch, MemoryType.Shared)
-    primitives.set_storage(patch, swizzle=2 * tiling.patch_columns(across))
+    length = _ROWS_OF_A_WARP if is_transposed else tiling.patch_columns(across)
+    primitives.set_storage(patch, swizzle=2 * length)
     primitives.circular_buffer(patch, tiling.recipe.patch_stages)
     primitives.parallelize(patch, -1, ParallelType.Vectorize)
     tiling.positions[patch] = outside_patch

@@ -156,16 +156,19 @@ class Problem:
         return tma.accepts(mapped, layout.alignment, whole.dtype.itemsize, box)
 
     def stores_by_tma(self, tile: dict[str, int], has_tma: bool) -> tuple[bool, ...]:
+        return tuple(has_tma and self._has_patches(t, tile) for t in self.structure.graph.outputs)
+
+    def _has_patches(self, output: Node, tile: dict[str, int]) -> bool:
         structure, across = self.structure, WIDTH if self.structure.streams else COLUMN
-        return tuple(
-            has_tma
-            and output.dtype in HALF_TYPES
-            and structure.labels[output][-1:] == (across,)
-            and structure.has(output, across)
-            and self.sizes[across] % tma.aligned_elements(output.dtype.itemsize) == 0
-            and tile[across] % 32 == 0
+        if output.dtype not in HALF_TYPES or not structure.has(output, across):
+            return False
+        last = structure.labels[output][-1]
+        return (
+            last in (across, ROW)
+            and structure.has(output, last)
+            and self.sizes[last] % tma.aligned_elements(output.dtype.itemsize) == 0
+            and tile[across] % (16 if last == ROW else 32) == 0
             and output.ndim <= tma.MOST_DIMENSIONS
-            for output in structure.graph.outputs
         )
 
 
