@@ -156,3 +156,19 @@ def test_rows_with_windows_of_their_own_are_not_loaded_as_boxes():
     result, kernel = in_one_kernel(define, "sm_90a", x, start, length, w)
     support.assert_exact(result, x.gather(1, start + torch.arange(64)).float() @ w.float().T)
     assert "wgmma" in kernel.cuda
+
+
+# ---- Results ----
+
+
+@pytest.mark.parametrize("rows", [136, 264])
+def test_a_result_and_its_transpose_both_leave_by_tma(rows):
+    def define(x, w):
+        y = ops.cast(ops.linear(x, w), HALF)
+        return y, ops.permute(y, [0, 2, 1])
+
+    x, w = integers(2, rows, K), integers(136, K)
+    (y, transposed), kernel = in_one_kernel(define, "sm_90a", x, w)
+    support.assert_exact(y, x.float() @ w.float().T)
+    support.assert_exact(transposed, y.mT)
+    assert kernel.schedule.count("StMatrix") == 2 and "stmatrix_x4_trans" in kernel.cuda

@@ -192,7 +192,9 @@ def _spelled(instruction: str, count: int, transposes: bool) -> tuple[str, str]:
     return f"{instruction}_{suffix.replace('.', '_')}", suffix
 
 
-def _store_matrices(elements: Elements, copy: Node, vector: Var, address: Address, transposes: bool) -> Call:
+def _store_matrices(
+    elements: Elements, copy: Node, vector: Var, address: Address, transposes: bool
+) -> Call:
     index, count = elements.nests.of[copy].index, vector.limit.constant // 2
     halves = [[i.substitute({vector: ZERO + e}) for i in index] for e in range(2 * count)]
     words = tuple(

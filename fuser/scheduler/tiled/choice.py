@@ -47,15 +47,20 @@ class Orientation(NamedTuple):
 
 def orientations_of(
     graph: Graph, call: Call, only: tuple[int, int] | None = None
-) -> Iterator[Orientation]:
-    """The first in which the whole fusion is one kernel, and the other if that could be better."""
+) -> list[Orientation]:
+    """The first in which the whole fusion is one kernel, and the other if that could be better.
+
+    If the threads must wait for their own loads in only one, it is left out.
+    """
+    found = []
     for dims in [only] if only else _rows_and_columns(graph, call):
         if structure := _structure(graph, dims, has_fragment_prologues(call.target)):
             problem = Problem(structure, call)
             if recipes := _recipes(problem):
-                yield Orientation(recipes, Counter(problem))
+                found.append(Orientation(recipes, Counter(problem)))
                 if not _may_gain_by_swapping(problem):
-                    return
+                    break
+    return [x for x in found if all(load.instruction for load in x.recipes[0].loads)] or found
 
 
 def _may_gain_by_swapping(problem: Problem) -> bool:
