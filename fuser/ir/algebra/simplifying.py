@@ -6,7 +6,9 @@ from collections.abc import Callable
 from functools import partial
 
 from fuser.errors import DefinitionError
+from fuser.ir.algebra.maxima import reuse_maxima
 from fuser.ir.algebra.merging import Numbering, merge_equals
+from fuser.ir.algebra.pieces import work_on_pieces
 from fuser.ir.algebra.reindexing.gathers import lift_gathers
 from fuser.ir.algebra.reindexing.indices import drop_expansions, simplify_indices
 from fuser.ir.algebra.reindexing.repeats import split_repeated_batches
@@ -18,6 +20,8 @@ from fuser.ir.graph.records import Graph, Node
 # A rewrite may return the tensors that it put in the place of others, to be given their names.
 _REWRITES: tuple[Callable[[Graph], dict[Node, Node] | None], ...] = (
     merge_equals,
+    work_on_pieces,
+    reuse_maxima,
     simplify_indices,
     sink_views,
     split_repeated_batches,

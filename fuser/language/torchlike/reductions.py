@@ -142,7 +142,7 @@ def logsumexp(x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
 @translates("softmax", "special_softmax")
 def softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """Unlike ops.softmax, a row of all -inf gives NaN."""
-    x = converted(x, dtype)
+    x = x if dtype is x.dtype else converted(x, dtype)
     if not x.ndim:
         return squeeze(softmax(unsqueeze(x, 0), dim))
 
