@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import fuser
 from fuser.frontend import backend
 
-ROWS = 72  # enough for the backend to take a product on a GPU, and ragged
+ROWS = 72  # more than a tile, and ragged
 # Probing the CPU and precompiling headers would take Inductor most of a minute.
 _QUICK_CPP = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
 

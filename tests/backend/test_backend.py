@@ -68,6 +68,52 @@ def test_a_mask_made_of_indices_skips_the_tiles_that_it_hides():
     torch.testing.assert_close(Compiled(attend)(q, k, v).double(), expected, atol=5e-3, rtol=5e-3)
 
 
+def with_sinks(q, k, v, sinks):
+    scores = q @ k.repeat_interleave(2, 1).mT * 0.2
+    joined = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    joined = joined - joined.max(-1, keepdim=True).values
+    return joined.softmax(-1, dtype=joined.dtype)[..., :-1] @ v.repeat_interleave(2, 1)
+
+
+@pytest.mark.parametrize(("queries", "dynamic"), [(ROWS, True), (1, False)])
+def test_attention_with_sinks_joined_by_cat_is_one_region(queries, dynamic):
+    compiled = Compiled(with_sinks, dynamic=dynamic)
+    compiled.check(heads(4, queries), heads(2, 40), heads(2, 40), 2 + support.random(4))
+    assert compiled.took("attention") == 1 and len(compiled.report) == 1
+    assert len(compiled.launched) == 1 or queries == 1
+
+
+def test_a_slice_that_is_no_piece_of_a_cat_equals_eager():
+    def attend(q, k, v):
+        s = q @ k.mT * 0.2
+        return torch.cat([s, s.amax(-1, True)], -1).softmax(-1)[..., 1:] @ v
+
+    compiled = Compiled(attend)
+    compiled.check(heads(1), heads(1, 24), heads(1, 24))
+    assert not compiled.took("attention")
+
+
+def test_the_safe_softmax_gives_zero_for_a_row_that_sees_nothing():
+    def attend(q, k, v):
+        visible = torch.ones(ROWS, ROWS, dtype=torch.bool, device=q.device).tril(-3)
+        s = (q @ k.mT * 0.2).masked_fill(~visible, -math.inf)
+        return torch.ops.aten._safe_softmax(s, -1) @ v
+
+    compiled = Compiled(attend)
+    compiled.check(heads(1), heads(1), heads(1))
+    assert (compiled.took("attention"), len(compiled.launched)) == (1, 1)
+
+
+def test_a_decoding_step_of_grouped_heads_equals_eager():
+    def attend(q, k, v, bias):
+        k, v = k.repeat_interleave(4, 1), v.repeat_interleave(4, 1)
+        return ((q @ k.mT * 0.2 + bias).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+    compiled = Compiled(attend)
+    compiled.check(heads(8, 1), heads(2, 700), heads(2, 700), support.random(2, 1, 1, 700))
+    assert compiled.took("attention") == 1
+
+
 def test_what_only_looks_like_attention_equals_eager():
     def attend(q, k, v):
         p = (q @ k.mT * 0.25).softmax(-2)

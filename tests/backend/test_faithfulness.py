@@ -98,7 +98,7 @@ def test_the_math_kernel_is_kept_where_it_is_asked_for():
 # ---- Inference and training ----
 
 
-@pytest.mark.parametrize("rows", [ROWS, 8] if support.HAS_GPU else [ROWS])  # a GPU leaves 8
+@pytest.mark.parametrize("rows", [ROWS, 1] if support.HAS_GPU else [ROWS])
 @pytest.mark.parametrize("is_trained", [False, True])
 @pytest.mark.parametrize("name", FUSED_KERNELS)
 def test_a_row_that_sees_no_key_gives_zero(name, is_trained, rows):
@@ -111,7 +111,7 @@ def test_a_row_that_sees_no_key_gives_zero(name, is_trained, rows):
     assert not out[:, :, 0].any()
     exact = sdpa(*widened((q, k, v)), visible, scale=0.3)
     torch.testing.assert_close(out.double(), exact, atol=3e-3, rtol=3e-3)
-    assert (compiled.took("attention"), len(compiled.launched)) == ((1, 1) if rows > 8 else (0, 0))
+    assert (compiled.took("attention"), len(compiled.launched)) == (1, 1)
 
 
 @pytest.mark.parametrize("is_trained", [False, True])
@@ -123,7 +123,7 @@ def test_autocast_casts_the_mask_too(is_trained):
     x = heads(1, dtype=torch.float32).requires_grad_(is_trained)
     bias = torch.zeros(ROWS, ROWS, device=x.device)
     bias[0] = torch.finfo(torch.float32).min  # -inf in float16
-    compiled = Compiled(attend)
+    compiled = Compiled(attend, options=EMULATED)  # so small a call is a tie
     out = compiled(x, bias)
     assert out[:, :, 1].any() and not out[:, :, 0].any()
     assert compiled.took("attention") == 1

@@ -23,13 +23,16 @@ from fuser.language.torchlike import ENTRIES
 from fuser.language.torchlike.pointwise import scaled, times
 
 _PRIMS = ("convert_element_type", "iota", "fma")  # those that ATen lacks
-_REDUCTIONS = ("amax", "amin", "sum", "mean")
+# With their entries. Of max and min along a dimension, only the values are translated.
+_REDUCTIONS = {name: name for name in ("amax", "amin", "sum", "mean", "any")}
+_REDUCTIONS |= {"max": "amax", "min": "amin"}
 
 
 class Kind(enum.Enum):
     Source = enum.auto()  # made from nothing
     View = enum.auto()
     Copy = enum.auto()
+    Piece = enum.auto()  # a cat, or a slice that undoes one
     Pointwise = enum.auto()
     Reduction = enum.auto()
     Product = enum.auto()
@@ -88,6 +91,8 @@ def _pointwise(target: Any) -> Callable[..., Any] | None:
     name = name_of(target)
     if name == "convert_element_type":  # the builder knows when to round
         return lambda x, dtype: x
+    if name == "clone":  # torch tags it as pointwise
+        return None
     is_pointwise = name in _PRIMS or (name in ENTRIES and torch.Tag.pointwise in target.tags)
     entry = ENTRIES.get(name) if is_pointwise else None
     return entry if entry and entry.is_pointwise and not entry.has_own_type else None
@@ -164,12 +169,26 @@ def _squeeze(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
     )
 
 
+def _slice(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
+    x, dim = given["self"], given["dim"]
+    taken = range(x.shape[dim])[given["start"] : given["end"] : given["step"]]
+    return x if len(taken) == x.shape[dim] else builder.piece(x, dim % len(x.dims), taken)
+
+
+def _cat(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
+    pieces = given["tensors"]
+    return builder.joined(pieces, given["dim"] % len(pieces[0].dims), dtype)
+
+
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Value]:
     def apply(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
-        x = builder.pointwise(lambda x: x, dtype, given["self"])
-        if not x.dims or not dtype.is_floating_point:
+        x, dims = builder.pointwise(lambda x: x, dtype, given["self"]), given.get("dim")
+        if not x.dims or not (dtype.is_floating_point or dtype is torch.bool):
             raise Untranslatable("it reduces integers or a single number")
-        axes = [axis % len(x.dims) for axis in given.get("dim") or range(len(x.dims))]
+        if dims == [] and dtype is torch.bool:  # for `any` that means none, and for the others all
+            raise Untranslatable("it reduces over an empty list of dimensions")
+        dims = [dims] if isinstance(dims, int) else dims or range(len(x.dims))
+        axes = [axis % len(x.dims) for axis in dims]
         result = builder.reduce(function, x, axes)
         kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
         return result if given.get("keepdim") else builder.reshape(result, kept)
@@ -243,14 +262,15 @@ _OTHERS: dict[str, tuple[Kind, Callable[..., Value]]] = {
     "reshape": _RESHAPE,
     "_unsafe_view": _RESHAPE,
     "alias": (Kind.View, _SAME[1]),
-    "slice": (Kind.View, _SAME[1]),  # only of a whole dimension
+    "slice": (Kind.Piece, _slice),
+    "cat": (Kind.Piece, _cat),
     "unsqueeze": (Kind.View, _unsqueeze),
     "squeeze": (Kind.View, _squeeze),
     "permute": (Kind.View, lambda builder, _, given: builder.permute(*given.values())),
     "expand": (Kind.View, lambda builder, _, given: builder.expand(given["self"], given["size"])),
     "clone": _SAME,
-    "getitem": _SAME,  # of an attention's results
-    **{name: (Kind.Reduction, _reduction(ENTRIES[name])) for name in _REDUCTIONS},
+    "getitem": _SAME,  # the first of several results
+    **{name: (Kind.Reduction, _reduction(ENTRIES[x])) for name, x in _REDUCTIONS.items()},
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), (Kind.Product, _product)),
     "_scaled_dot_product_cudnn_attention": (Kind.Attention, _attention),
     "_scaled_dot_product_efficient_attention": (Kind.Attention, _attention),

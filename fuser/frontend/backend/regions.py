@@ -12,24 +12,33 @@ from torch.utils._pytree import tree_leaves
 
 from fuser.frontend.backend import aten, names
 from fuser.frontend.backend.aten import Kind
-from fuser.frontend.backend.rehearsing import hint
+from fuser.frontend.backend.factors import Untranslatable
+from fuser.frontend.backend.rehearsing import hint, without_data
 from fuser.frontend.backend.segment import Names, Place, Segment, Step
 from fuser.ir.graph.dtypes import DTYPES, HALF_TYPES
 
+ANCHORS = (Kind.Product, Kind.Attention)  # Inductor calls a library for these
 MAX_NODES = 100  # that follow the first of a region
 _REACH = 400  # how far down the graph a region looks for them
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
 def value_of(node: fx.Node) -> Any:
-    """The fake tensor or the size that a node gives; of an attention, its first result."""
+    """The fake tensor or the size that a node gives; of several results, the first."""
     value = node.meta.get("val")
-    return value[0] if isinstance(value, tuple | list) and value else value
+    return value[0] if has_several_results(node) and value else value
+
+
+def has_several_results(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), tuple | list)
 
 
 def named_kind(node: fx.Node) -> Kind | None:
     if node.op != "call_function" or not aten.name_of(node.target):
         return None
+    if node.target is torch.ops.aten.slice.Tensor:
+        whole, part = (str(value_of(x).shape) for x in (node.all_input_nodes[0], node))
+        return Kind.View if part == whole else Kind.Piece
     return aten.kind_of(node.target, {})
 
 
@@ -41,17 +50,14 @@ def obstacle(node: fx.Node) -> str | None:
     if not aten.kind_of(node.target, aten.by_name(node.target, node.args, node.kwargs)):
         return "it has dropout or a rounding mode"
     if node.target is operator.getitem:
-        is_attention = named_kind(node.all_input_nodes[0]) is Kind.Attention
-        return None if is_attention and node.args[1] == 0 else "fuser has no such operation"
-    is_slice = node.target is torch.ops.aten.slice.Tensor
-    if is_slice and str(value.shape) != str(value_of(node.all_input_nodes[0]).shape):
-        return "fuser has no such operation"
-    if kind is Kind.Attention and any(user.args[1] != 0 and user.users for user in node.users):
-        return "PyTorch's own backward needs its results"
+        is_known = kind_of(node.all_input_nodes[0]) and node.args[1] == 0
+        return None if is_known else "fuser has no such operation"
+    if has_several_results(node) and any(user.args[1] != 0 and user.users for user in node.users):
+        return "its other results are needed, as by PyTorch's own backward"
     for each in (node, *node.all_input_nodes):
         if reason := _unfit(value_of(each), value.device):
             return reason
-    if kind in (Kind.Product, Kind.Attention) and value.dtype not in HALF_TYPES:
+    if kind in ANCHORS and value.dtype not in HALF_TYPES:
         return f"it is in {value.dtype}, and tensor cores take float16 or bfloat16"
     return None
 
@@ -168,6 +174,29 @@ class Region:
         self.outputs = [n for n in self.nodes if kind_of(n) is not Kind.View and self._escapes(n)]
         self._with_repeated = sorted(everything)
 
+    @classmethod
+    def around(cls, node: fx.Node) -> Region:
+        """One operation, with what picks the first of its results if it has several."""
+        users = node.users if has_several_results(node) else ()
+        return cls([node, *(user for user in users if user.args[1] == 0)])
+
+    def replaced(self) -> set[fx.Node]:
+        """The nodes, and those of the repeated that nothing else needs."""
+        found = set(self.nodes)
+        for node in reversed(self._with_repeated):
+            if found.issuperset(node.users):
+                found.add(node)
+        return found
+
+    def examples(self) -> tuple[list[torch.Tensor], list[int]]:
+        """The arguments as they were traced, without data."""
+        if not self.tensors or not self.outputs:
+            raise Untranslatable("it reads or writes no tensor")
+        if any(map(has_several_results, (*self.tensors, *self.outputs))):
+            raise Untranslatable("it ends between an operation and its results")
+        tensors = [without_data(value_of(node)) for node in self.tensors]
+        return tensors, [hint(value_of(node)) for node in self.sizes]
+
     def _escapes(self, node: fx.Node) -> bool:
         """A view that is read outside stays in the graph, and so needs its base."""
         for user in node.users:
@@ -206,8 +235,9 @@ class Region:
         work = [node for node in nodes if kind_of(node) not in (Kind.View, Kind.Copy)]
         results = {names.statement_of(node): node for node in work}.values()
         tensors = {places[n]: names.tensor_name(base_of(n)) for n in (*self.tensors, *results)}
-        kinds = set(map(kind_of, self.nodes))
-        is_attention = Kind.Attention in kinds or {Kind.Product, Kind.Reduction} <= kinds
+        kinds = list(map(kind_of, self.nodes))
+        is_pair = kinds.count(Kind.Product) > 1
+        is_attention = Kind.Attention in kinds or (is_pair and Kind.Reduction in kinds)
         own = [node for node in work if node in self.nodes]
         return Names("attention" if is_attention else names.kernel_name(own), tensors)
 
@@ -258,10 +288,12 @@ def _order(value: torch.Tensor) -> tuple[int, ...]:
 
 
 def _erase_if_unused(node: fx.Node) -> None:
-    if named_kind(node) is Kind.Attention:
+    if node._erased or not named_kind(node):
+        return
+    if has_several_results(node):
         for unused_result in [user for user in node.users if not user.users]:
             node.graph.erase_node(unused_result)
-    if not node.users and not node._erased and named_kind(node):
+    if not node.users:
         operands = node.all_input_nodes
         node.graph.erase_node(node)
         for operand in operands:
