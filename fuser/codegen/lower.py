@@ -28,6 +28,7 @@ from fuser.codegen.passes.unrolling import unroll_register_loops
 from fuser.codegen.passes.unswitching import unswitch
 from fuser.codegen.statements import build_statements
 from fuser.codegen.work import estimate_work
+from fuser.ir.algebra.rounding import round_before_shifts
 from fuser.ir.graph.enums import THREAD_TYPES, ParallelType
 from fuser.ir.graph.records import Graph
 
@@ -35,6 +36,7 @@ from fuser.ir.graph.records import Graph
 def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     """CUDA for a scheduled fusion, which is left as it is."""
     graph, names = graph.copy(), Names()
+    round_before_shifts(graph)
     stage_results(graph)
     residence = Residence(graph)
     arguments = Arguments(graph, signature, names)

@@ -17,8 +17,8 @@ from fuser.codegen.analysis.storage import GlobalHome, Home, Place, TileHome, in
 from fuser.codegen.analysis.tensor_storage import TensorHome
 from fuser.codegen.kernel_ir import Address, Apply, Constant, Index, Load, Value, condition, select
 from fuser.errors import ScheduleError
+from fuser.ir.algebra.rounding import tolerating_coarse_tanh
 from fuser.ir.graph.arithmetic import promoted
-from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.numbers import range_of
 from fuser.ir.graph.operations import (
@@ -197,13 +197,8 @@ class Elements:
 
     @cached_property
     def _coarse(self) -> set[Node]:
-        """The hardware's tanh has 11 good bits: enough when only 16-bit results depend on it."""
-        coarse: set[Node] = set()
-        for tensor in reversed(self.residence.order) if self.target.capability >= 75 else ():
-            is_exact = tensor.memory is MemoryType.Global and tensor.dtype not in HALF_TYPES
-            if not is_exact and coarse.issuperset(tensor.consumers):
-                coarse.add(tensor)
-        return coarse
+        has_tanh = self.target.capability >= 75
+        return tolerating_coarse_tanh(self.residence.order) if has_tanh else set()
 
     def formula(self, tensor: Node, index: Sequence[Expr]) -> Expr:
         wanted, known = (tensor, tuple(index)), self._formulas

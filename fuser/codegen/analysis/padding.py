@@ -44,7 +44,7 @@ def follow(tensor: Node, known: Callable[[Use], Known], strict: bool) -> Known:
         if first == -math.inf and tensor.dtype.is_floating_point:
             return row.at_minus_infinity if row.at_minus_infinity in (0, -math.inf) else None
         return 0.0 if first == 0 and row.at_zero == 0 else None
-    if function == "mul":
+    if function in ("mul", "rounded_mul"):
         for value, other in ((first, 1), (last, 0)):
             if value == -math.inf and is_positive(operands[other]):
                 return value

@@ -16,7 +16,7 @@ import torch
 from fuser.errors import DefinitionError
 from fuser.frontend.attention.traces import Trace
 from fuser.frontend.batches import Pattern
-from fuser.ir.algebra.rounding import make_repeatable
+from fuser.ir.algebra.rounding import make_repeatable, make_tanh_coarse
 from fuser.language import ops
 from fuser.language.handles import Fusion, Tensor, node_of
 from fuser.runtime.program import Program, compile
@@ -119,7 +119,10 @@ class Attention:
 
     def define(self) -> None:
         if not self.variant.is_trained:
-            self.attend(self.masked(self.scores()))
+            s = self.scores()
+            if not self.variant.returns_lse:  # an exact soft cap costs more than the softmax
+                make_tanh_coarse(node_of(s))
+            self.attend(self.masked(s))
             return
         raw, factor = self.factored(self.scores())
         make_repeatable(node_of(raw))

@@ -3,7 +3,8 @@
     exp(min(d) - d),   exp(s) / sum(exp(s)),   exp((s - max(s)) / temperature)
 
 have no maximum of what they rise with. Each b ** f(s) becomes 2 ** (rate * (t - r)) * b ** f(r'),
-where t is s with the slope's sign, r is its maximum, and r' is the score that gave it.
+where t is s with the slope's sign (or -inf, if a mask follows), r is its maximum,
+and r' is the score that gave it.
 """
 
 from __future__ import annotations
@@ -14,7 +15,9 @@ from collections.abc import Iterator
 import torch
 
 from fuser.ir.algebra.exponents import Exponent, exponents_of, log2_of_base
-from fuser.ir.algebra.folds import Value, times
+from fuser.ir.algebra.folds import Value, relative_weights
+from fuser.ir.algebra.ranges import renormalises
+from fuser.ir.algebra.rounding import round_before_shifts
 from fuser.ir.algebra.separating import late_tensors, separate, separation_of
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.editing import become
@@ -32,7 +35,7 @@ def anchored(graph: Graph) -> Graph:
     names = [(exponent.exponential.name, exponent.dim) for exponent in _adrift(graph)]
     if not names:
         return graph
-    graph = graph.copy()
+    round_before_shifts(graph := graph.copy())
     for name, dim in names:
         if exponent := _separable(graph.by_name[name], dim):
             _anchor(exponent)
@@ -43,7 +46,8 @@ def _adrift(graph: Graph) -> Iterator[Exponent]:
     live = graph.live
     exponentials = [t for t in live.order if log2_of_base(t) and t in live.before_reductions]
     tops = [tensor for tensor in live.order if function_of(tensor) == "max"] if exponentials else []
-    served = {tensor for found in map(separate, tops) if found for tensor in found.exponents}
+    separations = [x for x in map(separate, tops) if x and not renormalises(x)]
+    served = {tensor for separation in separations for tensor in separation.exponents}
     for tensor in exponentials:
         dims = [] if tensor in served else [d for d in range(tensor.ndim) if is_real(tensor, d)]
         yield from next(([x] for dim in reversed(dims) if (x := _separable(tensor, dim))), [])
@@ -57,7 +61,19 @@ def _separable(exponential: Node, dim: int) -> Exponent | None:
         return None
     separation = separation_of({exponential: exponent}, late)
     terms = [exponential, *(t for t in separation.links if t not in separation.sums)]
-    return exponent if separation.is_complete and not late.isdisjoint(terms) else None
+    can_fold = separation.is_complete and not renormalises(separation, _mask_of(exponential, dim))
+    return exponent if can_fold and not late.isdisjoint(terms) else None
+
+
+def _mask_of(exponential: Node, dim: int) -> Node | None:
+    """Its only reader, if that sets some of it to 0. Those scores must not give the maximum."""
+    reader, *others = exponential.consumers
+    if others or function_of(reader) != "where" or 0 not in reader.operation.operands:
+        return None
+    uses = reader.operation.uses
+    is_lined_up = all(x.dims == x.tensor.as_operand(reader.ndim - x.tensor.ndim).dims for x in uses)
+    is_early = uses[0].tensor not in late_tensors(exponential, dim)
+    return reader if is_lined_up and is_early and reader.shape == exponential.shape else None
 
 
 def _anchor(exponent: Exponent) -> None:
@@ -71,17 +87,13 @@ def _anchor(exponent: Exponent) -> None:
     else:
         sign, rate = math.copysign(1.0, slope), max(abs(slope), _LEAST_RATE)
     rising = exponent.scores if sign == 1 else pointwise("mul", exponent.scores, sign)
+    if mask := _mask_of(exponential, dim):
+        test, *choices = mask.operation.uses[0].tensor, *mask.operation.operands[1:]
+        rising = pointwise("where", test, *(-math.inf if x == 0 else rising for x in choices))
     top = reduction("max", [rising], [dim], rising.dtype)
     top = broadcast_of(top, [d == dim for d in range(rising.ndim)])
     weights = relative_weights(rising, top, rate)
     is_empty = pointwise("eq", top, -math.inf)
     at_top = exponent.raised(exponent.at(top if sign == 1 else pointwise("mul", top, sign)))
     factor = pointwise("where", is_empty, 0.0, at_top)
-    become(exponential, Pointwise((weights.as_operand(), factor.as_operand()), "mul"))
-
-
-def relative_weights(scores: Node, top: Node, rate: Value, lift: int = 0) -> Node:
-    """2 ** (rate * (scores - top) + lift), and 0 where the top is -inf."""
-    origin = pointwise("where", pointwise("eq", top, -math.inf), 0.0, top)
-    exponent = times(pointwise("sub", scores, origin, dtype=torch.float32), rate)
-    return pointwise("exp2", pointwise("add", exponent, float(lift)) if lift else exponent)
+    become(mask or exponential, Pointwise((weights.as_operand(), factor.as_operand()), "mul"))

@@ -19,11 +19,12 @@ import torch
 from fuser.ir.algebra.exponents import Exponent
 from fuser.ir.algebra.linearity import SCALINGS, is_positive
 from fuser.ir.algebra.ranges import Range
-from fuser.ir.algebra.separating import Link, Separation
+from fuser.ir.algebra.rearranging import looked_through
+from fuser.ir.algebra.separating import Link, Separation, separate
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.axes import BROADCAST
 from fuser.ir.graph.editing import become
-from fuser.ir.graph.operations import Alias, Pointwise, Reduce, function_of
+from fuser.ir.graph.operations import Alias, Extent, Pointwise, Reduce, function_of
 from fuser.ir.graph.records import Node, Number, Use
 
 Value = Node | float
@@ -38,6 +39,18 @@ def times(a: Value, b: Value) -> Value:
 def named(tensor: Node, label: str) -> Node:
     tensor.graph.rename(tensor, tensor.graph.free_name(label))
     return tensor
+
+
+def weights_from(scores: Node, origin: Node, rate: Value, lift: int = 0) -> Node:
+    """2 ** (rate * (scores - origin) + lift), as exactly as float32 allows."""
+    weights = pointwise("exp2", times(pointwise("sub", scores, origin, dtype=torch.float32), rate))
+    return pointwise("mul", weights, 2.0**lift) if lift else weights
+
+
+def relative_weights(scores: Node, top: Node, rate: Value, lift: int = 0) -> Node:
+    """The same from a maximum, and 0 where that is -inf."""
+    origin = pointwise("where", pointwise("eq", top, -math.inf), 0.0, top)
+    return weights_from(scores, origin, rate, lift)
 
 
 @dataclass(frozen=True)
@@ -59,8 +72,8 @@ class Fold:
     weights: Node
 
     def __init__(self, top: Node, separation: Separation, limits: Range) -> None:
-        self.graph, self.top, self.separation, self.lift = top.graph, top, separation, limits.lift
-        self.dim = separation.dim
+        self.graph, self.top, self.separation, self.limits = top.graph, top, separation, limits
+        self.dim, self.lift = separation.dim, limits.lift
         self.row = [
             BROADCAST if d == self.dim else x for d, x in enumerate(separation.scores.visible())
         ]
@@ -75,6 +88,10 @@ class Fold:
     def sum_operands(self, link: Link) -> tuple[Use, ...]:
         """What each sum gets besides its terms."""
         return ()
+
+    def length(self) -> Node:
+        extent = self.separation.scores.visible()[self.dim].extent
+        return self.graph.add(Extent((), extent), [], torch.int32, "length")
 
     def rewrite(self) -> list[Node]:
         """Gives the sums of weights."""
@@ -109,11 +126,15 @@ class Fold:
         top = self.top
         self.maximum = named(pointwise("rounded_mul", self.greatest, self.scale), "row_max")
         dims = tuple(None if d == self.dim else d - (d > self.dim) for d in range(len(self.row)))
-        others = [t for t in tensors if function_of(t) == "max" and t.space == top.space]
+        alike = [t for t in tensors if function_of(t) == "max" and t.space == top.space]
+        others = [t for t in alike if t is not top and t.producers == [self.raw]]
+        for tensor in [t for t in others if not self._is_of_another_fold(t)]:
+            become(tensor, Alias((Use(self.greatest, dims),), "squeeze"))
         become(top, Alias((Use(self.maximum, dims),), "squeeze"))
-        for tensor in others:
-            if tensor is not top and tensor.producers == [self.raw]:
-                become(tensor, Alias((Use(self.greatest, dims),), "squeeze"))
+
+    def _is_of_another_fold(self, top: Node) -> bool:
+        found = separate(top)
+        return found is not None and not found.exponents.keys() <= self.separation.exponents.keys()
 
     def _correction(self, exponent: Exponent) -> Node:
         """The user's exponential over the weight. It is exactly 1 where it should be."""
@@ -170,15 +191,34 @@ class Fold:
                     dimensions[place] = dimension
             return Use(use.tensor, dims)
 
-        product: Use | Number = 2.0**-self.lift
-        for factor in term.factors:
+        unlift, is_apart = 2.0**-self.lift, tensor in self.limits.immoderate
+        product: Use | Number = 1.0 if is_apart else unlift
+        for factor in self._zero_without_terms(term.factors):
             operands = [after_the_sum(x) if isinstance(x, Use) else x for x in factor.operands]
             operands[_place_of_product(factor)] = product
             operation = Pointwise(tuple(operands), factor.function)
             product = self.graph.add(operation, dimensions, torch.float32, "factor").as_operand()
         # A mask gives 0 whatever the factors are, and those of a row that sees nothing may be NaN.
         function = "mul_unless_zero" if term.is_masked else "mul"
-        become(tensor, Pointwise((term.core.as_operand(), product), function))
+        operation = Pointwise((term.core.as_operand(), product), function)
+        if is_apart:
+            lifted = self.graph.add(operation, tensor.visible(), torch.float32, "lifted")
+            operation = Pointwise((lifted.as_operand(), unlift), "mul")
+        become(tensor, operation)
+
+    def _zero_without_terms(self, factors: tuple[Pointwise, ...]) -> tuple[Pointwise, ...]:
+        """A sum of no terms is 0, although its factors may then be 0 / 0."""
+        has_terms = self.separation.scores.visible()[self.dim].extent.value
+        if has_terms or all(_may_be_zero(use) for factor in factors for use in factor.uses):
+            return factors
+        is_filled = pointwise("gt", self.length(), 0)
+        return (*factors, Pointwise((is_filled.as_operand(), 1.0, 0.0), "where"))
+
+
+def _may_be_zero(factor: Use) -> bool:
+    """Whether it chooses 0 for some rows, as a softmax's does for those whose sum is 0."""
+    tensor = looked_through(factor).tensor
+    return function_of(tensor) == "where" and 0 in tensor.operation.operands
 
 
 def _as_factor(tensor: Node, through: Use) -> Pointwise:

@@ -78,7 +78,9 @@ def hoist_scale(tensor: Node) -> Node:
             operands = tuple(Use(core, use.dims) if x is use else x for x in operation.operands)
             graph.redefine(inner, replace(operation, operands=operands))
             dims = tuple(visible.index(dim) if dim in visible else None for dim in row.dims)
-            become(tensor, Pointwise((inner.as_operand(), Use(row.tensor, dims)), function))
+            # A sum of no terms is 0, although its scale is then NaN.
+            scaling = "div_unless_zero" if function == "div" else "mul_unless_zero"
+            become(tensor, Pointwise((inner.as_operand(), Use(row.tensor, dims)), scaling))
             graph.drop_unused(before)
             return inner
     raise ScheduleError(

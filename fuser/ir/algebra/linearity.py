@@ -1,10 +1,15 @@
-"""Which operations a factor passes through, and which factors are known to be positive."""
+"""Which operations a factor passes through, and what is known of a factor's sign and size."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Iterable
 from functools import cache
 
+import torch
+
 from fuser.ir.graph.operations import Alias, Extent, function_of
+from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Node, Number, Use
 from fuser.ir.graph.sameness import varying_dims
 
@@ -27,6 +32,14 @@ _KEEPS_POSITIVE = {
     "maximum": any,
 }
 _MODERATE = 1e-30, 1e30  # a number beyond these could make a product 0 or infinite
+
+_AT_MOST_ONE = ("sigmoid", "tanh", "coarse_tanh", "erf", "sin", "cos", "uniform")
+# The most that the result's magnitude can be, given the most for each operand.
+_BOUNDS: dict[str, Callable[[Iterable[float]], float]] = {
+    **dict.fromkeys(("cast", "neg", "abs", "relu", "where", "maximum", "minimum"), max),
+    **dict.fromkeys(("mul", "rounded_mul"), math.prod),
+    **dict.fromkeys(("add", "sub"), sum),
+}
 
 
 def is_linear_in(tensor: Node, use: Use) -> bool:
@@ -64,3 +77,22 @@ def is_positive(x: Use | Number) -> bool:
         return function in _KEEPS_POSITIVE and _KEEPS_POSITIVE[function](map(holds, operands))
 
     return holds(x)
+
+
+def bound_of(x: Use | Number) -> float:
+    """The most that its magnitude can be, or inf."""
+    bounds: dict[Node, float] = {}
+
+    def known(operand: Use | Number) -> float:
+        return bounds[operand.tensor] if isinstance(operand, Use) else abs(operand)
+
+    for tensor in Order([x.tensor]).order if isinstance(x, Use) else ():
+        function, bound = function_of(tensor), math.inf
+        if function in _AT_MOST_ONE or tensor.dtype is torch.bool:
+            bound = 1.0
+        elif isinstance(tensor.operation, Alias):
+            bound = known(tensor.operation.operands[0])
+        elif function in _BOUNDS and tensor.dtype.is_floating_point:
+            bound = _BOUNDS[function](map(known, tensor.operation.operands))
+        bounds[tensor] = math.inf if math.isnan(bound) else bound
+    return known(x)

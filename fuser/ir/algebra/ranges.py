@@ -1,12 +1,13 @@
-"""Keeping what a rewrite rounds to 16 bits within the type's range, at both ends.
+"""Keeping what a rewrite rounds and sums within its type's range, at both ends.
 
-The user rounds weights times factors. With the factors moved behind the sum, we round the bare
-weights, whose greatest in a row lies from 2 ** lift to 2 ** (lift + slack).
+The user rounds weights times factors. A row's factors move behind the sum, so we round the weights
+times their *companions*, the factors that vary along the row. A row's greatest weight lies from
+2 ** lift to 2 ** (lift + slack).
 
-- bfloat16 has float32's range, so the danger is the sum, which nothing has divided yet. A negative
-  lift gives it room, and costs nothing: float32 has 16 more bits than bfloat16 to underflow into.
 - float16 holds up to 2 ** 16. The lift puts our greatest weight no lower than the user's, so that
-  nothing underflows earlier, and the slack gets the room that is left.
+  nothing underflows earlier. The companions get room above that, and the slack what is left.
+- In float32's range the danger is the sum, which nothing has divided yet. A negative lift gives it
+  room, at the price of weights and terms below 2 ** -110.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from typing import NamedTuple
 
 import torch
 
+from fuser.ir.algebra.linearity import SCALINGS, bound_of
 from fuser.ir.algebra.separating import Separation
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.operations import Alias, function_of
@@ -25,49 +27,83 @@ from fuser.ir.graph.records import Node, Number, Use
 
 MOST_SLACK = 8
 _FLOAT16_POWER = 15  # of the greatest power of 2 in float16
-_BFLOAT16_LIFT = -16
+_LIFT_FOR_SUMS = -16
+_MODERATE = 2.0**64
 
 
 class Range(NamedTuple):
     lift: int
     most_slack: int
+    is_rounded: bool  # some terms are, to 16 bits
+    immoderate: frozenset[Node]  # the sums whose factors may leave no room to undo the lift
 
 
 def range_of(separation: Separation) -> Range | None:
     """None if no lift is safe, as when float16 would round a weight times an unknown number."""
-    lifts, types = [0], set()
-    for tensor, has_companions in _roundings(separation):
-        types.add(tensor.dtype)
-        if tensor.dtype is torch.float16:
-            greatest = _greatest(tensor, separation)
-            if has_companions and greatest is None:
-                return None
-            power = (
-                _FLOAT16_POWER
-                if greatest is None
-                else math.ceil(math.log2(max(greatest, 1)) - 1e-9)
-            )
-            lifts.append(min(power, _FLOAT16_POWER))
-    if types == {torch.bfloat16}:
-        return Range(_BFLOAT16_LIFT, MOST_SLACK)
-    return Range(max(lifts), min(MOST_SLACK, _FLOAT16_POWER - max(lifts)))
+    if renormalises(separation):
+        return None
+    bounds, rounded = _companion_bounds(separation), _rounded_terms(separation)
+    lift, room = 0, _FLOAT16_POWER
+    if halves := [term for term in rounded if term.dtype is torch.float16]:
+        bound = max(bounds.get(term, 1.0) for term in halves)
+        lift = max(_power_above(_greatest(term, separation)) for term in halves)
+        if bound > 2**_FLOAT16_POWER or (room := room - _power_above(bound)) < lift:
+            return None
+    elif rounded or any(bounds[x] > _MODERATE for x in separation.sums):
+        lift = _LIFT_FOR_SUMS
+    immoderate = _immoderate(separation) if lift < 0 else frozenset()
+    return Range(lift, min(MOST_SLACK, room - lift), bool(rounded), immoderate)
 
 
-def _roundings(separation: Separation) -> list[tuple[Node, bool]]:
-    """Each term that is rounded, and whether anything that stays with the weights scales it."""
-    accompanied, found = set[Node](), []
+def renormalises(separation: Separation, ignored: Node | None = None) -> bool:
+    """Whether a term waits for a sum of only some weights, which may all be far below the greatest.
+
+    So it is in e * mask / sum(e * mask).
+    """
+    filtered = set[Node]()
     for tensor, link in separation.links.items():
-        source, function = link.through.tensor, function_of(tensor)
-        scales = function in ("mul", "rounded_mul", "div") and not link.moves_factor
-        if scales or source in accompanied:
-            accompanied.add(tensor)
-        rounded = {"cast": tensor, "product": source}.get(function)
-        if rounded is not None and rounded.dtype in HALF_TYPES:
-            found.append((rounded, rounded in accompanied))
-    return found
+        filters = function_of(tensor) in (*SCALINGS, "where", "product") and not link.moves_factor
+        if (filters and tensor is not ignored) or link.through.tensor in filtered:
+            filtered.add(tensor)
+    sums = filtered.intersection(separation.sums)
+    waiting = separation.scores.graph.live.reached_from(x for s in sums for x in s.consumers)
+    return not waiting.isdisjoint(separation.sums)
 
 
-# ---- The greatest value that the user's graph rounds ----
+def _immoderate(separation: Separation) -> frozenset[Node]:
+    found = {x for x in separation.exponents if _greatest(x, separation) > _MODERATE}
+    for tensor, link in separation.links.items():
+        is_huge = link.moves_factor and _greatest(tensor, separation) > _MODERATE
+        if is_huge or link.through.tensor in found:
+            found.add(tensor)
+    return frozenset(found.intersection(separation.sums))
+
+
+def _power_above(number: float) -> int:
+    return math.ceil(math.log2(min(max(number, 1), 2**_FLOAT16_POWER)) - 1e-9)
+
+
+def _rounded_terms(separation: Separation) -> list[Node]:
+    terms = (
+        link.through.tensor if function_of(tensor) == "product" else tensor
+        for tensor, link in separation.links.items()
+        if function_of(tensor) in ("cast", "product")
+    )
+    return [term for term in terms if term.dtype in HALF_TYPES]
+
+
+def _companion_bounds(separation: Separation) -> dict[Node, float]:
+    """For each link, the most by which what stays with the weights has scaled them."""
+    bounds: dict[Node, float] = {}
+    for tensor, link in separation.links.items():
+        bounds[tensor], function = bounds.get(link.through.tensor, 1.0), function_of(tensor)
+        if function in SCALINGS and not link.moves_factor:
+            (other,) = (x for x in tensor.operation.operands if x is not link.through)
+            bounds[tensor] *= math.inf if function == "div" else max(bound_of(other), 1.0)
+    return bounds
+
+
+# ---- The greatest product of a weight and the row's factors ----
 
 _ON_NUMBERS: dict[str, Callable[..., float]] = {
     **dict.fromkeys(("cast", "max", "sum"), float),
@@ -83,16 +119,15 @@ _ON_NUMBERS: dict[str, Callable[..., float]] = {
     "log": math.log,
     "log2": math.log2,
 }
-_AT_MOST_ONE = ("sigmoid", "tanh", "erf", "sin", "cos", "uniform")
 _DEEPEST = 64
 
 
-def _greatest(term: Node, separation: Separation) -> float | None:
-    """A term is greatest in a row of one score. It must then be the same for every score."""
+def _greatest(term: Node, separation: Separation) -> float:
+    """It is that of a row of one score, if that is the same for every score. Else it is inf."""
     first, second = (_in_a_row_of(score, term, separation) for score in (0.0, 1.0))
     if first is None or second is None or not math.isclose(first, second):
-        return None
-    return abs(first) if math.isfinite(first) else None
+        return math.inf
+    return abs(first)
 
 
 def _in_a_row_of(score: float, term: Node, separation: Separation) -> float | None:
@@ -107,8 +142,8 @@ def _in_a_row_of(score: float, term: Node, separation: Separation) -> float | No
 
     def computed(tensor: Node, depth: int) -> float | None:
         operands, function = tensor.operation.operands, function_of(tensor)
-        if function in _AT_MOST_ONE or tensor.dtype is torch.bool:
-            return 1.0
+        if (link := separation.links.get(tensor)) and not link.moves_factor:
+            return value(link.through, depth)
         if type(tensor.operation) is Alias:
             return value(operands[0], depth)
         if function in ("where", "maximum", "minimum"):  # guards of empty rows, masks and sinks
@@ -129,7 +164,7 @@ def _in_a_row_of(score: float, term: Node, separation: Separation) -> float | No
         except (ArithmeticError, ValueError):
             return None
 
-    return computed(term, 0)
+    return value(term.as_operand(), 0)
 
 
 def _is_exponential(x: Use | Number) -> bool:

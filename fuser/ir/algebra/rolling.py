@@ -15,12 +15,13 @@ import math
 import torch
 
 from fuser.errors import ScheduleError
-from fuser.ir.algebra.folds import Fold, named
-from fuser.ir.algebra.ranges import MOST_SLACK, Range, range_of
+from fuser.ir.algebra.folds import Fold, named, weights_from
+from fuser.ir.algebra.ranges import MOST_SLACK, Range, range_of, renormalises
+from fuser.ir.algebra.rounding import round_before_shifts
 from fuser.ir.algebra.separating import Link, Separation, reduced_dim, separate
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.axes import BROADCAST, Dim, Space, split
-from fuser.ir.graph.operations import Alias, Carried, Extent, Final, Iota, Pointwise, Reduce
+from fuser.ir.graph.operations import Alias, Carried, Final, Iota, Pointwise, Reduce
 from fuser.ir.graph.records import Node, Number, Operation, Use
 from fuser.ir.graph.relations import frozen_count
 
@@ -38,6 +39,8 @@ def roll(top: Node, tile: int, slack: float) -> list[Node]:
         )
     if top not in graph.live or not graph.outputs or any(map(frozen_count, graph.live.order)):
         raise ScheduleError(f"Roll {top.name} after marking the outputs, and before inlining.")
+    if can_roll(top):
+        round_before_shifts(graph)
     if (separation := separate(top)) is None:
         raise ScheduleError(
             f"Cannot roll {top.name}: nothing computes exp({top.producers[0].name} - {top.name})."
@@ -47,6 +50,11 @@ def roll(top: Node, tile: int, slack: float) -> list[Node]:
         raise ScheduleError(
             f"Cannot roll {top.name}: the exponentials {exponentials} are needed for more than "
             "sums along the row, so the row's maximum must come first."
+        )
+    if renormalises(separation):
+        raise ScheduleError(
+            f"Cannot roll {top.name}: {exponentials} is masked or scaled before the sum that "
+            "normalises it, so all that is left could underflow. Mask the scores with -inf."
         )
     if (limits := range_of(separation)) is None:
         raise ScheduleError(
@@ -93,8 +101,7 @@ class _Rolling(Fold):
         along = [BROADCAST] * self.raw.ndim
         along[self.dim] = self.raw.visible()[self.dim]
         column = self.graph.add(Iota((), self.dim), along, torch.int32, "column")
-        length = self.graph.add(Extent((), along[self.dim].extent), [], torch.int32, "length")
-        is_inside = pointwise("lt", column, length)
+        is_inside = pointwise("lt", column, self.length())
         return named(
             pointwise("where", is_inside, self.raw, -math.inf, dtype=torch.float32), "masked"
         )
@@ -124,7 +131,9 @@ class _Rolling(Fold):
         return before, reference
 
     def _weights(self, masked: Node, origin: Node) -> Node:
-        """One multiply-add for each score, unless the scores are huge."""
+        """One multiply-add for each score, where a rounding to 16 bits hides its error."""
+        if not self.limits.is_rounded:
+            return named(weights_from(masked, origin, self.rate, self.lift), "weights")
         lowered = float(-self.lift)
         if self.lift:
             offset = self._per_step("scaled_origin", "multiply_add", origin, self.rate, lowered)

@@ -71,9 +71,10 @@ def separate(top: Node) -> Separation | None:
     if (dim := reduced_dim(top)) is None:
         return None
     scores, live = top.producers[0], top.graph.live
-    late = (late_tensors(scores, dim) - live.leading_to([scores])) | live.reached_from([top])
+    shifted = live.reached_from([top])
+    late = (late_tensors(scores, dim) - live.leading_to([scores])) | shifted
     exponents: dict[Node, Exponent] = {}
-    for tensor in (tensor for tensor in live.order if tensor in late):
+    for tensor in sorted(late, key=lambda x: (x not in shifted, live.place[x])):  # its own first
         found = next((x for x in exponents_of(tensor, dim) if x.scores is scores), None)
         if found and rises(found, late) and _same_slope(found, exponents.values()):
             exponents[tensor] = found

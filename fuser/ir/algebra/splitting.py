@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import torch
 
-from fuser.ir.algebra.anchoring import relative_weights
-from fuser.ir.algebra.folds import Fold, named
+from fuser.ir.algebra.folds import Fold, named, relative_weights
 from fuser.ir.algebra.ranges import range_of
+from fuser.ir.algebra.rounding import round_before_shifts
 from fuser.ir.algebra.separating import separate
 from fuser.ir.graph.arguments import add_extent
 from fuser.ir.graph.arithmetic import pointwise
@@ -45,13 +45,12 @@ class Split(NamedTuple):
 
 def split(graph: Graph, names: Sequence[str], run: int) -> Split:
     """Split the named reductions, which are all those along one axis."""
-    graph = graph.copy()
+    round_before_shifts(graph := graph.copy())
     reductions, folds = [graph.by_name[name] for name in names], list[_Whole]()
     for top in [tensor for tensor in reductions if function_of(tensor) == "max"]:
         separation = separate(top)
         if separation and separation.is_complete and (limits := range_of(separation)):
-            # Each part is a fold again, and finds its own lift.
-            fold = _Whole(top, separation, limits._replace(lift=max(limits.lift, 0)))
+            fold = _Whole(top, separation, limits)
             fold.sums = fold.rewrite()
             folds.append(fold)
             reductions += [fold.own_top, *fold.sums]
@@ -66,7 +65,7 @@ def split(graph: Graph, names: Sequence[str], run: int) -> Split:
 
 
 class _Whole(Fold):
-    """A fold over the whole row at once."""
+    """A fold over the whole row at once. Each of its parts is a fold again."""
 
     suffix = "weighted"
     sums: list[Node]

@@ -196,6 +196,7 @@ FUNCTIONS: dict[str, Function] = {
     "rounded_mul": Function("__fmul_rn({}, {})", takes=Types.Floats),  # is never part of an FMA
     "multiply_add": Function("__fmaf_rn({}, {}, {})", takes=Types.Floats),
     "mul_unless_zero": Function("({0} == 0.0f ? 0.0f : {0} * {1})", takes=Types.Floats),
+    "div_unless_zero": Function("({0} == 0.0f ? 0.0f : divide({0}, {1}))", takes=Types.Floats),
     "div": Function(
         "divide({}, {})", takes=Types.All, result=Result.Real,
         derivatives=(lambda f, g, y, a, b: g / b, lambda f, g, y, a, b: -g * y / b),
@@ -296,7 +297,7 @@ FUNCTIONS: dict[str, Function] = {
         at_zero=0.5, at_minus_infinity=0.0, instructions=2, special=2,
     ),
     "tanh": _TANH,
-    # The lowering takes it for `tanh` where only 16-bit results depend on the value.
+    # The lowering takes it for `tanh` where rounding to 16 bits hides its error.
     "coarse_tanh": replace(_TANH, c="coarse_tanh({})", instructions=0, special_instructions=1),
     "erf": _real(
         "erff({})", lambda f, g, y, x: g * f("exp", -x * x) * (2 / math.sqrt(math.pi)),

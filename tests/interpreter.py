@@ -9,8 +9,8 @@ from fuser.ir.graph.records import Use
 _OTHER_NAMES = {"and": "bitwise_and", "or": "bitwise_or", "not": "bitwise_not"}
 
 
-def _widened(x):
-    return x.double() if x.is_floating_point() else x
+def _widened(x, working):
+    return x.to(working) if x.is_floating_point() else x
 
 
 def _lined_up(value, dims, rank):
@@ -27,28 +27,36 @@ def _gathered(table, dims, indices, shape):
         place = next(indices) if dim is None else _lined_up(torch.arange(size), [dim], len(shape))
         valid = valid & (place >= 0) & (place < size)
         places.append(place.clamp(0, size - 1).long())
+    if not table.numel():
+        return table.new_zeros(())
     return torch.where(valid, table[tuple(places)], torch.zeros((), dtype=table.dtype))
 
 
-def evaluate(graph, inputs):
+def evaluate(graph, inputs, working=torch.float64, rounds=True):
+    """Op by op, in the `working` type. Unless it `rounds`, nothing is ever narrower than that."""
+
+    def rounded(x, dtype):
+        return x.to(dtype if rounds or not dtype.is_floating_point else working)
+
+    inputs = [torch.as_tensor(x) for x in inputs]
     sizes = {symbol.name: inputs[i].shape[dim] for symbol, (i, dim) in graph.symbols.items()}
     assert all(a.evaluate(sizes) == b.evaluate(sizes) for a, b, _ in graph.constraints)
-    values = {tensor: _widened(x.cpu()) for tensor, x in zip(graph.inputs, inputs, strict=True)}
+    values = {t: _widened(x.cpu(), working) for t, x in zip(graph.inputs, inputs, strict=True)}
     for tensor in graph.live.order:
         shape = [d.extent.evaluate(sizes) for d in tensor.space.dimensions]
         if not tensor.is_input:
-            values[tensor] = _value(tensor, shape, values, sizes)
+            values[tensor] = _value(tensor, shape, values, sizes, working, rounded)
         assert list(values[tensor].shape) == [shape[d] for d in tensor.visible_dims()], tensor
-    return [values[output].to(output.dtype) for output in graph.outputs]
+    return [rounded(values[output], output.dtype) for output in graph.outputs]
 
 
-def _value(tensor, shape, values, sizes):
+def _value(tensor, shape, values, sizes, working, rounded):
     operation, rank = tensor.operation, len(shape)
 
     def operand(x):
         if isinstance(x, Use):
             return _lined_up(values[x.tensor], x.dims, rank)
-        return torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None)
+        return torch.tensor(x, dtype=working if isinstance(x, float) else None)
 
     match operation:
         case Iota(dim=dim):
@@ -66,14 +74,16 @@ def _value(tensor, shape, values, sizes):
         case Reduce(function=function):
             terms = [operand(use) for use in operation.uses]
             if function == "product":
-                a, b = (x.to(operation.uses[0].tensor.dtype).double() for x in terms)
+                a, b = (rounded(x, operation.uses[0].tensor.dtype).to(working) for x in terms)
                 terms = [a * b]
             dims = [n for n, d in enumerate(tensor.space.dimensions) if d.kind is Kind.Reduction]
+            if function == "max" and any(shape[dim] == 0 for dim in dims):
+                return terms[0].sum(dims) - torch.inf
             return terms[0].amax(dims) if function == "max" else terms[0].sum(dims)
         case Pointwise(function="cast", operands=(use,)):
-            return _widened(operand(use).to(tensor.dtype)).expand(shape)
+            return _widened(rounded(operand(use), tensor.dtype), working).expand(shape)
         case Pointwise(function=function):
             compute = getattr(torch, _OTHER_NAMES.get(function, function))
             result = compute(*map(operand, operation.operands))
-            return result.double() if tensor.dtype.is_floating_point else result
+            return result.to(working) if tensor.dtype.is_floating_point else result
     return operand(operation.operands[0])
