@@ -12,7 +12,7 @@ from fuser.scheduler import operands
 
 HALF = torch.float16
 ARCHS = ["sm_90a", "sm_80"]
-M, N, K = 150, 72, 208
+M, N, K = 150, 200, 336
 
 
 def program_of(define, arch, arguments):
