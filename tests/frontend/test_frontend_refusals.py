@@ -63,7 +63,7 @@ PACKED |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], TABLE.int())
         ({"value": half(6, 8).bfloat16()}, "value is torch.bfloat16, but must be torch.float16"),
         ({"query": half(8)}, r"query is \(8,\).*each must be \[..., heads, length, head size\]"),
         ({"key": half(6, 16)}, "query and key must have the same head size"),
-        ({"value": half(6, 257)}, "head sizes must be from 1 to 256"),
+        ({"value": half(6, 1025)}, "head sizes must be from 1 to 1024"),
         ({"value": half(7, 8)}, "key and value must have the same length"),
         ({"value": half(2, 6, 8)}, "heads of key and value do not broadcast"),
         ({"query": half(3, 4, 5, 8)}, "their batch dimensions do not broadcast"),

@@ -15,7 +15,7 @@ from fuser.frontend.batches import (
     with_rank,
 )
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 1024
 _SINGLE = View((1,), (0,))
 _MAIN = ("query", "key", "value")
 _LIKE_QUERY = ("query", "out", "grad_out")  # the last two only in the backward pass

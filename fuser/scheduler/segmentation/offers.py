@@ -16,7 +16,7 @@ from fuser.scheduler.kinds import is_index, is_product, is_reduction, rank_of, r
 from fuser.scheduler.segmentation.nodes import MOST_MEMBERS, Nodes
 from fuser.scheduler.segmentation.segments import Value, is_rounded
 from fuser.scheduler.threaded.frames import frame_of
-from fuser.scheduler.tiled.problem import WIDEST
+from fuser.scheduler.tiled.problem import WIDEST_SHARED
 
 _MOST_SIBLINGS = 3  # products side by side in one kernel
 _MOST_MISFITS = 3  # other needed values that a kernel tries in vain to store too
@@ -76,7 +76,7 @@ class Offers:
         for lasts in _groups(nearest):
             yield lasts
             firsts = next(_groups(self._nearest_products(lasts)), None)
-            if firsts and all(min(self._sides(product)) <= WIDEST for product in lasts):
+            if firsts and all(min(self._sides(product)) <= WIDEST_SHARED for product in lasts):
                 yield [*lasts, *firsts]
 
     def _nearest_products(self, readers: list[Node]) -> list[Node]:

@@ -102,24 +102,34 @@ def _rows_and_columns(graph: Graph, call: Call) -> list[tuple[int, int]]:
     return [(first, second), (second, first)]
 
 
-def _recipes(problem: Problem, streams_depth: bool = False) -> list[Tiled]:
+def _recipes(problem: Problem) -> list[Tiled]:
+    for fixed in _fixed_tiles(problem) if 0 not in problem.sizes.values() else ():
+        for shapes in shapes_for(problem, fixed):
+            if found := list(dict.fromkeys(_with_stages(problem, shapes, fixed))):
+                return found
+    return []
+
+
+def _fixed_tiles(problem: Problem) -> Iterator[dict[str, int]]:
+    """The tiles of the axes that no loop walks, the best first."""
     structure = problem.structure
-    holds_depth = structure.streams and not streams_depth and problem.whole(DEPTH)
-    wanted = {DEPTH: holds_depth, WIDTH: structure.seconds, COLUMN: structure.needs_whole_rows}
-    fixed = {label: problem.whole(label) or 0 for label in wanted if wanted[label]}
-    if 0 in fixed.values() or 0 in problem.sizes.values():
-        return []
-    for shapes in shapes_for(problem, fixed):
-        if found := list(dict.fromkeys(_with_stages(problem, shapes, fixed))):
-            return found
-    return _recipes(problem, streams_depth=True) if holds_depth else []
+    columns = problem.whole(COLUMN) if structure.needs_whole_rows else 0
+    if columns is None:
+        return
+    depth = problem.whole(DEPTH) if structure.streams else None
+    for width in problem.widths() if structure.seconds else [0]:
+        for held in [depth, 0] if depth else [0]:
+            sizes = {DEPTH: held, WIDTH: width, COLUMN: columns}
+            yield {label: size for label, size in sizes.items() if size}
 
 
 def _with_stages(problem: Problem, shapes: list[Shape], fixed: dict[str, int]) -> Iterator[Tiled]:
     for shape in shapes:
         fit = _in_tensor_memory if shape.mma.sums_in_tensor_memory else _in_registers
         if recipe := fit(problem, shape, fixed):
-            yield _ordered(problem, recipe)
+            owned = problem.owned(fixed)
+            whole = tuple(label for label in fixed if label not in owned)
+            yield _ordered(problem, replace(recipe, owned=owned, bounded=whole))
 
 
 def _tile_bytes(
@@ -144,6 +154,15 @@ def _most_stages(loads: list[Load], all_tma: bool, has_short_steps: bool) -> int
     return 4 if is_asynchronous and has_short_steps else 2  # more would cost resident blocks
 
 
+def _stages_by_need(structure: Structure, tile: dict[str, int], spare: int, each: int) -> list[int]:
+    """A step takes many tiles along the depth and one of the width, so the depth gets the room."""
+    is_second = [WIDTH in operand.sides for operand in structure.operands]
+    wide, deep = _tile_bytes(structure, tile, is_second)
+    few = min(each, 2)
+    many = min(each + (spare + (each - few) * wide) // deep, 8)
+    return [few if second else many for second in is_second]
+
+
 def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tiled | None:
     """The recipe with as many stages as shared memory holds, or None if too few do."""
     structure, streams = problem.structure, problem.structure.streams
@@ -154,7 +173,7 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     most = _most_stages(loads, all_tma, walks_depth)
 
     stores = problem.stores_by_tma(tile, by_warpgroups)
-    patch = swizzle_for(tile[WIDTH if streams else COLUMN]) * 64 * shape.groups[0] * shape.teams
+    patch = swizzle_for(tile[structure.across]) * 64 * shape.groups[0] * shape.teams
     patch_stages = 1 if shape.teams > 1 else 2  # a team's epilogue can afford to wait
     room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * patch_stages
     if shape.mma.has_quad_pairs:  # a second product's factor passes through shared memory
@@ -176,7 +195,9 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     has_slack = all_tma and not repeated  # in registers, to keep two things in flight
     is_deep = stages > 3 and not problem.has_prologue
     is_small = 0 < tile[WIDTH] <= 64 and fixed.get(DEPTH, WIDEST) <= 64
-    staying_stages = 2 if has_spare else 1
+    counts = [(2 if has_spare else 1) if stay else stages for stay in stays]
+    if all_tma and structure.seconds and DEPTH not in fixed:
+        counts = _stages_by_need(structure, tile, room - stages * streamed, stages)
     return Tiled(
         shape.mma,
         structure.dims,
@@ -186,12 +207,10 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
         width=tile[WIDTH],
         groups=shape.groups,
         loads=tuple(
-            replace(load, stages=staying_stages if stay else stages, same_as=repeated.get(number))
-            for number, (load, stay) in enumerate(zip(loads, stays, strict=True))
+            replace(load, stages=count, same_as=repeated.get(number))
+            for number, (load, count) in enumerate(zip(loads, counts, strict=True))
         ),
         stores_by_tma=stores,
-        streams=structure.streams,
-        bounded=tuple(fixed),
         specializes=all_tma,
         overlaps=has_slack and COLUMN not in fixed and (bool(structure.seconds) or is_deep),
         takes_turns=has_slack and (shape.teams > 1 or (streams and DEPTH in fixed)),
@@ -210,7 +229,7 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
     stays = [DEPTH in fixed and structure.stays(operand) for operand in structure.operands]
     tile = {ROW: shape.rows, COLUMN: shape.columns, DEPTH: shape.depth, WIDTH: 0} | fixed
     stores = problem.stores_by_tma(tile, has_tma=True)
-    patch = swizzle_for(tile[WIDTH if structure.streams else COLUMN]) * shape.rows
+    patch = swizzle_for(tile[structure.across]) * shape.rows
     room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * 2
     resident, streamed = _tile_bytes(structure, tile, stays)
     stages = min(6 if all_tma else 2, (room - resident) // streamed)
@@ -230,8 +249,6 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
             for load, stay in zip(loads, stays, strict=True)
         ),
         stores_by_tma=stores,
-        streams=structure.streams,
-        bounded=tuple(fixed),
         specializes=all_tma,
         overlaps=all_tma and bool(structure.seconds) and COLUMN not in fixed,
         accumulators=2 if has_two else 1,
@@ -241,7 +258,8 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
 def _ordered(problem: Problem, recipe: Tiled) -> Tiled:
     """Blocks that run together should share operands, and long tiles should start first."""
     structure = problem.structure
-    blocks = ParallelType.Persistent if recipe.specializes else ParallelType.BIDx
+    is_persistent = recipe.specializes and (WIDTH not in recipe.owned or recipe.cluster == WIDTH)
+    blocks = ParallelType.Persistent if is_persistent else ParallelType.BIDx
     if not structure.streams:
         band = 2048 // recipe.rows // (2 if recipe.cluster == ROW else 1)
         return replace(recipe, blocks=blocks, band=band)
@@ -252,6 +270,6 @@ def _ordered(problem: Problem, recipe: Tiled) -> Tiled:
         return replace(recipe, blocks=blocks, band=band)
     streamed = problem.sizes[COLUMN] * (recipe.depth + recipe.width) * 2
     band = 1 << max(min(_L2_BYTES // streamed, 64), 1).bit_length() - 1
-    blocks = ParallelType.Queue if recipe.specializes and not recipe.cluster else blocks
+    blocks = ParallelType.Queue if is_persistent and not recipe.cluster else blocks
     is_falling = problem.recomputes and recomputing.first_rows_see_most(structure)
     return replace(recipe, blocks=blocks, band=band, last_rows_first=not is_falling)

@@ -21,6 +21,7 @@ from fuser.scheduler.tiled.recipe import Load
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand, Structure
 
 WIDEST = 256  # the most columns of one accumulator
+WIDEST_SHARED = 4 * WIDEST  # of a second product, for each part of which the first is repeated
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -53,17 +54,26 @@ class Problem:
 
     def whole(self, label: str) -> int | None:
         """The tile that holds a whole dimension, if one can. Symbolic extents have few classes."""
-        extents = {
-            product.space.dimensions[labels.index(label)].extent
-            for product in self.structure.products
-            if label in (labels := self.structure.labels[product])
-        }
+        extents = self.structure.extents_of(label)
         size = max(self.call.size(self.structure.graph, extent) for extent in extents)
         if size > WIDEST or not all(e.value or isinstance(e.atom, Var) for e in extents):
             return None
         if any(extent.value is None for extent in extents):
             return max(64, 1 << (size - 1).bit_length())
         return 16 if size <= 16 else ceil_div(size, 32) * 32
+
+    def widths(self) -> list[int]:
+        """The tiles along a second product's width: all of it, or equal parts, the widest first."""
+        if whole := self.whole(WIDTH):
+            return [whole]
+        size = self.sizes[WIDTH]
+        if not (WIDEST < size <= WIDEST_SHARED and self.structure.can_share_width):
+            return []
+        return [64 * ceil_div(size, 64 * ceil_div(size, most)) for most in (WIDEST, WIDEST // 2)]
+
+    def owned(self, fixed: dict[str, int]) -> tuple[str, ...]:
+        is_shared = WIDTH in fixed and fixed[WIDTH] < self.sizes[WIDTH]
+        return (*self.structure.owned, WIDTH) if is_shared else self.structure.owned
 
     @cached_property
     def epilogue(self) -> int:
@@ -159,7 +169,7 @@ class Problem:
         return tuple(has_tma and self._has_patches(t, tile) for t in self.structure.graph.outputs)
 
     def _has_patches(self, output: Node, tile: dict[str, int]) -> bool:
-        structure, across = self.structure, WIDTH if self.structure.streams else COLUMN
+        structure, across = self.structure, self.structure.across
         if output.dtype not in HALF_TYPES or not structure.has(output, across):
             return False
         last = structure.labels[output][-1]

@@ -1,4 +1,8 @@
-"""Every decision of a tiled kernel, as a value. Each optimisation can be left out on its own."""
+"""Every decision of a tiled kernel, as a value. Each optimisation can be left out on its own.
+
+An axis is *owned* if its tiles go to different blocks, *whole* if one tile holds it, and otherwise
+*walked* by a loop. The batch is always owned.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ class Tiled:
     groups: tuple[int, int]  # of threads, along rows and along columns: warps, or warpgroups
     loads: tuple[Load, ...]
     stores_by_tma: tuple[bool, ...]
-    streams: bool = False  # a block walks all the columns of its rows
+    owned: tuple[str, ...] = (ROW, COLUMN)
     bounded: tuple[str, ...] = ()  # the labels whose whole extent fits one tile
     blocks: ParallelType = ParallelType.BIDx
     band: int = 1  # so many rows of tiles, or batch entries if it streams, advance together
@@ -53,9 +57,13 @@ class Tiled:
         return {ROW: self.rows, COLUMN: self.columns, DEPTH: self.depth, WIDTH: self.width}
 
     @property
+    def walked(self) -> str:
+        """The axis of its outermost loop, which a split shares out."""
+        return DEPTH if COLUMN in self.owned else COLUMN
+
+    @property
     def run(self) -> int:
-        """The tile's extent along the axis that a split shares out."""
-        return self.columns if self.streams else self.depth
+        return self.tile[self.walked]
 
     def has_tiles_of(self, other: object) -> bool:
         names = "mma", "tile", "groups", "teams", "cluster"

@@ -138,6 +138,8 @@ def _streaming(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Sh
                 is_as_fast and registers(problem, shape, fixed) <= height.registers
             ):
                 yield shape
+                if _has_two_halves(problem, mma, fixed):
+                    yield replace(shape, cluster=WIDTH)
                 if (
                     DEPTH not in fixed
                     and height.rows == 128
@@ -146,6 +148,12 @@ def _streaming(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Sh
                     and problem.all_by_tma(has_tma=True)
                 ):
                     yield replace(shape, cluster=ROW)
+
+
+def _has_two_halves(problem: Problem, mma: Mma, fixed: dict[str, int]) -> bool:
+    """Whether two blocks own the width, and could share what they load for the scores."""
+    is_halved = WIDTH in problem.owned(fixed) and problem.sizes[WIDTH] <= 2 * fixed[WIDTH]
+    return is_halved and mma.is_asynchronous and problem.all_by_tma(has_tma=True)
 
 
 def _widths(problem: Problem, mma: Mma, height: _Height, fixed: dict[str, int]) -> list[int]:

@@ -88,6 +88,22 @@ class Structure(Labelling):
         ]
 
     @property
+    def owned(self) -> tuple[str, ...]:
+        """The axes of the first products whose tiles go to different blocks."""
+        return (ROW,) if self.streams else (ROW, COLUMN)
+
+    @property
+    def across(self) -> str:
+        """The axis that the last products' results have beside the rows."""
+        return WIDTH if self.streams else COLUMN
+
+    @property
+    def can_share_width(self) -> bool:
+        """Whether blocks could each own a part of the width, and compute the scores again."""
+        sums = (t for t in self.followers if is_reduction(t) and t not in self.seconds)
+        return len(self.extents_of(WIDTH)) == 1 and not any(self.has(t, WIDTH) for t in sums)
+
+    @property
     def is_masked(self) -> bool:
         """Whether a condition on both the row and the column may hide tiles."""
         return any(
@@ -110,6 +126,14 @@ class Structure(Labelling):
             stores_columns = any(self.has(output, COLUMN) for output in self.graph.outputs)
             return bool(self.column_sums) and not (self.needs_whole_rows or stores_columns)
         return len({self.depth_of(product) for product in self.firsts}) == 1
+
+    def extents_of(self, label: str) -> set[Expr]:
+        """In all the products that have the axis."""
+        return {
+            product.space.dimensions[self.labels[product].index(label)].extent
+            for product in self.products
+            if label in self.labels[product]
+        }
 
     def depth_of(self, product: Node) -> Expr:
         return product.space.dimensions[self.labels[product].index(DEPTH)].extent
@@ -171,7 +195,7 @@ class Structure(Labelling):
             if summed == {COLUMN}:
                 self.column_sums.append(tensor)
                 self.needs_whole_rows |= any(self.has(t, COLUMN) for t in live.descendants(tensor))
-        tiled = {ROW, *self.batch, *([] if self.streams else [COLUMN])}
+        tiled = {*self.owned, *self.batch}
         real = {label for label in tiled if self.has(self.firsts[0], label)}
         for tensor in self.followers:
             require({label for label in tiled if self.has(tensor, label)} == real)

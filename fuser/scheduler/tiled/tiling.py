@@ -35,7 +35,7 @@ class Tiling:
 
     def cut(self, tensor: Node, across: str, summed: str | None = None) -> tuple[list[Axis], int]:
         """Split into tiles, and put their loops first. Gives the tile's axes and a loop count."""
-        recipe, labels, streams = self.recipe, self.labels[tensor], self.structure.streams
+        recipe, labels = self.recipe, self.labels[tensor]
         parts = {
             label: primitives.split(tensor, Dim(labels.index(label)), self.sizes[label])
             for label in (ROW, across, *([summed] if summed else []))
@@ -43,20 +43,24 @@ class Tiling:
         batch = [Dim(labels.index(label)) for label in self.structure.batch]
         outer = {label: outer for label, (outer, _) in parts.items()}
         pair: list[Axis] = []
-        if recipe.cluster:
+        if recipe.cluster in self.structure.owned:
             outer[recipe.cluster], *pair = primitives.split(tensor, outer[recipe.cluster], 2)
-        tiles = [outer.pop(label) for label in ([ROW] if streams else [ROW, COLUMN])]
+        tiles = [outer.pop(label) for label in self.structure.owned]
         loops = [*pair, *(outer[label] for label in (COLUMN, WIDTH, DEPTH) if label in outer)]
         put_in_order(tensor, [*batch, *tiles, *loops, *(inner for _, inner in parts.values())])
         if recipe.last_rows_first:
             primitives.reverse(tensor, len(batch))
-        if not streams:
+        if COLUMN in recipe.owned:
             primitives.merge(tensor, len(batch), recipe.band)
         for number in range(len(batch)):
-            primitives.merge(tensor, 0, recipe.band if streams and number == len(batch) - 1 else 1)
+            is_banded = COLUMN not in recipe.owned and number == len(batch) - 1
+            primitives.merge(tensor, 0, recipe.band if is_banded else 1)
         primitives.parallelize(tensor, 0, recipe.blocks)
         for axis in pair:
             primitives.parallelize(tensor, axis, ParallelType.Cluster)
+        if WIDTH in recipe.owned and WIDTH in outer:  # the scores lack it, so each block has all
+            kind = ParallelType.Cluster if recipe.cluster == WIDTH else ParallelType.BIDy
+            primitives.parallelize(tensor, outer[WIDTH], kind)
         return [inner for _, inner in parts.values()], 1 + len(loops)
 
     def macro(self, across: str) -> Macro:

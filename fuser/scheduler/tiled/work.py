@@ -67,15 +67,14 @@ class Counter:
 
     def tiles(self, recipe: Tiled) -> int:
         sizes, count = self.problem.sizes, self.problem.batch
-        for label in [ROW] if self.structure.streams else [ROW, COLUMN]:
+        for label in recipe.owned:
             together = 2 if recipe.cluster == label else 1
             count *= ceil_div(sizes[label], recipe.tile[label] * together) * together
         return count
 
     def steps(self, recipe: Tiled) -> int:
         """Of the loop that a split would share out."""
-        walked = COLUMN if self.structure.streams else DEPTH
-        return ceil_div(self.problem.sizes[walked], recipe.tile[walked])
+        return ceil_div(self.problem.sizes[recipe.walked], recipe.run)
 
     def merged_bytes(self, parts: int) -> int:
         structure, call = self.structure, self.problem.call
@@ -91,7 +90,7 @@ class Counter:
         longest = steps
         if streams and self.is_masked:  # about half of the scores are seen
             steps = min(steps, (steps + recipe.rows / recipe.columns) / 2)
-        across = WIDTH if streams else COLUMN
+        across = structure.across
         stored = 4 * len(structure.seconds if streams else structure.firsts)
         if parts == 1:
             stored = self.output_bytes[across] + self.side_bytes[across]
