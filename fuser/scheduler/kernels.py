@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 
 from fuser.arch.costs import costs_of
+from fuser.ir.algebra.partials import Partials
 from fuser.ir.algebra.splitting import LONGEST_PART, MOST_PARTS
+from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Graph
 from fuser.scheduler import threaded, tiled
 from fuser.scheduler.call import Call
-from fuser.scheduler.cost import Work, merging_time, time
+from fuser.scheduler.cost import Work, least_time, merging_time, time
 from fuser.scheduler.recipes import Recipe
 from fuser.scheduler.tiled.work import Counter
 
@@ -30,10 +32,11 @@ class Choice:
     work: Work
     parts: int = 1
     runs: int = 0  # of the recipe's, in each part
+    partials: Partials | None = None  # if it reduces along axes that blocks own
 
     @property
-    def kind(self) -> tuple[Graph, type[Recipe], bool]:
-        return self.graph, type(self.recipe), self.parts > 1
+    def kind(self) -> Hashable:
+        return self.graph, type(self.recipe), self.parts > 1, self.partials
 
 
 def threaded_choices(graph: Graph, call: Call) -> list[Choice]:
@@ -77,6 +80,14 @@ def _priced(
 def _busy_share(tiles: int, processors: int) -> float:
     """A split can win back only the time for which processors are idle, or a little cache."""
     return tiles / processors / -(-tiles // processors) * _AT_MOST_BUSY
+
+
+def partial_choices(graph: Graph, partials: Partials, call: Call) -> Iterator[Choice]:
+    """Those in which each tile stores its part of the reductions, for other kernels to merge."""
+    merges = {(x.space, function_of(x)) for x in partials.merging.live.order if x.reduces}
+    further = (len(merges) - 1) * least_time(0, 0, costs_of(call.target), call.processors)
+    for choice in tiled_choices(partials.first(), call):
+        yield replace(choice, graph=graph, us=(choice.us + further) * _MARGIN, partials=partials)
 
 
 def _splits(counter: Counter, recipe: tiled.Tiled) -> Iterator[int]:

@@ -15,17 +15,19 @@ from functools import cache, cached_property, partial
 from fuser.arch.costs import costs_of
 from fuser.errors import InputError, ScheduleError
 from fuser.ir.algebra.anchoring import anchored
+from fuser.ir.algebra.partials import Partials, partials_of
 from fuser.ir.algebra.simplifying import simplified
 from fuser.ir.algebra.splitting import split
 from fuser.ir.graph.naming import main_operations
 from fuser.ir.graph.records import Graph, Node
 from fuser.scheduler import mask_survey, tiled
 from fuser.scheduler.call import Call, distinct_elements
-from fuser.scheduler.cost import least_time
+from fuser.scheduler.cost import least_time, time
 from fuser.scheduler.folding import Folding
-from fuser.scheduler.kernels import Choice, threaded_choices, tiled_choices
+from fuser.scheduler.kernels import Choice, partial_choices, threaded_choices, tiled_choices
 from fuser.scheduler.kinds import is_alias, is_product
 from fuser.scheduler.linking import Linker, Parts
+from fuser.scheduler.merging import with_merge
 from fuser.scheduler.operands import has_reshaped, misaligned
 from fuser.scheduler.plan import Plan, Step, buffer_for, one_kernel
 from fuser.scheduler.recipes import Recipe
@@ -50,6 +52,7 @@ class Planner:
         self.parts = cache(Parts)
         self.anchored = cache(anchored)
         self.folding = cache(Folding)
+        self.partials = cache(partials_of)
         self.split = cache(_split_in_two)
         self.surveys: dict[Hashable, mask_survey.Survey] = {}
 
@@ -150,14 +153,20 @@ class _Attempt:
         if not is_tiled:
             return threaded_choices(graph, call)
         graph = self.planner.anchored(graph)
-        choices = tiled_choices(graph, call)
+        choices = self._tiled(graph, call)
         if (found := self.planner.folding(graph).fold(call.inputs)) is None:
             return choices
         folded, layouts = found
-        others = tiled_choices(folded, replace(call, inputs=tuple(layouts[: len(call.inputs)])))
+        others = self._tiled(folded, replace(call, inputs=tuple(layouts[: len(call.inputs)])))
         return sorted(
             choices + others, key=lambda x: x.us * (_AS_IT_STANDS if x.graph is graph else 1)
         )
+
+    def _tiled(self, graph: Graph, call: Call) -> list[Choice]:
+        choices = tiled_choices(graph, call)
+        if partials := self.planner.partials(graph):
+            choices += partial_choices(graph, partials, call)
+        return sorted(choices, key=lambda choice: choice.us)
 
     def _is_open(self, choice: Choice) -> bool:
         """A refusal is seldom of one tile alone, so a second closes all of its kind."""
@@ -178,6 +187,8 @@ class _Attempt:
         try:
             if not isinstance(choice.recipe, tiled.Tiled):
                 plan = self._checked(_one_launch(choice))
+            elif choice.partials:
+                plan = self._in_pieces(choice, choice.recipe, choice.partials)
             elif choice.parts > 1:
                 plan = self._in_parts(choice, choice.recipe)
             else:
@@ -237,6 +248,14 @@ class _Attempt:
         ]
         return replace(plan, steps=tuple(steps))
 
+    def _in_pieces(self, whole: Choice, recipe: tiled.Tiled, partials: Partials) -> Plan:
+        name = whole.graph.name or "_".join(main_operations(whole.graph))
+        graph, call = partials.first(tiled.levels_of(recipe)), whole.call
+        graph.name, partials.merging.name = f"{name}_split", f"{name}_join"
+        us = time(replace(whole.work, merged_bytes=0), costs_of(call.target), call.processors)
+        first = self._checked(_one_launch(replace(whole, graph=graph, us=us)))
+        return with_merge(first, partials, call, self._inner_plan)
+
     def _inner_plan(self, graph: Graph, call: Call) -> Plan:
         if (plan := self.plan(graph, call)) is None:
             raise ScheduleError(f"No kernel computes {graph.name}.")
@@ -264,7 +283,9 @@ def rivals_of(step: Step, call: Call) -> list[Recipe]:
     """The few recipes worth timing for a step, its own first."""
     if not isinstance(own := step.recipe, tiled.Tiled) or not step.has_work:
         return []
-    others = (choice.recipe for choice in tiled_choices(step.graph, step.call(call), own.dims))
+    others = [choice.recipe for choice in tiled_choices(step.graph, step.call(call), own.dims)]
+    if any(tensor.space.unreduced for tensor in step.graph.live.order):  # its pieces fit its tiles
+        others = list(filter(own.has_tiles_of, others))
     fitting = (
         x for x in others if isinstance(x, tiled.Tiled) and (step.parts == 1 or x.run == own.run)
     )

@@ -17,7 +17,7 @@ from fuser.arch.targets import MAX_THREADS
 from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.analysis.residence import Residence
 from fuser.errors import ScheduleError
-from fuser.ir.graph.axes import Axis, Dim, Merge, Space, coarsen
+from fuser.ir.graph.axes import Axis, Dim, Merge, Space, coarsen, complement
 from fuser.ir.graph.enums import (
     BLOCK_TYPES,
     GRID_TYPES,
@@ -26,7 +26,7 @@ from fuser.ir.graph.enums import (
     THREAD_TYPES,
     ParallelType,
 )
-from fuser.ir.graph.operations import Dealt, Final, Gather, Slice, View
+from fuser.ir.graph.operations import Dealt, Final, Gather, Pieces, Slice, View
 from fuser.ir.graph.records import Node, Use
 from fuser.ir.graph.relations import depth, shared_loops
 from fuser.ir.index.conditions import guards_in
@@ -81,6 +81,12 @@ def operand_index(arguments: Arguments, tensor: Node, use: Use, index: Sequence[
     if isinstance(operation, Dealt):
         dim = use.dims.index(None)
         found[visible[dim]] = dealt_index(arguments, tensor, index, dim + 1, operation.run)
+    if isinstance(operation, Pieces):  # any element of a piece stands for all of it
+        rest = complement(operation.axes, len(found))
+        known = {axis: found[min(axis.dims)] for axis in rest}
+        return arguments.space(use.tensor).index(
+            known | dict(zip(operation.axes, index, strict=False))
+        )
     if isinstance(operation, Slice):
         start = operation.start.substitute(arguments.known)
         place = data_index(tensor.space, index)[operation.dim]  # a slice of one broadcasts

@@ -46,22 +46,35 @@ class Split(NamedTuple):
 def split(graph: Graph, names: Sequence[str], run: int) -> Split:
     """Split the named reductions, which are all those along one axis."""
     round_before_shifts(graph := graph.copy())
-    reductions, folds = [graph.by_name[name] for name in names], list[_Whole]()
+    reductions = [graph.by_name[name] for name in names]
+    folds = whole_folds(reductions)
+    reductions += [tensor for fold in folds for tensor in (fold.own_top, *fold.sums)]
+    reductions = [t for t in reductions if t in graph.live and isinstance(t.operation, Reduce)]
+    dealer = _Dealer(graph, reductions, run, folds)
+    merge_parts(folds, dealer.parts)
+    graph.drop_unused(list(graph.by_name.values()))
+    return Split(graph, [dealer.parts[tensor] for tensor in reductions])
+
+
+def whole_folds(reductions: Sequence[Node]) -> list[_Whole]:
+    """Rewrite as a fold each maximum among these that only sums wait for."""
+    folds = []
     for top in [tensor for tensor in reductions if function_of(tensor) == "max"]:
         separation = separate(top)
         if separation and separation.is_complete and (limits := range_of(separation)):
             fold = _Whole(top, separation, limits)
             fold.sums = fold.rewrite()
             folds.append(fold)
-            reductions += [fold.own_top, *fold.sums]
-    reductions = [t for t in reductions if t in graph.live and isinstance(t.operation, Reduce)]
-    dealer = _Dealer(graph, reductions, run, folds)
+    return folds
+
+
+def merge_parts(folds: Sequence[_Whole], parts: dict[Node, Node]) -> None:
+    """Redefine each reduction in terms of its parts, which lie along their first dimension."""
     for fold in folds:
-        _merge_fold(fold, dealer.parts)
-    for tensor in set(reductions).difference(*([fold.own_top, *fold.sums] for fold in folds)):
-        _merge(tensor, "max" if function_of(tensor) == "max" else "sum", dealer.parts[tensor])
-    graph.drop_unused(list(graph.by_name.values()))
-    return Split(graph, [dealer.parts[tensor] for tensor in reductions])
+        _merge_fold(fold, parts)
+    folded = {tensor for fold in folds for tensor in (fold.own_top, *fold.sums)}
+    for tensor in (tensor for tensor in parts if tensor not in folded):
+        _merge(tensor, "max" if function_of(tensor) == "max" else "sum", parts[tensor])
 
 
 class _Whole(Fold):

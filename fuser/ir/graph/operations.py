@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from fuser.arch.mma import Macro, MmaLayout
+from fuser.ir.graph.axes import Axis
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.records import Node, Operation, Use
 from fuser.ir.index.expr import Expr
@@ -128,6 +129,13 @@ class Reduce(Operation):
     @property
     def identity(self) -> float:
         return float("-inf") if self.function == "max" else 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces(Operation):
+    """The partial results of a reduction. Its unreduced `axes` become the first dimensions."""
+
+    axes: tuple[Axis, ...]
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 
 from fuser.ir.graph.axes import Axis, Digits, Dim, Gap, Merge, Part, Reversed, Space, split
-from fuser.ir.graph.operations import Final, View
+from fuser.ir.graph.operations import Final, Pieces, View
 from fuser.ir.graph.records import Node, Use
 from fuser.ir.index.expr import product_of
 
@@ -24,6 +24,8 @@ def links(consumer: Node, use: Use) -> list[tuple[Axis, Axis]]:
         for mine, theirs in zip(visible, use.dims, strict=True)
         if theirs is not None
     ]
+    if isinstance(consumer.operation, Pieces):
+        pairs += [(axis, Dim(dim)) for dim, axis in enumerate(consumer.operation.axes)]
     if isinstance(consumer.operation, View):
         for sources, results in consumer.operation.groups:
             merged: list[Axis] = [Dim(visible[dim]) for dim in sources]

@@ -7,5 +7,6 @@ counts what each would do, and `steps` turns one into calls of primitives.
 from fuser.scheduler.tiled.choice import orientations_of
 from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.steps import apply
+from fuser.scheduler.tiled.tiling import levels_of
 
-__all__ = ["Tiled", "apply", "orientations_of"]
+__all__ = ["Tiled", "apply", "levels_of", "orientations_of"]

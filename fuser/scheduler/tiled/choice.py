@@ -17,7 +17,7 @@ from fuser.scheduler.call import Call
 from fuser.scheduler.tiled import recomputing, tensor_memory
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
 from fuser.scheduler.tiled.recipe import Load, Tiled
-from fuser.scheduler.tiled.shapes import FEW, Shape, shapes_for
+from fuser.scheduler.tiled.shapes import FEW, Shape, has_room_for_pieces, shapes_for
 from fuser.scheduler.tiled.structure import (
     COLUMN,
     DEPTH,
@@ -124,7 +124,7 @@ def _fixed_tiles(problem: Problem) -> Iterator[dict[str, int]]:
 
 
 def _with_stages(problem: Problem, shapes: list[Shape], fixed: dict[str, int]) -> Iterator[Tiled]:
-    for shape in shapes:
+    for shape in (x for x in shapes if has_room_for_pieces(problem, x)):
         fit = _in_tensor_memory if shape.mma.sums_in_tensor_memory else _in_registers
         if recipe := fit(problem, shape, fixed):
             owned = problem.owned(fixed)

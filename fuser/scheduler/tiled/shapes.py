@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -44,6 +45,7 @@ def shapes_for(problem: Problem, fixed: dict[str, int]) -> Iterator[list[Shape]]
 FEW = 32  # rows or columns, which leave most of a usual tile empty
 _WARP_TILES = [(128, 128), (128, 64), (64, 64), (32, 64)]
 _MOST_SUMS_OF_WARPS = 128 * 128
+_MOST_WITH_PIECES = 144  # registers of a thread
 _WARPGROUP_TILES = [  # rows, columns and warpgroups
     *((128, columns, 2) for columns in (256, 224, 192, 128, 96)),
     *((256, columns, 2) for columns in (192, 160, 128)),
@@ -103,6 +105,20 @@ def _most_sums(problem: Problem, groups: int) -> int:
     if problem.column_bytes > 2:  # more than one bias waits in registers beside the sums
         of_a_thread = min(of_a_thread, 160 if groups < 3 else 64)
     return of_a_thread * 128 * groups
+
+
+def has_room_for_pieces(problem: Problem, shape: Shape) -> bool:
+    """A reduction down the rows takes a register for each column that a thread has."""
+    structure = problem.structure
+    count = sum(ROW in structure.reduced_by(tensor) for tensor in structure.partials)
+    if not count:
+        return True
+    if shape.mma.sums_in_tensor_memory:
+        return (count + len(structure.firsts)) * shape.columns <= _MOST_WITH_PIECES
+    warps = math.prod(shape.groups) * (1 if shape.mma.issuer is Issuer.Warp else 4)
+    sums = len(structure.firsts) * shape.rows * shape.columns // (32 * warps)
+    most = _MOST_WITH_PIECES if warps <= 8 else _MOST_WITH_PIECES * 8 // warps
+    return sums + count * shape.columns // shape.groups[1] // 4 <= most
 
 
 # ---- Kernels that stream their columns ----

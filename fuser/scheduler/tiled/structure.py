@@ -12,9 +12,11 @@ from __future__ import annotations
 
 from fuser.ir import primitives
 from fuser.ir.algebra.rolling import can_roll
+from fuser.ir.graph.axes import Kind
 from fuser.ir.graph.formulas import formulas_of
 from fuser.ir.graph.operations import (
     Carried,
+    Pieces,
     Reduce,
     function_of,
 )
@@ -73,6 +75,8 @@ class Structure(Labelling):
         self.products = [*self.firsts, *self.seconds]
         self.results = {product: primitives.cache_after(product) for product in self.products}
         self.followers = self._followers()
+        self.pieces = [t for t in graph.live.order if isinstance(t.operation, Pieces)]
+        self.partials = [tensor.producers[0] for tensor in self.pieces]  # along owned axes
         self._label_followers(row, column)
         self._check_reductions()
         upstream = Upstream(self, self.followers)
@@ -117,7 +121,7 @@ class Structure(Labelling):
     def has_scattered_stores(self) -> bool:
         """Whether the results leave as anything but one tile, row by row."""
         first, *others = self.graph.outputs
-        return bool(others) or self.labels[first][-1:] != (COLUMN,)
+        return bool(others or self.pieces) or self.labels[first][-1:] != (COLUMN,)
 
     @property
     def can_split(self) -> bool:
@@ -125,7 +129,7 @@ class Structure(Labelling):
         if self.streams:
             stores_columns = any(self.has(output, COLUMN) for output in self.graph.outputs)
             return bool(self.column_sums) and not (self.needs_whole_rows or stores_columns)
-        return len({self.depth_of(product) for product in self.firsts}) == 1
+        return not self.pieces and len(self.extents_of(DEPTH)) == 1
 
     def extents_of(self, label: str) -> set[Expr]:
         """In all the products that have the axis."""
@@ -137,6 +141,10 @@ class Structure(Labelling):
 
     def depth_of(self, product: Node) -> Expr:
         return product.space.dimensions[self.labels[product].index(DEPTH)].extent
+
+    def reduced_by(self, tensor: Node) -> set[str | None]:
+        pairs = zip(self.labels[tensor], tensor.space.dimensions, strict=True)
+        return {label for label, dimension in pairs if dimension.kind is Kind.Reduction}
 
     def stays(self, operand: Operand) -> bool:
         """Whether a tile of it with the whole depth would serve all the columns that stream by."""
@@ -162,8 +170,12 @@ class Structure(Labelling):
             ]
             require(len(own) == 1)
             names[own[0]] = DEPTH if product in self.firsts else WIDTH
+        listed = self.graph.live.reached_from(self.pieces)
         for tensor in followers:
-            self.set_labels(tensor, tuple(map(names.get, axes.of[tensor])))
+            if tensor in listed:  # it takes its loops from its reduction
+                self.labels[tensor] = (None,) * tensor.ndim
+            else:
+                self.set_labels(tensor, tuple(map(names.get, axes.of[tensor])))
         for product in self.firsts:
             self._check_product(product, ROW, COLUMN, DEPTH)
         for product in self.seconds:
@@ -187,7 +199,9 @@ class Structure(Labelling):
         self.column_sums: list[Node] = []
         for tensor in self.labels:
             labels = self.labels[tensor]
-            if not is_reduction(tensor) or tensor in self.firsts:
+            if tensor in self.partials:
+                require(self.reduced_by(tensor) & {ROW, COLUMN})
+            if not is_reduction(tensor) or tensor in self.firsts or tensor in self.partials:
                 continue
             summed = {label for d, label in enumerate(labels) if d not in tensor.visible_dims()}
             require(tensor.step or summed in ({COLUMN}, {WIDTH}))
@@ -197,7 +211,7 @@ class Structure(Labelling):
                 self.needs_whole_rows |= any(self.has(t, COLUMN) for t in live.descendants(tensor))
         tiled = {*self.owned, *self.batch}
         real = {label for label in tiled if self.has(self.firsts[0], label)}
-        for tensor in self.followers:
+        for tensor in self.followers - live.reached_from(self.partials):
             require({label for label in tiled if self.has(tensor, label)} == real)
             require(
                 not (self.has(tensor, COLUMN) and self.has(tensor, WIDTH)) or tensor in self.seconds

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from fuser.arch.mma import Issuer, Macro, MmaLayout, Operand, macro_named
 from fuser.ir import primitives
+from fuser.ir.algebra.partials import Level, Levels
 from fuser.ir.graph.axes import Axis, Dim
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.operations import Reduce
@@ -20,6 +21,20 @@ from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Structure
 def swizzle_for(row_elements: int) -> int:
     """The widest panel, in bytes, that divides a row of 16-bit elements."""
     return next(width for width in (128, 64, 32, 16) if 2 * row_elements % width == 0)
+
+
+def levels_of(recipe: Tiled) -> Levels:
+    """How `lay_out` deals the rows and the columns out to warps. Each warp's share is a piece."""
+    rows, columns = [Level(recipe.rows)], [Level(recipe.columns)]
+    if recipe.mma.sums_in_tensor_memory:
+        rows.append(Level(recipe.rows // 4))
+    else:
+        rows.append(Level(recipe.rows // recipe.groups[0]))
+    if recipe.mma.issuer is Issuer.Warpgroup:
+        rows += [Level(64, is_apart=False), Level(16)]
+    elif recipe.mma.issuer is Issuer.Warp:
+        columns.append(Level(recipe.columns // recipe.groups[1]))
+    return (recipe.dims[0], tuple(rows)), (recipe.dims[1], tuple(columns))
 
 
 class Tiling:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from fuser.arch.costs import costs_of
 from fuser.arch.mma import Issuer
@@ -19,6 +20,14 @@ from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
 
 _MOST_RESIDENT = 32
 _REGISTERS = 65536
+_SHUFFLE = 5  # as long as so many instructions, with the operation that follows it
+
+
+class _Share(NamedTuple):
+    """Of one tile, in a reduction along owned axes."""
+
+    results: int
+    lanes: int  # that combine their values for each
 
 
 class Counter:
@@ -53,7 +62,8 @@ class Counter:
             for t, x in problem.layouts.items()
             if t in graph.live
         )
-        self.written = sum(self.problem.call.elements(t) * t.dtype.itemsize for t in graph.outputs)
+        results = [t for t in graph.outputs if t.producers[0] not in structure.pieces]
+        self.written = sum(self.problem.call.elements(t) * t.dtype.itemsize for t in results)
 
     def _read_by(self, tensors: Iterable[Node], labels: set[str]) -> int:
         """The bytes of the sources that they read along all of these labels, for each element."""
@@ -82,6 +92,14 @@ class Counter:
             return 0
         sums = structure.column_sums if structure.streams else structure.firsts
         return parts * sum(4 * call.elements(tensor) for tensor in sums) + self.written
+
+    def _shares(self, recipe: Tiled) -> Iterator[_Share]:
+        warps = 4 * recipe.groups[0] if recipe.mma.issuer is not Issuer.Warp else recipe.groups[0]
+        for tensor in self.structure.partials:
+            reduced = self.structure.reduced_by(tensor)
+            rows, tall = (warps, 8) if ROW in reduced else (recipe.rows, 1)
+            columns, wide = (recipe.groups[1], 4) if COLUMN in reduced else (recipe.columns, 1)
+            yield _Share(rows * columns, lanes=tall * wide)
 
     def work(self, recipe: Tiled, parts: int = 1) -> Work:
         problem, structure, tile = self.problem, self.structure, recipe.tile
@@ -117,7 +135,7 @@ class Counter:
         )
         work = self._with_operands(work, recipe)
         if not streams:
-            return work
+            return self._with_pieces(work, recipe)
         between = area * self.instructions[COLUMN]
         return replace(
             work,
@@ -125,6 +143,17 @@ class Counter:
             instructions=work.instructions + (0 if DEPTH in recipe.bounded else between),
             loaded_bytes=work.loaded_bytes
             + area * (self.side_bytes[COLUMN] + self.output_bytes[COLUMN]),
+        )
+
+    def _with_pieces(self, work: Work, recipe: Tiled) -> Work:
+        shares = list(self._shares(recipe))
+        shuffles = sum(x.results * x.lanes * math.log2(x.lanes) for x in shares)
+        stored = 4 * sum(x.results for x in shares)
+        return replace(
+            work,
+            merged_bytes=work.merged_bytes + work.tiles * stored,
+            stored_bytes=work.stored_bytes + stored,
+            epilogue_instructions=work.epilogue_instructions + _SHUFFLE * shuffles,
         )
 
     def _with_operands(self, work: Work, recipe: Tiled) -> Work:
