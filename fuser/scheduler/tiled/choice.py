@@ -14,7 +14,7 @@ from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Graph
 from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
-from fuser.scheduler.tiled import recomputing, tensor_memory
+from fuser.scheduler.tiled import packing, recomputing, tensor_memory
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
 from fuser.scheduler.tiled.recipe import Load, Tiled
 from fuser.scheduler.tiled.shapes import FEW, Shape, has_room_for_pieces, shapes_for
@@ -124,12 +124,16 @@ def _fixed_tiles(problem: Problem) -> Iterator[dict[str, int]]:
 
 
 def _with_stages(problem: Problem, shapes: list[Shape], fixed: dict[str, int]) -> Iterator[Tiled]:
+    shared_rows = packing.packable_axis(problem)
     for shape in (x for x in shapes if has_room_for_pieces(problem, x)):
         fit = _in_tensor_memory if shape.mma.sums_in_tensor_memory else _in_registers
         if recipe := fit(problem, shape, fixed):
             owned = problem.owned(fixed)
             whole = tuple(label for label in fixed if label not in owned)
-            yield _ordered(problem, replace(recipe, owned=owned, bounded=whole))
+            recipe = _ordered(problem, replace(recipe, owned=owned, bounded=whole))
+            yield recipe
+            if shared_rows and (fuller := packing.packed(problem, recipe, shared_rows)):
+                yield fuller
 
 
 def _tile_bytes(

@@ -136,19 +136,22 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
     tile, load, labels = route.tile, route.load, route.operand.labels
     free, summed = route.operand.sides
     slow, fast = (free, summed) if load.is_k_major else (summed, free)
-    last = [labels.index(slow), labels.index(fast)]
+    box = [*tiling.sides_of(slow), fast]
+    last = [labels.index(label) for label in box]
     order = [dim for dim in range(tile.ndim) if dim not in last] + last
     primitives.set_storage(
         tile, order, swizzle_for(tiling.sizes[fast] * route.operand.itemsize // 2)
     )
-    put_last(tile, labels, (slow, fast))
+    put_last(tile, labels, box)
     if load.stages > 1:
         primitives.circular_buffer(tile, load.stages)
     if load.instruction is not LoadStoreOp.Tma:
+        for _ in box[1:]:
+            primitives.merge(tile, -2)
         _copy_together(tiling, route)
         return
-    primitives.parallelize(tile, -2, ParallelType.Bulk)
-    primitives.parallelize(tile, -1, ParallelType.Bulk)
+    for axis in tile.axes[-len(box) :]:
+        primitives.parallelize(tile, axis, ParallelType.Bulk)
     if tiling.recipe.specializes:
         primitives.specialize(tile, "second loader" if free == WIDTH else "loader")
 
@@ -157,7 +160,6 @@ def _copy_together(tiling: Tiling, route: Route) -> None:
     """All threads fill the tile, eight elements at a time."""
     tile, prologue = route.tile, route.operand.prologue
     row_groups, column_groups = tiling.recipe.groups
-    primitives.merge(tile, -2)
     warps = 4 if tiling.has_warpgroups else column_groups
     for place, factor in enumerate((8, 32, warps, row_groups), 1):
         primitives.split(tile, -place, factor)

@@ -19,7 +19,7 @@ def put_in_order(tensor: Node, axes: Sequence[Axis], start: int = 0) -> None:
 
 def put_last(tensor: Node, labels: Sequence[str | None], wanted: Sequence[str]) -> None:
     """End with the innermost part of each of the wanted dimensions."""
-    axes = [next(a for a in tensor.axes[::-1] if a.dims == {labels.index(w)}) for w in wanted]
+    axes = [next(a for a in tensor.axes[::-1] if labels.index(w) in a.dims) for w in wanted]
     put_in_order(tensor, axes, len(tensor.axes) - len(axes))
 
 

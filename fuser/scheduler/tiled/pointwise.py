@@ -24,7 +24,7 @@ _ROWS_OF_A_WARP = 16
 
 def cache_side_inputs(tiling: Tiling) -> list[Node]:
     """Load what is read along the columns in pairs, and once. Gives the staged inputs' caches."""
-    structure, staged = tiling.structure, []
+    structure, staged, rows = tiling.structure, [], tiling.sides_of(ROW)
     members = {*structure.followers, *structure.sides}
     staged_inputs = [structure.graph.inputs[number] for number in tiling.recipe.staged_inputs]
     for tensor in [t for t in structure.graph.live.order if t in members and not is_reduction(t)]:
@@ -33,6 +33,8 @@ def cache_side_inputs(tiling: Tiling) -> list[Node]:
             is_of_row = ROW in along and COLUMN not in along and structure.has(tensor, COLUMN)
             is_kept = is_of_row and structure.streams  # for all the steps of its rows
             is_wanted = (is_kept or along & {COLUMN, WIDTH}) and is_worth_a_vector(use.tensor)
+            if len(along.intersection(rows)) not in (0, len(rows)):
+                continue  # along only one axis of packed rows, it has no layout of its own
             if is_wanted and use.tensor in tensor.producers:  # and not cached for an earlier use
                 cache = primitives.cache_after(use.tensor, uses=[tensor])
                 structure.labels[cache] = structure.labels_in(tensor, use)

@@ -25,6 +25,14 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """So many entries of an axis of the batch share the rows of each tile."""
+
+    label: str
+    count: int
+
+
+@dataclass(frozen=True)
 class Tiled:
     mma: Mma
     dims: tuple[int, int]  # of the first product: its rows and its columns
@@ -37,6 +45,7 @@ class Tiled:
     stores_by_tma: tuple[bool, ...]
     owned: tuple[str, ...] = (ROW, COLUMN)
     bounded: tuple[str, ...] = ()  # the labels whose whole extent fits one tile
+    packing: Packing | None = None
     blocks: ParallelType = ParallelType.BIDx
     band: int = 1  # so many rows of tiles, or batch entries if it streams, advance together
     last_rows_first: bool = False
@@ -56,6 +65,13 @@ class Tiled:
     def tile(self) -> dict[str, int]:
         return {ROW: self.rows, COLUMN: self.columns, DEPTH: self.depth, WIDTH: self.width}
 
+    @cached_property
+    def spans(self) -> dict[str, int]:
+        """How far a tile reaches along each axis that it cuts."""
+        if not (packing := self.packing):
+            return self.tile
+        return self.tile | {ROW: self.rows // packing.count, packing.label: packing.count}
+
     @property
     def walked(self) -> str:
         """The axis of its outermost loop, which a split shares out."""
@@ -67,4 +83,5 @@ class Tiled:
 
     def has_tiles_of(self, other: object) -> bool:
         names = "mma", "tile", "groups", "teams", "cluster"
-        return all(getattr(self, name) == getattr(other, name) for name in names)
+        is_alike = all(getattr(self, name) == getattr(other, name) for name in names)
+        return is_alike and isinstance(other, Tiled) and self.spans[ROW] == other.spans[ROW]

@@ -48,14 +48,27 @@ class Tiling:
         self.positions: dict[Node, int] = {}  # at which each will be inlined
         self.scheduled: set[Node] = set()  # on their own, not as pointwise work
 
+    def sides_of(self, label: str) -> list[str]:
+        """The axes that make up one side of a tile, in the order that its operand has them."""
+        if label != ROW or not self.recipe.packing:
+            return [label]
+        labels = next(x.labels for x in self.structure.operands if x.sides[0] == ROW)
+        return sorted([ROW, self.recipe.packing.label], key=labels.index)
+
     def cut(self, tensor: Node, across: str, summed: str | None = None) -> tuple[list[Axis], int]:
         """Split into tiles, and put their loops first. Gives the tile's axes and a loop count."""
         recipe, labels = self.recipe, self.labels[tensor]
         parts = {
-            label: primitives.split(tensor, Dim(labels.index(label)), self.sizes[label])
+            label: primitives.split(tensor, Dim(labels.index(label)), recipe.spans[label])
             for label in (ROW, across, *([summed] if summed else []))
         }
-        batch = [Dim(labels.index(label)) for label in self.structure.batch]
+        batch: list[Axis] = [Dim(labels.index(label)) for label in self.structure.batch]
+        if packing := recipe.packing:
+            place = self.structure.batch.index(packing.label)
+            batch[place], entries = primitives.split(tensor, batch[place], packing.count)
+            inner = {ROW: parts[ROW][1], packing.label: entries}
+            put_in_order(tensor, [inner[label] for label in self.sides_of(ROW)])
+            parts[ROW] = parts[ROW][0], primitives.merge(tensor, 0)
         outer = {label: outer for label, (outer, _) in parts.items()}
         pair: list[Axis] = []
         if recipe.cluster in self.structure.owned:

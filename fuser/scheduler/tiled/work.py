@@ -77,9 +77,11 @@ class Counter:
 
     def tiles(self, recipe: Tiled) -> int:
         sizes, count = self.problem.sizes, self.problem.batch
+        if packing := recipe.packing:
+            count = count // sizes[packing.label] * ceil_div(sizes[packing.label], packing.count)
         for label in recipe.owned:
             together = 2 if recipe.cluster == label else 1
-            count *= ceil_div(sizes[label], recipe.tile[label] * together) * together
+            count *= ceil_div(sizes[label], recipe.spans[label] * together) * together
         return count
 
     def steps(self, recipe: Tiled) -> int:
@@ -204,7 +206,7 @@ class Counter:
 
     def _edge(self, recipe: Tiled, label: str) -> tuple[float, float]:
         """How much of the last tile along an axis is empty, and what share of tiles are last."""
-        size, tile = self.problem.sizes[label], recipe.tile[label]
+        size, tile = self.problem.sizes[label], recipe.spans[label]
         together = tile * (2 if recipe.cluster == label else 1)
         empty = min(-size % together / tile, 1)
         return empty, 1 / ceil_div(size, together) if empty else 0
