@@ -81,6 +81,17 @@ def test_a_sum_along_the_width_is_not_shared_out():
     support.assert_exact(fuser.compile(fusion)(x, a, b), expected)
 
 
+def test_a_softmax_along_the_width_is_one_kernel():
+    fusion = fuser.Fusion()
+    x, a, b = (fusion.input(shape, torch.float16) for shape in ([40, 16], [16, 200], [200, 8]))
+    fusion.output(ops.logsumexp(ops.cast(x @ a, torch.float16) @ b, -1))
+    device = support.device_for("sm_90a")
+    x, a, b = (support.integers(*t.shape, device=device) for t in (x, a, b))
+    schedule_attention(fusion, x, a, b, arch="sm_90a")
+    expected = (x.float() @ a.float() @ b.float()).logsumexp(-1)
+    torch.testing.assert_close(fuser.compile(fusion, arch="sm_90a")(x, a, b), expected)
+
+
 def test_attention_and_its_gradients_at_a_large_head_size():
     shapes = (1, 2, 20, 576), (1, 1, 40, 576), (1, 1, 40, 512)
     ours = [support.random(*shape).requires_grad_() for shape in shapes]

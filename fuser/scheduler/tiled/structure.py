@@ -39,8 +39,10 @@ def first_products(graph: Graph) -> list[Node]:
 
 
 def roll_maxima(graph: Graph, tile: int, slack: float) -> None:
-    """Roll each maximum that follows a product and can be rolled."""
-    after = graph.live.reached_from(first_products(graph))
+    """Roll each maximum of the scores that can be rolled. No loop walks what a second gives."""
+    live, firsts = graph.live, first_products(graph)
+    seconds = (t for t in live.order if is_product(t) and t not in firsts)
+    after = live.reached_from(firsts) - live.reached_from(seconds)
     for tensor in [t for t in graph.live.order if t in after]:
         if function_of(tensor) == "max" and tensor in graph.live and can_roll(tensor):
             primitives.roll(tensor, tile, slack)
