@@ -47,6 +47,7 @@ class Buffer:
     is_multicast: bool = False  # every block of the cluster receives what each one loads
     overhang: Overhang | None = None
     is_ring: bool = False  # mbarriers order its writes and reads
+    pool: str = ""  # buffers of one pool have the same address
 
     @property
     def bytes(self) -> int:

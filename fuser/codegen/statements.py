@@ -161,7 +161,10 @@ class _Builder:
         else:
             body, starts_itself = reductions.accumulate(elements, self.padding, tensor), False
             body = self._inside_instruction(tensor, body)
-        if not starts_itself:
+        if use := operation.start:
+            start = reductions.start(elements, tensor, use, scope)
+            self._add(tensor, scope, start, *self._sources(use.tensor))
+        elif not starts_itself:
             self._add(tensor, scope, sums.fill(elements, tensor, operation.identity))
         if (use := operation.rescale) and tensor not in self.idle:
             steps = self._step_loops(use.tensor)

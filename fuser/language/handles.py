@@ -355,6 +355,10 @@ class Tensor(Operators):
         """Apply a row's scale, such as RMSNorm's, after this sum. Returns the sum without it."""
         return tensor_of(primitives.hoist_scale(self._node))
 
+    def start_from(self, addend: Tensor) -> None:
+        """Start this product's sums from a tensor that would have been added to them later."""
+        primitives.start_from(self._node, _unwrapped(addend))
+
     # ---- Memory ----
 
     def set_memory_type(self, memory: MemoryType) -> None:
@@ -372,9 +376,12 @@ class Tensor(Operators):
         """Store the element at (x, y) at (x, x ^ y). The loops stay as they are."""
         primitives.swizzle(self._node, kind, x, y)
 
-    def circular_buffer(self, stages: int) -> None:
-        """Keep this many copies, so that the next iterations' are filled while one is read."""
-        primitives.circular_buffer(self._node, stages)
+    def circular_buffer(self, stages: int, pool: str = "") -> None:
+        """Keep this many copies, so that the next iterations' are filled while one is read.
+
+        TMA tiles that name the same pool take the same stages, one tile after the other.
+        """
+        primitives.circular_buffer(self._node, stages, pool)
 
     def double_buffer(self) -> None:
         self.circular_buffer(2)

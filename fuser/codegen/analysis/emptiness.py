@@ -9,6 +9,7 @@ from __future__ import annotations
 from fuser.codegen.analysis.arguments import Arguments
 from fuser.ir.graph.axes import Dim
 from fuser.ir.graph.layouts import Storage
+from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import ZERO
 
@@ -16,6 +17,8 @@ from fuser.ir.index.expr import ZERO
 def idle_tensors(graph: Graph, arguments: Arguments) -> set[Node]:
     """Those that read no operand."""
     carried_on = {tensor.successor for tensor in graph.live.order}
+    sums = (t.operation for t in graph.live.order if isinstance(t.operation, Reduce))
+    carried_on |= {operation.start.tensor for operation in sums if operation.start}
     idle: set[Node] = set()
     for tensor in reversed(graph.live.order):
         space = arguments.space(tensor)

@@ -132,7 +132,7 @@ class TileHome(Home):
         unit = alignment // dtype.itemsize if stages > 1 else 1
         size, name = -(-math.prod(sizes) // unit) * unit, arguments.names.fresh(tensor.name)
         buffer = Buffer(name, dtype, tensor.memory, size, stages, alignment, tensor.name)
-        buffer.is_named = tensor.is_named
+        buffer.is_named, buffer.pool = tensor.is_named, tensor.pool
         buffer.stays_in_warp = self.nests.block[0] == 32 and tensor.memory is not MemoryType.Tensor
         buffer.layout = C_TYPES[dtype] + "".join(f"[{extent}]" for extent in sizes if extent > 1)
         if tensor.swizzles or tensor.storage.swizzle > 16:

@@ -196,8 +196,12 @@ class Tile:
         would_serialise = is_rolled and self.elements.target.serialises_unset_sums
         # Unset sums count as live all round an outer loop, beside what is made of them there.
         outer = nest.loops[: nest.scope]
-        would_spill = is_rolled and any(x.variable and x.kind is ParallelType.Serial for x in outer)
+        is_repeated = any(x.variable and x.kind is ParallelType.Serial for x in outer)
+        later = (t.operation for t in tensor.graph.live.descendants(tensor))
+        is_handed_on = any(isinstance(x, Reduce) and x.start for x in later)
+        would_spill = is_rolled and (is_repeated or is_handed_on)
         needs_zeros = (would_serialise or would_spill) and self.mma.issuer is Issuer.Warpgroup
-        if self.operation.rescale or may_not_run or needs_zeros or self.runs != TRUE:
+        is_set = self.operation.rescale or self.operation.start
+        if is_set or may_not_run or needs_zeros or self.runs != TRUE:
             return TRUE, False
         return less(0, total(loop.value for loop in serial)), True

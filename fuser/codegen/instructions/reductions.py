@@ -148,6 +148,24 @@ def carry(elements: Elements, tensor: Node, steps: Sequence[Loop]) -> Body:
     return _over(variables, guard(all_of([valid, place.valid]), store))
 
 
+def start(elements: Elements, tensor: Node, use: Use, scope: Sequence[Loop]) -> Body:
+    """The compiler keeps both in the same registers, if nothing else reads the operand."""
+    nest, space = elements.nests.of[tensor], tensor.space
+    is_shared_out = any(
+        space.reduces(axis) and nest.loop(number).kind in THREAD_TYPES + GRID_TYPES
+        for number, axis in enumerate(tensor.axes)
+    )
+    if is_shared_out or tensor.memory is not MemoryType.Local:
+        raise ScheduleError(
+            f"{tensor.name} starts from {use.tensor.name}, so each of its sums must stay in one "
+            "thread's registers."
+        )
+    variables, index, valid = _sweep(elements, tensor, scope)
+    place = accumulator_of(elements, tensor).place(index)
+    store = Store(place.buffer, place.offset, elements.operand(tensor, use, index))
+    return _over(variables, guard(all_of([valid, place.valid]), store))
+
+
 def rescale(elements: Elements, tensor: Node, use: Use, steps: Sequence[Loop]) -> Body:
     variables, index, valid = _sweep(elements, tensor, steps)
     place = accumulator_of(elements, tensor).place(index)

@@ -5,6 +5,8 @@ count, across all outer loops, from which follow the stage and the parity to wai
 
     writer: wait(empty), write, count += 1
     reader: wait(full), read, arrive(empty), count += 1
+
+Buffers in the same pools use one ring, one after the other.
 """
 
 from __future__ import annotations
@@ -37,6 +39,7 @@ from fuser.codegen.kernel_ir import (
     Work,
     guard,
 )
+from fuser.codegen.passes.pools import check_pools, check_sharing
 from fuser.codegen.traversal import (
     calls,
     declared,
@@ -86,6 +89,7 @@ class Rings:
         self.setup: Body = ()  # run by one thread before anything else
         self.counters: list[Var] = []
         self.taken: list[Var] = []  # the readers' counters
+        self.pools: dict[str, Ring] = {}  # the first ring that uses each
 
     def insert(self, body: Body) -> Body:
         return map_bodies(body, self._insert_in)
@@ -103,6 +107,7 @@ class Rings:
             elif buffer.stages > 1 and _is_stored_by_tma(body, buffer):
                 body = self._take_stages_in_turn(body, buffer)
         rings = [Ring(self, handover, tuple(buffers)) for handover, buffers in groups.items()]
+        check_pools(body, [(x.buffers, x.handover.first_read, x.handover.last_read) for x in rings])
         return _with_rings(body, rings) if rings else body
 
     def _take_stages_in_turn(self, body: Body, buffer: Buffer) -> Body:
@@ -137,12 +142,15 @@ def _with_rings(body: Body, rings: list[Ring]) -> Body:
     for ring in rings:
         handover, buffers = ring.handover, set(ring.buffers)
         first, *later = [n for n, each in enumerate(body) if buffers.intersection(writes(each))]
-        kept[first] = [ring.fill(tuple(body[n] for n in (first, *later)))]
-        for place in later:
+        fill = ring.fill(tuple(body[n] for n in (first, *later)))
+        for place in (first, *later):
             kept[place] = []
+        # Those that share a ring must fill it in the order in which they are read.
+        (before[handover.first_read] if ring.pools else kept[first]).append(fill)
         lags = all(is_late(each) for each in body if buffers.intersection(reads(each)))
         before[handover.first_read].append(Work(ring.wait_full(), handover.reader, lags))
-        last = handover.last_read if lags else _behind_next_mma(body, handover.last_read)
+        last = handover.last_read
+        last = last if lags or ring.pools else _behind_next_mma(body, last)
         after[last].append(Work((ring.release(),), handover.reader, lags))
         slots |= {v: ring.taken.expr % ring.stages for b in buffers for v in b.read_slot.variables}
     parts = zip(before, kept, after, strict=True)
@@ -171,25 +179,38 @@ def _is_stored_by_tma(body: Body, buffer: Buffer) -> bool:
 class Ring:
     def __init__(self, rings: Rings, handover: Handover, buffers: tuple[Buffer, ...]) -> None:
         self.handover, self.buffers, self.stages = handover, buffers, handover.stages
-        name, names = buffers[0].name, rings.names
-        self.fulls, self.empties = (
-            Buffer(names.fresh(name, state), torch.int64, MemoryType.Shared, self.stages)
-            for state in ("full", "empty")
-        )
-        self.filled, self.taken = rings.counter(f"{name}_filled"), rings.counter(f"{name}_taken")
-        for buffer in (*buffers, self.fulls, self.empties):
-            buffer.is_ring = True
-        stage = names.loop(self.stages, "stage")
-        rings.taken.append(self.taken)
-        self.names = names
+        self.names, self.pools = rings.names, [buffer.pool for buffer in buffers if buffer.pool]
         self.threads = rings.nests.threads if handover.reader == MAIN else 32  # that read it
         self.blocks = rings.nests.cluster if any(b.is_multicast for b in buffers) else 1
-        readers = self.blocks * self.threads // 32 + handover.other_readers
+        for buffer in buffers:
+            buffer.is_ring = True
+        hosts = [rings.pools.setdefault(pool, self) for pool in self.pools]
+        if (host := next((x for x in hosts if x is not self), None)) is None:
+            self._add_barriers(rings)
+            return
+        roles = {(x.handover.writer, x.handover.reader) for x in (self, host)}
+        check_sharing(buffers, host.buffers, roles)
+        self.fulls, self.empties = host.fulls, host.empties
+        self.filled, self.taken = host.filled, host.taken
+
+    def _add_barriers(self, rings: Rings) -> None:
+        name = self.buffers[0].name
+        self.fulls: Buffer = self._barriers(name, "full")
+        self.empties: Buffer = self._barriers(name, "empty")
+        self.filled: Var = rings.counter(f"{name}_filled")
+        self.taken: Var = rings.counter(f"{name}_taken")
+        stage = self.names.loop(self.stages, "stage")
+        rings.taken.append(self.taken)
+        readers = self.blocks * self.threads // 32 + self.handover.other_readers
         rings.setup += repeat(
             stage,
             Call("barrier_init", (self.full(stage), Index(ZERO + 1))),
             Call("barrier_init", (self.empty(stage), Index(ZERO + readers))),
         )
+
+    def _barriers(self, name: str, state: str) -> Buffer:
+        name = self.names.fresh(name, state)
+        return Buffer(name, torch.int64, MemoryType.Shared, self.stages, is_ring=True)
 
     def full(self, count: Var) -> Address:
         return Address(self.fulls, count.expr % self.stages)

@@ -111,12 +111,14 @@ class Dealt(Gather):
 class Reduce(Operation):
     """Combines over the reduction dimensions: "sum" or "max" of one operand, or "product" of two.
 
-    A rolling sum has one more operand, which multiplies what it holds before each step.
+    A rolling sum has one more operand, which multiplies what it holds before each step. So
+    has a product that does not start from zero.
     """
 
     function: str
     macro: Macro | None = None
     layout: MmaLayout = MmaLayout.TN
+    has_start: bool = False
 
     @property
     def terms(self) -> tuple[Use, ...]:
@@ -124,7 +126,11 @@ class Reduce(Operation):
 
     @property
     def rescale(self) -> Use | None:
-        return self.uses[-1] if len(self.uses) > len(self.terms) else None
+        return self.uses[-1] if len(self.uses) > len(self.terms) and not self.has_start else None
+
+    @property
+    def start(self) -> Use | None:
+        return self.uses[-1] if self.has_start else None
 
     @property
     def identity(self) -> float:

@@ -84,6 +84,7 @@ class Node:
     swizzles: tuple[XorSwizzle, ...] = ()
     fragment: Fragment | None = None
     stages: int = 1
+    pool: str = ""  # tiles of one pool take the same stages, one after the other
     role: str = ""
     lags: bool = False
     takes_turns: bool = False

@@ -15,7 +15,7 @@ from fuser.ir.primitives.instructions import (
 )
 from fuser.ir.primitives.loops import bound, merge, parallelize, reorder, reverse, split
 from fuser.ir.primitives.memory import circular_buffer, set_memory_type, set_storage, swizzle
-from fuser.ir.primitives.reductions import hoist_scale, rfactor, roll
+from fuser.ir.primitives.reductions import hoist_scale, rfactor, roll, start_from
 
 __all__ = [
     "apply_mma_swizzle",
@@ -41,6 +41,7 @@ __all__ = [
     "set_storage",
     "specialize",
     "split",
+    "start_from",
     "swizzle",
     "take_turns",
 ]

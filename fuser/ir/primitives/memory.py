@@ -58,8 +58,10 @@ def swizzle(tensor: Node, kind: Swizzle, x: Loop, y: Loop) -> None:
 
 
 @primitive()
-def circular_buffer(tensor: Node, stages: int) -> None:
+def circular_buffer(tensor: Node, stages: int, pool: str = "") -> None:
     check_count(stages, "The number of stages", high=MAX_STAGES)
     if tensor.is_input or tensor.is_output:
         raise ScheduleError(f"{tensor.name} is in global memory. Buffer a cache of it instead.")
-    tensor.stages = stages
+    if not isinstance(pool, str):
+        raise ScheduleError(f"A pool is named by a string, not {pool!r}.")
+    tensor.stages, tensor.pool = stages, pool

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
 
 from fuser.errors import ScheduleError
 from fuser.ir.algebra import hoisting, rolling
 from fuser.ir.graph.axes import Space
 from fuser.ir.graph.editing import twin_of
-from fuser.ir.graph.operations import Reduce
+from fuser.ir.graph.operations import Copy, Reduce, function_of
 from fuser.ir.graph.records import Node, Use
+from fuser.ir.graph.relations import frozen_count
 from fuser.ir.primitives.recording import Loop, axis_of, check_count, check_list, primitive
 
 
@@ -17,7 +21,7 @@ from fuser.ir.primitives.recording import Loop, axis_of, check_count, check_list
 def rfactor(tensor: Node, axes: Sequence[Loop]) -> Node:
     check_list(axes, "rfactor's axes", Loop)
     chosen, operation = list(dict.fromkeys(axis_of(tensor, x) for x in axes)), tensor.operation
-    if not isinstance(operation, Reduce) or operation.rescale or tensor.step:
+    if not isinstance(operation, Reduce) or operation.rescale or operation.start or tensor.step:
         raise ScheduleError(f"Cannot rfactor {tensor.name}: it is not a plain reduction.")
     for axis in chosen:
         if tensor.space.holds_data(axis) or not tensor.space.reduces(axis):
@@ -44,9 +48,52 @@ def rfactor(tensor: Node, axes: Sequence[Loop]) -> Node:
 @primitive(may_fail_midway=True)
 def roll(tensor: Node, tile: int, slack: float = 0.0) -> list[Node]:
     check_count(tile, "A rolling tile")
+    _check_no_start(tensor, "roll")
     return rolling.roll(tensor, tile, slack)
 
 
 @primitive(may_fail_midway=True)
 def hoist_scale(tensor: Node) -> Node:
+    _check_no_start(tensor, "hoist_scale")
     return hoisting.hoist_scale(tensor)
+
+
+def _check_no_start(tensor: Node, name: str) -> None:
+    if any(isinstance(t.operation, Reduce) and t.operation.start for t in tensor.graph.live.order):
+        raise ScheduleError(f"Call {name} on {tensor.name} before any start_from.")
+
+
+@primitive()
+def start_from(tensor: Node, addend: Node) -> None:
+    operation = tensor.operation
+    is_plain = isinstance(operation, Reduce) and len(operation.uses) == 2 and not tensor.step
+    if not is_plain or function_of(tensor) != "product" or tensor.space.unreduced:
+        raise ScheduleError(f"Only a plain product can start from a tensor, not {tensor.name}.")
+    if not isinstance(addend, Node) or addend.dtype is not torch.float32:
+        raise ScheduleError(f"{tensor.name} can only start from a float32 tensor.")
+    before = tensor
+    while (after := only_added_to(before)) is not None and addend not in after.producers:
+        before = after
+    if after is None or before is addend:
+        raise ScheduleError(
+            f"{tensor.name} cannot start from {addend.name}: it must be added to that, and nothing "
+            "else may read it on the way."
+        )
+    if any(map(frozen_count, (tensor, addend, after))):
+        raise ScheduleError(f"Call start_from on {tensor.name} before inlining.")
+    uses, visible = {use.tensor: use for use in after.operation.uses}, tensor.visible_dims()
+    start = Use(addend, tuple(None if dim is None else visible[dim] for dim in uses[addend].dims))
+    assert isinstance(operation, Reduce)
+    started = replace(operation, operands=(*operation.operands, start), has_start=True)
+    tensor.graph.redefine(tensor, started)
+    tensor.graph.redefine(after, Copy((uses[before],)))
+
+
+def only_added_to(tensor: Node) -> Node | None:
+    """The one tensor that reads it, if that is its float32 copy or sum, of the same shape."""
+    if tensor.is_output or len(tensor.uses()) != 1:
+        return None
+    (reader,) = tensor.consumers
+    keeps_it = isinstance(reader.operation, Copy) or function_of(reader) == "add"
+    is_alike = reader.dtype is torch.float32 and reader.shape == tensor.shape
+    return reader if keeps_it and is_alike else None
