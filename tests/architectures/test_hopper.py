@@ -86,8 +86,8 @@ def test_stmatrix_and_a_clipped_tma_store():
     support.assert_exact(c, a.float() @ b.float().T)
 
 
-def test_stmatrix_writes_rows():
-    check_refusal(stored_by_tma(order=[1, 0]), ARCH, "StMatrix cannot make .* storage order")
+def test_a_stored_tile_lies_in_the_order_of_its_output():
+    check_refusal(stored_by_tma(order=[1, 0]), ARCH, "in the order of c's strides")
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_100a"])

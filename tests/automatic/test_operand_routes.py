@@ -161,14 +161,15 @@ def test_rows_with_windows_of_their_own_are_not_loaded_as_boxes():
 # ---- Results ----
 
 
-@pytest.mark.parametrize("rows", [136, 264])
-def test_a_result_and_its_transpose_both_leave_by_tma(rows):
+@pytest.mark.parametrize(("arch", "rows"), [("sm_90a", 136), ("sm_90a", 264), ("sm_100a", 136)])
+def test_a_result_and_its_transpose_both_leave_by_tma(arch, rows):
     def define(x, w):
         y = ops.cast(ops.linear(x, w), HALF)
         return y, ops.permute(y, [0, 2, 1])
 
     x, w = integers(2, rows, K), integers(136, K)
-    (y, transposed), kernel = in_one_kernel(define, "sm_90a", x, w)
+    (y, transposed), kernel = in_one_kernel(define, arch, x, w)
     support.assert_exact(y, x.float() @ w.float().T)
     support.assert_exact(transposed, y.mT)
-    assert kernel.schedule.count("StMatrix") == 2 and "stmatrix_x4_trans" in kernel.cuda
+    assert kernel.schedule.count("cache_before(op=fuser.LoadStoreOp.Tma") == 2
+    assert ("stmatrix_x4_trans" in kernel.cuda) == (arch == "sm_90a")
