@@ -178,7 +178,8 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
 
     stores = problem.stores_by_tma(tile, by_warpgroups)
     patch = swizzle_for(tile[structure.across]) * 64 * shape.groups[0] * shape.teams
-    patch_stages = 1 if shape.teams > 1 else 2  # a team's epilogue can afford to wait
+    # A team's epilogue can afford to wait, and several outputs take turns.
+    patch_stages = 1 if shape.teams > 1 or (sum(stores) > 1 and not streams) else 2
     room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * patch_stages
     if shape.mma.has_quad_pairs:  # a second product's factor passes through shared memory
         room -= 2 * shape.rows * shape.columns * len(structure.seconds)
@@ -188,6 +189,8 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     stays = [DEPTH in fixed and structure.stays(operand) for operand in structure.operands]
     repeated = problem.repeated_factors(fixed) if by_warpgroups else {}
     resident, streamed = _tile_bytes(structure, tile, stays, repeated)
+    if pools_stages := problem.pools_stages(by_warpgroups):
+        streamed //= len(structure.firsts)
     streamed += len(staged) * max(4 * tile[COLUMN], 128)  # a stage starts on 128 bytes
     stages = min(most, (room - resident) // streamed)
     if stages < (2 if shape.rows > 64 or shape.columns > 32 else 1):
@@ -221,6 +224,8 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
         teams=shape.teams,
         rows_in_registers=all_tma and not problem.recomputes and shape.groups[0] == 2 and is_small,
         prologue_in_registers=has_fragment_prologues(problem.target),
+        chains=problem.chains,
+        pools_stages=pools_stages,
         patch_stages=patch_stages,
         cluster=shape.cluster,
         staged_inputs=staged,

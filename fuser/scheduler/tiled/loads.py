@@ -144,7 +144,7 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
     )
     put_last(tile, labels, box)
     if load.stages > 1:
-        primitives.circular_buffer(tile, load.stages)
+        primitives.circular_buffer(tile, load.stages, free if tiling.recipe.pools_stages else "")
     if load.instruction is not LoadStoreOp.Tma:
         for _ in box[1:]:
             primitives.merge(tile, -2)

@@ -17,6 +17,7 @@ from fuser.scheduler.call import Call, Layout
 from fuser.scheduler.cost import RowStart
 from fuser.scheduler.kinds import is_source
 from fuser.scheduler.tiled import recomputing
+from fuser.scheduler.tiled.chaining import chain_of
 from fuser.scheduler.tiled.recipe import Load
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand, Structure
 
@@ -51,6 +52,22 @@ class Problem:
         self._loads = {
             by_tma: [self._load(x, by_tma) for x in structure.operands] for by_tma in (False, True)
         }
+
+    @cached_property
+    def chains(self) -> bool:
+        """Not where a split may be wanted, whose parts keep the products apart."""
+        tiles = self.batch * self.sizes.get(ROW, 1) * self.sizes.get(COLUMN, 1) // (128 * WIDEST)
+        may_split = self.structure.can_split and tiles < self.call.processors
+        return not (may_split or self.target.has_tensor_memory) and bool(chain_of(self.structure))
+
+    @property
+    def accumulators(self) -> int:
+        """Of first products, that are live at once."""
+        return 1 if self.chains else len(self.structure.firsts)
+
+    def pools_stages(self, has_tma: bool) -> bool:
+        has_plain_tiles = not self.has_prologue and self.all_by_tma(has_tma)
+        return self.chains and has_plain_tiles
 
     def whole(self, label: str) -> int | None:
         """The tile that holds a whole dimension, if one can. Symbolic extents have few classes."""

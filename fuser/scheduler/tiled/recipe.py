@@ -57,6 +57,8 @@ class Tiled:
     cluster: str | None = None  # the label along which two blocks pair up
     rows_in_registers: bool = False  # an operand that stays is read from shared memory once
     prologue_in_registers: bool = False
+    chains: bool = False  # each product starts from the sums of the one before
+    pools_stages: bool = False  # and takes over its stages
     staged_inputs: tuple[int, ...] = ()  # values of a column that arrive by TMA, by input number
     accumulators: int = 1  # of each first product in tensor memory; more need a warp that issues
     slack: float = 8.0  # of the rolling maximum

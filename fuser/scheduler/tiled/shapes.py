@@ -57,7 +57,7 @@ _TEAM_TILES = [(192, 128), (128, 96)]  # of one warpgroup, while another stores 
 
 
 def _for_warps(problem: Problem, mma: Mma) -> list[Shape]:
-    most = _MOST_SUMS_OF_WARPS // len(problem.structure.firsts)
+    most = _MOST_SUMS_OF_WARPS // problem.accumulators
     return [Shape(mma, m, n, 32, (2, 2)) for m, n in _WARP_TILES if m * n <= most]
 
 
@@ -83,13 +83,13 @@ def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
             shapes += [Shape(mma, m, n, 64, (1, 1), teams=2) for m, n in _TEAM_TILES]
     if problem.has_prologue:  # its fragments need registers too, and are worth many columns
         shapes = [shape for shape in shapes if shape.rows <= 128 and shape.cluster != COLUMN]
-    count = len(problem.structure.firsts)
+    count = problem.accumulators
     return [s for s in shapes if count * s.rows * s.columns <= _most_sums(problem, s.groups[0])]
 
 
 def _in_pairs(problem: Problem, shape: Shape) -> Iterator[Shape]:
     """Two blocks share the larger operand's loads, where loads could be the limit."""
-    rows, columns = shape.rows, shape.columns * len(problem.structure.firsts)
+    rows, columns = shape.rows, shape.columns * problem.accumulators
     if problem.loaded_rows is not RowStart.Line or rows * columns >= 128 * 128:
         if 2 * columns > rows:
             yield replace(shape, cluster=ROW)

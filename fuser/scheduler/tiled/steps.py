@@ -10,6 +10,7 @@ from __future__ import annotations
 from fuser.ir import primitives
 from fuser.ir.graph.records import Graph
 from fuser.scheduler.tiled import loads, pointwise
+from fuser.scheduler.tiled.chaining import chain_of
 from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.structure import Structure, roll_maxima
 from fuser.scheduler.tiled.tensor_memory import LaneTiling
@@ -24,6 +25,9 @@ def apply(recipe: Tiled, graph: Graph) -> None:
     for label in recipe.bounded:
         for product in (p for p in structure.products if label in labels[p]):
             primitives.bound(product, labels[product].index(label), tiling.sizes[label])
+
+    for product, start in chain_of(structure) if recipe.chains else ():
+        primitives.start_from(product, start)
 
     # All new tensors come first, as a cache cannot be added to what has been laid out.
     routes = loads.add_routes(tiling)
