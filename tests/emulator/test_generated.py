@@ -64,7 +64,7 @@ DELETIONS = {
 def matmul(arch):
     """Deep enough, and with enough tiles, for every ring to come round."""
     tiles, depth = (7, 576) if arch.endswith("a") else (1, 192)
-    a, b = (support.integers(tiles, *shape, device="cpu") for shape in ((8, depth), (depth, 64)))
+    a, b = (support.integers(tiles, *shape, device="cpu") for shape in ((40, depth), (depth, 64)))
     support.assert_exact(fuser.matmul(a, b, arch=arch), a.float() @ b.float())
 
 

@@ -128,7 +128,7 @@ def rows_mods(device):
     def of_rows(s, b, h, i, j):
         x, y = a[i].chunk(2)
         turned = torch.cat([-y, x]).view(2, 2).t()[1] * c[j, 1:3]
-        near = c.T[0, (j + torch.arange(2, device=j.device)) % 20].max(0).values
+        near = c.t()[0, (j + torch.arange(2, device=device)) % 20].max(0).values
         return s + turned.sum() / a[i].size(0) + near + (a[i] * 2)[j % 4]
 
     return {

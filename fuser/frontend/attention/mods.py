@@ -67,8 +67,9 @@ class _OnTensors(TorchFunctionMode):
                 return value
         if isinstance(x, torch.Tensor) and x.is_meta:
             raise DefinitionError(
-                "torch.compile hides one of Python's own functions or an attribute, such as abs or "
-                ".T, from the trace of a mod. Use torch's, such as torch.abs or torch.transpose."
+                "torch.compile hides one of Python's own functions or an attribute, such as abs, "
+                ".T or .device, from the trace of a mod. Use torch.abs, torch.transpose, or a "
+                "device from outside the mod."
             )
         return x
 

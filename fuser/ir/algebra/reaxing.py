@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fuser.ir.algebra.rearranging import aligned
 from fuser.ir.graph.arguments import add_input
 from fuser.ir.graph.axes import Dimension
-from fuser.ir.graph.operations import Extent, Input, Iota, Slice, View
+from fuser.ir.graph.operations import Alias, Extent, Input, Iota, Slice, View
 from fuser.ir.graph.records import Graph, Node, Operation, Use
 from fuser.ir.graph.sameness import Axes
 from fuser.ir.index.expr import MAX_EXTENT, Expr, product_of, variable
@@ -104,7 +105,10 @@ class _Builder:
 
         def moved(use: Use) -> Use:
             olds = (NEW if dim == NEW else use.dims[dim] for dim in self._visible(use.tensor))
-            return Use(self.twins[use.tensor], tuple(map(places.get, olds)))
+            new = Use(self.twins[use.tensor], tuple(map(places.get, olds)))
+            is_aligned = new == new.tensor.as_operand(len(places) - new.tensor.ndim)
+            is_lenient = isinstance(tensor.operation, Alias)  # the rewrites rely on the others
+            return new if is_aligned or is_lenient else aligned(new, len(places))
 
         operands = tuple(moved(x) if isinstance(x, Use) else x for x in tensor.operation.operands)
         match operation := replace(tensor.operation, operands=operands):
