@@ -42,7 +42,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def free_launches(monkeypatch):
     """The planner then cuts, splits and recomputes at small sizes as it does at large ones."""
-    monkeypatch.setattr(costs, "H100", replace(costs.H100, launch=0.0, fill=1.0, latency=1.0))
+    fixed = dict.fromkeys(["launch", "merge", "rolling_tile", "fill", "latency"], 1.0)
+    monkeypatch.setattr(costs, "H100", replace(costs.H100, **fixed))
     costs.costs_of.cache_clear()
     yield
     costs.costs_of.cache_clear()

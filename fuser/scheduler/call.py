@@ -10,7 +10,7 @@ import torch
 
 from fuser.arch.targets import Target
 from fuser.ir.graph.records import Graph, Node
-from fuser.ir.index.expr import Expr
+from fuser.ir.index.expr import Expr, Var
 
 VECTOR_BYTES = 16
 
@@ -80,6 +80,9 @@ class Call:
         """The value in this call of one of the fusion's extents."""
         if extent.value is not None:
             return extent.value
+        if isinstance(symbol := extent.atom, Var):
+            number, dim = graph.symbols[symbol]
+            return self.inputs[number].shape[dim]
         places = {symbol.name: graph.symbols[symbol] for symbol in extent.variables}
         return extent.evaluate({s: self.inputs[i].shape[dim] for s, (i, dim) in places.items()})
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from fuser.arch.costs import Costs
-from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.algebra.rounding import tolerating_coarse_tanh
 from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.operations import Pointwise, Reduce
 from fuser.ir.graph.records import Node
@@ -97,9 +97,8 @@ def time(work: Work, costs: Costs, processors: int) -> float:
     starts = math.ceil(waves / work.resident)
     computing += (starts - 1) * costs.fill if work.resident > 1 else 0
     moving = _moving(work, costs, processors, busy)
-    nanoseconds = (
-        work.launches * costs.launch + costs.fill + _slowest(computing, moving, sharpness=8)
-    )
+    starting = costs.launch + (work.launches - 1) * costs.merge + costs.fill
+    nanoseconds = starting + _slowest(computing, moving, sharpness=8)
     return nanoseconds / 1000 + merging_time(work.merged_bytes, costs)
 
 
@@ -172,7 +171,7 @@ def instructions_of(tensors: Iterable[Node]) -> float:
             count += 1
         elif isinstance(operation, Pointwise):
             function = operation.function
-            if function == "tanh" and all(t.dtype in HALF_TYPES for t in tensor.graph.outputs):
+            if function == "tanh" and tensor in tolerating_coarse_tanh(tensor.graph.live.order):
                 function = "coarse_tanh"
             row = FUNCTIONS[function]
             count += row.instructions + _SPECIAL * row.special_instructions

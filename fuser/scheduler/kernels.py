@@ -16,9 +16,11 @@ from fuser.scheduler.cost import Work, least_time, merging_time, time
 from fuser.scheduler.recipes import Recipe
 from fuser.scheduler.tiled.work import Counter
 
+AS_IT_STANDS = 0.97  # the user's own graph as one kernel wins a near tie
 _WAVES = (1, 2, 3, 4, 6, 8)  # that a split may aim to fill
 _FEWEST_STEPS = 2  # of a part
 _AT_MOST_BUSY = 0.75
+_LITTLE_SCRATCH = 8 << 20  # a call that fills the GPU as it is takes no more for a split
 _NOTICEABLE_US = 0.5
 _MARGIN = 1.02  # by which a split must win, as it takes memory and a second launch
 
@@ -33,6 +35,10 @@ class Choice:
     parts: int = 1
     runs: int = 0  # of the recipe's, in each part
     partials: Partials | None = None  # if it reduces along axes that blocks own
+
+    @property
+    def is_tiled(self) -> bool:
+        return isinstance(self.recipe, tiled.Tiled)
 
     @property
     def kind(self) -> Hashable:
@@ -64,16 +70,22 @@ def _priced(
     call = counter.problem.call
     costs, processors = costs_of(call.target), call.processors
     can_split = can_split and counter.structure.can_split
+    widest = {x.rows: x.columns for x in sorted(recipes, key=lambda x: x.columns)}
     for recipe in recipes:
         work, steps = counter.work(recipe), counter.steps(recipe)
-        whole = time(work, costs, processors)
+        # So that growing lengths do not compile a kernel for each width.
+        is_narrow = counter.structure.streams and recipe.columns < widest[recipe.rows]
+        handicap = costs.launch / 2000 if is_narrow else 0
+        whole = time(work, costs, processors) + handicap
         yield Choice(graph, call, whole, recipe, work, 1, steps)
         for parts in _splits(counter, recipe) if can_split else ():
-            merging = merging_time(counter.merged_bytes(parts), costs)
-            if merging >= whole * (1 - _busy_share(work.tiles, processors)):
+            scratch = counter.merged_bytes(parts)
+            to_gain = whole * (1 - _busy_share(work.tiles, processors))
+            is_wasteful = work.tiles > processors and scratch > _LITTLE_SCRATCH
+            if is_wasteful or merging_time(scratch, costs) >= to_gain:
                 break
             work_in_parts = counter.work(recipe, parts)
-            us = time(work_in_parts, costs, processors) * _MARGIN
+            us = time(work_in_parts, costs, processors) * _MARGIN + handicap
             yield Choice(graph, call, us, recipe, work_in_parts, parts, -(-steps // parts))
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from fuser.ir.algebra.rounding import round_before_shifts
 from fuser.ir.graph.arguments import add_input, add_output
 from fuser.ir.graph.operations import Copy, Slice, View
 from fuser.ir.graph.records import Graph, Node
@@ -46,6 +47,7 @@ class Parts:
 def _with_computed_outputs(graph: Graph) -> Graph:
     """A copy for cutting. Where an output only reshapes a result, that result takes its place."""
     graph, stored = graph.copy(), dict[Node, None]()
+    round_before_shifts(graph)  # a kernel cannot see that what it subtracts is a maximum
     outputs = set(graph.outputs)
     for output in graph.outputs:
         source = output

@@ -6,11 +6,10 @@ one that it refuses is planned again without that choice, so a well-formed fusio
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 
 from fuser.arch.costs import costs_of
 from fuser.errors import InputError, ScheduleError
@@ -19,33 +18,38 @@ from fuser.ir.algebra.partials import Partials, partials_of
 from fuser.ir.algebra.simplifying import simplified
 from fuser.ir.algebra.splitting import split
 from fuser.ir.graph.naming import main_operations
-from fuser.ir.graph.records import Graph, Node
+from fuser.ir.graph.records import Graph
 from fuser.scheduler import mask_survey, tiled
-from fuser.scheduler.call import Call, distinct_elements
-from fuser.scheduler.cost import least_time, time
+from fuser.scheduler.call import Call
+from fuser.scheduler.cost import time
 from fuser.scheduler.folding import Folding
-from fuser.scheduler.kernels import Choice, partial_choices, threaded_choices, tiled_choices
-from fuser.scheduler.kinds import is_alias, is_product
+from fuser.scheduler.kernels import (
+    AS_IT_STANDS,
+    Choice,
+    partial_choices,
+    threaded_choices,
+    tiled_choices,
+)
+from fuser.scheduler.kinds import is_alias
 from fuser.scheduler.linking import Linker, Parts
 from fuser.scheduler.merging import with_merge
-from fuser.scheduler.operands import has_reshaped, misaligned
+from fuser.scheduler.outlines import Outline, Outliner
 from fuser.scheduler.plan import Plan, Step, buffer_for, one_kernel
 from fuser.scheduler.recipes import Recipe
-from fuser.scheduler.segmentation.nodes import MOST_PRODUCTS, Cut
-from fuser.scheduler.segmentation.search import cheapest_cuts
+from fuser.scheduler.segmentation.nodes import Cut
 from fuser.scheduler.segmentation.segments import Value
-from fuser.scheduler.threaded.frames import MAX_TENSORS
+from fuser.scheduler.size_classes import SizeClasses
 from fuser.scheduler.tiled.structure import names_to_split
 
 _RIVALS = 5
 _MOST_REFUSALS = 2  # of one fusion's tiled recipes, before all of them are given up
-_AS_IT_STANDS = 0.97  # the user's own graph as one kernel wins a near tie
+_REMEMBERED_CLASSES = 256
 
 Lower = Callable[[Step], object]  # raises if the lowering refuses the step
 
 
 class Planner:
-    """Plans the calls of one fusion. It keeps the graphs that it derives, and no decision."""
+    """Plans the calls of one fusion. What it keeps between calls changes no plan."""
 
     def __init__(self, graph: Graph) -> None:
         self.written = graph
@@ -53,12 +57,17 @@ class Planner:
         self.anchored = cache(anchored)
         self.folding = cache(Folding)
         self.partials = cache(partials_of)
+        self.size_classes = cache(SizeClasses)
+        self.outline = lru_cache(_REMEMBERED_CLASSES)(self._outline)
         self.split = cache(_split_in_two)
         self.surveys: dict[Hashable, mask_survey.Survey] = {}
 
     @cached_property
     def graph(self) -> Graph:
         return simplified(self.written)
+
+    def _outline(self, graph: Graph, call: Call) -> Outline | None:
+        return _Attempt(self, lambda step: None, []).outliner(graph, call).quickest()
 
     def plan(self, call: Call, lower: Lower = lambda step: None) -> Plan:
         refused: list[_Refusal] = []
@@ -90,56 +99,20 @@ class _Attempt:
         self.choices: dict[Hashable, Choice | None] = {}
 
     def plan(self, graph: Graph, call: Call) -> Plan | None:
-        whole = self._as_it_stands(graph, call)
-        to_beat = min((choice.us * _AS_IT_STANDS for choice in whole.values()), default=math.inf)
-        two_launches = 2 * least_time(0, 0, costs_of(call.target), call.processors)
-        if to_beat > two_launches and (plan := self._in_segments(graph, call, whole, to_beat)):
-            return plan
-        is_tiled = min(whole, key=lambda kind: whole[kind].us, default=None)
-        return None if is_tiled is None else self._kernel(graph, call, is_tiled)
-
-    def _as_it_stands(self, graph: Graph, call: Call) -> dict[bool, Choice]:
-        """The graph itself as one kernel, so that its schedule replays on the user's fusion."""
-        order = graph.live.order
-        has_product = (
-            0 < sum(map(is_product, order)) <= MOST_PRODUCTS and len(order) <= 2 * MAX_TENSORS
-        )
-        can_tile = has_product and not (has_reshaped(graph, call) or misaligned(graph, call))
-        if choice := can_tile and self._best(graph, call, True):
-            return {True: choice}
-        choice = self._best(graph, call, False)
-        return {False: choice} if choice else {}
-
-    def _in_segments(
-        self, graph: Graph, call: Call, whole: dict[bool, Choice], to_beat: float
-    ) -> Plan | None:
-        linker, costs = Linker(self.planner.parts(graph), call), costs_of(call.target)
-        nodes, kept = linker.parts.nodes, set[Node]()  # those that some kernel could keep on chip
-
-        def price(cut: Cut) -> float | None:
-            inside = [tensor for tensor in cut.tensors if tensor in nodes.reads]
-            if cut.is_tiled in whole and len(inside) == len(nodes.reads):
-                kept.update(inside)
-                return whole[cut.is_tiled].us
-            segment, own, copied = linker.as_called(cut)
-            if (choice := self._best(segment, own, cut.is_tiled)) is None:
-                return None
-            kept.update(set(inside).difference(value.tensor for value in cut.outputs))
-            copies = (
-                least_time(0, 4 * distinct_elements(x), costs, call.processors) for x in copied
-            )
-            return choice.us + sum(copies)
-
-        def reason(tensor: Node) -> str:
-            if tensor in kept or whole:
-                return "storing it is quicker than computing it where it is read"
-            return "no kernel can compute both it and its readers"
-
-        if (cuts := cheapest_cuts(nodes, call, price, to_beat)) is None:
+        outliner = self.outliner(graph, call)
+        typical = self.planner.size_classes(graph).typical(call)
+        outline = None if self.refused else self.planner.outline(graph, typical)
+        if not (outline and outliner.suits(outline)) and not (outline := outliner.quickest()):
             return None
-        for cut in cuts:
-            linker.add(cut, partial(self._kernel, is_tiled=cut.is_tiled), self._copy, reason)
-        return linker.plan()
+        if not outline.cuts and outliner.whole:
+            return self.plan_of(graph, call, outliner.whole)
+        for cut in outline.cuts:
+            kernel = partial(self._kernel, is_tiled=cut.is_tiled)
+            outliner.linker.add(cut, kernel, self._copy, outline.reason_to_store)
+        return outliner.linker.plan()
+
+    def outliner(self, graph: Graph, call: Call) -> Outliner:
+        return Outliner(graph, call, self.planner.parts, self._best)
 
     def _best(self, graph: Graph, call: Call, is_tiled: bool) -> Choice | None:
         key = graph, call.inputs, is_tiled
@@ -159,7 +132,7 @@ class _Attempt:
         folded, layouts = found
         others = self._tiled(folded, replace(call, inputs=tuple(layouts[: len(call.inputs)])))
         return sorted(
-            choices + others, key=lambda x: x.us * (_AS_IT_STANDS if x.graph is graph else 1)
+            choices + others, key=lambda x: x.us * (AS_IT_STANDS if x.graph is graph else 1)
         )
 
     def _tiled(self, graph: Graph, call: Call) -> list[Choice]:

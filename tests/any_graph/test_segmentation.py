@@ -73,7 +73,7 @@ def mlp(o, x, *weights):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
-def test_products_keep_their_epilogues(arch):
+def test_products_keep_their_epilogues(arch, free_launches):
     device = device_for(arch)
     inputs = [integers(40, 72, device=device, limit=1)]
     inputs += [

@@ -95,6 +95,7 @@ class _Search:
             cut = self.nodes.cut(step.offer.members, step.stored, step.offer.is_tiled)
             if (us := self.price(cut)) is not None:
                 us += _TIE_US * len(step.offer.members)
+                us += self.costs.launch / 1000 if path.cuts else 0  # which the host pays too
                 outlook = path.us + us + step.rest
                 debts = len(step.needed) + len(step.left)
                 self._add(_Path(step.needed, path.us + us, outlook, debts, (cut, path)))
