@@ -28,7 +28,8 @@ class _Path:
     needed: frozenset[Value]
     us: float  # of the kernels so far
     outlook: float  # and with the least that the rest could take
-    debts: int = 0  # the values and products that are still to come
+    left: frozenset[Node]  # the products that are still to come
+    live: int  # and all such nodes, as bits
     cuts: tuple[Cut, _Path] | None = None  # the earliest kernel so far, and the path without it
 
 
@@ -54,22 +55,34 @@ class _Search:
         self.best: _Path | None = None
 
     def run(self) -> _Path | None:
-        start = _Path(frozenset(map(Value, self.nodes.graph.outputs)), 0.0, 0.0)
+        outputs = self.nodes.graph.outputs
+        left, live = frozenset(self.nodes.products), self.nodes.all_above(outputs)
+        start = _Path(frozenset(map(Value, outputs)), 0.0, 0.0, left, live)
         self._add(start)
         if 0 < len(self.nodes.products) <= MOST_PRODUCTS and len(self.nodes.reads) <= MAX_TENSORS:
             self._try(start, [Offer(frozenset(self.nodes.reads), True)])
         while self.places:
             paths = self.paths.pop(-heapq.heappop(self.places)).values()
             for path in sorted(paths, key=self._likely_us)[:_BEAM]:
-                if path.outlook < self.to_beat:
+                if path.outlook < self.to_beat and not self._is_overtaken(path):
                     offers = Offers(self.nodes, self.call, path.needed)
                     if not self._try(path, list(offers)):  # one operation is always a kernel
                         self._try(path, [Offer(frozenset([offers.root]), False)])
         return self.best
 
     def _likely_us(self, path: _Path) -> float:
-        """About every other debt takes a launch of its own."""
-        return path.outlook + self._least([], []) * path.debts / 2
+        """About every other value or product that is still to come takes a launch of its own."""
+        return path.outlook + self._least([], []) * (len(path.needed) + len(path.left)) / 2
+
+    def _is_overtaken(self, path: _Path) -> bool:
+        """Whether another has less to do, and got there sooner than this one could."""
+        launch = self._least([], [])
+        return any(
+            other.us <= path.us + self._least(path.left - other.left, []) - launch
+            for rivals in self.paths.values()
+            for other in rivals.values()
+            if not other.live & ~path.live and len(other.needed) <= len(path.needed)
+        )
 
     def _add(self, path: _Path) -> None:
         if not path.needed:
@@ -97,8 +110,8 @@ class _Search:
                 us += _TIE_US * len(step.offer.members)
                 us += self.costs.launch / 1000 if path.cuts else 0  # which the host pays too
                 outlook = path.us + us + step.rest
-                debts = len(step.needed) + len(step.left)
-                self._add(_Path(step.needed, path.us + us, outlook, debts, (cut, path)))
+                so_far = path.us + us
+                self._add(_Path(step.needed, so_far, outlook, step.left, step.live, (cut, path)))
                 taken.append((step, outlook + _LEEWAY * us + 2 * self._least([], [])))
         return bool(taken)
 
@@ -114,9 +127,9 @@ class _Search:
         left = [product for product in nodes.products if live >> nodes.place[product] & 1]
         rest = self._least(left, needed) if needed else 0.0
         own = self._least([p for p in members if p in self.multiply_adds], [*read, *stored])
-        return _Step(offer, stored, needed, frozenset(left), rest, path.us + own + rest)
+        return _Step(offer, stored, needed, frozenset(left), live, rest, path.us + own + rest)
 
-    def _least(self, products: list[Node], moved: Collection[Value]) -> float:
+    def _least(self, products: Collection[Node], moved: Collection[Value]) -> float:
         multiply_adds = sum(self.multiply_adds[product] for product in products)
         size = sum(self.call.elements(value.tensor) * value.dtype.itemsize for value in moved)
         return least_time(multiply_adds, size, self.costs, self.call.processors)
@@ -128,5 +141,6 @@ class _Step:
     stored: list[Value]
     needed: frozenset[Value]  # before it
     left: frozenset[Node]  # the products that those depend on
+    live: int
     rest: float  # the least that those could take
     bound: float  # and the least for the whole path
