@@ -17,6 +17,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
+from fuser.frontend.backend.flex import rewrite_flex
 from fuser.frontend.backend.names import argument_names, name_arguments
 from fuser.frontend.backend.options import Options, checked_options
 from fuser.frontend.backend.sdpa import rewrite_sdpa
@@ -34,6 +35,7 @@ def compile_graph(
     """What torch.compile calls. docs/torch-compile.md lists the options."""
     checked = checked_options(mode, options)
     rewrite_sdpa(module, checked)
+    rewrite_flex(module, examples, checked)
     names = argument_names(module)
 
     def take(graph: fx.Graph) -> None:

@@ -53,6 +53,7 @@ class Price(NamedTuple):
 class Estimate(NamedTuple):
     launches: tuple[float, ...]  # the microseconds of each
     most_products: int  # in one of them
+    surveys_mask: bool  # all launches but the last do
 
     @property
     def us(self) -> float:
@@ -94,9 +95,10 @@ def estimate_of_call(program: Program, arguments: Sequence[Any]) -> Estimate:
 @functools.lru_cache(maxsize=1024)
 def _planned(program: Program, call: Call) -> Estimate:
     """Equal regions have one program. Nothing is lowered, since most offers are not taken."""
-    steps = Planner(definition_of(program).graph).plan(call).steps
-    products = (sum(map(is_product, step.graph.live.order)) for step in steps)
-    return Estimate(tuple(step.us for step in steps), max(products, default=0))
+    plan = Planner(definition_of(program).graph).plan(call)
+    products = (sum(map(is_product, step.graph.live.order)) for step in plan.steps)
+    surveys_mask = any(buffer.name == "mask_bounds" for buffer in plan.buffers)
+    return Estimate(tuple(step.us for step in plan.steps), max(products, default=0), surveys_mask)
 
 
 # ---- In Inductor ----
@@ -151,14 +153,19 @@ def streaming_time(nodes: Collection[fx.Node], device: torch.device) -> float:
     work, inside = {node for node in nodes if not _is_free(node)}, set(nodes)
     if not work:
         return 0.0
-    moved = {_storage(x): _bytes(x) for node in nodes if node in work for x in node.all_input_nodes}
-    moved = {storage: count for storage, count in moved.items() if storage not in work}
+    moved = {_storage(x): x for node in nodes if node in work for x in node.all_input_nodes}
+    moved = {storage: view for storage, view in moved.items() if storage not in work}
     for node in nodes:
         if not inside.issuperset(node.users) and (storage := _storage(node)) in work:
-            moved[storage] = _bytes(storage)
+            moved[storage] = storage
+    return memory_time(sum(bytes_of(value_of(node)) for node in moved.values()), device)
+
+
+def memory_time(count: int, device: torch.device) -> float:
+    """Of one kernel that moves so many bytes."""
     executor = executor_for(device)
     target = executor.default_target()
-    return least_time(0, sum(moved.values()), costs_of(target), executor.processors(target))
+    return least_time(0, count, costs_of(target), executor.processors(target))
 
 
 def _is_free(node: fx.Node) -> bool:
@@ -176,8 +183,8 @@ def _storage(node: fx.Node) -> fx.Node:
     return node
 
 
-def _bytes(node: fx.Node) -> int:
-    value = value_of(node)
+def bytes_of(value: object) -> int:
+    """Of a fake tensor, without the repeats of an expanded dimension."""
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
         return 0
     dims = zip(value.shape, value.stride(), strict=True)
