@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fuser.arch.costs import costs_of
@@ -41,7 +41,7 @@ class Choice:
         return isinstance(self.recipe, tiled.Tiled)
 
     @property
-    def kind(self) -> Hashable:
+    def kind(self) -> tuple[Graph, type[Recipe], bool, Partials | None]:
         return self.graph, type(self.recipe), self.parts > 1, self.partials
 
 

@@ -152,7 +152,7 @@ def _in_pieces(tensor: Node, dims: dict[int, int], levels: Mapping[int, Sequence
 
 def _apart(axis: Axis, levels: Sequence[Level]) -> list[Axis]:
     """Without levels, each index is a piece."""
-    found, rest = [], axis
+    found, rest = list[Axis](), axis
     for level in levels:
         outer, rest = split(rest, level.factor)
         found += [outer] if level.is_apart else []
