@@ -174,6 +174,18 @@ INLINE float logistic(float x) {
   return x;
 }
 
+// Good to 14 bits, and to 1e-6 absolutely. erff takes twice the instructions and a dozen registers.
+INLINE float coarse_erf(float x) {
+  const float size = fminf(fabsf(x), 4.0f);
+  float slope = 0.000183990662f * size - 0.00382317649f;  // of log2(1 - erf), from the origin
+  slope = slope * size + 0.0310638137f;
+  slope = slope * size - 0.14972046f;
+  slope = slope * size - 0.918201923f;
+  slope = slope * size - 1.62791562f;
+  const float far = copysignf(1.0f - power_of_2(slope * size), x);
+  return fabsf(x) >= 0.0078125f ? far : x * 1.12837917f;
+}
+
 INLINE float coarse_tanh(float x) {
 #if __CUDA_ARCH__ >= 750
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
@@ -326,6 +338,12 @@ INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 
 template <int PENDING> INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// ptxas interleaves all the work between two branches, until it spills. This one is never taken.
+INLINE void keep_apart() {
+  asm volatile("{ .reg .pred p; .reg .u32 n; again: mov.u32 n, %nctaid.x; setp.eq.u32 p, n, 0; "
+               "@p bra.uni again; }" ::: "memory");
 }
 
 // ptxas 13.0 may give away the registers of a wgmma operand that a loop never changes. So change

@@ -20,6 +20,7 @@ from fuser.errors import ScheduleError
 from fuser.ir.algebra.rounding import tolerating_coarse_tanh
 from fuser.ir.graph.arithmetic import promoted
 from fuser.ir.graph.enums import MemoryType
+from fuser.ir.graph.functions import COARSE
 from fuser.ir.graph.numbers import range_of
 from fuser.ir.graph.operations import (
     Alias,
@@ -191,8 +192,8 @@ class Elements:
         function = operation.function
         if function == "cast":
             return functions.convert(operands[0], tensor.dtype)
-        if function == "tanh" and tensor in self._coarse:
-            function = "coarse_tanh"
+        if function in COARSE and tensor in self._coarse:
+            function = COARSE[function]
         return functions.apply(function, operands, functions.common_type(tensor), tensor.dtype)
 
     @cached_property

@@ -76,7 +76,9 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
     if not is_load:
         place.buffer.is_read_asynchronously = True
         call = replace(_store(len(dims)), arguments=arguments, reads=(place.buffer,))
-        return _issue_store(elements.nests, pieces.each(call), coordinates, runs)
+        store = _issue_store(elements.nests, pieces.each(call), coordinates, runs)
+        # A team has one stage for its patches, and each wait for it invites ptxas to run ahead.
+        return (Call("keep_apart"), *store) if elements.nests.teams > 1 else store
     place.buffer.arriving_bytes = _arriving_bytes(elements.nests, tensor, coordinates)
     place.buffer.is_multicast = receivers > 1
     if exists != TRUE:

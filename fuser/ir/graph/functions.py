@@ -165,6 +165,10 @@ _WHERE = Function(
         lambda f, g, y, test, a, b: f("where", test, 0.0, g),
     ),
 )
+_ERF = _real(
+    "erff({})", lambda f, g, y, x: g * f("exp", -x * x) * (2 / math.sqrt(math.pi)),
+    at_zero=0.0, at_minus_infinity=-1.0, instructions=24, special=1,
+)  # fmt: skip
 _TANH = _real(
     "tanhf({})", lambda f, g, y, x: g * (1 - y * y),
     at_zero=0.0, at_minus_infinity=-1.0, instructions=15, special=2,
@@ -299,10 +303,8 @@ FUNCTIONS: dict[str, Function] = {
     "tanh": _TANH,
     # The lowering takes it for `tanh` where rounding to 16 bits hides its error.
     "coarse_tanh": replace(_TANH, c="coarse_tanh({})", instructions=0, special_instructions=1),
-    "erf": _real(
-        "erff({})", lambda f, g, y, x: g * f("exp", -x * x) * (2 / math.sqrt(math.pi)),
-        at_zero=0.0, at_minus_infinity=-1.0, instructions=24, special=1,
-    ),
+    "erf": _ERF,
+    "coarse_erf": replace(_ERF, c="coarse_erf({})", instructions=12),  # likewise
     "sin": _real(
         "sine({})", lambda f, g, y, x: g * f("cos", x), at_zero=0.0, instructions=35, special=0,
     ),
@@ -311,3 +313,5 @@ FUNCTIONS: dict[str, Function] = {
     ),
 }
 # fmt: on
+
+COARSE = {"tanh": "coarse_tanh", "erf": "coarse_erf"}

@@ -99,7 +99,19 @@ class Problem:
 
     @cached_property
     def column_bytes(self) -> int:
-        """Of the sources that the epilogue reads along the columns alone, for each column."""
+        return self._side_bytes({COLUMN})
+
+    @cached_property
+    def tile_bytes(self) -> int:
+        return self._side_bytes({ROW, COLUMN})
+
+    @cached_property
+    def has_wide_results(self) -> bool:
+        """Whether some take no patch, so that each thread works out their addresses."""
+        return any(output.dtype not in HALF_TYPES for output in self.structure.graph.outputs)
+
+    def _side_bytes(self, labels: set[str]) -> int:
+        """Of the sources that the epilogue reads along just these axes, for each element."""
         structure = self.structure
         return sum(
             use.tensor.dtype.itemsize
@@ -107,7 +119,7 @@ class Problem:
             for use in tensor.operation.uses
             if is_source(use.tensor)
             and not tensor.reduces
-            and structure.along(tensor, use) & {ROW, COLUMN} == {COLUMN}
+            and structure.along(tensor, use) & {ROW, COLUMN} == labels
         )
 
     @cached_property

@@ -84,7 +84,7 @@ def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
     if problem.has_prologue:  # its fragments need registers too, and are worth many columns
         shapes = [shape for shape in shapes if shape.rows <= 128 and shape.cluster != COLUMN]
     count = problem.accumulators
-    return [s for s in shapes if count * s.rows * s.columns <= _most_sums(problem, s.groups[0])]
+    return [s for s in shapes if count * s.rows * s.columns <= _most_sums(problem, s)]
 
 
 def _in_pairs(problem: Problem, shape: Shape) -> Iterator[Shape]:
@@ -97,13 +97,19 @@ def _in_pairs(problem: Problem, shape: Shape) -> Iterator[Shape]:
             yield replace(shape, cluster=COLUMN)
 
 
-def _most_sums(problem: Problem, groups: int) -> int:
+def _most_sums(problem: Problem, shape: Shape) -> int:
     """What the registers hold, beside those that the epilogue needs."""
-    of_a_thread = {1: 192, 2: 192, 3: 96 if problem.epilogue < 2 else 64}[groups]
-    if problem.structure.has_scattered_stores:
-        of_a_thread = min(of_a_thread, 128 if groups < 3 else 64)
-    if problem.column_bytes > 2:  # more than one bias waits in registers beside the sums
-        of_a_thread = min(of_a_thread, 160 if groups < 3 else 64)
+    groups, is_long = shape.groups[0], problem.epilogue > 2
+    sides = problem.column_bytes, problem.tile_bytes  # which wait in registers beside the sums
+    if groups == 3:
+        is_bare = problem.epilogue < 2 and max(sides) <= 2
+        of_a_thread = 96 if is_bare and not problem.structure.has_scattered_stores else 64
+    elif problem.structure.has_scattered_stores or (problem.has_wide_results and is_long):
+        of_a_thread = 128
+    elif max(sides) > 2 or (problem.has_wide_results and any(sides)):
+        of_a_thread = 160
+    else:
+        of_a_thread = 160 if shape.teams > 1 and problem.tile_bytes else 192
     return of_a_thread * 128 * groups
 
 

@@ -1,0 +1,68 @@
+"""No automatic kernel spills at real sizes."""
+
+import pytest
+import support
+import torch
+from support import meta
+
+import fuser
+from fuser import ops
+
+HALF, FLOAT = torch.bfloat16, torch.float32
+M, N = 8192, 4096
+BIAS, TILE = meta(N, dtype=HALF), meta(M, N, dtype=HALF)
+SCALES, ROW_SCALES = meta(N, dtype=FLOAT), meta(M, 1, dtype=FLOAT)
+
+
+def half(tensor):
+    return ops.cast(tensor, HALF)
+
+
+def transposed(tensor):
+    return ops.permute(tensor, [1, 0])
+
+
+EPILOGUES = {
+    "gelu": (lambda y, b: [half(ops.gelu(y + b))], BIAS),
+    "tanh gelu": (lambda y, b: [half(ops.gelu(y + b, "tanh"))], BIAS),
+    "gelu and its input": (lambda y, b: [half(ops.gelu(y + b)), half(y + b)], BIAS),
+    "gelu and a residual": (lambda y, b, r: [half(ops.gelu(y + b) + r)], BIAS, TILE),
+    "gelu in float32": (lambda y: [ops.gelu(y)],),
+    "transposed": (lambda y, b: [half(transposed(ops.relu(y + b)))], BIAS),
+    "both ways": (lambda y: [half(y), transposed(half(y))],),
+    "residual": (lambda y, b, r: [half(y + b + r)], BIAS, TILE),
+    "residual in float32": (lambda y, b, r: [y + b + r], BIAS, meta(M, N, dtype=FLOAT)),
+    "gate": (lambda y, b, g, r: [half(ops.sigmoid(y + b) * g + r)], BIAS, TILE, TILE),
+    "scales": (lambda y, a, s, b: [half(y * a * s + b)], ROW_SCALES, SCALES, BIAS),
+    "softplus": (lambda y, b: [half(ops.log(ops.exp(y + b) + 1.0))], BIAS),
+}
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(EPILOGUES)))
+def test_an_ordinary_epilogue_does_not_spill(number, name):
+    """Extents are symbolic, which takes more registers. The depth decides for or against teams."""
+    epilogue, *sides = EPILOGUES[name]
+    depth = 4096 if number % 2 else 1024
+    arguments = [meta(M, depth, dtype=HALF), meta(N, depth, dtype=HALF), *sides]
+    fusion = fuser.Fusion()
+    x, w, *others = (
+        fusion.input([1 if size == 1 else None for size in t.shape], t.dtype) for t in arguments
+    )
+    for result in epilogue(ops.linear(x, w), *others):
+        fusion.output(result)
+    (kernel,) = fuser.compile(fusion, arch="sm_90a").kernels(*arguments)
+    assert "wgmma" in kernel.cuda and kernel.spill_bytes == 0
+
+
+def test_the_short_erf_is_within_the_rounding_of_its_result():
+    fusion = fuser.Fusion()
+    fusion.output(ops.cast(ops.erf(fusion.input([None], FLOAT)), torch.float16))
+    sizes = torch.cat(
+        [torch.logspace(-4, 0.8, 4000), torch.tensor([0, 1e30, torch.inf, torch.nan])]
+    )
+    x = torch.cat([sizes, -sizes]).to(support.device_for())
+    with fuser.record() as launched:
+        result = fuser.compile(fusion)(x)
+    assert "coarse_erf" in launched[0].cuda
+    most = 2**-11 + 2**-14
+    torch.testing.assert_close(result.double(), x.double().erf(), rtol=most, atol=0, equal_nan=True)
