@@ -107,6 +107,20 @@ def test_a_large_factor_on_scores_that_rise_late():
     torch.testing.assert_close(run(fusion, inputs)[0], expected, rtol=2**-10, atol=0)
 
 
+@pytest.mark.parametrize("is_split", [False, True])
+def test_the_logsumexp_of_infinite_scores(is_split, request):
+    if is_split:
+        request.getfixturevalue("free_launches")
+    q, k = torch.zeros(128, 16), torch.randn(4000, 16)
+    q[1, 0], q[2, 0], q[3, 1], k[300, 0], k[:, 1] = 300, 0.01, 300, 300, -300
+    inputs = [q.half(), k.half()]
+    fusion = define(lambda q, k: ops.logsumexp(ops.cast(q @ k.mT, HALF).float(), -1), inputs)
+    result, kernels = run(fusion, inputs)
+    assert kernels[0].config.tile and (kernels[0].config.split > 1) == is_split
+    assert (result[1], result[3]) == (torch.inf, -torch.inf)
+    torch.testing.assert_close(result, *evaluate(graph_of(fusion), inputs))
+
+
 # ---- Norms before products ----
 
 

@@ -48,9 +48,12 @@ def weights_from(scores: Node, origin: Node, rate: Value, lift: int = 0) -> Node
 
 
 def relative_weights(scores: Node, top: Node, rate: Value, lift: int = 0) -> Node:
-    """The same from a maximum, and 0 where that is -inf."""
-    origin = pointwise("where", pointwise("eq", top, -math.inf), 0.0, top)
-    return weights_from(scores, origin, rate, lift)
+    """The same from a maximum. Where that is infinite, they are 0 or inf and not NaN."""
+    return weights_from(scores, zero_if_infinite(top, top), rate, lift)
+
+
+def zero_if_infinite(value: Node, top: Node) -> Node:
+    return pointwise("where", pointwise("eq", pointwise("abs", top), math.inf), 0.0, value)
 
 
 @dataclass(frozen=True)

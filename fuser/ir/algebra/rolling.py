@@ -15,7 +15,7 @@ import math
 import torch
 
 from fuser.errors import ScheduleError
-from fuser.ir.algebra.folds import Fold, named, weights_from
+from fuser.ir.algebra.folds import Fold, named, weights_from, zero_if_infinite
 from fuser.ir.algebra.ranges import MOST_SLACK, Range, range_of, renormalises
 from fuser.ir.algebra.rounding import round_before_shifts
 from fuser.ir.algebra.separating import Link, Separation, reduced_dim, separate
@@ -82,17 +82,23 @@ class _Rolling(Fold):
         """The tensors of one step: the weights, and the factor for what was summed before."""
         masked = self._masked_past_the_end()
         before, reference = self._references(self._tile_maximum(masked))
-        is_empty = self._per_step("is_empty", "eq", reference, -math.inf)
-        origin = self._per_step("origin", "where", is_empty, 0.0, reference)
+        # With a score of inf, a plain sum of weights is inf, but a softmax is NaN in any case.
+        if self.limits.is_rounded:
+            is_infinite = self._per_step("is_empty", "eq", reference, -math.inf)
+        else:
+            size = self._per_step("size", "abs", reference)
+            is_infinite = self._per_step("is_infinite", "eq", size, math.inf)
+        origin = self._per_step("origin", "where", is_infinite, 0.0, reference)
         fall = self._per_step("fall", "sub", before, origin)
         shrink = self._per_step(
             "shrink", "exp2", self._per_step("log_shrink", "mul", fall, self.rate)
         )
-        self.rescale = self._per_step("rescale", "where", is_empty, 1.0, shrink)
+        self.rescale = self._per_step("rescale", "where", is_infinite, 1.0, shrink)
         self.weights = self._weights(masked, origin)
 
     def behind(self) -> Node:
-        return pointwise("sub", self.reference, self.greatest)
+        lag = pointwise("sub", self.reference, self.greatest)
+        return lag if self.limits.is_rounded else zero_if_infinite(lag, self.greatest)
 
     def sum_operands(self, link: Link) -> tuple[Use, ...]:
         return (Use(self.rescale, link.dims),)

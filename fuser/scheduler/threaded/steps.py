@@ -46,9 +46,10 @@ class Threaded:
         for dim, bound in zip(reduced, self.bounds or (), strict=False):
             if frame.dimensions[dim].extent.value is None:
                 primitives.bound(frame.reference, dim, bound)
-        self._arrange(frame)
-        if others := [t for t in graph.live.order if t in frame.places and t != frame.reference]:
-            primitives.propagate(frame.reference, to=others, parallel=True)
+        for model, others in _models(graph, frame).items():
+            self._arrange(model, frame)
+            if others:
+                primitives.propagate(model, to=others, parallel=True)
         for tensor in copies:
             has_vector = self.vector > 1 and self.fastest in frame.spans(tensor)
             if has_vector and not tensor.space.is_broadcast(tensor.axes[-1]):
@@ -75,9 +76,9 @@ class Threaded:
                 if position:
                     primitives.inline_at(tensor, position, best_effort=True)
 
-    def _arrange(self, frame: Frame) -> None:
-        """Make the loops of the module's picture on the reference."""
-        tensor, reduced = frame.reference, frame.dims(Kind.Reduction)
+    def _arrange(self, tensor: Node, frame: Frame) -> None:
+        """Make the loops of the module's picture on a tensor that has the frame's dimensions."""
+        reduced = frame.dims(Kind.Reduction)
         loops: list[Hashable] = list(range(len(frame.dimensions)))
 
         def split(loop: Hashable, factor: int, part: str, inner: bool = True) -> None:
@@ -130,6 +131,33 @@ class Threaded:
         for name, kind in kinds.items():
             if name in loops and kind is not ParallelType.Serial:
                 primitives.parallelize(tensor, loops.index(name), kind)
+
+
+def _models(graph: Graph, frame: Frame) -> dict[Node, list[Node]]:
+    """The tensors that loops are made on, each with those that copy them from it.
+
+    A path carries only the dimensions that all its tensors have. So where two reductions share
+    nothing but a row, as two products of one vector do, each is a model.
+    """
+    reference = frame.reference
+    unclaimed = {tensor for tensor in graph.live.order if tensor in frame.places}
+    whole = {tensor for tensor in unclaimed if frame.spans(tensor) == frame.spans(reference)}
+
+    def claim(group: list[Node], among: set[Node]) -> None:
+        for tensor in group:  # which grows
+            found = unclaimed.intersection([*tensor.producers, *tensor.consumers], among)
+            unclaimed.difference_update(found)
+            group += found
+
+    groups: dict[Node, list[Node]] = {}
+    for tensor in (reference, *frame.reductions):
+        if tensor in unclaimed and frame.places[tensor] == frame.places[reference]:
+            unclaimed.remove(tensor)
+            claim(groups.setdefault(tensor, [tensor]), whole)
+    for group in groups.values():
+        claim(group, unclaimed)
+    place = graph.live.place
+    return {model: sorted(group[1:], key=place.__getitem__) for model, group in groups.items()}
 
 
 def _is_serial(tensor: Node, axis: Axis) -> bool:

@@ -1,0 +1,110 @@
+"""A well-formed fusion always compiles, and its plan gives its values."""
+
+import pytest
+import support
+import torch
+from graphs import as_tuple, check, define
+from interpreter import evaluate
+from random_graphs import REAL, SMALL, RandomGraph
+
+import fuser
+from fuser.arch.targets import TARGETS
+from fuser.scheduler import planning
+
+HALF, BRAIN = torch.float16, torch.bfloat16
+
+
+def half_types(arch):
+    return (HALF, BRAIN) if TARGETS[arch].has_bfloat16 else (HALF,)
+
+
+@pytest.fixture
+def refusals(monkeypatch):
+    """Why each choice of the planner's that had to be taken back was refused."""
+    found, create = [], planning._Refusal.__init__
+
+    def record(self, choice, error):
+        found.append(str(error))
+        create(self, choice, error)
+
+    monkeypatch.setattr(planning._Refusal, "__init__", record)
+    return found
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_random_graphs_of_real_sizes_compile(arch):
+    first = 4 * list(TARGETS).index(arch)
+    for seed in range(first, first + 4):
+        case = RandomGraph(seed, REAL, "meta", half_types(arch))
+        plan = fuser.compile(case.fusion, arch=arch).plan(*case.inputs)
+        has_results = any(0 not in case.shape(output) for output in case.fusion.outputs)
+        assert plan.kernels or not has_results, seed
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_small_random_graphs_are_right(seed, free_launches):
+    arch = ("sm_90a", "sm_80", "sm_100a")[seed % 3]
+    case = RandomGraph(seed, SMALL, support.device_for(arch))
+    results = as_tuple(fuser.compile(case.fusion, arch=arch)(*case.inputs))
+    rounded, exact = (evaluate(case.graph, case.inputs, rounds=x) for x in (True, False))
+    for result, written, expected in zip(results, rounded, exact, strict=True):
+        errors = (written - expected).abs() * 4 + expected.abs() * 1e-4
+        allowed = max(errors.flatten().tolist(), default=0) + 1e-5
+        torch.testing.assert_close(result.cpu().double(), expected, rtol=0, atol=allowed)
+
+
+def _gated(o, x, gate, up):
+    x = o.cast(x * 0.5, HALF)
+    return o.silu(o.linear(x, gate)) * o.linear(x, up)
+
+
+meta = support.meta
+ONCE_REFUSED = {
+    "a broadcast result": (
+        lambda o, a, b: o.cast(o.broadcast(a @ b, [False, True, False]), BRAIN),
+        [meta(1024, 64), meta(64, 512)],
+    ),
+    "an operand that is an output": (
+        lambda o, x, w: (y := o.cast(w, BRAIN), o.linear(x, y)),
+        [meta(3, 2, 129, dtype=BRAIN), meta(1, 16, 129, dtype=torch.float32)],
+    ),
+    "a log-sum-exp between products": (
+        lambda o, a, b, c: o.cast((s := a @ b) - o.logsumexp(s, -1, True), HALF) @ c,
+        [meta(4096, 64), meta(64, 63), meta(63, 128)],
+    ),
+    "a log-sum-exp of a second product, before a third": (
+        lambda o, a, b, c, d: o.cast(o.logsumexp(o.cast(a @ b, HALF) @ c, -1), HALF) @ d,
+        [meta(32, 1024, 64), meta(64, 512), meta(512, 63), meta(1024, 128)],
+    ),
+    "two products of one vector": (_gated, [meta(128), meta(50257, 128), meta(50257, 128)]),
+}
+
+
+@pytest.mark.parametrize("name", ONCE_REFUSED)
+def test_the_planner_proposes_nothing_that_the_lowering_refuses(name, refusals):
+    function, inputs = ONCE_REFUSED[name]
+    for arch, is_symbolic in [("sm_90a", False), ("sm_80", True), ("sm_100a", False)]:
+        assert fuser.compile(define(function, inputs, is_symbolic), arch=arch).plan(*inputs).kernels
+        assert not refusals, (arch, is_symbolic)
+
+
+def test_two_products_of_one_vector_are_one_kernel():
+    inputs = (support.integers(*shape) for shape in ([72], [300, 72], [300, 72]))
+    assert len(check(_gated, *inputs)) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.tensor(2.0).expand(x.shape),
+        lambda x: torch.tensor(2.0).expand(3, 5),
+        lambda x: (x + 1, torch.tensor(2.0).expand(x.shape) * 3),
+        lambda x: torch.tensor(2.0).expand(x.shape).sum(0) + x.sum().expand(4, 1),
+        lambda x: torch.ones(()).expand(x.shape).softmax(-1),
+    ],
+)
+def test_one_value_everywhere(function):
+    x = support.integers(6, 8, dtype=torch.float32)
+    results, references = as_tuple(fuser.fuse(function)(x)), as_tuple(function(x.cpu()))
+    for result, expected in zip(results, references, strict=True):
+        support.assert_exact(result, expected)
