@@ -8,6 +8,7 @@ import torch
 
 from fuser.arch import costs
 from fuser.arch.targets import TARGETS
+from fuser.scheduler import cost
 
 
 def pytest_configure(config):
@@ -52,3 +53,19 @@ def free_launches(monkeypatch):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture
+def prefers_stream_k(monkeypatch):
+    """The planner takes it wherever it is offered, whatever the model's constants are."""
+
+    def time(work, costs, processors):
+        return cost.time(work, costs, processors) * (1 if work.exchanged_bytes else 100)
+
+    monkeypatch.setattr("fuser.scheduler.kernels.time", time)
+
+
+@pytest.fixture
+def without_stream_k(monkeypatch):
+    """So that a deep product with few tiles is split into two kernels."""
+    monkeypatch.setattr("fuser.scheduler.tiled.stream_k.may_pay", lambda *_: False)

@@ -60,7 +60,7 @@ PUBLIC = {
     "Program": "kernels plan",
     "Plan": "kernels scratch_bytes",
     "PlannedKernel": "blocks config estimated_us name",
-    "Config": "cluster groups split stages tile vector",
+    "Config": "cluster groups split stages stream_k tile vector",
     "Fused": "kernels plan",
     "Kernel": "arch built_for cubin cuda log name ptx registers schedule shared_bytes spill_bytes",
     "MmaBuilder": "accumulator_tv build configure_mma layout ld_matrix operand",

@@ -27,6 +27,8 @@ class Costs:
     missing_byte: float = 3.72e-3
     merge: float = 5190.0
     merged_byte: float = 3.44e-4
+    exchange: float = 2000.0  # of a tile's partial sums between blocks, under stream-K
+    exchanged_byte: float = 0.012
     evicted: float = 0.284
     reloaded: float = 0.0475
     in_step: float = 1.05

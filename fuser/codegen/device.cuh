@@ -227,6 +227,22 @@ INLINE bool arrives_last(int* arrivals, int expected) {
   return atomicAdd(arrivals, 1) == expected - 1;
 }
 
+// These two leave a count at 0 when they say yes. Through the block's barriers, one thread releases
+// and acquires for all.
+INLINE bool arrives_last_of(int* arrivals, int blocks) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before) : "l"(arrivals), "r"(blocks - 1) : "memory");
+  return before == blocks - 1;
+}
+
+INLINE bool others_have_arrived(int* arrivals, int blocks) {
+  int before;
+  asm volatile("atom.acquire.gpu.global.cas.b32 %0, [%1], %2, 0;"
+               : "=r"(before) : "l"(arrivals), "r"(blocks - 1) : "memory");
+  return before == blocks - 1;
+}
+
 // A block's first tile is its own number, and the later ones come from the counter.
 INLINE int draw_tile(int* counter, int round, int block, int blocks) {
   if (round > 0 && threadIdx.x % 32 == 0) block = blocks + atomicAdd(counter, 1);

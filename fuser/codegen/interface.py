@@ -97,6 +97,7 @@ class Workspace:
 
     size: Expr  # in bytes; may use the variable "blocks", the number of blocks launched
     zeroed: bool
+    is_left_zeroed: bool = False  # so a later launch can have it as it is
 
 
 Parameter = Pointer | Scalar | Integer | TensorMap | Workspace
@@ -124,3 +125,4 @@ class Lowered:
     statements: int  # in its code, once loops are unrolled
     local_bytes: int  # that each thread declares
     cluster: int = 1  # grid[0] counts clusters of this many blocks
+    shares_tiles: bool = False  # so even more blocks than tiles have work

@@ -20,6 +20,7 @@ from fuser.codegen.passes.pairing import round_in_pairs
 from fuser.codegen.passes.prefetching import prefetch
 from fuser.codegen.passes.rings import Rings
 from fuser.codegen.passes.setting_up import define_indices, set_up
+from fuser.codegen.passes.stream_k import share_steps
 from fuser.codegen.passes.synchronisation import synchronise
 from fuser.codegen.passes.tidying import tidy
 from fuser.codegen.passes.tile_queue import draw_tiles
@@ -55,6 +56,7 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     # From here, each role has its own copy of the loops.
     bodies = roles.separate(body)
     bodies = draw_tiles(bodies, rings)
+    bodies = share_steps(bodies, elements)
     bodies[MAIN] = roles.deal_tiles(bodies[MAIN], rings)
     helpers = {role: _lower_role(body, nests, len(bodies) > 1) for role, body in bodies.items()}
     main = take_turns(helpers.pop(MAIN), nests)

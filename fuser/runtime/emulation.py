@@ -27,6 +27,7 @@ _MARGIN = 10  # past this many times its estimate, a kernel is not long but faul
 # Few enough that a persistent kernel loops on a small problem. A large one gets more, since the
 # emulator is faster with many blocks at once.
 _FEWEST_BLOCKS = _WAVES = 3
+_FEWEST_SHARING_BLOCKS = 7
 
 
 class Emulator:
@@ -47,7 +48,8 @@ class Emulator:
     def prepare(self, launches: Sequence[Launch]) -> list[Launcher]:
         for launch in launches:
             if launch.lowered.is_persistent:
-                launch.fit(max(_FEWEST_BLOCKS, -(-launch.grid[0] // _WAVES)))
+                fewest = _FEWEST_SHARING_BLOCKS if launch.lowered.shares_tiles else _FEWEST_BLOCKS
+                launch.fit(max(fewest, -(-launch.grid[0] // _WAVES)))
         work = sum(x.lowered.work.instructions.evaluate(x.values) for x in launches)
         if work > MAX_WORK:
             raise EmulationError(

@@ -18,6 +18,7 @@ from fuser.arch.targets import KIB, Target, best_target, cubins_for
 from fuser.codegen.interface import Integer, Pointer, Scalar, TensorMap, Workspace
 from fuser.errors import CompileError, InputError
 from fuser.runtime import nvrtc
+from fuser.runtime.counters import Counters
 from fuser.runtime.kernel import Kernel
 from fuser.runtime.launch import Launch, Launcher
 
@@ -43,6 +44,7 @@ class Gpu:
         self.properties = torch.cuda.get_device_properties(index)
         self.capability = 10 * self.properties.major + self.properties.minor
         self._loaded: dict[tuple[bytes, int], Any] = {}
+        self.counters = Counters()  # of the primary context
 
     @functools.cached_property
     def handle(self) -> Any:
@@ -160,7 +162,7 @@ class _Packed:
         self.pointers: list[tuple[Any, int, int]] = []
         self.scalars: list[tuple[Any, int]] = []
         self.maps: list[_TensorMap] = []
-        self.workspaces: list[tuple[Any, int, bool]] = []
+        self.workspaces: list[tuple[Any, int, Workspace]] = []
         self.cells: list[Any] = []
         for parameter in lowered.parameters:
             cell: Any = ctypes.c_uint64()
@@ -176,21 +178,21 @@ class _Packed:
                     tensor_map = _TensorMap(launch, parameter)
                     cell = tensor_map.cell
                     self.maps += [tensor_map] if tensor_map.geometry else []
-                case Workspace(size=size, zeroed=zeroed):
+                case Workspace(size=size):
                     words = max(-(-size.evaluate(launch.values) // 4), 1)
-                    self.workspaces.append((cell, words, zeroed))
+                    self.workspaces.append((cell, words, parameter))
             self.cells.append(cell)
         self.table = (ctypes.c_void_p * len(self.cells))(*map(ctypes.addressof, self.cells))
         self.table_address = ctypes.addressof(self.table)
 
     def run(self, buffers: Sequence[Any]) -> None:
         if int(driver.cuCtxGetCurrent()[1]) == self.primary:
-            self._enqueue(buffers)
+            self._enqueue(buffers, self.gpu.counters)
         else:  # a new thread, a green context or another GPU
             with self.gpu.current():
-                self._enqueue(buffers)
+                self._enqueue(buffers, None)
 
-    def _enqueue(self, buffers: Sequence[Any]) -> None:
+    def _enqueue(self, buffers: Sequence[Any], counters: Counters | None) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self.gpu.index)
         held = []  # freed after the launch; torch reuses memory in stream order
         with self.lock:
@@ -202,10 +204,13 @@ class _Packed:
                 address = buffers[tensor_map.buffer] + tensor_map.offset
                 if address != tensor_map.address:
                     tensor_map.point_at(address)
-            for cell, words, zeroed in self.workspaces:
+            for cell, words, workspace in self.workspaces:
+                if workspace.is_left_zeroed and counters and (lent := counters.lend(stream, words)):
+                    cell.value, counters = lent, None  # a stream has one set
+                    continue
                 held.append(torch.empty(words, dtype=torch.int32, device=self.gpu.device))
                 cell.value = held[-1].data_ptr()
-                if zeroed:
+                if workspace.zeroed:
                     _checked(driver.cuMemsetD32Async(cell.value, 0, words, stream), "clear memory")
             returned = driver.cuLaunchKernel(*self.configuration, stream, self.table_address, 0)
         if returned[0]:

@@ -53,9 +53,9 @@ class Launch:
     def fit(self, room: int) -> None:
         """Give a persistent kernel the fewest blocks that need no more waves than `room` do."""
         (blocks, y, z), cluster = self.grid, self.lowered.cluster
-        tiles = blocks // cluster
-        waves = -(-tiles // max(room // (cluster * y * z), 1))
-        self.grid = -(-tiles // waves) * cluster, y, z
+        tiles, most = blocks // cluster, max(room // (cluster * y * z), 1)
+        waves = -(-tiles // most)
+        self.grid = (most if self.lowered.shares_tiles else -(-tiles // waves)) * cluster, y, z
         self.values["blocks"] = self.grid[0] * y * z
 
     def number(self, parameter: Scalar | Integer) -> Any:

@@ -28,6 +28,7 @@ class Config:
     groups: int | None = None  # of threads that multiply: warpgroups, or else warps
     cluster: int | None = None  # blocks that share their loads
     vector: int | None = None  # the elements that a thread moves at once
+    stream_k: bool | None = None  # all blocks share the steps of the last wave's tiles
 
     def __repr__(self) -> str:
         chosen = ((field.name, getattr(self, field.name)) for field in fields(self))
@@ -107,6 +108,7 @@ def _config(step: planned.Step) -> Config:
                 split=step.parts,
                 groups=math.prod(recipe.groups) * recipe.teams,
                 cluster=1 if recipe.cluster is None else 2,
+                stream_k=recipe.is_stream_k,
             )
         case Threaded():
             return Config(split=recipe.reduced_blocks, vector=recipe.vector)

@@ -47,6 +47,8 @@ class Work:
     is_queued: bool = False  # blocks draw tiles of uneven length, so waves do not matter
     steps: float = 1  # of a tile
     unevenness: float = 1  # the longest tile's steps over those
+    last_wave: float = 1  # the share of a tile's steps that a block takes in it, under stream-K
+    exchanged_bytes: float = 0  # of partial sums, by the block that then finishes last
     edge_share: float = 0  # of the tiles, that reach past an operand's end
 
     # In each step.
@@ -79,7 +81,8 @@ def time(work: Work, costs: Costs, processors: int) -> float:
     waves: float = math.ceil(work.tiles / processors)
     if work.is_queued and waves > 1:
         waves = work.tiles / processors + costs.last_wave
-    busy = work.tiles / waves / processors
+    spared = 1 - work.last_wave
+    busy = work.tiles / (waves - spared) / processors
     step = _step(work, costs, busy, 0)
     if work.missing_bytes:  # the slowest processor has at least one such tile
         share = min(work.edge_share + 1 / waves, 1)
@@ -92,13 +95,15 @@ def time(work: Work, costs: Costs, processors: int) -> float:
     if work.teams > 1:  # each epilogue runs under the next team's products
         computing = waves * max(products, (products + epilogue) / 2) + epilogue
     else:
-        computing = waves * (products + epilogue)
+        computing = waves * (products + epilogue) - spared * products
     computing *= costs.idle_pace + (1 - costs.idle_pace) * busy
     starts = math.ceil(waves / work.resident)
     computing += (starts - 1) * costs.fill if work.resident > 1 else 0
     moving = _moving(work, costs, processors, busy)
     starting = costs.launch + (work.launches - 1) * costs.merge + costs.fill
     nanoseconds = starting + _slowest(computing, moving, sharpness=8)
+    if work.exchanged_bytes:
+        nanoseconds += costs.exchange + work.exchanged_bytes * costs.exchanged_byte
     return nanoseconds / 1000 + merging_time(work.merged_bytes, costs)
 
 

@@ -41,8 +41,9 @@ class Choice:
         return isinstance(self.recipe, tiled.Tiled)
 
     @property
-    def kind(self) -> tuple[Graph, type[Recipe], bool, Partials | None]:
-        return self.graph, type(self.recipe), self.parts > 1, self.partials
+    def kind(self) -> tuple[Graph, type[Recipe], bool, bool, Partials | None]:
+        is_stream_k = self.work.exchanged_bytes > 0
+        return self.graph, type(self.recipe), self.parts > 1, is_stream_k, self.partials
 
 
 def threaded_choices(graph: Graph, call: Call) -> list[Choice]:
@@ -78,7 +79,7 @@ def _priced(
         handicap = costs.launch / 2000 if is_narrow else 0
         whole = time(work, costs, processors) + handicap
         yield Choice(graph, call, whole, recipe, work, 1, steps)
-        for parts in _splits(counter, recipe) if can_split else ():
+        for parts in _splits(counter, recipe) if can_split and not recipe.is_stream_k else ():
             scratch = counter.merged_bytes(parts)
             to_gain = whole * (1 - _busy_share(work.tiles, processors))
             is_wasteful = work.tiles > processors and scratch > _LITTLE_SCRATCH

@@ -188,7 +188,7 @@ def test_copies_and_host_views_give_the_same_result(monkeypatch):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
-def test_deep_narrow_product_is_split(arch):
+def test_deep_narrow_product_is_split(arch, without_stream_k):
     device = device_for(arch)
     a, b = integers(20, 4160, device=device), integers(4160, 24, device=device)
     bias = integers(24, device=device)
@@ -198,7 +198,7 @@ def test_deep_narrow_product_is_split(arch):
     assert "mma" in parts.ptx and "mma" not in total.ptx
 
 
-def test_split_product_gives_the_same_bits_and_compiles_once():
+def test_split_product_gives_the_same_bits_and_compiles_once(without_stream_k):
     program = fuser.compile(define(lambda o, a, b: o.linear(a, b), [meta(2, 2)] * 2))
     a, b = random(8, 4096), random(16, 4096)
     assert torch.equal(program(a, b), program(a, b))

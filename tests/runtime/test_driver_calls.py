@@ -17,7 +17,7 @@ from support import HAS_GPU, assert_exact, integers
 
 import fuser
 from fuser import emulator, ops
-from fuser.runtime import gpu, nvrtc
+from fuser.runtime import counters, gpu, nvrtc
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the real driver is tested instead")
 CONTEXT, GREEN_CONTEXT, CONTEXT_OF_ANOTHER_GPU, STREAM = 7, 6, 5, 9
@@ -29,6 +29,7 @@ class Driver:
         self.contexts, self.kernels, self.memory, self.maps, self.grids = [0], [], [], {}, []
         self.encodings, self.status = 0, driver.CUresult.CUDA_SUCCESS
         self.version, self.expected_context, self.bits = 13000, CONTEXT, []
+        self.capture, self.clearings = 0, 0
 
     def __getattr__(self, name):
         if not name.startswith("cu") or name.endswith("_t"):
@@ -86,6 +87,19 @@ class Driver:
     def MemsetD32Async(self, address, value, words, stream):
         assert (value, stream) == (0, STREAM)
         ctypes.memset(address, 0, 4 * words)
+        self.clearings += 1
+
+    def MemAlloc(self, size):
+        return torch.empty(size, dtype=torch.uint8).data_ptr()
+
+    def StreamGetId(self, stream):
+        return 1
+
+    def StreamIsCapturing(self, stream):
+        return driver.CUstreamCaptureStatus(1 if self.capture else 0)
+
+    def cuStreamGetCaptureInfo(self, stream):
+        return self.status, self.StreamIsCapturing(stream), self.capture, None, [], 0
 
     def TensorMapEncodeTiled(self, kind, rank, address, extents, strides, box, *options):
         self.encodings += 1
@@ -131,6 +145,7 @@ def fake(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
     monkeypatch.setattr(gpu, "driver", fake)
+    monkeypatch.setattr(counters, "driver", fake)
     fake.executor = executor = gpu.Gpu(0)
     executor.device = torch.device("cpu")
     monkeypatch.setattr("fuser.runtime.program.executor_for", lambda device: executor)
@@ -169,6 +184,17 @@ def test_scalars_and_workspaces_are_fresh_in_each_launch(fake):
     fake.status = driver.CUresult.CUDA_ERROR_LAUNCH_FAILED
     with pytest.raises(fuser.CompileError, match="CUDA_ERROR_LAUNCH_FAILED"):
         program(x, 1.0)
+
+
+def test_stream_k_clears_its_own_counters(fake, monkeypatch, prefers_stream_k):
+    monkeypatch.setattr(counters, "_SETS", 2)
+    program = fuser.compile(matmul())
+    fake.contexts.append(CONTEXT)
+    fake.memory += (a := integers(16, 2048, limit=1)), (b := integers(2048, 16, limit=1))
+    # They are cleared once for all, but for a capture that comes before that or finds no set left.
+    for fake.capture, clearings in [(1, 1), (0, 2), (0, 2), (2, 2), (2, 2), (3, 3)]:
+        assert_exact(program(a, b), a.float() @ b.float())
+        assert fake.clearings == clearings
 
 
 def test_autotuning_keeps_the_fastest(fake, monkeypatch, tmp_path, capsys):

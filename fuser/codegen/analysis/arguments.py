@@ -140,9 +140,16 @@ class Arguments:
             return extent.high
         raise NeedsExactExtents(frozenset(self._symbol_of[v] for v in extent.variables))
 
-    def workspace(self, label: str, dtype: torch.dtype, size: Expr, zeroed: bool = False) -> Buffer:
+    def workspace(
+        self,
+        label: str,
+        dtype: torch.dtype,
+        size: Expr,
+        zeroed: bool = False,
+        is_left_zeroed: bool = False,
+    ) -> Buffer:
         buffer = Buffer(self.names.fresh(label), dtype, MemoryType.Global, label=label)
-        meaning = interface.Workspace(size * dtype.itemsize, zeroed)
+        meaning = interface.Workspace(size * dtype.itemsize, zeroed, is_left_zeroed)
         self.parameters[buffer.name] = f"{C_TYPES[dtype]}*", meaning
         self.wide.add(buffer)
         return buffer

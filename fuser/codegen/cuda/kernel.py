@@ -13,7 +13,7 @@ from fuser.codegen.interface import Effort, Lowered
 from fuser.codegen.kernel_ir import Access, Body, Let
 from fuser.codegen.passes.unrolling import unrolled_size
 from fuser.codegen.traversal import calls, walk
-from fuser.ir.graph.enums import BLOCK_TYPES, MemoryType
+from fuser.ir.graph.enums import BLOCK_TYPES, MemoryType, ParallelType
 from fuser.ir.graph.naming import identifier, main_operations
 from fuser.ir.graph.records import Graph
 
@@ -57,6 +57,7 @@ def print_kernel(
         statements=sum(map(unrolled_size, body)),
         local_bytes=sum(buffer.bytes for buffer in private),
         cluster=cluster,
+        shares_tiles=nests.persistent is not None and nests.persistent.kind is ParallelType.StreamK,
     )
 
 

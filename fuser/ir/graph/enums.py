@@ -20,12 +20,13 @@ class ParallelType(Enum):
     Persistent = auto()  # shared out, by stride, among as many blocks as the GPU holds at once
     Cluster = auto()  # over the blocks of a cluster, which share the TMA loads they have in common
     Queue = auto()  # as Persistent, but a block takes its next value from an atomic counter
+    StreamK = auto()  # as Persistent, but all blocks share the steps of a ragged last wave
 
 
 THREAD_TYPES = (ParallelType.TIDx, ParallelType.TIDy, ParallelType.TIDz)
 BLOCK_TYPES = (ParallelType.BIDx, ParallelType.BIDy, ParallelType.BIDz)
 GRID_TYPES = (*BLOCK_TYPES, ParallelType.Cluster)
-PERSISTENT_TYPES = (ParallelType.Persistent, ParallelType.Queue)
+PERSISTENT_TYPES = (ParallelType.Persistent, ParallelType.Queue, ParallelType.StreamK)
 INSTRUCTION_TYPES = (ParallelType.Vectorize, ParallelType.Mma, ParallelType.Bulk)
 
 

@@ -14,7 +14,7 @@ from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Graph
 from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
-from fuser.scheduler.tiled import packing, recomputing, tensor_memory
+from fuser.scheduler.tiled import packing, recomputing, stream_k, tensor_memory
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
 from fuser.scheduler.tiled.recipe import Load, Tiled
 from fuser.scheduler.tiled.shapes import FEW, Shape, has_room_for_pieces, shapes_for
@@ -57,10 +57,17 @@ def orientations_of(
         if structure := _structure(graph, dims, has_fragment_prologues(call.target)):
             problem = Problem(structure, call)
             if recipes := _recipes(problem):
-                found.append(Orientation(recipes, Counter(problem)))
+                counter = Counter(problem)
+                found.append(Orientation([*recipes, *_by_stream_k(recipes, counter)], counter))
                 if not _may_gain_by_swapping(problem):
                     break
     return [x for x in found if all(load.instruction for load in x.recipes[0].loads)] or found
+
+
+def _by_stream_k(recipes: list[Tiled], counter: Counter) -> Iterator[Tiled]:
+    for recipe in recipes:
+        if stream_k.may_pay(counter.problem, recipe, counter.tiles(recipe), counter.steps(recipe)):
+            yield replace(recipe, blocks=ParallelType.StreamK)
 
 
 def _may_gain_by_swapping(problem: Problem) -> bool:

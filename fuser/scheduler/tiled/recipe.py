@@ -83,7 +83,11 @@ class Tiled:
     def run(self) -> int:
         return self.tile[self.walked]
 
+    @property
+    def is_stream_k(self) -> bool:
+        return self.blocks is ParallelType.StreamK
+
     def has_tiles_of(self, other: object) -> bool:
-        names = "mma", "tile", "groups", "teams", "cluster"
+        names = "mma", "tile", "groups", "teams", "cluster", "is_stream_k"
         is_alike = all(getattr(self, name) == getattr(other, name) for name in names)
         return is_alike and isinstance(other, Tiled) and self.spans[ROW] == other.spans[ROW]

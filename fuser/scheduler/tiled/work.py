@@ -16,6 +16,7 @@ from fuser.scheduler.cost import RowStart, Work, instructions_of
 from fuser.scheduler.kinds import is_product, is_source
 from fuser.scheduler.tiled.problem import Problem, ceil_div
 from fuser.scheduler.tiled.recipe import Tiled
+from fuser.scheduler.tiled.stream_k import with_shared_steps
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
 
 _MOST_RESIDENT = 32
@@ -136,6 +137,8 @@ class Counter:
             teams=recipe.teams,
         )
         work = self._with_operands(work, recipe)
+        if recipe.is_stream_k:
+            work = with_shared_steps(problem, recipe, work)
         if not streams:
             return self._with_pieces(work, recipe)
         between = area * self.instructions[COLUMN]

@@ -1,0 +1,45 @@
+"""Which recipes may share the steps of a ragged last wave, and what that changes in their work."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+
+from fuser.ir.graph.enums import ParallelType
+from fuser.ir.index.expr import expr
+from fuser.ir.index.shares import share_of
+from fuser.scheduler.cost import Work
+from fuser.scheduler.tiled.problem import Problem, ceil_div
+from fuser.scheduler.tiled.recipe import Tiled
+from fuser.scheduler.tiled.structure import DEPTH
+
+_FEWEST_SAVED_STEPS = 6  # fewer take no longer than adding up the parts
+_LEAST_SAVING = 0.02
+
+
+def may_pay(problem: Problem, recipe: Tiled, tiles: int, steps: int) -> bool:
+    is_plain = recipe.walked == DEPTH and len(set(problem.depths.values())) == 1
+    can_share = recipe.teams == 1 and not recipe.mma.sums_in_tensor_memory
+    if not (is_plain and can_share and recipe.blocks is ParallelType.Persistent):
+        return False
+    processors = problem.call.processors
+    saved = steps - _share(tiles, steps, processors, recipe.cluster is not None)
+    return saved >= max(_FEWEST_SAVED_STEPS, _LEAST_SAVING * ceil_div(tiles, processors) * steps)
+
+
+def with_shared_steps(problem: Problem, recipe: Tiled, work: Work) -> Work:
+    """The slowest block writes its part of a tile, and reads them all."""
+    steps = int(work.steps)
+    share = _share(work.tiles, steps, problem.call.processors, work.is_clustered)
+    parts = steps // share if steps % share == 0 else ceil_div(steps, share) + 1
+    part_bytes = 4 * recipe.rows * recipe.columns * len(problem.structure.firsts)
+    return replace(work, last_wave=share / steps, exchanged_bytes=part_bytes * (parts + 1))
+
+
+@lru_cache(maxsize=1024)
+def _share(tiles: int, steps: int, processors: int, is_clustered: bool) -> int:
+    """The steps that a block takes in the last wave."""
+    together = 2 if is_clustered else 1
+    blocks = max(processors // together, 1)
+    left_over = tiles // together % blocks
+    return share_of(expr(left_over), expr(steps), expr(blocks)).constant if left_over else steps
