@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
+from torch.utils._pytree import tree_leaves
 
 from fuser.arch.costs import H100, Costs
 from fuser.arch.targets import TARGETS
@@ -52,6 +53,11 @@ def _attention(q: Any, k: Any, v: Any, is_causal: bool = False) -> Any:
     return _rounded(_rounded(ops.softmax(s, -1)) @ v)
 
 
+def _both_logsumexps(x: Any, w: Any) -> Any:
+    scores = ops.linear(x, w)
+    return ops.logsumexp(scores, 0), ops.logsumexp(scores, 1)
+
+
 class _Family(NamedTuple):
     define: Callable[..., Any]
     inputs: str  # each one's dimensions, by letter
@@ -64,7 +70,7 @@ _ANY, _LARGE = dict.fromkeys("mnk", (8.0, 14.0)), dict.fromkeys("mnk", (10.0, 13
 _HEADS = {"b": (3.0, 7.0), "i": (9.0, 13.0), "d": (5.0, 8.4)}
 _ROWS = {"m": (3.0, 15.0), "k": (7.0, 15.0)}
 _FAMILIES = {
-    "matmul": _Family(lambda x, w: _rounded(ops.linear(x, w)), "mk nk", _ANY, 70, 24),
+    "matmul": _Family(lambda x, w: _rounded(ops.linear(x, w)), "mk nk", _ANY, 90, 24),
     "few rows": _Family(
         lambda x, w: _rounded(ops.linear(x, w)),
         "mk nk",
@@ -79,7 +85,7 @@ _FAMILIES = {
         12,
         16,
     ),
-    "float32": _Family(ops.linear, "mk nk", _LARGE, 8, 8),
+    "float32": _Family(ops.linear, "mk nk", _LARGE, 8, 16),
     "gelu": _Family(
         lambda x, w, b: _rounded(ops.gelu(ops.linear(x, w, b), "tanh")), "mk nk n", _LARGE, 8, 8
     ),
@@ -97,9 +103,10 @@ _FAMILIES = {
         lambda x, w: ops.logsumexp(ops.linear(x, w), 1),
         "mk nk",
         {"m": (7, 14), "n": (12, 16), "k": (6, 12)},
-        14,
-        10,
+        18,
+        18,
     ),
+    "both sums": _Family(_both_logsumexps, "mk nk", _LARGE | {"k": (7, 11)}, 6, 10),
     "attention": _Family(_attention, "bid bid bid", _HEADS, 8, 4),
     "causal": _Family(partial(_attention, is_causal=True), "bid bid bid", _HEADS, 6, 3),
     "decoding": _Family(
@@ -142,7 +149,9 @@ def trials() -> Iterator[Trial]:
     @cache
     def planner(define: Callable[..., Any], inputs: str) -> Planner:
         fusion = Fusion()
-        fusion.output(define(*(fusion.input([None] * len(dims), _TYPE) for dims in inputs.split())))
+        results = define(*(fusion.input([None] * len(dims), _TYPE) for dims in inputs.split()))
+        for result in tree_leaves(results):
+            fusion.output(result)
         return Planner(graph_of(fusion))
 
     for name, family in _FAMILIES.items():

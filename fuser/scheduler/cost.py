@@ -93,7 +93,8 @@ def time(work: Work, costs: Costs, processors: int) -> float:
     if work.multiply_adds:
         epilogue += (costs.rolling_tile if work.hidden_instructions else costs.tile) / work.resident
     if work.teams > 1:  # each epilogue runs under the next team's products
-        computing = waves * max(products, (products + epilogue) / 2) + epilogue
+        issuing = work.epilogue_instructions * costs.instruction
+        computing = waves * max(_slowest(products, issuing), (products + epilogue) / 2) + epilogue
     else:
         computing = waves * (products + epilogue) - spared * products
     computing *= costs.idle_pace + (1 - costs.idle_pace) * busy

@@ -225,8 +225,7 @@ class _Attempt:
         name = whole.graph.name or "_".join(main_operations(whole.graph))
         graph, call = partials.first(tiled.levels_of(recipe)), whole.call
         graph.name, partials.merging.name = f"{name}_split", f"{name}_join"
-        us = time(replace(whole.work, merged_bytes=0), costs_of(call.target), call.processors)
-        first = self._checked(_one_launch(replace(whole, graph=graph, us=us)))
+        first = self._checked(_one_launch(replace(whole, graph=graph)))
         return with_merge(first, partials, call, self._inner_plan)
 
     def _inner_plan(self, graph: Graph, call: Call) -> Plan:
@@ -237,7 +236,9 @@ class _Attempt:
 
 def _one_launch(choice: Choice) -> Plan:
     plan = one_kernel(choice.graph, choice.call, choice.recipe)
-    step = replace(plan.steps[0], us=choice.us, work=choice.work, parts=choice.parts)
+    call = choice.call
+    us = time(replace(choice.work, merged_bytes=0), costs_of(call.target), call.processors)
+    step = replace(plan.steps[0], us=us, work=choice.work, parts=choice.parts)
     return replace(plan, steps=(step,))
 
 

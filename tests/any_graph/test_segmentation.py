@@ -73,12 +73,12 @@ def mlp(o, x, *weights):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
-def test_products_keep_their_epilogues(arch, free_launches):
+def test_products_keep_their_epilogues(arch):
     device = device_for(arch)
     inputs = [integers(40, 72, device=device, limit=1)]
     inputs += [
         integers(80, 72, device=device, limit=1),
-        integers(264, 80, device=device, limit=1),
+        integers(1032, 80, device=device, limit=1),
     ]
     launched = check(mlp, *inputs, arch=arch, exact=True)
     assert len(launched) == 2 and all("mma" in kernel.ptx for kernel in launched)

@@ -47,9 +47,9 @@ _WARP_TILES = [(128, 128), (128, 64), (64, 64), (32, 64)]
 _MOST_SUMS_OF_WARPS = 128 * 128
 _MOST_WITH_PIECES = 144  # registers of a thread
 _WARPGROUP_TILES = [  # rows, columns and warpgroups
-    *((128, columns, 2) for columns in (256, 224, 192, 128, 96)),
-    *((256, columns, 2) for columns in (192, 160, 128)),
-    *((192, columns, 3) for columns in (192, 128)),
+    *((128, columns, 2) for columns in (256, 224, 192, 160, 128, 96)),
+    *((256, columns, 2) for columns in (192, 160, 128, 96)),
+    *((192, columns, 3) for columns in (192, 160, 128, 96)),
     *((64, columns, 1) for columns in (128, 96, 64)),
     (128, 64, 2),
 ]
@@ -79,7 +79,7 @@ def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
     shapes = [Shape(mma, m, n, depth, (groups, 1)) for m, n, groups in _WARPGROUP_TILES]
     if problem.all_by_tma(has_tma=True):
         shapes += [paired for shape in shapes for paired in _in_pairs(problem, shape)]
-        if problem.epilogue > 2 and not problem.has_prologue:
+        if not problem.has_prologue:
             shapes += [Shape(mma, m, n, 64, (1, 1), teams=2) for m, n in _TEAM_TILES]
     if problem.has_prologue:  # its fragments need registers too, and are worth many columns
         shapes = [shape for shape in shapes if shape.rows <= 128 and shape.cluster != COLUMN]
