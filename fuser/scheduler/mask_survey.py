@@ -64,9 +64,8 @@ def _loaded_masks(graph: Graph, column: int) -> list[Node]:
 def pays(graph: Graph, recipe: Tiled, call: Call) -> bool:
     if not recipe.width:
         return False
-    scores, count = first_products(graph)[0], 1
-    for dimension in scores.visible():
-        count *= call.size(graph, dimension.extent)
+    scores = first_products(graph)[0]
+    count = call.elements(scores)
     columns = call.size(graph, scores.space.dimensions[recipe.dims[1]].extent)
     is_large = count >= _LEAST_SCORES and columns >= _LEAST_COLUMN_TILES * recipe.columns
     return is_large and bool(_loaded_masks(graph, recipe.dims[1]))
@@ -92,20 +91,19 @@ class Survey:
         graph, row, column = graph_of(mask.fusion), self.row, self.column
         j, length = ops.iota(mask, column), ops.size(mask, column)
 
-        def greatest(values: Tensor) -> Tensor:
-            return ops.max(ops.where(mask, values, 0), column, keepdim=True)
-
         def counting(dim: int, extent: Expr) -> Tensor:
             dimensions = [Dimension(ONE, Kind.Broadcast)] * (mask.ndim + 1)
             dimensions[dim] = Dimension(extent)
             return tensor_of(graph.add(Iota((), dim), dimensions, torch.int32, "count"))
 
-        # Every bound is kept as a maximum of values from 0 up, as rows past the end read as 0.
-        after_start, stop = greatest(length - j), greatest(j + 1)
-        count = ops.sum(ops.cast(mask, torch.int32), column, keepdim=True)
-        table = ops.where(ops.eq(count, stop + after_start - length), length - stop, length)
-        which = counting(0, ONE * BOUNDS)
-        for number, bound in enumerate((after_start, stop, length - after_start)):
+        first = ops.min(ops.where(mask, j, length), column, keepdim=True)
+        stop = ops.max(ops.where(mask, j + 1, 0), column, keepdim=True)
+        is_solid = ops.eq(ops.sum(ops.cast(mask, torch.int32), column, keepdim=True), stop - first)
+        # A tile takes the maximum over its rows, and rows past the end read as 0. So a bound of
+        # which it wants the least is counted from the far end.
+        bounds = length - first, stop, first, ops.where(is_solid, length - stop, length)
+        table, which = bounds[-1], counting(0, ONE * BOUNDS)
+        for number, bound in enumerate(bounds[:-1]):
             table = ops.where(ops.eq(which, number), bound, table)
         if mask.shape[row] != 1:  # the tiles take the place of the columns
             tile = counting(column + 1, ceil_divide(expr(mask.shape[row]), self.tile_rows))
