@@ -177,6 +177,11 @@ def _is_stored_by_tma(body: Body, buffer: Buffer) -> bool:
 
 
 class Ring:
+    fulls: Buffer
+    empties: Buffer
+    filled: Var
+    taken: Var
+
     def __init__(self, rings: Rings, handover: Handover, buffers: tuple[Buffer, ...]) -> None:
         self.handover, self.buffers, self.stages = handover, buffers, handover.stages
         self.names, self.pools = rings.names, [buffer.pool for buffer in buffers if buffer.pool]
@@ -195,10 +200,10 @@ class Ring:
 
     def _add_barriers(self, rings: Rings) -> None:
         name = self.buffers[0].name
-        self.fulls: Buffer = self._barriers(name, "full")
-        self.empties: Buffer = self._barriers(name, "empty")
-        self.filled: Var = rings.counter(f"{name}_filled")
-        self.taken: Var = rings.counter(f"{name}_taken")
+        self.fulls = self._barriers(name, "full")
+        self.empties = self._barriers(name, "empty")
+        self.filled = rings.counter(f"{name}_filled")
+        self.taken = rings.counter(f"{name}_taken")
         stage = self.names.loop(self.stages, "stage")
         rings.taken.append(self.taken)
         readers = self.blocks * self.threads // 32 + self.handover.other_readers
