@@ -86,6 +86,14 @@ def test_a_prologue_on_the_weights_swaps_the_sides(arch):
     assert_all_arrive_in_the_background(kernel, arch, tiles=3)
 
 
+@pytest.mark.parametrize("arch", ARCHS)
+def test_sources_may_each_lack_a_batch_dimension(arch):
+    x, y, w = integers(2, 1, 70, K), integers(2, 70, K), integers(N, K)
+    result, kernel = in_one_kernel(lambda x, y, w: ops.linear(x * y, w), arch, x, y, w)
+    support.assert_exact(result, (x * y).float() @ w.float().T)
+    assert_all_arrive_in_the_background(kernel, arch, tiles=3)
+
+
 def scaled_in_groups(x, w, scale):
     rows, depth = w.shape
     groups = ops.cast(ops.view(w, [rows, depth // 128, 128]), HALF)

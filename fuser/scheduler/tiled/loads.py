@@ -89,19 +89,25 @@ def schedule_route(tiling: Tiling, route: Route, depths: dict[Node, int]) -> Non
             primitives.propagate(product, -len(product.fragment_axes) - 1, above, parallel=True)
     tiling.scheduled |= {tile, *below, *operand.prologue}
     if fragments:
-        free = operand.sides[0]
-        put_last(fragments, operand.labels, operand.sides)
-        role = mma.Operand.A if free == ROW else mma.Operand.B
-        primitives.apply_mma_swizzle(fragments, MmaOptions(tiling.macro(free), operand=role))
-        if operand.in_registers:
-            primitives.propagate(fragments, -1, operand.in_registers, parallel=True)
-            vectorize_copy(fragments)
+        _lay_out(tiling, fragments, operand)
+        vectorize_copy(fragments)
+    if operand.in_registers and operand.is_factor:
+        result = operand.in_registers[0]  # which has all the axes, where a source may lack a batch
+        _lay_out(tiling, result, operand)
+        primitives.propagate(result, -1, operand.in_registers, parallel=True)
     from_tile = structure.graph.live.reached_from(x.root for x in _of_one_prologue(tiling, operand))
     for tensor in (tile, *below):
         tiling.positions[tensor] = _position(tiling, route, tensor, tensor in from_tile)
         if tensor in operand.in_registers:
             vectorize_copy(tensor)
     _fill_tile(tiling, route)
+
+
+def _lay_out(tiling: Tiling, tensor: Node, operand: Operand) -> None:
+    free = operand.sides[0]
+    put_last(tensor, tiling.labels.get(tensor, operand.labels), operand.sides)
+    role = mma.Operand.A if free == ROW else mma.Operand.B
+    primitives.apply_mma_swizzle(tensor, MmaOptions(tiling.macro(free), operand=role))
 
 
 def _of_one_prologue(tiling: Tiling, operand: Operand) -> list[Operand]:

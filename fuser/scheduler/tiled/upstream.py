@@ -30,7 +30,7 @@ class Operand:
     readers: list[Node] = field(default_factory=list)  # of the root
     aliases: list[Node] = field(default_factory=list)
     prologue: list[Node] = field(default_factory=list)  # what computes the root, and the root
-    in_registers: list[Node] = field(default_factory=list)  # computed from its fragments
+    in_registers: list[Node] = field(default_factory=list)  # its prologue, last step first
     is_factor: bool = True  # of the tiles that one prologue reads, the first stands for its result
 
     @property
