@@ -16,6 +16,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fuser.frontend.backend.factors import Untranslatable, Varying, dim_of, leaves
+from fuser.frontend.backend.joining import joined, piece
 from fuser.frontend.backend.values import SHORT, Builder, Value
 from fuser.language import ops
 from fuser.language.handles import Tensor
@@ -172,12 +173,12 @@ def _squeeze(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
 def _slice(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
     x, dim = given["self"], given["dim"]
     taken = range(x.shape[dim])[given["start"] : given["end"] : given["step"]]
-    return x if len(taken) == x.shape[dim] else builder.piece(x, dim % len(x.dims), taken)
+    return x if len(taken) == x.shape[dim] else piece(builder, x, dim % len(x.dims), taken)
 
 
 def _cat(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
     pieces = given["tensors"]
-    return builder.joined(pieces, given["dim"] % len(pieces[0].dims), dtype)
+    return joined(builder, pieces, given["dim"] % len(pieces[0].dims), dtype)
 
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Value]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -95,7 +95,7 @@ def _bound(mod: fx.GraphModule, captures: Sequence[Any], device: torch.device) -
     """A symbolic size becomes a tensor, so that another value of it compiles nothing."""
     places = mod.graph.find_nodes(op="placeholder")[::-1]
     given = [
-        torch.full((), x, dtype=torch.int64, device=device)
+        torch.scalar_tensor(cast(int, x), dtype=torch.int64, device=device)
         if isinstance(x, torch.SymInt) and place.users
         else x
         for x, place in zip(captures[::-1], places, strict=False)

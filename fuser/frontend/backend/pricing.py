@@ -1,8 +1,8 @@
 """How long a region would take in fuser, and how long in Inductor, both by fuser's cost model.
 
 Inductor calls a library for each product and each attention. Such a call is priced as fuser's own
-plan for that node alone, so that the model's errors cancel. The work between two of them is one
-kernel that runs at the speed of memory.
+plan for that node alone, so that the model's errors cancel. So is the work between two of them.
+That behind the last is fused with operations that fuser may not know, and has the speed of memory.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import functools
 import math
 import operator
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from torch import fx
 from fuser.arch.costs import costs_of
 from fuser.frontend.backend import aten
 from fuser.frontend.backend.aten import Kind
+from fuser.frontend.backend.factors import Untranslatable
 from fuser.frontend.backend.regions import ANCHORS, Region, following, kind_of, value_of
 from fuser.frontend.backend.rehearsing import hint, rehearsing
 from fuser.frontend.backend.segment import numbered
@@ -64,10 +66,9 @@ def price_of(region: Region, us: float) -> Price:
     """Inductor's figure is what the region adds to the work that it would be left with anyway."""
     device, rest = value_of(region.nodes[0]).device, fused_after(region.nodes)
     anchors = [node for node in region.nodes if kind_of(node) in ANCHORS]
-    kernels = _kernels_of([*region.replaced(), *rest], anchors)
-    between = sum(streaming_time(kernel, device) for kernel in kernels)
-    libraries = sum(map(_library_time, anchors))
-    return Price(us, libraries + between - streaming_time(rest, device))
+    *between, last = _kernels_of([*region.replaced(), *rest], anchors)
+    theirs = sum(map(_library_time, anchors)) + sum(_kernel_time(x, device) for x in between)
+    return Price(us, theirs + streaming_time(last, device) - streaming_time(rest, device))
 
 
 # ---- In fuser ----
@@ -111,6 +112,13 @@ def _library_time(anchor: fx.Node) -> float:
         return us
     computing = max(us - streaming_time(alone.nodes, value_of(anchor).device), 0)
     return us + computing * (_LIBRARY_ATTENTION - 1)
+
+
+def _kernel_time(nodes: list[fx.Node], device: torch.device) -> float:
+    if Kind.Reduction in map(kind_of, nodes):  # which may leave processors idle
+        with suppress(Untranslatable):
+            return estimate_of(Region(nodes)).us
+    return streaming_time(nodes, device)
 
 
 def fused_after(nodes: Collection[fx.Node]) -> list[fx.Node]:

@@ -26,12 +26,8 @@ from fuser.frontend.backend.factors import (
     size_of,
 )
 from fuser.frontend.batches import View
-from fuser.ir.graph.gathering import expansion_of
 from fuser.ir.graph.operations import Iota
 from fuser.ir.graph.records import Number
-from fuser.ir.graph.reshaping import part_of
-from fuser.ir.graph.sources import constant
-from fuser.ir.index.expr import ONE, expr
 from fuser.language import ops
 from fuser.language.handles import Fusion, Tensor, graph_of, node_of, tensor_of
 from fuser.scheduler.call import dense_strides
@@ -70,10 +66,10 @@ class Builder:
         self.input_names: list[str] = []
         self.scalars: list[int] = []
         self.outputs: list[Value] = []
-        self._pieces: dict[Dim, tuple[Sequence[Value], int]] = {}  # of each joined dimension
+        self.pieces: dict[Dim, tuple[Sequence[Value], int]] = {}  # of each joined dimension
         self._given: dict[object, Tensor] = {}  # the fusion's inputs, by their place
 
-    def _add(self, value: Value) -> Value:
+    def add(self, value: Value) -> Value:
         self.values.append(replace(value, tensor=functools.cache(value.tensor)))
         return self.values[-1]
 
@@ -90,20 +86,20 @@ class Builder:
     def input(self, view: View, dtype: torch.dtype, name: str) -> Value:
         place = len(self.inputs)
         self.input_names.append(name)
-        value = self._add(Value(tuple(map(dim_of, view.shape)), dtype, lambda: self._given[place]))
+        value = self.add(Value(tuple(map(dim_of, view.shape)), dtype, lambda: self._given[place]))
         self.inputs.append((value, view))
         return value
 
     def scalar(self, number: int, dtype: torch.dtype = torch.int64) -> Value:
         place = "scalar", len(self.scalars)
         self.scalars.append(int(number))
-        return self._add(Value((), dtype, lambda: self._given[place], reach=_reach_of(number)))
+        return self.add(Value((), dtype, lambda: self._given[place], reach=_reach_of(number)))
 
     def constant(self, shape: Sequence[int], number: Number, dtype: torch.dtype) -> Value:
         def refuse() -> Tensor:
             raise Untranslatable("a constant stands where a tensor is needed")
 
-        return self._add(Value(tuple(map(dim_of, shape)), dtype, refuse, (number, number)))
+        return self.add(Value(tuple(map(dim_of, shape)), dtype, refuse, (number, number)))
 
     def iota(self, dim: Dim) -> Value:
         def build() -> Tensor:
@@ -119,7 +115,7 @@ class Builder:
 
         if not dim:
             return self.constant([1], 0, torch.int32)
-        return self._add(Value((dim,), torch.int32, build, reach=_reach_of(size_of(dim))))
+        return self.add(Value((dim,), torch.int32, build, reach=_reach_of(size_of(dim))))
 
     def _holder_of(self, factor: Factor) -> tuple[Tensor, int]:
         for value, _ in self.inputs:
@@ -136,7 +132,7 @@ class Builder:
         rest = Varying(rest) if isinstance(whole, Varying) else rest
         dims = tuple(dim_of(rest) if n == -1 else dim for n, dim in zip(shape, known, strict=True))
         cut_alike(leaves(*x.dims), leaves(*dims))
-        return self._add(replace(x, dims=dims))
+        return self.add(replace(x, dims=dims))
 
     def permute(self, x: Value, order: Sequence[int]) -> Value:
         def build() -> Tensor:
@@ -144,7 +140,7 @@ class Builder:
             moved = [place for dim in order for place in places[dim]]
             return x.tensor() if moved == sorted(moved) else ops.permute(x.tensor(), moved)
 
-        return self._add(replace(x, dims=tuple(x.dims[dim] for dim in order), tensor=build))
+        return self.add(replace(x, dims=tuple(x.dims[dim] for dim in order), tensor=build))
 
     def expand(self, x: Value, shape: Sequence[int]) -> Value:
         padded = _padded(x.dims, len(shape))
@@ -152,60 +148,15 @@ class Builder:
             dim if dim or size == -1 else dim_of(size)
             for dim, size in zip(padded, shape, strict=True)
         )
-        return self._add(replace(x, dims=dims, tensor=lambda: _spread(x.tensor(), x.dims, dims)))
-
-    # ---- Pieces ----
-
-    def joined(self, pieces: Sequence[Value], axis: int, dtype: torch.dtype) -> Value:
-        """One after the other."""
-        lengths = [x.shape[axis] for x in pieces]
-        varies = any(isinstance(length, Varying) for length in lengths)
-        whole = dim_of(Varying(sum(lengths)) if varies else sum(lengths))
-        dims = _common([_replaced(x.dims, axis, whole) for x in pieces])
-        self._pieces[whole] = pieces, axis
-
-        def build() -> Tensor:
-            place = _only_place(dims, axis)
-            return ops.cat(_alike([self._as_piece(x, axis) for x in pieces], place), place)
-
-        return self._add(Value(dims, dtype, build))
-
-    def piece(self, x: Value, axis: int, taken: range) -> Value:
-        """The part of a joined dimension that one of its pieces gave."""
-        pieces, along = self._pieces.get(x.dims[axis], ((), 0))
-        ends = itertools.accumulate((each.shape[along] for each in pieces), initial=0)
-        spans = [range(*span) for span in itertools.pairwise(ends)]
-        if taken not in spans or len(taken) == 1:
-            raise Untranslatable("a slice takes something else than a piece of a cat")
-        number = spans.index(taken)
-
-        def build() -> Tensor:
-            *before, own = (
-                self._as_piece(each, along).shape[_only_place(each.dims, along)]
-                for each in pieces[: number + 1]
-            )
-            start, place = expr(sum(before)), _only_place(x.dims, axis)
-            return tensor_of(part_of(node_of(_operand(x, x.dims)), place, start, expr(own)))
-
-        dims = _replaced(x.dims, axis, pieces[number].dims[along])
-        return self._add(Value(dims, x.dtype, build))
-
-    def _as_piece(self, x: Value, axis: int) -> Tensor:
-        """With one dimension for this axis, even if its length is 1."""
-        dims = _replaced(x.dims, axis, x.dims[axis] or dim_of(2))
-        place = _only_place(dims, axis)
-        if x.choices and x.is_constant and not x.dims[axis]:
-            number = constant(graph_of(self.fusion), x.choices[0], x.dtype)
-            return ops.broadcast(tensor_of(number), [True] * len(leaves(*dims)))
-        return _whole(_operand(x, dims), [place] if x.dims[axis] else [])
+        return self.add(replace(x, dims=dims, tensor=lambda: _spread(x.tensor(), x.dims, dims)))
 
     # ---- Arithmetic ----
 
     def pointwise(self, function: Callable[..., Any], dtype: torch.dtype, *operands: Any) -> Value:
-        dims = _common([x.dims for x in operands if isinstance(x, Value)])
+        dims = common_dims([x.dims for x in operands if isinstance(x, Value)])
 
         def build() -> Tensor:
-            result = function(*(_operand(x, dims) for x in operands))
+            result = function(*(as_operand(x, dims) for x in operands))
             if not isinstance(result, Tensor):
                 raise Untranslatable("a result does not depend on any tensor")
             if dtype.is_floating_point:  # floats are rounded only at products and outputs
@@ -213,18 +164,18 @@ class Builder:
                 return result if is_wide_enough else ops.cast(result, torch.float32)
             return result if result.dtype is dtype else ops.cast(result, dtype)
 
-        return self._add(Value(dims, dtype, build))
+        return self.add(Value(dims, dtype, build))
 
     def short_sum(self, function: Callable[..., Any], reach: int, *operands: Any) -> Value:
         """An int64 that is computed in 32 bits, so that the lowering can solve a mask for it."""
         narrow = [replace(x, dtype=torch.int32) if isinstance(x, Value) else x for x in operands]
         value = self.pointwise(function, torch.int32, *narrow)
-        return self._add(replace(value, dtype=torch.int64, reach=reach))
+        return self.add(replace(value, dtype=torch.int64, reach=reach))
 
     def choice(self, x: Value, choices: Any, dtype: torch.dtype, others: Sequence[Value]) -> Value:
         """Other numbers for the condition of x, in the shape that it and the others make."""
-        dims = _common([x.dims, *(other.dims for other in others)])
-        return self._add(Value(dims, dtype, lambda: _spread(x.tensor(), x.dims, dims), choices))
+        dims = common_dims([x.dims, *(other.dims for other in others)])
+        return self.add(Value(dims, dtype, lambda: _spread(x.tensor(), x.dims, dims), choices))
 
     def reduce(self, function: Callable[..., Tensor], x: Value, axes: Sequence[int]) -> Value:
         """The reduced dimensions stay, with size 1."""
@@ -232,26 +183,26 @@ class Builder:
 
         def build() -> Tensor:
             places = [place for axis in axes for place in _places(x.dims)[axis]]
-            tensor = _whole(_operand(x, x.dims), places)
+            tensor = unexpanded(as_operand(x, x.dims), places)
             return function(tensor, places) if places else tensor
 
         dims = tuple(() if axis in axes else dim for axis, dim in enumerate(x.dims))
-        return self._add(Value(dims, x.dtype, build))
+        return self.add(Value(dims, x.dtype, build))
 
     def product(self, a: Value, b: Value) -> Value:
         """[..., M, K] times [..., K, N]."""
         rank = len(b.dims)
         b = self.permute(b, [*range(rank - 2), rank - 1, rank - 2])
         left, right = (*a.dims[:-1], (), a.dims[-1]), (*b.dims[:-2], (), *b.dims[-2:])
-        dims = _common([left, right])
+        dims = common_dims([left, right])
 
         def build() -> Tensor:
             terms = [_spread(_rounded(x), own, dims) for x, own in ((a, left), (b, right))]
             if not (depth := _places(dims)[-1]):
                 raise Untranslatable("it sums over one element")
-            return ops.fused_multiply_sum(_whole(terms[0], depth), terms[1], depth)
+            return ops.fused_multiply_sum(unexpanded(terms[0], depth), terms[1], depth)
 
-        return self._add(Value(dims[:-1], a.dtype, build))
+        return self.add(Value(dims[:-1], a.dtype, build))
 
     def rounded(self, x: Value) -> Value:
         """With the value that it has in memory."""
@@ -295,7 +246,7 @@ class Builder:
             self._given["scalar", place] = self._named(self.fusion.scalar(torch.int32), "size")
         for value in self.outputs:
             tensor = self._named(_rounded(value), "out")
-            self.fusion.output(_whole(tensor, range(tensor.ndim)))
+            self.fusion.output(unexpanded(tensor, range(tensor.ndim)))
         return self.fusion
 
 
@@ -327,7 +278,7 @@ def _padded(dims: tuple[Dim, ...], rank: int) -> tuple[Dim, ...]:
     return ((),) * (rank - len(dims)) + dims
 
 
-def _common(shapes: Sequence[tuple[Dim, ...]]) -> tuple[Dim, ...]:
+def common_dims(shapes: Sequence[tuple[Dim, ...]]) -> tuple[Dim, ...]:
     rank, dims = max(map(len, shapes)), []
     for column in zip(*(_padded(shape, rank) for shape in shapes), strict=True):
         first, *others = [dim for dim in column if dim] or [()]
@@ -335,24 +286,6 @@ def _common(shapes: Sequence[tuple[Dim, ...]]) -> tuple[Dim, ...]:
             cut_alike(first, other)
         dims.append(first)
     return tuple(dims)
-
-
-def _replaced(dims: tuple[Dim, ...], axis: int, dim: Dim) -> tuple[Dim, ...]:
-    return (*dims[:axis], dim, *dims[axis + 1 :])
-
-
-def _only_place(dims: Sequence[Dim], axis: int) -> int:
-    if len(leaves(dims[axis])) > 1:
-        raise Untranslatable("a reshape cuts a dimension along which tensors are joined")
-    return len(leaves(*dims[:axis]))
-
-
-def _alike(pieces: Sequence[Tensor], place: int) -> list[Tensor]:
-    """Expanded to one shape, but for this dimension."""
-    columns = zip(*(x.shape for x in pieces), strict=True)
-    shape = [next((expr(n) for n in column if n != 1), ONE) for column in columns]
-    shapes = ([*shape[:place], expr(x.shape[place]), *shape[place + 1 :]] for x in pieces)
-    return [tensor_of(expansion_of(node_of(x), own)) for x, own in zip(pieces, shapes, strict=True)]
 
 
 def _places(dims: Sequence[Dim]) -> list[list[int]]:
@@ -367,7 +300,7 @@ def _spread(tensor: Tensor, own: tuple[Dim, ...], dims: tuple[Dim, ...]) -> Tens
     return ops.broadcast(tensor, flags) if any(flags) else tensor
 
 
-def _operand(x: Any, dims: tuple[Dim, ...]) -> Any:
+def as_operand(x: Any, dims: tuple[Dim, ...]) -> Any:
     if not isinstance(x, Value):
         return x
     if x.choices and x.is_constant:
@@ -382,11 +315,11 @@ def _operand(x: Any, dims: tuple[Dim, ...]) -> Any:
 
 
 def _rounded(x: Value) -> Tensor:
-    tensor = x.tensor() if x.is_constant else _operand(x, x.dims)
+    tensor = x.tensor() if x.is_constant else as_operand(x, x.dims)
     return tensor if tensor.dtype is x.dtype else ops.cast(tensor, x.dtype)
 
 
-def _whole(tensor: Tensor | Number, places: Sequence[int]) -> Tensor:
+def unexpanded(tensor: Tensor | Number, places: Sequence[int]) -> Tensor:
     if not isinstance(tensor, Tensor) or any(tensor.shape[place] == 1 for place in places):
         raise Untranslatable("an expanded dimension is summed or stored")
     return tensor
