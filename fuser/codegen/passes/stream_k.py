@@ -35,7 +35,7 @@ from fuser.codegen.kernel_ir import (
     Statement,
     While,
 )
-from fuser.codegen.traversal import map_statements, reads, substitute, walk, writes
+from fuser.codegen.traversal import map_statements, reads, substitute, variables, walk, writes
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import MemoryType, ParallelType
 from fuser.ir.graph.operations import Reduce
@@ -106,18 +106,26 @@ class _Integers:
 
     def __init__(self, nests: Nests) -> None:
         self.names = nests.arguments.names
-        self.body: Body = ()
+        self.body: tuple[Let, ...] = ()
 
     def let(self, name: str, value: Expr, limit: Expr | int = MAX_EXTENT, low: int = 0) -> Expr:
         variable = self.names.variable(name, limit, 3, low)
         self.body += (Let(variable, Index(value)),)
         return variable.expr
 
+    def before(self, *body: Statement) -> Body:
+        """The body, behind the definitions that it needs."""
+        for definition in reversed(self.body):
+            if definition.variable in variables(body):
+                body = (definition, *body)
+        return body
 
-def _peers(nests: Nests, before: Expr, tile: Expr, steps: Expr, share: Expr) -> Peers:
+
+def _peers(nests: Nests, tile: Expr, steps: Expr, share: Expr) -> Peers:
     """Their divisions start from a name of their own, so that whole tiles never reach them."""
     integers = _Integers(nests)
-    before = integers.let("pairs_before", before)
+    tile = integers.let("shared_tile", tile)
+    before = tile * steps
     last = integers.let("last_peer", (before + steps - 1) // share)
     count = integers.let("peer_count", last - before // share + 1, MOST_PARTS + 1, low=1)
     return Peers(integers.body, tile, last, count)
@@ -138,25 +146,32 @@ class _Pieces:
         share = once("share", share_of(left_over, steps, BLOCKS), steps + 1, low=1)
         start = once("first_pair", BLOCK * share)
         stop = once("end_pair", minimum(start + share, left_over * steps))
-        earlier = once("earlier_tile", start // steps)
-        later = once("later_tile", maximum(stop - 1, ZERO) // steps)
-        own = chosen(less(start, stop), later - earlier + 1, ZERO)
-        self.end = once("end_piece", whole + own * BLOCKS)
 
-        is_whole = less(turn, whole)
-        shared = each("shared_tile", chosen(less(turn, whole + BLOCKS), later, earlier))
-        self.number = each("tile_number", chosen(is_whole, turn, whole + shared))
-        before = shared * steps
-        first = each("first_step", chosen(is_whole, ZERO, maximum(start - before, ZERO)), steps)
-        end = each("end_step", chosen(is_whole, steps, minimum(stop - before, steps)), steps + 1)
+        # A loader has few registers, so both pieces are described from the later one's tile.
+        later = once("later_tile", maximum(stop - 1, ZERO) // steps)
+        offset = once("later_offset", start - later * steps, low=-MAX_EXTENT)
+        later_end = once("later_end", stop - later * steps)
+        later_first = maximum(offset, ZERO)
+        aligned = (later_first + share - 1) // share * share
+        is_short = less(later_end - later_first, share)
+        later_entry = once("later_entry", chosen(is_short, later_first, aligned))
+        own = chosen(less(start, stop), chosen(less(offset, 0), 2 * BLOCKS, BLOCKS), ZERO)
+        self.end = once("end_piece", whole + own)
+
+        def by_piece(of_whole: Expr, of_later: Expr, of_earlier: Expr) -> Expr:
+            of_shared = chosen(less(turn, whole + BLOCKS), of_later, of_earlier)
+            return chosen(less(turn, whole), of_whole, of_shared)
+
+        self.number = each("tile_number", by_piece(turn, whole + later, whole + later - 1))
+        first = each("first_step", by_piece(ZERO, later_first, offset + steps), steps)
+        entry = each("entry_step", by_piece(ZERO, later_entry, first), steps)
+        end = each("end_step", by_piece(steps, later_end, steps), steps + 1)
         self.count = each("own_steps", end - first, steps + 1, low=1)
-        aligned = (first + share - 1) // share * share
-        entry = each("entry_step", chosen(less(self.count, share), first, aligned), steps)
 
         self.trip = self.names.loop(steps, "trip", 4)
         ahead = entry + self.trip.expr
         self.visited = ahead - chosen(less(ahead, end), ZERO, self.count)
-        peers = _peers(elements.nests, before, shared, steps, share)
+        peers = _peers(elements.nests, self.number - whole, steps, share)
         sums = [tensor for loop in loops for tensor in _sums_over(elements, loop)]
         self.partial = PartialTile(elements, sums, peers, less(self.count, steps))
 
@@ -180,9 +195,8 @@ class _Pieces:
         if role == MAIN:
             body = self._finished_by_the_last(body, places)
         tile = Let(loop.variable, Index(self.number))
-        piece = (*self.each.body, tile, *body, Advance(self.turn, BLOCKS))
-        return (
-            *self.once.body,
+        piece = self.each.before(tile, *body, Advance(self.turn, BLOCKS))
+        return self.once.before(
             Let(self.turn, Index(BLOCK), is_counter=True),
             While((), less(self.turn.expr, self.end), piece, loop.stop),
         )
