@@ -33,6 +33,10 @@ _BINARY += [lambda a, b: a / (ops.abs(b) + 1)]
 _NORMS = [lambda t: ops.rms_norm(t, eps=0.1), lambda t: ops.layer_norm(t, eps=0.1)]
 
 
+def _variance(t, dims, keepdim):
+    return t.var(dims, correction=0, keepdim=keepdim)
+
+
 class RandomGraph:
     """Every step is well conditioned, so a result can be compared with float64's."""
 
@@ -132,7 +136,9 @@ class RandomGraph:
     def gated(self, t):
         columns = self.extent()
         gate, up = self.product(t, columns), self.product(t, columns)
-        return None if gate is None else ops.silu(gate) * up
+        if gate is None:
+            return None
+        return ops.silu(gate) * up if columns % 3 else gate + up * 0.5
 
     def gram(self, t):
         shape = self.shape(t)
@@ -186,7 +192,9 @@ class RandomGraph:
     def reduce(self, t):
         dims = sorted({self.dim(t) for _ in range(self.random.choice([1, 1, 2, 3]))})
         count, keepdim = math.prod(self.shape(t)[dim] for dim in dims), self.chance(0.5)
-        function = self.random.choice([ops.sum, ops.mean, ops.max, ops.min, ops.logsumexp])
+        function = self.random.choice(
+            [ops.sum, ops.mean, ops.max, ops.min, ops.logsumexp, _variance]
+        )
         if function is ops.sum or not count:
             return ops.sum(t, dims, keepdim) * max(count, 1) ** -0.5
         return function(t, dims[0] if function is ops.logsumexp else dims, keepdim)

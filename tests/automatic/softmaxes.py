@@ -82,6 +82,10 @@ ONE_PASS = {
     "dropped": lambda s, v, seen, gain: attended(ops.where(seen, ops.softmax(s, -1), 0.0) * 9, v),
     "gated": lambda s, v, seen, gain: attended(ops.softmax(s, -1) * (ops.sigmoid(gain) * 900), v),
     "sinks": lambda s, v, seen, gain: _sinks(s, v, seen, 3.0),
+    "sinks, joined": lambda s, v, seen, gain: attended(
+        ops.softmax(ops.cat([s, gain[:1].expand(*s.shape[:2], 1) * 0.01], -1), -1)[..., :-1], v
+    ),
+    "shifted twice": lambda s, v, seen, gain: attended(ops.softmax(s * 0.3 - top(s * 0.3), -1), v),
     "two softmaxes": lambda s, v, seen, gain: (
         attended(ops.softmax(s, -1), v) - attended(ops.softmax(s * 0.25, -1), v) * 0.5
     ),
@@ -107,7 +111,7 @@ AWKWARD = {
         ops.softmax(s, -1) * ops.maximum(ops.sigmoid(gain), gain), v
     ),
     "over a small factor": lambda s, v, seen, gain: attended(
-        ops.softmax(s, -1) / ops.sigmoid(gain * -0.007), v
+        ops.softmax(s * 0.3, -1) / ops.sigmoid(gain * -0.007), v
     ),
 }
 

@@ -83,9 +83,14 @@ def test_a_softmax_in_parts(name, dtype, free_launches):
     assert check_spelling(name, dtype)[0].config.split > 1
 
 
-@pytest.mark.parametrize("name", ["times a mask", "times a bounded factor", "over a small factor"])
+@pytest.mark.parametrize("name", ["times a mask", "times a bounded factor"])
 def test_a_softmax_whose_weights_no_scale_suits(name):
     assert len(check_spelling(name, HALF)) > 1
+
+
+def test_a_softmax_whose_scores_are_computed_twice():
+    kernels = check_spelling("over a small factor", HALF)
+    assert sum(bool(kernel.config.tile) for kernel in kernels) == 2
 
 
 @pytest.mark.gpu
@@ -202,6 +207,15 @@ def test_a_maximum_cancels_the_product_that_gave_it(name, length):
     support.assert_exact(run(fusion, inputs)[0], *evaluate(graph_of(fusion), inputs))
     (kernel,) = fuser.compile(fusion, arch="sm_90a").kernels(*inputs)
     assert name == "divided" or "__fmul_rn(" in kernel.cuda  # ptxas may merge what NVRTC has not
+
+
+def test_a_kernel_that_computes_scores_again_rounds_them_as_the_first_did(monkeypatch):
+    monkeypatch.setattr(nvrtc, "can_build", lambda target: False)
+    inputs = [support.meta(4096, 64), support.meta(4096, 64)]
+    fusion = define(lambda q, k: ops.cast(ops.softmax(q @ k.mT * 0.25, -1), HALF), inputs)
+    *_, last = fuser.compile(fusion, arch="sm_90a").kernels(*inputs)
+    assert "wgmma" in last.cuda
+    assert "__fmul_rn(" in last.cuda
 
 
 def takes_coarse_tanh(function):
