@@ -144,7 +144,9 @@ def extreme_inputs(dtype):
     q[..., 1], k[..., 1] = torch.randint(-1, 2, q.shape[:2]), torch.randint(-2, 3, k.shape[:2]) / 2
     for number, (name, size) in enumerate(cases):
         k[number, :, 0], v[number] = profiles[name], v[number] * size
-        q[number, :, 0] = k[number, :, 0].abs().max() if name.startswith("of size") else 1
+        q[number, :, 0] = 1
+        if name.startswith("of size"):  # and no noise, so that every score is exact in float32
+            q[number, :, 0], q[number, :, 1] = k[number, :, 0].abs().max(), 0
     seen = seen.repeat(ROWS, 1)
     seen[1], seen[2, :256] = False, False
     names = [f"{name}, values of {size:.0e}" for name, size in cases]

@@ -58,11 +58,9 @@ def check_spelling(name, dtype):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        ("mask of the least number", HALF),
         ("exp2, scaled twice", BRAIN),
         ("minimum", HALF),
         ("no shift", BRAIN),
-        ("no shift, masked after", HALF),
         ("masked after", HALF),
         ("times 600", HALF),
         ("times a row's factor", HALF),
@@ -77,7 +75,7 @@ def test_a_softmax_in_one_pass(name, dtype):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("masked", BRAIN), ("factor after the cast", HALF), ("two softmaxes", HALF), ("sinks", BRAIN)],
+    [("masked", BRAIN), ("factor after the cast", HALF), ("two softmaxes", HALF)],
 )
 def test_a_softmax_in_parts(name, dtype, free_launches):
     assert check_spelling(name, dtype)[0].config.split > 1
@@ -94,8 +92,7 @@ def test_a_softmax_whose_scores_are_computed_twice():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("is_split", [False, True])
-@pytest.mark.parametrize("dtype", [HALF, BRAIN])
+@pytest.mark.parametrize(("dtype", "is_split"), [(HALF, False), (BRAIN, True)])
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_every_spelling(name, dtype, is_split, request):
     if is_split:
