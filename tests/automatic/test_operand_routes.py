@@ -155,6 +155,23 @@ def test_the_copy_of_an_expanded_operand_has_its_values(stored, monkeypatch):
     assert len(launched) == 2
 
 
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [(fuser.matmul, [(264, 328), (328, 264)]), (fuser.attention, [(1, 1, 128, 64)] * 3)],
+)
+def test_the_gradient_of_a_sum_keeps_the_loader_warps(function, shapes, monkeypatch):
+    monkeypatch.setattr(operands, "LARGE_PRODUCT", 0)
+    arguments = [support.integers(*shape).requires_grad_() for shape in shapes]
+    result = function(*arguments)
+    expected = torch.autograd.grad(result, arguments, torch.ones_like(result), retain_graph=True)
+    with fuser.record() as launched:
+        result.sum().backward()
+    for argument, gradient in zip(arguments, expected, strict=True):
+        support.assert_exact(argument.grad, gradient)
+    products = [kernel for kernel in launched if "wgmma" in kernel.cuda]
+    assert len(products) == 2 and all("Role: loader" in kernel.cuda for kernel in products)
+
+
 def test_rows_with_windows_of_their_own_are_not_loaded_as_boxes():
     def define(x, start, length, w):
         return ops.linear(window(x, 1, start, length, 64), w)

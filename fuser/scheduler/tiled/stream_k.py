@@ -19,7 +19,7 @@ _LEAST_SAVING = 0.02
 
 def may_pay(problem: Problem, recipe: Tiled, tiles: int, steps: int) -> bool:
     is_plain = recipe.walked == DEPTH and len(set(problem.depths.values())) == 1
-    can_share = recipe.teams == 1 and not recipe.mma.sums_in_tensor_memory
+    can_share = recipe.teams == 1 and not (recipe.chains or recipe.mma.sums_in_tensor_memory)
     if not (is_plain and can_share and recipe.blocks is ParallelType.Persistent):
         return False
     processors = problem.call.processors
