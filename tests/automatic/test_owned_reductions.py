@@ -34,6 +34,11 @@ def stored_with_row_squares(ops, y):
     return ops.cast(y, torch.float16), ops.mean(y * y, -1)
 
 
+def stored_with_row_variances(ops, y):
+    deviations = y - ops.mean(y, -1, keepdim=True)
+    return ops.cast(y, torch.float16), ops.mean(deviations * deviations, -1)
+
+
 def batch_norm_statistics(ops, y):
     y = y + 30000  # whose squares would cancel
     mean = ops.mean(y, -2, keepdim=True)
@@ -111,7 +116,7 @@ def test_a_sum_that_waits_for_the_other_axis_has_no_pieces():
     ("case", "rows", "columns", "depth"),
     [
         (both_logsumexps, 16384, 16384, 768),
-        (both_maxima, 8192, 8192, 1024),
+        (stored_with_row_variances, 8192, 4096, 2048),
         (batch_norm_statistics, 65536, 1024, 1024),
         (stored_with_column_sums, 8192, 4096, 4096),
     ],

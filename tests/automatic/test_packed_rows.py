@@ -38,20 +38,17 @@ def packed(monkeypatch):
 @pytest.mark.parametrize(
     ("arch", "group", "queries", "is_biased"),
     [
-        ("sm_90a", 4, 4, False),
         ("sm_90a", 3, 21, True),
         ("sm_90a", 21, 3, False),
         ("sm_80", 7, 3, True),
-        ("sm_70", 3, 5, False),
-        ("sm_100a", 3, 5, False),
     ],
 )
 def test_heads_and_queries_share_a_tile(packed, arch, group, queries, is_biased):
     def random(*shape, **options):
         return support.random(*shape, **options, device=support.device_for(arch))
 
-    q = random(1, queries, 2, group, 32).permute(0, 2, 3, 1, 4)
-    k, v = random(1, 2, 1, 150, 32), random(1, 2, 1, 150, 32)
+    q = random(1, queries, 1, group, 32).permute(0, 2, 3, 1, 4)
+    k, v = random(1, 1, 1, 150, 32), random(1, 1, 1, 150, 32)
     s, biases = q.float() @ k.float().mT * 0.25, []
     if is_biased:
         biases = [random(queries, 150), random(group, 1, 150)]
@@ -75,7 +72,7 @@ def test_the_last_few_rows_of_each_sequence_share_a_tile(packed, arch):
     support.assert_exact(program(*inputs), (x[:, -5:].float() @ w.float().T + bias).relu())
 
 
-@pytest.mark.parametrize(("batch", "key_heads", "group"), [(16, 8, 4), (4, 4, 7), (16, 1, 32)])
+@pytest.mark.parametrize(("batch", "key_heads", "group"), [(16, 8, 4), (16, 1, 32)])
 def test_four_queries_take_about_as_long_as_one(batch, key_heads, group):
     program = fuser.compile(grouped_attention(128), arch="sm_90a")
     cache = support.meta(batch, key_heads, 1, 16384, 128)

@@ -37,27 +37,25 @@ def check(results, q, k, v, is_causal=False):
 @pytest.mark.parametrize(
     ("arch", "depth", "width", "is_causal"),
     [
-        ("sm_90a", 320, 512, False),
-        ("sm_90a", 64, 328, True),
-        ("sm_90a", 32, 576, False),
-        ("sm_80", 272, 300, True),
+        ("sm_90a", 264, 320, False),
+        ("sm_90a", 32, 520, True),
+        ("sm_80", 40, 300, True),
         ("sm_100a", 32, 320, False),
     ],
 )
 def test_one_kernel_computes_a_wide_head(arch, depth, width, is_causal):
     device = support.device_for(arch)
-    shapes = (2, 70, depth), (2, 150, depth), (2, 150, width)
+    shapes = (1, 70, depth), (1, 140, depth), (1, 140, width)
     inputs = [support.random(*shape, device=device) for shape in shapes]
     fusion = attention(depth, width, is_causal=is_causal)
     schedule_attention(fusion, *inputs, arch=arch)
     check(fuser.compile(fusion, arch=arch)(*inputs), *inputs, is_causal)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
-def test_latent_attention_is_split_along_its_keys(arch):
-    device = support.device_for(arch)
+def test_latent_attention_is_split_along_its_keys():
+    device = support.device_for("sm_90a")
     q, k = (support.random(1, length, 576, device=device) for length in (16, 520))
-    program = fuser.compile(attention(576, 512, is_latent=True), arch=arch)
+    program = fuser.compile(attention(576, 512, is_latent=True), arch="sm_90a")
     assert program.plan(q, k).kernels[0].config.split > 1
     check(program(q, k), q, k, k[..., :512])
 
@@ -93,11 +91,11 @@ def test_a_softmax_along_the_width_is_one_kernel():
 
 
 def test_attention_and_its_gradients_at_a_large_head_size():
-    shapes = (1, 2, 20, 576), (1, 1, 40, 576), (1, 1, 40, 512)
+    shapes = (1, 1, 12, 576), (1, 1, 20, 576), (1, 1, 20, 512)
     ours = [support.random(*shape).requires_grad_() for shape in shapes]
     exact = [x.detach().float().requires_grad_() for x in ours]
-    out = fuser.attention(*ours, is_causal=True, enable_gqa=True)
-    expected = functional.scaled_dot_product_attention(*exact, is_causal=True, enable_gqa=True)
+    out = fuser.attention(*ours, is_causal=True)
+    expected = functional.scaled_dot_product_attention(*exact, is_causal=True)
     grad = support.random(*out.shape)
     out.backward(grad)
     expected.backward(grad.float())

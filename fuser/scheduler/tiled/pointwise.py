@@ -115,7 +115,7 @@ def _position(tiling: Tiling, tensor: Node) -> int:
         and tiling.recipe.columns <= 128
     )
     is_whole = is_factor or is_small_input or tensor.step or function_of(tensor) == "rarely"
-    is_shared = (structure.streams or structure.partials) and len(readers) > 1
+    is_shared = (structure.streams or structure.passes_twice) and len(readers) > 1
     if is_whole or is_shared or not readers or is_reduction(tensor):
         return outer_count(tensor)
     is_rounded = tensor.dtype in HALF_TYPES and is_copy(readers[0])

@@ -117,6 +117,9 @@ def has_room_for_pieces(problem: Problem, shape: Shape) -> bool:
     """A reduction down the rows takes a register for each column that a thread has."""
     structure = problem.structure
     count = sum(ROW in structure.reduced_by(tensor) for tensor in structure.partials)
+    is_stored = len(structure.graph.outputs) > len(structure.pieces)
+    if structure.passes_twice and (is_stored or problem.column_bytes or problem.tile_bytes):
+        count += 1  # the whole tile stays in registers, beside what is loaded or stored for it
     if not count:
         return True
     if shape.mma.sums_in_tensor_memory:
@@ -184,6 +187,8 @@ def _widths(problem: Problem, mma: Mma, height: _Height, fixed: dict[str, int]) 
         return [64, 48, 32]
     if len(structure.firsts) > 1 and (height.groups > 2 or problem.sizes[COLUMN] <= 64):
         return [64, 32]
+    if WIDTH in problem.owned(fixed):  # a wide step reads the rows less often, and 128 seldom fits
+        return [128, 96, 64, 32]
     is_like_a_plain_product = not structure.seconds and DEPTH not in fixed and height.groups <= 2
     return [256, 128, 64, 32] if is_like_a_plain_product else [128, 64, 32]
 

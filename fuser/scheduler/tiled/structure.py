@@ -110,6 +110,11 @@ class Structure(Labelling):
         return len(self.extents_of(WIDTH)) == 1 and not any(self.has(t, WIDTH) for t in sums)
 
     @property
+    def passes_twice(self) -> bool:
+        """Whether a reduction of a tile waits for another, as a sum for its maximum."""
+        return any(len(tensor.consumers) > 1 for tensor in self.partials)
+
+    @property
     def is_masked(self) -> bool:
         """Whether a condition on both the row and the column may hide tiles."""
         return any(
