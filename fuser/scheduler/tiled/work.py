@@ -236,15 +236,18 @@ class Counter:
 
     def _memory_bytes(self, recipe: Tiled, parts: int) -> float:
         problem = self.problem
-        written = self.written if parts == 1 else 0
+        read, written = self.read, self.written if parts == 1 else 0
+        is_apart = WIDTH in recipe.owned and recipe.cluster != WIDTH
+        if is_apart and self.tiles(recipe) * parts > problem.call.processors:
+            read *= ceil_div(problem.sizes[WIDTH], recipe.width)  # its parts run one after another
         if not self.structure.streams or DEPTH in recipe.bounded:
-            return self.read + written
+            return read + written
         # Each step reads the block's rows again: from the cache, if all running blocks' fit there.
         running = min(self.tiles(recipe), problem.call.processors / min(parts, SHARING_PARTS))
         row_bytes = 2 * recipe.rows * problem.sizes[DEPTH]
         missed = max(0.0, 1 - costs_of(problem.target).l2_bytes / (running * row_bytes))
         again = missed * row_bytes * self.tiles(recipe) * self.steps(recipe)
-        return self.read + written + again
+        return read + written + again
 
 
 SHARING_PARTS = 8  # of a split run together, so that they find their common rows in the cache
