@@ -59,6 +59,8 @@ ONE_PASS = {
     "exp2, scaled twice": lambda s, v, seen, gain: attended(
         shares(ops.exp2(s * 0.3 - top(s) * 0.3)), v
     ),
+    "divided twice": lambda s, v, seen, gain: attended(shares(ops.exp(s / 3 - top(s) / 3)), v),
+    "divided": lambda s, v, seen, gain: attended(ops.softmax(_masked(s / 3, seen), -1), v),
     "power, scaled last": lambda s, v, seen, gain: attended(shares(3 ** ((s - top(s)) / 8)), v),
     "minimum": lambda s, v, seen, gain: attended(
         shares(ops.exp(ops.min(s, -1, keepdim=True) - s)), v

@@ -197,13 +197,13 @@ HUGE = {
 }
 
 
-@pytest.mark.parametrize(("name", "length"), [*((name, 64) for name in HUGE), ("softmax", 40_000)])
+@pytest.mark.parametrize(("name", "length"), [*((name, 64) for name in HUGE), ("divided", 40_000)])
 def test_a_maximum_cancels_the_product_that_gave_it(name, length):
     inputs = [torch.randn(2, length) * 1e13, torch.rand(length)]
     fusion = define(HUGE[name], inputs)
     support.assert_exact(run(fusion, inputs)[0], *evaluate(graph_of(fusion), inputs))
     (kernel,) = fuser.compile(fusion, arch="sm_90a").kernels(*inputs)
-    assert name == "divided" or "__fmul_rn(" in kernel.cuda  # ptxas may merge what NVRTC has not
+    assert "_rn(" in kernel.cuda  # ptxas may merge what the PTX keeps apart
 
 
 def test_a_kernel_that_computes_scores_again_rounds_them_as_the_first_did(monkeypatch):

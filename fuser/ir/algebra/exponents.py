@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fuser.ir.algebra.linearity import SCALINGS, is_constant_along
+from fuser.ir.algebra.linearity import DIVISIONS, ROUNDED, SCALINGS, is_constant_along
 from fuser.ir.graph.axes import BROADCAST
 from fuser.ir.graph.operations import Pointwise, function_of
 from fuser.ir.graph.records import Node, Use
@@ -51,9 +51,7 @@ class Exponent:
         for source, step in zip((self.scores, *self.steps), self.steps, strict=False):
             function = function_of(step)
             # As part of a multiply-add, it would not cancel the user's equal product.
-            value = self._on_row(
-                step, "rounded_mul" if function == "mul" else function, source, value
-            )
+            value = self._on_row(step, ROUNDED.get(function, function), source, value)
         return value
 
     def raised(self, exponent: Node) -> Node:
@@ -94,11 +92,11 @@ def _one_step_up(exponent: Exponent) -> Exponent | None:
         return replace(up, slope=-up.slope)
     if function in ("add", "sub") or (function == "cast" and step.dtype is torch.float32):
         return up
-    if function not in SCALINGS or (function == "div" and not is_first):
+    if function not in SCALINGS or (function in DIVISIONS and not is_first):
         return None
     factor = operands[1] if is_first else operands[0]
     if isinstance(factor, Use):
-        return replace(up, scales=(*up.scales, ("div" if function == "div" else "mul", factor)))
+        return replace(up, scales=(*up.scales, ("div" if function in DIVISIONS else "mul", factor)))
     if not 0 < abs(factor) < math.inf:
         return None
-    return replace(up, slope=up.slope / factor if function == "div" else up.slope * factor)
+    return replace(up, slope=up.slope / factor if function in DIVISIONS else up.slope * factor)

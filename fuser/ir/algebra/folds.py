@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fuser.ir.algebra.exponents import Exponent
-from fuser.ir.algebra.linearity import SCALINGS, is_positive
+from fuser.ir.algebra.linearity import DIVISIONS, SCALINGS, is_positive
 from fuser.ir.algebra.ranges import Range
 from fuser.ir.algebra.rearranging import looked_through
 from fuser.ir.algebra.separating import Link, Separation, separate
@@ -230,7 +230,7 @@ def _as_factor(tensor: Node, through: Use) -> Pointwise:
     if function == "where":
         return Pointwise(tuple(1.0 if x is through else x for x in operands), function)
     (other,) = (x for x in operands if x is not through)
-    return Pointwise((1.0, other), "div" if function == "div" else "mul")
+    return Pointwise((1.0, other), "div" if function in DIVISIONS else "mul")
 
 
 def _place_of_product(factor: Pointwise) -> int:
@@ -250,7 +250,7 @@ def _without_scale(scores: Node) -> tuple[Node, Value]:
                 arguments = [x.tensor if isinstance(x, Use) else x for x in operands]
                 arguments[place] = unscaled
                 return pointwise("where", *arguments), scale
-    orders = [operands] if function == "div" else [operands, operands[::-1]]
+    orders = [operands] if function in DIVISIONS else [operands, operands[::-1]]
     for raw, factor in orders if function in SCALINGS else ():
         is_scalar = not isinstance(factor, Use) or not factor.tensor.ndim
         if (
@@ -260,7 +260,7 @@ def _without_scale(scores: Node) -> tuple[Node, Value]:
             and is_positive(factor)
         ):
             value = factor.tensor if isinstance(factor, Use) else float(factor)
-            if function == "div":
+            if function in DIVISIONS:
                 value = pointwise("reciprocal", value) if isinstance(value, Node) else 1 / value
             return raw.tensor, value
     return scores, 1.0

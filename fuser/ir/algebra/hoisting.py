@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser.errors import ScheduleError
-from fuser.ir.algebra.linearity import is_linear_in
+from fuser.ir.algebra.linearity import DIVISIONS, is_linear_in
 from fuser.ir.graph.axes import Kind
 from fuser.ir.graph.editing import become, twin_of
 from fuser.ir.graph.operations import Pointwise, Reduce
@@ -79,7 +79,7 @@ def hoist_scale(tensor: Node) -> Node:
             graph.redefine(inner, replace(operation, operands=operands))
             dims = tuple(visible.index(dim) if dim in visible else None for dim in row.dims)
             # A sum of no terms is 0, although its scale is then NaN.
-            scaling = "div_unless_zero" if function == "div" else "mul_unless_zero"
+            scaling = "div_unless_zero" if function in DIVISIONS else "mul_unless_zero"
             become(tensor, Pointwise((inner.as_operand(), Use(row.tensor, dims)), scaling))
             graph.drop_unused(before)
             return inner

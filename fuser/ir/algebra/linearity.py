@@ -18,13 +18,16 @@ _LINEAR_IN = {
     "mul": (0, 1),
     "rounded_mul": (0, 1),
     "div": (0,),
+    "rounded_div": (0,),
     "neg": (0,),
     "cast": (0,),
     "where": (1, 2),  # if the other is 0
     "sum": (0,),
     "product": (0, 1),
 }
-SCALINGS = ("mul", "rounded_mul", "div")
+DIVISIONS = ("div", "rounded_div")
+SCALINGS = ("mul", "rounded_mul", *DIVISIONS)
+ROUNDED = {"mul": "rounded_mul", "div": "rounded_div"}  # these never become part of a multiply-add
 
 # The result is positive if all, or any, of the operands are.
 _KEEPS_POSITIVE = {

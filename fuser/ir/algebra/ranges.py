@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import torch
 
-from fuser.ir.algebra.linearity import SCALINGS, bound_of
+from fuser.ir.algebra.linearity import DIVISIONS, SCALINGS, bound_of
 from fuser.ir.algebra.separating import Separation
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.operations import Alias, function_of
@@ -99,7 +99,7 @@ def _companion_bounds(separation: Separation) -> dict[Node, float]:
         bounds[tensor], function = bounds.get(link.through.tensor, 1.0), function_of(tensor)
         if function in SCALINGS and not link.moves_factor:
             (other,) = (x for x in tensor.operation.operands if x is not link.through)
-            bounds[tensor] *= math.inf if function == "div" else max(bound_of(other), 1.0)
+            bounds[tensor] *= math.inf if function in DIVISIONS else max(bound_of(other), 1.0)
     return bounds
 
 
@@ -110,7 +110,7 @@ _ON_NUMBERS: dict[str, Callable[..., float]] = {
     **dict.fromkeys(("mul", "rounded_mul"), operator.mul),
     "add": operator.add,
     "sub": operator.sub,
-    "div": operator.truediv,
+    **dict.fromkeys(DIVISIONS, operator.truediv),
     "neg": operator.neg,
     "reciprocal": lambda x: 1 / x,
     "exp": math.exp,

@@ -1,7 +1,7 @@
 """The two choices that change a value's last bits, and where they must not be left open.
 
-NVRTC may merge a product into the sum that reads it, which then sees the product unrounded. And the
-lowering may take the hardware's tanh, which has 11 good bits.
+NVRTC may merge a product or a quotient into the sum that reads it, which then sees it unrounded.
+And the lowering may take the hardware's tanh, which has 11 good bits.
 """
 
 from __future__ import annotations
@@ -10,32 +10,33 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from fuser.ir.algebra.exponents import log2_of_base
+from fuser.ir.algebra.linearity import ROUNDED, SCALINGS
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.operations import Alias, Copy, Pointwise, function_of
 from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Graph, Node
 
 # An operand's relative error is about that of the result, or of the greatest of its terms.
-_KEEPS_ERRORS_SMALL = {"mul", "rounded_mul", "div", "neg", "abs", "relu", "cast", "where"}
+_KEEPS_ERRORS_SMALL = {*SCALINGS, "neg", "abs", "relu", "cast", "where"}
 _KEEPS_ERRORS_SMALL |= {"maximum", "minimum", "max", "add", "sum", "tanh"}
 
 
 def make_repeatable(result: Node) -> None:
     """Leave no choice in the tensor, or in any that it is computed from."""
-    _replace_function(Order([result]).order, "mul", "rounded_mul")
+    _replace_function(Order([result]).order, ROUNDED)
     make_tanh_coarse(result)
 
 
 def make_tanh_coarse(result: Node) -> None:
-    _replace_function(Order([result]).order, "tanh", "coarse_tanh")
+    _replace_function(Order([result]).order, {"tanh": "coarse_tanh"})
 
 
-def _replace_function(tensors: Iterable[Node], old: str, new: str) -> None:
+def _replace_function(tensors: Iterable[Node], new: dict[str, str]) -> None:
     for tensor in tensors:
         operation = tensor.operation
-        is_old = function_of(tensor) == old and tensor.dtype.is_floating_point
+        is_old = function_of(tensor) in new and tensor.dtype.is_floating_point
         if is_old and isinstance(operation, Pointwise):
-            tensor.graph.redefine(tensor, replace(operation, function=new))
+            tensor.graph.redefine(tensor, replace(operation, function=new[operation.function]))
 
 
 def round_before_shifts(graph: Graph) -> None:
@@ -60,11 +61,11 @@ def round_before_shifts(graph: Graph) -> None:
         elif tensor in shifted:
             if _moves(tensor) or function in ("neg", "cast", "where"):
                 shifted.update(sources)
-            elif is_sum and all(function_of(x) == "mul" for x in sources):
+            elif is_sum and all(function_of(x) in ROUNDED for x in sources):
                 products += sources[1:]  # or else either could be the one that is merged
             else:
                 products.append(tensor)
-    _replace_function(products, "mul", "rounded_mul")
+    _replace_function(products, ROUNDED)
 
 
 def tolerating_coarse_tanh(order: list[Node]) -> set[Node]:

@@ -206,6 +206,10 @@ FUNCTIONS: dict[str, Function] = {
         derivatives=(lambda f, g, y, a, b: g / b, lambda f, g, y, a, b: -g * y / b),
         instructions=7, special_instructions=1,
     ),
+    "rounded_div": Function(  # ptxas divides by multiplying, and could make an FMA of that
+        "__fadd_rn(divide({}, {}), 0.0f)", takes=Types.Floats,
+        instructions=8, special_instructions=1,
+    ),
     "floor_divide": Function(
         "floor_divide({}, {})", "integer_divide({}, {})", on_indices=lambda a, b: a // b,
         derivatives=(_flat, _flat), instructions=60, special_instructions=3,
