@@ -16,52 +16,52 @@ from fuser.arch.targets import Target
 class Costs:
     """Times are in nanoseconds, and for one processor unless they say otherwise."""
 
-    launch: float = 1970.0
-    fill: float = 309.0  # from a block's start until its first loads have landed
-    step: float = 185.0  # of a loop whose products wait for other work
-    issue: float = 13.2  # of each step's products
-    tile: float = 15.9  # from its last step to the next one's first
-    rolling_tile: float = 1840.0  # the same, if work runs beside its products
-    row_byte: float = 1.38e-3
-    filled_byte: float = 7.63e-3
-    missing_byte: float = 3.72e-3
-    merge: float = 5190.0
-    merged_byte: float = 3.44e-4
-    exchange: float = 2000.0  # of a tile's partial sums between blocks, under stream-K
-    exchanged_byte: float = 0.012
-    evicted: float = 0.284
-    reloaded: float = 0.0475
+    launch: float = 1900.0
+    fill: float = 308.0  # from a block's start until its first loads have landed
+    step: float = 135.0  # of a loop whose products wait for other work
+    issue: float = 23.1  # of each step's products
+    tile: float = 14.1  # from its last step to the next one's first
+    rolling_tile: float = 1450.0  # the same, if work runs beside its products
+    row_byte: float = 1.51e-3
+    filled_byte: float = 6.42e-3
+    missing_byte: float = 5.12e-3
+    merge: float = 5090.0
+    merged_byte: float = 3.86e-4
+    exchange: float = 2030.0  # of a tile's partial sums between blocks, under stream-K
+    exchanged_byte: float = 0.0157
+    evicted: float = 0.279
+    reloaded: float = 0.109
     in_step: float = 1.05
-    last_wave: float = 0.881
-    cluster: float = 151.0  # for each tile
-    multiply_add: float = 2.54e-4
+    last_wave: float = 0.667
+    cluster: float = 85.5  # for each tile
+    multiply_add: float = 2.64e-4
     warp_level: float = 1.6  # how much longer mma.sync takes, where there is a better instruction
-    shared_byte: float = 6.29e-4  # that the tensor cores read
-    loaded_byte: float = 2.23e-3  # from the L2 cache
+    shared_byte: float = 3.17e-4  # that the tensor cores read
+    loaded_byte: float = 1.81e-3  # from the L2 cache
     waited_byte: float = 0.0174  # that the computing threads load for themselves
     wait: float = 89.3  # for each step that has any such byte
-    stored_byte: float = 0.0189
-    instruction: float = 3.26e-3  # of one thread
-    memory_byte: float = 3.67e-4  # to or from memory, for the whole GPU
-    memory_byte_alone: float = 0.0169  # the most that one processor gets
-    latency: float = 684.0  # of memory
-    cache_latency: float = 552.0
-    l2_bytes: float = 3.48e7  # that blocks which run together may expect to find cached
+    stored_byte: float = 0.0212
+    instruction: float = 4.03e-3  # of one thread
+    memory_byte: float = 3.22e-4  # to or from memory, for the whole GPU
+    memory_byte_alone: float = 0.0185  # the most that one processor gets
+    latency: float = 772.0  # of memory
+    cache_latency: float = 458.0
+    l2_bytes: float = 4.48e7  # that blocks which run together may expect to find cached
 
     # How much longer loads and stores take...
-    loads_off_lines: float = 1.33  # if rows start on sectors, but inside cache lines
-    loads_off_sectors: float = 2.07
-    stores_off_lines: float = 0.803
-    stores_off_sectors: float = 1.37
-    narrow_patches: float = 1.05
-    crowded_loads: float = 3.57  # and by how much more when all processors make them
-    crowded_stores: float = 0.0514
-    idle_pace: float = 0.898  # of everything, when idle processors leave their power to the rest
+    loads_off_lines: float = 1.56  # if rows start on sectors, but inside cache lines
+    loads_off_sectors: float = 2.37
+    stores_off_lines: float = 0.859
+    stores_off_sectors: float = 1.07
+    narrow_patches: float = 1.12
+    crowded_loads: float = 3.76  # and by how much more when all processors make them
+    crowded_stores: float = 0.0438
+    idle_pace: float = 0.868  # of everything, when idle processors leave their power to the rest
 
     # How much longer the work between products takes than with two warpgroups to hide it.
-    one_group: float = 0.944
-    three_groups: float = 0.937
-    four_groups: float = 0.97
+    one_group: float = 1.16
+    three_groups: float = 0.867
+    four_groups: float = 0.925
 
 
 H100 = Costs()
