@@ -52,7 +52,7 @@ class RandomGraph:
         steps = [self.product] * 6 + [self.unary, self.combine, self.reduce] * 3
         steps += [self.attend, self.softmax, self.normalise, self.cast, self.rejoin] * 2
         steps += [self.view, self.slice, self.permute, self.broadcast, self.gather, self.join]
-        steps += [self.mask, self.scale_by_number, self.gated, self.expand, self.gram]
+        steps += [self.mask, self.scale_by_number, self.gated, self.expand, self.gram, self.squeeze]
         for _ in range(self.random.randint(2, 9)):
             tensor = self.tensors[-1] if self.chance(0.85) else self.random.choice(self.tensors)
             result = self.random.choice(steps if tensor.ndim else [self.combine])(tensor)
@@ -226,6 +226,9 @@ class RandomGraph:
 
     def permute(self, t):
         return ops.permute(t, self.random.sample(range(t.ndim), t.ndim))
+
+    def squeeze(self, t):
+        return t.squeeze(t.shape.index(1)) if 1 in t.shape else None
 
     def broadcast(self, t):
         place = self.random.randrange(t.ndim + 1)

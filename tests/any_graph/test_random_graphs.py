@@ -76,6 +76,14 @@ ONCE_REFUSED = {
         lambda o, a, b, c, d: o.cast(o.logsumexp(o.cast(a @ b, HALF) @ c, -1), HALF) @ d,
         [meta(32, 1024, 64), meta(64, 512), meta(512, 63), meta(1024, 128)],
     ),
+    "a squeezed result": (
+        lambda o, a, b: o.cast(o.relu((a @ b)[0]), HALF),
+        [meta(1, 1024, 4096), meta(4096, 4096)],
+    ),
+    "a product of one column, added to its factor": (
+        lambda o, x, y, w: o.linear(z := o.cast(x * y, HALF), w) + z,
+        [meta(256, 1000), meta(256, 1000), meta(1, 1000)],
+    ),
     "two products of one vector": (_gated, [meta(128), meta(50257, 128), meta(50257, 128)]),
 }
 
@@ -86,6 +94,14 @@ def test_the_planner_proposes_nothing_that_the_lowering_refuses(name, refusals):
     for arch, is_symbolic in [("sm_90a", False), ("sm_80", True), ("sm_100a", False)]:
         assert fuser.compile(define(function, inputs, is_symbolic), arch=arch).plan(*inputs).kernels
         assert not refusals, (arch, is_symbolic)
+
+
+def test_a_batch_of_one_that_is_squeezed_takes_no_kernel():
+    def layer(o, x, w):
+        y = o.relu(x @ w)
+        return y.squeeze(0), o.sum(y, -1)
+
+    assert len(check(layer, support.integers(1, 2, 70, 32), support.integers(32, 64))) == 1
 
 
 def test_two_products_of_one_vector_are_one_kernel():

@@ -12,7 +12,11 @@ from fuser.ir.algebra.pieces import work_on_pieces
 from fuser.ir.algebra.reindexing.gathers import lift_gathers
 from fuser.ir.algebra.reindexing.indices import drop_expansions, simplify_indices
 from fuser.ir.algebra.reindexing.repeats import split_repeated_batches
-from fuser.ir.algebra.reindexing.storing import add_units_last, store_in_viewed_order
+from fuser.ir.algebra.reindexing.storing import (
+    add_units_last,
+    drop_units_first,
+    store_in_viewed_order,
+)
 from fuser.ir.algebra.reindexing.views import lift_views, sink_views
 from fuser.ir.algebra.summing import find_products, reduce_columns_first
 from fuser.ir.graph.records import Graph, Node
@@ -35,6 +39,8 @@ _REWRITES: tuple[Callable[[Graph], dict[Node, Node] | None], ...] = (
     partial(lift_gathers, keeps_cuts=True),
     store_in_viewed_order,
     add_units_last,
+    drop_units_first,
+    add_units_last,  # to what now has none
     reduce_columns_first,
 )
 

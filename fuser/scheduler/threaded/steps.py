@@ -141,7 +141,7 @@ def _models(graph: Graph, frame: Frame) -> dict[Node, list[Node]]:
     """
     reference = frame.reference
     unclaimed = {tensor for tensor in graph.live.order if tensor in frame.places}
-    whole = {tensor for tensor in unclaimed if frame.spans(tensor) == frame.spans(reference)}
+    whole = {tensor for tensor in unclaimed if frame.places[tensor] == frame.places[reference]}
 
     def claim(group: list[Node], among: set[Node]) -> None:
         for tensor in group:  # which grows
@@ -151,7 +151,7 @@ def _models(graph: Graph, frame: Frame) -> dict[Node, list[Node]]:
 
     groups: dict[Node, list[Node]] = {}
     for tensor in (reference, *frame.reductions):
-        if tensor in unclaimed and frame.places[tensor] == frame.places[reference]:
+        if tensor in unclaimed and tensor in whole:
             unclaimed.remove(tensor)
             claim(groups.setdefault(tensor, [tensor]), whole)
     for group in groups.values():

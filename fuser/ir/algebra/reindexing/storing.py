@@ -15,9 +15,11 @@ from fuser.ir.algebra.reindexing.positions import (
     own_positions,
 )
 from fuser.ir.algebra.reindexing.reading import read_from
-from fuser.ir.algebra.reindexing.sources import Sources
+from fuser.ir.algebra.reindexing.sources import Sources, is_product
+from fuser.ir.graph.editing import become
 from fuser.ir.graph.operations import Pointwise, Reduce, View
 from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.sameness import Axes, is_real
 
 _MOST_VIEWS = 3  # in a row
 
@@ -44,6 +46,39 @@ def add_units_last(graph: Graph) -> dict[Node, Node]:
                 source = Use(use.tensor, (None,) * use.tensor.ndim)
                 graph.redefine(tensor, View((source,), "view", groups))
     return models
+
+
+def drop_units_first(graph: Graph) -> dict[Node, Node]:
+    """If a product's result loses a dimension of extent 1 on its way, it never has one."""
+    live, models = graph.live, {}
+    products = [t for t in live.order if is_product(t) and 1 in t.shape]
+    squeezed = (product for product in products if _loses_a_unit(product))
+    followers = live.reached_from(squeezed)
+    for tensor in [t for t in live.order if t in followers and 1 in t.shape]:
+        if isinstance(tensor.operation, Pointwise | Reduce):
+            order = [dim for dim, extent in enumerate(tensor.shape) if extent != 1]
+            models[twin := _reordered(tensor, order)] = tensor
+            become(tensor, alias_for(Use(twin, tuple(order))))
+    return models
+
+
+def _loses_a_unit(product: Node) -> bool:
+    """Whether a reader stretches one, or drops it from a tensor with all the other dimensions."""
+    live = product.graph.live
+    followers = sorted(live.reached_from([product]), key=live.place.__getitem__)
+    axes = Axes(followers, with_broadcasts=True)
+    units = {axes.of[product][d] for d in product.visible_dims() if not is_real(product, d)}
+    rank = product.ndim - len(units)
+    for tensor in followers:
+        is_whole = tensor.ndim - tensor.shape.count(1) >= rank > 1
+        for reader, use in tensor.uses():
+            pairs = zip(tensor.visible_dims(), use.dims, strict=True)
+            places = [to for dim, to in pairs if axes.of[tensor][dim] in units]
+            if None in places and is_whole and rearranges(reader):
+                return True
+            if any(to is not None and is_real(reader, to) for to in places):
+                return True
+    return False
 
 
 def store_in_viewed_order(graph: Graph) -> dict[Node, Node]:
