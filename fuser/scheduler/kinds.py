@@ -66,7 +66,7 @@ def is_source(tensor: Node) -> bool:
 def is_worth_a_vector(tensor: Node) -> bool:
     """A source that should be loaded ahead. Indices and conditions are read where they are used."""
     is_data = tensor.dtype not in (torch.bool, torch.int32, torch.int64)
-    return is_data and tensor.ndim > 0 and is_source(tensor)
+    return is_data and rank_of(tensor) > 0 and is_source(tensor)
 
 
 def rank_of(tensor: Node) -> int:

@@ -84,6 +84,10 @@ ONCE_REFUSED = {
         lambda o, x, y, w: o.linear(z := o.cast(x * y, HALF), w) + z,
         [meta(256, 1000), meta(256, 1000), meta(1, 1000)],
     ),
+    "a factor's scale of one element": (
+        lambda o, x, scale, w: o.cast(x * scale, HALF) @ w,
+        [meta(128, 4096), meta(1, 1), meta(4096, 4096)],
+    ),
     "two products of one vector": (_gated, [meta(128), meta(50257, 128), meta(50257, 128)]),
 }
 
