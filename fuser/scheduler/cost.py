@@ -14,7 +14,7 @@ from enum import IntEnum
 
 from fuser.arch.costs import Costs
 from fuser.ir.algebra.rounding import tolerating_coarse_tanh
-from fuser.ir.graph.functions import FUNCTIONS
+from fuser.ir.graph.functions import COARSE, FUNCTIONS
 from fuser.ir.graph.operations import Pointwise, Reduce
 from fuser.ir.graph.records import Node
 
@@ -160,7 +160,7 @@ def _moving(work: Work, costs: Costs, processors: int, busy: float) -> float:
     shared_out = work.tiles * work.steps * work.shared_bytes * costs.reloaded
     together = (work.memory_bytes + evicted + shared_out) * costs.memory_byte
     together *= costs.in_step if work.is_clustered else 1
-    return _slowest(together, work.memory_bytes * alone / (busy * processors), sharpness=8)
+    return _slowest(together, work.memory_bytes * alone / (busy * processors))
 
 
 def _slowest(*times: float, sharpness: int = 4) -> float:
@@ -177,8 +177,8 @@ def instructions_of(tensors: Iterable[Node]) -> float:
             count += 1
         elif isinstance(operation, Pointwise):
             function = operation.function
-            if function == "tanh" and tensor in tolerating_coarse_tanh(tensor.graph.live.order):
-                function = "coarse_tanh"
+            if function in COARSE and tensor in tolerating_coarse_tanh(tensor.graph.live.order):
+                function = COARSE[function]
             row = FUNCTIONS[function]
             count += row.instructions + _SPECIAL * row.special_instructions
     return count

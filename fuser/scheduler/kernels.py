@@ -22,7 +22,7 @@ _FEWEST_STEPS = 2  # of a part
 _AT_MOST_BUSY = 0.75
 _LITTLE_SCRATCH = 8 << 20  # a call that fills the GPU as it is takes no more for a split
 _NOTICEABLE_US = 0.5
-_MARGIN = 1.02  # by which a split must win, as it takes memory and a second launch
+_MARGIN = 1.02  # by which a split or stream-K must win, as it takes memory
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _priced(
         # So that growing lengths do not compile a kernel for each width.
         is_narrow = counter.structure.streams and recipe.columns < widest[recipe.rows]
         handicap = costs.launch / 2000 if is_narrow else 0
-        whole = time(work, costs, processors) + handicap
+        whole = time(work, costs, processors) * (_MARGIN if recipe.is_stream_k else 1) + handicap
         yield Choice(graph, call, whole, recipe, work, 1, steps)
         for parts in _splits(counter, recipe) if can_split and not recipe.is_stream_k else ():
             scratch = counter.merged_bytes(parts)

@@ -70,7 +70,7 @@ class Outliner:
         return self._total(outline.cuts) <= outline.us * _SLIPPAGE
 
     def _total(self, cuts: tuple[Cut, ...]) -> float:
-        prices = map(self._price, cuts) if cuts else [self.whole and self.whole.us]
+        prices = map(self._price, cuts) if cuts else [self.whole.us if self.whole else None]
         return sum(math.inf if us is None else us for us in prices)
 
     def _price(self, cut: Cut) -> float | None:

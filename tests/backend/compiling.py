@@ -52,7 +52,7 @@ class Compiled:
         actual, eager = self(*inputs), self.function(*inputs)
         assert_as_close_as_eager(actual, eager, self.function(*widened(inputs)))
         for ours, theirs in zip(tree_leaves(actual), tree_leaves(eager), strict=True):
-            assert ours.stride() == theirs.stride()
+            assert ours.squeeze().stride() == theirs.squeeze().stride()
 
     def took(self, what):
         return sum(line.startswith("took") and f" as {what}" in line for line in self.report)

@@ -31,6 +31,9 @@ class Numbering:
             if rearranges(tensor):
                 found[tensor] = _seen(operation.uses[0], found)
                 continue
+            if (twice := _reversed_twice(tensor)) in found:
+                found[tensor] = found[twice]
+                continue
             if tensor.is_input:
                 key = places[tensor]
             elif isinstance(operation, Iota):
@@ -46,6 +49,14 @@ class Numbering:
         work = [t for t in found if function_of(t) and (t.ndim or t.reduces)]
         work += [t for t in found if isinstance(t.operation, Detached)]
         return tuple(found[output] for output in graph.outputs), len(work)
+
+
+def _reversed_twice(tensor: Node) -> Node | None:
+    """The x of -(-x), as in the minimum of negated scores."""
+    if function_of(tensor) == "neg" and function_of(inner := tensor.producers[0]) == "neg":
+        source = inner.producers[0]
+        return source if source.dtype == inner.dtype == tensor.dtype else None
+    return None
 
 
 def _seen(use: Use, found: dict[Node, Identity]) -> Identity:

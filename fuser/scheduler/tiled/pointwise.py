@@ -133,7 +133,10 @@ def _store_by_tma(
     primitives.parallelize(output, -1, ParallelType.Bulk)
     primitives.set_memory_type(patch, MemoryType.Shared)
     length = _ROWS_OF_A_WARP if is_transposed else tiling.patch_columns(across)
-    primitives.set_storage(patch, swizzle=2 * length)
+    primitives.set_storage(patch, swizzle=output.dtype.itemsize * length)
     primitives.circular_buffer(patch, tiling.recipe.patch_stages)
-    primitives.parallelize(patch, -1, ParallelType.Vectorize)
+    if output.dtype in HALF_TYPES:
+        primitives.parallelize(patch, -1, ParallelType.Vectorize)
+    else:
+        vectorize_copy(patch)
     tiling.positions[patch] = outside_patch

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from functools import cached_property
 
+import torch
+
 from fuser.arch import tma
 from fuser.arch.targets import Target
 from fuser.ir.graph.dtypes import HALF_TYPES
@@ -199,9 +201,15 @@ class Problem:
 
     def _has_patches(self, output: Node, tile: dict[str, int]) -> bool:
         structure, across = self.structure, self.structure.across
-        if output.dtype not in HALF_TYPES or not structure.has(output, across):
+        if not structure.has(output, across):
             return False
         last = structure.labels[output][-1]
+        is_only_tile = (
+            len(structure.graph.outputs) == 1 and last == COLUMN and not structure.streams
+        )
+        takes_wide = is_only_tile and not (self.target.has_tensor_memory or structure.partials)
+        if output.dtype not in HALF_TYPES and not (takes_wide and output.dtype is torch.float32):
+            return False
         return (
             last in (across, ROW)
             and structure.has(output, last)

@@ -48,7 +48,7 @@ _MOST_SUMS_OF_WARPS = 128 * 128
 _MOST_WITH_PIECES = 144  # registers of a thread
 _WARPGROUP_TILES = [  # rows, columns and warpgroups
     *((128, columns, 2) for columns in (256, 224, 192, 160, 128, 96)),
-    *((256, columns, 2) for columns in (192, 160, 128, 96)),
+    *((256, columns, 2) for columns in (192, 160, 128)),
     *((192, columns, 3) for columns in (192, 160, 128, 96)),
     *((64, columns, 1) for columns in (128, 96, 64)),
     (128, 64, 2),

@@ -9,6 +9,7 @@ from fuser.arch.mma import Issuer, Macro, MmaLayout, Operand, macro_named
 from fuser.ir import primitives
 from fuser.ir.algebra.partials import Level, Levels
 from fuser.ir.graph.axes import Axis, Dim
+from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Node
@@ -167,11 +168,15 @@ class Tiling:
         return outer + len(leading)
 
     def patch_columns(self, across: str) -> int:
-        return swizzle_for(self.sizes[across]) // 2
+        stored = zip(self.structure.graph.outputs, self.recipe.stores_by_tma, strict=True)
+        return swizzle_for(self.sizes[across]) // max(
+            t.dtype.itemsize for t, is_so in stored if is_so
+        )
 
     def add_patch(self, output: Node) -> Node:
         patch = primitives.cache_before(output, LoadStoreOp.Tma, name=f"{output.name}_patch")
-        primitives.copy_with(patch, LoadStoreOp.StMatrix)
+        if output.dtype in HALF_TYPES:
+            primitives.copy_with(patch, LoadStoreOp.StMatrix)
         return patch
 
     def pass_factors(self) -> list[Node]:
