@@ -139,7 +139,7 @@ def test_equal_segments_compile_once():
             x = o.cast(o.relu(o.linear(x, w)) * 0.125, f16)
         return x
 
-    x, w = (integers(264, 264, limit=1) for _ in "xw")
+    x, w = (integers(1032, 1032, limit=1) for _ in "xw")
     kernels = fuser.compile(define(function, [x, w], symbolic=False), arch="sm_80").kernels(x, w)
     assert len(kernels) == 4 and len(set(kernels)) == 1
 

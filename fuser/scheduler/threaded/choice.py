@@ -23,6 +23,7 @@ _ROW_THREADS = 512  # the most for one row; each may then have 128 registers
 _ROW_SHARE = 32  # the elements of a row that a thread should hold
 _HELD_ELEMENTS = 64  # and the most that it can
 _MOST_UNROLLED = 4
+_ADDRESSING = 12  # instructions to find, guard and load one vector
 _RESIDENT_THREADS = 1536  # on one processor
 _staged: WeakKeyDictionary[Graph, tuple[Frame, list[Node]] | None] = WeakKeyDictionary()
 
@@ -138,6 +139,7 @@ class _Problem:
         loads = [copy for copy in self.copies if not copy.is_output]
         loaded = sum(copy.dtype.itemsize for copy in loads if recipe.fastest in frame.spans(copy))
         widening = 2 * len(loads) if any(map(is_product, frame.reductions)) else len(loads)
+        addressing = _ADDRESSING * max(len(loads), len(frame.reductions)) / recipe.vector
         of_a_block = elements / max(blocks, 1)
         return Work(
             tiles=blocks,
@@ -147,7 +149,7 @@ class _Problem:
             bytes_in_flight=threads * recipe.vector * recipe.unroll * max(loaded, 2),
             resident=min(_RESIDENT_THREADS // threads, 32),
             loaded_bytes=of_a_block * loaded * passes,
-            hidden_instructions=of_a_block * (self.instructions + widening * passes),
+            hidden_instructions=of_a_block * (self.instructions + (widening + addressing) * passes),
         )
 
     def _memory_bytes(self) -> tuple[int, int]:
