@@ -16,52 +16,64 @@ from fuser.arch.targets import Target
 class Costs:
     """Times are in nanoseconds, and for one processor unless they say otherwise."""
 
+    # For each launch.
     launch: float = 1880.0
     fill: float = 308.0  # from a block's start until its first loads have landed
-    step: float = 131.0  # of a loop whose products wait for other work
-    issue: float = 33.2  # of each step's products
-    tile: float = 12.6  # from its last step to the next one's first
-    rolling_tile: float = 1410.0  # the same, if work runs beside its products
-    row_byte: float = 1.23e-3
-    filled_byte: float = 6.27e-3
-    missing_byte: float = 5.21e-3
-    merge: float = 5150.0
-    merged_byte: float = 3.75e-4
+    merge: float = 5150.0  # a second kernel that joins parts, besides its bytes
+    merged_byte: float = 3.75e-4  # for the whole GPU
     exchange: float = 2230.0  # of a tile's partial sums between blocks, under stream-K
     exchanged_byte: float = 0.0147
-    evicted: float = 0.283
-    reloaded: float = 0.119
-    in_step: float = 1.04
-    last_wave: float = 0.58
-    cluster: float = 67.8  # for each tile
-    multiply_add: float = 2.63e-4
-    warp_level: float = 1.6  # how much longer mma.sync takes, where there is a better instruction
-    shared_byte: float = 2.46e-4  # that the tensor cores read
-    loaded_byte: float = 1.70e-3  # from the L2 cache
-    waited_byte: float = 0.0174  # that the computing threads load for themselves
-    wait: float = 89.3  # for each step that has any such byte
-    stored_byte: float = 0.0229
-    instruction: float = 4.09e-3  # of one thread
-    memory_byte: float = 3.15e-4  # to or from memory, for the whole GPU
-    memory_byte_alone: float = 0.0176  # the most that one processor gets
-    latency: float = 758.0  # of memory
-    cache_latency: float = 429.0
-    l2_bytes: float = 4.57e7  # that blocks which run together may expect to find cached
 
-    # How much longer loads and stores take...
-    loads_off_lines: float = 1.61  # if rows start on sectors, but inside cache lines
+    # For each tile.
+    tile: float = 12.6  # from its last step to the next one's first
+    rolling_tile: float = 1410.0  # the same, if work runs beside its products
+    cluster: float = 67.8
+    stored_byte: float = 0.0229
+
+    # For each step.
+    issue: float = 33.2  # of its products
+    step: float = 131.0  # if they wait for other work
+    multiply_add: float = 2.63e-4
+    shared_byte: float = 2.46e-4  # that the tensor cores read
+    row_byte: float = (
+        1.23e-3  # and more for one of the rows' operand, which each instruction reads anew
+    )
+    filled_byte: float = 6.27e-3  # that TMA writes to shared memory
+    missing_byte: float = 5.21e-3  # and more for one past the operand's end
+    loaded_byte: float = 1.70e-3  # from the L2 cache
+    cache_latency: float = 429.0
+    wait: float = 89.3  # if the computing threads load anything for themselves
+    waited_byte: float = 0.0174
+    instruction: float = 4.09e-3  # of one thread
+
+    # Of memory.
+    memory_byte: float = 3.15e-4  # for the whole GPU
+    memory_byte_alone: float = 0.0176  # the most that one processor gets
+    latency: float = 758.0
+    l2_bytes: float = 4.57e7  # that blocks which run together may expect to find cached
+    evicted: float = 0.283  # bytes written back for each of the first that pass through the cache
+    reloaded: float = (
+        0.119  # bytes from memory for each that a block loads, as two may miss together
+    )
+
+    # How much longer...
+    warp_level: float = 1.6  # mma.sync takes, where there is a better instruction
+    in_step: float = 1.04  # memory takes, if pairs of blocks wait for each other
+    loads_off_lines: float = 1.61  # loads take, if rows start on sectors but inside cache lines
     loads_off_sectors: float = 2.43
     stores_off_lines: float = 0.866
     stores_off_sectors: float = 1.02
     narrow_patches: float = 1.07
     crowded_loads: float = 3.9  # and by how much more when all processors make them
     crowded_stores: float = 0.0377
-    idle_pace: float = 0.868  # of everything, when idle processors leave their power to the rest
+    idle_pace: float = 0.868  # everything takes, when idle processors leave their power to the rest
 
     # How much longer the work between products takes than with two warpgroups to hide it.
     one_group: float = 1.17
     three_groups: float = 0.863
     four_groups: float = 0.921
+
+    queue_tail: float = 0.58  # waves that the last tiles of a queue add
 
 
 H100 = Costs()

@@ -80,10 +80,19 @@ def time(work: Work, costs: Costs, processors: int) -> float:
         return 0.0
     waves: float = math.ceil(work.tiles / processors)
     if work.is_queued and waves > 1:
-        waves = work.tiles / processors + costs.last_wave
-    spared = 1 - work.last_wave
-    busy = work.tiles / (waves - spared) / processors
-    step = _step(work, costs, busy, 0)
+        waves = work.tiles / processors + costs.queue_tail
+    busy = work.tiles / (waves - 1 + work.last_wave) / processors
+    computing = _computing(work, costs, waves, busy)
+    moving = _moving(work, costs, processors, busy)
+    starting = costs.launch + (work.launches - 1) * costs.merge + costs.fill
+    nanoseconds = starting + _slowest(computing, moving, sharpness=8)
+    if work.exchanged_bytes:
+        nanoseconds += costs.exchange + work.exchanged_bytes * costs.exchanged_byte
+    return nanoseconds / 1000 + merging_time(work.merged_bytes, costs)
+
+
+def _computing(work: Work, costs: Costs, waves: float, busy: float) -> float:
+    step = _step(work, costs, busy, missing_bytes=0)
     if work.missing_bytes:  # the slowest processor has at least one such tile
         share = min(work.edge_share + 1 / waves, 1)
         step += share * (_step(work, costs, busy, work.missing_bytes) - step)
@@ -94,18 +103,11 @@ def time(work: Work, costs: Costs, processors: int) -> float:
         epilogue += (costs.rolling_tile if work.hidden_instructions else costs.tile) / work.resident
     if work.teams > 1:  # each epilogue runs under the next team's products
         issuing = work.epilogue_instructions * costs.instruction
-        computing = waves * max(_slowest(products, issuing), (products + epilogue) / 2) + epilogue
+        total = waves * max(_slowest(products, issuing), (products + epilogue) / 2) + epilogue
     else:
-        computing = waves * (products + epilogue) - spared * products
-    computing *= costs.idle_pace + (1 - costs.idle_pace) * busy
-    starts = math.ceil(waves / work.resident)
-    computing += (starts - 1) * costs.fill if work.resident > 1 else 0
-    moving = _moving(work, costs, processors, busy)
-    starting = costs.launch + (work.launches - 1) * costs.merge + costs.fill
-    nanoseconds = starting + _slowest(computing, moving, sharpness=8)
-    if work.exchanged_bytes:
-        nanoseconds += costs.exchange + work.exchanged_bytes * costs.exchanged_byte
-    return nanoseconds / 1000 + merging_time(work.merged_bytes, costs)
+        total = (waves - 1 + work.last_wave) * products + waves * epilogue
+    later_starts = math.ceil(waves / work.resident) - 1 if work.resident > 1 else 0
+    return total * (costs.idle_pace + (1 - costs.idle_pace) * busy) + later_starts * costs.fill
 
 
 def merging_time(merged_bytes: float, costs: Costs) -> float:
