@@ -198,3 +198,19 @@ def test_a_result_and_its_transpose_both_leave_by_tma(arch, rows):
     support.assert_exact(transposed, y.mT)
     assert kernel.schedule.count("cache_before(op=fuser.LoadStoreOp.Tma") == 2
     assert ("stmatrix_x4_trans" in kernel.cuda) == (arch == "sm_90a")
+
+
+@pytest.mark.parametrize("rows, columns, depth", [(152, 200, 64), (152, 200, K)])
+def test_what_each_step_reads_beside_the_operands_has_a_tile(rows, columns, depth):
+    def define(x, w, pairs, of_columns):
+        scores = x @ ops.permute(w, [0, 2, 1])
+        return ops.max(scores * ops.abs(of_columns) + ops.permute(pairs, [1, 0]), -1)
+
+    x, w = integers(2, rows, depth), integers(2, columns, depth)
+    pairs, of_columns = integers(columns, rows), integers(columns)
+    arguments = [t.to(support.device_for("sm_90a")) for t in (x, w, pairs, of_columns)]
+    with fuser.record() as launched:
+        result = program_of(define, "sm_90a", arguments)(*arguments)
+    scores = x.float() @ w.float().mT * of_columns.abs() + pairs.T
+    support.assert_exact(result, scores.amax(-1))
+    assert max(tiles_by("Tma", kernel) for kernel in launched) == 4

@@ -16,7 +16,7 @@ from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
 from fuser.scheduler.tiled import packing, recomputing, stream_k, tensor_memory
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
-from fuser.scheduler.tiled.recipe import Load, Tiled
+from fuser.scheduler.tiled.recipe import Load, Staged, Tiled
 from fuser.scheduler.tiled.shapes import FEW, Shape, has_room_for_pieces, shapes_for
 from fuser.scheduler.tiled.structure import (
     COLUMN,
@@ -113,8 +113,14 @@ def _recipes(problem: Problem) -> list[Tiled]:
     for fixed in _fixed_tiles(problem) if 0 not in problem.sizes.values() else ():
         for shapes in shapes_for(problem, fixed):
             if found := list(dict.fromkeys(_with_stages(problem, shapes, fixed))):
-                return found
+                return _without_needless_waits(found)
     return []
+
+
+def _without_needless_waits(recipes: list[Tiled]) -> list[Tiled]:
+    """Threads that load a source for themselves lose more than a larger tile gains."""
+    most = max((len(x.staged) for x in recipes if x.rows >= 128), default=0)
+    return [x for x in recipes if x.packing or len(x.staged) >= most]
 
 
 def _fixed_tiles(problem: Problem) -> Iterator[dict[str, int]]:
@@ -140,7 +146,7 @@ def _with_stages(problem: Problem, shapes: list[Shape], fixed: dict[str, int]) -
             recipe = _ordered(problem, replace(recipe, owned=owned, bounded=whole))
             yield recipe
             if shared_rows and (fuller := packing.packed(problem, recipe, shared_rows)):
-                yield fuller
+                yield replace(fuller, staged=())  # its rows are not one side of a box
 
 
 def _tile_bytes(
@@ -174,6 +180,16 @@ def _stages_by_need(structure: Structure, tile: dict[str, int], spare: int, each
     return [few if second else many for second in is_second]
 
 
+def _staged(problem: Problem, tile: dict[str, int], room: int) -> tuple[Staged, ...]:
+    """The sources that fit into the room which a stage has left."""
+    found = []
+    for staged, read in problem.stageable.items():
+        if read.bytes_in(tile) <= room:
+            found.append(staged)
+            room -= read.bytes_in(tile)
+    return tuple(found)
+
+
 def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tiled | None:
     """The recipe with as many stages as shared memory holds, or None if too few do."""
     structure, streams = problem.structure, problem.structure.streams
@@ -190,15 +206,16 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * patch_stages
     if shape.mma.has_quad_pairs:  # a second product's factor passes through shared memory
         room -= 2 * shape.rows * shape.columns * len(structure.seconds)
-    is_staged = all_tma and problem.recomputes and COLUMN not in fixed
-    staged = recomputing.column_values(structure, problem.call) if is_staged else ()
 
     stays = [DEPTH in fixed and structure.stays(operand) for operand in structure.operands]
     repeated = problem.repeated_factors(fixed) if by_warpgroups else {}
     resident, streamed = _tile_bytes(structure, tile, stays, repeated)
     if pools_stages := problem.pools_stages(by_warpgroups):
         streamed //= len(structure.firsts)
-    streamed += len(staged) * max(4 * tile[COLUMN], 128)  # a stage starts on 128 bytes
+    is_staged = all_tma and COLUMN not in fixed
+    staged = _staged(problem, tile, (room - resident) // 2 - streamed) if is_staged else ()
+    sides = problem.staged_bytes(staged, tile)
+    streamed += sides
     stages = min(most, (room - resident) // streamed)
     if stages < (2 if shape.rows > 64 or shape.columns > 32 else 1):
         return None
@@ -209,7 +226,10 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     has_slack = all_tma and not repeated  # in registers, to keep two things in flight
     is_deep = stages > 3 and not problem.has_prologue
     is_small = 0 < tile[WIDTH] <= 64 and fixed.get(DEPTH, WIDEST) <= 64
-    counts = [(2 if has_spare else 1) if stay else stages for stay in stays]
+    kept = 2 if has_spare else 1
+    # Where a large side leaves room for few whole stages, the operands take the rest.
+    of_operands = min(most, (room - kept * resident - stages * sides) // (streamed - sides))
+    counts = [kept if stay else of_operands for stay in stays]
     if all_tma and structure.seconds and DEPTH not in fixed:
         counts = _stages_by_need(structure, tile, room - stages * streamed, stages)
     return Tiled(
@@ -235,7 +255,8 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
         pools_stages=pools_stages,
         patch_stages=patch_stages,
         cluster=shape.cluster,
-        staged_inputs=staged,
+        staged=staged,
+        side_stages=stages if staged else 0,
     )
 
 

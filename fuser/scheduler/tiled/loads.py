@@ -5,6 +5,7 @@ global memory -> (prologue) -> tile in shared memory -> (fragments) -> (prologue
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fuser.arch import mma
@@ -13,6 +14,7 @@ from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.records import Node
 from fuser.ir.primitives.fragments import MmaOptions
 from fuser.scheduler.kinds import is_copy, is_reduction, is_worth_a_vector
+from fuser.scheduler.tiled.labels import Labels
 from fuser.scheduler.tiled.moves import outer_count, put_last, vectorize_copy
 from fuser.scheduler.tiled.recipe import Load
 from fuser.scheduler.tiled.structure import DEPTH, ROW, WIDTH, Operand
@@ -138,17 +140,38 @@ def _tile_loops(route: Route, tensor: Node) -> int:
     return 1 if route.stays else outer_count(tensor)
 
 
+def stage(tiling: Tiling, cache: Node, box: Sequence[str]) -> None:
+    """Let the loader bring a tile of what the cache reads, once the cache is laid out."""
+    source, outer = cache.producers[0], outer_count(cache)
+    tile = primitives.cache_after(source, LoadStoreOp.Tma, name=f"{source.name}_tile")
+    primitives.set_memory_type(tile, MemoryType.Shared)
+    primitives.propagate(cache, outer, [tile])
+    _store_as_box(tiling, tile, tiling.labels[cache], box)
+    for axis in tile.axes[-len(box) :]:
+        primitives.parallelize(tile, axis, ParallelType.Bulk)
+    primitives.circular_buffer(tile, tiling.recipe.side_stages)
+    primitives.specialize(tile, "loader")
+    if ROW in box and tile.dtype.itemsize == 2:
+        op = LoadStoreOp.LdMatrixTranspose if box[-1] == ROW else LoadStoreOp.LdMatrix
+        primitives.copy_with(cache, op)
+    tiling.positions |= {tile: outer, cache: len(cache.axes) - 1}
+
+
+def _store_as_box(tiling: Tiling, tile: Node, labels: Labels, box: Sequence[str]) -> None:
+    if len(box) > 1:
+        last = [labels.index(label) for label in box]
+        order = [dim for dim in range(tile.ndim) if dim not in last] + last
+        swizzle = swizzle_for(tiling.sizes[box[-1]] * tile.dtype.itemsize // 2)
+        primitives.set_storage(tile, order, swizzle)
+    put_last(tile, labels, box)
+
+
 def _fill_tile(tiling: Tiling, route: Route) -> None:
     tile, load, labels = route.tile, route.load, route.operand.labels
     free, summed = route.operand.sides
     slow, fast = (free, summed) if load.is_k_major else (summed, free)
     box = [*tiling.sides_of(slow), fast]
-    last = [labels.index(label) for label in box]
-    order = [dim for dim in range(tile.ndim) if dim not in last] + last
-    primitives.set_storage(
-        tile, order, swizzle_for(tiling.sizes[fast] * route.operand.itemsize // 2)
-    )
-    put_last(tile, labels, box)
+    _store_as_box(tiling, tile, labels, box)
     if load.stages > 1:
         primitives.circular_buffer(tile, load.stages, free if tiling.recipe.pools_stages else "")
     if load.instruction is not LoadStoreOp.Tma:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fuser.ir import primitives
 from fuser.ir.graph.dtypes import HALF_TYPES
-from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
+from fuser.ir.graph.enums import MemoryType, ParallelType
 from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Node
 from fuser.scheduler.kinds import (
@@ -16,17 +16,18 @@ from fuser.scheduler.kinds import (
     only_rearranges,
 )
 from fuser.scheduler.tiled.moves import connected, outer_count, put_last, vectorize_copy
+from fuser.scheduler.tiled.recipe import Staged
 from fuser.scheduler.tiled.structure import COLUMN, ROW, WIDTH
 from fuser.scheduler.tiled.tiling import Tiling
 
 _ROWS_OF_A_WARP = 16
 
 
-def cache_side_inputs(tiling: Tiling) -> list[Node]:
-    """Load what is read along the columns in pairs, and once. Gives the staged inputs' caches."""
-    structure, staged, rows = tiling.structure, [], tiling.sides_of(ROW)
+def cache_side_inputs(tiling: Tiling) -> dict[Node, Staged]:
+    """Load what is read along the columns in pairs, and once. Gives the staged sources' caches."""
+    structure, staged, rows = tiling.structure, {}, tiling.sides_of(ROW)
     members = {*structure.followers, *structure.sides}
-    staged_inputs = [structure.graph.inputs[number] for number in tiling.recipe.staged_inputs]
+    by_name = {each.name: each for each in tiling.recipe.staged}
     for tensor in [t for t in structure.graph.live.order if t in members and not is_reduction(t)]:
         for use in tensor.operation.uses:
             along = structure.along(tensor, use)
@@ -41,22 +42,9 @@ def cache_side_inputs(tiling: Tiling) -> list[Node]:
                 structure.sides.append(cache)
                 if is_kept:
                     tiling.positions[cache] = 1
-                if use.tensor in staged_inputs:
-                    staged.append(cache)
+                if use.tensor.name in by_name:
+                    staged[cache] = by_name[use.tensor.name]
     return staged
-
-
-def stage_column_values(tiling: Tiling, cache: Node) -> None:
-    """They come through shared memory, and take registers for one fragment at a time."""
-    source, outer = cache.producers[0], outer_count(cache)
-    tile = primitives.cache_after(source, LoadStoreOp.Tma, name=f"{source.name}_tile")
-    primitives.set_memory_type(tile, MemoryType.Shared)
-    primitives.propagate(cache, outer, [tile])
-    put_last(tile, tiling.labels[cache], [COLUMN])
-    primitives.parallelize(tile, -1, ParallelType.Bulk)
-    primitives.circular_buffer(tile, max(load.stages for load in tiling.recipe.loads))
-    primitives.specialize(tile, "loader")
-    tiling.positions |= {tile: outer, cache: len(cache.axes) - 1}
 
 
 def spread(tiling: Tiling, patches: dict[Node, Node]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from functools import cached_property
 
 import torch
@@ -20,7 +21,8 @@ from fuser.scheduler.cost import RowStart
 from fuser.scheduler.kinds import is_source
 from fuser.scheduler.tiled import recomputing
 from fuser.scheduler.tiled.chaining import chain_of
-from fuser.scheduler.tiled.recipe import Load
+from fuser.scheduler.tiled.recipe import Load, Staged
+from fuser.scheduler.tiled.staging import SideRead, side_reads
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand, Structure
 
 WIDEST = 256  # the most columns of one accumulator
@@ -148,6 +150,33 @@ class Problem:
         """Those whose one tile can serve both products, if the MMAs read shared memory."""
         can_share = DEPTH in fixed and fixed[DEPTH] == fixed.get(WIDTH)
         return recomputing.repeated_factors(self.structure) if can_share else {}
+
+    @cached_property
+    def stageable(self) -> dict[Staged, SideRead]:
+        """What each step reads beside the operands, if the loader could bring it."""
+        found = {}
+        if self.structure.streams and self.all_by_tma(has_tma=True):
+            for read in filter(self._can_stage, side_reads(self.structure)):
+                strides = self.strides_of(read.stored)
+                by_stride = sorted((strides[dim], side) for side, dim in read.dims.items())
+                box = tuple(side for _, side in reversed(by_stride))
+                found[Staged(read.source.name, box)] = read
+        return found
+
+    def _can_stage(self, read: SideRead) -> bool:
+        is_statistic = (
+            read.source.is_input
+            and read.source.dtype is torch.float32
+            and ROW not in read.dims
+            and read.reader in self.structure.followers
+        )
+        if self.recomputes and not is_statistic:  # its operands need the room
+            return False
+        is_in_memory = _under_windows(read.stored).is_input
+        return is_in_memory and self._is_boxed(read.stored, list(read.dims.values()))
+
+    def staged_bytes(self, staged: Iterable[Staged], tile: dict[str, int]) -> int:
+        return sum(self.stageable[each].bytes_in(tile) for each in staged)
 
     def loads(self, has_tma: bool) -> list[Load]:
         return self._loads[has_tma]

@@ -25,6 +25,14 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Staged:
+    """A source of the pointwise work that arrives by TMA, in each step."""
+
+    name: str
+    box: tuple[str, ...]  # its tile's sides, the one of stride 1 last
+
+
+@dataclass(frozen=True)
 class Packing:
     """So many entries of an axis of the batch share the rows of each tile."""
 
@@ -59,7 +67,8 @@ class Tiled:
     prologue_in_registers: bool = False
     chains: bool = False  # each product starts from the sums of the one before
     pools_stages: bool = False  # and takes over its stages
-    staged_inputs: tuple[int, ...] = ()  # values of a column that arrive by TMA, by input number
+    staged: tuple[Staged, ...] = ()
+    side_stages: int = 0  # of each of those
     accumulators: int = 1  # of each first product in tensor memory; more need a warp that issues
     slack: float = 8.0  # of the rolling maximum
 

@@ -8,13 +8,9 @@ B serves both its products, and x waits in shared memory until the moment it is 
 
 from __future__ import annotations
 
-import torch
-
-from fuser.arch import tma
 from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Use
 from fuser.ir.graph.sameness import varying_dims
-from fuser.scheduler.call import Call
 from fuser.scheduler.tiled.structure import COLUMN, ROW, WIDTH, Structure
 
 _LESSER_SIDE = {"lt": 0, "le": 0, "gt": 1, "ge": 1}
@@ -38,25 +34,6 @@ def repeated_factors(structure: Structure) -> dict[int, int]:
         and first.root is second.root
         and first.labels.index(COLUMN) == second.labels.index(COLUMN)
     }
-
-
-def column_values(structure: Structure, call: Call) -> tuple[int, ...]:
-    """The float32 inputs that one tensor reads along the columns alone, and that TMA can load."""
-    found = []
-    for number, tensor in enumerate(structure.graph.inputs):
-        uses, layout = tensor.uses(), call.inputs[number]
-        if tensor.dtype is not torch.float32 or len(uses) != 1:
-            continue
-        ((reader, use),) = uses
-        if reader not in structure.followers:
-            continue
-        if structure.along(reader, use) & {ROW, COLUMN, WIDTH} == {COLUMN}:
-            labels = [structure.labels[reader][dim or 0] for dim in use.dims]
-            strides = [s for s, size in zip(layout.strides, tensor.shape, strict=True) if size != 1]
-            sides = [layout.strides[labels.index(COLUMN)]]
-            if tma.accepts(strides, layout.alignment, tensor.dtype.itemsize, sides):
-                found.append(number)
-    return tuple(found)
 
 
 def first_rows_see_most(structure: Structure) -> bool:

@@ -202,5 +202,7 @@ def registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
         live += shape.columns // 4  # the last step's weights, while their product runs
     if problem.has_prologue:
         live += shape.depth // 4
+    if any(ROW in x.dims and x.source.dtype.itemsize == 4 for x in problem.stageable.values()):
+        live += 8  # one fragment of it
     slabs = shape.rows // shape.groups[0] // (64 if by_warpgroups else 16)
     return live * slabs

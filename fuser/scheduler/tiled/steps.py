@@ -31,7 +31,7 @@ def apply(recipe: Tiled, graph: Graph) -> None:
 
     # All new tensors come first, as a cache cannot be added to what has been laid out.
     routes = loads.add_routes(tiling)
-    column_caches = pointwise.cache_side_inputs(tiling)
+    staged = pointwise.cache_side_inputs(tiling)
     stored = zip(graph.outputs, recipe.stores_by_tma, strict=True)
     patches = {output: tiling.add_patch(output) for output, by_tma in stored if by_tma}
 
@@ -41,8 +41,8 @@ def apply(recipe: Tiled, graph: Graph) -> None:
     factors = tiling.pass_factors()
     pointwise.spread(tiling, patches)
     tiling.finish(factors)
-    for cache in column_caches:
-        pointwise.stage_column_values(tiling, cache)
+    for cache, source in staged.items():
+        loads.stage(tiling, cache, source.box)
 
     for tensor in reversed(graph.live.order):
         if position := tiling.positions.get(tensor):

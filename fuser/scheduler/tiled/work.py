@@ -141,9 +141,11 @@ class Counter:
             work = with_shared_steps(problem, recipe, work)
         if not streams:
             return self._with_pieces(work, recipe)
+        staged = problem.staged_bytes(recipe.staged, tile)
         between = area * self.instructions[COLUMN]
         return replace(
             work,
+            shared_bytes=work.shared_bytes + staged,
             hidden_instructions=between if DEPTH in recipe.bounded else 0,
             instructions=work.instructions + (0 if DEPTH in recipe.bounded else between),
             loaded_bytes=work.loaded_bytes

@@ -1,0 +1,63 @@
+"""What pointwise work reads anew in each step along the columns, such as a bias of the scores.
+
+The loader brings it to shared memory ahead of its step, as it does the operands. From there it
+takes registers for one fragment at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from fuser.arch import tma
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.records import Node
+from fuser.ir.graph.sameness import is_real
+from fuser.scheduler.kinds import is_reduction, is_source, only_rearranges
+from fuser.scheduler.tiled.labels import COLUMN, ROW, Labels
+from fuser.scheduler.tiled.structure import Structure
+
+
+@dataclass(frozen=True)
+class SideRead:
+    """A source that one tensor reads along the columns, and perhaps along the rows."""
+
+    source: Node
+    reader: Node
+    stored: Node  # the source, before anything rearranges it
+    dims: dict[str, int]  # of that, for each side of the tile that it has
+
+    def bytes_in(self, tile: dict[str, int]) -> int:
+        size = self.source.dtype.itemsize * tile[COLUMN] * (tile[ROW] if ROW in self.dims else 1)
+        return max(size, tma.SHARED_ALIGNMENT)
+
+
+def side_reads(structure: Structure) -> Iterator[SideRead]:
+    members = {*structure.followers, *structure.sides}
+    for source in filter(is_source, structure.graph.live.order):
+        ways = {
+            (reader, structure.labels_in(reader, use)) if reader in members else None
+            for reader, use in source.uses()
+        }
+        if len(ways) != 1 or not (way := ways.pop()):
+            continue
+        reader, labels = way
+        if is_reduction(reader) or source.dtype not in (*HALF_TYPES, torch.float32):
+            continue
+        stored, stored_labels = _before_rearranging(source, labels)
+        dims = _sides(stored, stored_labels)
+        if COLUMN in dims and dims.keys() == _sides(source, labels).keys():
+            yield SideRead(source, reader, stored, dims)
+
+
+def _before_rearranging(tensor: Node, labels: Labels) -> tuple[Node, Labels]:
+    while only_rearranges(tensor) and len(tensor.operation.uses) == 1:
+        (use,) = tensor.operation.uses
+        tensor, labels = use.tensor, tuple(None if d is None else labels[d] for d in use.dims)
+    return tensor, labels
+
+
+def _sides(tensor: Node, labels: Labels) -> dict[str, int]:
+    return {x: d for d, x in enumerate(labels) if x in (ROW, COLUMN) and is_real(tensor, d)}
