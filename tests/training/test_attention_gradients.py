@@ -45,11 +45,11 @@ def check(q, k, v, *others, arch=None, return_lse=False, **options):
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
-def test_causal_takes_three_kernels_backward(arch):
+def test_causal_takes_four_kernels_backward(arch):
     q, k, v = (leaf(1, 2, length, 64, arch=arch) for length in (200, 136, 136))
     with fuser.record() as launched:
         check(q, k, v, arch=arch, is_causal=True)
-    names = ("causal", "grad_delta", "grad_key_value", "grad_query")
+    names = ("causal", "grad_delta", "grad_peaks", "grad_key_value", "grad_query")
     assert [kernel.name for kernel in launched] == [f"fuser_attention_{name}" for name in names]
 
 

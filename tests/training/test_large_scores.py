@@ -86,3 +86,15 @@ def test_a_large_offset_common_to_a_row_changes_no_gradient():
         gradients = torch.autograd.grad(fuser.attention(*leaves, scale=0.3), leaves, grad)
         found.append(torch.cat(gradients, 1)[..., 1:].double())
     assert (found[1] - found[0]).norm() <= 2**-10 * found[0].norm()
+
+
+def test_one_row_of_huge_scores_changes_no_other_row_s_gradient():
+    """Its head takes the branch that subtracts the peaks, and the other head does not."""
+    q, k, v, grad = (support.random(1, 2, 70, 64, dtype=torch.bfloat16) for _ in range(4))
+    grad[0, 1, 66] = 0
+    found = []
+    for size in (1, 1e12):
+        q[0, 1, 66] *= size
+        leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+        found.append(torch.cat(torch.autograd.grad(fuser.attention(*leaves), leaves, grad)))
+    assert torch.equal(*found)

@@ -11,7 +11,7 @@ import torch
 from fuser.frontend.attention import packed
 from fuser.frontend.attention.arguments import forms_of, line_up
 from fuser.frontend.attention.definition import Parameter, counting, program_of
-from fuser.frontend.attention.gradients import Gradients, deltas, of_sinks
+from fuser.frontend.attention.gradients import Gradients, deltas, finding_peaks, of_sinks
 from fuser.frontend.attention.options import Options, Tensors
 from fuser.frontend.batches import pattern_of, with_rank
 from fuser.frontend.sums import summed_to
@@ -54,6 +54,14 @@ class _Backward:
         for name, values in columns.items():
             self.parameters[name] = Parameter(name, torch.float32, (*[None] * len(shape), 1))
             self.arguments[name] = values.reshape(*shape, 1)
+        # Beside these, the branch that saves a subtraction would cost registers that are not there.
+        if not (call.variant.score_mod or {"attn_mask", "seed"} & self.parameters.keys()):
+            self.count_peaks(rows["peak"].reshape(shape))
+
+    def count_peaks(self, peak: torch.Tensor) -> None:
+        heads, peaks = peak.shape[:-1], finding_peaks(peak.ndim, self.arch)(peak)
+        self.parameters["peaks"] = Parameter("peaks", torch.float32, (*[None] * len(heads), 1, 1))
+        self.arguments["peaks"] = peaks.view(*heads, 1, 1)
 
     def run(self, *names: str) -> Sequence[torch.Tensor]:
         parameters = tuple(self.parameters.values())

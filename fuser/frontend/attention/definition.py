@@ -26,9 +26,11 @@ LOG2_E = math.log2(math.e)
 LEAST_FACTOR = 1e-30
 _GREATEST_FLOAT = torch.finfo(torch.float32).max
 _STEEPEST_SLOPE = 2.0**96  # times any distance, it is finite
+_GREATEST_FOLDED = 2.0**8  # beside this exponent, the log of a sum keeps 15 bits after the point
 # The operands whose dimensions are those of the scores.
 OF_QUERIES = ("query", "grad_out", "delta", "peak", "log_sum")
-LINED_UP = (*OF_QUERIES, "key", "value", "attn_mask", "sink_logits", "alibi_slopes", "kv_lengths")
+_OF_HEADS = ("sink_logits", "alibi_slopes", "peaks")
+LINED_UP = (*OF_QUERIES, *_OF_HEADS, "key", "value", "attn_mask", "kv_lengths")
 
 
 class Parameter(NamedTuple):
@@ -128,7 +130,7 @@ class Attention:
         make_repeatable(node_of(raw))
         visible = self.masked(raw)
         row = self.attend(visible * factor)
-        self.save_for_gradients(row, ops.max(visible, -1))
+        self.save_for_gradients(row, ops.max(visible, -1), factor)
 
     def attend(self, s: Tensor) -> Softmax:
         given = self.given
@@ -140,16 +142,20 @@ class Attention:
         self.finish(out * given["dropout_gain"] if "seed" in given else out, row)
         return row
 
-    def save_for_gradients(self, row: Softmax, peak: Tensor) -> None:
+    def save_for_gradients(self, row: Softmax, peak: Tensor, factor: Tensor | float) -> None:
         """Such that p = exp2((raw - peak) * factor * log2(e) - log_sum), however large the scores.
 
         The LSE would not do: beside a large score it has no bits left for the log of the sum.
+        Any other row's peak is folded into its log_sum and saved as 0, which needs no subtraction.
         """
         is_empty = ops.eq(peak, -math.inf)
         log_sum = ops.log2(row.total)
         if row.sink is not None:
             log_sum = log_sum + (row.top - row.top_score) * LOG2_E
-        self.fusion.output(ops.where(is_empty, 0.0, peak).named("peak"))
+        exponent = peak * (factor * LOG2_E)
+        is_folded = ops.abs(exponent) <= _GREATEST_FOLDED
+        log_sum = ops.where(is_folded, log_sum + exponent, log_sum)
+        self.fusion.output(ops.where(is_empty | is_folded, 0.0, peak).named("peak"))
         self.fusion.output(ops.where(is_empty, 0.0, log_sum).named("log_sum"))
         if row.sink is not None:
             self.fusion.output((row.sink_weight * row.inverse).named("sink_share"))

@@ -17,6 +17,7 @@ import torch
 
 from fuser.frontend.attention.definition import LOG2_E, Attention, as_column
 from fuser.ir.algebra.rounding import make_repeatable
+from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.operations import Gather
 from fuser.ir.graph.order import Order
 from fuser.language import ops
@@ -40,6 +41,15 @@ def deltas(
     return compile(fusion, arch=arch)
 
 
+@functools.cache
+def finding_peaks(rank: int, arch: str | None) -> Program:
+    """Counts each head's rows whose scores are so large that they have kept their peak."""
+    fusion = Fusion("attention_grad_peaks")
+    peak = fusion.input([None] * rank, torch.float32, "peak")
+    fusion.output(ops.sum(ops.where(ops.eq(peak, 0.0), 0.0, 1.0), -1).named("peaks"))
+    return compile(fusion, arch=arch)
+
+
 class Gradients(Attention):
     """Gives the gradients of the operands that `variant.gradients` names."""
 
@@ -51,11 +61,19 @@ class Gradients(Attention):
     def define(self) -> None:
         self.s = self.scores()
         raw, factor = self.factored(self.s)
-        exponent = (raw - self.given["peak"]) * (factor * LOG2_E) - self.given["log_sum"]
+        exponent = self.centred(raw) * (factor * LOG2_E) - self.given["log_sum"]
         self.p = ops.exp2(self.masked(exponent.named("exponent"))).named("probabilities")
         for name in self.variant.gradients:
             self.fusion.output(self.result(name).named(f"grad_{name}"))
         make_repeatable(node_of(raw))  # the peak must cancel the greatest score exactly
+
+    def centred(self, raw: Tensor) -> Tensor:
+        """raw - peak, behind a branch that a head skips if all its peaks are 0."""
+        difference = raw - self.given["peak"]
+        if "peaks" not in self.given:
+            return difference
+        choice = self.given["peaks"] > 0, difference, raw
+        return tensor_of(pointwise("rarely", *map(node_of, choice))).named("centred")
 
     def result(self, name: str) -> Tensor:
         """Plain factors wait until after the sum, where there are fewer elements."""

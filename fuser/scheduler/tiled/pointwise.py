@@ -102,7 +102,8 @@ def _position(tiling: Tiling, tensor: Node) -> int:
         and not structure.has(tensor, ROW)
         and tiling.recipe.columns <= 128
     )
-    is_whole = is_factor or is_small_input or tensor.step or function_of(tensor) == "rarely"
+    is_tested_each_step = function_of(tensor) == "rarely" and tensor.producers[0].step
+    is_whole = is_factor or is_small_input or tensor.step or is_tested_each_step
     is_shared = (structure.streams or structure.passes_twice) and len(readers) > 1
     if is_whole or is_shared or not readers or is_reduction(tensor):
         return outer_count(tensor)
