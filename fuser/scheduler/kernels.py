@@ -14,6 +14,7 @@ from fuser.scheduler import threaded, tiled
 from fuser.scheduler.call import Call
 from fuser.scheduler.cost import Work, least_time, merging_time, time
 from fuser.scheduler.recipes import Recipe
+from fuser.scheduler.restacking import Restacking
 from fuser.scheduler.tiled.work import Counter
 
 AS_IT_STANDS = 0.97  # the user's own graph as one kernel wins a near tie
@@ -35,6 +36,7 @@ class Choice:
     parts: int = 1
     runs: int = 0  # of the recipe's, in each part
     partials: Partials | None = None  # if it reduces along axes that blocks own
+    restacking: Restacking | None = None  # if a copy puts its result in order
 
     @property
     def is_tiled(self) -> bool:

@@ -79,15 +79,15 @@ class Linker:
         self.buffers: list[Buffer] = []
         self.steps: list[Step] = []
         self.numbers = {Value(tensor): number for number, tensor in enumerate(self.graph.inputs)}
-        self.copies: dict[Argument, Argument] = {}
+        self.copies: dict[Hashable, Argument] = {}
 
     def as_called(self, cut: Cut) -> tuple[Graph, Call, list[Layout]]:
         """The segment and its call, and the inputs that would first be copied for TMA."""
         segment, arguments = self._bind(cut)
         layouts, copied = [argument.layout for argument in arguments], []
-        for place in self._misaligned(cut, segment, arguments):
+        for place, order in self._misaligned(cut, segment, arguments).items():
             copied.append(layouts[place])
-            layouts[place] = padded(layouts[place], segment.inputs[place].dtype)[1]
+            layouts[place] = padded(layouts[place], order, segment.inputs[place].dtype)[1]
         return segment.graph, replace(self.call, inputs=tuple(layouts)), copied
 
     def add(
@@ -98,8 +98,10 @@ class Linker:
         reason: Callable[[Node], str],
     ) -> None:
         segment, arguments = self._bind(cut)
-        for place in self._misaligned(cut, segment, arguments):
-            arguments[place] = self._aligned(arguments[place], segment.inputs[place], copying)
+        for place, order in self._misaligned(cut, segment, arguments).items():
+            arguments[place] = self._aligned(
+                arguments[place], order, segment.inputs[place], copying
+            )
         assert all(argument.buffer >= 0 for argument in arguments), "an earlier cut stores each"
         inner = plan_of(
             segment.graph, replace(self.call, inputs=tuple(x.layout for x in arguments))
@@ -180,24 +182,32 @@ class Linker:
 
     # ---- Operands that TMA cannot load ----
 
-    def _misaligned(self, cut: Cut, segment: Segment, arguments: list[Argument]) -> list[int]:
+    def _misaligned(
+        self, cut: Cut, segment: Segment, arguments: list[Argument]
+    ) -> dict[int, list[int]]:
         call = replace(self.call, inputs=tuple(argument.layout for argument in arguments))
-        return sorted(misaligned(segment.graph, call)) if cut.is_tiled else []
+        return misaligned(segment.graph, call) if cut.is_tiled else {}
 
     def _aligned(
-        self, source: Argument, value: Value, copying: Callable[[Graph, Call], Plan]
+        self,
+        source: Argument,
+        order: list[int],
+        value: Value,
+        copying: Callable[[Graph, Call], Plan],
     ) -> Argument:
-        if source not in self.copies:
-            elements, layout = padded(source.layout, value.dtype)
+        if (key := (source, *order)) not in self.copies:
+            elements, layout = padded(source.layout, order, value.dtype)
             buffer = Buffer(
                 (elements,),
                 value.dtype,
                 value.tensor.name,
-                "TMA needs its rows aligned to 16 bytes",
+                "TMA needs dense rows that are aligned to 16 bytes",
             )
-            self.copies[source] = copy = Argument(self._allocate(buffer), layout)
-            sides = [replace(x, layout=as_copied(x.layout, source.layout)) for x in (source, copy)]
+            self.copies[key] = copy = Argument(self._allocate(buffer), layout)
+            sides = [
+                replace(x, layout=as_copied(x.layout, source.layout, order)) for x in (source, copy)
+            ]
             graph = self.parts.copier(len(layout.shape), value.dtype)
             (step,) = copying(graph, replace(self.call, inputs=(sides[0].layout,))).steps
             self.steps.append(replace(step, arguments=tuple(sides), tensors=(value.tensor.name,)))
-        return self.copies[source]
+        return self.copies[key]

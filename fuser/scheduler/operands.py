@@ -42,9 +42,9 @@ def has_reshaped(graph: Graph, call: Call) -> bool:
     return any(is_alias(t) and reindexes(t) and root_of(t).is_input and t.ndim > 1 for t in read)
 
 
-def misaligned(graph: Graph, call: Call) -> set[int]:
-    """The inputs that are worth copying so that TMA can load them."""
-    found = set()
+def misaligned(graph: Graph, call: Call) -> dict[int, list[int]]:
+    """The inputs that are worth copying so that TMA can load them, each with the copy's order."""
+    found = {}
     for product, work in _large_products(graph, call):
         for use in product.operation.uses[:2]:
             if not (root := root_of(use.tensor)).is_input or not root.ndim:
@@ -54,8 +54,11 @@ def misaligned(graph: Graph, call: Call) -> set[int]:
             is_aligned = tma.is_aligned(layout.strides, layout.alignment, size)
             shape = _copied_shape(layout)
             is_expanded = any(not layout.strides[dim] and shape[dim] > 1 for dim in sides)
-            if (is_expanded or not is_aligned) and work >= _LEAST_REUSE * math.prod(shape):
-                found.add(place)
+            order = _memory_order(layout)
+            is_interleaved = len(sides) == 2 and order[-1] not in sides and not is_expanded
+            is_worth_it = work >= _LEAST_REUSE * math.prod(shape)
+            if is_worth_it and (is_expanded or is_interleaved or not is_aligned):
+                found[place] = _with_last(order, sides) if is_interleaved else order
     return found
 
 
@@ -87,9 +90,14 @@ def _memory_order(layout: Layout) -> list[int]:
     return sorted(range(len(shape)), key=lambda dim: (shape[dim] > 1, -strides[dim]))
 
 
-def padded(layout: Layout, dtype: torch.dtype) -> tuple[int, Layout]:
-    """The elements and the layout of a copy in the same order, whose rows start cache lines."""
-    order, shape = _memory_order(layout), _copied_shape(layout)
+def _with_last(order: list[int], sides: list[int]) -> list[int]:
+    """The batch goes outside the matrices, where it was inside, as channels last are."""
+    return sorted(order, key=lambda dim: dim in sides)
+
+
+def padded(layout: Layout, order: list[int], dtype: torch.dtype) -> tuple[int, Layout]:
+    """The elements and the layout of a copy in that order, whose rows start cache lines."""
+    shape = _copied_shape(layout)
     sizes, line = [shape[dim] for dim in order], _LINE_BYTES // dtype.itemsize
     sizes[-1] = -(-sizes[-1] // line) * line
     dense = dict(zip(order, dense_strides(sizes), strict=True))
@@ -97,8 +105,8 @@ def padded(layout: Layout, dtype: torch.dtype) -> tuple[int, Layout]:
     return math.prod(sizes), layout_of(layout.shape, strides, 0, dtype)
 
 
-def as_copied(layout: Layout, source: Layout) -> Layout:
-    """One side of the copy as its kernel sees it: in the source's order."""
-    order, shape = _memory_order(source), _copied_shape(source)
+def as_copied(layout: Layout, source: Layout, order: list[int]) -> Layout:
+    """One side of the copy as its kernel sees it: in the copy's order."""
+    shape = _copied_shape(source)
     strides = tuple(layout.strides[dim] for dim in order)
     return replace(layout, shape=tuple(shape[dim] for dim in order), strides=strides)

@@ -36,6 +36,7 @@ from fuser.scheduler.merging import with_merge
 from fuser.scheduler.outlines import Outline, Outliner
 from fuser.scheduler.plan import Plan, Step, buffer_for, one_kernel
 from fuser.scheduler.recipes import Recipe
+from fuser.scheduler.restacking import Restacking, restacking_of
 from fuser.scheduler.segmentation.nodes import Cut
 from fuser.scheduler.segmentation.segments import Value
 from fuser.scheduler.size_classes import SizeClasses
@@ -57,6 +58,7 @@ class Planner:
         self.anchored = cache(anchored)
         self.folding = cache(Folding)
         self.partials = cache(partials_of)
+        self.restacking = cache(restacking_of)
         self.size_classes = cache(SizeClasses)
         self.outline = lru_cache(_REMEMBERED_CLASSES)(self._outline)
         self.split = cache(_split_in_two)
@@ -125,6 +127,9 @@ class _Attempt:
         """The quickest first. Folding must win clearly, as its schedule replays on no fusion."""
         if not is_tiled:
             return threaded_choices(graph, call)
+        if (restacking := self.planner.restacking(graph)) and restacking.pays(call):
+            copying, stacking = restacking.copying_us(call), self.ways(restacking.graph, call, True)
+            return [replace(x, us=x.us + copying, restacking=restacking) for x in stacking]
         graph = self.planner.anchored(graph)
         choices = self._tiled(graph, call)
         if (found := self.planner.folding(graph).fold(call.inputs)) is None:
@@ -158,7 +163,9 @@ class _Attempt:
 
     def plan_of(self, graph: Graph, call: Call, choice: Choice) -> Plan:
         try:
-            if not isinstance(choice.recipe, tiled.Tiled):
+            if choice.restacking:
+                plan = self._restacked(call, choice, choice.restacking)
+            elif not isinstance(choice.recipe, tiled.Tiled):
                 plan = self._checked(_one_launch(choice))
             elif choice.partials:
                 plan = self._in_pieces(choice, choice.recipe, choice.partials)
@@ -169,6 +176,12 @@ class _Attempt:
         except (ScheduleError, InputError) as error:
             raise _Refusal(choice, error) from error
         return plan.returning([buffer_for(output, call) for output in graph.outputs])
+
+    def _restacked(self, call: Call, choice: Choice, restacking: Restacking) -> Plan:
+        stacking = self.plan_of(restacking.graph, call, replace(choice, restacking=None))
+        (output,) = restacking.graph.outputs
+        copier = self.planner.parts(restacking.graph).copier(output.ndim, output.dtype)
+        return restacking.after(stacking, call, partial(self._copy, copier))
 
     def _checked(self, plan: Plan) -> Plan:
         for step in plan.steps:

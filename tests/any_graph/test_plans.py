@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import meta
+from support import assert_exact, device_for, integers, meta
 
 import fuser
 from fuser import ops
@@ -132,3 +132,38 @@ def test_the_printout_and_the_picture_name_each_kernel_and_what_it_stores():
 def test_ordinary_layers_do_not_spill(name):
     fusion, inputs = rows.definition(name)
     assert not any(x.spill_bytes for x in fuser.compile(fusion, arch="sm_90a").kernels(*inputs))
+
+
+def test_small_results_are_spread_over_the_scores_where_they_are_read():
+    def gaussian(x, y, v):
+        norms = ops.sum(x * x, 1, keepdim=True) + ops.sum(y * y, 1)
+        return ops.cast(ops.exp(2 * ops.linear(x, y) - norms), HALF) @ v
+
+    assert (
+        plan_of(gaussian, meta(20000, 64), meta(30000, 64), meta(30000, 16)).scratch_bytes < 2**23
+    )
+
+
+def test_a_reduction_along_the_shorter_of_two_axes_stores_no_scores():
+    def late_interaction(q, d):
+        return ops.sum(ops.max(ops.einsum("qid,pjd->qpij", q, d), 3), 2)
+
+    assert plan_of(late_interaction, meta(32, 32, 128), meta(900, 180, 128)).scratch_bytes < 2**24
+
+
+def test_channels_last_matrices_are_copied_for_tma_and_back(monkeypatch, free_launches):
+    def triangle(a, b):
+        return ops.cast(ops.einsum("ikc,jkc->ijc", a, b), HALF)
+
+    inputs = meta(384, 384, 128), meta(384, 384, 128)
+    *copies, product, last = program_of(triangle, inputs).kernels(*inputs)
+    assert len(copies) == 2 and "mma" not in last.ptx
+    assert "tma_load" in product.cuda and "tma_store" in product.cuda
+
+    for name in "operands.LARGE_PRODUCT", "operands._LEAST_REUSE", "restacking._LEAST_ELEMENTS":
+        monkeypatch.setattr(f"fuser.scheduler.{name}", 0)
+    a, b = (integers(rows, 200, 3, device=device_for("sm_90a")) for rows in (70, 136))
+    with fuser.record() as launched:
+        result = program_of(triangle, (a, b))(a, b)
+    assert_exact(result, torch.einsum("ikc,jkc->ijc", a.double(), b.double()))
+    assert len(launched) == 4

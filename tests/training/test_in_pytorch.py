@@ -90,7 +90,7 @@ def test_python_s_abs_is_right_or_refused():
     try:
         found = torch.compile(attend, backend="eager", fullgraph=True)(x)
     except torch._dynamo.exc.Unsupported as refusal:  # only where Dynamo hides it from modes
-        assert "Use torch's, such as torch.abs" in str(refusal)
+        assert "Use torch.abs" in str(refusal)
     else:
         support.assert_exact(found, attend(x))
 

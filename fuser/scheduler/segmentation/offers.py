@@ -121,10 +121,25 @@ class Offers:
         sides = cones([node for node in core if not is_product(node)])
         prologues = cones([node for node in core if is_product(node)])
         yield joined([*sides, *prologues])
+        if expansions := self._expansions(core):
+            yield joined([*sides, *prologues]) | expansions
+            yield joined(sides) | expansions
         for prologue in prologues[:_MOST_SIBLINGS]:
             yield joined([*sides, prologue])
         yield joined(sides)
         yield joined([side for side in sides if side in nodes.formulas])  # as a mask skips tiles
+
+    def _expansions(self, core: Members) -> Members:
+        """Pointwise work that spreads smaller results over the product, as |x|² + |y|² does."""
+        nodes, rank = self.nodes, max(map(rank_of, core))
+
+        def is_spread(node: Node, _: object = None) -> bool:
+            is_large = rank_of(node) >= rank and not nodes.reshapes[node]
+            return is_large and not is_reduction(node) and node not in core
+
+        followers = [node for node in core if not is_product(node)]
+        ends = [x for x in nodes.sources(followers) if is_spread(x) and x not in nodes.cones]
+        return nodes.upstream(ends, is_spread)
 
     # ---- Without tensor cores ----
 

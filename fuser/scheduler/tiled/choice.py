@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -31,6 +32,7 @@ from fuser.scheduler.tiled.structure import (
 from fuser.scheduler.tiled.tiling import swizzle_for
 from fuser.scheduler.tiled.work import SHARING_PARTS, Counter
 
+_MOST_PAIRS = 4  # of dimensions that are tried as rows and columns
 _RESERVED_BYTES = 512  # of shared memory, for barriers
 _L2_BYTES = 16 << 20  # what the blocks that run together may expect to find cached
 _structures: WeakKeyDictionary[Graph, dict[tuple[int, int, bool], Structure | None]] = (
@@ -59,7 +61,7 @@ def orientations_of(
             if recipes := _recipes(problem):
                 counter = Counter(problem)
                 found.append(Orientation([*recipes, *_by_stream_k(recipes, counter)], counter))
-                if not _may_gain_by_swapping(problem):
+                if len(found) == 2 or not _may_gain_by_swapping(problem):
                     break
     return [x for x in found if all(load.instruction for load in x.recipes[0].loads)] or found
 
@@ -90,7 +92,7 @@ def _structure(graph: Graph, dims: tuple[int, int], in_registers: bool) -> Struc
 
 
 def _rows_and_columns(graph: Graph, call: Call) -> list[tuple[int, int]]:
-    """The first product's possible rows and columns: each operand's longest own dimension."""
+    """The first product's possible rows and columns, each an operand's own. The longest first."""
     products = first_products(graph)
     if not products or any(0 in layout.shape for layout in call.inputs):
         return []
@@ -103,10 +105,9 @@ def _rows_and_columns(graph: Graph, call: Call) -> list[tuple[int, int]]:
         [(call.size(graph, dimensions[dim].extent), dim) for dim in dims & (mine - theirs)]
         for mine, theirs in ((a, b), (b, a))
     ]
-    if not all(sides):
-        return []
-    first, second = sorted(max(side)[1] for side in sides)
-    return [(first, second), (second, first)]
+    pairs = sorted(itertools.product(*sides), key=lambda x: (x[0][0] * x[1][0], x), reverse=True)
+    ordered = (sorted(dim for _, dim in pair) for pair in pairs[:_MOST_PAIRS])
+    return [dims for first, second in ordered for dims in ((first, second), (second, first))]
 
 
 def _recipes(problem: Problem) -> list[Tiled]:
