@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from fuser.arch.costs import costs_of
 from fuser.ir.algebra.rearranging import arranged
+from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.operations import Copy
 from fuser.ir.graph.records import Graph
 from fuser.ir.graph.sameness import Axes, varying_dims
@@ -68,7 +69,8 @@ def restacking_of(graph: Graph) -> Restacking | None:
         return None
     order = sorted(range(output.ndim), key=lambda dim: own[dim] not in batch)
     twin = graph.copy()
-    stacked = arranged(twin.outputs[0].as_operand(), order)
+    (result,) = twin.outputs
+    result.memory, stacked = MemoryType.Local, arranged(result.as_operand(), order)
     copy = twin.add(Copy((stacked.as_operand(),)), stacked.visible(), stacked.dtype, "stacked")
     twin.set_outputs([copy])
     return Restacking(twin, tuple(order))

@@ -166,4 +166,4 @@ def test_channels_last_matrices_are_copied_for_tma_and_back(monkeypatch, free_la
     with fuser.record() as launched:
         result = program_of(triangle, (a, b))(a, b)
     assert_exact(result, torch.einsum("ikc,jkc->ijc", a.double(), b.double()))
-    assert len(launched) == 4
+    assert [kernel.name for kernel in launched].count("fuser_copy") == 3

@@ -1,5 +1,7 @@
 """A plan's results are as accurate, and as finite, as those of the graph as it is written."""
 
+import functools
+
 import pytest
 import softmaxes
 import support
@@ -215,9 +217,9 @@ def test_a_kernel_that_computes_scores_again_rounds_them_as_the_first_did(monkey
     assert "__fmul_rn(" in last.cuda
 
 
-def takes_coarse_tanh(function):
-    inputs = [support.meta(256, 64), support.meta(512, 64), support.meta(512, 64)]
-    fusion = define(lambda q, k, v: ops.cast(function(q @ k.mT, v), HALF), inputs)
+def takes_coarse_tanh(function, dtype=HALF):
+    inputs = [support.meta(rows, 64, dtype=dtype) for rows in (256, 512, 512)]
+    fusion = define(lambda q, k, v: ops.cast(function(q @ k.mT, v), dtype), inputs)
     kernels = fuser.compile(fusion, arch="sm_90a").kernels(*inputs)
     return any("coarse_tanh(" in kernel.cuda for kernel in kernels)
 
@@ -229,3 +231,14 @@ def test_the_coarse_tanh_is_taken_only_where_a_rounding_hides_its_error(monkeypa
     assert not takes_coarse_tanh(lambda s, v: attended(ops.softmax(50 * ops.tanh(s), -1), v))
     assert not takes_coarse_tanh(lambda s, v: s - ops.tanh(s))
     assert not takes_coarse_tanh(lambda s, v: ops.where(ops.tanh(s) > 0.99, s, 0.0))
+
+
+def test_a_soft_cap_takes_the_coarse_tanh_only_under_a_rounding_to_bfloat16(monkeypatch):
+    def capped(cap, s):
+        return ops.softmax(cap * ops.tanh(s), -1)
+
+    monkeypatch.setattr(nvrtc, "can_build", lambda target: False)
+    takes = functools.partial(takes_coarse_tanh, dtype=torch.bfloat16)
+    assert takes(lambda s, v: attended(capped(50, s), v))
+    assert not takes(lambda s, v: attended(capped(1000, s), v))
+    assert not takes(lambda s, v: attended(capped(50, s) - capped(49, s), v))

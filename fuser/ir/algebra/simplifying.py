@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fuser.errors import DefinitionError
+from fuser.ir.algebra.caps import coarsen_soft_caps
 from fuser.ir.algebra.maxima import reuse_maxima
 from fuser.ir.algebra.merging import Numbering, merge_equals
 from fuser.ir.algebra.pieces import work_on_pieces
@@ -37,6 +38,7 @@ _REWRITES: tuple[Callable[[Graph], dict[Node, Node] | None], ...] = (
     # What could not move is a cut, and so a good place for the rest to move to.
     partial(lift_views, keeps_cuts=True),
     partial(lift_gathers, keeps_cuts=True),
+    coarsen_soft_caps,
     store_in_viewed_order,
     add_units_last,
     drop_units_first,

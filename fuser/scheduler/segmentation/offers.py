@@ -139,7 +139,8 @@ class Offers:
 
         followers = [node for node in core if not is_product(node)]
         ends = [x for x in nodes.sources(followers) if is_spread(x) and x not in nodes.cones]
-        return nodes.upstream(ends, is_spread)
+        found = nodes.upstream(ends, is_spread)
+        return found if all(rank_of(source) < rank for source in nodes.sources(found)) else {}
 
     # ---- Without tensor cores ----
 
