@@ -159,7 +159,7 @@ def test_bfloat16_is_left_on_turing(function, is_trained, monkeypatch):
     ("shapes", "words"),
     [
         ([(1, 8, ROWS, 8), (1, 2, 16, 8), (1, 4, 16, 8)], "do not broadcast"),
-        ([(1, 1, ROWS, 264)] * 3, "head sizes must be from 1 to 256"),
+        ([(1, 1, ROWS, 1032)] * 3, "head sizes must be from 1 to 1024"),
     ],
 )
 def test_training_that_attention_refuses_is_left(shapes, words):
@@ -170,7 +170,7 @@ def test_training_that_attention_refuses_is_left(shapes, words):
 
 def test_a_head_size_that_grows_past_the_limit_is_left():
     compiled = Compiled(lambda x: sdpa(x, x, x, scale=0.1), dynamic=True)
-    for size in (32, 264):
+    for size in (32, 1032):
         x = heads(2, size=size).requires_grad_()
         out = compiled(x)
     assert compiled.took("attention, with its backward") == 1

@@ -172,7 +172,7 @@ def test_tensor_maps_are_encoded_once_and_then_moved(fake):
     assert counts[0] == counts[1] >= 2 and fake.contexts == [0]
 
 
-def test_scalars_and_workspaces_are_fresh_in_each_launch(fake):
+def test_scalars_and_workspaces_are_fresh_in_each_launch(fake, free_launches):
     fusion = fuser.Fusion()
     fusion.output(ops.sum(fusion.input([None], torch.float32), 0) * fusion.scalar(torch.float32))
     program = fuser.compile(fusion)

@@ -79,7 +79,7 @@ def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
     shapes = [Shape(mma, m, n, depth, (groups, 1)) for m, n, groups in _WARPGROUP_TILES]
     if problem.all_by_tma(has_tma=True):
         shapes += [paired for shape in shapes for paired in _in_pairs(problem, shape)]
-        if not problem.has_prologue:
+        if problem.epilogue > 2 and not problem.has_prologue:
             shapes += [Shape(mma, m, n, 64, (1, 1), teams=2) for m, n in _TEAM_TILES]
     if problem.has_prologue:  # its fragments need registers too, and are worth many columns
         shapes = [shape for shape in shapes if shape.rows <= 128 and shape.cluster != COLUMN]
