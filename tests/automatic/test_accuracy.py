@@ -242,3 +242,17 @@ def test_a_soft_cap_takes_the_coarse_tanh_only_under_a_rounding_to_bfloat16(monk
     assert takes(lambda s, v: attended(capped(50, s), v))
     assert not takes(lambda s, v: attended(capped(1000, s), v))
     assert not takes(lambda s, v: attended(capped(50, s) - capped(49, s), v))
+
+
+@pytest.mark.parametrize("dtype", [BRAIN, torch.float32])
+def test_float16_weights_of_huge_values_stay_finite(dtype, monkeypatch):
+    monkeypatch.setattr("fuser.scheduler.outlines.AS_IT_STANDS", 0)  # one pass, if it is allowed
+
+    def expectation(q, k, values):
+        weights = ops.cast(ops.cast(ops.softmax(q @ k.mT, -1), HALF), torch.float32)
+        return ops.sum(weights * values, -1)
+
+    q, k = torch.zeros(64, 64, dtype=HALF), torch.zeros(1024, 64, dtype=HALF)
+    inputs = [q, k, torch.full([1024], 2.0**120, dtype=dtype)]
+    result, _ = run(define(expectation, inputs), inputs)
+    assert (result == 2.0**120).all()

@@ -44,12 +44,14 @@ def range_of(separation: Separation) -> Range | None:
         return None
     bounds, rounded = _companion_bounds(separation), _rounded_terms(separation)
     lift, room = 0, _FLOAT16_POWER
+    may_overflow = any(bounds[x] > _MODERATE for x in separation.sums)
     if halves := [term for term in rounded if term.dtype is torch.float16]:
         bound = max(bounds.get(term, 1.0) for term in halves)
         lift = max(_power_above(_greatest(term, separation)) for term in halves)
-        if bound > 2**_FLOAT16_POWER or (room := room - _power_above(bound)) < lift:
+        room -= _power_above(bound)
+        if may_overflow or bound > 2**_FLOAT16_POWER or room < lift:
             return None
-    elif rounded or any(bounds[x] > _MODERATE for x in separation.sums):
+    elif rounded or may_overflow:
         lift = _LIFT_FOR_SUMS
     immoderate = _immoderate(separation) if lift < 0 else frozenset()
     return Range(lift, min(MOST_SLACK, room - lift), bool(rounded), immoderate)
