@@ -10,7 +10,17 @@ from functools import partial
 import torch
 
 import fuser
-from fuser.benchmark import attention, growth, layer, layers, products, spellings, training, unseen
+from fuser.benchmark import (
+    attention,
+    fields,
+    growth,
+    layer,
+    layers,
+    products,
+    spellings,
+    training,
+    unseen,
+)
 from fuser.benchmark.contest import Contest
 from fuser.benchmark.first_call import first_calls
 from fuser.benchmark.results import Result
@@ -28,6 +38,7 @@ GROUPS = {
     "fusion": "Fusions around matmuls",
     "prologue": "Work in front of a matmul",
     "layers": "Layers written with ops",
+    "fields": "Layers from other fields",
     "unseen": "Layers that were not tuned on",
     "spelling": "Attention written with ops",
     "attention": "Attention, full and causal",
@@ -100,16 +111,17 @@ def _attentions(
     }
 
 
+_AGAINST_TORCH = {"layers": layers, "fields": fields, "unseen": unseen}
 WRITTEN: dict[str, Layer] = {
     f"{group}/{name}": each
-    for group, module in {"layers": layers, "spelling": spellings, "unseen": unseen}.items()
+    for group, module in {**_AGAINST_TORCH, "spelling": spellings}.items()
     for name, each in module.LAYERS.items()
 }
 
 ROWS: dict[str, Row] = {
     **_matmuls("matmul", _MATMULS + _AWKWARD_MATMULS),
     **_matmuls("random", _random_matmuls(30, seed=0)),
-    **_matmuls("fresh", _random_matmuls(16, seed=7919)),
+    **_matmuls("fresh", _random_matmuls(16, seed=104729)),
     **_matmuls("autotuned", _MATMULS, autotune=True),
     "fusion/bias-gelu": partial(products.bias_gelu, m=8192, n=4096, k=1024),
     "fusion/swiglu": partial(products.swiglu, m=8192, n=4096, k=1024),
@@ -120,8 +132,11 @@ ROWS: dict[str, Row] = {
         f"prologue/{name}": partial(products.prologue, name=name, m=8192, n=4096, k=4096)
         for name in ("rms-norm", "gelu")
     },
-    **{f"layers/{name}": each.contest for name, each in layers.LAYERS.items()},
-    **{f"unseen/{name}": each.contest for name, each in unseen.LAYERS.items()},
+    **{
+        f"{group}/{name}": each.contest
+        for group, module in _AGAINST_TORCH.items()
+        for name, each in module.LAYERS.items()
+    },
     **{
         f"spelling/{name}": partial(spellings.contest, layer=each, is_causal="causal" in name)
         for name, each in spellings.LAYERS.items()

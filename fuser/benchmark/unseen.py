@@ -1,4 +1,4 @@
-"""Layers from other fields. They are held out: nothing is tuned or fitted on them."""
+"""Layers from many fields. They are held out: nothing is tuned or fitted on them."""
 
 from __future__ import annotations
 
@@ -10,257 +10,284 @@ from fuser.benchmark.layers import T, scores, transposed
 from fuser.benchmark.written import Input, Layer, gain, takes, weight
 
 
+def _squares(ops: T, x: T) -> T:
+    return ops.sum(x * x, -1, keepdim=True)
+
+
 def _unit(ops: T, x: T) -> T:
-    return x * ops.rsqrt(ops.sum(x * x, -1, keepdim=True) + 1e-12)
+    return x / ops.clamp(ops.sqrt(_squares(ops, x)), min=1e-6)
 
 
-def _squared_distances(ops: T, x: T, y: T) -> T:
-    return ops.sum(x * x, -1, keepdim=True) + ops.sum(y * y, -1) - 2 * ops.linear(x, y)
+def _distances(ops: T, x: T, y: T) -> T:
+    """Squared."""
+    return _squares(ops, x) - 2 * (x @ transposed(ops, y)) + transposed(ops, _squares(ops, y))
 
 
-def _log_softmax(ops: T, x: T) -> T:
-    return x - ops.logsumexp(x, -1, keepdim=True)
+def _softplus(ops: T, x: T) -> T:
+    return ops.relu(x) + ops.log1p(ops.exp(-ops.abs(x)))
+
+
+def _heads(ops: T, x: T, count: int) -> T:
+    return ops.permute(ops.view(x, [*x.shape[:2], count, -1]), [0, 2, 1, 3])
+
+
+def _sdpa(q: T, k: T, v: T) -> T:
+    return functional.scaled_dot_product_attention(q, k, v)
 
 
 # ---- Retrieval ----
 
 
-@takes(weight("bid"), weight("pjd"))
-def late_interaction(ops: T, queries: T, passages: T) -> T:
-    (b, i, d), (p, j, _) = queries.shape, passages.shape
-    s = ops.linear(ops.view(queries, [b * i, d]), ops.view(passages, [p * j, d]))
-    return ops.sum(ops.max(ops.view(s, [b, i, p, j]), 3), 1)
+@takes("bik", "bi1", weight("nk"), "n")
+def sentence_embedding(ops: T, tokens: T, kept: T, w: T, bias: T) -> T:
+    mask = ops.cast(kept > -0.5, tokens.dtype)
+    pooled = ops.sum(tokens * mask, 1) / ops.clamp(ops.sum(mask, 1), min=1)
+    return _unit(ops, ops.tanh(ops.linear(ops.cast(pooled, tokens.dtype), w, bias)))
 
 
-@takes("mk", "nk")
-def cosine_scores(ops: T, queries: T, corpus: T) -> T:
-    return ops.linear(_unit(ops, queries), _unit(ops, corpus))
+@takes(weight("mk"), "nk", Input("n", into="m"))
+def hardest_negative(ops: T, queries: T, corpus: T, owners: T) -> T:
+    s = ops.linear(queries, corpus)
+    return ops.max(ops.where(ops.eq(ops.iota(s, 0), owners), -1e4, s), -1)
 
 
-@takes("bik", weight("nk"), "n", "bi1")
-def splade(ops: T, hidden: T, w: T, bias: T, kept: T) -> T:
-    return ops.max(ops.log1p(ops.relu(ops.linear(hidden, w, bias))) * (kept > -1), 1)
-
-
-@takes(weight("mk"), weight("mk"), weight("nk"))
-def info_nce(ops: T, queries: T, positives: T, keys: T) -> T:
-    return (
-        ops.logsumexp(ops.linear(queries, keys) / 0.05, -1)
-        - ops.sum(queries * positives, -1) / 0.05
-    )
+@takes("msd", "scd")
+def quantiser_tables(ops: T, queries: T, codebooks: T) -> T:
+    return ops.permute(_distances(ops, ops.permute(queries, [1, 0, 2]), codebooks), [1, 0, 2])
 
 
 # ---- Vision ----
 
 
-@takes("bcypxp", Input("ncpp", 0.03), "n", "yxn")
-def patch_embedding(ops: T, images: T, w: T, bias: T, places: T) -> T:
-    b, _, y, _, x, _ = images.shape
-    patches = ops.view(ops.permute(images, [0, 2, 4, 1, 3, 5]), [b, y, x, -1])
-    return ops.linear(patches, ops.view(w, [w.shape[0], -1]), bias) + places
+@takes("bic", Input("c", 0.3), "c", weight("nc"), "n", "bin")
+def response_norm(ops: T, x: T, gamma: T, beta: T, w: T, bias: T, skip: T) -> T:
+    energy = ops.sqrt(ops.sum(x * x, 1, keepdim=True))
+    x = ops.cast(gamma * x * (energy / ops.mean(energy, -1, keepdim=True)) + beta + x, x.dtype)
+    return skip + ops.linear(x, w, bias)
 
 
-def _sdpa(q: T, k: T, v: T, bias: T = None) -> T:
-    return functional.scaled_dot_product_attention(q, k, v, bias)
+@takes("bci", weight("rc", 8), "r", weight("cr"), "c")
+def squeeze_excite(ops: T, x: T, w1: T, b1: T, w2: T, b2: T) -> T:
+    hidden = ops.silu(ops.linear(ops.cast(ops.mean(x, -1), x.dtype), w1, b1))
+    gate = ops.sigmoid(ops.linear(ops.cast(hidden, x.dtype), w2, b2))
+    return x * ops.view(gate, [*gate.shape, 1])
 
 
-@takes(Input("bhid", 0.5), "bhid", "bhid", Input("1hii", 0.25), by_sdpa=_sdpa)
-def window_attention(ops: T, q: T, k: T, v: T, bias: T) -> T:
-    return ops.cast(ops.softmax(scores(ops, q, k) + bias, -1), v.dtype) @ v
+@takes("by2x2c", gain("k"), "k", weight("nk"))
+def patch_merging(ops: T, x: T, g: T, b: T, w: T) -> T:
+    merged = ops.view(ops.permute(x, [0, 1, 3, 4, 2, 5]), [x.shape[0], -1, w.shape[1]])
+    return ops.linear(ops.layer_norm(merged, g, b), w)
 
 
-@takes(Input("bhid", 0.5), "bhjd", "bhjd", by_sdpa=_sdpa)
-def text_conditioning(ops: T, q: T, k: T, v: T) -> T:
-    return ops.cast(ops.softmax(scores(ops, q, k), -1), v.dtype) @ v
+@takes("bhci", "bhci", "bhci", gain("h11"))
+def channel_attention(ops: T, q: T, k: T, v: T, temperature: T) -> T:
+    s = _unit(ops, q) @ transposed(ops, _unit(ops, k)) * temperature
+    return ops.cast(ops.softmax(s, -1), v.dtype) @ v
 
 
-@takes("mk", "mk", gain("k"), "k", weight("nk"), "n", weight("kn"), "k", gain("k"))
-def convnext_mlp(ops: T, x: T, skip: T, g: T, b: T, w1: T, b1: T, w2: T, b2: T, gamma: T) -> T:
-    hidden = ops.gelu(ops.linear(ops.layer_norm(x, g, b), w1, b1))
-    return skip + gamma * ops.linear(ops.cast(hidden, x.dtype), w2, b2)
+@takes("bci", "bci", "i2")
+def flow_matching(ops: T, first: T, second: T, places: T) -> T:
+    s = transposed(ops, first) @ second / math.sqrt(first.shape[1])
+    return ops.cast(ops.softmax(s, -1), places.dtype) @ places - places
 
 
-@takes("bik", gain("k"), "k", weight("ni"), "n", weight("in"), "i")
-def token_mixing(ops: T, x: T, g: T, b: T, w1: T, b1: T, w2: T, b2: T) -> T:
-    hidden = ops.gelu(ops.linear(transposed(ops, ops.layer_norm(x, g, b)), w1, b1))
-    return x + transposed(ops, ops.linear(ops.cast(hidden, x.dtype), w2, b2))
+# ---- Audio ----
 
 
-@takes("bik", Input("b1k", 0.2), "b1k", weight("nk"), "n")
-def modulated_mlp(ops: T, x: T, scale: T, shift: T, w: T, bias: T) -> T:
-    return ops.gelu(ops.linear(ops.layer_norm(x) * (1 + scale) + shift, w, bias), "tanh")
+@takes("mw", weight("fw"), weight("fw"), Input("nf", 0.002, 0.01))
+def log_mel(ops: T, frames: T, cosines: T, sines: T, filters: T) -> T:
+    power = ops.linear(frames, cosines) ** 2 + ops.linear(frames, sines) ** 2
+    return ops.log(ops.clamp(ops.linear(ops.cast(power, frames.dtype), filters), min=1e-5))
 
 
-@takes("bci")
-def style_gram(ops: T, features: T) -> T:
-    return features @ transposed(ops, features) / features.shape[-1]
+@takes("bt1k", "b1uk", weight("nk"), "n")
+def transducer_joint(ops: T, encoded: T, predicted: T, w: T, bias: T) -> T:
+    logits = ops.linear(ops.tanh(encoded + predicted), w, bias)
+    return logits - ops.logsumexp(logits, -1, keepdim=True)
 
 
-@takes(weight("bid"), "bdj")
-def mask_head(ops: T, queries: T, pixels: T) -> T:
-    return ops.sigmoid(queries @ pixels)
+@takes(Input("bic", 0.5), "bic", "bic", weight("cc"), "c")
+def speech_attention(ops: T, q: T, k: T, v: T, w: T, bias: T) -> T:
+    weights = ops.softmax(scores(ops, _heads(ops, q, 8), _heads(ops, k, 8)), -1)
+    mixed = ops.cast(ops.cast(weights, v.dtype) @ _heads(ops, v, 8), v.dtype)
+    return ops.linear(ops.view(ops.permute(mixed, [0, 2, 1, 3]), q.shape), w, bias)
+
+
+@takes("bci", weight("rc"), weight("cr"))
+def attentive_pooling(ops: T, x: T, w1: T, w2: T) -> T:
+    shares = ops.softmax(w2 @ ops.cast(ops.tanh(w1 @ x), x.dtype), -1)
+    mean = ops.sum(shares * x, -1)
+    return mean, ops.sqrt(ops.clamp(ops.sum(shares * x * x, -1) - mean * mean, min=1e-4))
 
 
 # ---- Proteins ----
 
 
-@takes("iic", "iic", "iic", "iic")
-def triangle_update(ops: T, a: T, a_gate: T, b: T, b_gate: T) -> T:
-    left = ops.permute(a * ops.sigmoid(a_gate), [2, 0, 1])
-    right = ops.permute(b * ops.sigmoid(b_gate), [2, 1, 0])
-    return ops.layer_norm(ops.permute(left @ right, [1, 2, 0]))
+@takes("iic", gain("c"), "c", weight("nc"), weight("nc"), weight("cn"))
+def pair_transition(ops: T, pairs: T, g: T, b: T, gate: T, up: T, down: T) -> T:
+    x = ops.layer_norm(pairs, g, b)
+    hidden = ops.silu(ops.linear(x, gate)) * ops.linear(x, up)
+    return pairs + ops.linear(ops.cast(hidden, pairs.dtype), down)
 
 
-@takes("sic", "sic", Input("ncc", 0.3), "n")
-def outer_product_mean(ops: T, a: T, b: T, w: T, bias: T) -> T:
-    s, i, c = a.shape
-    outer = transposed(ops, ops.view(a, [s, i * c])) @ ops.view(b, [s, i * c]) / s
-    pairs = ops.permute(ops.view(ops.cast(outer, a.dtype), [i, c, i, c]), [0, 2, 1, 3])
-    return ops.linear(ops.view(pairs, [i, i, c * c]), ops.view(w, [-1, c * c]), bias)
+def _columns_by_sdpa(q: T, k: T, v: T, gate: T) -> T:
+    mixed = _sdpa(*(t.permute(1, 2, 0, 3) for t in (q, k, v)))
+    return gate.sigmoid() * mixed.permute(2, 0, 1, 3)
 
 
-@takes("iik", weight("nk", 0.3), Input("n", 0.1))
-def distogram(ops: T, pairs: T, w: T, bias: T) -> T:
-    logits = ops.linear(pairs, w, bias)
-    return ops.softmax(logits + ops.permute(logits, [1, 0, 2]), -1)
+@takes(Input("sihd", 0.5), "sihd", "sihd", "sihd", by_sdpa=_columns_by_sdpa)
+def column_attention(ops: T, q: T, k: T, v: T, gate: T) -> T:
+    q, k, v = (ops.permute(t, [1, 2, 0, 3]) for t in (q, k, v))
+    mixed = ops.cast(ops.softmax(scores(ops, q, k), -1), v.dtype) @ v
+    return ops.sigmoid(gate) * ops.permute(mixed, [2, 0, 1, 3])
 
 
-@takes("iik", weight("hk", 0.5), "hie", "hie")
-def pair_averaging(ops: T, pairs: T, w: T, values: T, gate: T) -> T:
-    shares = ops.softmax(ops.permute(ops.linear(ops.layer_norm(pairs), w), [2, 0, 1]), -1)
-    return ops.sigmoid(gate) * (ops.cast(shares, values.dtype) @ values)
+@takes(Input("bhid", 0.5), "bhid", Input("bhip", 0.5), Input("bhip", 0.5), "bhii", "bhie")
+def point_attention(ops: T, q: T, k: T, q_points: T, k_points: T, bias: T, v: T) -> T:
+    s = scores(ops, q, k) + bias - 0.12 * _distances(ops, q_points, k_points)
+    return ops.cast(ops.softmax(s * 3**-0.5, -1), v.dtype) @ v
 
 
 # ---- Kernel methods ----
 
 
-@takes(weight("mk"), weight("nk"), "nr")
-def rbf_product(ops: T, x: T, y: T, v: T) -> T:
-    return ops.cast(ops.exp(-0.5 * _squared_distances(ops, x, y)), v.dtype) @ v
+@takes(weight("mk"), weight("nk"))
+def mean_discrepancy(ops: T, x: T, y: T) -> T:
+    d = _distances(ops, x, y)
+    return ops.mean(ops.exp(-d / 0.5) + ops.exp(-d / 2) + ops.exp(-d / 8), [0, 1])
 
 
-@takes(weight("mk", 0.5), weight("nk", 0.5))
-def matern_gram(ops: T, x: T, y: T) -> T:
-    r = math.sqrt(5) * ops.sqrt(ops.clamp(_squared_distances(ops, x, y), min=1e-12))
-    return (1 + r + r * r / 3) * ops.exp(-r)
+@takes("mk", weight("nk"), "n", "1")
+def polynomial_svm(ops: T, x: T, supports: T, duals: T, bias: T) -> T:
+    return ops.sum((0.5 * ops.linear(x, supports) + 1) ** 3 * duals, -1) + bias
 
 
-@takes("mk", weight("nk"), "n", weight("rn"))
-def fourier_features(ops: T, x: T, frequencies: T, phases: T, w: T) -> T:
-    return ops.linear(ops.cast(ops.cos(ops.linear(x, frequencies, phases)), x.dtype), w)
-
-
-@takes(weight("mk", 2), weight("nk", 2), "n")
-def sinkhorn_step(ops: T, x: T, y: T, potential: T) -> T:
-    return -0.5 * ops.logsumexp((potential - _squared_distances(ops, x, y)) / 0.5, -1)
+@takes(Input("mk", 0.3))
+def student_forces(ops: T, y: T) -> T:
+    q = 1 / (1 + _distances(ops, y, y))
+    pushes = q * q
+    return ops.sum(pushes, -1, keepdim=True) * y - ops.cast(pushes, y.dtype) @ y
 
 
 # ---- Losses ----
 
 
-@takes(weight("mk"), weight("mk"))
-def sigmoid_loss(ops: T, images: T, texts: T) -> T:
-    logits = 10 * ops.linear(images, texts) - 3
-    against = ops.where(ops.eq(ops.iota(logits, 0), ops.iota(logits, 1)), -logits, logits)
-    return ops.mean(ops.sum(ops.log1p(ops.exp(against)), -1), 0)
+@takes("mk", "nk", Input("m1", into="n"))
+def margin_softmax(ops: T, faces: T, centres: T, labels: T) -> T:
+    cosines = ops.linear(_unit(ops, faces), _unit(ops, centres))
+    is_label = ops.eq(ops.iota(cosines, 1), labels)
+    logits = 30 * ops.where(is_label, cosines - 0.35, cosines)
+    return ops.logsumexp(logits, -1) - ops.sum(ops.where(is_label, logits, 0.0), -1)
 
 
-@takes("mk", weight("nk", 2), "ml", weight("nl", 2))
-def distillation(ops: T, student: T, student_head: T, teacher: T, teacher_head: T) -> T:
-    log_q = _log_softmax(ops, ops.linear(student, student_head))
-    targets = ops.linear(teacher, teacher_head)
-    return ops.sum(ops.softmax(targets, -1) * (_log_softmax(ops, targets) - log_q), -1)
-
-
-@takes("mk", weight("nk", 3), "n", Input("m", into="n"))
-def smoothed_cross_entropy(ops: T, x: T, w: T, bias: T, labels: T) -> T:
+@takes("mk", weight("nk"), "n", "mn")
+def focal_loss(ops: T, x: T, w: T, bias: T, targets: T) -> T:
     logits = ops.linear(x, w, bias)
-    chosen = ops.gather(logits, [ops.iota(labels, 0), labels])
-    return ops.logsumexp(logits, -1) - 0.9 * chosen - 0.1 * ops.mean(logits, -1)
+    against = ops.where(targets > 2, -logits, logits)
+    return ops.sum(ops.sigmoid(against) ** 2 * _softplus(ops, against), -1)
 
 
-@takes("mn", "mn")
-def barlow_twins(ops: T, a: T, b: T) -> T:
-    c = transposed(ops, a) @ b / a.shape[0]
-    is_diagonal = ops.eq(ops.iota(c, 0), ops.iota(c, 1))
-    return ops.sum(ops.where(is_diagonal, (c - 1) ** 2, 0.2 * c**2), [0, 1])
-
-
-# ---- Small networks ----
-
-
-@takes("mk", weight("nk"), "n", weight("nn"), "n", weight("rn"), "r")
-def radiance_mlp(ops: T, x: T, w1: T, b1: T, w2: T, b2: T, w3: T, b3: T) -> T:
-    for w, bias in ((w1, b1), (w2, b2)):
-        x = ops.cast(ops.relu(ops.linear(x, w, bias)), x.dtype)
-    return ops.sigmoid(ops.linear(x, w3, b3))
-
-
-@takes("mk", "mn", "mn", weight("4nk"), weight("4nn"), "4n")
-def lstm_cell(ops: T, x: T, hidden: T, cell: T, w: T, u: T, bias: T) -> T:
-    n = cell.shape[1]
-    gates = ops.linear(x, ops.view(w, [4 * n, -1]), ops.view(bias, [-1]))
-    gates = gates + ops.linear(hidden, ops.view(u, [4 * n, n]))
-    i, f, g, o = (ops.slice(gates, 1, part * n, (part + 1) * n) for part in range(4))
-    cell = ops.sigmoid(f) * cell + ops.sigmoid(i) * ops.tanh(g)
-    return ops.sigmoid(o) * ops.tanh(cell), cell
+@takes("bik", weight("nk"), "n", "bin", "bi")
+def masked_reconstruction(ops: T, hidden: T, w: T, bias: T, patches: T, noise: T) -> T:
+    errors = ops.mean((ops.linear(hidden, w, bias) - ops.layer_norm(patches)) ** 2, -1)
+    return ops.mean(ops.where(noise > -0.67, errors, 0.0), [0, 1])
 
 
 # ---- Graphs and recommenders ----
 
 
-@takes("bid")
-def feature_interaction(ops: T, embeddings: T) -> T:
-    return embeddings @ transposed(ops, embeddings)
+@takes("vk", Input("e1", into="v"), Input("e1", into="v"), weight("nk"), weight("nk"), "n")
+def edge_messages(ops: T, nodes: T, sources: T, targets: T, w: T, u: T, bias: T) -> T:
+    own, other = (ops.gather(nodes, [ends, ops.iota(nodes, 1)]) for ends in (sources, targets))
+    return ops.silu(ops.linear(own, w, bias) + ops.linear(other - own, u))
 
 
-@takes("mk", "mk", weight("rk"), weight("kr"), "k")
-def cross_layer(ops: T, first: T, x: T, v: T, u: T, bias: T) -> T:
-    return first * ops.linear(ops.cast(ops.linear(x, v), x.dtype), u, bias) + x
+@takes("bic", weight("nc"), "bii")
+def graph_pooling(ops: T, x: T, w: T, adjacency: T) -> T:
+    shares = ops.cast(ops.softmax(ops.linear(x, w), -1), x.dtype)
+    spread = ops.cast(adjacency @ shares, x.dtype)
+    return transposed(ops, shares) @ x, transposed(ops, shares) @ spread
 
 
-@takes("vk", Input("mj1", into="v"), "mk", weight("nk"), weight("nk"), "n")
-def graph_sage(ops: T, table: T, neighbours: T, own: T, w: T, u: T, bias: T) -> T:
-    around = ops.mean(ops.gather(table, [neighbours, ops.iota(table, 1)]), 1)
-    return ops.relu(ops.linear(own, w, bias) + ops.linear(ops.cast(around, own.dtype), u))
+@takes("bjd", "b1d", weight("nd"), weight("nd"), "n", weight("n"))
+def interest_pooling(ops: T, history: T, item: T, w: T, u: T, bias: T, v: T) -> T:
+    hidden = ops.sigmoid(ops.linear(history * item, w, bias) + ops.linear(history - item, u))
+    return ops.sum(ops.sum(hidden * v, -1, keepdim=True) * history, 1)
 
 
-@takes("hid", Input("hi1", 0.3), Input("h1i", 0.3), "ii")
-def graph_attention(ops: T, features: T, source: T, target: T, adjacency: T) -> T:
-    e = source + target
-    e = ops.where(adjacency > 1, ops.where(e > 0, e, 0.2 * e), -9e15)
-    return ops.cast(ops.softmax(e, -1), features.dtype) @ features
+@takes(Input("bhid", 0.3), "bhid", "bhie", "bhie")
+def sequential_transducer(ops: T, q: T, k: T, v: T, gate: T) -> T:
+    s = q @ transposed(ops, k)
+    weights = ops.where(ops.iota(s, 3) <= ops.iota(s, 2), ops.silu(s) / s.shape[-1], 0.0)
+    return ops.layer_norm(ops.cast(weights, v.dtype) @ v) * gate
+
+
+# ---- State spaces ----
+
+
+@takes("b1in", weight("b1in"), Input("bhi1", 0.3), "bhip")
+def chunk_scan(ops: T, c: T, b: T, decays: T, x: T) -> T:
+    s = (c @ transposed(ops, b)) * ops.exp(decays - transposed(ops, decays))
+    return ops.cast(ops.where(ops.iota(s, 2) >= ops.iota(s, 3), s, 0.0), x.dtype) @ x
+
+
+@takes("bhpn", "bhp1", Input("bh11", 0.3), "b11n", "b11n")
+def state_step(ops: T, state: T, x: T, step: T, b: T, c: T) -> T:
+    step = _softplus(ops, step)
+    state = state * ops.exp(-step) + step * x * b
+    return ops.sum(state * c, -1), state
+
+
+@takes("mk", weight("rk"), weight("kr"), "k")
+def selective_steps(ops: T, x: T, down: T, up: T, bias: T) -> T:
+    return _softplus(ops, ops.linear(ops.cast(ops.linear(x, down), x.dtype), up, bias)) * x
+
+
+# ---- Small networks ----
+
+
+@takes("mk", weight("nk"), "n", weight("nn"), "n", weight("rn"), weight("1n"))
+def actor_critic(ops: T, x: T, w1: T, b1: T, w2: T, b2: T, actor: T, critic: T) -> T:
+    for w, bias in ((w1, b1), (w2, b2)):
+        x = ops.cast(ops.tanh(ops.linear(x, w, bias)), x.dtype)
+    return ops.softmax(ops.linear(x, actor), -1), ops.linear(x, critic)
+
+
+@takes("mk", weight("nk"), "n", weight("kn"), "k", gain("k"), "k")
+def bottleneck_adapter(ops: T, x: T, down: T, b1: T, up: T, b2: T, g: T, b: T) -> T:
+    hidden = ops.cast(ops.gelu(ops.linear(x, down, b1)), x.dtype)
+    return ops.layer_norm(x + ops.linear(hidden, up, b2), g, b)
 
 
 LAYERS: dict[str, Layer] = {
-    "late-interaction": late_interaction.at(b=32, i=32, p=1000, j=180, d=128),
-    "cosine-scores": cosine_scores.at(m=256, n=200000, k=768),
-    "splade": splade.at(b=16, i=256, n=30522, k=768),
-    "info-nce": info_nce.at(m=4096, n=65536, k=128),
-    "patch-embedding": patch_embedding.at(b=128, c=3, y=14, x=14, p=16, n=768),
-    "window-attention": window_attention.at(b=2048, h=6, i=49, d=32),
-    "text-conditioning": text_conditioning.at(b=16, h=8, i=4096, j=77, d=40),
-    "convnext-mlp": convnext_mlp.at(m=200704, n=384, k=96),
-    "token-mixing": token_mixing.at(b=128, i=196, n=384, k=768),
-    "modulated-mlp": modulated_mlp.at(b=32, i=256, n=4608, k=1152),
-    "style-gram": style_gram.at(b=8, c=256, i=16384),
-    "mask-head": mask_head.at(b=4, i=100, j=60800, d=256),
-    "triangle-update": triangle_update.at(i=384, c=128),
-    "outer-product-mean": outer_product_mean.at(s=128, i=256, c=32, n=128),
-    "distogram": distogram.at(i=613, n=64, k=128),
-    "pair-averaging": pair_averaging.at(i=384, k=128, h=8, e=8192),
-    "rbf-product": rbf_product.at(m=20000, n=20000, k=64, r=16),
-    "matern-gram": matern_gram.at(m=10000, n=6000, k=32),
-    "fourier-features": fourier_features.at(m=100000, n=2048, k=90, r=32),
-    "sinkhorn-step": sinkhorn_step.at(m=12000, n=15000, k=50),
-    "sigmoid-loss": sigmoid_loss.at(m=8192, k=1152),
-    "distillation": distillation.at(m=2048, n=32000, k=1024, l=2048),
-    "smoothed-entropy": smoothed_cross_entropy.at(m=4096, n=21841, k=1024),
-    "barlow-twins": barlow_twins.at(m=2048, n=8192),
-    "radiance-mlp": radiance_mlp.at(m=786432, n=64, k=32, r=3),
-    "lstm-cell": lstm_cell.at(m=1024, n=1024, k=512),
-    "feature-interaction": feature_interaction.at(b=16384, i=27, d=128),
-    "cross-layer": cross_layer.at(m=8192, k=3456, r=512),
-    "graph-sage": graph_sage.at(v=500000, m=50000, j=10, n=256, k=100),
-    "graph-attention": graph_attention.at(h=8, i=2708, d=64),
+    "sentence-embedding": sentence_embedding.at(b=512, i=128, k=768, n=512),
+    "hardest-negative": hardest_negative.at(m=2048, n=100000, k=384),
+    "quantiser-tables": quantiser_tables.at(m=10000, s=32, c=256, d=24),
+    "response-norm": response_norm.at(b=64, i=784, c=768, n=192),
+    "squeeze-excite": squeeze_excite.at(b=128, c=672, i=196, r=28),
+    "patch-merging": patch_merging.at(b=128, y=28, x=28, c=96, k=384, n=192),
+    "channel-attention": channel_attention.at(b=8, h=4, c=48, i=16384),
+    "flow-matching": flow_matching.at(b=8, c=128, i=4800),
+    "log-mel": log_mel.at(m=96000, w=400, f=201, n=80),
+    "transducer-joint": transducer_joint.at(b=8, t=250, u=60, k=640, n=1025),
+    "speech-attention": speech_attention.at(b=16, i=1500, c=512),
+    "attentive-pooling": attentive_pooling.at(b=128, c=1536, i=200, r=128),
+    "pair-transition": pair_transition.at(i=448, c=128, n=512),
+    "column-attention": column_attention.at(s=512, i=256, h=8, d=32),
+    "point-attention": point_attention.at(b=8, h=12, i=512, d=16, p=12, e=40),
+    "mean-discrepancy": mean_discrepancy.at(m=10000, n=10000, k=256),
+    "polynomial-svm": polynomial_svm.at(m=10000, n=14000, k=784),
+    "student-forces": student_forces.at(m=20000, k=16),
+    "margin-softmax": margin_softmax.at(m=512, n=93431, k=512),
+    "focal-loss": focal_loss.at(m=65536, n=1203, k=256),
+    "masked-reconstruction": masked_reconstruction.at(b=256, i=196, k=512, n=768),
+    "edge-messages": edge_messages.at(v=100000, e=600000, k=128, n=128),
+    "graph-pooling": graph_pooling.at(b=128, i=500, c=64, n=100),
+    "interest-pooling": interest_pooling.at(b=4096, j=100, d=64, n=80),
+    "sequential-transducer": sequential_transducer.at(b=32, h=4, i=2048, d=64, e=64),
+    "chunk-scan": chunk_scan.at(b=64, h=32, i=256, n=128, p=64),
+    "state-step": state_step.at(b=64, h=80, p=64, n=128),
+    "selective-steps": selective_steps.at(m=16384, k=3072, r=96),
+    "actor-critic": actor_critic.at(m=131072, k=376, n=256, r=17),
+    "bottleneck-adapter": bottleneck_adapter.at(m=32768, k=1024, n=64),
 }

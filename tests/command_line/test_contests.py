@@ -19,7 +19,7 @@ SETTING = Setting(support.device_for("sm_80"), torch.float16, "sm_80")
 def test_the_groups_have_all_their_rows():
     counts = Counter(map(rows.group_of, rows.select(["all"])))
     expected = {"matmul": 16, "attention": 12, "variant": 4, "decode": 3, "random": 30}
-    expected |= {"fresh": 16, "layers": 25, "spelling": 12, "unseen": 30}
+    expected |= {"fresh": 16, "layers": 25, "spelling": 12, "fields": 30, "unseen": 30}
     assert {group: counts[group] for group in expected} == expected
     assert {*counts, "check"} == set(rows.GROUPS)
 
