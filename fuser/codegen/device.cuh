@@ -21,6 +21,10 @@ using half = unsigned short;
 
 using bfloat = unsigned short;
 
+using e4m3 = unsigned char;
+
+using e5m2 = unsigned char;
+
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 // For a power of two.
@@ -78,6 +82,52 @@ INLINE u32 to_bfloat_pair(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+
+INLINE float from_e5m2(e5m2 x) { return from_half(x << 8); }
+
+INLINE float from_e4m3(e4m3 x) {
+#if __CUDA_ARCH__ >= 890
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)x));
+  return from_half(pair);
+#else
+  return (x & 0x7f) == 0x7f ? NOT_A_NUMBER : from_half((x & 0x80) << 8 | (x & 0x7f) << 7) * 256.0f;
+#endif
+}
+
+// For GPUs without the instruction. Adding a number whose last bit is FP8's does the rounding.
+template <int MANTISSA, int BIAS> INLINE u32 to_float8(float x, float greatest) {
+  const float size = fminf(fabsf(x), greatest);
+  const u32 exponent = max(__float_as_uint(size) >> 23, 128u - BIAS);
+  const float rounder = __uint_as_float((exponent + 23 - MANTISSA) << 23);
+  const float rebiased = (__fadd_rn(size, rounder) - rounder) * __uint_as_float(BIAS << 23);
+  const u32 sign = __float_as_uint(x) >> 31 << 7;
+  return x != x ? 0x7f : sign | __float_as_uint(rebiased) >> (23 - MANTISSA);
+}
+
+INLINE auto to_e4m3_pair(float low, float high) {
+  unsigned short pair;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+#else
+  pair = to_float8<3, 7>(low, 448.0f) | to_float8<3, 7>(high, 448.0f) << 8;
+#endif
+  return pair;
+}
+
+INLINE auto to_e5m2_pair(float low, float high) {
+  unsigned short pair;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+#else
+  pair = to_float8<2, 15>(low, 57344.0f) | to_float8<2, 15>(high, 57344.0f) << 8;
+#endif
+  return pair;
+}
+
+INLINE e4m3 to_e4m3(float x) { return to_e4m3_pair(x, 0.0f); }
+
+INLINE e5m2 to_e5m2(float x) { return to_e5m2_pair(x, 0.0f); }
 
 // As in torch, NaN wins.
 template <class T> INLINE T greater(T a, T b) { return a > b || a != a ? a : b; }

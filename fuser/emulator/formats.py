@@ -1,4 +1,4 @@
-"""PTX's types as numpy's. 16-bit floats travel as their bits and are computed on as float32."""
+"""PTX's types as numpy's. Narrow floats travel as their bits and are computed on as float32."""
 
 from typing import Any
 
@@ -10,14 +10,16 @@ Array = NDArray[Any]
 DTYPES: dict[str, np.dtype[Any]] = {
     **{f"{kind}{8 * size}": np.dtype(f"u{size}") for kind in "bu" for size in (1, 2, 4, 8)},
     **{f"s{8 * size}": np.dtype(f"i{size}") for size in (1, 2, 4, 8)},
-    **dict.fromkeys(("f16", "bf16"), np.dtype("u2")),
+    **dict.fromkeys(("e4m3", "e5m2"), np.dtype("u1")),
+    **dict.fromkeys(("f16", "bf16", "e4m3x2", "e5m2x2"), np.dtype("u2")),
     **dict.fromkeys(("f16x2", "bf16x2"), np.dtype("u4")),
-    "f32": np.dtype("f4"),
+    **dict.fromkeys(("f32", "tf32"), np.dtype("f4")),
     "f32x2": np.dtype("u8"),
     "f64": np.dtype("f8"),
     "pred": np.dtype(bool),
 }
 FLOATS = ("f16", "bf16", "f32", "f64")
+STORED_FLOATS = (*FLOATS, "e4m3", "e5m2", "tf32")  # the last three have no arithmetic
 
 # One element of each access size, so that a gather moves a whole access at a time.
 UNITS: dict[int, np.dtype[Any]] = {
@@ -28,17 +30,33 @@ UNITS: dict[int, np.dtype[Any]] = {
 _FLOAT_OF_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
+def _e4m3_values() -> Array:
+    exponent, mantissa = np.divmod(np.arange(127), 8)
+    sizes = [*np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10), np.nan]
+    return np.array([*sizes, *np.negative(sizes)], np.float32)
+
+
+_FLOAT_OF_BYTE = {"e4m3": _e4m3_values(), "e5m2": _FLOAT_OF_HALF[::256]}
+_TF32_BITS = np.uint32(0xFFFFE000)
+
+
 def widen(bits: Array, type_: str) -> Array:
     """The numbers that values of a float type stand for."""
     if type_ == "f16":
         return _FLOAT_OF_HALF.take(bits)
     if type_ == "bf16":
         return (bits.astype(np.uint32) << 16).view(np.float32)
-    return bits
+    if type_ == "tf32":  # its low bits are ignored
+        return (bits.view(np.uint32) & _TF32_BITS).view(np.float32)
+    return _FLOAT_OF_BYTE[type_].take(bits) if type_ in _FLOAT_OF_BYTE else bits
 
 
 def narrow(numbers: Array, type_: str, rounding: str = "rn") -> Array:
     """`numbers` rounded to a float type."""
+    if type_ == "tf32":
+        bits = numbers.view(np.uint32)
+        half = 0x1000 if rounding == "rna" else 0xFFF + (bits >> 13 & 1)
+        return np.where(np.isnan(numbers), np.float32("nan"), widen(bits + half, type_))
     nearest = _nearest(numbers, type_)
     if rounding == "rn":
         return nearest
@@ -52,6 +70,13 @@ def narrow(numbers: Array, type_: str, rounding: str = "rn") -> Array:
 
 
 def _nearest(numbers: Array, type_: str) -> Array:
+    if type_ in _FLOAT_OF_BYTE:  # it saturates
+        sizes = _FLOAT_OF_BYTE[type_][:128]
+        sizes = sizes[np.isfinite(sizes)]
+        ties = (sizes[:-1] + sizes[1:]) / 2
+        down, up = (np.searchsorted(ties, np.abs(numbers), side) for side in ("left", "right"))
+        codes = np.where(down % 2, up, down) + 128 * np.signbit(numbers)
+        return np.where(np.isnan(numbers), 0x7F, codes).astype(np.uint8)
     if type_ == "f16":
         halves = numbers.astype(np.float16).view(np.uint16)
     elif type_ == "bf16":

@@ -9,7 +9,7 @@ import torch
 
 from fuser.codegen.kernel_ir import C_TYPES, Apply, Constant, Index, Select, Value
 from fuser.ir.graph.arithmetic import promoted
-from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.dtypes import HALF_TYPES, NARROW_TYPES
 from fuser.ir.graph.functions import FUNCTIONS, Result, Types
 from fuser.ir.graph.numbers import range_of
 from fuser.ir.graph.operations import Pointwise
@@ -48,13 +48,13 @@ def _has_no_bits(number: float) -> bool:
 def convert(value: Value, dtype: torch.dtype) -> Value:
     if value.dtype is dtype:
         return value
-    if isinstance(value, Constant) and (dtype not in HALF_TYPES or _has_no_bits(value.value)):
+    if isinstance(value, Constant) and (dtype not in NARROW_TYPES or _has_no_bits(value.value)):
         number = value.value
         if dtype.is_floating_point or not isinstance(number, float):
             return Constant(float(number) if dtype.is_floating_point else number, dtype)
-    if value.dtype in HALF_TYPES:
+    if value.dtype in NARROW_TYPES:
         return convert(Apply(f"from_{C_TYPES[value.dtype]}({{}})", (value,), torch.float32), dtype)
-    if dtype in HALF_TYPES:
+    if dtype in NARROW_TYPES:
         return rounded(convert(value, torch.float32), dtype)
     if dtype is torch.int64 and Types.of(value.dtype) is Types.Integers:
         return (
@@ -72,7 +72,7 @@ def rounded(value: Value, dtype: torch.dtype) -> Apply:
 
 
 def pair(low: Value, high: Value, dtype: torch.dtype) -> Value:
-    """Two values as the halves of a 32-bit word of this 16-bit type."""
+    """Two values as the halves of a word, in this narrow type."""
     if low.dtype is dtype:
         return Apply("join_halves({}, {})", (low, high), dtype)
     return Apply(f"to_{C_TYPES[dtype]}_pair({{}}, {{}})", (low, high), dtype)

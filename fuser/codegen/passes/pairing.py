@@ -23,7 +23,7 @@ from fuser.codegen.kernel_ir import (
 from fuser.codegen.names import Names
 from fuser.codegen.passes.tidying import forward_scalars
 from fuser.codegen.traversal import map_statements, reads, repeat, substitute, writes
-from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.dtypes import NARROW_TYPES
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.index.expr import ONE, ZERO
 
@@ -40,7 +40,7 @@ def _unrounded(value: Value) -> Value | None:
 
 
 def round_in_pairs(body: Body, names: Names) -> Body:
-    """Two neighbouring 16-bit results in registers take one conversion and one register."""
+    """Two neighbouring narrow results in registers take one conversion and one register."""
 
     def paired(loop: Statement) -> Body:
         if not isinstance(loop, For) or loop.start != ZERO or (loop.stop.value or 1) % 2:
@@ -49,7 +49,7 @@ def round_in_pairs(body: Body, names: Names) -> Body:
         if not (
             isinstance(store, Store)
             and store.buffer.memory is MemoryType.Local
-            and store.buffer.dtype in HALF_TYPES
+            and store.buffer.dtype in NARROW_TYPES
             and (unrounded := _unrounded(store.value)) is not None
             and store.buffer not in (*reads(loop), *writes(tuple(others)))
             and (store.offset - loop.variable.expr).is_multiple_of(2)

@@ -5,14 +5,13 @@ from collections.abc import Callable
 import numpy as np
 
 from fuser.emulator.decoding import Operation, Run, decodes
-from fuser.emulator.faults import Unknown
-from fuser.emulator.formats import DTYPES, FLOATS, Array, join, narrow, widen
+from fuser.emulator.formats import DTYPES, STORED_FLOATS, Array, join, narrow, split, widen
 from fuser.emulator.instructions.arithmetic import flush, saturate
 from fuser.emulator.memory import WINDOW_SHIFT, WINDOWS
 from fuser.emulator.shared import RANK_SHIFT
 
 _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
-_LARGEST = {"f16": 65504.0, "bf16": float.fromhex("0x1.fep127")}
+_LARGEST = {"f16": 65504.0, "bf16": float.fromhex("0x1.fep127"), "e4m3": 448.0, "e5m2": 57344.0}
 
 
 @decodes("cvt")
@@ -20,8 +19,9 @@ def _convert(op: Operation) -> Run:
     result, source = op.need_type(), op.need_type()
     element = result.removesuffix("x2")
     if source.endswith("x2"):
-        raise Unknown
-    if element not in FLOATS and source not in FLOATS:
+        each = _with_floats(op, element, half := source.removesuffix("x2"))
+        return op.elementwise(lambda x: join([*map(each, split(x, DTYPES[half]))]), result, source)
+    if element not in STORED_FLOATS and source not in STORED_FLOATS:
         return op.elementwise(_between_integers(op, result, source), result, source)
     convert = _with_floats(op, element, source)
     if element == result:
@@ -40,17 +40,17 @@ def _between_integers(op: Operation, result: str, source: str) -> Callable[[Arra
 
 
 def _with_floats(op: Operation, result: str, source: str) -> Callable[[Array], Array]:
-    rounding, whole = op.take("rn", "rz", "rm", "rp") or "rn", op.take(*_TO_WHOLE)
+    rounding, whole = op.take("rn", "rna", "rz", "rm", "rp") or "rn", op.take(*_TO_WHOLE)
     flushes, saturates, rectifies = op.take("ftz"), op.take("sat"), op.take("relu")
     largest = _LARGEST[result] if result in _LARGEST and op.take("satfinite") else None
 
     def convert(value: Array) -> Array:
         numbers = widen(value, source)
-        if source not in FLOATS:
+        if source not in STORED_FLOATS:
             numbers = numbers.astype(np.float64 if value.itemsize < 8 else np.longdouble)
         numbers = flush(numbers) if flushes else numbers
         numbers = _TO_WHOLE[whole](numbers) if whole else numbers
-        if result not in FLOATS:
+        if result not in STORED_FLOATS:
             return _clamped_integers(numbers, DTYPES[result])
         numbers = saturate(numbers) if saturates else numbers
         numbers = np.maximum(numbers, 0) if rectifies else numbers

@@ -8,6 +8,7 @@ from functools import cache
 
 import torch
 
+from fuser.ir.graph.dtypes import FLOAT8_TYPES
 from fuser.ir.graph.operations import Alias, Extent, function_of
 from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Node, Number, Use
@@ -49,6 +50,8 @@ def is_linear_in(tensor: Node, use: Use) -> bool:
     operation, function = tensor.operation, function_of(tensor)
     if type(operation) is Alias:
         return True
+    if function == "cast" and tensor.dtype in FLOAT8_TYPES:  # it saturates
+        return False
     place = operation.operands.index(use)
     if function == "where" and place > 0 and operation.operands[3 - place] != 0:
         return False

@@ -9,7 +9,7 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.graph.axes import BROADCAST, Dimension, Kind
-from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.dtypes import FLOAT8_TYPES, HALF_TYPES, for_arithmetic, promote_types
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.functions import FUNCTIONS, Result, Types
 from fuser.ir.graph.numbers import nearest, range_of
@@ -49,8 +49,14 @@ def promoted(operands: Sequence[Node | Number]) -> torch.dtype:
         [x.dtype for x in tensors if x.ndim == 0],
         [_TYPES_OF_NUMBERS.get(type(x), torch.float32) for x in numbers],
     )
-    candidates = [reduce(torch.promote_types, dtypes) for dtypes in by_priority if dtypes]
-    return max(candidates, key=lambda dtype: Types.of(dtype).value)
+    candidates = [reduce(promote_types, dtypes) for dtypes in by_priority if dtypes]
+    return for_arithmetic(max(candidates, key=lambda dtype: Types.of(dtype).value))
+
+
+def _one_float8_type(choices: Sequence[Node | Number]) -> torch.dtype | None:
+    """A choice among values of one FP8 type, and 0, stays in that type."""
+    types = {x.dtype if isinstance(x, Node) else None for x in choices if x != 0}
+    return types.pop() if len(types) == 1 and types <= {*FLOAT8_TYPES} else None
 
 
 def _common_type(function: str, operands: Sequence[Node | Number]) -> torch.dtype:
@@ -58,6 +64,8 @@ def _common_type(function: str, operands: Sequence[Node | Number]) -> torch.dtyp
     row = FUNCTIONS[function]
     if row.selects and promoted(operands[:1]) is not torch.bool:
         raise DefinitionError("The condition of where must be boolean. Compare it with 0 first.")
+    if row.selects and (kept := _one_float8_type(operands[1:])):
+        return kept
     common = promoted(operands[1:] if row.selects else operands)
     if Types.of(common) not in row.takes:
         if common is torch.bool:

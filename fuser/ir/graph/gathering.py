@@ -13,6 +13,7 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.graph.arithmetic import common_dimensions, pointwise
+from fuser.ir.graph.dtypes import promote_types
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.operations import Gather
 from fuser.ir.graph.records import Graph, Node, Use
@@ -75,7 +76,7 @@ def concatenation(parts: Sequence[Node], dim: int, operation: str) -> Node:
         for other in set(range(first.ndim)) - {dim}:
             context = f"Dimension {other} in {operation} of {first.name} and {part.name}"
             equate(graph, first.visible()[other].extent, part.visible()[other].extent, context)
-    dtype = reduce(torch.promote_types, [part.dtype for part in parts])
+    dtype = reduce(promote_types, [part.dtype for part in parts])
     parts = [part for part in parts if part.visible()[dim].extent != ZERO] or [first]
     if len(parts) == 1:
         return pointwise("cast", parts[0], dtype=dtype)

@@ -10,7 +10,7 @@ import torch
 from fuser.errors import DefinitionError
 from fuser.ir.graph.arithmetic import common_dimensions, pointwise
 from fuser.ir.graph.axes import Kind
-from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.dtypes import HALF_TYPES, for_arithmetic, promote_types
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.naming import as_shorthand, notable
 from fuser.ir.graph.operations import Reduce
@@ -28,7 +28,8 @@ def reduction(
         for place, dimension in enumerate(common_dimensions(operands, function))
     ]
     operation = Reduce(tuple(t.as_operand(len(dimensions) - t.ndim) for t in operands), function)
-    return notable(operands[0].graph.add(operation, dimensions, dtype, function), function)
+    result = operands[0].graph.add(operation, dimensions, for_arithmetic(dtype), function)
+    return notable(result, function)
 
 
 def check_factors(operation: str, a: Node, b: Node) -> None:
@@ -60,7 +61,7 @@ def sum_of_products(a: Node, b: Node, dims: Collection[int], operation: str) -> 
         a, b = rounded_alike(a, b)
         check_factors(operation, a, b)
         return reduction("product", [a, b], dims, torch.float32)
-    dtype = torch.promote_types(a.dtype, b.dtype)
+    dtype = promote_types(a.dtype, b.dtype)
     dtype = torch.float32 if dtype.is_floating_point else dtype
     terms = pointwise("mul", a, b, dtype=dtype)
     if not dims:

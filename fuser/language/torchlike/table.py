@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fuser.errors import DefinitionError
-from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.dtypes import FLOAT8_TYPES, HALF_TYPES, promote_types
 from fuser.ir.graph.operations import is_scalar
 from fuser.ir.index.expr import Expr
 from fuser.language import ops
@@ -140,7 +140,7 @@ def _floating_type(operands: Sequence[Any]) -> torch.dtype:
     floats = [x for x in operands if isinstance(x, Tensor) and x.dtype.is_floating_point]
     tensors = [x for x in floats if not is_scalar(node_of(x))]  # a scalar was a Python number
     types = [x.dtype for x in tensors if x.ndim] or [x.dtype for x in tensors]
-    return functools.reduce(torch.promote_types, types) if types else torch.float32
+    return functools.reduce(promote_types, types) if types else torch.float32
 
 
 def shown(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -148,7 +148,9 @@ def shown(x: Tensor, dtype: torch.dtype) -> Tensor:
     node = node_of(x)
     if node.dtype is dtype or not (node.dtype.is_floating_point and dtype.is_floating_point):
         return tensor_of(node)
-    if node.dtype in HALF_TYPES:
+    if dtype in FLOAT8_TYPES:  # which only a cast gives
+        return tensor_of(node)
+    if node.dtype in (*HALF_TYPES, *FLOAT8_TYPES):
         return ops.cast(x, dtype)
     return shown_as(node, dtype) if node.graph in TRACINGS else tensor_of(node)
 
