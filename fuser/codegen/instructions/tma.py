@@ -1,7 +1,8 @@
 """Copies between global and shared memory by the tensor memory accelerator.
 
 The Bulk axes are the box. The tensor map has the argument's own dimensions, so TMA's clipping is
-the guard. A swizzled tile takes one instruction for each of its panels.
+the guard. A swizzled tile takes one instruction for each of its panels, and a gathered one for each
+run that lies together in memory. The lanes of the warp look up one run each.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from fuser.codegen.analysis.storage import Place
 from fuser.codegen.instructions.assembly import definition
 from fuser.codegen.kernel_ir import (
     ELECTED,
+    THREAD,
     Address,
     Apply,
     Body,
@@ -28,15 +30,31 @@ from fuser.codegen.kernel_ir import (
     Queue,
     guard,
 )
-from fuser.codegen.traversal import repeat
+from fuser.codegen.traversal import repeat, substitute
 from fuser.errors import InputError, ScheduleError
 from fuser.ir.graph.axes import Dim
 from fuser.ir.graph.enums import THREAD_TYPES, MemoryType, ParallelType
 from fuser.ir.graph.records import Node
+from fuser.ir.index.bounds import extreme
 from fuser.ir.index.conditions import TRUE, all_of, conjuncts
-from fuser.ir.index.expr import ONE, ZERO, Expr, Var, product_of, variable
+from fuser.ir.index.data import INT32, Fetch, chosen, fits
+from fuser.ir.index.expr import (
+    MAX_EXTENT,
+    ONE,
+    ZERO,
+    Expr,
+    Var,
+    expr,
+    less,
+    maximum,
+    minimum,
+    product_of,
+    variable,
+)
+from fuser.ir.index.runs import Run, run_along
 
 FULL_BARRIER = variable("full_barrier", 2**18)  # a placeholder, until rings are assigned
+_BEFORE_ALL = expr(-tma.LONGEST_SIDE)  # a box that starts here holds only zeros
 
 
 def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
@@ -59,10 +77,11 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
             f"TMA cannot make {tensor}: it copies whole boxes, given by Bulk axes of fixed extent, "
             "with no rounding or XOR swizzle on the way, and through a slice only one box."
         )
-    dims = _map_dimensions(elements, tensor, whole, index, sides)
-    sides = [side for _, side in dims if side]
+    runs_of = {side: run_along(index, side) for side in sides}
+    dims = _map_dimensions(elements, tensor, whole, index, runs_of)
+    sides = list(dict.fromkeys([*(side for _, side in dims if side), *sides]))
     receivers = _receivers(elements, nest, index, sides) if is_load else 1
-    pieces = _cut(elements, tile, sides, receivers)
+    pieces = _cut(elements, tile, {side: runs_of[side].length for side in sides}, receivers)
     start = _start(tensor, tile, whole, place, pieces)
     coordinates = [index[dim].substitute(pieces.corner) for dim, _ in dims]
     if not coordinates[0].is_multiple_of(tma.aligned_elements(whole.dtype.itemsize)):
@@ -72,7 +91,14 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
 
     box = tuple(pieces.box[side] if side else 1 for _, side in dims)
     name = _tensor_map(elements, whole, [dim for dim, _ in dims], box, tile.storage.swizzle)
-    arguments = (Address(place.buffer, start), Apply(name), *map(Index, coordinates))
+    if is_load:
+        exists = _unclipped(elements, whole, index, [dim for dim, _ in dims], exists)
+    looked_up = pieces.looking_up(coordinates)
+    if looked_up and len(dims) > 1:  # a run that does not exist is fetched from outside the tensor
+        may_exist = extreme(exists.substitute(pieces.inside), pieces.within, greatest=True)
+        coordinates[-1] = chosen(may_exist, coordinates[-1], _BEFORE_ALL)
+        exists = all_of(filter(pieces.varies_inside, conjuncts(exists)))
+    arguments = (Address(place.buffer, start), Apply(name), *map(_coordinate, coordinates))
     if not is_load:
         place.buffer.is_read_asynchronously = True
         call = replace(_store(len(dims)), arguments=arguments, reads=(place.buffer,))
@@ -85,7 +111,24 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
         place.buffer.overhang = Overhang(tuple(sides), place.offset, exists)
     call = _load(len(dims), receivers, elements.target)
     call = replace(call, arguments=(*arguments, Index(FULL_BARRIER.expr)), writes=(place.buffer,))
-    return (If(ELECTED, pieces.each(call)),)
+    return pieces.by_lanes(call, looked_up) if looked_up else (If(ELECTED, pieces.each(call)),)
+
+
+def _unclipped(
+    elements: Elements, whole: Node, index: tuple[Expr, ...], dims: list[int], exists: Expr
+) -> Expr:
+    """The tests that TMA does not make by itself."""
+    space = elements.arguments.space(whole)
+    clipped = {less(index[dim], space.extent(Dim(dim))) for dim in dims}
+    clipped |= {less(-1, index[dim]) for dim in dims}
+    return all_of(test for test in conjuncts(exists) if test not in clipped)
+
+
+def _coordinate(position: Expr) -> Index:
+    """In 32 bits, where a position that is outside the tensor must stay outside."""
+    if Fetch in position.kinds and not fits(position, INT32):
+        position = minimum(maximum(position, _BEFORE_ALL), expr(MAX_EXTENT))
+    return Index(position)
 
 
 def _receivers(elements: Elements, nest: Nest, index: tuple[Expr, ...], sides: list[Var]) -> int:
@@ -105,22 +148,57 @@ class _Pieces:
     corner: dict[Var, Expr]  # where along each side it starts
     loops: list[Var]
 
-    def each(self, call: Call) -> Body:
+    @property
+    def steps(self) -> dict[Var, Expr]:
+        """Along each side, from a piece's corner to one of its elements."""
+        return {
+            side: replace(side, limit=expr(length)).expr if length > 1 else ZERO
+            for side, length in self.box.items()
+        }
+
+    @property
+    def inside(self) -> dict[Var, Expr]:
+        return {side: self.corner[side] + step for side, step in self.steps.items()}
+
+    @property
+    def within(self) -> frozenset[Var]:
+        return frozenset().union(*(step.variables for step in self.steps.values()))
+
+    def varies_inside(self, test: Expr) -> bool:
+        return not self.within.isdisjoint(test.substitute(self.inside).variables)
+
+    def looking_up(self, coordinates: list[Expr]) -> Var | None:
+        """The loop over pieces whose places are read from memory."""
+        loaded = (atom for x in coordinates for atom in x.atoms() if isinstance(atom, Fetch))
+        needed = frozenset().union(*(atom.variables for atom in loaded))
+        return next((loop for loop in reversed(self.loops) if loop in needed), None)
+
+    def each(self, call: Call, but: Var | None = None) -> Body:
         body: Body = (call,)
-        for loop in self.loops:
+        for loop in (loop for loop in self.loops if loop is not but):
             body = repeat(loop, *body)
         return body
 
+    def by_lanes(self, call: Call, loop: Var) -> Body:
+        """So that all the look-ups take one latency."""
+        rounds = replace(loop, limit=expr(-(-loop.limit.constant // 32)))
+        piece = rounds.expr * 32 + THREAD % 32
+        issue = substitute(self.each(call, but=loop), {loop: piece % loop.limit})
+        return repeat(rounds, *guard(less(piece, loop.limit), *issue))
 
-def _cut(elements: Elements, tile: Node, sides: list[Var], receivers: int) -> _Pieces:
+
+def _cut(elements: Elements, tile: Node, runs: dict[Var, int], receivers: int) -> _Pieces:
     pieces, panel = _Pieces({}, {}, []), tile.storage.swizzle // tile.dtype.itemsize
+    sides = list(runs)
     for side in sides:
         extent, first = side.limit.constant, ZERO
         if receivers > 1 and side is sides[-1]:
             extent //= receivers
             first = elements.nests.hardware[ParallelType.Cluster] * extent
         most = panel if panel and side is sides[0] else tma.LONGEST_SIDE
-        length = pieces.box[side] = max(n for n in range(1, most + 1) if not extent % n)
+        length = pieces.box[side] = max(
+            n for n in range(1, most + 1) if not extent % n and not runs[side] % n
+        )
         pieces.loops.append(loop := elements.arguments.names.loop(extent // length, "piece"))
         pieces.corner[side] = first if length == extent else first + loop.expr * length
     return pieces
@@ -128,15 +206,13 @@ def _cut(elements: Elements, tile: Node, sides: list[Var], receivers: int) -> _P
 
 def _start(copy: Node, tile: Node, whole: Node, place: Place, pieces: _Pieces) -> Expr:
     """A piece's offset in shared memory, where it must lie as TMA writes and reads it."""
-    inside, dense, stride = {}, ZERO, 1
-    for side, length in pieces.box.items():
-        along = replace(side, limit=ZERO + length).expr
-        inside[side] = pieces.corner[side] + along
-        dense, stride = dense + along * stride, stride * length
+    dense, stride = ZERO, 1
+    for side, step in pieces.steps.items():
+        dense, stride = dense + step * stride, stride * pieces.box[side]
     start, size = place.plain.substitute(pieces.corner), whole.dtype.itemsize
     row_bytes = next(iter(pieces.box.values())) * size
     if (
-        place.plain.substitute(inside) != start + dense
+        place.plain.substitute(pieces.inside) != start + dense
         or not start.is_multiple_of(tma.SHARED_ALIGNMENT // size)
         or row_bytes % tma.ALIGNMENT
         or tile.storage.swizzle not in (0, row_bytes)
@@ -166,18 +242,19 @@ def _issue_store(nests: Nests, body: Body, coordinates: list[Expr], runs: Expr) 
 
 
 def _map_dimensions(
-    elements: Elements, copy: Node, whole: Node, index: tuple[Expr, ...], sides: list[Var]
+    elements: Elements, copy: Node, whole: Node, index: tuple[Expr, ...], runs: dict[Var, Run]
 ) -> list[tuple[int, Var | None]]:
     """The tensor map's dimensions, innermost first, each with its side of the box if it has one."""
     argument, size = elements.arguments.globals[whole], whole.dtype.itemsize
     dims: list[tuple[int, Var | None]] = []
-    for dim, position in enumerate(index):
-        side = next((side for side in sides if side in position.variables), None)
-        if whole.space.is_broadcast(Dim(dim)) or (argument.strides[dim] == ZERO and not side):
-            continue
-        if side and not (position - side.expr).variables.isdisjoint(sides):
-            raise ScheduleError(f"Each Bulk axis of {copy} must be the inner part of a dimension.")
-        dims.append((dim, side))
+    gathered = frozenset().union(*(x.variables for x in index if Fetch in x.kinds))
+    sides = [side for side, run in runs.items() if run.length > 1]
+    if any(run.length == 1 and side not in gathered for side, run in runs.items()):
+        raise ScheduleError(f"Each Bulk axis of {copy} must be the inner part of a dimension.")
+    for dim in range(len(index)):
+        side = next((side for side in sides if runs[side].dim == dim), None)
+        if not whole.space.is_broadcast(Dim(dim)) and (side or argument.strides[dim] != ZERO):
+            dims.append((dim, side))
     dims.sort(key=lambda found: (not found[1], argument.strides[found[0]] != ONE, -found[0]))
     strides = [argument.strides[dim] for dim, _ in dims]
     if (
@@ -190,6 +267,7 @@ def _map_dimensions(
         )
     if (
         strides[0] != ONE
+        or not dims[0][1]
         or argument.buffer.alignment < tma.ALIGNMENT
         or not all(
             stride != ZERO and stride.is_multiple_of(tma.aligned_elements(size))

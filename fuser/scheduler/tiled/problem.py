@@ -12,14 +12,15 @@ from fuser.arch import tma
 from fuser.arch.targets import Target
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import LoadStoreOp
-from fuser.ir.graph.operations import Dealt, Window, function_of
+from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Node
-from fuser.ir.graph.sameness import is_real, varying_dims
+from fuser.ir.graph.sameness import is_real
 from fuser.ir.index.expr import Var
 from fuser.scheduler.call import Call, Layout
 from fuser.scheduler.cost import RowStart
 from fuser.scheduler.kinds import is_source
 from fuser.scheduler.tiled import recomputing
+from fuser.scheduler.tiled.boxes import stored_as
 from fuser.scheduler.tiled.chaining import chain_of
 from fuser.scheduler.tiled.recipe import Load, Staged
 from fuser.scheduler.tiled.staging import SideRead, side_reads
@@ -27,6 +28,8 @@ from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand, 
 
 WIDEST = 256  # the most columns of one accumulator
 WIDEST_SHARED = 4 * WIDEST  # of a second product, for each part of which the first is repeated
+_LINE_BYTES = 128  # of a row, that must lie together
+_FEWEST_ROWS = 8  # of a box; TMA issues smaller ones too slowly
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -172,8 +175,7 @@ class Problem:
         )
         if self.recomputes and not is_statistic:  # its operands need the room
             return False
-        is_in_memory = _under_windows(read.stored).is_input
-        return is_in_memory and self._is_boxed(read.stored, list(read.dims.values()))
+        return self._is_boxed(read.stored, list(read.dims.values()))
 
     def staged_bytes(self, staged: Iterable[Staged], tile: dict[str, int]) -> int:
         return sum(self.stageable[each].bytes_in(tile) for each in staged)
@@ -197,33 +199,37 @@ class Problem:
             instruction = LoadStoreOp.CpAsync
         return Load(instruction, is_k_major, 1)
 
-    @staticmethod
-    def _source(operand: Operand) -> Node | None:
+    def _source(self, operand: Operand) -> Node | None:
         """What lies in memory in the operand's own shape: itself, or what its prologue reads."""
         read = (source for tensor in operand.prologue for source in tensor.producers)
         alike = (t for t in (operand.root, *read) if t.shape == operand.root.shape)
-        return next((t for t in alike if _under_windows(t).is_input), None)
+        return next(filter(stored_as, alike), None)
 
     def strides_of(self, source: Node) -> tuple[int, ...]:
-        """Along each of its dimensions; 0 for one that only moves a window."""
-        strides = self.layouts[_under_windows(source)].strides
-        return (0,) * (source.ndim - len(strides)) + strides
+        """Along each of its dimensions; 0 for one whose elements lie apart."""
+        stored = stored_as(source)
+        assert stored is not None
+        strides = self.layouts[stored.input].strides
+        return tuple(0 if run.dim is None else strides[run.dim] for run in stored.runs)
+
+    def rows_together(self, source: Node, sides: list[int]) -> int:
+        """How many rows of a tile one box can hold; 0 unless each is whole and aligned."""
+        if (stored := stored_as(source)) is None:
+            return 0
+        whole, strides, size = stored.input, self.strides_of(source), source.dtype.itemsize
+        layout, fast = self.layouts[whole], min(sides, key=lambda dim: strides[dim] or math.inf)
+        along, length = stored.runs[fast]
+        if along is None or length * size < _LINE_BYTES:
+            return 0
+        mapped = [stride for dim, stride in enumerate(layout.strides) if is_real(whole, dim)]
+        box = [strides[dim] for dim in sides if stored.run(dim) > 1]
+        is_aligned = stored.corner[along].is_multiple_of(tma.aligned_elements(size))
+        if not (is_aligned and tma.accepts(mapped, layout.alignment, size, box)):
+            return 0
+        return min(map(stored.run, sides))
 
     def _is_boxed(self, source: Node, sides: list[int]) -> bool:
-        whole, strides = _under_windows(source), self.strides_of(source)
-        layout = self.layouts[whole]
-        window = source
-        while window is not whole:  # a box must start on 16 bytes, and a window starts anywhere
-            use, *bounds = window.operation.uses
-            if any(not varying_dims(bound).isdisjoint(sides) for bound in bounds):
-                return False  # each row has a window of its own
-            along = self.strides_of(use.tensor)[use.dims.index(None)]
-            if along == 1 and isinstance(window.operation, Window):
-                return False
-            window = use.tensor
-        mapped = [stride for dim, stride in enumerate(layout.strides) if is_real(whole, dim)]
-        box = [strides[dim] for dim in sides]
-        return tma.accepts(mapped, layout.alignment, whole.dtype.itemsize, box)
+        return self.rows_together(source, sides) >= _FEWEST_ROWS
 
     def stores_by_tma(self, tile: dict[str, int], has_tma: bool) -> tuple[bool, ...]:
         return tuple(has_tma and self._has_patches(t, tile) for t in self.structure.graph.outputs)
@@ -246,9 +252,3 @@ class Problem:
             and tile[across] % (16 if last == ROW else 32) == 0
             and output.ndim <= tma.MOST_DIMENSIONS
         )
-
-
-def _under_windows(tensor: Node) -> Node:
-    while isinstance(tensor.operation, Window | Dealt):
-        tensor = tensor.producers[0]
-    return tensor
