@@ -44,6 +44,7 @@ class Buffer:
     stays_in_warp: bool = False  # each element is written and read by one warp
     is_read_asynchronously: bool = False  # by TMA or a tensor core, through the async proxy
     arriving_bytes: int = 0  # what TMA delivers into one stage
+    is_copied_by_role: bool = False  # with cp.async, by threads that each arrive on its barrier
     is_multicast: bool = False  # every block of the cluster receives what each one loads
     overhang: Overhang | None = None
     is_ring: bool = False  # mbarriers order its writes and reads

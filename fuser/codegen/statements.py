@@ -211,7 +211,7 @@ class _Builder:
         nest, nests, space = self.nests.of[tensor], self.nests, tensor.space
         if tensor.memory not in (MemoryType.Shared, MemoryType.Global):
             return TRUE
-        indices = [nests.hardware[kind] for kind in THREAD_TYPES]
+        indices = [nests.hardware[kind] for kind in THREAD_TYPES[: 2 if tensor.role else None]]
         firsts = []
         if tensor.is_output:
             summed = self.arrivals[tensor].kinds if tensor in self.arrivals else ()

@@ -25,7 +25,7 @@ from fuser.codegen.kernel_ir import (
     guard,
     select,
 )
-from fuser.codegen.traversal import reads, repeat
+from fuser.codegen.traversal import queues, reads, repeat
 from fuser.errors import ScheduleError
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
@@ -69,7 +69,9 @@ def copy_statement(elements: Elements, tensor: Node, runs: Expr) -> Body | None:
     is_padded_with_nonzeros = source.valid != TRUE and elements.fills.get(tensor)
     if is_in_another_instruction or is_padded_with_nonzeros:
         return None
-    return _vector_copy(vector or variable("only#", 1), source, target, runs, bool(instruction))
+    body = _vector_copy(vector or variable("only#", 1), source, target, runs, bool(instruction))
+    target.buffer.is_copied_by_role = bool(tensor.role and queues(body))
+    return body
 
 
 def _check_route(elements: Elements, tensor: Node, op: LoadStoreOp, source: Place | None) -> None:

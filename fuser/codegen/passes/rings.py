@@ -6,7 +6,8 @@ count, across all outer loops, from which follow the stage and the parity to wai
     writer: wait(empty), write, count += 1
     reader: wait(full), read, arrive(empty), count += 1
 
-Buffers in the same pools use one ring, one after the other.
+TMA completes the full barrier by its bytes; with cp.async, each thread of the writer arrives once
+its copies have landed. Buffers in the same pools use one ring, one after the other.
 """
 
 from __future__ import annotations
@@ -17,12 +18,14 @@ import torch
 
 from fuser.codegen.analysis.nests import Nests
 from fuser.codegen.call_kinds import BarrierWait
+from fuser.codegen.instructions.assembly import definition
 from fuser.codegen.instructions.tma import FULL_BARRIER
 from fuser.codegen.kernel_ir import (
     ELECTED,
     IN_FIRST_WARP,
     MAIN,
     THREAD,
+    WARP,
     Address,
     Advance,
     Body,
@@ -45,16 +48,44 @@ from fuser.codegen.traversal import (
     declared,
     map_bodies,
     map_statements,
+    queues,
     reads,
     repeat,
     substitute,
     writes,
 )
 from fuser.errors import ScheduleError
-from fuser.ir.graph.enums import MemoryType
+from fuser.ir.graph.enums import LoadStoreOp, MemoryType
+from fuser.ir.graph.operations import Copy
 from fuser.ir.index.bounds import extreme
 from fuser.ir.index.conditions import all_of, negation
 from fuser.ir.index.expr import ZERO, Expr, Var, ceil_divide, less, product_of
+
+_ARRIVE_WHEN_COPIED = definition(
+    "barrier_arrive_when_copied",
+    ["u32 barrier"],
+    "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$];",
+    [],
+    ['"r"(barrier)'],
+)
+
+
+def warps_of(role: str, nests: Nests) -> int:
+    """One, unless a helper role copies with cp.async: then it has all of TIDx and TIDy."""
+    work = [tensor.operation for tensor in nests.tensors if role and tensor.role == role]
+    if not any(isinstance(x, Copy) and x.instruction is LoadStoreOp.CpAsync for x in work):
+        return 1
+    warps, spare = divmod(nests.block[0] * nests.block[1], 32)
+    if spare or not all(isinstance(x, Copy) for x in work):
+        raise ScheduleError(
+            f"The role {role!r} copies with cp.async, so it can only load, and TIDx and TIDy "
+            "must make whole warps."
+        )
+    return warps
+
+
+def in_first_warp(role: str, nests: Nests) -> Expr:
+    return IN_FIRST_WARP if role == MAIN else less(WARP % warps_of(role, nests), 1)
 
 
 def is_late(statement: Statement) -> bool:
@@ -101,7 +132,7 @@ class Rings:
     def _insert_in(self, body: Body) -> Body:
         groups: dict[Handover, list[Buffer]] = {}
         for buffer in declared(body):
-            if buffer.arriving_bytes:
+            if buffer.arriving_bytes or buffer.is_copied_by_role:
                 if handover := self._handover(body, buffer):
                     groups.setdefault(handover, []).append(buffer)
             elif buffer.stages > 1 and _is_stored_by_tma(body, buffer):
@@ -186,6 +217,8 @@ class Ring:
         self.handover, self.buffers, self.stages = handover, buffers, handover.stages
         self.names, self.pools = rings.names, [buffer.pool for buffer in buffers if buffer.pool]
         self.threads = rings.nests.threads if handover.reader == MAIN else 32  # that read it
+        self.is_leader = in_first_warp(handover.writer, rings.nests)
+        self.is_copied = any(buffer.is_copied_by_role for buffer in buffers)
         self.blocks = rings.nests.cluster if any(b.is_multicast for b in buffers) else 1
         for buffer in buffers:
             buffer.is_ring = True
@@ -207,9 +240,11 @@ class Ring:
         stage = self.names.loop(self.stages, "stage")
         rings.taken.append(self.taken)
         readers = self.blocks * self.threads // 32 + self.handover.other_readers
+        writers = 32 * warps_of(self.handover.writer, rings.nests) if self.is_copied else 0
+        writers += 0 if all(buffer.is_copied_by_role for buffer in self.buffers) else 1
         rings.setup += repeat(
             stage,
-            Call("barrier_init", (self.full(stage), Index(ZERO + 1))),
+            Call("barrier_init", (self.full(stage), Index(ZERO + writers))),
             Call("barrier_init", (self.empty(stage), Index(ZERO + readers))),
         )
 
@@ -238,19 +273,25 @@ class Ring:
             return load
 
         slots = {v: slot for buffer in self.buffers for v in buffer.write_slot.variables}
-        issue = (
-            self.wait_empty(),
-            If(ELECTED, (Call("barrier_expect", (full, Index(ZERO + size))),)),
-            *substitute(map_statements(unlabelled(loads), aimed), slots),
-        )
-        role = self.handover.writer
-        body = guard(IN_FIRST_WARP, *issue) if role == MAIN else issue
-        return Work((*body, Advance(self.filled, writes=self.buffers)), role)
+        loads = substitute(map_statements(unlabelled(loads), aimed), slots)
+        copies = tuple(load for load in loads if Queue.CpAsync in queues(load))
+        expect = If(ELECTED, (Call("barrier_expect", (full, Index(ZERO + size))),))
+        boxes = (expect, *(load for load in loads if load not in copies)) if size else ()
+        if copies:
+            arrive = Call("barrier_arrive_when_copied", (full,), definition=_ARRIVE_WHEN_COPIED)
+            body = (self.wait_empty(), *guard(self.is_leader, *boxes), *copies, arrive)
+        else:
+            body = guard(self.is_leader, self.wait_empty(), *boxes)
+        return Work((*body, Advance(self.filled, writes=self.buffers)), self.handover.writer)
 
     def wait_full(self) -> Body:
         parity = Index(self.taken.expr // self.stages % 2)
         wait = BarrierWait("barrier_wait", (self.full(self.taken), parity))
-        return (wait, *(s for b in self.buffers if b.overhang for s in self._zero(b, b.overhang)))
+        # Tensor cores do not see what cp.async wrote until this, so it is part of the wait.
+        needs_fence = any(b.is_copied_by_role and b.is_read_asynchronously for b in self.buffers)
+        fence = (BarrierWait("fence_async_proxy"),) if needs_fence else ()
+        clearing = (s for b in self.buffers if b.overhang for s in self._zero(b, b.overhang))
+        return (wait, *fence, *clearing)
 
     def _zero(self, buffer: Buffer, overhang: Overhang) -> Body:
         """On the rare tile that runs past a length known only on the device, clear the excess."""

@@ -1,8 +1,8 @@
 """Warps with different jobs in one block: helper roles, and teams.
 
-A helper role is one warp that runs the loops around its own statements. The other threads are the
-main role. With teams there are several copies of the main role, which take the tiles of the
-persistent loop in turn from the same rings.
+A helper role is one warp, or a few if it copies with cp.async, that runs the loops around its own
+statements. The other threads are the main role. With teams there are several copies of the main
+role, which take the tiles of the persistent loop in turn from the same rings.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from fuser.codegen.kernel_ir import (
     Work,
     condition,
 )
-from fuser.codegen.passes.rings import Rings
+from fuser.codegen.passes.rings import Rings, warps_of
 from fuser.codegen.traversal import walk, writes
 from fuser.errors import ScheduleError
 from fuser.ir.graph.naming import identifier
@@ -35,6 +35,7 @@ from fuser.ir.index.expr import ZERO, Expr, Var, less
 
 _WARPGROUP = 128
 _HELPER_REGISTERS = 24
+_COPIER_REGISTERS = 56  # it keeps the addresses of its rows
 _MOST_REGISTERS = 240
 
 
@@ -59,8 +60,8 @@ def separate(body: Body) -> dict[str, Body]:
     for buffer in (buffer for work in works for buffer in writes(work)):
         if not buffer.is_ring:
             raise ScheduleError(
-                f"{buffer.label} cannot have a role of its own: only a TMA load or a Blackwell "
-                "MMA can, as they need no more than one thread."
+                f"{buffer.label} cannot have a role of its own: only a Blackwell MMA can, or a "
+                "load by TMA or by cp.async of 4 bytes or more, as mbarriers follow those."
             )
     roles = dict.fromkeys([MAIN, *(work.role for work in works)])
     return {role: _of_role(body, role) for role in roles}
@@ -72,14 +73,17 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
     if not helpers:
         return main, threads
     first = threads // 32
-    branches: Body = tuple(
-        If(condition(equal(WARP, warp)), body, remark=f"Role: {identifier(role)}.")
-        for warp, (role, body) in enumerate(helpers.items(), first)
-    )
-    total = threads + 32 * len(helpers)
-    if elements.target.has_setmaxnreg and threads in (256, 384, 512) and len(helpers) <= 4:
+    warps = {role: warps_of(role, elements.nests) for role in helpers}
+    branches: Body = ()
+    total = threads
+    for role in sorted(helpers, key=lambda role: -warps[role]):  # so that each starts at TIDy 0
+        is_mine = condition(equal(WARP // warps[role], total // 32 // warps[role]))
+        branches += (If(is_mine, helpers[role], remark=f"Role: {identifier(role)}."),)
+        total += 32 * warps[role]
+    if elements.target.has_setmaxnreg and threads in (256, 384, 512) and sum(warps.values()) <= 4:
         total = threads + _WARPGROUP
-        many, few = _share_registers(threads)
+        least = _COPIER_REGISTERS if max(warps.values()) > 1 else _HELPER_REGISTERS
+        many, few = _share_registers(threads, least)
         main = (Call(f"grow_registers<{many}>"), *main)
         branches = (Call(f"shrink_registers<{few}>"), *branches)
     if total > MAX_THREADS:
@@ -88,7 +92,7 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
     return (If(condition(less(WARP, first)), main, branches, remark=remark),), total
 
 
-def _share_registers(threads: int) -> tuple[int, int]:
+def _share_registers(threads: int, least: int) -> tuple[int, int]:
     """Those of each main thread, and of each thread in the helpers' warpgroup."""
 
     def each(registers: int, among: int) -> int:
@@ -96,7 +100,7 @@ def _share_registers(threads: int) -> tuple[int, int]:
 
     total = threads + _WARPGROUP
     at_launch = each(REGISTERS_PER_PROCESSOR, total) * total
-    many = min(each(at_launch - _WARPGROUP * _HELPER_REGISTERS, threads), _MOST_REGISTERS)
+    many = min(each(at_launch - _WARPGROUP * least, threads), _MOST_REGISTERS)
     return many, each(at_launch - many * threads, _WARPGROUP)
 
 

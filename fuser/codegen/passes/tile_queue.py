@@ -29,8 +29,9 @@ from fuser.codegen.kernel_ir import (
     Statement,
     Store,
     While,
+    guard,
 )
-from fuser.codegen.passes.rings import Handover, Ring, Rings
+from fuser.codegen.passes.rings import Handover, Ring, Rings, warps_of
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import MemoryType, ParallelType
 from fuser.ir.index.expr import ONE, ZERO, less
@@ -55,7 +56,9 @@ class _Queue:
         assert nests.persistent
         self.tile, self.drawer, names = nests.persistent.variable, roles[0], rings.names
         self.numbers = Buffer(names.fresh("tile_numbers"), torch.int32, MemoryType.Shared, 1, 2)
-        handover = Handover(2, self.drawer, MAIN, other_readers=len(roles) - 1)
+        self.draws_alone = warps_of(self.drawer, nests) == 1  # else its first warp tells the rest
+        readers = sum(warps_of(role, nests) for role in roles[1 if self.draws_alone else 0 :])
+        handover = Handover(2, self.drawer, MAIN, other_readers=readers)
         self.ring = Ring(rings, handover, (self.numbers,))
         self.counter = nests.arguments.workspace("tiles_drawn", torch.int32, ONE, zeroed=True)
         self.drawn = names.variable("drawn", 2**31, 99)
@@ -68,18 +71,20 @@ class _Queue:
 
     def _loop(self, loop: For, role: str) -> Statement:
         ring, drawn = self.ring, self.drawn
+        head: Body = ()
         if role == self.drawer:
             count = ring.filled
             arguments = Address(self.counter, ZERO), *map(Index, (count.expr, BLOCK, BLOCKS))
             store = Store(self.numbers, count.expr % 2, Index(drawn.expr))
-            head: Body = (
+            head = guard(
+                ring.is_leader,
                 Let(drawn, Apply("draw_tile({}, {}, {}, {})", arguments)),
                 ring.wait_empty(),
                 If(ELECTED, (store, Call("barrier_arrive", (ring.full(count),)))),
                 Advance(count),
             )
-        else:
+        if role != self.drawer or not self.draws_alone:
             number = Apply("uniform({})", (Load(self.numbers, ring.taken.expr % 2),))
-            head = (*ring.wait_full(), Let(drawn, number), replace(ring.release(), buffers=()))
+            head += (*ring.wait_full(), Let(drawn, number), replace(ring.release(), buffers=()))
         body = (Let(loop.variable, Index(drawn.expr)), *loop.body)
         return While(head, less(drawn.expr, loop.stop), body, loop.stop)
