@@ -105,6 +105,14 @@ template <int THREADS> INLINE void arrive_named(int barrier) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
+// A launch may begin before the stream's earlier kernels end. The loop runs once; without it, loads
+// of read-only memory could move above the wait.
+INLINE void await_earlier_kernels() {
+  u32 blocks;
+  do asm volatile("griddepcontrol.wait; mov.u32 %0, %%nctaid.x;" : "=r"(blocks) :: "memory");
+  while (blocks == 0);
+}
+
 template <int COUNT> INLINE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
@@ -254,7 +262,7 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
   const int ty = warp & 3;
   const int tz = warp >> 2;
   const int block = blockIdx.x;
-  const int blocks = gridDim.x * gridDim.y * gridDim.z;
+  const int blocks = gridDim.x;
   extern __shared__ __align__(1024) char shared[];
   const u32 shared_at = __cvta_generic_to_shared(shared);
   const u32 q_tile_at = shared_at + 0;  // 2 stages of half[128][128], swizzled
@@ -295,6 +303,7 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
     fence_async_proxy();
   }
   __syncthreads();
+  await_earlier_kernels();
   int k_tile_filled = 0;
   int k_tile_taken = 0;
   int v_tile_filled = 0;

@@ -51,6 +51,14 @@ INLINE bool elect_one() {
   return elected;
 }
 
+// A launch may begin before the stream's earlier kernels end. The loop runs once; without it, loads
+// of read-only memory could move above the wait.
+INLINE void await_earlier_kernels() {
+  u32 blocks;
+  do asm volatile("griddepcontrol.wait; mov.u32 %0, %%nctaid.x;" : "=r"(blocks) :: "memory");
+  while (blocks == 0);
+}
+
 // Relaxed: only mbarriers cross between the blocks, and a release would fence the whole GPU.
 INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
@@ -211,7 +219,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, const __grid_constan
   const int tz = warp >> 2;
   const int rank = blockIdx.x % 2;
   const int block = blockIdx.x / 2;
-  const int blocks = gridDim.x / 2 * gridDim.y * gridDim.z;
+  const int blocks = gridDim.x / 2;
   extern __shared__ __align__(1024) char shared[];
   const u32 shared_at = __cvta_generic_to_shared(shared);
   const u32 a_tile_at = shared_at + 0;  // 4 stages of half[128][64], swizzled
@@ -232,6 +240,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, const __grid_constan
   }
   __syncthreads();
   sync_cluster();
+  await_earlier_kernels();
   int a_tile_filled = 0;
   int a_tile_taken = 0;
   int c_patch_stored = 0;

@@ -40,6 +40,14 @@ INLINE float divide(float a, float b) {
 
 template <class T> INLINE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 
+// A launch may begin before the stream's earlier kernels end. The loop runs once; without it, loads
+// of read-only memory could move above the wait.
+INLINE void await_earlier_kernels() {
+  u32 blocks;
+  do asm volatile("griddepcontrol.wait; mov.u32 %0, %%nctaid.x;" : "=r"(blocks) :: "memory");
+  while (blocks == 0);
+}
+
 // Computes y from x, weight. A size or stride ending in _byN is divided by N.
 extern "C" __global__ void __launch_bounds__(128)
 fuser_rms_norm(int x_size1_by8, int x_stride0_by8, const half* __restrict__ x,
@@ -50,6 +58,7 @@ fuser_rms_norm(int x_size1_by8, int x_stride0_by8, const half* __restrict__ x,
   extern __shared__ __align__(1024) char shared[];
   float* const rms_norm_sum_parts = (float*)(shared + 0);
 
+  await_earlier_kernels();
   alignas(16) half x_cache[32];
   // Where the whole tile passes, no element needs a test.
   if (x_size1_by8 >= 512) {

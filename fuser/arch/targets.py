@@ -51,6 +51,11 @@ class Target:
         return self.capability >= 90
 
     @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can set itself up while the one before it ends."""
+        return self.capability >= 90
+
+    @property
     def has_setmaxnreg(self) -> bool:
         return self.name.endswith("a")
 

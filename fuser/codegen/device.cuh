@@ -307,6 +307,14 @@ template <int THREADS> INLINE void arrive_named(int barrier) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
+// A launch may begin before the stream's earlier kernels end. The loop runs once; without it, loads
+// of read-only memory could move above the wait.
+INLINE void await_earlier_kernels() {
+  u32 blocks;
+  do asm volatile("griddepcontrol.wait; mov.u32 %0, %%nctaid.x;" : "=r"(blocks) :: "memory");
+  while (blocks == 0);
+}
+
 // Relaxed: only mbarriers cross between the blocks, and a release would fence the whole GPU.
 INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");

@@ -125,4 +125,5 @@ class Lowered:
     statements: int  # in its code, once loops are unrolled
     local_bytes: int  # that each thread declares
     cluster: int = 1  # grid[0] counts clusters of this many blocks
+    may_start_early: bool = False  # as it waits for earlier kernels before it touches memory
     shares_tiles: bool = False  # so even more blocks than tiles have work

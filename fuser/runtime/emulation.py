@@ -18,6 +18,7 @@ from fuser.codegen.interface import Integer, Pointer, Scalar, TensorMap, Workspa
 from fuser.errors import EmulationError, InputError
 from fuser.ir.graph.operations import is_extent, is_scalar
 from fuser.runtime import nvrtc
+from fuser.runtime.arguments import Shape
 from fuser.runtime.launch import Launch, Launcher
 from fuser.runtime.signature import span
 
@@ -44,6 +45,9 @@ class Emulator:
 
     def built_for(self, target: Target) -> str:
         return "sm_75" if target.name == "sm_70" and not nvrtc.can_build("sm_70") else target.name
+
+    def empty(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu")
 
     def prepare(self, launches: Sequence[Launch]) -> list[Launcher]:
         for launch in launches:

@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 from cuda.bindings import driver
+from torch._C._dynamo.guards import _empty_strided_cuda
 
 from fuser.arch import tma
 from fuser.arch.targets import KIB, Target, best_target, cubins_for
 from fuser.codegen.interface import Integer, Pointer, Scalar, TensorMap, Workspace
 from fuser.errors import CompileError, InputError
 from fuser.runtime import nvrtc
+from fuser.runtime.arguments import Shape
 from fuser.runtime.counters import Counters
 from fuser.runtime.kernel import Kernel
 from fuser.runtime.launch import Launch, Launcher
@@ -93,6 +95,11 @@ class Gpu:
     def prepare(self, launches: Sequence[Launch]) -> list[Launcher]:
         with self.current():
             return [_Packed(self, launch).run for launch in launches]
+
+    def empty(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+        if torch._C._cuda_getDevice() == self.index:  # as Inductor does, in a third of the time
+            return _empty_strided_cuda(shape, strides, dtype)
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     def is_capturing(self) -> bool:
         with torch.cuda.device(self.index):

@@ -11,6 +11,7 @@ import torch
 from fuser.arch.targets import MAX_GRID, Target
 from fuser.codegen.interface import Integer, Scalar, TensorMap, Workspace
 from fuser.errors import InputError
+from fuser.runtime.arguments import Shape
 from fuser.runtime.kernel import Kernel
 from fuser.scheduler.plan import Step
 
@@ -85,3 +86,6 @@ class Executor(Protocol):
         """What NVRTC must build for, to run the target's instructions here."""
 
     def prepare(self, launches: Sequence[Launch]) -> list[Launcher]: ...
+
+    def empty(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+        """A new tensor. The strides are the contiguous ones."""

@@ -25,7 +25,7 @@ from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.operations import Copy, Reduce, is_extent, is_scalar
 from fuser.language.handles import Fusion, graph_of
 from fuser.runtime import limits, nvrtc, plans
-from fuser.runtime.arguments import bind, check_scalar, holds_no_data
+from fuser.runtime.arguments import Shape, bind, check_scalar, holds_no_data
 from fuser.runtime.dispatch import WithoutGradient, autocast_inputs, call_operator, refuse_tangents
 from fuser.runtime.emulation import Emulator
 from fuser.runtime.gpu import Gpu, gpu_numbered
@@ -35,7 +35,7 @@ from fuser.runtime.lowering import Sources, remember
 from fuser.runtime.pickling import Definition
 from fuser.runtime.tracers import dispatch_modes, is_jit_tracing
 from fuser.runtime.tuning import Tuner
-from fuser.scheduler.call import Call
+from fuser.scheduler.call import Call, dense_strides
 from fuser.scheduler.plan import Buffer, Plan, one_kernel
 from fuser.scheduler.planning import Planner
 
@@ -195,7 +195,7 @@ class Program:
             launches = [Launch(build(step), step) for step in plan.steps if step.has_work]
             stages = _stages(plan, launches, executor.prepare(launches))
             follows = None if self._target or device.type == "cuda" else executor.default_target()
-            return _Prepared(device, stages, plan.results, len(plan.buffers), follows)
+            return _Prepared(executor, stages, plan.results, len(plan.buffers), follows)
 
 
 def load_program(text: str) -> Program:
@@ -237,7 +237,7 @@ def executor_for(device: torch.device) -> Executor:
 class _Stage:
     """Buffers to allocate, a launch, and the buffers that nothing reads after it."""
 
-    born: list[tuple[int, Buffer]]
+    born: list[tuple[int, Shape, Shape, torch.dtype]]  # each one's number, shape and strides
     kernel: Kernel | None
     launcher: Launcher | None
     dead: list[int]
@@ -251,7 +251,8 @@ def _stages(plan: Plan, launches: Sequence[Launch], launchers: Sequence[Launcher
     users = plan.users([launch.step for launch in launches])
     for number, buffer in enumerate(plan.buffers, plan.inputs):
         uses = [stages[place] for place in users.get(number, ())] or stages
-        uses[0].born.append((number, buffer))
+        shape, strides = tuple(buffer.shape), tuple(dense_strides(buffer.shape))
+        uses[0].born.append((number, shape, strides, buffer.dtype))
         if number not in plan.results:
             uses[-1].dead.append(number)
     return stages
@@ -261,7 +262,7 @@ def _stages(plan: Plan, launches: Sequence[Launch], launchers: Sequence[Launcher
 class _Prepared:
     """All of a call that does not depend on addresses and scalars."""
 
-    device: torch.device
+    executor: Executor
     stages: list[_Stage]
     results: tuple[int, ...]
     count: int  # of the plan's own buffers
@@ -274,9 +275,9 @@ class _Prepared:
         buffers += [0] * self.count
         tensors = {}
         for stage in self.stages:
-            for number, buffer in stage.born:
-                tensors[number] = torch.empty(buffer.shape, dtype=buffer.dtype, device=self.device)
-                buffers[number] = tensors[number].data_ptr()
+            for number, shape, strides, dtype in stage.born:
+                tensors[number] = tensor = self.executor.empty(shape, strides, dtype)
+                buffers[number] = tensor.data_ptr()
             if stage.kernel and stage.launcher:
                 stage.launcher(buffers)
                 for launched in list(recordings.values()) if recordings else ():

@@ -144,6 +144,7 @@ def fake(monkeypatch):
     card = SimpleNamespace(name="H100", major=9, minor=0, multi_processor_count=2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
     monkeypatch.setattr(gpu, "driver", fake)
     monkeypatch.setattr(counters, "driver", fake)
     fake.executor = executor = gpu.Gpu(0)

@@ -57,6 +57,7 @@ def print_kernel(
         statements=sum(map(unrolled_size, body)),
         local_bytes=sum(buffer.bytes for buffer in private),
         cluster=cluster,
+        may_start_early=elements.target.overlaps_launches,
         shares_tiles=nests.persistent is not None and nests.persistent.kind is ParallelType.StreamK,
     )
 

@@ -28,6 +28,7 @@ from fuser.ir.graph.enums import BLOCK_TYPES, THREAD_TYPES, ParallelType
 from fuser.ir.index.expr import Expr, less
 
 _LINEAR_BLOCK = "blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z)"
+_ALL_BLOCKS = "gridDim.x * gridDim.y * gridDim.z"
 
 
 def set_up(body: Body, elements: Elements, rings: Rings) -> Body:
@@ -38,7 +39,8 @@ def set_up(body: Body, elements: Elements, rings: Rings) -> Body:
             f"{target.name}."
         )
     counters = (Let(counter, Apply("0"), is_counter=True) for counter in rings.counters)
-    body = tensor_memory.allocate((*counters, *body), elements)
+    earlier = (Call("await_earlier_kernels"),) if target.overlaps_launches else ()
+    body = tensor_memory.allocate((*earlier, *counters, *body), elements)
     if not rings.setup:
         return body
     prefetches = (
@@ -68,7 +70,7 @@ def define_indices(body: Body, nests: Nests) -> Body:
         *((nests.hardware[k], Apply(at)) for k, at in zip(BLOCK_TYPES, grid, strict=True)),
         (nests.hardware[ParallelType.Cluster], Apply(f"blockIdx.x % {cluster}")),
         (BLOCK, Apply(grid[0] if nests.persistent else _LINEAR_BLOCK)),
-        (BLOCKS, Apply(f"gridDim.x{by_cluster} * gridDim.y * gridDim.z")),
+        (BLOCKS, Apply(f"gridDim.x{by_cluster}" if nests.persistent else _ALL_BLOCKS)),
     ]
     used = set(variables(body))
     for index, meaning in reversed(meanings):
