@@ -40,12 +40,18 @@ def stored_as(source: Node) -> Stored | None:
         return Stored(source, runs, (ZERO,) * source.ndim)
     sides = [variable(f"side{dim}", tma.LONGEST_SIDE) for dim in range(source.ndim)]
     index: Index = [_unknown(side.name) * side.limit + side.expr for side in sides]
-    while isinstance(source.operation, Gather) or only_rearranges(source):
-        source, index = source.producers[0], _through(source, index)
+    source, index = located(source, index)
     if not source.is_input:
         return None
     corner = tuple(position.substitute(dict.fromkeys(sides, ZERO)) for position in index)
     return Stored(source, tuple(run_along(index, side) for side in sides), corner)
+
+
+def located(source: Node, index: Index) -> tuple[Node, Index]:
+    """The element behind all gathers and rearrangements."""
+    while isinstance(source.operation, Gather) or only_rearranges(source):
+        source, index = source.producers[0], _through(source, index)
+    return source, index
 
 
 def _unknown(name: str) -> Expr:

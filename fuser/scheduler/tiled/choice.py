@@ -18,7 +18,13 @@ from fuser.scheduler.call import Call
 from fuser.scheduler.tiled import packing, recomputing, stream_k, tensor_memory
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
 from fuser.scheduler.tiled.recipe import Load, Staged, Tiled
-from fuser.scheduler.tiled.shapes import FEW, Shape, has_room_for_pieces, shapes_for
+from fuser.scheduler.tiled.shapes import (
+    FEW,
+    Shape,
+    has_room_for_gathers,
+    has_room_for_pieces,
+    shapes_for,
+)
 from fuser.scheduler.tiled.structure import (
     COLUMN,
     DEPTH,
@@ -139,7 +145,9 @@ def _fixed_tiles(problem: Problem) -> Iterator[dict[str, int]]:
 
 def _with_stages(problem: Problem, shapes: list[Shape], fixed: dict[str, int]) -> Iterator[Tiled]:
     shared_rows = packing.packable_axis(problem)
-    for shape in (x for x in shapes if has_room_for_pieces(problem, x)):
+    for shape in shapes:
+        if not (has_room_for_pieces(problem, shape) and has_room_for_gathers(problem, shape)):
+            continue
         fit = _in_tensor_memory if shape.mma.sums_in_tensor_memory else _in_registers
         if recipe := fit(problem, shape, fixed):
             owned = problem.owned(fixed)

@@ -15,7 +15,7 @@ from fuser.ir.graph.records import Node
 from fuser.ir.primitives.fragments import MmaOptions
 from fuser.scheduler.kinds import is_copy, is_reduction, is_worth_a_vector
 from fuser.scheduler.tiled.labels import Labels
-from fuser.scheduler.tiled.moves import outer_count, put_last, vectorize_copy
+from fuser.scheduler.tiled.moves import outer_count, put_in_order, put_last, vectorize_copy
 from fuser.scheduler.tiled.recipe import Load
 from fuser.scheduler.tiled.structure import DEPTH, ROW, WIDTH, Operand
 from fuser.scheduler.tiled.tiling import Tiling, swizzle_for
@@ -174,6 +174,9 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
     _store_as_box(tiling, tile, labels, box)
     if load.stages > 1:
         primitives.circular_buffer(tile, load.stages, free if tiling.recipe.pools_stages else "")
+    if load.is_gathered and tiling.recipe.gathers:
+        _gather_rows(tile)
+        return
     if load.instruction is not LoadStoreOp.Tma:
         for _ in box[1:]:
             primitives.merge(tile, -2)
@@ -182,7 +185,25 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
     for axis in tile.axes[-len(box) :]:
         primitives.parallelize(tile, axis, ParallelType.Bulk)
     if tiling.recipe.specializes:
-        primitives.specialize(tile, "second loader" if free == WIDTH else "loader")
+        is_apart = free == WIDTH and not tiling.recipe.gathers
+        primitives.specialize(tile, "second loader" if is_apart else "loader")
+
+
+def _gather_rows(tile: Node) -> None:
+    """The loader's four warps copy some rows of a panel at a time, and look each row up once."""
+    vector, lanes = 16 // tile.dtype.itemsize, tile.storage.swizzle // 16
+    *_, rows, columns = tile.axes
+    outer = len(tile.axes) - 2
+    columns, elements = primitives.split(tile, columns, vector)
+    panels, along = primitives.split(tile, columns, lanes)
+    rows, down = primitives.split(tile, rows, 32 // lanes)
+    passes, warps = primitives.split(tile, rows, 4)
+    put_in_order(tile, [passes, panels, warps, down, along, elements], outer)
+    primitives.merge(tile, -3)
+    kinds = ParallelType.Unroll, ParallelType.TIDy, ParallelType.TIDx, ParallelType.Vectorize
+    for number, kind in enumerate(kinds, -4):
+        primitives.parallelize(tile, number, kind)
+    primitives.specialize(tile, "loader")
 
 
 def _copy_together(tiling: Tiling, route: Route) -> None:

@@ -184,7 +184,8 @@ class Problem:
         return self._loads[has_tma]
 
     def all_by_tma(self, has_tma: bool) -> bool:
-        return all(load.instruction is LoadStoreOp.Tma for load in self.loads(has_tma))
+        """Or gathered beside it, so that a loader can bring them all."""
+        return all(x.instruction is LoadStoreOp.Tma or x.is_gathered for x in self.loads(has_tma))
 
     def _load(self, operand: Operand, has_tma: bool) -> Load:
         free, summed = (operand.labels.index(label) for label in operand.sides)
@@ -195,6 +196,8 @@ class Problem:
             is_k_major = along < across or (along == across and is_k_major)
             if has_tma and source is operand.root and self._is_boxed(source, [free, summed]):
                 instruction = LoadStoreOp.Tma
+            elif has_tma and source is operand.root and self._can_gather(source, [free, summed]):
+                return Load(LoadStoreOp.CpAsync, is_k_major, 1, is_gathered=True)
         if not instruction and not operand.prologue and self.target.has_cp_async:
             instruction = LoadStoreOp.CpAsync
         return Load(instruction, is_k_major, 1)
@@ -230,6 +233,14 @@ class Problem:
 
     def _is_boxed(self, source: Node, sides: list[int]) -> bool:
         return self.rows_together(source, sides) >= _FEWEST_ROWS
+
+    def _can_gather(self, source: Node, sides: list[int]) -> bool:
+        """In whole vectors. Beside an MMA's own warp there is no room for a loader of four."""
+        if self.target.has_tensor_memory or not self.rows_together(source, sides):
+            return False
+        fast = next(dim for dim in sides if self.strides_of(source)[dim] == 1)
+        length = self.call.size(source.graph, source.visible()[fast].extent)
+        return length % tma.aligned_elements(source.dtype.itemsize) == 0
 
     def stores_by_tma(self, tile: dict[str, int], has_tma: bool) -> tuple[bool, ...]:
         return tuple(has_tma and self._has_patches(t, tile) for t in self.structure.graph.outputs)

@@ -22,6 +22,7 @@ class Load:
     is_k_major: bool
     stages: int
     same_as: int | None = None  # the operand whose tile it reads, in place of one of its own
+    is_gathered: bool = False  # row by row, which loader warps can do with cp.async
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,11 @@ class Tiled:
     @property
     def run(self) -> int:
         return self.tile[self.walked]
+
+    @property
+    def gathers(self) -> bool:
+        """Whether its loader is a whole warpgroup, which copies some operand with cp.async."""
+        return self.specializes and any(load.is_gathered for load in self.loads)
 
     @property
     def is_stream_k(self) -> bool:

@@ -113,6 +113,17 @@ def _most_sums(problem: Problem, shape: Shape) -> int:
     return of_a_thread * 128 * groups
 
 
+def has_room_for_gathers(problem: Problem, shape: Shape) -> bool:
+    """A loader that copies rows takes registers, and cannot share them with another block."""
+    pairs = zip(problem.structure.operands, problem.loads(has_tma=True), strict=True)
+    gathered = {operand.sides[0] for operand, load in pairs if load.is_gathered}
+    if not gathered or shape.mma.issuer is not Issuer.Warpgroup:
+        return True
+    sums = problem.accumulators * shape.rows * shape.columns * shape.teams
+    is_unshared = shape.cluster is None or gathered == {shape.cluster}
+    return is_unshared and shape.groups[0] <= 2 and sums <= 128 * 256
+
+
 def has_room_for_pieces(problem: Problem, shape: Shape) -> bool:
     """A reduction down the rows takes a register for each column that a thread has."""
     structure = problem.structure
