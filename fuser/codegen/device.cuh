@@ -95,6 +95,42 @@ INLINE float from_e4m3(e4m3 x) {
 #endif
 }
 
+INLINE float from_small(int x) { return __int_as_float(x + 0x4b400000) - 0x1.8p23f; }
+
+INLINE u32 add_to_halves(u32 low, u32 high, u32 both) { return low + (high << 16) + both * 0x10001; }
+
+INLINE u32 choose_halves(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
+
+INLINE u32 multiply_add_half_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  return a;
+}
+
+INLINE u32 multiply_add_bfloat_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  return a;
+}
+
+// Signed ones: 128 plus the low seven bits, less 128 or 256.
+INLINE u32 bytes_to_bfloat_pair(unsigned char low, unsigned char high) {
+  const u32 both = __byte_perm(low | high << 8, 0x43, 0x4140);
+  return multiply_add_bfloat_pairs(both & 0xff80ff80, 0xbf80bf80, both & 0xff7fff7f);
+}
+
+INLINE u32 e5m2_to_half_pair(e5m2 low, e5m2 high) { return __byte_perm(low | high << 8, 0, 0x1404); }
+
+INLINE u32 e4m3_to_half_pair(e4m3 low, e4m3 high) {
+#if __CUDA_ARCH__ >= 890
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)(low | high << 8)));
+  return pair;
+#else
+  return to_half_pair(from_e4m3(low), from_e4m3(high));
+#endif
+}
+
+INLINE u32 half_to_bfloat_pair(u32 x) { return to_bfloat_pair(from_half(x), from_half(x >> 16)); }
+
 // For GPUs without the instruction. Adding a number whose last bit is FP8's does the rounding.
 template <int MANTISSA, int BIAS> INLINE u32 to_float8(float x, float greatest) {
   const float size = fminf(fabsf(x), greatest);

@@ -130,6 +130,7 @@ class Apply(Value):
     template: str
     arguments: tuple[Value, ...] = ()
     dtype: torch.dtype = torch.int32
+    function: str = ""  # the pointwise one that it spells, if any
 
 
 @dataclass(frozen=True)

@@ -53,22 +53,23 @@ def convert(value: Value, dtype: torch.dtype) -> Value:
         if dtype.is_floating_point or not isinstance(number, float):
             return Constant(float(number) if dtype.is_floating_point else number, dtype)
     if value.dtype in NARROW_TYPES:
-        return convert(Apply(f"from_{C_TYPES[value.dtype]}({{}})", (value,), torch.float32), dtype)
+        widened = Apply(f"from_{C_TYPES[value.dtype]}({{}})", (value,), torch.float32, "cast")
+        return convert(widened, dtype)
     if dtype in NARROW_TYPES:
         return rounded(convert(value, torch.float32), dtype)
     if dtype is torch.int64 and Types.of(value.dtype) is Types.Integers:
         return (
             Index(value.value, dtype)
             if isinstance(value, Index)
-            else Apply("widen({})", (value,), dtype)
+            else Apply("widen({})", (value,), dtype, "cast")
         )
     if value.dtype.is_floating_point and dtype in _TRUNCATIONS:
         return Apply(_TRUNCATIONS[dtype], (value,), dtype)
-    return Apply(f"({C_TYPES[dtype]})({{}})", (value,), dtype)
+    return Apply(f"({C_TYPES[dtype]})({{}})", (value,), dtype, "cast")
 
 
 def rounded(value: Value, dtype: torch.dtype) -> Apply:
-    return Apply(f"to_{C_TYPES[dtype]}({{}})", (value,), dtype)
+    return Apply(f"to_{C_TYPES[dtype]}({{}})", (value,), dtype, "cast")
 
 
 def pair(low: Value, high: Value, dtype: torch.dtype) -> Value:
@@ -92,7 +93,8 @@ def apply(
     template = row.spelling(Types.of(common))
     if result is common and not result.is_floating_point:  # C has widened it
         template = f"({C_TYPES[result]}){template}"
-    return Apply(template, tuple(convert(x, common) for x in operands), working_type(result))
+    arguments = tuple(convert(x, common) for x in operands)
+    return Apply(template, arguments, working_type(result), function)
 
 
 def apply_to_formulas(tensor: Node, operands: Sequence[Expr]) -> Expr:

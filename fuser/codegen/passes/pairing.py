@@ -21,9 +21,10 @@ from fuser.codegen.kernel_ir import (
     Value,
 )
 from fuser.codegen.names import Names
+from fuser.codegen.passes.decoding import Decoder, decodes
 from fuser.codegen.passes.tidying import forward_scalars
-from fuser.codegen.traversal import map_statements, reads, repeat, substitute, writes
-from fuser.ir.graph.dtypes import NARROW_TYPES
+from fuser.codegen.traversal import declared, map_statements, reads, repeat, substitute, writes
+from fuser.ir.graph.dtypes import HALF_TYPES, NARROW_TYPES
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.index.expr import ONE, ZERO
 
@@ -56,21 +57,48 @@ def round_in_pairs(body: Body, names: Names) -> Body:
             and loop.variable not in (store.offset - loop.variable.expr).variables
         ):
             return (loop,)
-        both = Buffer(names.fresh(store.buffer.name, "pair"), torch.float32, MemoryType.Local, 2)
-        outer = replace(loop.variable, limit=loop.stop // 2)
-        half = names.loop(2, depth=outer.depth + 1)
-        exact = substitute(
-            (*others, Store(both, half.expr, unrounded)),
-            {loop.variable: 2 * outer.expr + half.expr},
-        )
-        match forward_scalars(exact):
-            case (Store(value=Load() as value),):  # nothing to compute first
-                first: Body = ()
-            case _:
-                first, value = (Declare(both), *repeat(half, *exact)), Load(both, half.expr)
-        low, high = (substitute(value, {half: side}) for side in (ZERO, ONE))
-        offset = store.offset.substitute({loop.variable: 2 * outer.expr})
-        word = Store(store.buffer, offset, functions.pair(low, high, store.buffer.dtype), 2)
-        return repeat(outer, *first, word, unroll=False)
+        pair, dtype, word = _Pair(loop, store.buffer, names), store.buffer.dtype, None
+        if dtype in HALF_TYPES and decodes(loop.body):
+            decoder = Decoder(tuple(others), dtype, pair.halves)
+            if (word := decoder.rounded(unrounded)) is None:
+                pair.work, unrounded = map(decoder.without_conversions, (pair.work, unrounded))
+        word = word or functions.pair(*pair.halves(unrounded), dtype)
+        offset = store.offset.substitute({loop.variable: 2 * pair.outer.expr})
+        body = *pair.ahead_of(word), Store(store.buffer, offset, word, 2)
+        return repeat(pair.outer, *body, unroll=False)
 
     return map_statements(body, paired)
+
+
+class _Pair:
+    """Two trips of a loop, up to its last statement."""
+
+    def __init__(self, loop: For, result: Buffer, names: Names) -> None:
+        self.work, self.result, self.names = loop.body[:-1], result, names
+        self.outer = replace(loop.variable, limit=loop.stop // 2)
+        self.half = names.loop(2, depth=self.outer.depth + 1)
+        self.trip = {loop.variable: 2 * self.outer.expr + self.half.expr}
+        self.kept: list[Store] = []
+
+    def halves(self, value: Value) -> tuple[Value, Value]:
+        both = Buffer(self.names.fresh(self.result.name, "pair"), value.dtype, MemoryType.Local, 2)
+        keep = Store(both, self.half.expr, value)
+        match forward_scalars(substitute((*self.work, keep), self.trip)):
+            case (Store(value=Load() as value),):  # nothing to compute first
+                pass
+            case _:
+                self.kept.append(keep)
+                value = Load(both, self.half.expr)
+        return substitute(value, {self.half: ZERO}), substitute(value, {self.half: ONE})
+
+    def ahead_of(self, word: Value) -> Body:
+        kept = [store for store in self.kept if store.buffer in reads(word)]
+        work: Body = tuple(kept)
+        for statement in reversed(self.work):
+            is_own = isinstance(statement, Declare | Store) and statement.buffer in declared(
+                self.work
+            )
+            if not is_own or {statement.buffer} & {*reads(work), *writes(work)}:
+                work = statement, *work
+        trips = repeat(self.half, *substitute(work, self.trip)) if kept else ()
+        return *(Declare(store.buffer) for store in kept), *trips
