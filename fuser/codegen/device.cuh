@@ -298,6 +298,13 @@ template <class T> INLINE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync
 
 INLINE bool any_lane(bool x) { return __any_sync(~0u, x); }
 
+// The lanes that keep their entries add them to the warp's list, in their order.
+INLINE void append_if(int* list, int* count, bool keeps, int entry) {
+  const u32 keeping = __ballot_sync(~0u, keeps);
+  if (keeps) list[*count + __popc(keeping & ((1u << threadIdx.x % 32) - 1))] = entry;
+  *count += __popc(keeping);
+}
+
 // Tells the compiler that all lanes agree, which keeps what follows in uniform registers.
 INLINE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 

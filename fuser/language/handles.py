@@ -319,6 +319,14 @@ class Tensor(Operators):
         """Rely on a symbolic extent being at most this. A larger input is an InputError."""
         primitives.bound(self._node, axis, at_most)
 
+    def visit(self, dim: int, lists: Tensor, tile: Sequence[int]) -> None:
+        """Walk only the listed tiles along one dimension of this mask, which is a `where`.
+
+        `lists` has the mask's other dimensions, in tiles or with extent 1, and then the list: a
+        count, and twice each tile's number, plus 1 if the mask hides nothing in that tile.
+        """
+        primitives.visit(self._node, dim, _unwrapped(lists), tile)
+
     # ---- New tensors ----
 
     def cache_after(

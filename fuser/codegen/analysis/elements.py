@@ -32,12 +32,13 @@ from fuser.ir.graph.operations import (
     Slice,
     View,
     Window,
+    hiding_of,
 )
 from fuser.ir.graph.records import Node, Number, Use
 from fuser.ir.index.bounds import ROOMY
-from fuser.ir.index.conditions import TRUE, all_of
+from fuser.ir.index.conditions import TRUE, all_of, negation
 from fuser.ir.index.data import Fetch, Given, chosen, fits, is_data, reach, sealed
-from fuser.ir.index.expr import ZERO, Expr, expr, less
+from fuser.ir.index.expr import ZERO, Expr, expr, less, maximum
 
 Element = tuple[Node, tuple[Expr, ...]]
 
@@ -54,12 +55,20 @@ def _only_if(valid: Expr, value: Expr) -> Expr:
     return chosen(valid, value, ZERO)
 
 
+def _shows(test: Value, is_negated: bool, is_full: Expr) -> Value:
+    if isinstance(test, Index):
+        return condition(maximum(is_full, negation(test.value) if is_negated else test.value))
+    template = "({} | !{})" if is_negated else "({} | {})"
+    return Apply(template, (condition(is_full), test), torch.bool)
+
+
 class Elements:
     def __init__(self, residence: Residence, nests: Nests, target: Target) -> None:
         self.residence, self.nests, self.target = residence, nests, target
         self.arguments: Arguments = nests.arguments
         self.homes: dict[Node, Home] = {}
         self.fills: dict[Node, dict[int, float]] = {}  # padding other than 0, by dimension
+        self.hides_nothing: dict[Node, Expr] = {}  # in this step, of each mask that has lists
         self._formulas: dict[Element, Expr] = {}
         for tensor in residence.order:
             if tensor.dtype is torch.bfloat16 and not target.has_bfloat16:
@@ -190,6 +199,10 @@ class Elements:
             return select(valid, value, Constant(0, value.dtype))
         operands = [self.operand(tensor, operand, index) for operand in operation.operands]
         function = operation.function
+        if tensor in self.hides_nothing and (hiding := hiding_of(tensor)):
+            test, *choices = operands
+            shows = _shows(test, hiding.where_true, self.hides_nothing[tensor])
+            operands = [shows, *(choices[::-1] if hiding.where_true else choices)]
         if function == "cast":
             return functions.convert(operands[0], tensor.dtype)
         if function in COARSE and tensor in self._coarse:

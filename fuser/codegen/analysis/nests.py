@@ -47,7 +47,8 @@ class Loop:
     value: Expr = ZERO
     variable: Var | None = None  # None if it is parallel or runs once
     trips: Expr | None = None  # with `visited`, when only some of its values need a visit
-    visited: Expr = ZERO  # the value on trip number `variable`
+    visited: Expr = ZERO  # the value on trip number `trip`
+    trip: Var | None = None  # if that is not `variable`, as in a loop over a list
 
     @property
     def is_printed(self) -> bool:

@@ -8,55 +8,14 @@ needs no mask of its own, and a loop that a hidden tile would add nothing.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-
 from fuser.codegen.analysis.elements import Elements
 from fuser.errors import ScheduleError
-from fuser.ir.algebra.linearity import is_positive
+from fuser.ir.algebra.constants import Known, follow
 from fuser.ir.graph.axes import Dim
-from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.operations import Alias, Copy, Pointwise, Reduce
 from fuser.ir.graph.records import Node, Number, Use
 from fuser.ir.index.conditions import FALSE
 from fuser.ir.index.expr import variable
-
-Known = float | None
-
-
-def follow(tensor: Node, known: Callable[[Use], Known], strict: bool) -> Known:
-    """The constant that a pointwise operation or a copy makes of constant operands.
-
-    Unless strict, zero times anything is zero.
-    """
-    operation = tensor.operation
-    if isinstance(operation, Alias | Copy):
-        return known(operation.uses[0])
-    if not isinstance(operation, Pointwise):
-        return None
-    function, operands = operation.function, operation.operands
-    values = [known(x) if isinstance(x, Use) else float(x) for x in operands]
-    first, last = values[0], values[-1]
-    row = FUNCTIONS[function]
-    if row.selects:
-        return last if values[1] == last else None
-    if len(values) == 1:
-        if first == -math.inf and tensor.dtype.is_floating_point:
-            return row.at_minus_infinity if row.at_minus_infinity in (0, -math.inf) else None
-        return 0.0 if first == 0 and row.at_zero == 0 else None
-    if function in ("mul", "rounded_mul"):
-        for value, other in ((first, 1), (last, 0)):
-            if value == -math.inf and is_positive(operands[other]):
-                return value
-            if value == 0 and (not strict or _is_finite(values[other])):
-                return 0.0
-    if function in ("add", "sub") and first == -math.inf and last is None:
-        return first
-    return 0.0 if function in ("add", "sub") and first == last == 0 else None
-
-
-def _is_finite(value: Known) -> bool:
-    return value is not None and math.isfinite(value)
 
 
 def reduced_dims(tensor: Node) -> list[int]:

@@ -4,65 +4,138 @@ For a loop that does nothing but feed reductions, find each `where` whose consta
 whole tile, would leave all of them as they were. Its condition, bounded over the tile, says for
 which values of the loop's variable the tile may be visible. For causal attention with tiles of
 128, `j <= i` becomes `j_tile < i_tile + 1`.
+
+A mask that `visit` has given lists needs no bounds: its loop reads its tiles from those.
 """
 
 from __future__ import annotations
 
 from fuser.codegen.analysis.elements import Elements
-from fuser.codegen.analysis.nests import Loop
-from fuser.codegen.analysis.padding import Known, follow
+from fuser.codegen.analysis.nests import Loop, Nests
+from fuser.codegen.analysis.storage import GlobalHome
+from fuser.errors import ScheduleError
+from fuser.ir.algebra.constants import Known, follow
 from fuser.ir.graph.enums import GRID_TYPES, ParallelType
-from fuser.ir.graph.operations import Carried, Pointwise, Reduce
-from fuser.ir.graph.records import Node, Use
+from fuser.ir.graph.operations import Carried, Copy, Hiding, Reduce, hiding_of
+from fuser.ir.graph.records import Lists, Node, Use
 from fuser.ir.index.bounds import extreme
 from fuser.ir.index.conditions import TRUE, all_of, negation
-from fuser.ir.index.data import chosen
-from fuser.ir.index.expr import ZERO, Expr, Var, less, maximum, proves_less
+from fuser.ir.index.data import INT32, Fetch, chosen
+from fuser.ir.index.expr import (
+    ZERO,
+    Expr,
+    Guarded,
+    Var,
+    less,
+    maximum,
+    minimum,
+    proves_equal,
+    proves_less,
+    rewrite,
+)
 from fuser.ir.index.intervals import Interval, Intervals, hull, solve
 
 
 def skip_hidden_tiles(elements: Elements) -> None:
     nests = elements.nests
     inside: dict[Loop, list[Node]] = {}
-    rolling = set()
+    rolling, unvisited = set(), {tensor for tensor in elements.residence.order if tensor.lists}
     for tensor, nest in nests.of.items():
         for loop in nest.loops:
             inside.setdefault(loop, []).append(tensor)
         if tensor.step in tensor.axes:
             rolling.add(nest.loop(tensor.axes.index(tensor.step)))
     for loop, tensors in inside.items():
-        may_be_long = loop.extent.value is None or loop in rolling
+        may_be_long = loop.extent.value is None or loop in rolling or unvisited
         if not (loop.variable and loop.kind is ParallelType.Serial and may_be_long):
             continue
-        visible = all_of(_visibility(elements, loop, mask, tensors) for mask in tensors)
+        masks = {
+            mask: hiding
+            for mask in tensors
+            if (hiding := hiding_of(mask))
+            and _changes_nothing(elements, loop, tensors, mask, hiding.filler)
+        }
+        for mask, hiding in masks.items():
+            test = _before_copies(hiding.test.tensor)
+            if test.lists and _visit_listed(elements, loop, mask, test.lists):
+                unvisited.discard(test)
+        if loop.trip:
+            continue
+        visible = all_of(_visibility(elements, loop, *each) for each in masks.items())
         intervals = solve(visible, loop.variable, loop.extent)
         if intervals != (Interval(ZERO, loop.extent),):
             _visit_only(loop, loop.variable, intervals)
             nests.arguments.names.suggest("first_visible", intervals[0].start)
             nests.arguments.names.suggest("visible_steps", loop.trips or ZERO)
+    for test in unvisited:
+        raise ScheduleError(
+            f"No loop can follow the lists of {test.name}. One must walk just their tiles, and "
+            "only feed reductions that a hidden tile would leave alone."
+        )
 
 
-def _visibility(elements: Elements, loop: Loop, mask: Node, tensors: list[Node]) -> Expr:
+def _outer_variables(nests: Nests, mask: Node, stop: int) -> frozenset[Var]:
+    """Those of the blocks, and of so many of the mask's loops."""
+    loops = nests.of[mask].loops[:stop]
+    return nests.variables_of(*GRID_TYPES).union(x.variable for x in loops if x.variable)
+
+
+def _visibility(elements: Elements, loop: Loop, mask: Node, hiding: Hiding) -> Expr:
     """A condition without which this iteration is sure to change nothing."""
-    operation, nests = mask.operation, elements.nests
-    if not isinstance(operation, Pointwise) or operation.function != "where":
-        return TRUE
-    test, then, otherwise = operation.operands
-    hidden = otherwise if isinstance(then, Use) else then
-    nest = nests.of[mask]
-    if (
-        isinstance(hidden, Use)
-        or not isinstance(test, Use)
-        or test.tensor not in elements.residence.formulas
-        or not _changes_nothing(elements, loop, tensors, mask, float(hidden))
-    ):
+    test, nest = hiding.test, elements.nests.of[mask]
+    if test.tensor not in elements.residence.formulas:
         return TRUE
     holds = elements.formula(test.tensor, elements.operand_index(mask, test, nest.index))
-    outer = nests.variables_of(*GRID_TYPES).union(
-        x.variable for x in nest.loops[: nest.loops.index(loop) + 1] if x.variable
-    )
+    outer = _outer_variables(elements.nests, mask, nest.loops.index(loop) + 1)
     inner = frozenset(v for v in holds.variables if v.depth and v not in outer)
-    return extreme(holds if isinstance(then, Use) else negation(holds), inner, greatest=True)
+    return extreme(negation(holds) if hiding.where_true else holds, inner, greatest=True)
+
+
+def _before_copies(tensor: Node) -> Node:
+    while not tensor.lists and isinstance(tensor.operation, Copy):
+        tensor = tensor.producers[0]
+    return tensor
+
+
+def _visit_listed(elements: Elements, loop: Loop, mask: Node, lists: Lists) -> bool:
+    """Whether this is the loop that the lists are for. No entry leads outside its extent."""
+    nest, arguments, table = (
+        elements.nests.of[mask],
+        elements.arguments,
+        mask.graph.inputs[lists.input],
+    )
+    owned = [index // size for index, size in zip(nest.index, lists.tile, strict=False)]
+    if len(nest.index) != len(lists.tile) or not proves_equal(owned.pop(lists.dim), loop.value):
+        return False
+    home, outer = (
+        GlobalHome(table, arguments),
+        _outer_variables(elements.nests, mask, nest.loops.index(loop)),
+    )
+
+    def entry(number: Expr, exists: Expr) -> Expr:
+        place = home.place([*(rewrite(x, Guarded) for x in owned), number])
+        valid = all_of([place.valid, exists])
+        return (
+            ZERO
+            if valid == ZERO
+            else maximum(Fetch(home.buffer.name, place.offset, valid, INT32).expr, ZERO)
+        )
+
+    trips = minimum(entry(ZERO, TRUE), loop.extent)
+    if any(v.depth and v not in outer for v in trips.variables):
+        raise ScheduleError(
+            f"One tile of {mask} lies in several of {list(lists.tile)}, and so has no one list."
+        )
+    if loop.trips not in (None, trips):
+        raise ScheduleError(f"The loop around {mask.name} has two masks with different lists.")
+    assert loop.variable
+    loop.trip = loop.trip or arguments.names.loop(loop.extent, "step", loop.variable.depth)
+    listed = entry(loop.trip.expr + 1, less(loop.trip.expr, trips))
+    loop.trips, loop.visited = trips, minimum(listed // 2, loop.extent - 1)
+    elements.hides_nothing[mask] = less(0, listed % 2)
+    for hint, value in (("listed_steps", trips), ("entry", listed), ("visited", loop.visited)):
+        arguments.names.suggest(hint, value)
+    return True
 
 
 def _changes_nothing(

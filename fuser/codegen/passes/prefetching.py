@@ -38,7 +38,7 @@ from fuser.codegen.traversal import (
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.index.conditions import TRUE, all_of
-from fuser.ir.index.expr import ZERO, Expr, less
+from fuser.ir.index.expr import ZERO, Expr, less, maximum
 
 
 def prefetch(body: Body, names: Names) -> Body:
@@ -104,7 +104,7 @@ class _Stream:
 
     def before_the_loop(self, trip: Expr) -> Body:
         """`trip` is negative while only the streams that are further ahead have begun."""
-        value = self.loop.start + trip * self.loop.step
+        value = self.loop.start + maximum(trip, ZERO) * self.loop.step
         return self._fill(self.statements, trip, value, less(-1, trip), is_first=True)
 
     def in_the_loop(self) -> tuple[Body, Body]:

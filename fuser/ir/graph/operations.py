@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from fuser.arch.mma import Macro, MmaLayout
 from fuser.ir.graph.axes import Axis
@@ -145,6 +146,15 @@ class Pieces(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class Listing(Operation):
+    """The `Lists` of the tiles in which the first condition may hold. Those in which the second is
+    sure to hold are full."""
+
+    dim: int
+    tile: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Carried(Operation):
     """What the tensor's `successor` held one step of the loop earlier; `initial` in the first."""
 
@@ -160,6 +170,23 @@ def function_of(tensor: Node) -> str:
     """The name of a pointwise function or a reduction; "" for anything else."""
     operation = tensor.operation
     return operation.function if isinstance(operation, Pointwise | Reduce) else ""
+
+
+class Hiding(NamedTuple):
+    """What a `where` with one constant does: it hides its other operand behind that filler."""
+
+    test: Use
+    filler: float
+    where_true: bool
+
+
+def hiding_of(tensor: Node) -> Hiding | None:
+    match tensor.operation:
+        case Pointwise((Use() as test, Use(), int(filler) | float(filler)), "where"):
+            return Hiding(test, float(filler), where_true=False)
+        case Pointwise((Use() as test, int(filler) | float(filler), Use()), "where"):
+            return Hiding(test, float(filler), where_true=True)
+    return None
 
 
 def is_scalar(tensor: Node) -> bool:

@@ -59,6 +59,18 @@ class Operation:
         return replace(self, operands=operands)
 
 
+@dataclass(frozen=True)
+class Lists:
+    """The tiles that a mask leaves something of along `dim`, for each tile of its other dimensions.
+
+    Each list is a count, and then twice each tile's number, plus 1 if nothing in it is hidden.
+    """
+
+    input: int  # the number of the input that holds them
+    dim: int
+    tile: tuple[int, ...]
+
+
 @dataclass(eq=False, repr=False)
 class Node:
     """One tensor."""
@@ -89,6 +101,7 @@ class Node:
     lags: bool = False
     takes_turns: bool = False
     teams: int = 1
+    lists: Lists | None = None  # of a mask's condition
 
     def __post_init__(self) -> None:
         self.axes = tuple(map(Dim, range(len(self.space.dimensions))))

@@ -13,7 +13,7 @@ from fuser.ir.primitives.instructions import (
     specialize,
     take_turns,
 )
-from fuser.ir.primitives.loops import bound, merge, parallelize, reorder, reverse, split
+from fuser.ir.primitives.loops import bound, merge, parallelize, reorder, reverse, split, visit
 from fuser.ir.primitives.memory import circular_buffer, set_memory_type, set_storage, swizzle
 from fuser.ir.primitives.reductions import hoist_scale, rfactor, roll, start_from
 
@@ -44,4 +44,5 @@ __all__ = [
     "start_from",
     "swizzle",
     "take_turns",
+    "visit",
 ]

@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
+import torch
+
 from fuser.errors import ScheduleError
 from fuser.ir.graph import axes as terms
 from fuser.ir.graph.axes import Axis, Merge, Reversed
 from fuser.ir.graph.enums import INSTRUCTION_TYPES, ParallelType
-from fuser.ir.graph.records import Node
+from fuser.ir.graph.operations import hiding_of
+from fuser.ir.graph.records import Lists, Node
 from fuser.ir.graph.relations import frozen_count
 from fuser.ir.index.expr import Var, expr
-from fuser.ir.primitives.recording import Loop, axis_of, check_count, primitive
+from fuser.ir.primitives.recording import Loop, axis_of, check_count, check_list, primitive
 
 MAX_AXES = 64
 MAX_HISTORY = 128  # the terms behind one axis
@@ -93,6 +96,26 @@ def bound(tensor: Node, axis: Loop, at_most: int) -> None:
             f"Cannot bound axis {axis} of {tensor} by {at_most}: only an input's own symbolic "
             "extent can be bounded."
         )
+
+
+@primitive()
+def visit(tensor: Node, dim: int, lists: Node, tile: Sequence[int]) -> None:
+    if (hiding := hiding_of(tensor)) is None:
+        raise ScheduleError(f"visit is for a mask: a where with one constant, not {tensor.name}.")
+    check_list(tile, "The tile of visit", int)
+    for size in tile:
+        check_count(size, "A tile's size")
+    if len(tile) != tensor.ndim or type(dim) is not int or not -len(tile) <= dim < len(tile):
+        raise ScheduleError(
+            f"visit needs one of the {tensor.ndim} dimensions of {tensor.name}, and a tile with a "
+            f"size for each. Got {dim!r} and {tile}."
+        )
+    is_input = isinstance(lists, Node) and lists.is_input
+    if not (is_input and lists.dtype is torch.int32 and lists.ndim == tensor.ndim):
+        raise ScheduleError(
+            f"The lists of {tensor.name} must be an int32 input with {tensor.ndim} dimensions."
+        )
+    hiding.test.tensor.lists = Lists(tensor.graph.inputs.index(lists), dim % len(tile), (*tile,))
 
 
 def check_transformable(tensor: Node, axes: Sequence[Axis], verb: str, serial: bool = True) -> None:
