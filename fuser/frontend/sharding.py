@@ -121,6 +121,8 @@ class AttentionShards(_Shards):
     def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
         if "cu_seqlens_q" in tensors:
             raise InputError("Packed sequences cannot be DTensors. Pass each rank's to_local().")
+        if "page_table" in tensors:
+            raise InputError("Paged keys cannot be DTensors. Pass each rank's to_local().")
         labels = {
             name: _labelled(x, (), batch_end=_HEADS)
             if name == "kv_lengths"

@@ -1,7 +1,7 @@
 """fuser.attention: check the arguments, write the fusion, call the program.
 
     options      refuses what is wrong, and gives the call's settings one form
-    arguments    views the tensors in the fusion's rank, with `shapes`
+    arguments    views the tensors in the fusion's rank, with `shapes` and `pages`
     definition   is the maths, of which `packed` and `gradients` are variations
     forward      calls its program, at once or from `operators` if autograd or a tracer must follow
 
@@ -47,6 +47,7 @@ def attention(
     cu_seqlens_q: torch.Tensor | None = None,
     cu_seqlens_k: torch.Tensor | None = None,
     kv_lengths: torch.Tensor | None = None,
+    page_table: torch.Tensor | None = None,
     return_lse: bool = False,
     arch: str | None = None,
 ) -> Any:
@@ -65,6 +66,7 @@ def attention(
         ("alibi_slopes", alibi_slopes),
         ("sink_logits", sink_logits),
         ("kv_lengths", kv_lengths),
+        ("page_table", page_table),
         ("cu_seqlens_q", cu_seqlens_q),
         ("cu_seqlens_k", cu_seqlens_k),
     ):

@@ -15,6 +15,7 @@ import torch
 
 from fuser.frontend.attention.definition import LEAST_FACTOR, Parameter, Variant
 from fuser.frontend.attention.options import Options, Tensors
+from fuser.frontend.attention.pages import POOLS, pattern_of_pool, set_apart_pools
 from fuser.frontend.attention.shapes import arrange, set_apart_sequences
 from fuser.frontend.batches import Shape, View, with_rank
 
@@ -68,6 +69,7 @@ def line_up(forms: Forms, options: Options) -> LinedUp:
     given = {form.name: View(tuple(form.shape), form.strides) for form in forms}
     operands = dict(given)
     tables = set_apart_sequences(operands) if "cu_seqlens_q" in given else {}
+    tables |= set_apart_pools(operands) if "page_table" in given else {}
     tables |= {name: operands.pop(name) for name in given if name == "seed" or _is_captured(name)}
     arranged = arrange(operands, options.enable_gqa)
     _check_captured(options, tables, arranged.scores)
@@ -78,6 +80,7 @@ def line_up(forms: Forms, options: Options) -> LinedUp:
     )
     views = arranged.views | tables
     patterns = arranged.patterns | {name: (None,) * len(x.shape) for name, x in tables.items()}
+    patterns |= {name: pattern_of_pool(tables[name]) for name in POOLS if name in tables}
     scale = given["query"].shape[-1] ** -0.5 if options.scale is None else options.scale
     reals, counts = _reals(options, scale), _counts(options, reach=sum(arranged.scores[-2:]))
     parameters = (

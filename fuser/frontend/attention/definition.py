@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fuser.errors import DefinitionError
+from fuser.frontend.attention.pages import POOLS, from_pages
 from fuser.frontend.attention.traces import Trace
 from fuser.frontend.batches import Pattern
 from fuser.ir.algebra.rounding import make_repeatable, make_tanh_coarse
@@ -162,6 +163,8 @@ class Attention:
 
     def place(self) -> None:
         given = self.given
+        if "page_table" in given:
+            self.look_up_pages(ops.iota(given["query"], 0))
         self.count_rows()
         self.multiply()
         self.b = self.flat_index(range(self.head_axes.start)).named("b")
@@ -174,6 +177,11 @@ class Attention:
         self.fusion.output(ops.cast(out, self.dtype).named("out"))
         if self.variant.returns_lse or self.variant.is_trained:
             self.fusion.output(row.lse)
+
+    def look_up_pages(self, b: Tensor) -> None:
+        given = self.given
+        for name in POOLS:
+            given[name] = from_pages(given[name], given["page_table"], b).named(f"paged_{name}")
 
     def count_rows(self) -> None:
         self.queries = ops.size(self.given["query"], -2).named("queries")
@@ -287,6 +295,7 @@ def _kernel_name(layout: str, variant: Variant) -> str:
     """Such as attention_causal_softcap, or attention_packed_grad_query."""
     given = {parameter.name: parameter.dtype for parameter in variant.parameters}
     options = {
+        "paged": "page_table" in given,
         "causal": variant.is_causal,
         "window": "window_left" in given or "window_right" in given,
         "masked": variant.mask_mod or given.get("attn_mask") is torch.bool,

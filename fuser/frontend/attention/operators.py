@@ -75,6 +75,8 @@ def _(*call: Any) -> list[torch.Tensor]:
     query, key, value = tensors["query"], tensors["key"], tensors["value"]
     if is_packed:
         query, key, value = (x.transpose(0, 1) for x in (query, key, value))
+    if "page_table" in tensors:
+        key, value = (pool.new_empty(pool.shape[2], 0, pool.shape[3]) for pool in (key, value))
     shared = torch.broadcast_shapes(key.shape[:-2], value.shape[:-2])
     if options.enable_gqa and shared and query.ndim > 2 and query.shape[-3] != 1:
         shared = (*shared[:-1], 1)  # the query has the heads

@@ -28,7 +28,7 @@ _OPERAND_TYPES = {  # key and value have the query's
     "query": HALF_TYPES,
     "attn_mask": (torch.bool, *_REAL_TYPES),
     **dict.fromkeys(("alibi_slopes", "sink_logits"), _REAL_TYPES),
-    **dict.fromkeys(("kv_lengths", "cu_seqlens_q", "cu_seqlens_k"), (torch.int32,)),
+    **dict.fromkeys(("kv_lengths", "page_table", "cu_seqlens_q", "cu_seqlens_k"), (torch.int32,)),
 }
 _FLOAT32 = torch.finfo(torch.float32)
 _GREATEST_SCALE = 1e24  # a product of float16 rows is below 2^40, so its score stays finite
@@ -74,6 +74,8 @@ class Options(NamedTuple):
 def check_operands(tensors: Tensors) -> None:
     for name, tensor in tensors.items():
         check_tensor(name, tensor, _OPERAND_TYPES.get(name) or (tensors["query"].dtype,))
+    if "page_table" in tensors and "cu_seqlens_k" in tensors:
+        raise InputError("With page_table, kv_lengths gives the keys' lengths, not cu_seqlens_k.")
     if ("cu_seqlens_q" in tensors) != ("cu_seqlens_k" in tensors):
         raise InputError("Packed sequences need both cu_seqlens_q and cu_seqlens_k.")
     if hasattr(tensors.get("attn_mask"), "seq_len_kv"):  # importing its class would import Dynamo
@@ -116,6 +118,11 @@ def checked_options(tensors: Tensors, given: Settings) -> Options:
 
 def _check_gradients(tensors: Tensors, score_mod: Trace | None) -> None:
     """Refuse now what the backward pass could not give."""
+    if "page_table" in tensors:
+        raise InputError(
+            "Attention with a page_table has no gradient. Call it under torch.no_grad(), or "
+            "gather the keys and values first."
+        )
     for name, tensor in tensors.items():
         if not tensor.requires_grad or name in ("query", "key", "value", "sink_logits"):
             continue
