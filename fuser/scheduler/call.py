@@ -9,8 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from fuser.arch.targets import Target
+from fuser.ir.graph.axes import Kind
+from fuser.ir.graph.operations import Slice, View
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import Expr, Var
+from fuser.scheduler.kinds import is_alias
 
 VECTOR_BYTES = 16
 
@@ -88,3 +91,19 @@ class Call:
 
     def elements(self, tensor: Node) -> int:
         return math.prod(self.size(tensor.graph, d.extent) for d in tensor.visible())
+
+    def adjacent_dim(self, tensor: Node) -> int | None:
+        """The dimension with the least stride, of an argument or of an alias of one."""
+        operation = tensor.operation
+        dims = [d for d, each in enumerate(tensor.visible()) if each.kind is Kind.Iteration]
+        if tensor.is_input:
+            strides = self.inputs[tensor.graph.inputs.index(tensor)].strides
+            return min(reversed(dims), key=lambda dim: strides[dim] or math.inf, default=None)
+        if not is_alias(tensor):
+            return max(dims, default=None)
+        dim = self.adjacent_dim(operation.uses[0].tensor)
+        if dim is None or isinstance(operation, Slice):
+            return dim
+        if isinstance(operation, View):
+            return next((new[-1] for old, new in operation.groups if dim in old), None)
+        return operation.uses[0].dims[dim]

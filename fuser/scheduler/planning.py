@@ -10,12 +10,13 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
+from math import inf
 
 from fuser.arch.costs import costs_of
 from fuser.errors import InputError, ScheduleError
 from fuser.ir.algebra.anchoring import anchored
 from fuser.ir.algebra.partials import Partials, partials_of
-from fuser.ir.algebra.simplifying import simplified
+from fuser.ir.algebra.simplifying import forms_of
 from fuser.ir.algebra.splitting import split
 from fuser.ir.graph.naming import main_operations
 from fuser.ir.graph.records import Graph
@@ -65,8 +66,15 @@ class Planner:
         self.surveys: dict[Hashable, mask_survey.Survey] = {}
 
     @cached_property
-    def graph(self) -> Graph:
-        return simplified(self.written)
+    def forms(self) -> list[Graph]:
+        return forms_of(self.written)
+
+    def form_for(self, call: Call) -> Graph:
+        def us(form: Graph) -> float:
+            outline = self.outline(form, self.size_classes(form).typical(call))
+            return outline.us * (AS_IT_STANDS if form is self.forms[0] else 1) if outline else inf
+
+        return min(self.forms, key=us) if len(self.forms) > 1 else self.forms[0]
 
     def _outline(self, graph: Graph, call: Call) -> Outline | None:
         return _Attempt(self, lambda step: None, []).outliner(graph, call).quickest()
@@ -75,7 +83,7 @@ class Planner:
         refused: list[_Refusal] = []
         while True:
             try:
-                if plan := _Attempt(self, lower, refused).plan(self.graph, call):
+                if plan := _Attempt(self, lower, refused).plan(self.form_for(call), call):
                     return plan
             except _Refusal as refusal:
                 refused.append(refusal)
@@ -84,7 +92,7 @@ class Planner:
 
     def in_one_piece(self, call: Call, lower: Lower) -> Iterator[Plan]:
         """A plan for each way in which the fusion is one kernel, or a split one, quickest first."""
-        attempt, graph = _Attempt(self, lower, []), self.graph
+        attempt, graph = _Attempt(self, lower, []), self.form_for(call)
         for choice in attempt.ways(graph, call, True) or attempt.ways(graph, call, False):
             with suppress(_Refusal):
                 yield attempt.plan_of(graph, call, choice)

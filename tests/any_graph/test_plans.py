@@ -167,3 +167,44 @@ def test_channels_last_matrices_are_copied_for_tma_and_back(monkeypatch, free_la
         result = program_of(triangle, (a, b))(a, b)
     assert_exact(result, torch.einsum("ikc,jkc->ijc", a.double(), b.double()))
     assert [kernel.name for kernel in launched].count("fuser_copy") == 3
+
+
+def test_a_view_that_splits_the_columns_for_a_reduction_stores_no_scores():
+    def best_of_each_run(q, d):
+        return ops.max(ops.view(ops.linear(q, d), [1024, 900, 180]), 2)
+
+    assert plan_of(best_of_each_run, meta(1024, 128), meta(900 * 180, 128)).scratch_bytes < 2**23
+
+
+def test_more_slices_than_a_kernel_has_accumulators_leave_the_product_whole():
+    def gates(x, h, w, u):
+        y = ops.linear(x, w) + ops.linear(h, u)
+        return math.prod(ops.tanh(ops.slice(y, 1, 640 * n, 640 * (n + 1))) for n in range(6))
+
+    inputs = meta(2048, 512), meta(2048, 640), meta(3840, 512), meta(3840, 640)
+    assert [kernel.config.tile is None for kernel in plan_of(gates, *inputs).kernels] == [0, 1]
+
+
+def test_work_on_channels_last_factors_also_transposes_them():
+    def gated(a, b):
+        return ops.einsum("ikc,jkc->cij", ops.relu(a), ops.relu(b))
+
+    inputs = meta(256, 320, 64), meta(256, 320, 64)
+    *before, product = program_of(gated, inputs).kernels(*inputs)
+    assert len(before) == 2 and "tma_load" in product.cuda
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y, z: ops.softmax(y + ops.permute(y, [1, 0, 2]), -1),
+        lambda y, z: ops.sum(ops.softmax(y, -1) * ops.log(ops.softmax(z, -1)), -1),
+    ],
+    ids=["symmetric", "cross-entropy"],
+)
+def test_what_no_epilogue_can_take_is_one_kernel(after):
+    def layer(x, w, u):
+        return after(ops.linear(x, w) + 1, ops.linear(x, u) + 1)
+
+    plan = plan_of(layer, meta(96, 96, 512), meta(30000, 512), meta(30000, 512))
+    assert sum(not x.config.tile and x.estimated_us > 50 for x in plan.kernels) <= 1

@@ -1,7 +1,7 @@
 """Graphs that need several kernels."""
 
 import random as dice
-import time
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ from fuser.runtime.arguments import bind
 from fuser.scheduler.call import Call
 from fuser.scheduler.kernels import threaded_choices
 from fuser.scheduler.kinds import is_product
+from fuser.scheduler.outlines import Outliner
 from fuser.scheduler.planning import Planner
 
 f16, f32 = torch.float16, torch.float32
@@ -119,13 +120,13 @@ def test_transformer_layer():
     torch.testing.assert_close(result.double(), reference, rtol=4e-3, atol=8e-3)
 
 
-def test_500_operations_are_planned_in_seconds_and_equal_segments_are_one():
+def test_500_operations_price_few_kernels_and_equal_segments_are_one():
     fusion, inputs = transformer(layers=7)
-    assert len(fusion.tensors) - len(inputs) >= 500
+    operations = len(fusion.tensors) - len(inputs)
     call = Call(bind(graph_of(fusion), inputs)[1], TARGETS["sm_90a"], 132)
-    start = time.process_time()
-    steps = Planner(graph_of(fusion)).plan(call).steps
-    assert time.process_time() - start < 4
+    with patch.object(Outliner, "_price", autospec=True, side_effect=Outliner._price) as priced:
+        steps = Planner(graph_of(fusion)).plan(call).steps
+    assert operations >= 500 and priced.call_count < 2 * operations
     assert len(steps) <= 7 * 10 and len({(step.graph, step.recipe) for step in steps}) <= 9
     attentions = [step for step in steps if describe_fusion(step.graph).count("= exp(")]
     assert [describe_fusion(step.graph).count("fused_multiply_sum") for step in attentions] == [

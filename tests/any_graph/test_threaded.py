@@ -179,3 +179,21 @@ def test_a_row_read_both_inside_and_after_a_reduction_across_blocks():
 
     (kernel,) = check(function, integers(9000, 8, dtype=f32), integers(1, 8, dtype=f32), exact=True)
     assert "arrives_last" in kernel.cuda
+
+
+@both_extents
+@pytest.mark.parametrize("order", [(1, 2, 0), (2, 1, 0)], ids=str)
+def test_rows_that_lie_across_memory_are_normalised(order, symbolic):
+    def function(o, x):
+        return o.layer_norm(o.permute(x, order))
+
+    assert len(check(function, random(72, 2, 70, dtype=f32), symbolic=symbolic)) == 1
+
+
+def test_two_long_rows_are_not_both_kept_in_registers():
+    def function(o, x, y):
+        return o.sum(o.softmax(x, -1) * o.softmax(y, -1), -1)
+
+    inputs = meta(2048, 32000, dtype=f32), meta(2048, 32000, dtype=f32)
+    program = fuser.compile(define(function, inputs, symbolic=False), arch="sm_90a")
+    assert not any(kernel.spill_bytes for kernel in program.kernels(*inputs))

@@ -1,8 +1,8 @@
-"""The form of a fusion that the planner cuts: the same values and roundings, with fewer cuts."""
+"""The forms of a fusion that the planner cuts: the same values and roundings, with fewer cuts."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 from fuser.errors import DefinitionError
@@ -16,44 +16,59 @@ from fuser.ir.algebra.reindexing.repeats import split_repeated_batches
 from fuser.ir.algebra.reindexing.storing import (
     add_units_last,
     drop_units_first,
+    store_factors_as_matrices,
     store_in_viewed_order,
 )
-from fuser.ir.algebra.reindexing.views import lift_views, sink_views
+from fuser.ir.algebra.reindexing.views import Passing, lift_views, passings_in, sink_views
 from fuser.ir.algebra.summing import find_products, reduce_columns_first
 from fuser.ir.graph.records import Graph, Node
 
-# A rewrite may return the tensors that it put in the place of others, to be given their names.
-_REWRITES: tuple[Callable[[Graph], dict[Node, Node] | None], ...] = (
-    merge_equals,
-    work_on_pieces,
-    reuse_maxima,
-    simplify_indices,
-    sink_views,
-    split_repeated_batches,
-    drop_expansions,
-    lift_views,
-    simplify_indices,  # of which some were behind views
-    find_products,
-    lift_gathers,
-    # What could not move is a cut, and so a good place for the rest to move to.
-    partial(lift_views, keeps_cuts=True),
-    partial(lift_gathers, keeps_cuts=True),
-    coarsen_soft_caps,
-    store_in_viewed_order,
-    add_units_last,
-    drop_units_first,
-    add_units_last,  # to what now has none
-    reduce_columns_first,
-)
+# It may return the tensors that it put in the place of others, to be given their names.
+Rewrite = Callable[[Graph], dict[Node, Node] | None]
 
 
-def simplified(graph: Graph) -> Graph:
+def _rewrites(passing: Passing) -> list[Rewrite]:
+    return [
+        merge_equals,
+        work_on_pieces,
+        reuse_maxima,
+        simplify_indices,
+        sink_views,
+        split_repeated_batches,
+        drop_expansions,
+        partial(lift_views, passing=passing),
+        simplify_indices,  # of which some were behind views
+        find_products,
+        lift_gathers,
+        # What could not move is a cut, and so a good place for the rest to move to.
+        partial(lift_views, passing=passing, keeps_cuts=True),
+        partial(lift_gathers, keeps_cuts=True),
+        coarsen_soft_caps,
+        store_in_viewed_order,
+        store_factors_as_matrices,
+        add_units_last,
+        drop_units_first,
+        add_units_last,  # to what now has none
+        reduce_columns_first,
+    ]
+
+
+def forms_of(graph: Graph) -> list[Graph]:
+    """The different simplified forms, the usual one first."""
+    numbering, forms = Numbering(), dict[Hashable, Graph]()
+    for passing in passings_in(graph):
+        form = simplified(graph, passing)
+        forms.setdefault(numbering.summary(form), form)
+    return list(forms.values())
+
+
+def simplified(graph: Graph, passing: Passing = Passing.Slices) -> Graph:
     """The graph itself if nothing changes, and else a rewritten copy with the same inputs."""
     if any(0 in tensor.shape for tensor in graph.live.order):  # an empty slice need lie nowhere
         return graph
     twin = graph.copy()
     try:
-        for rewrite in _REWRITES:
+        for rewrite in _rewrites(passing):
             before = twin.live
             models = rewrite(twin) or {}
             if twin.live is not before:

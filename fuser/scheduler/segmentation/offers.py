@@ -9,10 +9,18 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from fuser.ir.algebra.rearranging import alias_for
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
-from fuser.scheduler.kinds import is_index, is_product, is_reduction, rank_of, root_of
+from fuser.scheduler.kinds import (
+    is_index,
+    is_product,
+    is_reduction,
+    only_rearranges,
+    rank_of,
+    root_of,
+)
 from fuser.scheduler.segmentation.nodes import MOST_MEMBERS, Nodes
 from fuser.scheduler.segmentation.segments import Value, is_rounded
 from fuser.scheduler.threaded.frames import frame_of
@@ -124,33 +132,42 @@ class Offers:
         if expansions := self._expansions(core):
             yield joined([*sides, *prologues]) | expansions
             yield joined(sides) | expansions
+        if scaled := self._expansions(core, of_factors=True):
+            yield joined(sides) | scaled
         for prologue in prologues[:_MOST_SIBLINGS]:
             yield joined([*sides, prologue])
         yield joined(sides)
         yield joined([side for side in sides if side in nodes.formulas])  # as a mask skips tiles
 
-    def _expansions(self, core: Members) -> Members:
-        """Pointwise work that spreads smaller results over the product, as |x|² + |y|² does."""
-        nodes, rank = self.nodes, max(map(rank_of, core))
+    def _expansions(self, core: Members, of_factors: bool = False) -> Members:
+        """Pointwise work that spreads smaller results over the product, as |x|² + |y|² does.
+
+        Or else over one of its factors, as a normalisation does.
+        """
+        nodes = self.nodes
+        readers = [node for node in core if is_product(node) is of_factors]
+        ends = [x for x in nodes.sources(readers) if x not in core and x not in nodes.cones]
+        rank = max(map(rank_of, ends if of_factors else core), default=0)
 
         def is_spread(node: Node, _: object = None) -> bool:
             is_large = rank_of(node) >= rank and not nodes.reshapes[node]
             return is_large and not is_reduction(node) and node not in core
 
-        followers = [node for node in core if not is_product(node)]
-        ends = [x for x in nodes.sources(followers) if is_spread(x) and x not in nodes.cones]
-        found = nodes.upstream(ends, is_spread)
+        found = nodes.upstream(filter(is_spread, ends), is_spread)
         return found if all(rank_of(source) < rank for source in nodes.sources(found)) else {}
 
     # ---- Without tensor cores ----
 
     def _threaded(self) -> Iterator[Members]:
         members = self._with_siblings(takes_products=False)
-        yield members
+        grown = [members]
         if any(map(self._is_thin, self.nodes.sources(members))):
-            yield self._with_siblings(takes_products=True)
+            grown.append(self._with_siblings(takes_products=True))
         if stops := self._row_values(self.nodes.upstream([self.root], self._is_no_product)):
-            yield self._grown([self.root], takes_products=False, stops=stops)
+            grown.append(self._grown([self.root], takes_products=False, stops=stops))
+        for members in grown:
+            yield self._without_epilogues(members)
+            yield members  # as the products' kernels may not be able to take those
 
     @staticmethod
     def _is_no_product(node: Node, _: Members) -> bool:
@@ -217,21 +234,21 @@ class Offers:
             def is_own(other: Node, found: Members) -> bool:
                 others = nodes.readers[other] & unserved & ~nodes.bits(found)
                 return (
-                    not is_reduction(other)
+                    not (is_reduction(other) or _is_read_both_ways(other))
                     and other not in stops
                     and (other in nodes.cones or bool(stops) or not others)
                 )
 
             return nodes.upstream([node], is_own) if is_reduction(node) else {node: None}
 
-        return self._without_epilogues(nodes.upstream(roots, admits), roots)
+        return nodes.upstream(roots, admits)
 
     def _plainly_fits(self, node: Node, members: Members) -> bool:
         """The usual case, which needs no search through all the members for a frame."""
         readers = [reader for reader in node.consumers if reader in members]
         is_direct = len(readers) == (self.nodes.readers[node] & self.live).bit_count()
         is_alike = all(x.shape == node.shape or is_reduction(x) for x in readers[:1])
-        return not is_reduction(node) and is_direct and is_alike
+        return not (is_reduction(node) or _is_read_both_ways(node)) and is_direct and is_alike
 
     def _has_frame(self, members: Collection[Node], is_whole: bool = True) -> bool:
         addresses = set().union(*(self.nodes.addresses[node] for node in members))
@@ -245,9 +262,10 @@ class Offers:
             return False
         return frame_of(computed, stored, must_be_connected=is_whole) is not None
 
-    def _without_epilogues(self, members: Members, roots: list[Node]) -> Members:
+    def _without_epilogues(self, members: Members) -> Members:
         """Leave to the products' kernels what follows them, up to where the fewest bytes cross."""
         nodes, sources = self.nodes, self.nodes.sources(members)
+        roots = [node for node in members if node in self.needed]
         given = dict.fromkeys(filter(is_product, sources))
         count = len(given)
         for node in reversed(members) if given else ():
@@ -272,6 +290,15 @@ class Offers:
         return sum(
             self.call.elements(x) * (x.dtype.itemsize if is_rounded(x) else 4) for x in stored
         )
+
+
+def _is_read_both_ways(node: Node) -> bool:
+    """As y is in y + y.T."""
+    return len(node.consumers) > 1 and any(map(_permutes, node.consumers))
+
+
+def _permutes(tensor: Node) -> bool:
+    return only_rearranges(tensor) and alias_for(tensor.operation.uses[0]).label == "permute"
 
 
 def _groups(products: list[Node]) -> Iterator[list[Node]]:

@@ -103,7 +103,7 @@ class _Search:
         for step in steps:
             if step.bound >= self.to_beat:
                 return True
-            if any(other.left <= step.left and step.bound > most for other, most in taken):
+            if any(step.bound > most and not step.gets_further_than(x) for x, most in taken):
                 continue
             cut = self.nodes.cut(step.offer.members, step.stored, step.offer.is_tiled)
             if (us := self.price(cut)) is not None:
@@ -144,3 +144,9 @@ class _Step:
     live: int
     rest: float  # the least that those could take
     bound: float  # and the least for the whole path
+
+    def gets_further_than(self, other: _Step) -> bool:
+        """So that its greater bound says little. Tiled offers are too dear to price for less."""
+        if self.offer.is_tiled:
+            return not other.left <= self.left
+        return bool(other.live & ~self.live)

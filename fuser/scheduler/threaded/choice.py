@@ -9,12 +9,12 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from fuser.ir.graph.axes import Kind
-from fuser.ir.graph.operations import Gather, Slice, View
+from fuser.ir.graph.operations import Gather, Slice
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import Expr, Var
 from fuser.scheduler.call import VECTOR_BYTES, Call, distinct_elements
 from fuser.scheduler.cost import Work, instructions_of
-from fuser.scheduler.kinds import is_alias, is_product
+from fuser.scheduler.kinds import is_product
 from fuser.scheduler.threaded.frames import MAX_TENSORS, Frame
 from fuser.scheduler.threaded.steps import SECTOR_LANES, Threaded, stage
 
@@ -49,6 +49,7 @@ class _Problem:
             _row_class(frame.dimensions[d].extent, self.sizes[d]) for d in self.reduced
         )
         self.longest, self.rereads = math.prod(self.classes), frame.passes > 1
+        self.held = max(frame.rows_held, 1)
         in_rows = [t for t in frame.computed if frame.spans(t).issuperset(self.reduced)]
         self.instructions = instructions_of(in_rows)
         self.read, self.written = self._memory_bytes()
@@ -58,31 +59,33 @@ class _Problem:
             yield Threaded(None, 1, 1)
             return
         (fastest, most), *others = traffic.most_common()
-        vector = self._vector(fastest)
-        if self.reduced:
-            yield from (self._along_rows if fastest in self.reduced else self._across_rows)(
-                fastest, vector
-            )
-            return
         second, size = others[0] if others else (fastest, 0)
-        if 8 * size >= most and min(self.sizes[fastest], self.sizes[second]) >= 64:  # transposed
-            yield Threaded(fastest, vector, _THREADS // SECTOR_LANES, across=second)
+        is_transposed = 8 * size >= most and min(self.sizes[fastest], self.sizes[second]) >= 64
+        if not self.reduced:
+            threads = _THREADS // SECTOR_LANES if is_transposed else _THREADS
+            across = second if is_transposed else None
+            yield Threaded(fastest, self._vector(fastest), threads, across=across)
+        elif is_transposed and (fastest in self.reduced) != (second in self.reduced):
+            along, across = (fastest, second) if fastest in self.reduced else (second, fastest)
+            yield from self._along_rows(along, across)
+        elif fastest in self.reduced:
+            yield from self._along_rows(fastest)
         else:
-            yield Threaded(fastest, vector, _THREADS)
+            yield from self._across_rows(fastest, self._vector(fastest))
 
-    def _along_rows(self, fastest: int, vector: int) -> Iterator[Threaded]:
-        """Neighbouring threads take neighbouring vectors of one row."""
-        wanted = _power_of_two(self.longest)
-        lanes = min(max(wanted // _ROW_SHARE, min(wanted // vector, 32), 1), _ROW_THREADS)
-        kept_threads, step = max(_THREADS // 2 // lanes, 1), lanes * vector
+    def _along_rows(self, fastest: int, across: int | None = None) -> Iterator[Threaded]:
+        """Threads take neighbouring vectors of one row, and a sector's worth of rows `across`."""
+        wanted, vector = _power_of_two(self.longest), self._vector(fastest)
+        least_rows = 1 if across is None else SECTOR_LANES
+        lanes = max(wanted * self.held // _ROW_SHARE, min(wanted // vector, 32), 1)
+        lanes = min(_power_of_two(lanes), _ROW_THREADS // least_rows)
+        kept_threads, step = max(_THREADS // 2 // lanes, least_rows), lanes * vector
+        recipe = Threaded(fastest, vector, kept_threads, lanes, across=across)
         can_bound = all(_can_bound(self.frame.dimensions[dim].extent) for dim in self.reduced)
-        if self.rereads and can_bound and self.longest <= lanes * _HELD_ELEMENTS:
-            steps = -(-self.longest // step)
-            yield Threaded(fastest, vector, kept_threads, lanes, 1, steps, self.classes)
+        if self.rereads and can_bound and self.longest * self.held <= lanes * _HELD_ELEMENTS:
+            yield replace(recipe, unroll=-(-self.longest // step), bounds=self.classes)
         else:
-            yield from self._in_steps(
-                Threaded(fastest, vector, kept_threads, lanes), self.rows, step
-            )
+            yield from self._in_steps(recipe, self.rows, step)
 
     def _across_rows(self, fastest: int, vector: int) -> Iterator[Threaded]:
         """Neighbouring threads take neighbouring rows. Few rows get more threads each."""
@@ -120,7 +123,7 @@ class _Problem:
         """For each dimension of the frame, the bytes that move with their neighbours along it."""
         frame, traffic = self.frame, Counter[int]()
         for copy in self.copies:
-            dim = _adjacent(copy if copy.is_output else copy.producers[0], self.call)
+            dim = self.call.adjacent_dim(copy if copy.is_output else copy.producers[0])
             if dim is not None and (place := frame.places[copy][dim]) in frame.spans(copy):
                 elements = math.prod(max(self.sizes[each], 2) for each in frame.spans(copy))
                 traffic[place or 0] += copy.dtype.itemsize * elements
@@ -131,7 +134,7 @@ class _Problem:
     def work(self, recipe: Threaded) -> Work:
         frame, elements = self.frame, self.rows * self.row
         threads = recipe.kept_threads * recipe.reduced_threads
-        threads *= 1 if recipe.across is None else SECTOR_LANES
+        threads *= 1 if recipe.across is None or self.reduced else SECTOR_LANES
         rows_of_a_thread = 1 if recipe.fastest in self.reduced else recipe.vector
         rows_of_a_block = threads // recipe.reduced_threads * rows_of_a_thread
         blocks = -(-self.rows // rows_of_a_block) * recipe.reduced_blocks
@@ -178,20 +181,3 @@ def _row_class(extent: Expr, size: int) -> int:
 
 def _can_bound(extent: Expr) -> bool:
     return extent.value is not None or isinstance(extent.atom, Var)
-
-
-def _adjacent(tensor: Node, call: Call) -> int | None:
-    """The dimension with the least stride, of an argument or of an alias of one."""
-    operation = tensor.operation
-    dims = [d for d, dimension in enumerate(tensor.visible()) if dimension.kind is Kind.Iteration]
-    if tensor.is_input:
-        strides = call.inputs[tensor.graph.inputs.index(tensor)].strides
-        return min(reversed(dims), key=lambda dim: strides[dim] or math.inf, default=None)
-    if not is_alias(tensor):
-        return max(dims, default=None)
-    dim = _adjacent(operation.uses[0].tensor, call)
-    if dim is None or isinstance(operation, Slice):
-        return dim
-    if isinstance(operation, View):
-        return next((results[-1] for sources, results in operation.groups if dim in sources), None)
-    return operation.uses[0].dims[dim]

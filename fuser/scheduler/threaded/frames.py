@@ -59,17 +59,32 @@ class Frame:
         return {p for p, dimension in pairs if p is not None and dimension.kind != Kind.Broadcast}
 
     @cached_property
-    def passes(self) -> int:
-        """How often the work goes along a row: again after each reduction that it waits for."""
+    def _waits(self) -> dict[Node, int]:
+        """For how many reductions, one after another, each tensor along a row waits."""
         reduced, waits = self.dims(Kind.Reduction), dict[Node, int]()
         for tensor in self.computed:
             sources = (source for source in tensor.producers if source in waits)
             waits[tensor] = max(
                 (waits[s] + 1 if s.reduces else waits[s] for s in sources), default=0
             )
-        return 1 + max(
-            (n for t, n in waits.items() if not reduced.isdisjoint(self.spans(t))), default=0
-        )
+        return {t: n for t, n in waits.items() if not reduced.isdisjoint(self.spans(t))}
+
+    @property
+    def passes(self) -> int:
+        """How often the work goes along a row: again after each reduction that it waits for."""
+        return 1 + max(self._waits.values(), default=0)
+
+    @cached_property
+    def rows_held(self) -> int:
+        """The most tensors whose rows pass from one pass to a later one."""
+        whole = self.spans(self.reference)
+        rows = [t for t in self.places if self.spans(t) == whole and not t.reduces]
+        last = {t: max((self._waits.get(x, 0) for x in t.consumers), default=0) for t in rows}
+        first = {
+            t: self._waits.get(t, min((self._waits.get(x, 0) for x in t.consumers), default=0))
+            for t in rows
+        }
+        return max(sum(first[t] <= n < last[t] for t in rows) for n in range(self.passes))
 
 
 def frame_of(

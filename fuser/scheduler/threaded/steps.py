@@ -76,6 +76,9 @@ class Threaded:
                 if position:
                     primitives.inline_at(tensor, position, best_effort=True)
 
+    def _nearness(self, dim: int) -> tuple[bool, bool]:
+        return dim == self.fastest, dim == self.across
+
     def _arrange(self, tensor: Node, frame: Frame) -> None:
         """Make the loops of the module's picture on a tensor that has the frame's dimensions."""
         reduced = frame.dims(Kind.Reduction)
@@ -93,10 +96,11 @@ class Threaded:
 
         if self.vector > 1:
             split(self.fastest, self.vector, "vector")
-        if self.across is not None:
+        has_own_lanes = self.across is not None and not reduced  # else the kept threads run across
+        if has_own_lanes:
             split(self.fastest, self.kept_threads, "kept threads")
             split(self.across, SECTOR_LANES, "across")
-        dims = sorted(range(len(frame.dimensions)), key=lambda dim: dim == self.fastest)
+        dims = sorted(range(len(frame.dimensions)), key=self._nearness)
         groups = {
             "kept blocks": [dim for dim in dims if dim not in reduced],
             "steps": [dim for dim in dims if dim in reduced],
@@ -107,7 +111,7 @@ class Threaded:
             for _ in group[1:]:
                 primitives.merge(tensor, place)
             loops[place : place + len(group)] = [name]
-        if "kept blocks" in loops and self.kept_threads > 1 and self.across is None:
+        if "kept blocks" in loops and self.kept_threads > 1 and not has_own_lanes:
             split("kept blocks", self.kept_threads, "kept threads")
         if self.reduced_threads > 1:
             split("steps", self.reduced_threads, "reduced threads")
@@ -115,9 +119,8 @@ class Threaded:
             split("steps", self.unroll, "unrolled")
         if self.reduced_blocks > 1:
             split("steps", self.reduced_blocks, "reduced blocks", inner=False)
-        x_is_kept = self.across is None and (
-            self.fastest not in reduced or self.reduced_threads < 2
-        )
+        x_is_reduced = self.fastest in reduced and self.reduced_threads > 1 and self.across is None
+        x_is_kept = not (x_is_reduced or has_own_lanes)
         kinds = {
             "kept blocks": ParallelType.BIDx,
             "kept threads": ParallelType.TIDx if x_is_kept else ParallelType.TIDy,
@@ -128,6 +131,8 @@ class Threaded:
             "unrolled": ParallelType.Unroll,
         }
         reorder([loop for loop in [*kinds, "vector"] if loop in loops])
+        if "kept blocks" in loops:  # what the kernel before stored last is still in the cache
+            primitives.reverse(tensor, 0)
         for name, kind in kinds.items():
             if name in loops and kind is not ParallelType.Serial:
                 primitives.parallelize(tensor, loops.index(name), kind)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
 
 _MOST_RESIDENT = 32
 _REGISTERS = 65536
+_LINE_BYTES = 128  # of the cache
 _SHUFFLE = 5  # as long as so many instructions, with the operation that follows it
 
 
@@ -55,7 +56,8 @@ class Counter:
             for x in structure.operands
         ]
         self.source_bytes = [
-            self._read_by(x.prologue, set(x.sides)) or x.itemsize for x in structure.operands
+            self._read_by(x.prologue, set(x.sides)) or self._moved(x.root, x.labels)
+            for x in structure.operands
         ]
         self.is_masked = structure.is_masked
         self.read = sum(
@@ -70,11 +72,17 @@ class Counter:
         """The bytes of the sources that they read along all of these labels, for each element."""
         structure = self.structure
         return sum(
-            use.tensor.dtype.itemsize
+            self._moved(use.tensor, [structure.labels[tensor][dim or 0] for dim in use.dims])
             for tensor in tensors
             for use in tensor.operation.uses
             if is_source(use.tensor) and labels <= structure.along(tensor, use)
         )
+
+    def _moved(self, source: Node, labels: Sequence[str | None]) -> int:
+        """The bytes for each element of a tile: a line, if none has a neighbour in memory."""
+        dim = self.problem.call.adjacent_dim(source)
+        is_scattered = dim is not None and str(labels[dim]).startswith("batch")
+        return _LINE_BYTES if is_scattered else source.dtype.itemsize
 
     def tiles(self, recipe: Tiled) -> int:
         sizes, count = self.problem.sizes, self.problem.batch

@@ -10,7 +10,7 @@ held back, and the sweep is made again. Then each tensor is made anew for each r
 from __future__ import annotations
 
 from collections.abc import Collection
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -68,7 +68,11 @@ class Need(NamedTuple):
 
 
 def lift(
-    graph: Graph, movers: Collection[Node], sources: Sources, ends: Collection[Node] = ()
+    graph: Graph,
+    movers: Collection[Node],
+    sources: Sources,
+    ends: Collection[Node] = (),
+    may_split_columns: bool = False,
 ) -> dict[Node, Node]:
     """Move these views, slices and gathers, as far as the inputs or the `ends`.
 
@@ -76,7 +80,7 @@ def lift(
     """
     if not movers:
         return {}
-    sweep = _Sweep(graph, set(movers), sources, {*ends, *sources.cuts})
+    sweep = _Sweep(graph, set(movers), sources, {*ends, *sources.cuts}, may_split_columns)
     for _ in range(_MOST_SWEEPS):
         if not sweep.holds_back():
             break
@@ -85,12 +89,20 @@ def lift(
 
 
 class _Sweep:
-    def __init__(self, graph: Graph, movers: set[Node], sources: Sources, ends: set[Node]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        movers: set[Node],
+        sources: Sources,
+        ends: set[Node],
+        may_split_columns: bool,
+    ) -> None:
         self.graph, self.movers, self.sources, self.ends = graph, movers, sources, ends
         self.order = graph.live.order
         self.wholes = {tensor: whole(tensor) for tensor in self.order}
         self.held: set[Part] = set()
-        self.needs_of = cache(_needs_of)  # most parts come up in every sweep
+        # Most parts come up in every sweep.
+        self.needs_of = cache(partial(_needs_of, may_split_columns=may_split_columns))
         self.run()
 
     def run(self) -> None:
@@ -183,7 +195,7 @@ def _needs(tensor: Node, positions: list[Read]) -> list[Need]:
     return needs
 
 
-def _needs_of(part: Part) -> list[Need] | None:
+def _needs_of(part: Part, may_split_columns: bool) -> list[Need] | None:
     """What it takes to compute just these elements. None if that cannot be done, or not well."""
     (tensor, read), operation = part, part.tensor.operation
     if not isinstance(operation, Alias | Pointwise | Reduce):
@@ -198,7 +210,7 @@ def _needs_of(part: Part) -> list[Need] | None:
     if is_product(tensor) and not has(read, Picked):
         columns = [read[dim] for dim in sides_of(tensor)[1]]
         splits_columns = len(reader_extents(columns)) > len(columns)
-        if splits_columns or not all(map(is_alias_of, positions)):
+        if (splits_columns and not may_split_columns) or not all(map(is_alias_of, positions)):
             return None
     return _needs(tensor, positions)
 

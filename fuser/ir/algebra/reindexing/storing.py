@@ -15,11 +15,11 @@ from fuser.ir.algebra.reindexing.positions import (
     own_positions,
 )
 from fuser.ir.algebra.reindexing.reading import read_from
-from fuser.ir.algebra.reindexing.sources import Sources, is_product
+from fuser.ir.algebra.reindexing.sources import Sources, is_product, only_factors
 from fuser.ir.graph.editing import become
 from fuser.ir.graph.operations import Pointwise, Reduce, View
 from fuser.ir.graph.records import Graph, Node, Use
-from fuser.ir.graph.sameness import Axes, is_real
+from fuser.ir.graph.sameness import Axes, is_real, varying_dims
 
 _MOST_VIEWS = 3  # in a row
 
@@ -98,6 +98,23 @@ def store_in_viewed_order(graph: Graph) -> dict[Node, Node]:
         if order != dims:
             models[twin := _reordered(source, order)] = source
             graph.redefine(view, alias_for(read_from(twin, tuple(read[dim] for dim in order))))
+    return models
+
+
+def store_factors_as_matrices(graph: Graph) -> dict[Node, Node]:
+    """A computed factor whose last dimension is the product's batch gets that first."""
+    models, factors, followers = {}, only_factors(graph), Sources(graph).after_product
+    for product in filter(is_product, graph.live.order):
+        uses = [looked_through(use) for use in product.operation.uses[:2]]
+        batch = set(product.visible_dims()).intersection(*map(varying_dims, uses))
+        for factor, dims in ((use.tensor, use.dims) for use in uses):
+            real = [dim for dim, place in enumerate(dims) if place is not None]
+            order = sorted(real, key=lambda dim: dims[dim] not in batch)
+            is_computed = isinstance(factor.operation, Pointwise) and factor not in followers
+            is_interleaved = sum(dims[d] not in batch for d in real) > 1 and dims[real[-1]] in batch
+            if is_computed and is_interleaved and factor in factors:
+                models[twin := _reordered(factor, order)] = factor
+                graph.redefine(factor, alias_for(Use(twin, tuple(order))))
     return models
 
 

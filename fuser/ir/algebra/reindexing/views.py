@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from enum import Enum, auto
 
 from fuser.ir.algebra.rearranging import (
     alias_for,
@@ -13,7 +14,7 @@ from fuser.ir.algebra.rearranging import (
 )
 from fuser.ir.algebra.reindexing.lifting import lift
 from fuser.ir.algebra.reindexing.positions import extents_of, is_regular
-from fuser.ir.algebra.reindexing.sources import Sources, only_factors
+from fuser.ir.algebra.reindexing.sources import Sources, is_product, only_factors
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.editing import twin_of
 from fuser.ir.graph.operations import Pointwise, Reduce, Slice, View, function_of
@@ -23,19 +24,43 @@ from fuser.ir.index.expr import ONE
 Dims = tuple[int | None, ...]
 
 
-def lift_views(graph: Graph, keeps_cuts: bool = False) -> dict[Node, Node]:
+class Passing(Enum):
+    """What may move up through a product. Which is best depends on the sizes."""
+
+    Slices = auto()  # each is a product of its own, and what joins them is their epilogue
+    Rows = auto()  # only views of its rows, so that it stays one large product
+    Columns = auto()  # views that split its columns too, so that a block can reduce each run
+
+
+def passings_in(graph: Graph) -> list[Passing]:
+    """Those that could differ: where a product's result is sliced, or viewed and then reduced."""
+    followers, viewed = Sources(graph).after_product, set[Node]()
+    for tensor in graph.live.order:
+        is_after_view = not is_product(tensor) and not viewed.isdisjoint(tensor.producers)
+        if is_after_view or (tensor in followers and _is_view(tensor)):
+            viewed.add(tensor)
+    found = {
+        Passing.Slices: True,
+        Passing.Rows: any(isinstance(tensor.operation, Slice) for tensor in followers),
+        Passing.Columns: any(tensor.reduces for tensor in viewed),
+    }
+    return [passing for passing, could_differ in found.items() if could_differ]
+
+
+def lift_views(graph: Graph, passing: Passing, keeps_cuts: bool = False) -> dict[Node, Node]:
     """Move the views and slices of computed tensors up, but for those that cost nothing."""
     sources, factors = Sources(graph, keeps_cuts), only_factors(graph)
 
     def should_move(tensor: Node) -> bool:
         if isinstance(tensor.operation, Slice):
             # One product for the queries, keys and values is better than three.
+            keeps_one = tensor in factors or passing is Passing.Rows
             is_shared = len(_behind_views(tensor).consumers) > 1
-            return not (is_shared and tensor in factors and tensor in sources.after_product)
+            return not (is_shared and keeps_one and tensor in sources.after_product)
         return _is_view(tensor) and not _is_stored_as_it_is(tensor)
 
     movers = [t for t in graph.live.order if t not in sources.given and should_move(t)]
-    return lift(graph, movers, sources)
+    return lift(graph, movers, sources, may_split_columns=passing is Passing.Columns)
 
 
 def _is_view(tensor: Node) -> bool:
