@@ -26,6 +26,16 @@ template <int SIZE, class T> INLINE auto ceil_divide(T n) {
 
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
+// Rounds down, given 2^63 / divisor rounded up. A division takes ten times as long.
+template <bool MAY_BE_NEGATIVE = false> INLINE int quotient_by(int n, u64 reciprocal) {
+  const u32 sign = MAY_BE_NEGATIVE ? n >> 31 : 0, twice = 2 * (n ^ sign);
+  return (u64(twice) * u32(reciprocal >> 32) + __umulhi(twice, u32(reciprocal))) >> 32 ^ sign;
+}
+
+template <bool MAY_BE_NEGATIVE = false> INLINE int remainder_by(int n, u32 by, u64 reciprocal) {
+  return n - quotient_by<MAY_BE_NEGATIVE>(n, reciprocal) * by;
+}
+
 INLINE half to_half(float x) {
   half y;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
@@ -52,20 +62,6 @@ INLINE float greater(float a, float b) {
   return a;
 }
 #endif
-
-template <class T> INLINE T floor_divide(T a, T b) {
-  return a / b - (a % b != 0 && (a < 0) != (b < 0));
-}
-INLINE float floor_divide(float a, float b) {
-  const float rest = fmodf(a, b);
-  return b == 0 ? a / b : rintf((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
-}
-
-template <class T> INLINE T floor_remainder(T a, T b) { return a - floor_divide(a, b) * b; }
-INLINE float floor_remainder(float a, float b) {
-  const float rest = fmodf(a, b);
-  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
-}
 
 // Two ulps. IEEE division is a subroutine, and a call serialises wgmma.
 INLINE float divide(float a, float b) {
@@ -255,7 +251,8 @@ INLINE void tma_load_3d(u32 at, const TensorMap& map, int i0, int i1, int i2, u3
 extern "C" __global__ void __launch_bounds__(384, 1)
 fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ TensorMap q_map,
     const __grid_constant__ TensorMap k_map, const __grid_constant__ TensorMap v_map,
-    const __grid_constant__ TensorMap out_map, int* tiles_drawn) {
+    const __grid_constant__ TensorMap out_map, int* tiles_drawn, u64 reciprocal, u64 reciprocal_2,
+    u64 reciprocal_3) {
   const int thread = threadIdx.x;
   const int warp = uniform(thread >> 5);
   const int tx = thread & 31;
@@ -322,20 +319,23 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
       barrier_wait(tile_numbers_full_at + (tile_numbers_taken & 1) * 8,
           (tile_numbers_taken >> 1) & 1);
       const int drawn = uniform(tile_numbers[tile_numbers_taken & 1]);
+      const auto upper = MAX(q_size0 & 7, 1);
       barrier_release(tile_numbers_empty_at + (tile_numbers_taken & 1) * 8);
       ++tile_numbers_taken;
       if (ceil_divide<128>(q_size1) * q_size0 <= drawn) break;
       const int tile = drawn;
-      const auto band = (int)(u32(tile) / (ceil_divide<128>(q_size1) * 8));
-      const auto rows_left = MIN(q_size0 - band * 8, 8);
-      const auto band_height = MAX(rows_left, 1);
-      const auto place_in_band = (int)(u32(tile) % (ceil_divide<128>(q_size1) * 8));
-      const auto band_column = (int)(u32(place_in_band) / band_height);
-      const auto dim1_tile = (int)(u32(band_column) % ceil_divide<128>(q_size1));
-      const auto dim1_tile2 = floor_remainder<int>(-dim1_tile - 1, ceil_divide<128>(q_size1));
+      const auto place_in_band = remainder_by(tile, ceil_divide<128>(q_size1) * 8, reciprocal);
+      const auto quotient = quotient_by(place_in_band, reciprocal_2);
+      const auto remainder = remainder_by(tile >> 3, ceil_divide<128>(q_size1), reciprocal_3);
+      const auto band = quotient_by(tile, reciprocal);
+      const auto band_column = (band * 8 + 7 < q_size0) ? remainder : quotient;
+      const auto dim1_tile = remainder_by(band_column, ceil_divide<128>(q_size1), reciprocal_3);
+      const auto dim1_tile2 =
+          remainder_by<true>(-dim1_tile - 1, ceil_divide<128>(q_size1), reciprocal_3);
       const auto lower = MIN(ceil_divide<128>(k_size1), dim1_tile2 + 1);
       const auto visible_steps = MIN(ceil_divide<128>(k_size1), lower);
-      const auto band_row = (int)(u32(place_in_band) % band_height);
+      const auto remainder2 = remainder_by(place_in_band, upper, reciprocal_2);
+      const auto band_row = (band * 8 + 7 < q_size0) ? (tile & 7) : remainder2;
       float old_reference[2];
       UNROLL for (int i = 0; i < 2; ++i) old_reference[i] = -INF;
       float matmul_rolled[64];
@@ -632,7 +632,7 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
         __syncwarp();
         if (elect_one()) {
           tma_store_3d(out_patch_at + ty * 2048 + tz * 8192 + (out_patch_stored & 1) * 16384,
-              out_map, i * 64, ty * 16 + tz * 64 + dim1_tile2 * 128, band * 8 + band_row);
+              out_map, i * 64, ty * 16 + tz * 64 + dim1_tile2 * 128, band_row + band * 8);
         }
         tma_store_commit();
         ++out_patch_stored;
@@ -645,6 +645,7 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
     if (warp == 8) {
       while (true) {
         const int drawn = draw_tile(&tiles_drawn[0], tile_numbers_filled, block, blocks);
+        const auto upper = MAX(q_size0 & 7, 1);
         barrier_wait(tile_numbers_empty_at + (tile_numbers_filled & 1) * 8,
             ((tile_numbers_filled >> 1) + 1) & 1);
         if (elect_one()) {
@@ -654,14 +655,16 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
         ++tile_numbers_filled;
         if (ceil_divide<128>(q_size1) * q_size0 <= drawn) break;
         const int tile = drawn;
-        const auto band = (int)(u32(tile) / (ceil_divide<128>(q_size1) * 8));
-        const auto rows_left = MIN(q_size0 - band * 8, 8);
-        const auto band_height = MAX(rows_left, 1);
-        const auto place_in_band = (int)(u32(tile) % (ceil_divide<128>(q_size1) * 8));
-        const auto band_column = (int)(u32(place_in_band) / band_height);
-        const auto dim1_tile = (int)(u32(band_column) % ceil_divide<128>(q_size1));
-        const auto dim1_tile2 = floor_remainder<int>(-dim1_tile - 1, ceil_divide<128>(q_size1));
-        const auto band_row = (int)(u32(place_in_band) % band_height);
+        const auto place_in_band = remainder_by(tile, ceil_divide<128>(q_size1) * 8, reciprocal);
+        const auto quotient = quotient_by(place_in_band, reciprocal_2);
+        const auto remainder = remainder_by(tile >> 3, ceil_divide<128>(q_size1), reciprocal_3);
+        const auto band = quotient_by(tile, reciprocal);
+        const auto band_column = (band * 8 + 7 < q_size0) ? remainder : quotient;
+        const auto dim1_tile = remainder_by(band_column, ceil_divide<128>(q_size1), reciprocal_3);
+        const auto dim1_tile2 =
+            remainder_by<true>(-dim1_tile - 1, ceil_divide<128>(q_size1), reciprocal_3);
+        const auto remainder2 = remainder_by(place_in_band, upper, reciprocal_2);
+        const auto band_row = (band * 8 + 7 < q_size0) ? (tile & 7) : remainder2;
         const auto lower = MIN(ceil_divide<128>(k_size1), dim1_tile2 + 1);
         const auto visible_steps = MIN(ceil_divide<128>(k_size1), lower);
         barrier_wait(q_tile_empty_at + (q_tile_filled & 1) * 8, ((q_tile_filled >> 1) + 1) & 1);
@@ -669,7 +672,7 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
         if (elect_one()) {
           UNROLL for (int piece = 0; piece < 2; ++piece) {
             tma_load_3d(q_tile_at + (q_tile_filled & 1) * 32768 + piece * 16384, q_map, piece * 64,
-                dim1_tile2 * 128, band * 8 + band_row, q_tile_full_at + (q_tile_filled & 1) * 8);
+                dim1_tile2 * 128, band_row + band * 8, q_tile_full_at + (q_tile_filled & 1) * 8);
           }
         }
         ++q_tile_filled;
@@ -679,7 +682,7 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
           if (elect_one()) {
             UNROLL for (int piece = 0; piece < 2; ++piece) {
               tma_load_3d(k_tile_at + (k_tile_filled & 1) * 32768 + piece * 16384, k_map,
-                  piece * 64, step * 128, band * 8 + band_row,
+                  piece * 64, step * 128, band_row + band * 8,
                   k_tile_full_at + (k_tile_filled & 1) * 8);
             }
           }
@@ -693,27 +696,30 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
         barrier_wait(tile_numbers_full_at + (tile_numbers_taken & 1) * 8,
             (tile_numbers_taken >> 1) & 1);
         const int drawn = uniform(tile_numbers[tile_numbers_taken & 1]);
+        const auto upper = MAX(q_size0 & 7, 1);
         barrier_release(tile_numbers_empty_at + (tile_numbers_taken & 1) * 8);
         ++tile_numbers_taken;
         if (ceil_divide<128>(q_size1) * q_size0 <= drawn) break;
         const int tile = drawn;
-        const auto band = (int)(u32(tile) / (ceil_divide<128>(q_size1) * 8));
-        const auto rows_left = MIN(q_size0 - band * 8, 8);
-        const auto band_height = MAX(rows_left, 1);
-        const auto place_in_band = (int)(u32(tile) % (ceil_divide<128>(q_size1) * 8));
-        const auto band_column = (int)(u32(place_in_band) / band_height);
-        const auto dim1_tile = (int)(u32(band_column) % ceil_divide<128>(q_size1));
-        const auto dim1_tile2 = floor_remainder<int>(-dim1_tile - 1, ceil_divide<128>(q_size1));
+        const auto place_in_band = remainder_by(tile, ceil_divide<128>(q_size1) * 8, reciprocal);
+        const auto quotient = quotient_by(place_in_band, reciprocal_2);
+        const auto remainder = remainder_by(tile >> 3, ceil_divide<128>(q_size1), reciprocal_3);
+        const auto band = quotient_by(tile, reciprocal);
+        const auto band_column = (band * 8 + 7 < q_size0) ? remainder : quotient;
+        const auto dim1_tile = remainder_by(band_column, ceil_divide<128>(q_size1), reciprocal_3);
+        const auto dim1_tile2 =
+            remainder_by<true>(-dim1_tile - 1, ceil_divide<128>(q_size1), reciprocal_3);
         const auto lower = MIN(ceil_divide<128>(k_size1), dim1_tile2 + 1);
         const auto visible_steps = MIN(ceil_divide<128>(k_size1), lower);
-        const auto band_row = (int)(u32(place_in_band) % band_height);
+        const auto remainder2 = remainder_by(place_in_band, upper, reciprocal_2);
+        const auto band_row = (band * 8 + 7 < q_size0) ? (tile & 7) : remainder2;
         ROLLED for (int step = 0; step < visible_steps; ++step) {
           barrier_wait(v_tile_empty_at + (v_tile_filled & 1) * 8, ((v_tile_filled >> 1) + 1) & 1);
           if (elect_one()) barrier_expect(v_tile_full_at + (v_tile_filled & 1) * 8, 32768);
           if (elect_one()) {
             UNROLL for (int piece = 0; piece < 2; ++piece) {
               tma_load_3d(v_tile_at + (v_tile_filled & 1) * 32768 + piece * 16384, v_map,
-                  piece * 64, step * 128, band * 8 + band_row,
+                  piece * 64, step * 128, band_row + band * 8,
                   v_tile_full_at + (v_tile_filled & 1) * 8);
             }
           }

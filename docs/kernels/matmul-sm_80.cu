@@ -6,6 +6,8 @@
 
 using u32 = unsigned;
 
+using u64 = unsigned long long;
+
 using half = unsigned short;
 
 // For a power of two.
@@ -15,10 +17,17 @@ template <int SIZE, class T> INLINE auto ceil_divide(T n) {
   return (n + (SIZE - 1)) >> LOG2<SIZE>;
 }
 
-// A macro, as ptxas keeps a loop's bounds in uniform registers with this and not with min().
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+// Rounds down, given 2^63 / divisor rounded up. A division takes ten times as long.
+template <bool MAY_BE_NEGATIVE = false> INLINE int quotient_by(int n, u64 reciprocal) {
+  const u32 sign = MAY_BE_NEGATIVE ? n >> 31 : 0, twice = 2 * (n ^ sign);
+  return (u64(twice) * u32(reciprocal >> 32) + __umulhi(twice, u32(reciprocal))) >> 32 ^ sign;
+}
+
+template <bool MAY_BE_NEGATIVE = false> INLINE int remainder_by(int n, u32 by, u64 reciprocal) {
+  return n - quotient_by<MAY_BE_NEGATIVE>(n, reciprocal) * by;
+}
 
 INLINE half to_half(float x) {
   half y;
@@ -78,7 +87,7 @@ INLINE void mma_m16n8k16_row_col_f16_f16(float& d0, float& d1, float& d2, float&
 extern "C" __global__ void __launch_bounds__(128)
 fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
     const half* __restrict__ a, int b_stride0_by8, const half* __restrict__ b, int c_stride0_by8,
-    half* __restrict__ c) {
+    half* __restrict__ c, u64 reciprocal, u64 reciprocal_2, u64 reciprocal_3) {
   const int thread = threadIdx.x;
   const int warp = uniform(thread >> 5);
   const int tx = thread & 31;
@@ -90,25 +99,27 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
   const u32 a_tile_at = shared_at + 0;  // 4 stages of half[128][32], swizzled
   const u32 b_tile_at = shared_at + 32768;  // 4 stages of half[128][32], swizzled
 
-  const auto band = (int)(u32(bx) / (ceil_divide<16>(b_size0_by8) * 16));
-  const auto rows_left = MIN(ceil_divide<128>(a_size0) - band * 16, 16);
-  const auto band_height = MAX(rows_left, 1);
-  const auto place_in_band = (int)(u32(bx) % (ceil_divide<16>(b_size0_by8) * 16));
-  const auto band_row = (int)(u32(place_in_band) % band_height);
-  const auto band_column = (int)(u32(place_in_band) / band_height);
-  const auto dim1_tile = (int)(u32(band_column) % ceil_divide<16>(b_size0_by8));
+  const auto band = quotient_by(bx, reciprocal);
+  const auto upper = MAX(ceil_divide<128>(a_size0) & 15, 1);
+  const auto place_in_band = remainder_by(bx, ceil_divide<16>(b_size0_by8) * 16, reciprocal);
+  const auto remainder = remainder_by(place_in_band, upper, reciprocal_2);
+  const auto band_row = (band * 16 + 15 < ceil_divide<128>(a_size0)) ? (bx & 15) : remainder;
+  const auto quotient = quotient_by(place_in_band, reciprocal_2);
+  const auto remainder2 = remainder_by(bx >> 4, ceil_divide<16>(b_size0_by8), reciprocal_3);
+  const auto band_column = (band * 16 + 15 < ceil_divide<128>(a_size0)) ? remainder2 : quotient;
+  const auto dim1_tile = remainder_by(band_column, ceil_divide<16>(b_size0_by8), reciprocal_3);
   float sums[128];
   UNROLL for (int i = 0; i < 128; ++i) sums[i] = 0.0f;
   // Fill the first stages.
   UNROLL for (int stage = 0; stage < 3; ++stage) {
     if (stage < ceil_divide<4>(a_size1_by8)) {
       // Where the whole tile passes, no element needs a test.
-      if ((band * 2048 + band_row * 128 + ty * 8 + tz * 16 + 103 < a_size0) &
+      if ((band_row * 128 + band * 2048 + ty * 8 + tz * 16 + 103 < a_size0) &
           (stage * 4 + 3 < a_size1_by8)) {
         UNROLL for (int i = 0; i < 4; ++i) {
           cp_async<16>(a_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
               tz * 1024 + stage * 8192 + i * 2048,
-              &a[band * a_stride0_by8 * 16384 + band_row * a_stride0_by8 * 1024 +
+              &a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
                   (tx >> 2) * a_stride0_by8 * 8 + (tx & 3) * 8 + a_stride0_by8 * ty * 64 +
                   a_stride0_by8 * tz * 128 + stage * 32 + i * a_stride0_by8 * 256], 1);
         }
@@ -116,10 +127,10 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
         UNROLL for (int i = 0; i < 4; ++i) {
           cp_async<16>(a_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
               tz * 1024 + stage * 8192 + i * 2048,
-              &a[band * a_stride0_by8 * 16384 + band_row * a_stride0_by8 * 1024 +
+              &a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
                   (tx >> 2) * a_stride0_by8 * 8 + (tx & 3) * 8 + a_stride0_by8 * ty * 64 +
                   a_stride0_by8 * tz * 128 + stage * 32 + i * a_stride0_by8 * 256],
-              (band * 2048 + band_row * 128 + (tx >> 2) + ty * 8 + tz * 16 + i * 32 < a_size0) &
+              (band_row * 128 + band * 2048 + (tx >> 2) + ty * 8 + tz * 16 + i * 32 < a_size0) &
               ((tx & 3) + stage * 4 < a_size1_by8));
         }
       }
@@ -152,12 +163,12 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
     __syncthreads();
     if (step + 3 < ceil_divide<4>(a_size1_by8)) {
       // Where the whole tile passes, no element needs a test.
-      if ((band * 2048 + band_row * 128 + ty * 8 + tz * 16 + 103 < a_size0) &
+      if ((band_row * 128 + band * 2048 + ty * 8 + tz * 16 + 103 < a_size0) &
           (step * 4 + 15 < a_size1_by8)) {
         UNROLL for (int i = 0; i < 4; ++i) {
           cp_async<16>(a_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
               tz * 1024 + ((step + 3) & 3) * 8192 + i * 2048,
-              &a[band * a_stride0_by8 * 16384 + band_row * a_stride0_by8 * 1024 +
+              &a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
                   (tx >> 2) * a_stride0_by8 * 8 + (tx & 3) * 8 + a_stride0_by8 * ty * 64 +
                   a_stride0_by8 * tz * 128 + step * 32 + i * a_stride0_by8 * 256 + 96], 1);
         }
@@ -165,10 +176,10 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
         UNROLL for (int i = 0; i < 4; ++i) {
           cp_async<16>(a_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
               tz * 1024 + ((step + 3) & 3) * 8192 + i * 2048,
-              &a[band * a_stride0_by8 * 16384 + band_row * a_stride0_by8 * 1024 +
+              &a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
                   (tx >> 2) * a_stride0_by8 * 8 + (tx & 3) * 8 + a_stride0_by8 * ty * 64 +
                   a_stride0_by8 * tz * 128 + step * 32 + i * a_stride0_by8 * 256 + 96],
-              (band * 2048 + band_row * 128 + (tx >> 2) + ty * 8 + tz * 16 + i * 32 < a_size0) &
+              (band_row * 128 + band * 2048 + (tx >> 2) + ty * 8 + tz * 16 + i * 32 < a_size0) &
               ((tx & 3) + step * 4 + 12 < a_size1_by8));
         }
       }
@@ -227,7 +238,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
     }
   }
   // Where the whole tile passes, no element needs a test.
-  if ((band * 2048 + band_row * 128 + tz * 64 + 63 < a_size0) &
+  if ((band_row * 128 + band * 2048 + tz * 64 + 63 < a_size0) &
       (dim1_tile * 16 + ty * 8 + 7 < b_size0_by8)) {
     UNROLL for (int i = 0; i < 4; ++i) {
       UNROLL for (int j = 0; j < 4; ++j) {
@@ -237,7 +248,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
               to_half_pair(sums[i * 32 + j * 8 + k * 2], sums[i * 32 + j * 8 + k * 2 + 1]);
         }
         UNROLL for (int k = 0; k < 4; ++k) {
-          (u32&)c[band * c_stride0_by8 * 16384 + dim1_tile * 128 + band_row * c_stride0_by8 * 1024 +
+          (u32&)c[band_row * c_stride0_by8 * 1024 + band * c_stride0_by8 * 16384 + dim1_tile * 128 +
               (tx >> 2) * c_stride0_by8 * 8 + (tx & 3) * 2 + c_stride0_by8 * tz * 512 + ty * 64 +
               i * c_stride0_by8 * 128 + j * 16 + (k >> 1) * 8 + (k & 1) * c_stride0_by8 * 64] =
               (u32&)c_local[k * 2];
@@ -253,10 +264,10 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
               to_half_pair(sums[i * 32 + j * 8 + k * 2], sums[i * 32 + j * 8 + k * 2 + 1]);
         }
         UNROLL for (int k = 0; k < 4; ++k) {
-          if ((band * 2048 + band_row * 128 + (tx >> 2) + tz * 64 + i * 16 + (k & 1) * 8 <
+          if ((band_row * 128 + band * 2048 + (tx >> 2) + tz * 64 + i * 16 + (k & 1) * 8 <
                   a_size0) & (dim1_tile * 16 + ty * 8 + j * 2 + (k >> 1) < b_size0_by8)) {
-            (u32&)c[band * c_stride0_by8 * 16384 + dim1_tile * 128 +
-                band_row * c_stride0_by8 * 1024 + (tx >> 2) * c_stride0_by8 * 8 + (tx & 3) * 2 +
+            (u32&)c[band_row * c_stride0_by8 * 1024 + band * c_stride0_by8 * 16384 +
+                dim1_tile * 128 + (tx >> 2) * c_stride0_by8 * 8 + (tx & 3) * 2 +
                 c_stride0_by8 * tz * 512 + ty * 64 + i * c_stride0_by8 * 128 + j * 16 +
                 (k >> 1) * 8 + (k & 1) * c_stride0_by8 * 64] = (u32&)c_local[k * 2];
           }

@@ -19,10 +19,17 @@ template <int SIZE, class T> INLINE auto ceil_divide(T n) {
   return (n + (SIZE - 1)) >> LOG2<SIZE>;
 }
 
-// A macro, as ptxas keeps a loop's bounds in uniform registers with this and not with min().
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+// Rounds down, given 2^63 / divisor rounded up. A division takes ten times as long.
+template <bool MAY_BE_NEGATIVE = false> INLINE int quotient_by(int n, u64 reciprocal) {
+  const u32 sign = MAY_BE_NEGATIVE ? n >> 31 : 0, twice = 2 * (n ^ sign);
+  return (u64(twice) * u32(reciprocal >> 32) + __umulhi(twice, u32(reciprocal))) >> 32 ^ sign;
+}
+
+template <bool MAY_BE_NEGATIVE = false> INLINE int remainder_by(int n, u32 by, u64 reciprocal) {
+  return n - quotient_by<MAY_BE_NEGATIVE>(n, reciprocal) * by;
+}
 
 INLINE half to_half(float x) {
   half y;
@@ -211,7 +218,8 @@ INLINE void tma_load_2d_to_2(u32 at, const TensorMap& map, int i0, int i1, u32 b
 // Computes c from a, b. A size or stride ending in _byN is divided by N.
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
 fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, const __grid_constant__ TensorMap a_map,
-    const __grid_constant__ TensorMap b_map, const __grid_constant__ TensorMap c_map) {
+    const __grid_constant__ TensorMap b_map, const __grid_constant__ TensorMap c_map,
+    u64 reciprocal, u64 reciprocal_2, u64 reciprocal_3) {
   const int thread = threadIdx.x;
   const int warp = uniform(thread >> 5);
   const int tx = thread & 31;
@@ -249,13 +257,15 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, const __grid_constan
     grow_registers<240>();
     ROLLED for (int tile = block; tile < ceil_divide<256>(a_size0) * ceil_divide<32>(b_size0_by8);
         tile += blocks) {
-      const auto band = (int)(u32(tile) / (ceil_divide<32>(b_size0_by8) * 8));
-      const auto rows_left = MIN(ceil_divide<256>(a_size0) - band * 8, 8);
-      const auto band_height = MAX(rows_left, 1);
-      const auto place_in_band = (int)(u32(tile) % (ceil_divide<32>(b_size0_by8) * 8));
-      const auto band_column = (int)(u32(place_in_band) / band_height);
-      const auto dim1_tile = (int)(u32(band_column) % ceil_divide<32>(b_size0_by8));
-      const auto band_row = (int)(u32(place_in_band) % band_height);
+      const auto upper = MAX(ceil_divide<256>(a_size0) & 7, 1);
+      const auto place_in_band = remainder_by(tile, ceil_divide<32>(b_size0_by8) * 8, reciprocal);
+      const auto quotient = quotient_by(place_in_band, reciprocal_2);
+      const auto remainder = remainder_by(tile >> 3, ceil_divide<32>(b_size0_by8), reciprocal_3);
+      const auto band = quotient_by(tile, reciprocal);
+      const auto band_column = (band * 8 + 7 < ceil_divide<256>(a_size0)) ? remainder : quotient;
+      const auto dim1_tile = remainder_by(band_column, ceil_divide<32>(b_size0_by8), reciprocal_3);
+      const auto remainder2 = remainder_by(place_in_band, upper, reciprocal_2);
+      const auto band_row = (band * 8 + 7 < ceil_divide<256>(a_size0)) ? (tile & 7) : remainder2;
       float sums[128];
       pin(sums);
       ROLLED for (int step = 0; step < ceil_divide<8>(a_size1_by8); ++step) {
@@ -295,8 +305,8 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, const __grid_constan
         __syncwarp();
         if (elect_one()) {
           tma_store_2d(c_patch_at + ty * 2048 + tz * 8192 + (c_patch_stored & 1) * 16384, c_map,
-              dim1_tile * 256 + i * 64, rank * 128 + ty * 16 + tz * 64 + band * 2048 +
-              band_row * 256);
+              dim1_tile * 256 + i * 64, rank * 128 + ty * 16 + tz * 64 + band_row * 256 +
+              band * 2048);
         }
         tma_store_commit();
         ++c_patch_stored;
@@ -309,19 +319,22 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, const __grid_constan
     if (warp == 8) {
       ROLLED for (int tile = block; tile < ceil_divide<256>(a_size0) * ceil_divide<32>(b_size0_by8);
           tile += blocks) {
-        const auto band = (int)(u32(tile) / (ceil_divide<32>(b_size0_by8) * 8));
-        const auto rows_left = MIN(ceil_divide<256>(a_size0) - band * 8, 8);
-        const auto band_height = MAX(rows_left, 1);
-        const auto place_in_band = (int)(u32(tile) % (ceil_divide<32>(b_size0_by8) * 8));
-        const auto band_row = (int)(u32(place_in_band) % band_height);
-        const auto band_column = (int)(u32(place_in_band) / band_height);
-        const auto dim1_tile = (int)(u32(band_column) % ceil_divide<32>(b_size0_by8));
+        const auto band = quotient_by(tile, reciprocal);
+        const auto upper = MAX(ceil_divide<256>(a_size0) & 7, 1);
+        const auto place_in_band = remainder_by(tile, ceil_divide<32>(b_size0_by8) * 8, reciprocal);
+        const auto remainder = remainder_by(place_in_band, upper, reciprocal_2);
+        const auto band_row = (band * 8 + 7 < ceil_divide<256>(a_size0)) ? (tile & 7) : remainder;
+        const auto quotient = quotient_by(place_in_band, reciprocal_2);
+        const auto remainder2 = remainder_by(tile >> 3, ceil_divide<32>(b_size0_by8), reciprocal_3);
+        const auto band_column = (band * 8 + 7 < ceil_divide<256>(a_size0)) ? remainder2 : quotient;
+        const auto dim1_tile =
+            remainder_by(band_column, ceil_divide<32>(b_size0_by8), reciprocal_3);
         ROLLED for (int step = 0; step < ceil_divide<8>(a_size1_by8); ++step) {
           barrier_wait(a_tile_empty_at + (a_tile_filled & 3) * 8, ((a_tile_filled >> 2) + 1) & 1);
           if (elect_one()) barrier_expect(a_tile_full_at + (a_tile_filled & 3) * 8, 49152);
           if (elect_one()) {
             tma_load_2d(a_tile_at + (a_tile_filled & 3) * 16384, a_map, step * 64,
-                rank * 128 + band * 2048 + band_row * 256,
+                rank * 128 + band_row * 256 + band * 2048,
                 a_tile_full_at + (a_tile_filled & 3) * 8);
           }
           if (elect_one()) {

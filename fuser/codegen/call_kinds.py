@@ -22,6 +22,11 @@ class BarrierWait(Call):
     """Waits for a phase of an mbarrier."""
 
 
+@dataclass(frozen=True)
+class AwaitEarlier(Call):
+    """Waits for the stream's earlier kernels. Nothing may read or write memory before it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Commit(Call):
     """Closes a group of the instructions that were issued to a queue."""

@@ -39,6 +39,16 @@ template <int SIZE, class T> INLINE auto ceil_divide(T n) {
 
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
+// Rounds down, given 2^63 / divisor rounded up. A division takes ten times as long.
+template <bool MAY_BE_NEGATIVE = false> INLINE int quotient_by(int n, u64 reciprocal) {
+  const u32 sign = MAY_BE_NEGATIVE ? n >> 31 : 0, twice = 2 * (n ^ sign);
+  return (u64(twice) * u32(reciprocal >> 32) + __umulhi(twice, u32(reciprocal))) >> 32 ^ sign;
+}
+
+template <bool MAY_BE_NEGATIVE = false> INLINE int remainder_by(int n, u32 by, u64 reciprocal) {
+  return n - quotient_by<MAY_BE_NEGATIVE>(n, reciprocal) * by;
+}
+
 // A guarded load without a branch, so that equal ones merge. The tensor is not empty.
 template <class T, class I> INLINE T load_if(bool exists, const T* data, I offset) {
   const T x = data[exists ? offset : 0];

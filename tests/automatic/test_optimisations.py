@@ -39,7 +39,7 @@ COMMON = {
     "turns": (without(takes_turns=False, teams=1), r"arrive_named"),
     "specialisation": (without(specializes=False, teams=1), r"Role: loader"),
     "persistence": (without(blocks=ParallelType.BIDx, teams=1), r"gridDim"),
-    "tile order": (without(band=1, last_rows_first=False), r"band_height"),
+    "tile order": (without(band=1, last_rows_first=False), r"band|reciprocal_2"),
     "TMA stores": (without(stores_by_tma=(False,)), r"tma_store"),
     "TMA loads": (by_cp_async, r"tma_load"),
     "stages": (with_loads(stages=1), r"_tile_at .* 2 stages"),

@@ -16,8 +16,20 @@ from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.naming import identifier
 from fuser.ir.graph.operations import is_extent
 from fuser.ir.graph.records import Graph, Node
-from fuser.ir.index.expr import MAX_EXTENT, UNBOUNDED, Expr, Var, expr, variable
+from fuser.ir.index.data import is_data
+from fuser.ir.index.expr import (
+    MAX_EXTENT,
+    ONE,
+    UNBOUNDED,
+    Expr,
+    Maximum,
+    Quotient,
+    Var,
+    expr,
+    variable,
+)
 
+_MOST_RECIPROCALS = 16  # as the room for parameters is small
 _SMALL_BOUND = 4096  # an extent bounded by this can size a buffer without being known exactly
 
 
@@ -56,6 +68,7 @@ class Arguments:
         self.scalars: dict[Node, str] = {}
         self.wide: set[Buffer] = set()
         self._symbol_of: dict[Var, int] = {}
+        self._reciprocals: dict[Expr, str] = {}
         self._spaces: dict[Node, KnownSpace] = {}
 
         self.known: dict[Var, Expr] = {}
@@ -139,6 +152,17 @@ class Arguments:
         if extent.value is not None or (or_bound and extent.high <= _SMALL_BOUND):
             return extent.high
         raise NeedsExactExtents(frozenset(self._symbol_of[v] for v in extent.variables))
+
+    def reciprocal(self, divisor: Expr) -> str | None:
+        """A parameter with 2^63 over the divisor, rounded up, if only the host knows that."""
+        passed = {variable.name for variable in self.variables}
+        is_known = not is_data(divisor) and all(v.name in passed for v in divisor.variables)
+        has_room = len(self._reciprocals) < _MOST_RECIPROCALS
+        if divisor.terms and is_known and has_room and divisor not in self._reciprocals:
+            name = self._reciprocals[divisor] = self.names.fresh("reciprocal")
+            value = Quotient(expr(2**63 - 1), Maximum(divisor, ONE).expr).expr + 1
+            self.parameters[name] = "u64", interface.Integer(value, is_wide=True)
+        return self._reciprocals.get(divisor)
 
     def workspace(
         self,

@@ -128,6 +128,7 @@ def _added_up(whole: Expr, factors: Factors) -> str:
 class Integers:
     named: Mapping[Atom, str]
     is_wide: bool  # products have 64 bits
+    reciprocal: Callable[[Expr], str | None]  # the parameter that holds a divisor's, if one does
 
     def sum(self, whole: Expr) -> str:
         return self._in_64_bits(whole) if is_long(whole) else self._plain_sum(whole, self.atom)
@@ -270,6 +271,11 @@ class Integers:
         left, right, is_quotient = atom.left, atom.right, isinstance(atom, Quotient)
         needs_64_bits = self.is_wide or is_long(left) or right.low > INT32[1]
         signed, unsigned = ("long long", "u64") if needs_64_bits else ("int", "u32")
+        if not needs_64_bits and (reciprocal := self.reciprocal(right)):
+            sign = "<true>" if left.low < 0 else ""
+            if is_quotient:
+                return f"quotient_by{sign}({self.sum(left)}, {reciprocal})"
+            return f"remainder_by{sign}({self.sum(left)}, {self.sum(right)}, {reciprocal})"
         if left.low >= 0:
             symbol = "/" if is_quotient else "%"
             return f"(({signed})({unsigned}({self.sum(left)}) {symbol} {self.operand(right)}))"

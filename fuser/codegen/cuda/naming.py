@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.cuda.integers import Integers, is_costly
-from fuser.codegen.names import Names
 from fuser.ir.index.data import Fetch, is_data
 from fuser.ir.index.expr import Atom, Expr, Guarded, Less, Maximum, Minimum, Var, innermost_first
 
@@ -19,14 +19,14 @@ _UNSUGGESTED = {Minimum: "lower", Maximum: "upper", Fetch: "loaded"}
 class Scope:
     """The loops and the integers that have names at one place in a kernel."""
 
-    def __init__(self, names: Names, is_wide: bool) -> None:
-        self.names, self.is_wide = names, is_wide
+    def __init__(self, arguments: Arguments, is_wide: bool) -> None:
+        self.arguments, self.names, self.is_wide = arguments, arguments.names, is_wide
         self.named: dict[Atom, str] = {}
         self.settled: frozenset[Var] = frozenset()  # variables that never change from here on
         self.counters: frozenset[Var] = frozenset()
 
     def nested(self) -> Scope:
-        inner = Scope(self.names, self.is_wide)
+        inner = Scope(self.arguments, self.is_wide)
         inner.named, inner.settled, inner.counters = dict(self.named), self.settled, self.counters
         return inner
 
@@ -60,8 +60,11 @@ class Scope:
                 lines.append(self._define(atom))
         return lines
 
+    def integers(self, is_wide: bool) -> Integers:
+        return Integers(self.named, is_wide, self.arguments.reciprocal)
+
     def _text(self, atom: Atom) -> str:
-        return Integers(self.named, self.is_wide).sum(atom.expr)
+        return self.integers(self.is_wide).sum(atom.expr)
 
     def _is_long(self, atom: Atom) -> bool:
         if atom.height <= _SHALLOW or isinstance(atom, Less):  # two of those may be one `==`

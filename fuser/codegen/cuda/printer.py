@@ -10,6 +10,7 @@ import numpy
 import torch
 
 from fuser.codegen.analysis.arguments import Arguments
+from fuser.codegen.call_kinds import AwaitEarlier
 from fuser.codegen.cuda.integers import Integers, as_long, is_long, literal
 from fuser.codegen.cuda.lines import WIDTH, bare
 from fuser.codegen.cuda.naming import Scope
@@ -55,11 +56,11 @@ class Printer:
         self.names, self.wide = arguments.names, arguments.wide
         self.is_all_wide = arguments.is_wide
         self.vectors = {x.buffer for x in accesses if isinstance(x, Load | Store) and x.width > 1}
-        self.scope = Scope(self.names, self.is_all_wide)
+        self.scope = Scope(arguments, self.is_all_wide)
 
     @property
     def integers(self) -> Integers:
-        return Integers(self.scope.named, self.is_all_wide)
+        return self.scope.integers(self.is_all_wide)
 
     # ---- Values ----
 
@@ -67,7 +68,7 @@ class Printer:
         is_wide = buffer.memory is MemoryType.Global and (self.is_all_wide or buffer in self.wide)
         text = buffer.name
         if not buffer.is_scalar:
-            text += f"[{Integers(self.scope.named, is_wide).offset(offset)}]"
+            text += f"[{self.scope.integers(is_wide).offset(offset)}]"
         return text if width == 1 else f"({_VECTOR_TYPES[width * buffer.dtype.itemsize]}&){text}"
 
     def value(self, value: Value) -> str:
@@ -86,7 +87,7 @@ class Printer:
             case Address(buffer, offset):
                 unit = buffer.dtype.itemsize if buffer.memory is MemoryType.Shared else 1
                 start, distance = self.names.address(buffer), offset * unit
-                text = Integers(self.scope.named, is_wide=False).summand(distance)
+                text = self.scope.integers(is_wide=False).summand(distance)
                 return start if offset == ZERO else f"({start} + {text})"
             case Apply():
                 return self._application(value)
@@ -124,6 +125,8 @@ class Printer:
         scope = self.scope
         scope.settled = scope.settled.union(settled)
         lines = scope.hoist(integers_in(body)) if scope.settled != outer.settled else []
+        # An integer may be a load, so none is worked out ahead of such a wait.
+        awaits = [n for n, statement in enumerate(body) if isinstance(statement, AwaitEarlier)]
         for place, statement in enumerate(body):
             if not isinstance(statement, While):  # whose test is printed in its body
                 lines += scope.shorten(integers_in(own_parts(statement)))
@@ -134,7 +137,8 @@ class Printer:
                 scope.counters |= {statement.variable}
             elif isinstance(statement, Let):
                 scope.settled |= {statement.variable}
-                following = body[place + 1 :]
+            if (isinstance(statement, Let) and not statement.is_counter) or place in awaits:
+                following = body[place + 1 : min((n for n in awaits if n > place), default=None)]
                 if not (following and isinstance(following[0], Let)):
                     lines += scope.hoist(integers_in(following))
         self.scope = outer

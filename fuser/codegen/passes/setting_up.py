@@ -5,6 +5,7 @@ from __future__ import annotations
 from fuser.arch.targets import MAX_CLUSTER
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Nests
+from fuser.codegen.call_kinds import AwaitEarlier
 from fuser.codegen.interface import TensorMap
 from fuser.codegen.kernel_ir import (
     BLOCK,
@@ -39,7 +40,7 @@ def set_up(body: Body, elements: Elements, rings: Rings) -> Body:
             f"{target.name}."
         )
     counters = (Let(counter, Apply("0"), is_counter=True) for counter in rings.counters)
-    earlier = (Call("await_earlier_kernels"),) if target.overlaps_launches else ()
+    earlier = (AwaitEarlier("await_earlier_kernels"),) if target.overlaps_launches else ()
     body = tensor_memory.allocate((*earlier, *counters, *body), elements)
     if not rings.setup:
         return body

@@ -17,6 +17,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+from fuser.ir.index.data import chosen
 from fuser.ir.index.digits import join_digits
 from fuser.ir.index.expr import (
     ONE,
@@ -26,6 +27,7 @@ from fuser.ir.index.expr import (
     ceil_divide,
     expr,
     guarded,
+    less,
     maximum,
     minimum,
     product_of,
@@ -194,8 +196,6 @@ class Bands(NamedTuple):
 
     band: Expr
     place_in_band: Expr
-    rows_left: Expr
-    band_height: Expr
     band_row: Expr
     band_column: Expr
 
@@ -304,9 +304,11 @@ class Space:
     def bands(self, merge: Merge, value: Expr) -> Bands:
         size = merge.band * self.extent(merge.inner)
         band, place = value // size, value % size
-        rows = minimum(self.extent(merge.outer) - band * merge.band, merge.band)
-        height = maximum(rows, ONE)  # an overhang has no rows left
-        return Bands(band, place, rows, height, place % height, place // height)
+        # Each divisor is known before the launch, which makes it a multiplication.
+        rows = self.extent(merge.outer)
+        is_whole, last = less((band + 1) * merge.band, rows + 1), maximum(rows % merge.band, ONE)
+        row = chosen(is_whole, place % merge.band, place % last)
+        return Bands(band, place, row, chosen(is_whole, place // merge.band, place // last))
 
     def _sources_of(self, axis: Axis, values: Mapping[Axis, Expr]) -> dict[Axis, Expr]:
         value = values[axis]
