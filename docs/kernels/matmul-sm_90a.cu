@@ -139,9 +139,9 @@ template <int N> INLINE void pin(float (&x)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i]));
 }
-template <int N> INLINE void pin(unsigned short (&x)[N]) {
+template <class T, int N> INLINE void pin(T (&x)[N]) {
 #pragma unroll
-  for (int i = 0; i < N / 2; ++i) asm volatile("" : "+r"(((u32*)x)[i]));
+  for (int i = 0; i < N * sizeof(T) / 4; ++i) asm volatile("" : "+r"(((u32*)x)[i]));
 }
 
 INLINE void wgmma_64x256_f16_ss_kk(float* d, u64 a, u64 b, int continues) {

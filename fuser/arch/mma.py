@@ -19,7 +19,19 @@ from fuser.arch.layouts import Layout, Step, k, m, n
 from fuser.arch.memories import MemoryType
 
 Shape = tuple[int, int, int]  # M, N and K
-PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}
+Formats = tuple[torch.dtype, torch.dtype]  # of A and of B
+PTX_TYPES = {  # of factors
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+    torch.int8: "s8",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "tf32",
+}
+
+
+def sums_type(factors: torch.dtype) -> torch.dtype:
+    return torch.float32 if factors.is_floating_point else torch.int32
 
 
 class MmaLayout(Enum):
@@ -60,7 +72,7 @@ class Issuer(Enum):
 @dataclass(frozen=True, eq=False)
 class Mma:
     family: str
-    ptx: str  # with places for {m}, {n}, {k}, and for the types of the {sums} and the {factors}
+    ptx: str  # with places for {m}, {n}, {k}, and for the types of the {sums}, {a} and {b}
     macros: tuple[Shape, ...]
     formats: tuple[torch.dtype, ...]  # that the factors may have
     majors: tuple[MmaLayout, ...]  # in which it takes them
@@ -68,7 +80,9 @@ class Mma:
     memories: Mapping[Operand, tuple[MemoryType, ...]]  # where each may lie
     fragments: Mapping[Operand, Layout]  # how a warp holds each of those that may be Local
     shape: Shape | None = None  # of one instruction, if a macro repeats it
-    accumulator: torch.dtype = torch.float32
+    # Its floating sums are cut to 13 bits, so after this depth they must move to float32.
+    longest_run: int = 0
+    is_exact: bool = False  # it parts each float32 into two TF32s, and makes three products
     is_asynchronous: bool = False  # it runs in the background, and is waited for
     # A warp makes four products of 8 x 8. No ldmatrix fits them, and their sums are not laid out
     # as a next product's A.
@@ -82,24 +96,34 @@ class Mma:
     def sums_in_tensor_memory(self) -> bool:
         return MemoryType.Tensor in self.memories[Operand.Accumulator]
 
-    def spelled(self, shape: Shape, factors: torch.dtype) -> str:
-        sizes = dict(zip("mnk", shape, strict=True))
-        return self.ptx.format(
-            **sizes, sums=PTX_TYPES[self.accumulator], factors=PTX_TYPES[factors]
-        )
+    @property
+    def element_bytes(self) -> int:
+        return self.formats[0].itemsize
+
+    def spelled(self, shape: Shape, formats: Formats) -> str:
+        a, b = (PTX_TYPES[dtype] for dtype in formats)
+        sums = "f32" if formats[0].is_floating_point else "s32"
+        return self.ptx.format(**dict(zip("mnk", shape, strict=True)), sums=sums, a=a, b=b)
 
 
 _A, _B, _C = Operand.A, Operand.B, Operand.Accumulator
 _LOCAL, _SHARED, _TENSOR = MemoryType.Local, MemoryType.Shared, MemoryType.Tensor
 _HALF_TYPES = torch.float16, torch.bfloat16
+_FLOAT8_TYPES = torch.float8_e4m3fn, torch.float8_e5m2
 _IN_REGISTERS = dict.fromkeys(Operand, (_LOCAL,))
-_TYPES = "{sums}.{factors}.{factors}.{sums}"
+_TYPES = "{sums}.{a}.{b}.{sums}"
 
 _A_16x8 = Layout(k(2, 4) + m(1, 2, 4), k(1) + m(8))
 _A_16x16 = Layout(_A_16x8.lane, _A_16x8.element + k(8))
 _B_8x8 = Layout(k(2, 4) + n(1, 2, 4), k(1))
 _B_8x16 = Layout(_B_8x8.lane, k(1, 8))
 _C_16x8 = Layout(n(2, 4) + m(1, 2, 4), n(1) + m(8))
+_A_16x32 = Layout(k(4, 8) + m(1, 2, 4), k(1, 2) + m(8) + k(16))
+_B_8x32 = Layout(k(4, 8) + n(1, 2, 4), k(1, 2, 16))
+_A_TF32 = Layout(k(1, 2) + m(1, 2, 4), m(8) + k(4))
+# Where both operands are in registers, any order of K will do. In this one, sums are the next A.
+_A_TF32_IN_PAIRS = Layout(_A_16x8.lane, m(8) + k(1))
+_K_MAJOR = (MmaLayout.TN,)
 
 
 def _volta(majors: MmaLayout) -> Mma:
@@ -126,55 +150,69 @@ def _volta(majors: MmaLayout) -> Mma:
     )
 
 
-MMAS = (
-    *map(_volta, MmaLayout),
-    Mma(
-        "Turing",
+def _of_a_warp(family: str, depth: int, formats: tuple[torch.dtype, ...], *a_b: Layout) -> Mma:
+    return Mma(
+        family,
         "mma.sync.aligned.m{m}n{n}k{k}.row.col." + _TYPES,
-        macros=((16, 8, 16), (16, 16, 16)),
-        shape=(16, 8, 8),
-        formats=(torch.float16,),
-        majors=(MmaLayout.TN,),
+        macros=((16, 8, depth), (16, 16, depth)),
+        shape=(16, 8, depth),
+        formats=formats,
+        majors=_K_MAJOR,
         issuer=Issuer.Warp,
         memories=_IN_REGISTERS,
-        fragments={_A: _A_16x8, _B: _B_8x8, _C: _C_16x8},
-    ),
-    Mma(
-        "Ampere",
-        "mma.sync.aligned.m{m}n{n}k{k}.row.col." + _TYPES,
-        macros=((16, 8, 16), (16, 16, 16)),
-        shape=(16, 8, 16),
-        formats=_HALF_TYPES,
-        majors=(MmaLayout.TN,),
-        issuer=Issuer.Warp,
-        memories=_IN_REGISTERS,
-        fragments={_A: _A_16x16, _B: _B_8x16, _C: _C_16x8},
-    ),
-    Mma(
+        fragments=dict(zip(Operand, (*a_b, _C_16x8), strict=True)),
+    )
+
+
+def _hopper(depth: int, formats: tuple[torch.dtype, ...], a: Layout) -> Mma:
+    widths = (8, 24, *range(16, 257, 16)) if torch.int8 in formats else range(8, 257, 8)
+    return Mma(
         "Hopper",
-        "wgmma.mma_async.sync.aligned.m{m}n{n}k{k}.{sums}.{factors}.{factors}",
-        macros=tuple(product([64], range(8, 257, 8), [16])),
-        formats=_HALF_TYPES,
-        majors=tuple(MmaLayout),
+        "wgmma.mma_async.sync.aligned.m{m}n{n}k{k}.{sums}.{a}.{b}",
+        macros=tuple(product([64], widths, [depth])),
+        formats=formats,
+        majors=tuple(MmaLayout) if formats == _HALF_TYPES else _K_MAJOR,
         issuer=Issuer.Warpgroup,
         is_asynchronous=True,
         memories={_A: (_SHARED, _LOCAL), _B: (_SHARED,), _C: (_LOCAL,)},
-        fragments={_A: _A_16x16, _C: _C_16x8},  # of every 8 columns
+        fragments={_A: a, _C: _C_16x8},  # of every 8 columns
         descriptor_bits={0: 0, 128: 1 << 30, 64: 2 << 30, 32: 3 << 30},
-    ),
-    Mma(
+    )
+
+
+def _blackwell(depth: int, formats: tuple[torch.dtype, ...], kind: str) -> Mma:
+    short, tall = range(8, 257, 8), range(16, 257, 16)
+    return Mma(
         "Blackwell",
-        "tcgen05.mma.cta_group::1.kind::f16",
-        macros=(*product([64], range(8, 257, 8), [16]), *product([128], range(16, 257, 16), [16])),
-        formats=_HALF_TYPES,
-        majors=tuple(MmaLayout),
+        f"tcgen05.mma.cta_group::1.kind::{kind}",
+        macros=(*product([64], short, [depth]), *product([128], tall, [depth])),
+        formats=formats,
+        majors=tuple(MmaLayout) if formats == _HALF_TYPES else _K_MAJOR,
         issuer=Issuer.Thread,
         is_asynchronous=True,
         memories={_A: (_SHARED, _TENSOR), _B: (_SHARED,), _C: (_TENSOR,)},
         fragments={},
         # Bit 14 is the descriptor's version.
         descriptor_bits={0: 0x4000, 128: 0x40004000, 64: 0x80004000, 32: 0xC0004000},
-    ),
+    )
+
+
+_TF32 = _of_a_warp("Ampere", 8, (torch.float32,), _A_TF32_IN_PAIRS, _B_8x8)
+_TURING = _of_a_warp("Turing", 8, (torch.float16,), _A_16x8, _B_8x8)
+MMAS = (
+    *map(_volta, MmaLayout),
+    replace(_TURING, macros=((16, 8, 16), (16, 16, 16))),
+    replace(_TF32, family="Exact", is_exact=True),
+    replace(_of_a_warp("Ada", 32, _FLOAT8_TYPES, _A_16x32, _B_8x32), longest_run=128),
+    _TF32,
+    _of_a_warp("Ampere", 32, (torch.int8,), _A_16x32, _B_8x32),
+    _of_a_warp("Ampere", 16, _HALF_TYPES, _A_16x16, _B_8x16),
+    _hopper(8, (torch.float32,), _A_TF32),
+    replace(_hopper(32, (*_FLOAT8_TYPES, torch.int8), _A_16x32), longest_run=128),
+    _hopper(16, _HALF_TYPES, _A_16x16),
+    _blackwell(8, (torch.float32,), "tf32"),
+    _blackwell(32, _FLOAT8_TYPES, "f8f6f4"),
+    _blackwell(16, _HALF_TYPES, "f16"),
 )
 
 

@@ -83,14 +83,15 @@ class Target:
         return capability >= (90 if self.has_tma else min(self.capability, 80))
 
 
-_WARP_LEVEL = ("Volta", "Turing", "Ampere")
+_AMPERE = ("Volta", "Turing", "Exact", "Ampere")
+_WARP_LEVEL = ("Volta", "Turing", "Exact", "Ada", "Ampere")
 TARGETS = {
     target.name: target
     for target in (
         Target("sm_70", 70, 96 * KIB, 80, ("Volta",)),
         Target("sm_75", 75, 64 * KIB, 40, ("Volta", "Turing")),
-        Target("sm_80", 80, 163 * KIB, 108, _WARP_LEVEL),
-        Target("sm_86", 86, 99 * KIB, 84, _WARP_LEVEL),
+        Target("sm_80", 80, 163 * KIB, 108, _AMPERE),
+        Target("sm_86", 86, 99 * KIB, 84, _AMPERE),
         Target("sm_89", 89, 99 * KIB, 128, _WARP_LEVEL),
         Target("sm_90a", 90, 227 * KIB, 132, (*_WARP_LEVEL, "Hopper")),
         Target("sm_100a", 100, 227 * KIB, 148, (*_WARP_LEVEL, "Blackwell")),

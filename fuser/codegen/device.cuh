@@ -175,6 +175,39 @@ INLINE e4m3 to_e4m3(float x) { return to_e4m3_pair(x, 0.0f); }
 
 INLINE e5m2 to_e5m2(float x) { return to_e5m2_pair(x, 0.0f); }
 
+INLINE u32 join_bytes(unsigned char a, unsigned char b, unsigned char c, unsigned char d) {
+  return a | b << 8 | c << 16 | u32(d) << 24;
+}
+
+INLINE u32 tf32_bits(float x) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+
+INLINE float to_tf32(float x) { return __uint_as_float(tf32_bits(x)); }
+
+// The first of two TF32s that add up to x. An infinity goes to the second, so it never meets the
+// other factor's second, which may be 0. Large numbers are cut off: their pieces then have one sign,
+// and overflow alike.
+INLINE float tf32_head(float x) {
+  const u32 bits = __float_as_uint(x) + (fabsf(x) < 1024.0f ? 0x1000 : 0);
+  return fabsf(x) < INF ? __uint_as_float(bits & 0xffffe000) : copysignf(1.0f, x);
+}
+
+// Tensor cores cut their sums off, so these start from 0, with the small terms.
+template <auto MMA>
+INLINE void multiply_exactly(float& d0, float& d1, float& d2, float& d3,
+                             float a0, float a1, float a2, float a3, float b0, float b1) {
+  const auto head = [](float x) { return __float_as_uint(tf32_head(x)); };
+  const auto tail = [](float x) { return tf32_bits(x - tf32_head(x)); };
+  float s0 = 0.0f, s1 = 0.0f, s2 = 0.0f, s3 = 0.0f;
+  MMA(s0, s1, s2, s3, tail(a0), tail(a1), tail(a2), tail(a3), head(b0), head(b1));
+  MMA(s0, s1, s2, s3, head(a0), head(a1), head(a2), head(a3), tail(b0), tail(b1));
+  MMA(s0, s1, s2, s3, head(a0), head(a1), head(a2), head(a3), head(b0), head(b1));
+  d0 += s0, d1 += s1, d2 += s2, d3 += s3;
+}
+
 // As in torch, NaN wins.
 template <class T> INLINE T greater(T a, T b) { return a > b || a != a ? a : b; }
 #if __CUDA_ARCH__ >= 800
@@ -475,11 +508,11 @@ INLINE void keep_apart() {
 
 // ptxas 13.0 may give away the registers of a wgmma operand that a loop never changes. So change
 // them, by a zero that it cannot see.
-template <int N> INLINE void renew(unsigned short (&x)[N]) {
+template <class T, int N> INLINE void renew(T (&x)[N]) {
   u32 zero;
   asm volatile("{ mov.u32 %0, %%nctaid.x; shr.u32 %0, %0, 31; }" : "=r"(zero));
 #pragma unroll
-  for (int i = 0; i < N / 2; ++i)
+  for (int i = 0; i < N * sizeof(T) / 4; ++i)
     asm volatile("xor.b32 %0, %0, %1;" : "+r"(((u32*)x)[i]) : "r"(zero));
 }
 
@@ -487,9 +520,9 @@ template <int N> INLINE void pin(float (&x)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i]));
 }
-template <int N> INLINE void pin(unsigned short (&x)[N]) {
+template <class T, int N> INLINE void pin(T (&x)[N]) {
 #pragma unroll
-  for (int i = 0; i < N / 2; ++i) asm volatile("" : "+r"(((u32*)x)[i]));
+  for (int i = 0; i < N * sizeof(T) / 4; ++i) asm volatile("" : "+r"(((u32*)x)[i]));
 }
 
 INLINE void tcgen05_fence_before() {

@@ -89,6 +89,7 @@ class TensorMap:
     strides: tuple[Expr, ...]  # in bytes, of all dimensions but the first
     box: tuple[int, ...]
     swizzle: int  # 0, 32, 64 or 128
+    rounds_to_tf32: bool = False
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from fuser.codegen.analysis import functions
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Loop
 from fuser.codegen.analysis.padding import Padding
+from fuser.codegen.analysis.residence import is_tma
 from fuser.codegen.analysis.storage import in_range
 from fuser.codegen.instructions import reductions, tcgen05, tensor_copies, warp_mma, wgmma
 from fuser.codegen.instructions.copies import copy_statement
@@ -19,6 +20,7 @@ from fuser.codegen.instructions.mma_tile import Tile
 from fuser.codegen.kernel_ir import (
     BLOCK,
     BLOCKS,
+    Apply,
     Body,
     Constant,
     Declare,
@@ -153,11 +155,12 @@ class _Builder:
         elements, nest = self.elements, self.nests.of[tensor]
         sums = tensor_copies if tensor.memory is MemoryType.Tensor else reductions
         body: Body
+        run = None
         if tensor in self.idle:
             body, starts_itself = (), False
         elif operation.macro:
             tile = Tile(elements, tensor)
-            body, starts_itself = _MMA_STATEMENTS[tile.mma.issuer](tile)
+            (body, starts_itself), run = _MMA_STATEMENTS[tile.mma.issuer](tile), tile.run
         else:
             body, starts_itself = reductions.accumulate(elements, self.padding, tensor), False
             body = self._inside_instruction(tensor, body)
@@ -170,7 +173,13 @@ class _Builder:
             steps = self._step_loops(use.tensor)
             rescale = sums.rescale(elements, tensor, use, steps)
             self._add(tensor, steps, rescale, *self._sources(use.tensor))
-        self._add(tensor, nest.loops, self._work(tensor, body), *self._operands(tensor))
+        if run:  # its sums are needed at once, so it cannot be late
+            scales = [item for use in operation.scales for item in self._sources(use.tensor)]
+            self._add(tensor, run.outer, run.begin(), *scales)
+            self._add(tensor, nest.loops, body, *self._operands(tensor))
+            self._add(tensor, run.outer, run.end())
+        else:
+            self._add(tensor, nest.loops, self._work(tensor, body), *self._operands(tensor))
         if combine := reductions.across_threads(elements, tensor):
             self._add(tensor, scope, combine)
         if arrival := self.arrivals.get(tensor):
@@ -193,7 +202,8 @@ class _Builder:
         masked = sorted(self.padding.masked.get(tensor, ()))
         runs = all_of([nest.guard, self._is_chosen_writer(tensor)])
         body = None
-        if not masked and not isinstance(tensor.operation, Pointwise):
+        rounds = tensor in elements.residence.tf32 and not is_tma(tensor)
+        if not (masked or rounds or isinstance(tensor.operation, Pointwise)):
             body = copy_statement(elements, tensor, runs)
         if body is None:
             place = elements.destination(tensor, nest.index)
@@ -202,6 +212,7 @@ class _Builder:
             value = functions.convert(
                 select(inside, value, Constant(0, value.dtype)), place.buffer.dtype
             )
+            value = Apply("to_tf32({})", (value,), value.dtype) if rounds else value
             store = guard(all_of([runs, place.valid]), Store(place.buffer, place.offset, value))
             body = self._inside_instruction(tensor, store)
         return (If(self.arrivals[tensor].is_last, body),) if tensor in self.arrivals else body

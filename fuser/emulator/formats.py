@@ -88,14 +88,6 @@ def _nearest(numbers: Array, type_: str) -> Array:
     return halves
 
 
-def matrix_product(left: Array, right: Array) -> Array:
-    """Of one MMA. As on a GPU, an element's bits do not depend on its place in the matrix.
-
-    Summed in float32 they would, because BLAS adds in another order near the edges.
-    """
-    return np.matmul(left, right, dtype=np.float64).astype(np.float32)
-
-
 def join(parts: list[Array]) -> Array:
     """Pack equally wide values into one, the first in the low bits."""
     size = parts[0].itemsize

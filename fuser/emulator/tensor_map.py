@@ -13,7 +13,7 @@ from fuser.emulator.formats import Array
 from fuser.errors import EmulationError
 
 _MARK = b"tensor\0\1"
-_FORMAT = struct.Struct("<8sQ2H5Q5Q5H18x")
+_FORMAT = struct.Struct("<8sQ?2H5Q5Q5H17x")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class TensorMap:
     """Innermost dimension first. `strides` is in bytes, and includes the innermost."""
 
     address: int
+    rounds_to_tf32: bool
     swizzle: int
     extents: tuple[int, ...]
     strides: tuple[int, ...]
@@ -58,6 +59,7 @@ def encode_tensor_map(
     strides: Sequence[int],
     box: Sequence[int],
     swizzle: int,
+    rounds_to_tf32: bool = False,
 ) -> bytes:
     """Like cuTensorMapEncodeTiled, with zeros for what lies outside the tensor.
 
@@ -86,15 +88,15 @@ def encode_tensor_map(
             )
     unused = [0] * (5 - rank)
     vectors = [*extents, *unused, element_bytes, *strides, *unused, *box, *unused]
-    return _FORMAT.pack(_MARK, address, rank, swizzle, *vectors)
+    return _FORMAT.pack(_MARK, address, rounds_to_tf32, rank, swizzle, *vectors)
 
 
 @functools.lru_cache(maxsize=64)
 def decode_tensor_map(encoded: bytes) -> TensorMap:
-    mark, address, rank, swizzle, *vectors = _FORMAT.unpack(encoded)
+    mark, address, rounds_to_tf32, rank, swizzle, *vectors = _FORMAT.unpack(encoded)
     if mark != _MARK:
         raise Fault("Bad tensor map: these bytes did not come from encode_tensor_map")
     extents, strides, box = (tuple(vectors[first : first + rank]) for first in (0, 5, 10))
     if swizzle and box[0] * strides[0] != swizzle:
         raise Fault("Bad tensor map: the emulator models only box rows as wide as their swizzle")
-    return TensorMap(address, swizzle, extents, strides, box)
+    return TensorMap(address, rounds_to_tf32, swizzle, extents, strides, box)

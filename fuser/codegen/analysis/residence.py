@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from fuser.arch.mma import mma_of
+from fuser.errors import ScheduleError
 from fuser.ir.graph.editing import hand_over, make_copy_of_twin
-from fuser.ir.graph.enums import MemoryType, ParallelType
+from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.formulas import formulas_of
-from fuser.ir.graph.operations import Alias, Gather, Reduce
+from fuser.ir.graph.operations import Alias, Copy, Gather, Reduce
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.relations import depth, shared_loops
 from fuser.ir.graph.storage import storage_types
@@ -28,6 +30,16 @@ def stage_results(graph: Graph) -> None:
             inline_at(local, len(local.axes), best_effort=True)
 
 
+def is_tma(tensor: Node) -> bool:
+    return isinstance(tensor.operation, Copy) and tensor.operation.instruction is LoadStoreOp.Tma
+
+
+def _truncates(tensor: Node) -> bool:
+    """Whether it is an MMA that reads float32 buffers itself, and ignores their low bits."""
+    macro = tensor.operation.macro if isinstance(tensor.operation, Reduce) else None
+    return bool(macro and mma_of(macro).is_asynchronous and mma_of(macro).element_bytes == 4)
+
+
 class Residence:
     """Formulas and aliases are `free`: a reader looks through them, and they have no statement."""
 
@@ -45,6 +57,21 @@ class Residence:
             ):
                 self.outside_loops.add(tensor)
         self.dtypes = storage_types(self.order)
+        self.tf32 = self._rounded_to_tf32()
+
+    def _rounded_to_tf32(self) -> set[Node]:
+        """The operands of such MMAs, which are rounded as they are written."""
+        found = set[Node]()
+        for tensor in reversed(self.order):
+            reads = [_truncates(x) or (x in found and x in self.free) for x in tensor.consumers]
+            if any(reads) and tensor.dtype.itemsize == 4:
+                found.add(tensor)
+                if not all(reads):
+                    raise ScheduleError(
+                        f"{tensor.name} is rounded to TF32 for an MMA, so nothing else may read "
+                        "it. Give the MMA a cache of its own."
+                    )
+        return found
 
     def _is_transparent(self, tensor: Node) -> bool:
         """An alias needs a buffer only if its operand does not outlive the alias's own loops."""

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 
 from fuser.codegen.analysis import functions
 from fuser.codegen.analysis.elements import Elements
-from fuser.codegen.kernel_ir import Load, Value
+from fuser.codegen.kernel_ir import Apply, Load, Value
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.records import Node
 from fuser.ir.index.conditions import TRUE
 from fuser.ir.index.expr import Expr
+
+REGISTER_LETTERS = {"float": "f", "int": "r"}
 
 
 def definition(
@@ -44,20 +46,29 @@ def definition(
     return f"{head}\n  asm volatile(\n      " + "\n      ".join(lines) + ");\n}"
 
 
-def word(
-    elements: Elements, tensor: Node, low: Sequence[Expr], high: Sequence[Expr], reader: Node
+def words(
+    elements: Elements, tensor: Node, indices: Sequence[Sequence[Expr]], reader: Node
+) -> list[Value]:
+    """These elements, packed into 32-bit registers."""
+    count = 4 // tensor.dtype.itemsize
+    groups = (indices[first : first + count] for first in range(0, len(indices), count))
+    return [_word(elements, tensor, group, reader) for group in groups]
+
+
+def _word(
+    elements: Elements, tensor: Node, indices: Sequence[Sequence[Expr]], reader: Node
 ) -> Value:
-    """Two elements of a 16-bit tensor as one register: loaded as such if they lie so."""
-    first, second = (elements.locate(tensor, index, reader) for index in (low, high))
+    """It is loaded as a whole, if its elements lie so."""
+    places = [elements.locate(tensor, index, reader) for index in indices]
     if (
-        first
-        and second
+        (first := places[0])
         and first.buffer.memory in (MemoryType.Local, MemoryType.Shared)
         and first.buffer.dtype is tensor.dtype
-        and first.valid == second.valid == TRUE
-        and first.offset.is_multiple_of(2)
-        and second.offset == first.offset + 1
+        and first.offset.is_multiple_of(len(places))
+        and all(x and (x.valid, x.offset) == (TRUE, first.offset + n) for n, x in enumerate(places))
     ):
-        return Load(first.buffer, first.offset, 2)
-    values = [elements.read(tensor, index, reader) for index in (low, high)]
-    return functions.pair(values[0], values[1], tensor.dtype)
+        return Load(first.buffer, first.offset, len(places))
+    values = tuple(elements.read(tensor, index, reader) for index in indices)
+    if len(values) == 4:
+        return Apply("join_bytes({}, {}, {}, {})", values, tensor.dtype)
+    return functions.pair(values[0], values[1], tensor.dtype) if values[1:] else values[0]

@@ -11,7 +11,7 @@ from dataclasses import replace
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.storage import Place
 from fuser.codegen.instructions import tensor_copies
-from fuser.codegen.instructions.assembly import definition, word
+from fuser.codegen.instructions.assembly import definition, words
 from fuser.codegen.instructions.tma import tma_statement
 from fuser.codegen.kernel_ir import (
     Address,
@@ -27,7 +27,6 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.traversal import queues, reads, repeat
 from fuser.errors import ScheduleError
-from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.operations import Alias, Copy
 from fuser.ir.graph.records import Node
@@ -139,21 +138,27 @@ def _matrix_copy(
 ) -> Body:
     """Register j of lane 4 g + t holds (g, 2 t) and (g, 2 t + 1) of matrix j, or its transpose.
 
-    Lane 8 j + r gives the address of row r of matrix j.
+    Lane 8 j + r gives the address of row r of matrix j. That is for 16 bits; a register holds
+    four elements of 8 bits, which only a plain ldmatrix can move.
     """
     assert isinstance(tensor.operation, Copy) and tensor.operation.instruction
     op, nests = tensor.operation.instruction, elements.nests
     is_store = op is LoadStoreOp.StMatrix
     shared, lane = (target if is_store else source), nests.hardware[ParallelType.TIDx]
-    if not vector or vector.limit.value not in (2, 4, 8) or nests.block[0] != 32:
-        raise ScheduleError(
-            f"{op.name} needs 32 threads along TIDx, and a vectorized last axis of 2, 4 or 8 "
-            f"elements, but got {tensor}. Use apply_mma_swizzle."
-        )
-    if not shared.buffer.dtype is tensor.dtype in HALF_TYPES:
+    packed = 4 // tensor.dtype.itemsize
+    if not (shared.buffer.dtype is tensor.dtype and packed > 1) or (
+        packed != 2 and op is not LoadStoreOp.LdMatrix
+    ):
         raise ScheduleError(f"{op.name} moves rounded 16-bit values. Cast before {tensor.name}.")
-    count, (tx,) = vector.limit.constant // 2, lane.variables
-    g, t, j, h = (variable(f"{n}#", e).expr for n, e in zip("gtjh", (8, 4, count, 2), strict=True))
+    lengths = packed, 2 * packed, 4 * packed
+    if not vector or vector.limit.value not in lengths or nests.block[0] != 32:
+        raise ScheduleError(
+            f"{op.name} needs 32 threads along TIDx, and a vectorized last axis of {lengths[0]}, "
+            f"{lengths[1]} or {lengths[2]} elements, but got {tensor}. Use apply_mma_swizzle."
+        )
+    count, (tx,) = vector.limit.constant // packed, lane.variables
+    extents = 8, 4, count, packed
+    g, t, j, h = (variable(f"{n}#", e).expr for n, e in zip("gtjh", extents, strict=True))
 
     def offset(of_lane: Expr, element: Expr) -> Expr:
         return shared.offset.substitute({tx: of_lane, vector: element})
@@ -164,13 +169,15 @@ def _matrix_copy(
         transposes = op is LoadStoreOp.LdMatrixTranspose
 
     def row_start(matrix: Expr, row: Expr) -> Expr:
-        return offset(row // 2, 2 * matrix + row % 2) if transposes else offset(4 * row, 2 * matrix)
+        if transposes:
+            return offset(row // 2, 2 * matrix + row % 2)
+        return offset(4 * row, packed * matrix)
 
-    row, column = (2 * t + h, g) if transposes else (g, 2 * t + h)
+    row, column = (2 * t + h, g) if transposes else (g, packed * t + h)
     start = row_start(j, row)
     if not (
-        proves_equal(offset(4 * g + t, 2 * j + h), start + column)
-        and start.is_multiple_of(8)
+        proves_equal(offset(4 * g + t, packed * j + h), start + column)
+        and start.is_multiple_of(4 * packed)
         and shared.valid == TRUE
         and runs.variables.isdisjoint({tx, vector})
     ):
@@ -199,10 +206,7 @@ def _store_matrices(
 ) -> Call:
     index, count = elements.nests.of[copy].index, vector.limit.constant // 2
     halves = [[i.substitute({vector: ZERO + e}) for i in index] for e in range(2 * count)]
-    words = tuple(
-        word(elements, copy.producers[0], low, high, copy)
-        for low, high in zip(halves[::2], halves[1::2], strict=True)
-    )
+    pairs = tuple(words(elements, copy.producers[0], halves, copy))
     name, suffix = _spelled("stmatrix", count, transposes)
     registers = [f"r{number}" for number in range(count)]
     text = definition(
@@ -212,7 +216,7 @@ def _store_matrices(
         [],
         ['"r"(at)', *(f'"r"({r})' for r in registers)],
     )
-    return Call(name, (address, *words), tuple(reads(words)), (address.buffer,), definition=text)
+    return Call(name, (address, *pairs), tuple(reads(pairs)), (address.buffer,), definition=text)
 
 
 def _load_matrices(first: Place, count: int, address: Address, transposes: bool) -> Call:
@@ -225,5 +229,6 @@ def _load_matrices(first: Place, count: int, address: Address, transposes: bool)
         [f'"=r"({r})' for r in registers],
         ['"r"(at)'],
     )
-    results = (Load(first.buffer, first.offset + 2 * number, 2) for number in range(count))
+    packed = 4 // first.buffer.dtype.itemsize
+    results = (Load(first.buffer, first.offset + packed * n, packed) for n in range(count))
     return Call(name, (*results, address), (address.buffer,), (first.buffer,), definition=text)

@@ -38,8 +38,9 @@ class SharedOperand:
 
 def describe(place: Place, x: Var, k: Var, swizzle: int) -> SharedOperand | None:
     """`place` is that of the element at row or column x and depth k of an instruction's tile."""
-    start = 2 * place.plain.substitute({x: ZERO, k: ZERO})
-    relative = 2 * place.plain - start
+    size = place.buffer.dtype.itemsize
+    start, piece = size * place.plain.substitute({x: ZERO, k: ZERO}), 16 // size
+    relative = size * place.plain - start
     width = max(swizzle, 16)
     aligned = start.is_multiple_of(16) and (width == 16 or (start // width).is_multiple_of(8))
     if place.valid != TRUE or relative.variables != {x, k} or not aligned:
@@ -50,11 +51,13 @@ def describe(place: Place, x: Var, k: Var, swizzle: int) -> SharedOperand | None
     def step(along_x: int, along_k: int) -> int:
         return int(offsets[along_x, along_k]) if along_x < len(offsets) else 16
 
-    is_k_major, panel = step(0, 1) == 2, width // 2
+    is_k_major, panel = step(0, 1) == size, width // size
     if is_k_major:
-        stride, leading = step(8, 0), step(0, 8)
-        expected = width * (xs % 8) + stride * (xs // 8) + 2 * (ks % 8)
-        expected += (leading if width == 16 else 16) * (ks // 8)
+        stride, leading = step(8, 0), step(0, piece)
+        expected = width * (xs % 8) + stride * (xs // 8) + size * (ks % piece)
+        expected += (leading if width == 16 else 16) * (ks // piece)
+    elif size != 2:
+        return None
     else:
         across, down = step(panel, 0), step(0, 8)
         stride, leading = (across, down) if width == 16 else (down, across)

@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.arch.layouts import Layout, Step
-from fuser.arch.mma import Issuer, Macro, MmaLayout, Operand, mma_of
+from fuser.arch.mma import PTX_TYPES, Issuer, Macro, MmaLayout, Operand, mma_of
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.storage import Place, TileHome
 from fuser.codegen.instructions import descriptors
-from fuser.codegen.instructions.assembly import word
+from fuser.codegen.instructions.assembly import words
 from fuser.codegen.instructions.descriptors import SharedOperand
+from fuser.codegen.instructions.partial_sums import run_of
 from fuser.codegen.instructions.reductions import counts_once
 from fuser.codegen.kernel_ir import Value
 from fuser.errors import ScheduleError
@@ -29,7 +30,7 @@ from fuser.ir.primitives.fragments import runs
 Offsets = dict[str, Expr]  # along "m", "n" and "k", from the corner of the macro's tile
 _FROM = {
     MemoryType.Shared: "Shared memory",
-    MemoryType.Local: "registers that hold rounded pairs along K",
+    MemoryType.Local: "registers that hold rounded values in pairs or fours along K",
     MemoryType.Tensor: "Tensor memory with a lane for each row",
 }
 
@@ -54,7 +55,6 @@ class Tile:
         self.macro: Macro = operation.macro
         self.space = elements.arguments.space(tensor)
         self.mma = mma_of(self.macro, operation.layout)
-        self.format = operation.terms[0].tensor.dtype
         self._check_schedule()
         assert tensor.fragment is not None
         self.terms = tensor.fragment.tile
@@ -65,6 +65,9 @@ class Tile:
         }
         self.lane = self.nests.hardware[ParallelType.TIDx]
         self.a, self.b = self._operands()
+        self.formats = self.a.tensor.dtype, self.b.tensor.dtype
+        self.types = "_".join(dict.fromkeys(PTX_TYPES[x] for x in self.formats))  # for names
+        self.run = run_of(elements, tensor, self.mma, self.index())
 
     def _check_schedule(self) -> None:
         tensor, target, fragment = self.tensor, self.elements.target, self.tensor.fragment
@@ -73,10 +76,11 @@ class Tile:
                 f"{target.name} has no {self.macro.name}, which {tensor.name} uses. Its macros "
                 f"are those of {', '.join(target.families)}."
             )
-        if self.format not in self.mma.formats:
-            taken = " or ".join(map(str, self.mma.formats))
-            message = f"{self.macro.name} takes {taken}, and {tensor.name} has {self.format}."
-            raise ScheduleError(message.replace("torch.", ""))
+        for dtype in (use.tensor.dtype for use in self.operation.terms):
+            if dtype not in self.mma.formats:
+                taken = " or ".join(map(str, self.mma.formats))
+                message = f"{self.macro.name} takes {taken}, and {tensor.name} has {dtype}."
+                raise ScheduleError(message.replace("torch.", ""))
         if not fragment or fragment.macro is not self.macro or "k" not in fragment.tile:
             raise ScheduleError(
                 f"{tensor} is computed by {self.macro.name}, so its last axes must be that tile, "
@@ -131,7 +135,8 @@ class Tile:
         home = self.elements.homes[self.tensor]
         if not isinstance(home, TileHome) or home.buffer.memory is MemoryType.Global:
             raise ScheduleError(f"The accumulator {self.tensor} is too large. Inline it.")
-        return home.place(self.index(*offsets))
+        place = home.place(self.index(*offsets))
+        return self.run.place(place) if self.run else place
 
     def words(self, use: Use, layout: Layout, *offsets: Offsets) -> list[Value]:
         """The registers that hold an operand's fragment."""
@@ -142,8 +147,7 @@ class Tile:
             )
             for e in range(2 ** len(layout.element))
         ]
-        pairs = zip(indices[::2], indices[1::2], strict=True)
-        return [word(self.elements, use.tensor, low, high, self.tensor) for low, high in pairs]
+        return words(self.elements, use.tensor, indices, self.tensor)
 
     def shared_operands(self) -> tuple[SharedOperand | None, SharedOperand]:
         """A's description if it is in shared memory, and B's."""
@@ -182,13 +186,16 @@ class Tile:
         if not found or place.buffer.dtype is not use.tensor.dtype:
             raise ScheduleError(
                 f"{self.macro.name} cannot read {holder} in shared memory: it needs whole tiles of "
-                "rounded values in panels. Use set_storage with a swizzle of 16, 32, 64 or 128."
+                "rounded values in panels, with K last unless they have 16 bits. Use set_storage "
+                "with a swizzle of 16, 32, 64 or 128."
             )
         return found
 
     def continues(self) -> tuple[Expr, bool]:
         """Whether this step adds to an earlier one's sum, and whether that replaces a fill."""
         tensor, nest = self.tensor, self.nest
+        if self.run:
+            return self.run.continues, False
         loops = [nest.loop(n) for n, axis in enumerate(tensor.axes) if tensor.space.reduces(axis)]
         serial = [loop for loop in loops if loop.is_printed]
         may_not_run = any(loop.trips is not None or loop.extent.low < 1 for loop in serial)

@@ -6,7 +6,8 @@ are combined by shuffles, and the others through shared memory.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import torch
 
@@ -62,6 +63,10 @@ def combine(tensor: Node, a: Value, b: Value) -> Value:
     return functions.apply(function, [a, b], a.dtype, a.dtype)
 
 
+def multiplied(factors: Iterable[Value]) -> Value:
+    return reduce(lambda a, b: functions.apply("mul", [a, b], a.dtype, a.dtype), factors)
+
+
 def each_slot(elements: Elements, home: TileHome) -> Var:
     return elements.arguments.names.loop(home.size)
 
@@ -81,10 +86,10 @@ def accumulate(elements: Elements, padding: Padding, tensor: Node) -> Body:
         accumulator_of(elements, tensor).place(nest.index),
     )
     dtype = place.buffer.dtype
-    terms = [
-        functions.convert(elements.operand(tensor, u, nest.index), dtype) for u in operation.terms
-    ]
-    term = terms[0] if len(terms) == 1 else functions.apply("mul", terms, dtype, dtype)
+    term = multiplied(
+        functions.convert(elements.operand(tensor, use, nest.index), dtype)
+        for use in (*operation.terms, *operation.scales)
+    )
     unpadded = [
         dim
         for dim in reduced_dims(tensor)
@@ -112,7 +117,7 @@ def counts_once(nests: Nests, tensor: Node) -> Expr:
     return all_of(less(value, 1) for value in repeats)
 
 
-def _sweep(
+def sweep(
     elements: Elements, tensor: Node, outer: Sequence[Loop]
 ) -> tuple[list[Var], tuple[Expr, ...], Expr]:
     """Fresh loops that visit once each element that a thread has within the outer loops."""
@@ -131,7 +136,7 @@ def _sweep(
     return fresh, space.index(known), guards_in(v for t, v in values.items() if space.holds_data(t))
 
 
-def _over(variables: Sequence[Var], body: Body) -> Body:
+def over(variables: Sequence[Var], body: Body) -> Body:
     for variable in reversed(variables):
         body = repeat(variable, *body, unroll=False)
     return body
@@ -140,12 +145,12 @@ def _over(variables: Sequence[Var], body: Body) -> Body:
 def carry(elements: Elements, tensor: Node, steps: Sequence[Loop]) -> Body:
     following = tensor.successor
     assert following is not None
-    variables, index, valid = _sweep(elements, tensor, steps)
+    variables, index, valid = sweep(elements, tensor, steps)
     place = accumulator_of(elements, tensor).place(index)
     if steps[-1] not in elements.nests.of[following].loops:
         raise ScheduleError(f"{tensor} and {following} must be inlined into one rolling loop.")
     store = Store(place.buffer, place.offset, elements.read(following, index, tensor))
-    return _over(variables, guard(all_of([valid, place.valid]), store))
+    return over(variables, guard(all_of([valid, place.valid]), store))
 
 
 def start(elements: Elements, tensor: Node, use: Use, scope: Sequence[Loop]) -> Body:
@@ -160,19 +165,19 @@ def start(elements: Elements, tensor: Node, use: Use, scope: Sequence[Loop]) -> 
             f"{tensor.name} starts from {use.tensor.name}, so each of its sums must stay in one "
             "thread's registers."
         )
-    variables, index, valid = _sweep(elements, tensor, scope)
+    variables, index, valid = sweep(elements, tensor, scope)
     place = accumulator_of(elements, tensor).place(index)
     store = Store(place.buffer, place.offset, elements.operand(tensor, use, index))
-    return _over(variables, guard(all_of([valid, place.valid]), store))
+    return over(variables, guard(all_of([valid, place.valid]), store))
 
 
 def rescale(elements: Elements, tensor: Node, use: Use, steps: Sequence[Loop]) -> Body:
-    variables, index, valid = _sweep(elements, tensor, steps)
+    variables, index, valid = sweep(elements, tensor, steps)
     place = accumulator_of(elements, tensor).place(index)
     factors = [Load(place.buffer, place.offset), elements.operand(tensor, use, index)]
     product = functions.apply("mul", factors, torch.float32, torch.float32)
     store = Store(place.buffer, place.offset, product)
-    body = _over(variables, guard(all_of([valid, place.valid]), store))
+    body = over(variables, guard(all_of([valid, place.valid]), store))
     factor = elements.homes[use.tensor].buffer
     can_vote = (
         factor.memory is MemoryType.Local and factor.size <= 8 and not elements.nests.threads % 32
@@ -228,6 +233,6 @@ def across_threads(elements: Elements, tensor: Node) -> Body:
         *body,
         Store(parts, thread, mine),
         Store(buffer, offset, _start_value(tensor.operation.identity, buffer.dtype)),
-        *_over(peers, (Store(buffer, offset, combine(tensor, mine, Load(parts, peer))),)),
+        *over(peers, (Store(buffer, offset, combine(tensor, mine, Load(parts, peer))),)),
         unroll=False,
     )

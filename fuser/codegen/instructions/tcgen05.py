@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import torch
 
-from fuser.arch.mma import PTX_TYPES
 from fuser.codegen.analysis.tensor_storage import TensorHome, address_of
 from fuser.codegen.call_kinds import Multiply
 from fuser.codegen.instructions.assembly import definition
@@ -26,7 +25,14 @@ from fuser.ir.graph.enums import THREAD_TYPES
 from fuser.ir.index.conditions import TRUE, all_of
 from fuser.ir.index.expr import ZERO, proves_equal, variable
 
-_TYPE_CODES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 1}  # of factors, and of sums
+_FLOAT32_SUMS = 1
+_TYPE_CODES = {  # each within its kind
+    torch.float8_e4m3fn: 0,
+    torch.float8_e5m2: 1,
+    torch.float16: 0,
+    torch.bfloat16: 1,
+    torch.float32: 2,
+}
 
 
 def mma_statement(tile: Tile) -> tuple[Body, bool]:
@@ -49,8 +55,8 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
     in_lanes = [] if a else [_operand_in_tensor_memory(tile)]
     shared = [a, b] if a else [b]
     sources = f"ss_{a.major}{b.major}" if a else f"ts_k{b.major}"
-    name = f"tcgen05_mma_{rows}x{columns}_{PTX_TYPES[tile.format]}_{sources}"
-    ptx, bits = tile.mma.spelled(tile.macro.shape, tile.format), _instruction_bits(tile, a, b)
+    name = f"tcgen05_mma_{rows}x{columns}_{tile.types}_{sources}"
+    ptx, bits = tile.mma.spelled(tile.macro.shape, tile.formats), _instruction_bits(tile, a, b)
     text = definition(
         name,
         ["u32 d", f"{'u64' if a else 'u32'} a", "u64 b", "int continues"],
@@ -81,9 +87,9 @@ def _instruction_bits(tile: Tile, a: SharedOperand | None, b: SharedOperand) -> 
     """The ISA's instruction descriptor."""
     rows, columns, _ = tile.macro.shape
     by_lowest_bit = {
-        4: _TYPE_CODES[tile.mma.accumulator],
-        7: _TYPE_CODES[tile.format],
-        10: _TYPE_CODES[tile.format],
+        4: _FLOAT32_SUMS,
+        7: _TYPE_CODES[tile.formats[0]],
+        10: _TYPE_CODES[tile.formats[1]],
         15: 1 if a and not a.is_k_major else 0,
         16: 0 if b.is_k_major else 1,
         17: columns // 8,

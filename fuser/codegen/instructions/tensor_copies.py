@@ -18,7 +18,7 @@ from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Loop
 from fuser.codegen.analysis.storage import Place
 from fuser.codegen.analysis.tensor_storage import TensorHome, address_of
-from fuser.codegen.instructions.assembly import definition, word
+from fuser.codegen.instructions.assembly import definition, words
 from fuser.codegen.kernel_ir import (
     Address,
     Body,
@@ -159,9 +159,8 @@ def copy_statement(elements: Elements, tensor: Node, source: Place, target: Plac
         if target.buffer.dtype is torch.float32:
             values = [functions.convert(elements.compute(tensor, i), torch.float32) for i in each]
         else:
-            pairs = zip(each[::2], each[1::2], strict=True)
-            found = [[elements.through(tensor, i)[1] for i in pair] for pair in pairs]
-            values = [word(elements, operand, low, high, tensor) for low, high in found]
+            found = [elements.through(tensor, i)[1] for i in each]
+            values = words(elements, operand, found, tensor)
         return guard(_writes_once(elements, tensor, rectangle), *rectangle.store(values))
     holder, theirs, _ = elements.resolve(*elements.through(tensor, index)[:2])
     home = elements.homes[holder]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from fuser.arch.mma import Operand
+from fuser.arch.mma import Operand, sums_type
 from fuser.codegen.call_kinds import Multiply
-from fuser.codegen.instructions.assembly import definition
+from fuser.codegen.instructions.assembly import REGISTER_LETTERS, definition
 from fuser.codegen.instructions.mma_tile import Tile, offsets_of
-from fuser.codegen.kernel_ir import Body, Load, guard
+from fuser.codegen.kernel_ir import C_TYPES, Apply, Body, Load, Value, guard
 from fuser.ir.index.expr import ZERO
 
 
@@ -14,7 +14,7 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
     """The statement, which never overwrites the accumulator."""
     mma, calls = tile.mma, []
     shape = mma.shape or tile.macro.shape
-    ptx = mma.spelled(shape, tile.format)
+    ptx = mma.spelled(shape, tile.formats)
     name = "_".join(part for part in ptx.split(".") if part not in ("sync", "aligned", "f32"))
     of_a, of_b, of_sums = (mma.fragments[operand] for operand in Operand)
     lane = offsets_of(of_sums.lane, tile.lane)
@@ -27,21 +27,33 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
                 for e in range(2 ** len(of_sums.element))
             ]
             sums = [Load(place.buffer, place.offset) for place in places]
-            text = _definition(name, ptx, len(sums), len(a), len(b))
+            kind = C_TYPES[sums_type(tile.formats[0])]
+            text = _definition(name, ptx, kind, len(sums), len(a), len(b))
+            function, factors = name, [*a, *b]
+            if mma.is_exact:
+                function = f"multiply_exactly<{name}>"
+            elif mma.element_bytes == 4:
+                factors = [*map(_as_tf32, factors)]
             written = (places[0].buffer,)
-            calls.append(Multiply(name, (*sums, *a, *b), writes=written, definition=text, cost=8))
+            calls.append(
+                Multiply(function, (*sums, *factors), writes=written, definition=text, cost=8)
+            )
     return guard(tile.runs, *calls), False
 
 
-def _definition(name: str, ptx: str, sums: int, a_words: int, b_words: int) -> str:
+def _as_tf32(value: Value) -> Value:
+    return Apply("tf32_bits({})", (value,))
+
+
+def _definition(name: str, ptx: str, kind: str, sums: int, a_words: int, b_words: int) -> str:
     ds = [f"d{number}" for number in range(sums)]
     factors = [f"a{i}" for i in range(a_words)] + [f"b{i}" for i in range(b_words)]
     again = ", ".join(f"%{number}" for number in range(sums))
     return definition(
         name,
-        [*(f"float& {d}" for d in ds), *(f"u32 {x}" for x in factors)],
+        [*(f"{kind}& {d}" for d in ds), *(f"u32 {x}" for x in factors)],
         f"{ptx} ${sums}, ${a_words}, ${b_words}, {{{again}}};",
-        [f'"+f"({d})' for d in ds],
+        [f'"+{REGISTER_LETTERS[kind]}"({d})' for d in ds],
         [f'"r"({x})' for x in factors],
         touches_memory=False,
     )

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuser.arch.mma import PTX_TYPES, Operand
+from fuser.arch.mma import Operand, sums_type
 from fuser.codegen.call_kinds import Multiply
-from fuser.codegen.instructions.assembly import definition
+from fuser.codegen.instructions.assembly import REGISTER_LETTERS, definition
 from fuser.codegen.instructions.descriptors import SharedOperand
 from fuser.codegen.instructions.mma_tile import Tile, offsets_of
 from fuser.codegen.kernel_ir import (
+    C_TYPES,
     Address,
     Body,
     Call,
@@ -38,7 +39,7 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
     continues, starts_itself = tile.continues()
     shared = [a, b] if a else [b]
     sources = f"ss_{a.major}{b.major}" if a else f"rs_{b.major}"
-    name = f"wgmma_{rows}x{columns}_{PTX_TYPES[tile.format]}_{sources}"
+    name = f"wgmma_{rows}x{columns}_{tile.types}_{sources}"
     operands = [*words, *map(tile.descriptor, shared)]
     call = Multiply(
         name,
@@ -53,17 +54,20 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
 
 
 def _definition(name: str, tile: Tile, a_words: int, shared: list[SharedOperand]) -> str:
-    factors = [("u32", "r", f"a{number}") for number in range(a_words)] or [("u64", "l", "a")]
+    word = ("float", "f") if tile.mma.element_bytes == 4 else ("u32", "r")
+    factors = [(*word, f"a{number}") for number in range(a_words)] or [("u64", "l", "a")]
     factors.append(("u64", "l", "b"))
     sums, a = tile.macro.shape[1] // 2, f"${a_words}" if a_words else "$"
-    transposes = ", ".join("0" if operand.is_k_major else "1" for operand in shared)
-    ptx = tile.mma.spelled(tile.macro.shape, tile.format)
+    signs = ["1", "1"] if tile.formats[0].is_floating_point else []
+    transposes = ["0" if x.is_k_major else "1" for x in shared if len(tile.mma.majors) > 1]
+    ptx = tile.mma.spelled(tile.macro.shape, tile.formats)
+    held = C_TYPES[sums_type(tile.formats[0])]
     return definition(
         name,
-        ["float* d", *(f"{kind} {x}" for kind, _, x in factors), "int continues"],
+        [f"{held}* d", *(f"{kind} {x}" for kind, _, x in factors), "int continues"],
         f"{{ .reg .pred p; setp.ne.u32 p, %{sums + len(factors)}, 0; "
-        f"{ptx} ${sums}, {a}, $, p, 1, 1, {transposes}; }}",
-        [f'"+f"(d[{number}])' for number in range(sums)],
+        f"{ptx} ${sums}, {a}, $, {', '.join(['p', *signs, *transposes])}; }}",
+        [f'"+{REGISTER_LETTERS[held]}"(d[{number}])' for number in range(sums)],
         [*(f'"{constraint}"({x})' for _, constraint, x in factors), '"r"(continues)'],
         touches_memory=False,
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from fuser.emulator.decoding import Operation, Run, decodes
 from fuser.emulator.faults import Fault, Unknown
-from fuser.emulator.formats import DTYPES, UNITS, Array
+from fuser.emulator.formats import DTYPES, UNITS, Array, narrow
 from fuser.emulator.instructions.loads import load
 from fuser.emulator.instructions.mbarriers import Mbarriers
 from fuser.emulator.machine import Machine, Unit
@@ -173,6 +173,8 @@ def _bulk_load(
             inside, to, signal = transfer.inside, transfer.shared_address, signals[index]
             box = np.zeros(len(inside), UNITS[transfer.size])
             box[inside] = machine.memory.load(transfer.global_addresses[inside], transfer.size)
+            if transfer.tensor_map and transfer.tensor_map.rounds_to_tf32:
+                box = narrow(box.view(DTYPES["f32"]), "tf32")
             values = box.view(UNITS[16])
             own_rank = int(transfer.thread[0]) // machine.block_threads % machine.cluster_size
             if is_own_block and {to >> RANK_SHIFT, signal >> RANK_SHIFT} != {own_rank}:

@@ -1,11 +1,11 @@
-"""Matrix descriptors: how wgmma and tcgen05.mma find an operand of K = 16 in shared memory."""
+"""Matrix descriptors: how wgmma and tcgen05.mma find 32 bytes of K in shared memory."""
 
 import functools
 
 import numpy as np
 
 from fuser.emulator.faults import Fault
-from fuser.emulator.formats import Array, widen
+from fuser.emulator.formats import DTYPES, Array, widen
 from fuser.emulator.machine import Machine
 from fuser.emulator.ordering import Accessor
 from fuser.emulator.shared import RANK_SHIFT, swizzled
@@ -17,7 +17,7 @@ _SWIZZLES = {0: 0, 2: 128, 4: 64, 6: 32}
 @functools.lru_cache(maxsize=1024)
 def _pieces(descriptor: int, rows: int, k_major: bool, version: int) -> tuple[int, int, Array]:
     """The operand's lowest address, its span, and the offsets from there of its 16-byte pieces:
-    [row, k // 8] if K-major, else [k, row // 8]."""
+    [row, half] if K-major, else [k, row // 8]."""
     start, leading, stride = (16 * (descriptor >> shift & 0x3FFF) for shift in (0, 16, 32))
     width = _SWIZZLES.get(descriptor >> 61)
     base_offset, absolute = descriptor >> 49 & 7, descriptor >> 52 & 1
@@ -52,15 +52,15 @@ def read_operands(
     k_major: bool,
     version: int = 0,
 ) -> Array:
-    """Each issuer's operand, as float32 [issuer, M or N, K]."""
+    """Each issuer's operand, as numbers [issuer, M or N, K]."""
     places = []
     for descriptor, thread in zip(descriptors, who.threads.tolist(), strict=True):
         lowest, span, offsets = _pieces(descriptor, rows, k_major, version)
         block = thread // machine.block_threads
         address = block % machine.cluster_size << RANK_SHIFT | lowest
         places.append(machine.shared.locate_range(block, address, span, 16) + offsets)
-    halves = machine.shared.load(np.concatenate(places), 16, who.repeated(2 * rows)).view(np.uint16)
-    numbers = widen(halves, type_)
+    pieces = machine.shared.load(np.concatenate(places), 16, who.repeated(2 * rows))
+    numbers = widen(pieces.view(DTYPES[type_]), type_)
     if k_major:
-        return numbers.reshape(-1, rows, 16)
+        return numbers.reshape(len(places), rows, -1)
     return numbers.reshape(-1, 16, rows).transpose(0, 2, 1)

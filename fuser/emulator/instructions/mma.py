@@ -15,25 +15,35 @@ import numpy as np
 
 from fuser.emulator.decoding import Operation, Run, Together, decodes, elements
 from fuser.emulator.faults import Unknown
-from fuser.emulator.formats import UNITS, Array, matrix_product, widen
+from fuser.emulator.formats import DTYPES, UNITS, Array, widen
 from fuser.emulator.instructions.conversion import take_space
 from fuser.emulator.machine import Machine, Unit
 from fuser.emulator.memory import WINDOW_SHIFT, WINDOWS
 from fuser.emulator.ordering import Kind
+from fuser.emulator.products import FULL_SUMS, SHORT_SUMS, multiply_add
 
 # (lane, element) -> (product, row, column)
 Layout = Callable[[Array, Array], tuple[Array | int, Array, Array]]
 
 _OPERANDS_KEPT = 32
+FACTORS = "f16", "bf16", "tf32", "e4m3", "e5m2", "s8"
 
 
 def _accumulator_16(lane: Array, i: Array) -> tuple[int, Array, Array]:
-    """Also the layout of A, whose later elements lie 8 columns on."""
-    return 0, (lane >> 2) + 8 * (i >> 1 & 1), 2 * (lane & 3) + (i & 1) + 8 * (i >> 2)
+    return 0, (lane >> 2) + 8 * (i >> 1), 2 * (lane & 3) + (i & 1)
 
 
-def _b_16(lane: Array, i: Array) -> tuple[int, Array, Array]:
-    return 0, 2 * (lane & 3) + (i & 1) + 8 * (i >> 1), lane >> 2
+@functools.cache
+def _factors_16(packed: int) -> tuple[Layout, Layout]:
+    """Of A and B, with so many elements in a register. Four lanes cover 16 bytes of K."""
+
+    def k(lane: Array, i: Array, half: Array) -> Array:
+        return packed * ((lane & 3) + 4 * half) + i % packed
+
+    return (
+        lambda lane, i: (0, (lane >> 2) + 8 * (i // packed & 1), k(lane, i, i // packed >> 1)),
+        lambda lane, i: (0, k(lane, i, i // packed), lane >> 2),
+    )
 
 
 # m8n8k4 is four products, each on lanes 4p..4p+3 and 4p+16..4p+19. These give M or N, then K.
@@ -85,47 +95,59 @@ def _operand(op: Operation, text: str, type_: str, positions: Array) -> Callable
         if key not in recent:
             if len(recent) == _OPERANDS_KEPT:
                 del recent[next(iter(recent))]
-            halves = _by_warp(machine, readers).view(np.uint16)
-            recent[key] = origins, widen(halves.take(positions, axis=1), type_)
+            stored = _by_warp(machine, readers).view(DTYPES[type_])
+            recent[key] = origins, widen(stored.take(positions, axis=1), type_)
         return recent[key][1]
 
     return matrices
 
 
 def a_fragments(op: Operation, text: str, type_: str) -> Callable[[Machine], Array]:
-    """A reader of each warp's 16 x 16 A operand."""
-    return _operand(op, text, type_, _positions(_accumulator_16, 8, 2))
+    """A reader of each warp's A operand, of 16 rows of 32 bytes."""
+    packed = 4 // DTYPES[type_].itemsize
+    return _operand(op, text, type_, _positions(_factors_16(packed)[0], 4 * packed, packed))
+
+
+def need_factors(op: Operation) -> tuple[str, str]:
+    """The types of A and B, in that order."""
+    a, b = (modifier for modifier in op.modifiers if modifier in FACTORS)
+    return op.need(a), op.need(b)
+
+
+def kept_bits(types: tuple[str, str]) -> int:
+    return SHORT_SUMS if types[0] in ("e4m3", "e5m2") else FULL_SUMS
 
 
 @decodes("mma.sync.aligned")
 def _mma(op: Operation) -> Run:
     m, n, k = op.need_numbers(r"m(\d+)n(\d+)k(\d+)")
     a_order, b_order = op.need("row", "col"), op.need("row", "col")
-    op.need("f32"), op.need("f32")
-    op.need(type_ := op.need("f16", "bf16"))
+    op.need(held := op.need("f32", "s32"))
+    types = need_factors(op)
+    packed = 4 // DTYPES[types[0]].itemsize
     if (m, n, k) == (8, 8, 4):
         a_at = _positions(_along_k_8 if a_order == "row" else _across_k_8, 4, 2)
         b_at = _positions(_along_k_8 if b_order == "col" else _across_k_8, 4, 2, transposed=True)
         c_at = _positions(_accumulator_8, 8, 1)
-    elif (m, n, a_order, b_order) == (16, 8, "row", "col") and k in (8, 16):
-        a_at, b_at = _positions(_accumulator_16, k // 2, 2), _positions(_b_16, k // 4, 2)
+    elif (m, n, a_order, b_order) == (16, 8, "row", "col") and k in (4 * packed, 8 * packed):
+        of_a, of_b = _factors_16(packed)
+        a_at, b_at = _positions(of_a, k // 2, packed), _positions(of_b, k // 4, packed)
         c_at = _positions(_accumulator_16, 4, 1)
     else:
         raise Unknown
     to_registers = np.argsort(c_at, axis=None)
-    op.step.together, writers = Together.WARP, op.targets(op.operands[0], "f32")
-    a, b = _operand(op, op.operands[1], type_, a_at), _operand(op, op.operands[2], type_, b_at)
-    c = op.sources(op.operands[3], "f32")
+    op.step.together, writers = Together.WARP, op.targets(op.operands[0], held)
+    a, b = (_operand(op, *x) for x in zip(op.operands[1:3], types, (a_at, b_at), strict=True))
+    c = op.each_picked(op.operands[3], held)
 
     def run(machine: Machine) -> None:
         machine.active.require_whole_warps()
-        products = matrix_product(a(machine), b(machine))
-        by_warp = products.reshape(len(products), -1).take(to_registers, axis=1)
-        rows = by_warp.reshape(len(products), -1, 32).transpose(1, 0, 2).reshape(len(c), -1)
-        registers, rows = machine.registers, machine.active.spread(rows)
-        sums = [read(registers) + row for read, row in zip(c, rows, strict=True)]
-        for write, value in zip(writers, sums, strict=True):
-            write(registers, value)
+        before = _by_warp(machine, c).take(c_at, axis=1)
+        sums = multiply_add(a(machine), b(machine), before, types, kept_bits(types))
+        by_warp = sums.reshape(len(sums), -1).take(to_registers, axis=1)
+        rows = by_warp.reshape(len(sums), -1, 32).transpose(1, 0, 2).reshape(len(c), -1)
+        for write, value in zip(writers, machine.active.spread(rows), strict=True):
+            write(machine.registers, value)
 
     return run
 

@@ -7,13 +7,14 @@ import numpy as np
 
 from fuser.emulator.decoding import Operation, Run, Together, decodes, elements
 from fuser.emulator.faults import Fault, Unknown
-from fuser.emulator.formats import Array, matrix_product, widen
+from fuser.emulator.formats import DTYPES, Array, widen
 from fuser.emulator.instructions.conversion import take_space
 from fuser.emulator.instructions.descriptors import read_operands
 from fuser.emulator.instructions.loads import store
 from fuser.emulator.instructions.mbarriers import Mbarriers, barrier_places
 from fuser.emulator.machine import Machine
 from fuser.emulator.ordering import FINISHED, Kind
+from fuser.emulator.products import multiply_add
 from fuser.emulator.tensor_memory import Region, TensorMemory, misuse
 
 _DESCRIPTOR_VERSION = 1
@@ -155,62 +156,79 @@ def _fence(op: Operation) -> Run:
     return lambda machine: fence(machine.unit(TensorMemory), machine.active.warps)
 
 
+_FACTORS = {
+    "kind::f16": {0: "f16", 1: "bf16"},
+    "kind::tf32": {2: "tf32"},
+    "kind::f8f6f4": {0: "e4m3", 1: "e5m2"},
+}
+
+
 @dataclass(frozen=True)
 class _Product:
     """What an instruction descriptor says."""
 
     m: int
     n: int
-    type_: str
+    types: tuple[str, str]
     negated: bool
     a_k_major: bool
     b_k_major: bool
 
     @staticmethod
-    def decode(bits: int) -> "_Product":
-        m, n, a_type, b_type = (bits >> 24 & 31) << 4, (bits >> 17 & 63) << 3, bits >> 7, bits >> 10
-        others = bits & ~(31 << 24 | 63 << 17 | 15 << 13 | 1 << 10 | 1 << 7)
-        if others != 1 << 4 or (a_type ^ b_type) & 1 or m not in _ROW_LANES or not 8 <= n <= 256:
+    def decode(bits: int, kind: str) -> "_Product":
+        m, n = (bits >> 24 & 31) << 4, (bits >> 17 & 63) << 3
+        a, b = (_FACTORS[kind].get(bits >> lowest & 7, "") for lowest in (7, 10))
+        others = bits & ~(31 << 24 | 63 << 17 | 15 << 13 | 63 << 7)
+        is_paired = a and b and (kind == "kind::f16" if bits >> 15 & 3 else True)
+        is_paired = is_paired and (a == b or kind == "kind::f8f6f4")
+        if others != 1 << 4 or not is_paired or m not in _ROW_LANES or not 8 <= n <= 256:
             raise Fault(
                 f"Bad instruction descriptor {bits:#010x}: the emulator needs a dense product of "
-                "one 16-bit type into float32, with M 64 or 128 and N from 8 to 256"
+                "one kind into float32, K-major unless of 16 bits, with M 64 or 128 and N to 256"
             )
         negated = bool((bits >> 13 ^ bits >> 14) & 1)
-        type_ = "bf16" if a_type & 1 else "f16"
-        return _Product(m, n, type_, negated, not bits >> 15 & 1, not bits >> 16 & 1)
+        return _Product(m, n, (a, b), negated, not bits >> 15 & 1, not bits >> 16 & 1)
 
 
 def _multiply_once(
-    machine: Machine, thread: int, d: int, a: int, b: int, bits: int, keeps: bool, a_shared: bool
+    machine: Machine,
+    thread: int,
+    d: int,
+    a: int,
+    b: int,
+    product: _Product,
+    keeps: bool,
+    a_shared: bool,
 ) -> None:
-    memory, product, warp = machine.unit(TensorMemory), _Product.decode(bits), thread >> 5
+    memory, warp = machine.unit(TensorMemory), thread >> 5
     who, lanes = machine.accessor(Kind.TCGEN05_MMA, np.array([thread])), _ROW_LANES[product.m]
 
-    def from_shared(descriptor: int, rows: int, k_major: bool) -> Array:
+    def from_shared(descriptor: int, rows: int, type_: str, k_major: bool) -> Array:
         [operand] = read_operands(
-            machine, [descriptor], who, rows, product.type_, k_major, _DESCRIPTOR_VERSION
+            machine, [descriptor], who, rows, type_, k_major, _DESCRIPTOR_VERSION
         )
         return operand
 
     if a_shared:
-        left = from_shared(a, product.m, product.a_k_major)
+        left = from_shared(a, product.m, product.types[0], product.a_k_major)
     elif not product.a_k_major or a >> 16 != d >> 16:
         raise misuse("A must be K-major, and start at the same lane as D", thread)
     else:
         pairs = memory.read(memory.region(thread, a, lanes, 8), warp, Kind.TCGEN05_MMA)
-        left = widen(pairs.view(np.uint16), product.type_)
-    right = from_shared(b, product.n, product.b_k_major).T
-    result = matrix_product(-left if product.negated else left, right)
+        left = widen(pairs.view(DTYPES[product.types[0]]), product.types[0])
+    right = from_shared(b, product.n, product.types[1], product.b_k_major).T
     accumulator = memory.region(thread, d, lanes, product.n)
-    if keeps:
-        result += memory.peek(accumulator).view(np.float32)
+    before = memory.peek(accumulator) if keeps else np.zeros((product.m, product.n), np.uint32)
+    left = -left if product.negated else left
+    result = multiply_add(left, right, before.view(np.float32), product.types)
     pipeline = (product.m + product.n // 8) << 16 | d >> 20 << 9 | accumulator.columns.start
     memory.write(accumulator, warp, Kind.TCGEN05_MMA, result.view(np.uint32), pipeline)
     memory.last_mma[thread] = machine.ordering.tick()
 
 
-@decodes("tcgen05.mma.cta_group::1.kind::f16")
+@decodes("tcgen05.mma.cta_group::1")
 def _multiply(op: Operation) -> Run:
+    kind = op.need(*_FACTORS)
     op.ignore("collector::a")
     d, a, b, bits, *lane_masks, keep = op.operands
     if any(each[0] != "{" for each in lane_masks):
@@ -233,7 +251,7 @@ def _multiply(op: Operation) -> Run:
             raise Fault("Unknown instruction: a tcgen05.mma with disabled output lanes")
         values = [read(machine).tolist() for read in operands]
         for thread, d, a, b, bits, keeps in zip(active.threads.tolist(), *values, strict=True):
-            _multiply_once(machine, thread, d, a, b, bits, keeps, a_shared)
+            _multiply_once(machine, thread, d, a, b, _Product.decode(bits, kind), keeps, a_shared)
 
     return run
 

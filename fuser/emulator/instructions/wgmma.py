@@ -1,4 +1,4 @@
-"""wgmma: four warps multiply 64 x 16 by 16 x N.
+"""wgmma: four warps multiply 64 x K by K x N, where K is 32 bytes.
 
 Accumulators stay matrices from one wgmma to the next, and are dealt out to registers only when
 something else reads them. Register i of lane l of warp w holds row 16 w + l / 4 + 8 (i / 2 % 2),
@@ -12,12 +12,13 @@ import numpy as np
 
 from fuser.emulator.decoding import Operation, Run, Together, decodes, elements
 from fuser.emulator.faults import Fault, Unknown
-from fuser.emulator.formats import DTYPES, Array, matrix_product
+from fuser.emulator.formats import DTYPES, Array
 from fuser.emulator.inflight import RegistersInFlight
 from fuser.emulator.instructions.descriptors import read_operands
-from fuser.emulator.instructions.mma import a_fragments
+from fuser.emulator.instructions.mma import a_fragments, kept_bits, need_factors
 from fuser.emulator.machine import Active, Machine, Unit
 from fuser.emulator.ordering import Accessor, Kind
+from fuser.emulator.products import multiply_add
 
 
 class _Accumulator:
@@ -97,21 +98,22 @@ def _uniform(values: Array, what: str) -> Array:
 
 @decodes("wgmma.mma_async.sync.aligned")
 def _multiply(op: Operation) -> Run:
-    [columns] = op.need_numbers(r"m64n(\d+)k16")
-    op.need("f32")
-    op.need(type_ := op.need("f16", "bf16"))
-    d, a, b, keep, a_sign, b_sign, *transposes = op.operands
-    if len(elements(d)) != columns // 2:
+    columns, depth = op.need_numbers(r"m64n(\d+)k(\d+)")
+    op.need("f32", "s32")
+    types = need_factors(op)
+    d, a, b, keep, *options = op.operands
+    signs, transposes = options[:2] or ["1", "1"], options[2:] or ["0"]
+    if len(elements(d)) != columns // 2 or depth * DTYPES[types[0]].itemsize != 32:
         raise Unknown
     op.step.together, op.step.carries = Together.WARPGROUP, True
-    a_registers = a_fragments(op, a, type_) if a[0] == "{" else None
+    a_registers = a_fragments(op, a, types[0]) if a[0] == "{" else None
     inputs = list(op.step.reads)
     a_descriptor = None if a_registers else op.picked(a, "b64")
     b_descriptor, keeps = op.picked(b, "b64"), op.picked(keep, "pred")
     results = [op.target_slot(element) for element in elements(d)]
     if keep != "0":
         op.step.reads += results
-    negates = int(a_sign, 0) * int(b_sign, 0) < 0
+    negates = int(signs[0], 0) * int(signs[1], 0) < 0
     a_k_major, b_k_major = int(transposes[0], 0) == 0, int(transposes[-1], 0) == 0
 
     def run(machine: Machine) -> None:
@@ -120,19 +122,21 @@ def _multiply(op: Operation) -> Run:
         known_to_all = ordering.clocks[active.warps].reshape(len(leaders), 4, 2, -1).min(axis=1)
         agents, rows = ordering.agents(Kind.WGMMA, leaders), np.arange(len(leaders))
         who = Accessor(Kind.WGMMA, 32 * leaders, agents, known_to_all, rows, machine.line)
-        operand = functools.partial(read_operands, machine, who=who, type_=type_)
+        operand = functools.partial(read_operands, machine, who=who)
         if a_descriptor:
             descriptors = _uniform(a_descriptor(machine), "A's descriptor").tolist()
-            left = operand(descriptors, rows=64, k_major=a_k_major)
+            left = operand(descriptors, rows=64, type_=types[0], k_major=a_k_major)
         elif a_registers:
-            left = a_registers(machine).reshape(-1, 64, 16)
+            left = a_registers(machine).reshape(-1, 64, depth)
         descriptors = _uniform(b_descriptor(machine), "B's descriptor").tolist()
-        right = operand(descriptors, rows=columns, k_major=b_k_major).transpose(0, 2, 1)
-        matrices = matrix_product(-left if negates else left, right)
+        right = operand(descriptors, rows=columns, type_=types[1], k_major=b_k_major)
+        start = np.zeros((len(leaders), 64, columns), np.float32)
         keeping, before = _uniform(keeps(machine), "scale-d"), None
         if keeping.any():
             before = _gather([registers[slot] for slot in results], active)
-            matrices += before if keeping.all() else np.where(keeping[:, None, None], before, 0)
+            start = before if keeping.all() else np.where(keeping[:, None, None], before, 0)
+        left, right = -left if negates else left, right.transpose(0, 2, 1)
+        matrices = multiply_add(left, right, start, types, kept_bits(types)).view(np.float32)
         if "wgmma-fence" not in machine.waived:
             fences.check(leaders, None if a_registers else before)
             fences.last_result.update(zip(leaders.tolist(), matrices, strict=True))

@@ -243,6 +243,7 @@ FUNCTIONS: dict[str, Function] = {
     "minimum": _choice("lesser({}, {})", "({} & {})", minimum),
     "floor": _rounding("floorf({})"),
     "ceil": _rounding("ceilf({})"),
+    "tf32_head": Function("tf32_head({})", takes=Types.Floats, at_zero=0.0, instructions=5),
 
     # ---- Comparisons ----
     "lt": _comparison("<", less),

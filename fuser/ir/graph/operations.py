@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from fuser.arch.mma import Macro, MmaLayout
+from fuser.arch.mma import Macro, Mma, MmaLayout
 from fuser.ir.graph.axes import Axis
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.records import Node, Operation, Use
@@ -113,21 +113,35 @@ class Reduce(Operation):
     """Combines over the reduction dimensions: "sum" or "max" of one operand, or "product" of two.
 
     A rolling sum has one more operand, which multiplies what it holds before each step. So
-    has a product that does not start from zero.
+    has a product that does not start from zero. Before that, a product may have `scales`: more
+    factors of each term, which are constant on each `run` along its depth.
     """
 
     function: str
     macro: Macro | None = None
     layout: MmaLayout = MmaLayout.TN
     has_start: bool = False
+    scale_count: int = 0
+    run: int = 0  # the most of its depth that tensor cores may sum, if there is a limit
+    takes_tf32: bool = False  # an automatic schedule may round its float32 factors
 
     @property
     def terms(self) -> tuple[Use, ...]:
         return self.uses[: 2 if self.function == "product" else 1]
 
     @property
+    def scales(self) -> tuple[Use, ...]:
+        return self.uses[2 : 2 + self.scale_count]
+
+    def longest_run(self, mma: Mma) -> int:
+        """With this instruction, or 0 for any."""
+        own = mma.longest_run if self.terms[0].tensor.dtype.is_floating_point else 0
+        return min(filter(None, (self.run, own)), default=0)
+
+    @property
     def rescale(self) -> Use | None:
-        return self.uses[-1] if len(self.uses) > len(self.terms) and not self.has_start else None
+        has_more = len(self.uses) > len(self.terms) + self.scale_count
+        return self.uses[-1] if has_more and not self.has_start else None
 
     @property
     def start(self) -> Use | None:

@@ -1,0 +1,122 @@
+"""Products whose tensor cores may sum only a short *run* of the depth at a time.
+
+    for step:
+        partial = a[step] * b[step]            on tensor cores, from zero
+        sums += partial * scales[step]         in float32, rounded to nearest
+
+That keeps the bits that FP8 instructions would cut off, and gives a place to scales that change
+along the depth. The run is the innermost loop along the depth if that is unrolled and short enough,
+and else one instruction. Whatever lies inside that loop needs registers twice.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+
+from fuser.arch.mma import Mma, sums_type
+from fuser.codegen.analysis import functions
+from fuser.codegen.analysis.elements import Elements
+from fuser.codegen.analysis.nests import Loop
+from fuser.codegen.analysis.padding import reduced_dims
+from fuser.codegen.analysis.storage import Place
+from fuser.codegen.instructions.reductions import accumulator_of, combine, multiplied, over, sweep
+from fuser.codegen.kernel_ir import Body, Buffer, Constant, Declare, Load, Store, Value, guard
+from fuser.codegen.traversal import variables
+from fuser.errors import ScheduleError
+from fuser.ir.algebra.constancy import constant_run
+from fuser.ir.graph.enums import MemoryType, ParallelType
+from fuser.ir.graph.operations import Reduce
+from fuser.ir.graph.records import Node, Use
+from fuser.ir.index.conditions import all_of
+from fuser.ir.index.digits import row_major
+from fuser.ir.index.expr import ZERO, Expr, less, total
+
+
+def run_of(elements: Elements, tensor: Node, mma: Mma, corner: tuple[Expr, ...]) -> Run | None:
+    """None if the tensor cores may sum all of it. `corner` is the index of one macro's tile."""
+    operation, nest = tensor.operation, elements.nests.of[tensor]
+    assert isinstance(operation, Reduce) and operation.macro
+    if not (longest := operation.longest_run(mma)):
+        return None
+    summing = [nest.loop(n) for n, axis in enumerate(tensor.axes) if tensor.space.reduces(axis)]
+    printed = [loop for loop in summing if loop.is_printed]
+    start, step = corner[reduced_dims(tensor)[0]], operation.macro.shape[2]
+    if mma.sums_in_tensor_memory or longest % step or not start.is_multiple_of(step):
+        raise ScheduleError(
+            f"{operation.macro.name} cannot add the sums of {tensor.name} to registers after each "
+            f"{longest} of its depth."
+        )
+    if not printed or not _is_run(printed[-1], start, step, longest):
+        return Run(elements, tensor, mma, nest.loops)
+    is_plain = len(operation.uses) == 2 and tensor.dtype is sums_type(_format(operation))
+    if is_plain and len(printed) == 1:
+        return None
+    return Run(elements, tensor, mma, nest.loops[: nest.loops.index(printed[-1])])
+
+
+def _format(operation: Reduce) -> torch.dtype:
+    return operation.terms[0].tensor.dtype
+
+
+def _is_run(loop: Loop, start: Expr, step: int, longest: int) -> bool:
+    """Whether it is unrolled, and covers one aligned stretch of the depth."""
+    length = step * (loop.extent.value or 0)
+    if loop.kind is not ParallelType.Unroll or not length or longest % length:
+        return False
+    return (start - step * loop.value).is_multiple_of(length)
+
+
+class Run:
+    def __init__(self, elements: Elements, tensor: Node, mma: Mma, outer: list[Loop]) -> None:
+        assert isinstance(tensor.operation, Reduce)
+        self.elements, self.tensor, self.operation = elements, tensor, tensor.operation
+        self.outer = outer  # the loops around it
+        self.needs_zeros = not mma.is_asynchronous  # as the others can overwrite their sums
+        self.variables, self.index, valid = sweep(elements, tensor, outer)
+        self.sum = accumulator_of(elements, tensor).place(self.index)
+        self.valid = all_of([valid, self.sum.valid])
+        self.first = self.sum.offset.substitute(dict.fromkeys(self.variables, ZERO))
+        size = int((self.sum.offset - self.first).high) + 1
+        self.buffer = self._registers("partial", sums_type(_format(self.operation)), size)
+        self.scales = [self._scale(use) for use in self.operation.scales]
+
+    def _registers(self, name: str, dtype: torch.dtype, size: int) -> Buffer:
+        fresh = self.elements.arguments.names.fresh(self.tensor.name, name)
+        return Buffer(fresh, dtype, MemoryType.Local, size)
+
+    def _scale(self, use: Use) -> tuple[Body, Value]:
+        """What loads it ahead of the MMAs, once for each of its blocks, and then its value."""
+        blocks = (constant_run(use, dim) for dim in range(len(self.index)))
+        index = [i // block * block for i, block in zip(self.index, blocks, strict=True)]
+        value = functions.convert(self.elements.operand(self.tensor, use, index), torch.float32)
+        varying = [x for x in self.variables if x in variables(value)]
+        extents = [x.limit for x in varying]
+        buffer = self._registers("scale", torch.float32, math.prod(x.constant for x in extents))
+        slot = row_major([x.expr for x in varying], extents)
+        return (Declare(buffer), *over(varying, (Store(buffer, slot, value),))), Load(buffer, slot)
+
+    def place(self, of_sum: Place) -> Place:
+        return replace(of_sum, buffer=self.buffer, offset=of_sum.offset - self.first)
+
+    @property
+    def continues(self) -> Expr:
+        nest, space = self.elements.nests.of[self.tensor], self.tensor.space
+        loops = (nest.loop(n) for n, axis in enumerate(self.tensor.axes) if space.reduces(axis))
+        return less(0, total(x.value for x in loops if x.is_printed and x not in self.outer))
+
+    def begin(self) -> Body:
+        zero = Store(self.buffer, self.place(self.sum).offset, Constant(0, self.buffer.dtype))
+        loads = (statement for body, _ in self.scales for statement in body)
+        zeros = over(self.variables, (zero,)) if self.needs_zeros else ()
+        return (Declare(self.buffer), *loads, *zeros)
+
+    def end(self) -> Body:
+        whole, partial = self.sum, self.place(self.sum)
+        term = functions.convert(Load(partial.buffer, partial.offset), whole.buffer.dtype)
+        if self.scales:
+            term = multiplied([term, multiplied(value for _, value in self.scales)])
+        added = combine(self.tensor, Load(whole.buffer, whole.offset), term)
+        return over(self.variables, guard(self.valid, Store(whole.buffer, whole.offset, added)))

@@ -1,0 +1,39 @@
+"""How long a tensor stays constant along a dimension, as scale[k // 128] does for 128 elements."""
+
+from __future__ import annotations
+
+from fuser.ir.algebra.rearranging import rearranges
+from fuser.ir.graph.operations import Gather, Iota, Pointwise, View, function_of
+from fuser.ir.graph.records import Use
+from fuser.ir.graph.sameness import varying_dims
+
+ALWAYS = 2**31
+
+
+def constant_run(use: Use, dim: int) -> int:
+    """A power of two: along its user's `dim`, the operand changes only at multiples of that."""
+    if dim not in varying_dims(use):
+        return ALWAYS
+    tensor, operation, own = use.tensor, use.tensor.operation, use.dims.index(dim)
+    match function_of(tensor), operation.operands:
+        case "floor_divide", (Use(index), int(divisor)) if isinstance(index.operation, Iota):
+            return max(divisor & -divisor, 1)
+        case "shift_right", (Use(index), int(bits)) if isinstance(index.operation, Iota):
+            return 1 << bits if 0 <= bits < 31 else 1
+    if isinstance(operation, View):
+        return _through_view(operation, own)
+    is_plain = rearranges(tensor) or isinstance(operation, Pointwise) or type(operation) is Gather
+    if not is_plain:
+        return 1
+    return min((constant_run(x, own) for x in operation.uses), default=ALWAYS)
+
+
+def _through_view(view: View, dim: int) -> int:
+    """Of a dimension that is merged from several, the last of which only repeats."""
+    viewed = view.uses[0].tensor
+    for sources, results in view.groups:
+        if results == (dim,) and sources:
+            inner = constant_run(viewed.as_operand(), sources[-1])
+            length = viewed.visible()[sources[-1]].extent.value or 1
+            return inner if len(sources) == 1 else min(inner, length & -length)
+    return 1
