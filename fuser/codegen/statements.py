@@ -16,6 +16,7 @@ from fuser.codegen.analysis.storage import in_range
 from fuser.codegen.instructions import reductions, tcgen05, tensor_copies, warp_mma, wgmma
 from fuser.codegen.instructions.copies import copy_statement
 from fuser.codegen.instructions.grid_reductions import Arrival, find_arrivals
+from fuser.codegen.instructions.listing import list_tiles
 from fuser.codegen.instructions.mma_tile import Tile
 from fuser.codegen.kernel_ir import (
     BLOCK,
@@ -43,7 +44,7 @@ from fuser.ir.graph.enums import (
     MemoryType,
     ParallelType,
 )
-from fuser.ir.graph.operations import Carried, Final, Pointwise, Reduce
+from fuser.ir.graph.operations import Carried, Final, Listing, Pointwise, Reduce
 from fuser.ir.graph.records import Node
 from fuser.ir.index.conditions import TRUE, all_of
 from fuser.ir.index.expr import ZERO, Expr, Guarded, less, rewrite
@@ -140,6 +141,11 @@ class _Builder:
                 tensor, steps, reductions.carry(elements, tensor, steps)
             )
             self.last[tensor] = start
+        elif isinstance(operation, Listing):
+            before, in_each_round, after = list_tiles(elements, tensor, operation)
+            self._add(tensor, scope, before)
+            self._add(tensor, nest.loops, in_each_round)
+            self._add(tensor, scope, after)
         elif tensor in self.idle and self.idle >= {*tensor.consumers}:
             self._add(tensor, scope, ())
         elif isinstance(operation, Reduce):
@@ -283,6 +289,7 @@ def _loop(loop: Loop, body: Body) -> Body:
     if loop.kind in PERSISTENT_TYPES:
         return (For(variable, BLOCK, loop.extent, body, BLOCKS),)
     if loop.trips is not None:
-        return (For(variable, ZERO, loop.trips, substitute(body, {variable: loop.visited})),)
+        body = substitute(body, {variable: loop.visited})
+        return (For(loop.trip or variable, ZERO, loop.trips, body),)
     unroll = loop.kind is ParallelType.Unroll and loop.extent.value is not None
     return (For(variable, ZERO, loop.extent, body, unroll=unroll),)

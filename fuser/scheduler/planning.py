@@ -63,7 +63,7 @@ class Planner:
         self.size_classes = cache(SizeClasses)
         self.outline = lru_cache(_REMEMBERED_CLASSES)(self._outline)
         self.split = cache(_split_in_two)
-        self.surveys: dict[Hashable, mask_survey.Survey] = {}
+        self.survey = cache(mask_survey.survey_of)
 
     @cached_property
     def forms(self) -> list[Graph]:
@@ -198,14 +198,11 @@ class _Attempt:
         return plan
 
     def _surveyed(self, plan: Plan, call: Call) -> Plan:
+        """With lists of the tiles that its mask leaves, if finding them is likely to pay."""
         (step,) = plan.steps
-        recipe = step.recipe
-        assert isinstance(recipe, tiled.Tiled)
-        if mask_survey.pays(step.graph, recipe, call):
-            key, surveys = (step.graph, recipe.dims, recipe.rows), self.planner.surveys
-            if key not in surveys:
-                surveys[key] = mask_survey.Survey(step.graph, recipe)
-            plan = surveys[key].ahead_of(step, self._inner_plan(surveys[key].graph, call))
+        with suppress(ScheduleError, _Refusal):
+            if listed := mask_survey.with_lists(step, call, self.planner.survey, self._inner_plan):
+                return self._checked(listed)
         return self._checked(plan)
 
     def _in_parts(self, whole: Choice, recipe: tiled.Tiled) -> Plan:
@@ -279,7 +276,7 @@ def rivals_of(step: Step, call: Call) -> list[Recipe]:
     if not isinstance(own := step.recipe, tiled.Tiled) or not step.has_work:
         return []
     others = [choice.recipe for choice in tiled_choices(step.graph, step.call(call), own.dims)]
-    if any(tensor.space.unreduced for tensor in step.graph.live.order):  # its pieces fit its tiles
+    if any(t.space.unreduced or t.lists for t in step.graph.live.order):  # those fit its tiles
         others = list(filter(own.has_tiles_of, others))
     fitting = (
         x for x in others if isinstance(x, tiled.Tiled) and (step.parts == 1 or x.run == own.run)

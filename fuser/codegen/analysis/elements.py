@@ -19,6 +19,7 @@ from fuser.codegen.kernel_ir import Address, Apply, Constant, Index, Load, Value
 from fuser.errors import ScheduleError
 from fuser.ir.algebra.rounding import tolerating_coarse_tanh
 from fuser.ir.graph.arithmetic import promoted
+from fuser.ir.graph.axes import Dim
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.functions import COARSE
 from fuser.ir.graph.numbers import range_of
@@ -27,6 +28,7 @@ from fuser.ir.graph.operations import (
     Dealt,
     Extent,
     Gather,
+    Hiding,
     Iota,
     Pointwise,
     Slice,
@@ -36,9 +38,9 @@ from fuser.ir.graph.operations import (
 )
 from fuser.ir.graph.records import Node, Number, Use
 from fuser.ir.index.bounds import ROOMY
-from fuser.ir.index.conditions import TRUE, all_of, negation
+from fuser.ir.index.conditions import TRUE, all_of, conjuncts, negation
 from fuser.ir.index.data import Fetch, Given, chosen, fits, is_data, reach, sealed
-from fuser.ir.index.expr import ZERO, Expr, expr, less, maximum
+from fuser.ir.index.expr import ZERO, Atom, Expr, expr, less, map_atoms, maximum
 
 Element = tuple[Node, tuple[Expr, ...]]
 
@@ -55,11 +57,21 @@ def _only_if(valid: Expr, value: Expr) -> Expr:
     return chosen(valid, value, ZERO)
 
 
-def _shows(test: Value, is_negated: bool, is_full: Expr) -> Value:
-    if isinstance(test, Index):
-        return condition(maximum(is_full, negation(test.value) if is_negated else test.value))
-    template = "({} | !{})" if is_negated else "({} | {})"
-    return Apply(template, (condition(is_full), test), torch.bool)
+def without_ends(whole: Expr, index: Sequence[Expr], extents: Sequence[Expr]) -> Expr:
+    """A formula that is the same for the elements which exist.
+
+    A gather gives 0 past its own end. Without that test, `table[j // 128]` is one load for a tile.
+    """
+    ends = set(map(less, index, extents))
+
+    def loosened(atom: Atom, arguments: list[Expr]) -> Expr:
+        if isinstance(atom, Fetch):
+            offset, valid = arguments
+            idle = {x for x in ends if any(v.depth for v in x.variables - offset.variables)}
+            arguments = [offset, all_of(x for x in conjuncts(valid) if x not in idle)]
+        return atom.rebuild(arguments)
+
+    return map_atoms(whole, lambda atom: Fetch in atom.kinds, loosened)
 
 
 class Elements:
@@ -200,14 +212,26 @@ class Elements:
         operands = [self.operand(tensor, operand, index) for operand in operation.operands]
         function = operation.function
         if tensor in self.hides_nothing and (hiding := hiding_of(tensor)):
-            test, *choices = operands
-            shows = _shows(test, hiding.where_true, self.hides_nothing[tensor])
+            shows, choices = self._shows(tensor, hiding, index), operands[1:]
             operands = [shows, *(choices[::-1] if hiding.where_true else choices)]
         if function == "cast":
             return functions.convert(operands[0], tensor.dtype)
         if function in COARSE and tensor in self._coarse:
             function = COARSE[function]
         return functions.apply(function, operands, functions.common_type(tensor), tensor.dtype)
+
+    def _shows(self, mask: Node, hiding: Hiding, index: Sequence[Expr]) -> Value:
+        """Whether a mask with lists leaves this element."""
+        test, is_full = hiding.test, self.hides_nothing[mask]
+        if test.tensor not in self.residence.formulas:
+            template = "({} | !{})" if hiding.where_true else "({} | {})"
+            return Apply(
+                template, (condition(is_full), self.operand(mask, test, index)), torch.bool
+            )
+        extents = [self.arguments.space(mask).extent(Dim(dim)) for dim in range(mask.ndim)]
+        holds = self.formula(test.tensor, self.operand_index(mask, test, index))
+        holds = without_ends(holds, index, extents)
+        return condition(maximum(is_full, negation(holds) if hiding.where_true else holds))
 
     @cached_property
     def _coarse(self) -> set[Node]:

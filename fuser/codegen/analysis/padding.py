@@ -89,6 +89,8 @@ class Padding:
         elements = self.elements
         if not isinstance(test, Use) or test.tensor not in elements.residence.formulas:
             return False
+        if tensor in elements.hides_nothing:  # in a full tile, the test is not made
+            return False
         index = [variable(f"any{d}", 2**31).expr for d in range(tensor.ndim)]
         index[dim] += elements.arguments.space(tensor).extent(Dim(dim))
         return elements.formula(test.tensor, elements.operand_index(tensor, test, index)) == FALSE

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from fuser.codegen.analysis.elements import Elements
+from fuser.codegen.analysis.elements import Elements, without_ends
 from fuser.codegen.kernel_ir import (
     Address,
     Body,
@@ -30,7 +30,13 @@ from fuser.ir.graph.operations import Listing
 from fuser.ir.graph.records import Node
 from fuser.ir.index.bounds import extreme
 from fuser.ir.index.conditions import all_of
-from fuser.ir.index.expr import ZERO, Guarded, guarded, less, rewrite
+from fuser.ir.index.expr import (
+    ZERO,
+    Guarded,
+    ceil_divide,
+    less,
+    rewrite,
+)
 
 
 class Listed(NamedTuple):
@@ -44,19 +50,23 @@ def list_tiles(elements: Elements, lists: Node, listing: Listing) -> Listed:
     if not elements.residence.formulas.issuperset(lists.producers):
         raise ScheduleError(f"The conditions of {lists.name} are too long to be bounded.")
     *owned, walked = (rewrite(number, Guarded) for number in nest.index)
-    numbers = [*owned[: listing.dim], walked, *owned[listing.dim :]]
     extents = [d.extent.substitute(arguments.known) for d in lists.producers[0].visible()]
+    tiles = ceil_divide(extents[listing.dim], listing.tile[listing.dim])
+    numbers = [*owned[: listing.dim], walked, *owned[listing.dim :]]
     places = [arguments.names.loop(size) for size in listing.tile]
-    tiles = list(zip(numbers, listing.tile, places, extents, strict=True))
-    index = [guarded(number * size + place.expr, extent) for number, size, place, extent in tiles]
-    exists = all_of(less(number * size, extent) for number, size, _, extent in tiles)
-    visible, passes = (elements.formula(use.tensor, index) for use in listing.uses)
+    index = [
+        number * size + (place.expr if size > 1 else 0)
+        for number, size, place in zip(numbers, listing.tile, places, strict=True)
+    ]
+    visible, passes = (
+        without_ends(elements.formula(x.tensor, index), index, extents) for x in listing.uses
+    )
     is_listed = extreme(visible, frozenset(places), greatest=True)
     is_full = extreme(passes, frozenset(places), greatest=False)
 
     head = elements.destination(lists, [*owned, ZERO])
     count = Buffer(arguments.names.fresh("listed"), torch.int32, MemoryType.Local, 1)
-    keeps, entry = condition(all_of([exists, is_listed])), Index(2 * walked + is_full)
+    keeps, entry = condition(all_of([less(walked, tiles), is_listed])), Index(2 * walked + is_full)
     given = Address(head.buffer, head.offset + 1), Address(count, ZERO), keeps, entry
     is_first_lane = less(elements.nests.hardware[ParallelType.TIDx], 1)
     return Listed(

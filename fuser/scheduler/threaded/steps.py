@@ -197,6 +197,9 @@ def stage(graph: Graph) -> tuple[Frame, list[Node]] | None:
             else primitives.cache_after(source, uses=readers)
         )
         frame.places[copies[-1]] = frame.places.pop(source)
+    for gather in (t for t in computed if isinstance(t.operation, Gather) and not t.is_output):
+        copies.append(primitives.cache_after(gather))
+        frame.places[copies[-1]] = frame.places[gather]
     return frame, copies
 
 
