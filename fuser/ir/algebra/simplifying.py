@@ -12,6 +12,7 @@ from fuser.ir.algebra.merging import Numbering, merge_equals
 from fuser.ir.algebra.pieces import work_on_pieces
 from fuser.ir.algebra.reindexing.gathers import lift_gathers
 from fuser.ir.algebra.reindexing.indices import drop_expansions, simplify_indices
+from fuser.ir.algebra.reindexing.prefixes import keep_prefixes
 from fuser.ir.algebra.reindexing.repeats import split_repeated_batches
 from fuser.ir.algebra.reindexing.storing import (
     add_units_last,
@@ -33,6 +34,7 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
         work_on_pieces,
         reuse_maxima,
         simplify_indices,
+        keep_prefixes,
         sink_views,
         split_repeated_batches,
         drop_expansions,
@@ -43,6 +45,7 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
         # What could not move is a cut, and so a good place for the rest to move to.
         partial(lift_views, passing=passing, keeps_cuts=True),
         partial(lift_gathers, keeps_cuts=True),
+        keep_prefixes,  # directly behind what has moved
         coarsen_soft_caps,
         store_in_viewed_order,
         store_factors_as_matrices,

@@ -18,6 +18,7 @@ import torch
 
 from fuser.ir.algebra.folds import Fold, named, relative_weights
 from fuser.ir.algebra.ranges import range_of
+from fuser.ir.algebra.reindexing.prefixes import is_prefix
 from fuser.ir.algebra.rounding import round_before_shifts
 from fuser.ir.algebra.separating import separate
 from fuser.ir.graph.arguments import add_extent
@@ -143,8 +144,8 @@ class _Dealer:
     ) -> dict[Node, dict[int | None, None]]:
         wanted: dict[Node, dict[int | None, None]] = {t: {_summed(t): None} for t in reductions}
         for tensor in reversed(order):
-            for dim in wanted.get(tensor, ()) if not _is_read_in_place(tensor) else ():
-                for use in tensor.operation.uses:
+            for dim in wanted.get(tensor, ()):
+                for use in () if _is_read_in_place(tensor, dim) else tensor.operation.uses:
                     if along := self._along(use, dim):
                         wanted.setdefault(use.tensor, {})[along[1]] = None
         return wanted
@@ -170,7 +171,7 @@ class _Dealer:
         operation, label = tensor.operation, f"{tensor.name}_part"
         if isinstance(operation, Iota) and dim is not None:
             operation = Iota((), dim + 1, self.run)
-        elif _is_read_in_place(tensor):
+        elif _is_read_in_place(tensor, dim):
             dims = tuple(None if d == dim else d + 1 for d in range(tensor.ndim))
             operation = Dealt((Use(tensor, dims),), "dealt", self.run)
         else:
@@ -204,6 +205,8 @@ class _Dealer:
         ]
         if isinstance(operation, Dealt):
             return True
+        if is_prefix(twin):
+            return zero[0]
         if function == "where":
             return all(zero[1:])
         is_unary = isinstance(operation, Pointwise) and FUNCTIONS[function].at_zero == 0
@@ -248,7 +251,9 @@ def _summed(tensor: Node) -> int:
     return dim
 
 
-def _is_read_in_place(tensor: Node) -> bool:
+def _is_read_in_place(tensor: Node, dim: int | None) -> bool:
     """An input, or an alias whose dimensions are not simply its operand's."""
+    if is_prefix(tensor) and dim in tensor.operation.uses[0].dims:  # it stays one of its operand
+        return False
     is_alias = isinstance(tensor.operation, Alias)
     return tensor.is_input or (is_alias and type(tensor.operation) is not Alias)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -36,6 +36,7 @@ from fuser.scheduler.tiled.structure import (
     roll_maxima,
 )
 from fuser.scheduler.tiled.tiling import swizzle_for
+from fuser.scheduler.tiled.wide import wide_recipes
 from fuser.scheduler.tiled.work import SHARING_PARTS, Counter
 
 _MOST_PAIRS = 4  # of dimensions that are tried as rows and columns
@@ -119,8 +120,10 @@ def _rows_and_columns(graph: Graph, call: Call) -> list[tuple[int, int]]:
 def _recipes(problem: Problem) -> list[Tiled]:
     for fixed in _fixed_tiles(problem) if 0 not in problem.sizes.values() else ():
         for shapes in shapes_for(problem, fixed):
-            if found := list(dict.fromkeys(_with_stages(problem, shapes, fixed))):
-                return _without_needless_waits(found)
+            recipes = _with_packing(problem, _with_stages(problem, shapes, fixed))
+            if found := list(dict.fromkeys(recipes)):
+                wide = _with_packing(problem, wide_recipes(problem, found[0]))
+                return [*_without_needless_waits(found), *wide]
     return []
 
 
@@ -144,7 +147,6 @@ def _fixed_tiles(problem: Problem) -> Iterator[dict[str, int]]:
 
 
 def _with_stages(problem: Problem, shapes: list[Shape], fixed: dict[str, int]) -> Iterator[Tiled]:
-    shared_rows = packing.packable_axis(problem)
     for shape in shapes:
         if not (has_room_for_pieces(problem, shape) and has_room_for_gathers(problem, shape)):
             continue
@@ -152,10 +154,15 @@ def _with_stages(problem: Problem, shapes: list[Shape], fixed: dict[str, int]) -
         if recipe := fit(problem, shape, fixed):
             owned = problem.owned(fixed)
             whole = tuple(label for label in fixed if label not in owned)
-            recipe = _ordered(problem, replace(recipe, owned=owned, bounded=whole))
-            yield recipe
-            if shared_rows and (fuller := packing.packed(problem, recipe, shared_rows)):
-                yield replace(fuller, staged=())  # its rows are not one side of a box
+            yield replace(recipe, owned=owned, bounded=whole)
+
+
+def _with_packing(problem: Problem, recipes: Iterable[Tiled]) -> Iterator[Tiled]:
+    shared_rows = packing.packable_axis(problem)
+    for recipe in (_ordered(problem, recipe) for recipe in recipes):
+        yield recipe
+        if shared_rows and (fuller := packing.packed(problem, recipe, shared_rows)):
+            yield replace(fuller, staged=())  # its rows are not one side of a box
 
 
 def _tile_bytes(

@@ -39,8 +39,9 @@ def add_routes(tiling: Tiling) -> list[Route]:
         if load.same_as is not None:
             owner = operands[load.same_as]
             owner.products += operand.products
-            owner.readers += operand.readers
-            owner.aliases += operand.aliases
+            is_part = operand.root is not owner.root
+            owner.readers += [operand.root] if is_part else operand.readers
+            owner.aliases += [*operand.aliases, *([operand.root] if is_part else [])]
     routes = [_add_route(tiling, operand, load) for operand, load in pairs if load.same_as is None]
     for operand in (route.operand for route in routes if route.operand.is_factor):
         _cache_sources(operand.in_registers)

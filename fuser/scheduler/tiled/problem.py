@@ -76,11 +76,11 @@ class Problem:
         has_plain_tiles = not self.has_prologue and self.all_by_tma(has_tma)
         return self.chains and has_plain_tiles
 
-    def whole(self, label: str) -> int | None:
+    def whole(self, label: str, most: int = WIDEST) -> int | None:
         """The tile that holds a whole dimension, if one can. Symbolic extents have few classes."""
         extents = self.structure.extents_of(label)
         size = max(self.call.size(self.structure.graph, extent) for extent in extents)
-        if size > WIDEST or not all(e.value or isinstance(e.atom, Var) for e in extents):
+        if size > most or not all(e.value or isinstance(e.atom, Var) for e in extents):
             return None
         if any(extent.value is None for extent in extents):
             return max(64, 1 << (size - 1).bit_length())

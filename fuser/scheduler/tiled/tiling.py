@@ -14,7 +14,8 @@ from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Node
 from fuser.ir.primitives.fragments import MmaOptions
-from fuser.scheduler.tiled.moves import put_in_order
+from fuser.scheduler.kinds import only_rearranges
+from fuser.scheduler.tiled.moves import outer_count, put_in_order
 from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Structure
 
@@ -46,6 +47,8 @@ class Tiling:
         self.sizes = recipe.tile
         # In a warpgroup, four warps work together on MMAs that read shared memory.
         self.has_warpgroups = recipe.mma.issuer is not Issuer.Warp
+        # Such warpgroups have the same rows, and each a part of the columns and of the width.
+        self.groups_across = recipe.groups[1] if self.has_warpgroups else 1
         self.positions: dict[Node, int] = {}  # at which each will be inlined
         self.scheduled: set[Node] = set()  # on their own, not as pointwise work
 
@@ -95,8 +98,17 @@ class Tiling:
     def macro(self, across: str) -> Macro:
         """The widest that the tile has room for."""
         mma = self.recipe.mma
-        shape = max(shape for shape in mma.macros if shape[1] <= self.sizes[across])
-        return macro_named(mma.family, *shape)
+        most = self.sizes[across] // self.groups_across
+        return macro_named(mma.family, *max(shape for shape in mma.macros if shape[1] <= most))
+
+    def among_groups(self, tensor: Node, rows: Axis, columns: Axis, across: str) -> list[Axis]:
+        """The axis for TIDz, and the rows and columns of one group."""
+        if self.groups_across > 1:
+            share = self.sizes[across] // self.groups_across
+            group, columns = primitives.split(tensor, columns, share)
+        else:
+            group, rows = primitives.split(tensor, rows, self.recipe.rows // self.recipe.groups[0])
+        return [group, rows, columns]
 
     def tile_product(self, product: Node) -> int:
         """Gives the number of its loops over tiles."""
@@ -110,7 +122,7 @@ class Tiling:
 
     def make_mma(self, product: Node, tile: list[Axis], outer: int, across: str) -> None:
         recipe, macro, (rows, columns, depth) = self.recipe, self.macro(across), tile
-        group, rows = primitives.split(product, rows, recipe.rows // recipe.groups[0])
+        group, rows, columns = self.among_groups(product, rows, columns, across)
         threads = [group]
         if not self.has_warpgroups:
             warp, columns = primitives.split(
@@ -140,15 +152,15 @@ class Tiling:
 
     def lay_out(self, tensor: Node, across: str, in_patches: bool) -> int:
         """Spread a tile over the threads. Gives the number of axes outside one patch."""
-        row_groups, column_groups = self.recipe.groups
         (rows, columns), outer = self.cut(tensor, across)
-        group, rows = primitives.split(tensor, rows, self.recipe.rows // row_groups)
+        group, rows, columns = self.among_groups(tensor, rows, columns, across)
         if self.has_warpgroups:
             slab, rows = primitives.split(tensor, rows, 64)
             warp, rows = primitives.split(tensor, rows, 16)
             leading = [group, slab, warp]
         else:
-            warp, columns = primitives.split(tensor, columns, self.sizes[across] // column_groups)
+            share = self.sizes[across] // self.recipe.groups[1]
+            warp, columns = primitives.split(tensor, columns, share)
             slab, rows = primitives.split(tensor, rows, 16)
             leading = [group, warp, slab]
         if in_patches:
@@ -182,14 +194,18 @@ class Tiling:
     def pass_factors(self) -> list[Node]:
         """Copy what the second products multiply to where their MMAs can read it.
 
-        Registers will do, except on Volta, whose accumulators are not laid out as its operands.
+        Registers will do, unless other warpgroups hold some columns, or on Volta, whose
+        accumulators are not laid out as its operands.
         """
-        passed = []
-        for product in self.structure.seconds if self.recipe.mma.has_quad_pairs else ():
+        passed, is_elsewhere = [], self.recipe.mma.has_quad_pairs or self.groups_across > 1
+        for product in self.structure.seconds if is_elsewhere else ():
             assert isinstance(product.operation, Reduce)
             terms = (use.tensor for use in product.operation.terms)
             (factor,) = filter(self.structure.followers.__contains__, terms)
-            passed.append(self.pass_through(MemoryType.Shared, factor, product))
+            reader = product
+            while self.has_warpgroups and only_rearranges(factor):
+                reader, factor = factor, factor.producers[0]
+            passed.append(self.pass_through(MemoryType.Shared, factor, reader))
         return passed
 
     def pass_through(self, memory: MemoryType, factor: Node, reader: Node) -> Node:
@@ -200,3 +216,10 @@ class Tiling:
 
     def finish(self, factors: list[Node]) -> None:
         """Whatever must wait until the pointwise work is laid out."""
+        for tile in factors if self.has_warpgroups else ():
+            last = [self.labels[tile].index(label) for label in (*self.sides_of(ROW), COLUMN)]
+            order = [dim for dim in range(tile.ndim) if dim not in last] + last
+            primitives.set_storage(tile, order, swizzle_for(self.recipe.columns))
+            primitives.copy_with(tile, LoadStoreOp.StMatrix)
+            primitives.parallelize(tile, -1, ParallelType.Vectorize)
+            self.positions[tile] = outer_count(tile)

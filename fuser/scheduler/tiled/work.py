@@ -10,6 +10,7 @@ from typing import NamedTuple
 from fuser.arch.costs import costs_of
 from fuser.arch.mma import Issuer
 from fuser.ir.graph.enums import LoadStoreOp, ParallelType
+from fuser.ir.graph.operations import Gather
 from fuser.ir.graph.records import Node
 from fuser.scheduler.call import distinct_elements
 from fuser.scheduler.cost import RowStart, Work, instructions_of
@@ -61,12 +62,19 @@ class Counter:
         ]
         self.is_masked = structure.is_masked
         self.read = sum(
-            distinct_elements(x) * t.dtype.itemsize
+            min(distinct_elements(x), self._gathered(t)) * t.dtype.itemsize
             for t, x in problem.layouts.items()
             if t in graph.live
         )
         results = [t for t in graph.outputs if t.producers[0] not in structure.pieces]
         self.written = sum(self.problem.call.elements(t) * t.dtype.itemsize for t in results)
+
+    def _gathered(self, source: Node) -> float:
+        """At most so many of its elements are read, if only gathers read it, as they do a pool."""
+        readers = source.consumers
+        if not readers or not all(isinstance(x.operation, Gather) for x in readers):
+            return math.inf if source.is_input else self.problem.call.elements(source)
+        return sum(map(self._gathered, readers))
 
     def _read_by(self, tensors: Iterable[Node], labels: set[str]) -> int:
         """The bytes of the sources that they read along all of these labels, for each element."""
@@ -123,7 +131,10 @@ class Counter:
         stored = 4 * len(structure.seconds if streams else structure.firsts)
         if parts == 1:
             stored = self.output_bytes[across] + self.side_bytes[across]
-        results = recipe.rows * tile[across]
+        results, is_by_warpgroups = (
+            recipe.rows * tile[across],
+            recipe.mma.issuer is Issuer.Warpgroup,
+        )
         work = Work(
             tiles=self.tiles(recipe) * parts,
             memory_bytes=self._memory_bytes(recipe, parts),
@@ -141,7 +152,7 @@ class Counter:
             is_warp_level=recipe.mma is not problem.target.mmas[-1]
             and problem.target.mmas[-1].is_asynchronous,
             is_clustered=recipe.cluster is not None,
-            groups=recipe.groups[0] if streams and recipe.mma.issuer is Issuer.Warpgroup else 2,
+            groups=math.prod(recipe.groups) if streams and is_by_warpgroups else 2,
             teams=recipe.teams,
         )
         work = self._with_operands(work, recipe)
@@ -151,11 +162,17 @@ class Counter:
             return self._with_pieces(work, recipe)
         staged = problem.staged_bytes(recipe.staged, tile)
         between = area * self.instructions[COLUMN]
+        is_hidden = DEPTH in recipe.bounded and recipe.groups[1] == 1
+        # Warpgroups with the same rows have narrow instructions, which wait for reading those.
+        rows_again = (
+            2 * recipe.rows * recipe.depth * recipe.groups[1] if recipe.groups[1] > 1 else 0
+        )
         return replace(
             work,
             shared_bytes=work.shared_bytes + staged,
-            hidden_instructions=between if DEPTH in recipe.bounded else 0,
-            instructions=work.instructions + (0 if DEPTH in recipe.bounded else between),
+            row_bytes=work.row_bytes + rows_again,
+            hidden_instructions=between if is_hidden else 0,
+            instructions=work.instructions + (0 if is_hidden else between),
             loaded_bytes=work.loaded_bytes
             + area * (self.side_bytes[COLUMN] + self.output_bytes[COLUMN]),
         )
@@ -178,6 +195,7 @@ class Counter:
         per_step = 1 if structure.streams else 1 / max(steps.values())
         tiles = {product: count * per_step for product, count in steps.items()}  # of depth
         summed = sum(tiles.values()) * recipe.depth + len(structure.seconds) * recipe.width
+        is_waiting = recipe.mma.is_asynchronous and not recipe.specializes
         shared = row_bytes = missing = edge_share = loaded = waited = instructions = 0.0
         for number, (operand, load) in enumerate(
             zip(structure.operands, recipe.loads, strict=True)
@@ -197,7 +215,7 @@ class Counter:
             instructions += self.prologues[number] * elements
             if load.instruction is None:
                 waited += self.source_bytes[number] * elements
-            elif load.instruction is LoadStoreOp.CpAsync and recipe.mma.is_asynchronous:
+            elif load.instruction is LoadStoreOp.CpAsync and is_waiting:
                 waited += elements / 2  # the MMAs wait at each step's barrier
         return replace(
             work,
