@@ -2,8 +2,6 @@
 
 #define UNROLL _Pragma("unroll")
 
-#define ROLLED _Pragma("unroll 1")
-
 using u32 = unsigned;
 
 using u64 = unsigned long long;
@@ -95,12 +93,10 @@ fuser_rms_norm(int x_size0, int x_size1_by8, int x_stride0_by8, const half* __re
   rms_norm_sum += shuffle_xor(rms_norm_sum, 4);
   rms_norm_sum += shuffle_xor(rms_norm_sum, 8);
   rms_norm_sum += shuffle_xor(rms_norm_sum, 16);
-  rms_norm_sum_parts[tx] = rms_norm_sum;
+  if ((tx & 31) < 1) rms_norm_sum_parts[tx >> 5] = rms_norm_sum;
   rms_norm_sum = 0.0f;
   __syncthreads();
-  ROLLED for (int peer = 0; peer < 4; ++peer) {
-    rms_norm_sum += rms_norm_sum_parts[-(tx >> 5) * 32 + tx + peer * 32];
-  }
+  UNROLL for (int peer = 0; peer < 4; ++peer) rms_norm_sum += rms_norm_sum_parts[peer];
   float rms_norm_rsqrt = rsqrtf(divide(rms_norm_sum, (float)(x_size1_by8 * 8)) + 1e-06f);
   // Where the whole tile passes, no element needs a test.
   if (x_size1_by8 >= 512) {

@@ -413,6 +413,9 @@ INLINE void fence_barrier_init() {
 template <int BYTES> INLINE void zero_shared(u32 at) {
   asm volatile("st.shared.b%1 [%0], 0;" ::"r"(at), "n"(8 * BYTES) : "memory");
 }
+template <> INLINE void zero_shared<16>(u32 at) {
+  asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(at) : "memory");
+}
 
 template <int COUNT> INLINE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));

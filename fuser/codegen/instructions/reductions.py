@@ -6,6 +6,7 @@ are combined by shuffles, and the others through shared memory.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
@@ -29,7 +30,7 @@ from fuser.codegen.kernel_ir import (
     select,
     warp_vote,
 )
-from fuser.codegen.traversal import repeat
+from fuser.codegen.traversal import repeat, substitute
 from fuser.errors import ScheduleError
 from fuser.ir.graph.axes import Axis
 from fuser.ir.graph.enums import GRID_TYPES, THREAD_TYPES, MemoryType
@@ -39,6 +40,7 @@ from fuser.ir.index.conditions import all_of, guards_in
 from fuser.ir.index.expr import ZERO, Expr, Var, less, product_of
 
 _WORTH_A_VOTE = 16  # registers to rescale, from which a branch is cheaper than multiplying by 1
+_MOST_UNROLLED_PEERS = 4
 
 
 def accumulator_of(elements: Elements, tensor: Node) -> TileHome:
@@ -211,28 +213,36 @@ def across_threads(elements: Elements, tensor: Node) -> Body:
     home = accumulator_of(elements, tensor)
     slot, buffer = each_slot(elements, home), home.buffer
     offset = home.base + slot.expr
-    mine, body, far = Load(buffer, offset), list[Store](), []
+    mine, shuffles, far = Load(buffer, offset), list[Store](), []
+    agreeing = 1  # neighbouring lanes, once they have shuffled
     for stride, extent in digits:
         while not nests.threads % 32 and not extent % 2 and stride in (1, 2, 4, 8, 16):
             other = Apply(f"shuffle_xor({{}}, {stride})", (mine,), buffer.dtype)
-            body.append(Store(buffer, offset, combine(tensor, mine, other)))
+            shuffles.append(Store(buffer, offset, combine(tensor, mine, other)))
+            agreeing *= 2 if stride == agreeing else 1
             stride, extent = 2 * stride, extent // 2
         far += [(stride, extent)] if extent > 1 else []
     if not far:
-        return repeat(slot, *body, unroll=False)
-    parts = Buffer(
-        names.fresh(buffer.name, "parts"), buffer.dtype, MemoryType.Shared, nests.threads
-    )
+        return repeat(slot, *shuffles, unroll=False)
+
+    together = math.gcd(home.size.value or 1, agreeing)  # so many slots share one barrier
+    rounds, member = names.loop(home.size // together), names.loop(together)
+    size = nests.threads // agreeing * together
+    parts = Buffer(names.fresh(buffer.name, "parts"), buffer.dtype, MemoryType.Shared, size)
     thread = peer = thread_number(nests)
     peers = [names.loop(extent, "peer") for _, extent in far]
     for (stride, extent), other_digit in zip(far, peers, strict=True):
         peer += (other_digit.expr - thread // stride % extent) * stride
+    own, theirs = (x // agreeing * together + member.expr for x in (thread, peer))
     assert isinstance(tensor.operation, Reduce)
-    return repeat(
-        slot,
-        *body,
-        Store(parts, thread, mine),
-        Store(buffer, offset, _start_value(tensor.operation.identity, buffer.dtype)),
-        *over(peers, (Store(buffer, offset, combine(tensor, mine, Load(parts, peer))),)),
-        unroll=False,
+    publish = (*shuffles, *guard(less(thread % agreeing, 1), Store(parts, own, mine)))
+    gather: Body = (Store(buffer, offset, combine(tensor, mine, Load(parts, theirs))),)
+    for variable in reversed(peers):
+        gather = repeat(variable, *gather, unroll=variable.limit.constant <= _MOST_UNROLLED_PEERS)
+    start = Store(buffer, offset, _start_value(tensor.operation.identity, buffer.dtype))
+    at = {slot: rounds.expr * together + member.expr}
+    body = (
+        *repeat(member, *substitute(publish, at)),
+        *repeat(member, *substitute((start, *gather), at)),
     )
+    return repeat(rounds, *body, unroll=False)

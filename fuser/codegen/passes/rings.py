@@ -295,15 +295,17 @@ class Ring:
 
     def _zero(self, buffer: Buffer, overhang: Overhang) -> Body:
         """On the rare tile that runs past a length known only on the device, clear the excess."""
-        count = product_of(side.limit for side in overhang.sides)
+        is_by_rows = overhang.sides[0] not in overhang.exists.variables
+        vector = 16 // buffer.dtype.itemsize if is_by_rows else 1
+        count = product_of(side.limit for side in overhang.sides) // vector
         piece = self.names.loop(ceil_divide(count, self.threads), "piece")
         number = piece.expr * self.threads + THREAD % self.threads
         at = dict.fromkeys(buffer.write_slot.variables, self.taken.expr % self.stages)
-        inside = less(number, count)
+        inside, number = less(number, count), number * vector
         for side in overhang.sides:
             at[side], number = number % side.limit, number // side.limit
         address = Address(buffer, overhang.offset.substitute(at))
-        clear = Call(f"zero_shared<{buffer.dtype.itemsize}>", (address,))
+        clear = Call(f"zero_shared<{buffer.dtype.itemsize * vector}>", (address,))
         missing = all_of([inside, negation(overhang.exists.substitute(at))])
         return guard(
             negation(extreme(overhang.exists, frozenset(overhang.sides), greatest=False)),
