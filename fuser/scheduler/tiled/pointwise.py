@@ -34,6 +34,7 @@ def cache_side_inputs(tiling: Tiling) -> dict[Node, Staged]:
             is_of_row = ROW in along and COLUMN not in along and structure.has(tensor, COLUMN)
             is_kept = is_of_row and structure.streams  # for all the steps of its rows
             is_wanted = (is_kept or along & {COLUMN, WIDTH}) and is_worth_a_vector(use.tensor)
+            is_wanted = is_wanted or use.tensor.name in by_name
             if len(along.intersection(rows)) not in (0, len(rows)):
                 continue  # along only one axis of packed rows, it has no layout of its own
             if is_wanted and use.tensor in tensor.producers:  # and not cached for an earlier use

@@ -1,4 +1,4 @@
-"""What pointwise work reads anew in each step along the columns, such as a bias of the scores.
+"""What pointwise work reads anew in each step along the columns, such as a bias or a mask.
 
 The loader brings it to shared memory ahead of its step, as it does the operands. From there it
 takes registers for one fragment at a time.
@@ -44,10 +44,11 @@ def side_reads(structure: Structure) -> Iterator[SideRead]:
         if len(ways) != 1 or not (way := ways.pop()):
             continue
         reader, labels = way
-        if is_reduction(reader) or source.dtype not in (*HALF_TYPES, torch.float32):
-            continue
         stored, stored_labels = _before_rearranging(source, labels)
         dims = _sides(stored, stored_labels)
+        is_mask = source.dtype is torch.bool and ROW in dims
+        if is_reduction(reader) or not (is_mask or source.dtype in (*HALF_TYPES, torch.float32)):
+            continue
         if COLUMN in dims and dims.keys() == _sides(source, labels).keys():
             yield SideRead(source, reader, stored, dims)
 
