@@ -107,7 +107,12 @@ INLINE float from_e4m3(e4m3 x) {
 
 INLINE float from_small(int x) { return __int_as_float(x + 0x4b400000) - 0x1.8p23f; }
 
-INLINE u32 add_to_halves(u32 low, u32 high, u32 both) { return low + (high << 16) + both * 0x10001; }
+// (each & mask) ^ bits, in two instructions, which the compiler would make four.
+INLINE u32 fields_to_halves(u32 low, u32 high, u32 mask, u32 bits) {
+  asm("prmt.b32 %0, %0, %1, 0x5410;" : "+r"(low) : "r"(high));
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(low) : "r"(mask * 0x10001), "r"(bits * 0x10001));
+  return low;
+}
 
 INLINE u32 choose_halves(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
 

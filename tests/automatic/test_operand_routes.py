@@ -130,7 +130,7 @@ def test_prologues_keep_loader_warps_and_stages_at_real_sizes(define):
     program = program_of(define, "sm_90a", arguments)
     (planned,), (kernel,) = program.plan(*arguments).kernels, program.kernels(*arguments)
     assert planned.config.stages >= 3 and kernel.spill_bytes == 0
-    assert_all_arrive_in_the_background(kernel, "sm_90a", 2 if define is scaled_in_groups else 3)
+    assert_all_arrive_in_the_background(kernel, "sm_90a", 3)
 
 
 # ---- Operands that TMA cannot load as they are ----

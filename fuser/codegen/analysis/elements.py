@@ -12,6 +12,7 @@ from fuser.arch.targets import Target
 from fuser.codegen.analysis import functions
 from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.analysis.nests import Nests, data_index, dealt_index, operand_index
+from fuser.codegen.analysis.raw_tiles import RawHome
 from fuser.codegen.analysis.residence import Residence
 from fuser.codegen.analysis.storage import GlobalHome, Home, Place, TileHome, in_range, within
 from fuser.codegen.analysis.tensor_storage import TensorHome
@@ -89,6 +90,8 @@ class Elements:
                 )
             if tensor in self.arguments.globals:
                 self.homes[tensor] = GlobalHome(tensor, self.arguments)
+            elif tensor.storage.box:
+                self.homes[tensor] = RawHome(tensor, nests, self.resolve)
             elif tensor.memory is MemoryType.Tensor:
                 self.homes[tensor] = TensorHome(tensor, residence.dtypes[tensor], nests)
             elif tensor not in residence.free and not tensor.is_input:

@@ -15,6 +15,7 @@ from fuser.arch.targets import Target
 from fuser.codegen import interface
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Nest, Nests
+from fuser.codegen.analysis.raw_tiles import RawHome
 from fuser.codegen.analysis.storage import Place
 from fuser.codegen.instructions.assembly import definition
 from fuser.codegen.kernel_ir import (
@@ -70,6 +71,8 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
     has_fixed_sides = bool(sides) and all(side.limit.value is not None for side in sides)
     is_only_bulk = all(x.is_printed or x.variable in sides for x in nest.loops if x.variable)
     is_one_load = is_load and not any(x.is_printed for x in nest.loops[nest.scope :])
+    if has_fixed_sides and isinstance(home := elements.homes[tile], RawHome):
+        (index, sides, place), exists = home.box(index, sides), TRUE
     is_whole = place.valid == nest.guard == TRUE and (exists == TRUE or is_one_load)
     is_verbatim = place.buffer.dtype is whole.dtype and not tile.swizzles
     if not (has_fixed_sides and is_only_bulk and is_whole and is_verbatim):
@@ -105,7 +108,7 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
         store = _issue_store(elements.nests, pieces.each(call), coordinates, runs)
         # A team has one stage for its patches, and each wait for it invites ptxas to run ahead.
         return (Call("keep_apart"), *store) if elements.nests.teams > 1 else store
-    place.buffer.arriving_bytes = _arriving_bytes(elements.nests, tensor, coordinates)
+    place.buffer.arriving_bytes = _arriving_bytes(elements.nests, tensor, sides, coordinates)
     place.buffer.is_multicast = receivers > 1
     if exists != TRUE:
         place.buffer.overhang = Overhang(tuple(sides), place.offset, exists)
@@ -225,9 +228,10 @@ def _start(copy: Node, tile: Node, whole: Node, place: Place, pieces: _Pieces) -
     return start
 
 
-def _arriving_bytes(nests: Nests, load: Node, coordinates: list[Expr]) -> int:
+def _arriving_bytes(nests: Nests, load: Node, sides: list[Var], coordinates: list[Expr]) -> int:
     nest = nests.of[load]
-    count = product_of(loop.extent for loop in nest.loops[nest.scope :] if loop.variable).value
+    boxes = [loop.extent for loop in nest.loops[nest.scope :] if loop.is_printed]
+    count = product_of([*boxes, *(side.limit for side in sides)]).value
     if count is None or any(i.variables & nests.variables_of(*THREAD_TYPES) for i in coordinates):
         raise ScheduleError(f"One thread issues the TMA load {load}: it can have no TID axis.")
     return count * load.dtype.itemsize

@@ -21,14 +21,13 @@ from fuser.codegen.kernel_ir import (
     Body,
     Buffer,
     Constant,
-    Declare,
     Index,
     Load,
     Select,
     Store,
     Value,
 )
-from fuser.codegen.traversal import map_children, walk
+from fuser.codegen.traversal import declared, map_children, walk
 from fuser.ir.graph.dtypes import FLOAT8_TYPES
 from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.numbers import nearest, range_of
@@ -37,32 +36,49 @@ from fuser.ir.index.expr import Range, expr, variable
 
 _BYTES = (*FLOAT8_TYPES, torch.int8, torch.uint8)
 _SMALL: Range = (-(2**21), 2**21)  # float32's bits have room for these, around 1.5 * 2 ** 23
+_MOST_OPERATIONS = 100  # behind a value, counting shared ones each time
 _ON_RANGES = ("cast", "add", "sub", "mul", "neg", "floor_divide", "remainder")
 
 Halves = Callable[[Value], tuple[Value, Value]]  # a value, for each element of a pair
 
 
 class _Whole(NamedTuple):
-    """An int32 that equals some value."""
+    """A value as an int32 and a number that is added to it."""
 
-    value: Value
-    range: Range
+    part: Value
+    range: Range  # of that part
+    offset: int = 0
+    sum: Value | None = None  # what the part stands for, if that adds or subtracts two others
+
+    @property
+    def value(self) -> Value:
+        offset = Constant(self.offset, torch.int32)
+        return Apply("({} + {})", (self.part, offset)) if self.offset else self.part
+
+    @property
+    def numbers(self) -> Range:
+        return self.range[0] + self.offset, self.range[1] + self.offset
 
 
 def _function(value: Value) -> str:
     return value.function if isinstance(value, Apply) else ""
 
 
-def _is_exact(numbers: Range, dtype: torch.dtype) -> bool:
-    return max(map(abs, numbers)) * torch.finfo(dtype).eps <= 2
+def _holds(dtype: torch.dtype, numbers: Range) -> bool:
+    if dtype.is_floating_point:
+        return max(map(abs, numbers)) * torch.finfo(dtype).eps <= 2 and is_within(numbers, _SMALL)
+    return is_within(numbers, range_of(dtype)) and is_within(numbers, _SMALL)
 
 
 def decodes(body: Body) -> bool:
     """Whether it only defines scalars, and some of them from bytes or fields of bits."""
-    stores = [s.buffer for s in body if isinstance(s, Store) and s.buffer.is_scalar]
-    declares = [s.buffer for s in body if isinstance(s, Declare)]
+    sizes: dict[Buffer, int] = {}
+    for store in (s for s in body if isinstance(s, Store)):
+        loads = (x.buffer for x in walk(store.value) if isinstance(x, Load))
+        sizes[store.buffer] = 1 + sum(sizes.get(buffer, 0) for buffer in loads)
+    scalars = [buffer for buffer in declared(body) if buffer.is_scalar and buffer in sizes]
+    is_plain = len(body) == 2 * len(scalars) + 1 and max(sizes.values()) <= _MOST_OPERATIONS
     values = (part for part in walk(body) if isinstance(part, Value))
-    is_plain = stores == declares and len(body) == 2 * len(stores) + 1
     return is_plain and any(x.dtype in _BYTES or _function(x) == "shift_right" for x in values)
 
 
@@ -102,25 +118,35 @@ class Decoder:
         return found if is_within(found, everything) else everything
 
     def _whole(self, value: Value) -> _Whole | None:
-        if not value.dtype.is_floating_point:
-            whole = _Whole(functions.convert(value, torch.int32), self._range(value))
-            return whole if is_within(whole.range, _SMALL) else None
         found = None
-        match value := self._defined(value):
+        match defined := self._defined(value):
             case Constant(number) if float(number).is_integer() and repr(number) != "-0.0":
-                found = self._whole(Constant(int(number), torch.int32))
+                found = _Whole(Constant(0, torch.int32), (0, 0), int(number))
             case Apply(_, (operand,), function="cast"):
                 found = self._whole(operand)
-            case Apply(template, (x, y), function="add" | "sub" as function):
+            case Apply(_, (x, y), function="add" | "sub" as function):
                 if (a := self._whole(x)) and (b := self._whole(y)):
-                    numbers = _range_of(function, [a.range, b.range])
-                    found = numbers and _Whole(Apply(template, (a.value, b.value)), numbers)
+                    found = _added(defined, function, a, b)
             case Select(test, x, y):
                 if (a := self._whole(x)) and (b := self._whole(y)):
-                    ends = (*a.range, *b.range)
-                    found = _Whole(Select(test, a.value, b.value), (min(ends), max(ends)))
-        is_kept = found and is_within(found.range, _SMALL) and _is_exact(found.range, value.dtype)
-        return found if is_kept else None
+                    offset = a.offset if a.offset == b.offset else 0
+                    a, b = (each._replace(offset=each.offset - offset) for each in (a, b))
+                    ends = (*a.numbers, *b.numbers)
+                    found = _Whole(Select(test, a.value, b.value), (min(ends), max(ends)), offset)
+        if not (found and _holds(value.dtype, found.numbers)) and not value.dtype.is_floating_point:
+            found = _Whole(functions.convert(value, torch.int32), self._range(value))
+        return found if found and _holds(value.dtype, found.numbers) else None
+
+    def _unmasked(self, value: Value, mask: int) -> Value:
+        """An int32 with the same low bits."""
+        match self._defined(value):
+            case Apply(_, (x,), dtype, "cast") if dtype is not torch.bool and mask < 256:
+                return self._unmasked(x, mask)
+            case Apply(_, (x, Constant(kept)), function="and") if int(kept) & mask == mask:
+                return self._unmasked(x, mask)
+            case Select(test, x, y):
+                return Select(test, self._unmasked(x, mask), self._unmasked(y, mask))
+        return functions.convert(value, torch.int32)
 
     def without_conversions(self, node: Any) -> Any:
         """The same in float32, for what cannot be done in pairs."""
@@ -142,7 +168,7 @@ class Decoder:
         if isinstance(value, Constant) and value.dtype is torch.float32:
             return self._number(value.value) if nearest(value.value, dtype) == value.value else None
         whole = self._whole(value)
-        is_whole = whole is not None and _is_exact(whole.range, dtype)
+        is_whole = whole is not None and _holds(dtype, whole.numbers)
         if whole and is_whole and (word := self._from_integers(whole)):
             return word
         if value.dtype in FLOAT8_TYPES:
@@ -180,21 +206,23 @@ class Decoder:
 
     def _from_integers(self, whole: _Whole) -> Value | None:
         (low, high), unit = whole.range, round(1 / torch.finfo(self.dtype).eps)
-        if high - low < unit and _is_exact((unit - low, 0), self.dtype):
-            offset = Constant(_bits(unit, self.dtype) - low, torch.int32)
-            word, excess = (
-                self._applied("add_to_halves", *self.halves(whole.value), offset),
-                unit - low,
-            )
-        elif high - low < 256 and self.dtype is torch.bfloat16:
-            excess = -128 - low
-            signed = Apply("({} + {})", (whole.value, Constant(excess, torch.int32)))
-            word = self._call("bytes_to_bfloat_pair", signed)
+        bits = max(high, -low - 1).bit_length() + (low < 0)
+        sign, mask = (1 << bits - 1) * (low < 0) if bits else 0, (1 << bits) - 1
+        if whole.sum and _holds(self.dtype, whole.range):
+            word, excess = self._in_one_step(whole.sum, self._exact), 0
+        elif mask < unit:
+            parts = self.halves(self._unmasked(whole.part, mask))
+            numbers = (Constant(x, torch.int32) for x in (mask, _bits(unit, self.dtype) | sign))
+            word, excess = self._applied("fields_to_halves", *parts, *numbers), unit + sign
+        elif bits == 8:
+            excess = 0 if sign else -128
+            word = self._call("bytes_to_bfloat_pair", whole._replace(offset=excess).value)
         else:
             return None
-        return (
-            self._multiply_add(word, self._number(1.0), self._number(-excess)) if excess else word
-        )
+        if not (rest := whole.offset - excess):
+            return word
+        is_exact = _holds(self.dtype, (rest, rest))
+        return self._multiply_add(word, self._number(1), self._number(rest)) if is_exact else None
 
     def _multiply_add(self, *words: Value | None) -> Value | None:
         return self._applied(f"multiply_add_{C_TYPES[self.dtype]}_pairs", *words)
@@ -210,6 +238,13 @@ class Decoder:
         known = tuple(x for x in arguments if x is not None)
         call = Apply(f"{function}({', '.join(['{}'] * len(known))})")
         return replace(call, arguments=known) if len(known) == len(arguments) else None
+
+
+def _added(value: Value, function: str, a: _Whole, b: _Whole) -> _Whole | None:
+    if b.range == (0, 0):
+        return a._replace(offset=a.offset + (b.offset if function == "add" else -b.offset))
+    numbers = _range_of(function, [a.numbers, b.numbers])
+    return numbers and _Whole(Apply(FUNCTIONS[function].c, (a.value, b.value)), numbers, 0, value)
 
 
 def _bits(number: float, dtype: torch.dtype) -> int:

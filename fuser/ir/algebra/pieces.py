@@ -50,7 +50,7 @@ class Joined(NamedTuple):
 def work_on_pieces(graph: Graph) -> None:
     """Past a cat of inputs only slices gain, since a kernel reads such a cat in place."""
     live = graph.live
-    cats = {tensor: found for tensor in live.order if (found := _as_cat(tensor))}
+    cats = {tensor: found for tensor in live.order if (found := as_cat(tensor))}
     after_product = Sources(graph).after_product if cats else set()
     rewrites: list[tuple[Node, list[Node]]] = []
     taken: set[Node] = set()
@@ -71,7 +71,7 @@ def work_on_pieces(graph: Graph) -> None:
 # ---- Reading a cat ----
 
 
-def _as_cat(tensor: Node) -> Joined | None:
+def as_cat(tensor: Node) -> Joined | None:
     """Undoes graph/gathering.py's `concatenation`."""
     pieces, start, rest = [], ZERO, tensor.as_operand()
     if (first := _boundary(rest)) is None:

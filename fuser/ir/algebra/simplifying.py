@@ -22,6 +22,7 @@ from fuser.ir.algebra.reindexing.storing import (
 )
 from fuser.ir.algebra.reindexing.views import Passing, lift_views, passings_in, sink_views
 from fuser.ir.algebra.summing import find_products, reduce_columns_first
+from fuser.ir.algebra.unpacking import read_fields_together
 from fuser.ir.graph.records import Graph, Node
 
 # It may return the tensors that it put in the place of others, to be given their names.
@@ -32,6 +33,7 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
     return [
         merge_equals,
         work_on_pieces,
+        read_fields_together,
         reuse_maxima,
         simplify_indices,
         keep_prefixes,

@@ -14,6 +14,7 @@ class Storage:
 
     order: tuple[int, ...] | None = None
     swizzle: int = 0
+    box: tuple[int, ...] = ()  # of the input that it gathers from, if it holds just that
 
 
 @dataclass(frozen=True)

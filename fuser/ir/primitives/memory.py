@@ -27,7 +27,12 @@ def set_memory_type(tensor: Node, memory: MemoryType) -> None:
 
 
 @primitive()
-def set_storage(tensor: Node, order: Sequence[int] | None = None, swizzle: int = 0) -> None:
+def set_storage(
+    tensor: Node, order: Sequence[int] | None = None, swizzle: int = 0, box: Sequence[int] = ()
+) -> None:
+    check_list(box, "A box", int)
+    for length in box:
+        check_count(length, "A side of a box")
     check_list(order, "A storage order", int, optional=True)
     if order is not None and sorted(order) != list(range(tensor.ndim)):
         raise ScheduleError(
@@ -37,7 +42,8 @@ def set_storage(tensor: Node, order: Sequence[int] | None = None, swizzle: int =
     if swizzle not in (0, 16, 32, 64, 128):
         raise ScheduleError(f"A swizzle is 0, 16, 32, 64 or 128 bytes, not {swizzle!r}.")
     visible = tensor.visible_dims()
-    tensor.storage = Storage(tuple(visible[dim] for dim in order) if order else None, swizzle)
+    dims = tuple(visible[dim] for dim in order) if order else None
+    tensor.storage = Storage(dims, swizzle, tuple(box))
 
 
 @primitive()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -17,6 +17,7 @@ from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
 from fuser.scheduler.tiled import packing, recomputing, stream_k, tensor_memory
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
+from fuser.scheduler.tiled.raw_tiles import raw_inputs
 from fuser.scheduler.tiled.recipe import Load, Staged, Tiled
 from fuser.scheduler.tiled.shapes import (
     FEW,
@@ -42,9 +43,7 @@ from fuser.scheduler.tiled.work import SHARING_PARTS, Counter
 _MOST_PAIRS = 4  # of dimensions that are tried as rows and columns
 _RESERVED_BYTES = 512  # of shared memory, for barriers
 _L2_BYTES = 16 << 20  # what the blocks that run together may expect to find cached
-_structures: WeakKeyDictionary[Graph, dict[tuple[int, int, bool], Structure | None]] = (
-    WeakKeyDictionary()
-)
+_structures: WeakKeyDictionary[Graph, dict[Hashable, Structure | None]] = WeakKeyDictionary()
 
 
 class Orientation(NamedTuple):
@@ -63,7 +62,7 @@ def orientations_of(
     """
     found = []
     for dims in [only] if only else _rows_and_columns(graph, call):
-        if structure := _structure(graph, dims, has_fragment_prologues(call.target)):
+        if structure := _structure(graph, dims, call):
             problem = Problem(structure, call)
             if recipes := _recipes(problem):
                 counter = Counter(problem)
@@ -88,8 +87,9 @@ def _may_gain_by_swapping(problem: Problem) -> bool:
     return not structure.streams and (has_few_rows or gains_fragments or problem.is_transposed)
 
 
-def _structure(graph: Graph, dims: tuple[int, int], in_registers: bool) -> Structure | None:
-    known, key = _structures.setdefault(graph, {}), (*dims, in_registers)
+def _structure(graph: Graph, dims: tuple[int, int], call: Call) -> Structure | None:
+    known = _structures.setdefault(graph, {})
+    key = *dims, has_fragment_prologues(call.target), raw_inputs(graph, call)
     if key not in known:
         known[key], twin = None, graph.copy()
         with contextlib.suppress(DoesNotFit):
@@ -212,6 +212,8 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     tile = {ROW: shape.rows, COLUMN: shape.columns, DEPTH: shape.depth, WIDTH: 0} | fixed
     by_warpgroups = shape.mma.issuer is Issuer.Warpgroup
     loads, all_tma = problem.loads(by_warpgroups), problem.all_by_tma(by_warpgroups)
+    if not all(x.box_in(tile) for x in structure.operands if x.unit_dim is not None):
+        return None
     walks_depth = not streams or (all_tma and DEPTH not in fixed and not structure.seconds)
     most = _most_stages(loads, all_tma, walks_depth)
 
@@ -267,6 +269,7 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
         teams=shape.teams,
         rows_in_registers=all_tma and not problem.recomputes and shape.groups[0] == 2 and is_small,
         prologue_in_registers=has_fragment_prologues(problem.target),
+        raw_inputs=structure.raw_inputs,
         chains=problem.chains,
         pools_stages=pools_stages,
         patch_stages=patch_stages,

@@ -5,6 +5,7 @@ global memory -> (prologue) -> tile in shared memory -> (fragments) -> (prologue
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -70,7 +71,7 @@ def _add_route(tiling: Tiling, operand: Operand, load: Load) -> Route:
     fragments = None
     if (is_read_whole or not tiling.has_warpgroups) and not tiling.recipe.mma.has_quad_pairs:
         ldmatrix = LoadStoreOp.LdMatrix if load.is_k_major else LoadStoreOp.LdMatrixTranspose
-        op = ldmatrix if operand.itemsize == 2 else None
+        op = ldmatrix if operand.itemsize == 2 and operand.unit_dim is None else None
         fragments = primitives.cache_after(tile, op, name=f"{name}_fragments")
     return Route(operand, load, tile, fragments, stays, is_read_whole)
 
@@ -93,7 +94,8 @@ def schedule_route(tiling: Tiling, route: Route, depths: dict[Node, int]) -> Non
     tiling.scheduled |= {tile, *below, *operand.prologue}
     if fragments:
         _lay_out(tiling, fragments, operand)
-        vectorize_copy(fragments)
+        if operand.unit_dim is None:
+            vectorize_copy(fragments)
     if operand.in_registers and operand.is_factor:
         result = operand.in_registers[0]  # which has all the axes, where a source may lack a batch
         _lay_out(tiling, result, operand)
@@ -122,11 +124,11 @@ def _position(tiling: Tiling, route: Route, tensor: Node, is_from_tile: bool) ->
     is_shared = len({product in tiling.structure.firsts for product in operand.products}) > 1
     if is_reduction(tensor) or is_shared:
         return outer_count(tensor) - 1
-    reader, *others = tensor.consumers
-    if is_from_tile and not others and reader in operand.in_registers:
+    if is_from_tile and set(tensor.consumers) <= set(operand.in_registers):
         if tensor in operand.in_registers:
             return len(tensor.axes)
-        if sum(x.itemsize for x in _of_one_prologue(tiling, operand)) != 2:
+        sources = _of_one_prologue(tiling, operand)
+        if sum(x.itemsize for x in sources) != 2 or operand.unit_dim is not None:
             return len(tensor.axes) - 1  # the sources take registers for one fragment at a time
     if tensor is route.tile or not route.fragments or route.is_read_whole:
         return _tile_loops(route, tensor)
@@ -173,6 +175,10 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
     slow, fast = (free, summed) if load.is_k_major else (summed, free)
     box = [*tiling.sides_of(slow), fast]
     _store_as_box(tiling, tile, labels, box)
+    if load.instruction is LoadStoreOp.Tma and (raw := route.operand.box_in(tiling.sizes)):
+        row = raw[route.operand.unit_dim or 0]
+        swizzle = min(row * tile.dtype.itemsize, 128) if math.prod(raw) >= 8 * row else 0
+        primitives.set_storage(tile, swizzle=swizzle, box=raw)
     if load.stages > 1:
         primitives.circular_buffer(tile, load.stages, free if tiling.recipe.pools_stages else "")
     if load.is_gathered and tiling.recipe.gathers:

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from fuser.arch.mma import Mma
 from fuser.ir.graph.enums import LoadStoreOp, ParallelType
+from fuser.scheduler.tiled.raw_tiles import RawInputs
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH
 
 
@@ -66,6 +67,7 @@ class Tiled:
     cluster: str | None = None  # the label along which two blocks pair up
     rows_in_registers: bool = False  # an operand that stays is read from shared memory once
     prologue_in_registers: bool = False
+    raw_inputs: RawInputs = ()  # of which its gathers' tiles hold only a box
     chains: bool = False  # each product starts from the sums of the one before
     pools_stages: bool = False  # and takes over its stages
     staged: tuple[Staged, ...] = ()

@@ -73,7 +73,7 @@ def _for_single_warps(problem: Problem) -> list[Shape]:
 def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
     if problem.sizes[COLUMN] <= FEW:
         columns = 16 if problem.sizes[COLUMN] <= 16 else FEW
-        depths = [128, 64] if problem.has_prologue else [128]  # its sources may be many
+        depths = [256, 128, 64] if problem.has_prologue else [128]  # its sources vary in size
         return [Shape(mma, 64 * n, columns, depth, (n, 1)) for n in (1, 2) for depth in depths]
     depth = 128 if problem.sizes[ROW] <= FEW else 64  # few rows leave room for deeper stages
     shapes = [Shape(mma, m, n, depth, (groups, 1)) for m, n, groups in _WARPGROUP_TILES]

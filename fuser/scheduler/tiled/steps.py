@@ -19,7 +19,7 @@ from fuser.scheduler.tiled.tiling import Tiling
 
 def apply(recipe: Tiled, graph: Graph) -> None:
     roll_maxima(graph, recipe.columns, recipe.slack)
-    structure = Structure(graph, *recipe.dims, recipe.prologue_in_registers)
+    structure = Structure(graph, *recipe.dims, recipe.prologue_in_registers, recipe.raw_inputs)
     labels = structure.labels
     tiling = (LaneTiling if recipe.mma.sums_in_tensor_memory else Tiling)(recipe, structure)
     for label in recipe.bounded:

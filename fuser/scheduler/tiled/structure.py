@@ -26,6 +26,7 @@ from fuser.ir.index.expr import Expr
 from fuser.scheduler.kinds import is_product, is_reduction, reindexes
 from fuser.scheduler.outputs import copy_in_registers
 from fuser.scheduler.tiled.labels import COLUMN, DEPTH, ROW, WIDTH, DoesNotFit, Labelling, require
+from fuser.scheduler.tiled.raw_tiles import RawInputs
 from fuser.scheduler.tiled.upstream import Operand, Upstream
 
 __all__ = ["COLUMN", "DEPTH", "ROW", "WIDTH", "DoesNotFit", "Operand", "Structure"]
@@ -66,9 +67,11 @@ class Structure(Labelling):
     `in_registers`, a prologue along the rows works on fragments, so its input can arrive by TMA.
     """
 
-    def __init__(self, graph: Graph, row: int, column: int, in_registers: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, row: int, column: int, in_registers: bool = False, raw: RawInputs = ()
+    ) -> None:
         super().__init__(graph)
-        self.dims = row, column
+        self.dims, self.raw_inputs = (row, column), raw
         followers = self._followers()
         require(not any(map(reindexes, followers)) and followers.issuperset(graph.outputs))
         copy_in_registers(graph)
@@ -85,7 +88,7 @@ class Structure(Labelling):
         self.operands, self.sides = upstream.operands, upstream.sides
         self.formulas = formulas_of(graph)
         for operand in self.operands if in_registers else ():
-            upstream.move_to_registers(operand)
+            upstream.move_to_registers(operand, () if self.streams else raw)
 
     @property
     def batch(self) -> list[str]:

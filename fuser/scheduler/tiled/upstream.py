@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,13 +11,14 @@ import torch
 from fuser.ir import primitives
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.formulas import formulas_of
-from fuser.ir.graph.operations import Dealt, Gather, Slice, View, Window
+from fuser.ir.graph.operations import Dealt, Gather, Pointwise, Slice, View, Window
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import is_real
 from fuser.scheduler.kinds import is_product, is_reduction, is_source, only_rearranges
 from fuser.scheduler.tiled.labels import COLUMN, DEPTH, ROW, WIDTH, Labelling, Labels, require
+from fuser.scheduler.tiled.raw_tiles import RawInputs, box_of, unit_dims
 
-_TILE_TYPES = {*HALF_TYPES, torch.float32, torch.int8, torch.uint8}
+_TILE_TYPES = {*HALF_TYPES, torch.float32, torch.int32, torch.int8, torch.uint8}
 _MOST_SOURCE_BYTES = 12  # for each element of a prologue; more would leave no room for stages
 
 
@@ -32,6 +34,7 @@ class Operand:
     prologue: list[Node] = field(default_factory=list)  # what computes the root, and the root
     in_registers: list[Node] = field(default_factory=list)  # its prologue, last step first
     is_factor: bool = True  # of the tiles that one prologue reads, the first stands for its result
+    unit_dim: int | None = None  # if it arrives raw: its input's dimension of stride 1
 
     @property
     def itemsize(self) -> int:
@@ -39,7 +42,14 @@ class Operand:
 
     def bytes_in(self, tile: dict[str, int]) -> int:
         free, summed = self.sides
-        return self.itemsize * tile[free] * tile[summed]
+        return self.itemsize * math.prod(self.box_in(tile) or (tile[free], tile[summed]))
+
+    def box_in(self, tile: dict[str, int]) -> tuple[int, ...] | None:
+        """Of its input, if it is raw and such a tile reads only one."""
+        if self.unit_dim is None:
+            return None
+        lengths = tuple(tile[label] if label in self.sides else 1 for label in self.labels)
+        return box_of(self.root, lengths, self.unit_dim)
 
     @property
     def sides(self) -> tuple[str, str]:
@@ -134,53 +144,68 @@ class Upstream:
 
     # ---- Prologues on fragments ----
 
-    def _tile_reads(self, tensors: list[Node]) -> dict[tuple[Node, Labels], list[Node]]:
-        """The sources that these tensors read along both the rows and the depth, and who does."""
+    def _reads(self, work: list[Node]) -> dict[tuple[Node, Labels], list[Node]]:
+        """What these tensors read from outside along both the rows and the depth, and who does."""
         labelling = self.labelling
         found: dict[tuple[Node, Labels], list[Node]] = {}
-        for tensor in tensors:
+        for tensor in work:
             for use in tensor.operation.uses:
-                is_outside = is_source(use.tensor) and use.tensor not in tensors
-                if is_outside and {ROW, DEPTH} <= labelling.along(tensor, use):
+                if use.tensor not in work and {ROW, DEPTH} <= labelling.along(tensor, use):
                     readers = found.setdefault((use.tensor, labelling.labels_in(tensor, use)), [])
                     readers += [] if tensor in readers else [tensor]
         return found
 
-    def move_to_registers(self, operand: Operand) -> None:
+    def _sources_behind(self, tensor: Node, labels: Labels) -> dict[Node, Labels]:
+        """Of both sides, behind rearrangements and integer arithmetic."""
+        found, seen, pending = {}, set(), [(tensor, labels)]
+        while pending:
+            tensor, labels = pending.pop()
+            real = {label for dim, label in enumerate(labels) if is_real(tensor, dim)}
+            if tensor in seen or not {ROW, DEPTH} <= real:
+                continue
+            seen.add(tensor)
+            if only_rearranges(tensor) or isinstance(tensor.operation, Pointwise):
+                for use in tensor.operation.uses:
+                    own = tuple(None if dim is None else labels[dim] for dim in use.dims)
+                    pending.append((use.tensor, own))
+            else:
+                found[tensor] = labels
+        return found
+
+    def move_to_registers(self, operand: Operand, raw_inputs: RawInputs) -> None:
         """Make an operand of each tile that a prologue along the rows reads."""
-        work = operand.prologue
-        sources = {_before_rearranging(source) for source, _ in self._tile_reads(work)}
+        work, sources = operand.prologue, dict[Node, Labels]()
+        for read in self._reads(work):
+            sources |= self._sources_behind(*read)
         tiles = set(filter(_is_in_memory, sources))
+        units = unit_dims({t: x for t, x in sources.items() if t not in tiles}, raw_inputs)
+        tiles |= units.keys()
         has_formats = all(tile.dtype in _TILE_TYPES for tile in tiles)
         size = sum(tile.dtype.itemsize for tile in tiles)
         if operand.sides[0] != ROW or not has_formats or not 0 < size <= _MOST_SOURCE_BYTES:
             return
-        while aliases := [
+        while between := [
             (source, labels, readers)
-            for (source, labels), readers in self._tile_reads(work).items()
-            if source not in tiles and _before_rearranging(source) in tiles
+            for (source, labels), readers in self._reads(work).items()
+            if source not in tiles and not tiles.isdisjoint(self._sources_behind(source, labels))
         ]:
-            for alias, labels, readers in aliases:
-                work.append(primitives.duplicate(alias, readers))
+            for source, labels, readers in between:
+                work.append(primitives.duplicate(source, readers))
                 self.labelling.set_labels(work[-1], labels)
         first, *others = (
             Operand(root, labels, operand.products, readers, operand.aliases, [], work, False)
-            for (root, labels), readers in self._tile_reads(work).items()
+            for (root, labels), readers in self._reads(work).items()
             if root in tiles
         )
+        for each in (first, *others):
+            each.unit_dim = units.get(each.root)
         first.is_factor = True
         self.operands[self.operands.index(operand)] = first
         self.operands += others
 
 
-def _before_rearranging(source: Node) -> Node:
-    while only_rearranges(source):
-        source = source.producers[0]
-    return source
-
-
 def _is_in_memory(source: Node) -> bool:
-    """As whole boxes. A view or a gather, such as a scale for each group, is read in place."""
+    """As whole boxes of its own shape."""
     while isinstance(source.operation, Window | Dealt) or only_rearranges(source):
         source = source.producers[0]
     return source.is_input

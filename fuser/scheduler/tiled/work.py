@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fuser.arch.costs import costs_of
 from fuser.arch.mma import Issuer
 from fuser.ir.graph.enums import LoadStoreOp, ParallelType
-from fuser.ir.graph.operations import Gather
+from fuser.ir.graph.operations import Gather, function_of
 from fuser.ir.graph.records import Node
 from fuser.scheduler.call import distinct_elements
 from fuser.scheduler.cost import RowStart, Work, instructions_of
@@ -21,6 +21,7 @@ from fuser.scheduler.tiled.stream_k import with_shared_steps
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
 
 _MOST_RESIDENT = 32
+_DECODING = ("cast", "where", "and", "shift_left", "shift_right", "sub", "lt", "ge")
 _REGISTERS = 65536
 _LINE_BYTES = 128  # of the cache
 _SHUFFLE = 5  # as long as so many instructions, with the operation that follows it
@@ -52,10 +53,7 @@ class Counter:
             label: sum(t.dtype.itemsize for t in graph.outputs if structure.has(t, label))
             for label in (COLUMN, WIDTH)
         }
-        self.prologues = [
-            instructions_of([*x.prologue, *x.in_registers]) if x.is_factor else 0
-            for x in structure.operands
-        ]
+        self.prologues = [self._prologue(x) if x.is_factor else 0 for x in structure.operands]
         self.source_bytes = [
             self._read_by(x.prologue, set(x.sides)) or self._moved(x.root, x.labels)
             for x in structure.operands
@@ -75,6 +73,15 @@ class Counter:
         if not readers or not all(isinstance(x.operation, Gather) for x in readers):
             return math.inf if source.is_input else self.problem.call.elements(source)
         return sum(map(self._gathered, readers))
+
+    def _prologue(self, operand: Operand) -> float:
+        """Instructions for each element. Bytes and fields of bits are decoded two at a time."""
+        work = [*operand.prologue, *operand.in_registers]
+        count = instructions_of(work)
+        read = (x.dtype for tensor in work for x in tensor.producers if is_source(x))
+        if any(dtype.itemsize == 1 or not dtype.is_floating_point for dtype in read):
+            return count - instructions_of(t for t in work if function_of(t) in _DECODING) + 2
+        return count
 
     def _read_by(self, tensors: Iterable[Node], labels: set[str]) -> int:
         """The bytes of the sources that they read along all of these labels, for each element."""
@@ -205,13 +212,13 @@ class Counter:
             free, repeats = operand.sides[0], tiles.get(operand.products[0], 1)
             elements = math.prod(tile[side] for side in operand.sides) * repeats
             sharers = 2 if recipe.cluster not in (None, free) and free != WIDTH else 1
-            size = operand.itemsize * elements
+            size = operand.bytes_in(tile) * repeats
             shared += size
             row_bytes += size if free == ROW else 0
             if load.instruction is LoadStoreOp.Tma and (free == ROW or not structure.streams):
                 empty, share = self._edge(recipe, free)
                 missing, edge_share = missing + size * empty, edge_share + share
-            loaded += self.source_bytes[number] * elements / sharers
+            loaded += size * self.source_bytes[number] / operand.itemsize / sharers
             instructions += self.prologues[number] * elements
             if load.instruction is None:
                 waited += self.source_bytes[number] * elements
