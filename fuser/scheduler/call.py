@@ -13,6 +13,7 @@ from fuser.ir.graph.axes import Kind
 from fuser.ir.graph.operations import Slice, View
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import Expr, Var
+from fuser.scheduler.config import FREE, Config
 from fuser.scheduler.kinds import is_alias
 
 VECTOR_BYTES = 16
@@ -78,6 +79,7 @@ class Call:
     inputs: tuple[Layout, ...]
     target: Target
     processors: int
+    wanted: Config = FREE  # of its kernel, by the user
 
     def size(self, graph: Graph, extent: Expr) -> int:
         """The value in this call of one of the fusion's extents."""

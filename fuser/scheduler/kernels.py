@@ -12,8 +12,9 @@ from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Graph
 from fuser.scheduler import threaded, tiled
 from fuser.scheduler.call import Call
+from fuser.scheduler.config import Config
 from fuser.scheduler.cost import Work, least_time, merging_time, time
-from fuser.scheduler.recipes import Recipe
+from fuser.scheduler.recipes import Recipe, config_of
 from fuser.scheduler.restacking import Restacking
 from fuser.scheduler.tiled.work import Counter
 
@@ -41,6 +42,11 @@ class Choice:
     @property
     def is_tiled(self) -> bool:
         return isinstance(self.recipe, tiled.Tiled)
+
+    @property
+    def config(self) -> Config:
+        """Tiles that each reduce their own piece have no split to set."""
+        return config_of(self.recipe, None if self.partials else self.parts)
 
     @property
     def kind(self) -> tuple[Graph, type[Recipe], bool, bool, Partials | None]:
@@ -85,7 +91,8 @@ def _priced(
             scratch = counter.merged_bytes(parts)
             to_gain = whole * (1 - _busy_share(work.tiles, processors))
             is_wasteful = work.tiles > processors and scratch > _LITTLE_SCRATCH
-            if is_wasteful or merging_time(scratch, costs) >= to_gain:
+            is_in_vain = is_wasteful or merging_time(scratch, costs) >= to_gain
+            if is_in_vain and not call.wanted.split:
                 break
             work_in_parts = counter.work(recipe, parts)
             us = time(work_in_parts, costs, processors) * _MARGIN + handicap
@@ -108,6 +115,10 @@ def partial_choices(graph: Graph, partials: Partials, call: Call) -> Iterator[Ch
 def _splits(counter: Counter, recipe: tiled.Tiled) -> Iterator[int]:
     """The numbers of parts that fill whole waves, each without a part that has nothing to do."""
     tiles, steps = counter.tiles(recipe), counter.steps(recipe)
+    if parts := counter.problem.call.wanted.split:
+        if 1 < parts <= MOST_PARTS and -(-steps // parts) * recipe.run <= LONGEST_PART:
+            yield parts
+        return
     most = min(steps // _FEWEST_STEPS, MOST_PARTS)
     for wanted in dict.fromkeys(
         min(n * counter.problem.call.processors // tiles, most) for n in _WAVES

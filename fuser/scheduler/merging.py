@@ -35,7 +35,8 @@ def with_merge(
     steps = second.steps_on([*arguments, *merged], allocate)
     early, late = iter(first.results), (argument.buffer for argument in merged)
     numbers = tuple(next(late if is_merged else early) for is_merged in partials.is_merged)
-    launch = replace(first.steps[0], parts=max(buffer.shape[0] for buffer in lists))
+    (launch,), most = first.steps, max(buffer.shape[0] for buffer in lists)
+    launch = replace(launch, config=replace(launch.config, split=max(most, 1)))
     return Plan(count, tuple(buffers), (launch, *steps), numbers)
 
 

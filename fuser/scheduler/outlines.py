@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,8 +17,10 @@ from fuser.scheduler.linking import Linker, Parts
 from fuser.scheduler.operands import has_reshaped, misaligned
 from fuser.scheduler.segmentation.nodes import MOST_PRODUCTS, Cut
 from fuser.scheduler.segmentation.search import cheapest_cuts
+from fuser.scheduler.segmentation.segments import Value
 from fuser.scheduler.threaded.frames import MAX_TENSORS
 
+_MOST_BANNED = 4
 _SLIPPAGE = 1.1  # by which a call may be slower than the largest of its class, and share its cuts
 
 Best = Callable[[Graph, Call, bool], Choice | None]  # of the tiled kernels, or of the threaded ones
@@ -64,6 +66,24 @@ class Outliner:
                 fusible = frozenset(nodes.reads if self.whole else self.fusible)
                 return Outline(tuple(cuts), self._total(tuple(cuts)), fusible)
         return Outline((), self.whole.us) if self.whole else None
+
+    def rivals(self) -> Iterator[Outline]:
+        """The quickest, the graph as one kernel, and the quickest without each large kernel."""
+        if (best := self.quickest()) is None:
+            return
+        yield best
+        if self.whole and best.cuts:
+            yield Outline((), self.whole.us)
+        nodes = self.linker.parts.nodes
+        everything = nodes.cut(nodes.reads, map(Value, nodes.graph.outputs), True)
+        cuts = sorted(best.cuts, key=lambda cut: -(self._price(cut) or 0)) or [everything]
+        for banned in cuts[:_MOST_BANNED]:
+
+            def price(cut: Cut, banned: Cut = banned) -> float | None:
+                return None if cut == banned else self._price(cut)
+
+            if others := cheapest_cuts(nodes, self.call, price, math.inf):
+                yield Outline(tuple(others), self._total(tuple(others)))
 
     def suits(self, outline: Outline) -> bool:
         """Whether another call's cuts serve this one too."""

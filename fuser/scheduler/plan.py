@@ -11,7 +11,9 @@ import torch
 from fuser.ir.graph.operations import is_extent
 from fuser.ir.graph.records import Graph, Node
 from fuser.scheduler.call import Call, Layout, dense_strides, layout_of
+from fuser.scheduler.config import FREE, Config
 from fuser.scheduler.cost import Work
+from fuser.scheduler.pins import Pin
 from fuser.scheduler.recipes import Recipe
 
 
@@ -33,8 +35,13 @@ class Step:
     arguments: tuple[Argument, ...]  # inputs, then outputs
     us: float = 0.0  # by the cost model
     work: Work | None = None
-    parts: int = 1  # into which its reduction is split
+    config: Config = FREE
     tensors: tuple[str, ...] = ()  # of the user's fusion, if the step has only some
+    pin: Pin | None = None  # unless it only serves another step, as a copy or a join does
+
+    @property
+    def parts(self) -> int:
+        return self.config.split or 1
 
     @property
     def has_work(self) -> bool:
@@ -71,6 +78,19 @@ class Plan:
     buffers: tuple[Buffer, ...]
     steps: tuple[Step, ...]
     results: tuple[int, ...]  # the buffers that the call returns
+
+    @property
+    def us(self) -> float:
+        return sum(step.us for step in self.steps)
+
+    @property
+    def pins(self) -> tuple[Pin, ...]:
+        return tuple(step.pin for step in self.steps if step.pin)
+
+    def pinned(self, pin: Pin | None) -> Plan:
+        """The plan of one cut under that pin. With None, all of it only serves another."""
+        steps = (replace(step, pin=pin) if step.pin else step for step in self.steps)
+        return replace(self, steps=tuple(steps))
 
     def returning(self, results: Sequence[Buffer]) -> Plan:
         """The same plan, whose results have the same bytes in these shapes."""

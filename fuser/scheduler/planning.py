@@ -6,7 +6,7 @@ one that it refuses is planned again without that choice, so a well-formed fusio
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
@@ -19,9 +19,10 @@ from fuser.ir.algebra.partials import Partials, partials_of
 from fuser.ir.algebra.simplifying import forms_of
 from fuser.ir.algebra.splitting import split
 from fuser.ir.graph.naming import main_operations
-from fuser.ir.graph.records import Graph
+from fuser.ir.graph.records import Graph, Node
 from fuser.scheduler import mask_survey, tiled
 from fuser.scheduler.call import Call
+from fuser.scheduler.config import FREE
 from fuser.scheduler.cost import time
 from fuser.scheduler.folding import Folding
 from fuser.scheduler.kernels import (
@@ -35,6 +36,7 @@ from fuser.scheduler.kinds import is_alias
 from fuser.scheduler.linking import Linker, Parts
 from fuser.scheduler.merging import with_merge
 from fuser.scheduler.outlines import Outline, Outliner
+from fuser.scheduler.pins import Pin, pin_of
 from fuser.scheduler.plan import Plan, Step, buffer_for, one_kernel
 from fuser.scheduler.recipes import Recipe
 from fuser.scheduler.restacking import Restacking, restacking_of
@@ -43,7 +45,6 @@ from fuser.scheduler.segmentation.segments import Value
 from fuser.scheduler.size_classes import SizeClasses
 from fuser.scheduler.tiled.structure import names_to_split
 
-_RIVALS = 5
 _MOST_REFUSALS = 2  # of one fusion's tiled recipes, before all of them are given up
 _REMEMBERED_CLASSES = 256
 
@@ -77,34 +78,34 @@ class Planner:
         return min(self.forms, key=us) if len(self.forms) > 1 else self.forms[0]
 
     def _outline(self, graph: Graph, call: Call) -> Outline | None:
-        return _Attempt(self, lambda step: None, []).outliner(graph, call).quickest()
+        return Attempt(self, lambda step: None, []).outliner(graph, call).quickest()
 
     def plan(self, call: Call, lower: Lower = lambda step: None) -> Plan:
-        refused: list[_Refusal] = []
+        refused: list[Refusal] = []
         while True:
             try:
-                if plan := _Attempt(self, lower, refused).plan(self.form_for(call), call):
+                if plan := Attempt(self, lower, refused).plan(self.form_for(call), call):
                     return plan
-            except _Refusal as refusal:
+            except Refusal as refusal:
                 refused.append(refusal)
             else:
                 raise refused[0].error
 
     def in_one_piece(self, call: Call, lower: Lower) -> Iterator[Plan]:
         """A plan for each way in which the fusion is one kernel, or a split one, quickest first."""
-        attempt, graph = _Attempt(self, lower, []), self.form_for(call)
+        attempt, graph = Attempt(self, lower, []), self.form_for(call)
         for choice in attempt.ways(graph, call, True) or attempt.ways(graph, call, False):
-            with suppress(_Refusal):
+            with suppress(Refusal):
                 yield attempt.plan_of(graph, call, choice)
 
 
-class _Refusal(Exception):
+class Refusal(Exception):
     def __init__(self, choice: Choice, error: Exception) -> None:
         self.choice, self.error = choice, error
 
 
-class _Attempt:
-    def __init__(self, planner: Planner, lower: Lower, refused: list[_Refusal]) -> None:
+class Attempt:
+    def __init__(self, planner: Planner, lower: Lower, refused: list[Refusal]) -> None:
         self.planner, self.lower, self.refused = planner, lower, refused
         self.choices: dict[Hashable, Choice | None] = {}
 
@@ -114,12 +115,29 @@ class _Attempt:
         outline = None if self.refused else self.planner.outline(graph, typical)
         if not (outline and outliner.suits(outline)) and not (outline := outliner.quickest()):
             return None
+        return self.along(outliner, outline)
+
+    def along(self, outliner: Outliner, outline: Outline) -> Plan:
         if not outline.cuts and outliner.whole:
-            return self.plan_of(graph, call, outliner.whole)
-        for cut in outline.cuts:
-            kernel = partial(self._kernel, is_tiled=cut.is_tiled)
-            outliner.linker.add(cut, kernel, self._copy, outline.reason_to_store)
-        return outliner.linker.plan()
+            return self.plan_of(outliner.graph, outliner.call, outliner.whole)
+        return self.linked(outliner, outline.cuts, self._kernel, outline.reason_to_store)
+
+    def linked(
+        self,
+        outliner: Outliner,
+        cuts: Sequence[Cut],
+        kernel: Callable[[Graph, Call, bool], Plan],
+        reason: Callable[[Node], str],
+    ) -> Plan:
+        linker = outliner.linker
+
+        def named(graph: Graph, call: Call, cut: Cut) -> Plan:
+            plan = kernel(graph, call, cut.is_tiled)
+            return plan.pinned(pin_of(linker.parts.nodes, cut, plan.pins[0].config))
+
+        for cut in cuts:
+            linker.add(cut, partial(named, cut=cut), self._copy, reason)
+        return linker.plan()
 
     def outliner(self, graph: Graph, call: Call) -> Outliner:
         return Outliner(graph, call, self.planner.parts, self._best)
@@ -162,7 +180,7 @@ class _Attempt:
     # ---- The plan of one choice ----
 
     def _copy(self, graph: Graph, call: Call) -> Plan:
-        return _one_launch(threaded_choices(graph, call)[0])
+        return _one_launch(threaded_choices(graph, replace(call, wanted=FREE))[0]).pinned(None)
 
     def _kernel(self, graph: Graph, call: Call, is_tiled: bool) -> Plan:
         choice = self._best(graph, call, is_tiled)
@@ -182,7 +200,7 @@ class _Attempt:
             else:
                 plan = self._surveyed(_one_launch(choice), choice.call)
         except (ScheduleError, InputError) as error:
-            raise _Refusal(choice, error) from error
+            raise Refusal(choice, error) from error
         return plan.returning([buffer_for(output, call) for output in graph.outputs])
 
     def _restacked(self, call: Call, choice: Choice, restacking: Restacking) -> Plan:
@@ -200,7 +218,7 @@ class _Attempt:
     def _surveyed(self, plan: Plan, call: Call) -> Plan:
         """With lists of the tiles that its mask leaves, if finding them is likely to pay."""
         (step,) = plan.steps
-        with suppress(ScheduleError, _Refusal):
+        with suppress(ScheduleError, Refusal):
             if listed := mask_survey.with_lists(step, call, self.planner.survey, self._inner_plan):
                 return self._checked(listed)
         return self._checked(plan)
@@ -213,9 +231,10 @@ class _Attempt:
 
         def partial_results(segment: Graph, own: Call) -> Plan:
             segment.name, dims = f"{name}_split", (recipe.dims[0] + 1, recipe.dims[1] + 1)
-            choices = (
-                x for x in tiled_choices(segment, own, dims) if recipe.has_tiles_of(x.recipe)
+            alike = tiled_choices(
+                segment, replace(own, wanted=replace(whole.config, split=1)), dims
             )
+            choices = (x for x in alike if recipe.has_tiles_of(x.recipe))
             if (choice := next(choices, None)) is None:
                 raise ScheduleError(f"The parts of {name} do not fit its tiles.")
             return self._checked(_one_launch(replace(choice, parts=count, work=whole.work)))
@@ -234,9 +253,7 @@ class _Attempt:
         before, after = (
             tuple(t.name for t in computed if (t in early) is x) for x in (True, False)
         )
-        steps = [
-            replace(x, tensors=before if x.parts > 1 else (*names, *after)) for x in plan.steps
-        ]
+        steps = [replace(x, tensors=before if x.pin else (*names, *after)) for x in plan.steps]
         return replace(plan, steps=tuple(steps))
 
     def _in_pieces(self, whole: Choice, recipe: tiled.Tiled, partials: Partials) -> Plan:
@@ -247,16 +264,17 @@ class _Attempt:
         return with_merge(first, partials, call, self._inner_plan)
 
     def _inner_plan(self, graph: Graph, call: Call) -> Plan:
-        if (plan := self.plan(graph, call)) is None:
+        if (plan := self.plan(graph, replace(call, wanted=FREE))) is None:
             raise ScheduleError(f"No kernel computes {graph.name}.")
-        return plan
+        return plan.pinned(None)
 
 
 def _one_launch(choice: Choice) -> Plan:
     plan = one_kernel(choice.graph, choice.call, choice.recipe)
     call = choice.call
     us = time(replace(choice.work, merged_bytes=0), costs_of(call.target), call.processors)
-    step = replace(plan.steps[0], us=us, work=choice.work, parts=choice.parts)
+    step = replace(plan.steps[0], us=us, work=choice.work, config=choice.config)
+    step = replace(step, pin=Pin((), (), choice.is_tiled, choice.config))
     return replace(plan, steps=(step,))
 
 
@@ -281,4 +299,4 @@ def rivals_of(step: Step, call: Call) -> list[Recipe]:
     fitting = (
         x for x in others if isinstance(x, tiled.Tiled) and (step.parts == 1 or x.run == own.run)
     )
-    return list[Recipe](dict.fromkeys([own, *fitting]))[:_RIVALS]
+    return list[Recipe](dict.fromkeys([own, *fitting]))[:5]

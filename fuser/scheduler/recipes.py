@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from fuser.ir.graph.records import Graph
 from fuser.scheduler import tiled
+from fuser.scheduler.config import Config
 from fuser.scheduler.threaded import Threaded
+from fuser.scheduler.tiled.bending import groups_of, stages_of
 
 Recipe = Threaded | tiled.Tiled
 
@@ -15,3 +17,16 @@ def apply(recipe: Recipe, graph: Graph) -> None:
         recipe.apply(graph)
     else:
         tiled.apply(recipe, graph)
+
+
+def config_of(recipe: Recipe, parts: int | None) -> Config:
+    if isinstance(recipe, Threaded):
+        return Config(split=recipe.reduced_blocks, vector=recipe.vector)
+    return Config(
+        tile=(recipe.rows, recipe.columns, recipe.depth),
+        stages=stages_of(recipe),
+        split=parts,
+        groups=groups_of(recipe),
+        cluster=1 if recipe.cluster is None else 2,
+        stream_k=recipe.is_stream_k,
+    )

@@ -35,7 +35,8 @@ def recipes_of(graph: Graph, call: Call) -> list[tuple[Threaded, Work]]:
     if not (staged := _staged[graph]):
         return []
     problem = _Problem(*staged, call)
-    return [(recipe, problem.work(recipe)) for recipe in dict.fromkeys(problem.recipes())]
+    recipes = dict.fromkeys(problem.as_wanted(list(problem.recipes())))
+    return [(recipe, problem.work(recipe)) for recipe in recipes]
 
 
 class _Problem:
@@ -72,6 +73,15 @@ class _Problem:
             yield from self._along_rows(fastest)
         else:
             yield from self._across_rows(fastest, self._vector(fastest))
+
+    def as_wanted(self, recipes: list[Threaded]) -> list[Threaded]:
+        """Only a row that is read once can be split."""
+        split, vector = self.call.wanted.split, self.call.wanted.vector
+        recipes = [x for x in recipes if x.vector == vector] or recipes
+        if not split or not self.reduced or self.rereads:
+            return recipes
+        alike = [recipe for recipe in recipes if recipe.reduced_blocks == split]
+        return alike or [replace(recipe, reduced_blocks=split) for recipe in recipes]
 
     def _along_rows(self, fastest: int, across: int | None = None) -> Iterator[Threaded]:
         """Threads take neighbouring vectors of one row, and a sector's worth of rows `across`."""
@@ -117,7 +127,8 @@ class _Problem:
         along = [copy for copy in self.copies if fastest in self.frame.spans(copy)]
         narrowest = min(copy.dtype.itemsize for copy in along)
         fixed = self.frame.dimensions[fastest].extent.value
-        return min(VECTOR_BYTES // narrowest, 8, 8 if fixed is None else _power_of_two(fixed))
+        most = min(self.call.wanted.vector or 8, VECTOR_BYTES // narrowest)
+        return min(_power_of_two(most), 8, 8 if fixed is None else _power_of_two(fixed))
 
     def _traffic(self) -> Counter[int]:
         """For each dimension of the frame, the bytes that move with their neighbours along it."""

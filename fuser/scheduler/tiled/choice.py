@@ -16,6 +16,7 @@ from fuser.ir.graph.records import Graph
 from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
 from fuser.scheduler.tiled import packing, recomputing, stream_k, tensor_memory
+from fuser.scheduler.tiled.bending import as_wanted
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
 from fuser.scheduler.tiled.raw_tiles import raw_inputs
 from fuser.scheduler.tiled.recipe import Load, Staged, Tiled
@@ -64,7 +65,7 @@ def orientations_of(
     for dims in [only] if only else _rows_and_columns(graph, call):
         if structure := _structure(graph, dims, call):
             problem = Problem(structure, call)
-            if recipes := _recipes(problem):
+            if recipes := as_wanted(problem, _recipes(problem)):
                 counter = Counter(problem)
                 found.append(Orientation([*recipes, *_by_stream_k(recipes, counter)], counter))
                 if len(found) == 2 or not _may_gain_by_swapping(problem):

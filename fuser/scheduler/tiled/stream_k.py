@@ -23,6 +23,8 @@ def may_pay(problem: Problem, recipe: Tiled, tiles: int, steps: int) -> bool:
     would_spill = recipe.rows > 64 * recipe.groups[0] and recipe.columns % 64
     if would_spill or not (is_plain and can_share and recipe.blocks is ParallelType.Persistent):
         return False
+    if (is_wanted := problem.call.wanted.stream_k) is not None:
+        return is_wanted
     processors = problem.call.processors
     saved = steps - _share(tiles, steps, processors, recipe.cluster is not None)
     return saved >= max(_FEWEST_SAVED_STEPS, _LEAST_SAVING * ceil_div(tiles, processors) * steps)
