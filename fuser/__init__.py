@@ -19,6 +19,7 @@ from fuser.language.handles import Fusion
 from fuser.runtime import operators as _program_operators  # noqa: F401  (likewise)
 from fuser.runtime.kernel import Kernel, record
 from fuser.runtime.program import compile
+from fuser.runtime.training import grad
 
 __all__ = [
     "CompileError",
@@ -40,6 +41,7 @@ __all__ = [
     "attention",
     "compile",
     "fuse",
+    "grad",
     "matmul",
     "ops",
     "record",

@@ -7,6 +7,12 @@ from fuser.ir.graph.operations import Extent, Gather, Iota, Pointwise, Reduce, S
 from fuser.ir.graph.records import Use
 
 _OTHER_NAMES = {"and": "bitwise_and", "or": "bitwise_or", "not": "bitwise_not"}
+_OTHER_NAMES |= {
+    "rounded_mul": "mul",
+    "rounded_div": "div",
+    "rarely": "where",
+    "coarse_tanh": "tanh",
+}
 
 
 def _widened(x, working):

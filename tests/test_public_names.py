@@ -39,7 +39,7 @@ PUBLIC = {
     "fuser": """
         CompileError DefinitionError EmulationError FuserError Fusion InputError Kernel LoadStoreOp
         MemoryType MmaLayout MmaMacro MmaOptions Operand ParallelType ScheduleError Swizzle
-        attention compile fuse matmul ops record scheduler""",
+        attention compile fuse grad matmul ops record scheduler""",
     "ops": """
         abs add argmax argmin broadcast cast cat ceil clamp cos detach div einsum eq erf exp
         exp2 expm1 floor fused_multiply_sum gather ge gelu gt iota isnan layer_norm le linear
@@ -58,11 +58,11 @@ PUBLIC = {
         roll set_memory_type set_storage shape specialize split start_from swizzle take_turns
         visit""",
     "LoopAxis": "extent is_broadcast is_reduction number parallel_type parallelize tensor",
-    "Program": "kernels plan",
-    "Plan": "kernels scratch_bytes",
+    "Program": "backward_plan kernels plan",
+    "Plan": "kernels saved_bytes scratch_bytes",
     "PlannedKernel": "blocks config estimated_us name",
     "Config": "cluster groups split stages stream_k tile vector",
-    "Fused": "kernels plan",
+    "Fused": "backward_plan kernels plan",
     "Kernel": "arch built_for cubin cuda log name ptx registers schedule shared_bytes spill_bytes",
     "MmaBuilder": "accumulator_tv build configure_mma layout ld_matrix operand",
     "MmaMacro": "family name shape value",

@@ -28,12 +28,16 @@ def bind(graph: Graph, values: Sequence[Any]) -> tuple[torch.device, tuple[Layou
     return next(devices, torch.device("cpu")), layouts
 
 
-def result_shapes(graph: Graph, values: Sequence[Any]) -> list[Shape]:
+def checked_shapes(graph: Graph, values: Sequence[Any]) -> list[Shape]:
     """For arguments without data. Sizes that are torch's symbols are checked at the launch."""
     shapes = _shapes(graph, values)
     if not any(isinstance(size, torch.SymInt) for shape in shapes for size in shape):
         _check_extents(graph, shapes)
-    sizes = _sizes(graph, shapes)
+    return shapes
+
+
+def result_shapes(graph: Graph, values: Sequence[Any]) -> list[Shape]:
+    sizes = _sizes(graph, checked_shapes(graph, values))
     return [tuple(d.extent.evaluate(sizes) for d in output.visible()) for output in graph.outputs]
 
 

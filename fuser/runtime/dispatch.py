@@ -1,10 +1,10 @@
-"""What torch asks of a call besides a launch: an operator, casts, and a node for autograd."""
+"""What torch asks of a call besides a launch: an operator, and casts."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -52,26 +52,9 @@ def _is_autocast(x: torch.Tensor) -> bool:
     return x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type)
 
 
-def refuse_gradient(*_: Any) -> NoReturn:
-    raise InputError(
-        "A program from fuser.compile or fuser.fuse has no gradient. Detach its arguments, or give "
-        "it a backward in a torch.autograd.Function."
-    )
-
-
 def refuse_tangents(inputs: Sequence[Any]) -> None:
     for x in inputs:
         if isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None:
-            refuse_gradient()
-
-
-class WithoutGradient(torch.autograd.Function):
-    """Keeps a launch in autograd's graph, so that its missing gradient is an error."""
-
-    @staticmethod
-    def forward(context: Any, run: Callable[..., Any], buffers: list[Any], *inputs: Any) -> Any:
-        return run(buffers)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> Any:
-        refuse_gradient()
+            raise InputError(
+                "fuser has no forward-mode derivatives. Use backward or autograd.grad."
+            )

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from fuser.runtime.arguments import result_shapes
-from fuser.runtime.dispatch import INTEGER, REAL, TENSOR, autocast_inputs, refuse_gradient
-from fuser.runtime.program import definition_of, load_program, run_directly
+from fuser.runtime.dispatch import INTEGER, REAL, TENSOR, autocast_inputs
+from fuser.runtime.program import definition_of, load_program, run_directly, training_of
+from fuser.runtime.training import as_tuple, requires_gradient
 
 _REMEMBERED_PROGRAMS = 1024
 program_for = functools.lru_cache(_REMEMBERED_PROGRAMS)(load_program)
@@ -23,10 +24,6 @@ _library = torch.library.Library("fuser", "FRAGMENT")
 _library.define(
     "program(Tensor[] tensors, SymInt[] integers, float[] reals, str kinds, str definition) "
     "-> Tensor[]",
-    tags=[torch.Tag.pt2_compliant_tag],
-)
-_library.define(
-    "missing_gradient(Tensor[] grads, SymInt[] shape, ScalarType dtype) -> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )
 
@@ -63,29 +60,17 @@ def _with_casts(tensors: Sequence[torch.Tensor], *rest: Any) -> list[torch.Tenso
         return torch.ops.fuser.program([x for x in inputs if isinstance(x, torch.Tensor)], *rest)
 
 
-def _note_inputs(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    tensors, integers, reals, _, _ = inputs
-    ctx.wanted = [(x.shape, x.dtype) if x.requires_grad else None for x in tensors]
-    ctx.for_numbers = [None if x else [] for x in (integers, reals)]  # [] passes for tensors
-
-
-def _differentiate(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[Any, ...]:
-    """torch.compile traces this even if nobody calls backward, so the error waits in a node."""
-    given = [grad for grad in grads if grad is not None]
-    missing = [each and torch.ops.fuser.missing_gradient(given, *each) for each in ctx.wanted]
-    return missing, *ctx.for_numbers, None, None
-
-
-def _empty_gradient(grads: list[torch.Tensor], shape: Any, dtype: torch.dtype) -> torch.Tensor:
-    return grads[0].new_empty(shape, dtype=dtype)
+def _with_autograd(*arguments: Any) -> list[torch.Tensor]:
+    """A call that needs gradients becomes one of its forward program, and later of its backward."""
+    *lists, definition = arguments
+    if requires_gradient(lists[0]):
+        return list(as_tuple(training_of(program_for(definition))(_in_order(*lists))))
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.fuser.program(*arguments)
 
 
 _library.impl("program", _launch, "CompositeExplicitAutograd")
 _library.impl("program", _with_casts, "AutocastCUDA")
 _library.impl("program", _with_casts, "AutocastCPU")
-_library.impl("missing_gradient", refuse_gradient, "CompositeExplicitAutograd")
+_library.impl("program", _with_autograd, "Autograd")
 torch.library.register_fake("fuser::program", _empty_results, lib=_library)
-torch.library.register_fake("fuser::missing_gradient", _empty_gradient, lib=_library)
-torch.library.register_autograd(
-    "fuser::program", _differentiate, setup_context=_note_inputs, lib=_library
-)

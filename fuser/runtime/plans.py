@@ -46,6 +46,8 @@ class PlannedKernel:
 class Plan:
     """The launches of one call, and the memory between them."""
 
+    saved_bytes = 0  # of a backward pass: what the forward pass keeps besides inputs and outputs
+
     def __init__(self, plan: planned.Plan, launches: Sequence[Launch], processors: int) -> None:
         for launch in launches:
             if launch.lowered.is_persistent:

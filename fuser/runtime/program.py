@@ -23,10 +23,11 @@ from fuser.codegen.interface import NeedsExactExtents
 from fuser.errors import DefinitionError
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.operations import Copy, Reduce, is_extent, is_scalar
+from fuser.ir.graph.records import Graph
 from fuser.language.handles import Fusion, graph_of
 from fuser.runtime import limits, nvrtc, plans
 from fuser.runtime.arguments import Shape, bind, check_scalar, holds_no_data
-from fuser.runtime.dispatch import WithoutGradient, autocast_inputs, call_operator, refuse_tangents
+from fuser.runtime.dispatch import autocast_inputs, call_operator, refuse_tangents
 from fuser.runtime.emulation import Emulator
 from fuser.runtime.gpu import Gpu, gpu_numbered
 from fuser.runtime.kernel import Kernel, recordings
@@ -34,6 +35,7 @@ from fuser.runtime.launch import Executor, Launch, Launcher
 from fuser.runtime.lowering import Sources, remember
 from fuser.runtime.pickling import Definition
 from fuser.runtime.tracers import dispatch_modes, is_jit_tracing
+from fuser.runtime.training import Training, requires_gradient
 from fuser.runtime.tuning import Tuner
 from fuser.scheduler.call import Call, dense_strides
 from fuser.scheduler.plan import Buffer, Plan, one_kernel
@@ -78,6 +80,7 @@ class Program:
         self._lock = threading.RLock()
         self._prepared: dict[Hashable, _Prepared] = {}
         self._sources = Sources()
+        self._training = Training(graph, self, bool(graph.calls), partial(_like, definition))
 
     def __call__(self, *inputs: Any) -> Any:
         if is_dynamo_compiling() or is_jit_tracing() or dispatch_modes():
@@ -90,6 +93,8 @@ class Program:
         return load_program, (self._text,)
 
     def _run(self, inputs: Sequence[Any]) -> Any:
+        if requires_gradient(inputs):
+            return self._training(inputs)
         form: list[Any] = []
         buffers = []
         try:
@@ -122,10 +127,6 @@ class Program:
                 prepared = remember(self._prepared, key, self._prepare(inputs), _REMEMBERED_CALLS)
         for place, tensor in self._integers:
             check_scalar(tensor, inputs[place])
-        if torch.is_grad_enabled():
-            for x in inputs:
-                if getattr(x, "requires_grad", False):
-                    return WithoutGradient.apply(prepared.run, buffers, *inputs)
         return prepared.run(buffers)
 
     def _run_without_data(self, inputs: Sequence[Any]) -> Any:
@@ -140,6 +141,13 @@ class Program:
             build = partial(self._sources.kernel, target=call.target, built_for=call.target.name)
             launches = [Launch(build(step), step) for step in plan.steps if step.has_work]
         return plans.Plan(plan, launches, call.processors)
+
+    def backward_plan(self, *inputs: Any) -> plans.Plan:
+        """That of the backward pass, for the inputs that require a gradient."""
+        program, arguments, saved_bytes = self._training.backward_call(inputs)
+        plan = program.plan(*arguments)
+        plan.saved_bytes = saved_bytes
+        return plan
 
     def kernels(self, *inputs: Any) -> list[Kernel]:
         """The kernels of a call, built for `arch` and not run. Meta tensors will do."""
@@ -200,6 +208,14 @@ class Program:
 
 def load_program(text: str) -> Program:
     return Program(Definition.from_text(text))
+
+
+def _like(definition: Definition, graph: Graph) -> Program:
+    return Program(Definition(graph, definition.arch, definition.autotune))
+
+
+def training_of(program: Program) -> Training:
+    return program._training
 
 
 def definition_of(program: Program) -> Definition:

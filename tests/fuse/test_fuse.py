@@ -263,8 +263,6 @@ def test_refusals():
         fuser.fuse(lambda x, gain: x.cumprod(0) * gain)(x, 2.0)
     with pytest.raises(ZeroDivisionError):
         fuser.fuse(lambda x, gain: x * (1 / gain))(x, 0.0)
-    with pytest.raises(InputError, match="has no gradient"):
-        fuser.fuse(torch.neg)(x.requires_grad_()).sum().backward()
 
 
 def test_threads_share_one_trace():

@@ -12,7 +12,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fuser
-from fuser import DefinitionError, InputError, ops
+from fuser import DefinitionError, ops
 
 SHIFT = 1
 
@@ -150,8 +150,9 @@ def test_one_node_serves_every_length_under_torch_compile(kind):
     for rows in (3, 5):
         check(layer, function, rows)
     assert [len(our_nodes(graph)) for graph in graphs] == [1]
-    with pytest.raises(InputError, match="has no gradient"):
-        torch.utils._pytree.tree_leaves(function(integers(3, 8).float()))[0].sum().backward()
+    x = integers(3, 8).float().requires_grad_()
+    results = (torch.utils._pytree.tree_leaves(f(x))[0] for f in (function, layer))
+    assert_exact(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
 
 
 def test_torch_compile_guards_what_the_function_takes_of_an_extent():

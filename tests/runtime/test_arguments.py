@@ -113,13 +113,11 @@ def test_compile_refusals(monkeypatch):
         fuser.compile(scaled_sum())(x, x, 1.0)
 
 
-def test_missing_gradient_is_an_error():
+def test_an_argument_given_twice_gets_both_gradients():
     weight = integers(4, 8).requires_grad_()
     program = fuser.compile(scaled_sum())
-    out = program(weight, weight, 2.0)
-    assert_exact(out.detach(), 3 * weight.detach())
-    with pytest.raises(InputError, match="has no gradient"):
-        out.sum().backward()
+    program(weight, weight, 2.0).sum().backward()
+    assert_exact(weight.grad, torch.full_like(weight, 3))
     with torch.no_grad():
         assert not program(weight, weight, 2.0).requires_grad
 

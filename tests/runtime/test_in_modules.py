@@ -119,31 +119,36 @@ def test_autocast_casts_to_the_declared_types(is_compiled):
         layer.check(compiled if is_compiled else layer, 3)
 
 
-def test_backward_is_an_error_under_torch_compile_too():
+def check_gradients(layer, compiled):
+    x, weights = integers(3, 8), list(layer.parameters())
+    found = (torch.autograd.grad(f(x)[0].sum(), weights) for f in (compiled, layer))
+    for pair in zip(*found, strict=True):
+        assert_exact(*pair)
+
+
+def test_gradients_pass_through_torch_compile():
     torch._dynamo.reset()
-    y, _ = torch.compile(Layer(), backend="aot_eager", fullgraph=True)(integers(3, 8))
-    with pytest.raises(InputError, match="has no gradient"):
-        y.sum().backward()
+    layer = Layer()
+    check_gradients(layer, torch.compile(layer, backend="aot_eager", fullgraph=True))
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_tangent_is_not_dropped():
     x = integers(3, 8)
-    with forward_ad.dual_level(), pytest.raises(InputError, match="has no gradient"):
+    with forward_ad.dual_level(), pytest.raises(InputError, match="no forward-mode"):
         fuser.compile(scaled_sum())(forward_ad.make_dual(x, x), x, 1.0)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"mode": "reduce-overhead"}, {"backend": "fuser"}])
-def test_inductor_runs_a_program_and_refuses_its_gradient(options):
+def test_inductor_runs_a_program_and_its_gradient(options):
     torch._dynamo.reset()
     layer = Layer()
     compiled = torch.compile(layer, fullgraph=True, **options)
     with torch.no_grad():
         for rows in (3, 5, 5, 5):
             layer.check(compiled, rows)
-    with pytest.raises(InputError, match="has no gradient"):
-        compiled(integers(3, 8))[0].sum().backward()
+    check_gradients(layer, compiled)
 
 
 COPIES = [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]

@@ -129,6 +129,7 @@ class Attention:
             return
         raw, factor = self.factored(self.scores())
         make_repeatable(node_of(raw))
+        make_tanh_coarse(node_of(raw))
         visible = self.masked(raw)
         row = self.attend(visible * factor)
         self.save_for_gradients(row, ops.max(visible, -1), factor)

@@ -16,7 +16,7 @@ import math
 import torch
 
 from fuser.frontend.attention.definition import LOG2_E, Attention, as_column
-from fuser.ir.algebra.rounding import make_repeatable
+from fuser.ir.algebra.rounding import make_repeatable, make_tanh_coarse
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.operations import Gather
 from fuser.ir.graph.order import Order
@@ -66,6 +66,7 @@ class Gradients(Attention):
         for name in self.variant.gradients:
             self.fusion.output(self.result(name).named(f"grad_{name}"))
         make_repeatable(node_of(raw))  # the peak must cancel the greatest score exactly
+        make_tanh_coarse(node_of(raw))
 
     def centred(self, raw: Tensor) -> Tensor:
         """raw - peak, behind a branch that a head skips if all its peaks are 0."""

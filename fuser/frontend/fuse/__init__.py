@@ -86,6 +86,11 @@ class Fused:
         entry, values = self._traces.find(self._owners + arguments, keywords)
         return entry.program.plan(*[values[place] for place in entry.inputs])
 
+    def backward_plan(self, /, *arguments: Any, **keywords: Any) -> Plan:
+        """That of the backward pass, for the arguments that require a gradient."""
+        entry, values = self._traces.find(self._owners + arguments, keywords)
+        return entry.program.backward_plan(*[values[place] for place in entry.inputs])
+
     def kernels(self, /, *arguments: Any, **keywords: Any) -> list[Kernel]:
         """The kernels of a call, built for `arch` and not run. Meta tensors will do."""
         entry, values = self._traces.find(self._owners + arguments, keywords)

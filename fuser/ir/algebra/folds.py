@@ -52,6 +52,14 @@ def relative_weights(scores: Node, top: Node, rate: Value, lift: int = 0) -> Nod
     return weights_from(scores, zero_if_infinite(top, top), rate, lift)
 
 
+def rate_of(exponent: Exponent, scale: Value) -> Value:
+    """Of the weights' exponent of 2, for each unit of a raw score."""
+    rate = times(scale, exponent.rate)
+    for function, use in exponent.scales:
+        rate = pointwise(function, rate, use.tensor, dtype=torch.float32)
+    return rate
+
+
 def zero_if_infinite(value: Node, top: Node) -> Node:
     return pointwise("where", pointwise("eq", pointwise("abs", top), math.inf), 0.0, value)
 
@@ -100,8 +108,8 @@ class Fold:
         """Gives the sums of weights."""
         graph, separation = self.graph, self.separation
         before, old = list(graph.live.order), set(graph.by_name.values())
-        self.raw, self.scale = _without_scale(separation.scores)
-        self.rate = self._rate(separation.exponent)
+        self.raw, self.scale = without_scale(separation.scores)
+        self.rate = rate_of(separation.exponent, self.scale)
         self.build()
         self._redefine_maxima(before)
         terms: dict[Node, _Term] = {}
@@ -116,13 +124,6 @@ class Fold:
             self._finish(tensor, terms[tensor])
         graph.drop_unused([*before, *(set(graph.by_name.values()) - old)])
         return [terms[tensor].core for tensor in sums]
-
-    def _rate(self, exponent: Exponent) -> Value:
-        """Of the weights' exponent of 2, for each unit of a raw score."""
-        rate = times(self.scale, exponent.rate)
-        for function, use in exponent.scales:
-            rate = pointwise(function, rate, use.tensor, dtype=torch.float32)
-        return rate
 
     def _redefine_maxima(self, tensors: list[Node]) -> None:
         """The user's maximum, and any of the raw scores, follow from the fold's."""
@@ -237,7 +238,7 @@ def _place_of_product(factor: Pointwise) -> int:
     return factor.operands.index(1.0)
 
 
-def _without_scale(scores: Node) -> tuple[Node, Value]:
+def without_scale(scores: Node) -> tuple[Node, Value]:
     """Scores as raw * scale, with a positive scalar scale that can join the exponent's rate."""
     operands, function = scores.operation.operands, function_of(scores)
     if not scores.dtype.is_floating_point:
@@ -245,7 +246,7 @@ def _without_scale(scores: Node) -> tuple[Node, Value]:
     if function == "where" and -math.inf in operands[1:]:
         place = 1 if operands[2] == -math.inf else 2
         if isinstance(inner := operands[place], Use):
-            unscaled, scale = _without_scale(inner.tensor)
+            unscaled, scale = without_scale(inner.tensor)
             if unscaled is not inner.tensor:
                 arguments = [x.tensor if isinstance(x, Use) else x for x in operands]
                 arguments[place] = unscaled

@@ -22,9 +22,8 @@ _KEEPS_ERRORS_SMALL |= {"maximum", "minimum", "max", "add", "sum", "tanh"}
 
 
 def make_repeatable(result: Node) -> None:
-    """Leave no choice in the tensor, or in any that it is computed from."""
+    """Round each product and quotient that the tensor is computed from."""
     _replace_function(Order([result]).order, ROUNDED)
-    make_tanh_coarse(result)
 
 
 def make_tanh_coarse(result: Node) -> None:

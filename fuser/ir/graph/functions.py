@@ -85,10 +85,10 @@ def _is_number(operand: object) -> bool:
     return isinstance(operand, int | float)
 
 
-def _if_chosen(f: Any, g: Any, y: Any, mine: Any, other: Any) -> Any:
+def _if_chosen(loses: str, f: Any, g: Any, mine: Any, other: Any) -> Any:
     """Of a maximum or a minimum. Two tensors share a tie; a number is a clamp's bound."""
-    share = g if _is_number(other) else f("where", f("eq", mine, other), g * 0.5, g)
-    return f("where", f("eq", y, mine), share, 0.0)
+    share = g if _is_number(other) else g * f("where", f("eq", mine, other), 0.5, 1.0)
+    return f("where", f(loses, mine, other), 0.0, share)
 
 
 def _by_base(f: Any, g: Any, y: Any, base: Any, exponent: Any) -> Any:
@@ -140,8 +140,11 @@ def _rounding(c: str) -> Function:
     return Function(c, "{}", at_zero=0.0, at_minus_infinity=-math.inf, derivatives=(_flat,))
 
 
-def _choice(c: str, c_on_booleans: str, on_indices: Callable[..., Expr]) -> Function:
-    derivatives = (_if_chosen, lambda f, g, y, a, b: _if_chosen(f, g, y, b, a))
+def _choice(c: str, c_on_booleans: str, on_indices: Callable[..., Expr], loses: str) -> Function:
+    derivatives = (
+        lambda f, g, y, a, b: _if_chosen(loses, f, g, a, b),
+        lambda f, g, y, a, b: _if_chosen(loses, f, g, b, a),
+    )
     return Function(
         c,
         c_on_booleans=c_on_booleans,
@@ -153,6 +156,8 @@ def _choice(c: str, c_on_booleans: str, on_indices: Callable[..., Expr]) -> Func
     )
 
 
+_OF_A_PRODUCT = lambda f, g, y, a, b: g * b, lambda f, g, y, a, b: g * a
+_OF_A_QUOTIENT = lambda f, g, y, a, b: g / b, lambda f, g, y, a, b: -g * y / b
 _WHERE = Function(
     takes=Types.All,
     selects=True,
@@ -180,6 +185,7 @@ FUNCTIONS: dict[str, Function] = {
         takes=Types.All, result=Result.Given, on_indices=lambda x: x,
         at_zero=0.0, at_minus_infinity=-math.inf, derivatives=(_same,),
     ),
+    "detach": Function("{}", derivatives=(_flat,)),  # for ops.detach, while gradients are taken
     "where": _WHERE,
     "rarely": replace(_WHERE, on_indices=None, instructions=0),  # a `where` that is a branch
 
@@ -195,20 +201,21 @@ FUNCTIONS: dict[str, Function] = {
     "mul": Function(
         "({} * {})", "(u64({}) * u64({}))", "({} & {})", takes=Types.All,
         on_indices=lambda a, b: a * b,
-        derivatives=(lambda f, g, y, a, b: g * b, lambda f, g, y, a, b: g * a),
+        derivatives=_OF_A_PRODUCT,
     ),
-    "rounded_mul": Function("__fmul_rn({}, {})", takes=Types.Floats),  # is never part of an FMA
+    "rounded_mul": Function(  # is never part of an FMA
+        "__fmul_rn({}, {})", takes=Types.Floats, derivatives=_OF_A_PRODUCT,
+    ),
     "multiply_add": Function("__fmaf_rn({}, {}, {})", takes=Types.Floats),
     "mul_unless_zero": Function("({0} == 0.0f ? 0.0f : {0} * {1})", takes=Types.Floats),
     "div_unless_zero": Function("({0} == 0.0f ? 0.0f : divide({0}, {1}))", takes=Types.Floats),
     "div": Function(
         "divide({}, {})", takes=Types.All, result=Result.Real,
-        derivatives=(lambda f, g, y, a, b: g / b, lambda f, g, y, a, b: -g * y / b),
-        instructions=7, special_instructions=1,
+        derivatives=_OF_A_QUOTIENT, instructions=7, special_instructions=1,
     ),
     "rounded_div": Function(  # ptxas divides by multiplying, and could make an FMA of that
         "__fadd_rn(divide({}, {}), 0.0f)", takes=Types.Floats,
-        instructions=8, special_instructions=1,
+        derivatives=_OF_A_QUOTIENT, instructions=8, special_instructions=1,
     ),
     "floor_divide": Function(
         "floor_divide({}, {})", "integer_divide({}, {})", on_indices=lambda a, b: a // b,
@@ -231,7 +238,7 @@ FUNCTIONS: dict[str, Function] = {
     "abs": Function(
         "fabsf({})", "({0} < 0 ? -u64({0}) : u64({0}))", on_indices=lambda x: maximum(x, -x),
         at_zero=0.0, at_minus_infinity=math.inf,
-        derivatives=(lambda f, g, y, x: f("where", x > 0, g, f("where", x < 0, -g, 0.0)),),
+        derivatives=(lambda f, g, y, x: g * f("where", x > 0, 1.0, f("where", x < 0, -1.0, 0.0)),),
         instructions=0,
     ),
     "relu": Function(
@@ -239,8 +246,8 @@ FUNCTIONS: dict[str, Function] = {
         at_zero=0.0, at_minus_infinity=0.0,
         derivatives=(lambda f, g, y, x: f("where", x > 0, g, 0.0),),
     ),
-    "maximum": _choice("greater({}, {})", "({} | {})", maximum),
-    "minimum": _choice("lesser({}, {})", "({} & {})", minimum),
+    "maximum": _choice("greater({}, {})", "({} | {})", maximum, "lt"),
+    "minimum": _choice("lesser({}, {})", "({} & {})", minimum, "gt"),
     "floor": _rounding("floorf({})"),
     "ceil": _rounding("ceilf({})"),
     "tf32_head": Function("tf32_head({})", takes=Types.Floats, at_zero=0.0, instructions=5),

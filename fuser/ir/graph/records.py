@@ -192,6 +192,7 @@ class Graph:
         self.constraints: list[tuple[Expr, Expr, str]] = []  # equalities left to the call
         self.limits: dict[Var, int] = {}  # upper bounds that the schedule relies on
         self.calls: list[str] = []  # the primitives applied, as Python
+        self.unscheduled: Graph | None = None  # as it was before the first of them
         self._numbers: dict[str, int] = {}  # the last that each label was given to make it free
         self._live: Order[Node] | None = None
         self._readers: dict[Node, list[Node]] = {}  # all that ever read each tensor

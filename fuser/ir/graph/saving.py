@@ -94,6 +94,8 @@ class _Writer:
             return ["dtype", str(value).removeprefix("torch.")]
         if isinstance(value, Enum):
             return ["enum", _name_of(type(value)), value.name]
+        if isinstance(value, Graph):
+            return ["graph", graph_to_text(value)]
         if isinstance(value, Node):
             return ["node", self.node_places[value]]
         if isinstance(value, Term):
@@ -132,6 +134,8 @@ class _Reader:
         match value:
             case ["node", place]:
                 return self.nodes[place]
+            case ["graph", text]:
+                return graph_from_text(text)
             case ["term", place]:
                 return self.terms[place]
             case ["record", name, fields]:

@@ -34,6 +34,9 @@ def primitive(may_fail_midway: bool = False) -> Callable[[Function], Function]:
                         raise ScheduleError(f"{x.name} is not a tensor of this fusion.")
             given = {p.name: x for p, x in zip(parameters, arguments, strict=False)} | keywords
             text = _call_text(tensor, function.__name__, parameters, given)
+            if not graph.calls:
+                graph.unscheduled = None
+                graph.unscheduled = graph.copy()
             with graph.all_or_nothing() if may_fail_midway else nullcontext():
                 result = function(tensor, *arguments, **keywords)
             graph.calls.append(text)

@@ -1,0 +1,166 @@
+"""The gradient of what a view, a slice or a gather reads, from the gradient of its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from fuser.ir.algebra.gradients.responses import real_dims
+from fuser.ir.algebra.rearranging import arranged, composed, looked_through
+from fuser.ir.algebra.reindexing.positions import extents_of
+from fuser.ir.graph.arithmetic import pointwise
+from fuser.ir.graph.formulas import formulas_of
+from fuser.ir.graph.functions import FUNCTIONS
+from fuser.ir.graph.gathering import expansion_of, gathered
+from fuser.ir.graph.operations import Extent, Gather, Iota, Pointwise, Slice, View, Window
+from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.reductions import reduction
+from fuser.ir.graph.reshaping import broadcast_of, view_of
+from fuser.ir.graph.sameness import varying_dims
+from fuser.ir.graph.sources import constant, counting, extent_value
+from fuser.ir.index.expr import MAX_EXTENT, ONE, ZERO, Expr, expr, variable
+
+_DEEPEST = 16  # operations of an index that is read as a formula
+
+
+def filled(gradient: Node, extents: Sequence[Expr], dims: Collection[int] | None = None) -> Node:
+    """Repeated along these dimensions, or all, where it is constant."""
+    own = extents_of(gradient)
+    grows = [x == ONE and (dims is None or dim in dims) for dim, x in enumerate(own)]
+    return expansion_of(gradient, [extents[d] if x else own[d] for d, x in enumerate(grows)])
+
+
+def summed(gradient: Node, extents: Sequence[Expr], dims: Collection[int]) -> Node:
+    """Over these dimensions, which stay with extent 1."""
+    if not (dims := [dim for dim in dims if extents[dim] != ONE]):
+        return gradient
+    total = reduction("sum", [filled(gradient, extents, dims)], dims, torch.float32)
+    return broadcast_of(total, [dim in dims for dim in range(gradient.ndim)])
+
+
+def _operand(graph: Graph, extent: Expr) -> Node | int:
+    return extent_value(graph, extent) if extent.value is None else extent.value
+
+
+def _of_view(view: Node, gradient: Node) -> Node:
+    source = view.producers[0]
+    if not real_dims(gradient):
+        return view_of(gradient, [1] * source.ndim)
+    return view_of(filled(gradient, extents_of(view)), extents_of(source))
+
+
+def _of_slice(part: Node, gradient: Node) -> Node:
+    operation, graph = part.operation, part.graph
+    assert isinstance(operation, Slice)
+    dim, step = operation.dim, operation.step
+    place = counting(graph, extents_of(part.producers[0])[dim])
+    place = pointwise("sub", place, _operand(graph, graph.resolve(operation.start)))
+    if step > 1:
+        is_taken = pointwise("eq", pointwise("remainder", place, step), 0)
+        place = pointwise("where", is_taken, pointwise("floor_divide", place, step), -1)
+    return gathered(filled(gradient, extents_of(part), [dim]), {dim: place}, dim)
+
+
+def _of_window(window: Node, gradient: Node) -> Node:
+    (data, start, length), graph, rank = window.operation.uses, window.graph, window.ndim
+    dim, extents, own = data.dims.index(None), extents_of(window), extents_of(data.tensor)
+    place = counting(graph, own[dim], dim, rank)
+    if _as_formula(start, extents) != ZERO or own[dim] != extents[dim]:
+        place = pointwise("sub", place, arranged(start, range(rank)))
+        places = [counting(graph, extent, d, rank) for d, extent in enumerate(extents)]
+        gradient = gathered(filled(gradient, extents), dict(enumerate(places)) | {dim: place})
+    is_taken = pointwise("lt", place, arranged(length, range(rank)))
+    gradient = pointwise("where", is_taken, gradient, 0.0)
+    return summed(gradient, extents, [d for d in range(rank) if d != dim and own[d] == ONE])
+
+
+def _of_gather(gather: Node, gradient: Node) -> Node:
+    """Where an index only counts along a dimension, the inverse is a gather too."""
+    (table, *indices), graph = gather.operation.uses, gather.graph
+    dims, extents, own = list(table.dims), extents_of(gather), extents_of(table.tensor)
+    offsets: dict[int, Expr] = {}
+    scattered: dict[int, Use] = {}
+    for place, index in zip([p for p, d in enumerate(dims) if d is None], indices, strict=True):
+        along, position = varying_dims(looked_through(index)), _as_formula(index, extents)
+        dim = next(iter(along)) if len(along) == 1 else None
+        offset = position - _counter(dim, extents) if dim is not None and position else None
+        if offset is not None and dim not in dims and offset.variables <= graph.symbols.keys():
+            dims[place], offsets[place] = dim, offset
+        else:
+            index = constant(graph, 0, torch.int32).as_operand() if position == ZERO else index
+            scattered[place] = looked_through(index)
+    varying = set().union(*map(varying_dims, scattered.values()))
+    kept = {dim for place, dim in enumerate(dims) if place in offsets or own[place] != ONE}
+    gradient = summed(gradient, extents, set(range(gather.ndim)) - kept - varying)
+    result = _by_comparing(gradient, extents, dims, scattered, own)
+    for place, offset in offsets.items():
+        result = filled(result, [ONE if d is None else extents[d] for d in dims], [place])
+        position = pointwise("sub", counting(graph, own[place]), _operand(graph, offset))
+        result = gathered(result, {place: position}, place)
+    return result
+
+
+def _by_comparing(
+    gradient: Node,
+    extents: Sequence[Expr],
+    dims: Sequence[int | None],
+    indices: dict[int, Use],
+    own: Sequence[Expr],
+) -> Node:
+    """Each element of the table adds up the gradients whose indices equal its own."""
+    graph, count = gradient.graph, gradient.ndim
+    rank, dims, varying = count + len(indices), list(dims), set[int]()
+    gradient = arranged(gradient.as_operand(), range(rank))
+    for dim, (place, index) in enumerate(indices.items(), count):
+        dims[place] = dim
+        wanted, varying = arranged(index, range(rank)), varying | varying_dims(index)
+        is_read = pointwise("eq", counting(graph, own[place], dim, rank), wanted)
+        gradient = pointwise("where", is_read, gradient, 0.0)
+    gradient = summed(gradient, extents_of(gradient), varying.difference(dims))
+    return arranged(gradient.as_operand(), dims)
+
+
+def _counter(dim: int, extents: Sequence[Expr]) -> Expr:
+    return variable(f"index{dim}", extents[dim]).expr
+
+
+def _as_formula(index: Use, extents: Sequence[Expr]) -> Expr:
+    """In terms of the reader's indices. What is read from a tensor is a variable of its own."""
+    formulas = formulas_of(index.tensor.graph)
+    known: dict[object, Expr] = {}
+
+    def value(use: Use, depth: int) -> Expr:
+        tensor, dims = (use := looked_through(use)).tensor, use.dims
+        if (key := (tensor, dims)) not in known:
+            known[key] = worked_out(tensor, dims, depth)
+        return known[key]
+
+    def worked_out(tensor: Node, dims: Sequence[int | None], depth: int) -> Expr:
+        match operation := tensor.operation:
+            case Iota(dim=dim):
+                return ZERO if (along := dims[dim]) is None else _counter(along, extents)
+            case Extent(extent=extent):
+                return tensor.graph.resolve(extent)
+            case Pointwise(function=name) if tensor in formulas and depth:
+                function = FUNCTIONS[name].on_indices
+                is_test = name == "cast" and tensor.dtype is torch.bool
+                if function and not is_test:
+                    return function(*(
+                        value(composed(x, dims), depth - 1) if isinstance(x, Use) else expr(int(x))
+                        for x in operation.operands
+                    ))  # fmt: skip
+        low = 0 if tensor.dtype is torch.bool else -MAX_EXTENT
+        return variable(f"data{len(known)}_{depth}", 2 if low == 0 else MAX_EXTENT, low).expr
+
+    return value(index, _DEEPEST)
+
+
+# (tensor, its gradient): the gradient of its first operand. Both may be constant along dimensions.
+INVERSES: dict[Any, Callable[[Node, Node], Node]] = {
+    View: _of_view,
+    Slice: _of_slice,
+    Gather: _of_gather,
+    Window: _of_window,
+}

@@ -1,0 +1,340 @@
+"""The walk back from the outputs, which adds each gradient to the graph.
+
+A use sums over the dimensions that its operand lacks, a sum broadcasts, a product gives two
+products, and a maximum shares among ties. One identity saves a pass. If z is linear in y, then
+
+    sum(y * dy) = sum(z * dz)
+
+over all but the dimensions that they share. A factor of a whole row has a gradient of that form, so
+it is taken after the row's reductions, where tensors are small. For a softmax between two products
+that gives ds = p * (dO V' - sum(dO * O)), the backward pass of flash attention.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from fuser.errors import DefinitionError
+from fuser.ir.algebra.exponents import log2_of_base
+from fuser.ir.algebra.gradients.indexing import INVERSES, filled, summed
+from fuser.ir.algebra.gradients.normalising import Normalised
+from fuser.ir.algebra.gradients.responses import cancelling_shifts, real_dims
+from fuser.ir.algebra.gradients.terms import Term, Value, applied, as_factor, tensor
+from fuser.ir.algebra.linearity import DIVISIONS, SCALINGS, is_linear_in
+from fuser.ir.algebra.rearranging import arranged, composed, looked_through, rearranges
+from fuser.ir.algebra.reindexing.positions import extents_of
+from fuser.ir.algebra.rounding import make_repeatable
+from fuser.ir.algebra.simplifying import simplified
+from fuser.ir.graph.arguments import add_input
+from fuser.ir.graph.arithmetic import pointwise
+from fuser.ir.graph.dtypes import FLOAT_TYPES, HALF_TYPES
+from fuser.ir.graph.functions import FUNCTIONS
+from fuser.ir.graph.operations import Alias, Copy, Detached, Pointwise, Reduce, View, function_of
+from fuser.ir.graph.order import Order
+from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.reductions import reduction
+from fuser.ir.graph.reshaping import broadcast_of, view_of
+from fuser.ir.graph.sameness import varying_dims
+from fuser.ir.graph.sources import constant
+from fuser.ir.index.expr import ONE, Expr
+
+
+@dataclass(frozen=True)
+class Joint:
+    """Both passes in one graph. Its inputs end in the seeds, and its outputs are the forward's."""
+
+    graph: Graph
+    seeds: dict[int, Node]  # the gradient of each floating output, by its place
+    wanted: tuple[int, ...]  # the places of the inputs whose gradients were asked for
+    gradients: dict[int, Node]  # by those places, unless they are 0
+    recomputed: frozenset[Node]  # these, and all that follows from them, cannot be saved
+    saved: frozenset[Node]  # these cannot be recomputed, as their last bits matter
+
+
+def differentiated(graph: Graph, wanted: Collection[int]) -> Joint:
+    """With respect to the inputs at these places. The graph itself is left as it is."""
+    return _Walk(_prepared(graph), wanted).joint()
+
+
+def unscheduled(graph: Graph) -> Graph:
+    """The maths of a graph as it was before its first primitive."""
+    if graph.unscheduled is None or not graph.calls:
+        return graph
+    written = graph.unscheduled.copy()
+    if late := [x.name for x in (*graph.inputs, *graph.outputs) if x.name not in written.by_name]:
+        raise DefinitionError(
+            f"{late[0]} was defined after scheduling began, so the fusion has no gradient. Define "
+            "all its tensors first."
+        )
+    written.set_outputs(written.by_name[output.name] for output in graph.outputs)
+    return written
+
+
+def _prepared(graph: Graph) -> Graph:
+    """A simplified copy. Each output is rounded by a cast, and so can stand in for that value."""
+    graph = graph.copy()
+    for each in list(graph.live.order):
+        if isinstance(each.operation, Detached) and each.dtype.is_floating_point:
+            graph.redefine(each, Pointwise(each.operation.operands, "detach"))
+    graph = simplified(graph)
+
+    def rounded(output: Node) -> Node:
+        root = output
+        while isinstance(root.operation, Alias):
+            root = root.producers[0]
+        if output.dtype not in HALF_TYPES or root.is_input or function_of(root) == "cast":
+            return output
+        return pointwise("cast", output, dtype=output.dtype)
+
+    for each in graph.outputs:
+        if isinstance(each.operation, Copy) and each.dtype.is_floating_point:
+            graph.redefine(each, Pointwise(each.operation.operands, "cast"))
+    graph.set_outputs(map(rounded, graph.outputs))
+    return graph
+
+
+class _Walk:
+    def __init__(self, graph: Graph, wanted: Collection[int]) -> None:
+        self.graph, self.wanted = graph, {place: graph.inputs[place] for place in wanted}
+        self.constants = cancelling_shifts(graph)
+        self.forward = Normalised(graph, self._varying())
+        self.order, self.varying = list(graph.live.order), self._varying()
+        self.readers: dict[Node, list[tuple[Node, Use]]] = {}  # from behind rearrangements
+        for reader in (each for each in self.order if not rearranges(each)):
+            for use in reader.operation.uses:
+                self.readers.setdefault(looked_through(use).tensor, []).append((reader, use))
+        self.given = {looked_through(x.as_operand()).tensor for x in graph.outputs}
+        self.terms: dict[Node, Term] = {}  # whole, once the walk has reached the tensor
+        self.saved: set[Node] = set()
+
+    def _varying(self) -> set[Node]:
+        found = set(self.wanted.values())
+        for each in self.graph.live.order:
+            passes = each not in self.constants and function_of(each) != "detach"
+            if passes and each.dtype.is_floating_point and not found.isdisjoint(each.producers):
+                found.add(each)
+        return found
+
+    def joint(self) -> Joint:
+        graph, seeds = self.graph, {}
+        for place, output in enumerate(graph.outputs):
+            if output.dtype.is_floating_point:
+                name = graph.free_name(f"grad_{output.name}")
+                seeds[place] = add_input(graph, extents_of(output), output.dtype, name)
+                self._read_from_output(output)
+                self._give(output.as_operand(), Term(seeds[place]), extents_of(output))
+        for each in reversed(self.order):
+            if each in self.terms and not each.is_input:
+                self._pass_on(each, self.terms[each])
+        gradients = {p: self._result(x) for p, x in self.wanted.items() if x in self.terms}
+        for each in self.forward.repeated:
+            make_repeatable(each)
+        for each in (x for x in self.order if function_of(x) == "detach"):
+            graph.redefine(each, Alias(each.operation.operands, "detach"))
+        recomputed, saved = frozenset(self.forward.recomputed), frozenset(self.saved)
+        return Joint(graph, seeds, tuple(self.wanted), gradients, recomputed, saved)
+
+    def _read_from_output(self, output: Node) -> None:
+        """What an output only reshapes need not be saved a second time."""
+        source = value = output
+        while rearranges(source) or isinstance(source.operation, View):
+            (use,) = source.operation.uses
+            is_view = isinstance(source.operation, View)
+            value = (
+                view_of(value, extents_of(use.tensor))
+                if is_view
+                else arranged(value.as_operand(), use.dims)
+            )
+            source = use.tensor
+        if not (source.is_input or source in self.forward.degrees):
+            self.forward.values.setdefault(source, value)
+
+    def _result(self, source: Node) -> Node:
+        whole = filled(self.terms[source].whole(), extents_of(source))
+        result = pointwise("cast", whole, dtype=source.dtype)
+        self.graph.rename(result, self.graph.free_name(f"grad_{source.name}"))
+        result.is_named = True
+        return result
+
+    # ---- From a reader to its operand ----
+
+    def _give(
+        self, use: Use, term: Term | None, extents: Sequence[Expr], reader: Node | None = None
+    ) -> None:
+        """The term has the reader's dimensions, of these extents."""
+        root, dims = (use := looked_through(use)).tensor, use.dims
+        if term is None or root not in self.varying:
+            return
+        forward = self.forward
+        given, own = forward.degree_in(reader, root) if reader else 0, forward.degree(root)
+        is_foreign = reader is not None and forward.is_addition(reader) and not (
+            own and forward.degrees[root].source is forward.degrees[reader].source
+        )  # fmt: skip
+        if reader is not None and given and (given != own or is_foreign):
+            term, given = term / forward.power_of_sum(reader, given), 0
+        if lacking := [d for d, extent in enumerate(extents) if d not in dims and extent != ONE]:
+            term = self._summed(term, extents, lacking)
+        if len(extents) != root.ndim or any(dim not in (n, None) for n, dim in enumerate(dims)):
+            term = term.with_core(arranged(term.masked_core().as_operand(), dims))
+        if own != given:
+            term = term * forward.power_of_sum(root, own)
+        if len(real_dims(term.core)) < len(real_dims(root)) and (term.scalars or term.number != 1):
+            term = Term(replace(term, masks=()).whole(), masks=term.masks)  # while it is small
+        self.terms[root] = self.terms[root] + term if root in self.terms else term
+
+    def _summed(self, term: Term, extents: Sequence[Expr], dims: Sequence[int]) -> Term:
+        kept = [dim for dim, extent in enumerate(extents) if dim not in dims and extent != ONE]
+        ends = term.inner and self._linear_ends(term.inner[0], kept, False)
+        if not (term.inner and ends):
+            return term.with_core(summed(term.masked_core(), extents, dims))
+        parts = []
+        for end, places in ends:
+            part, own = self.terms[end] * self.forward.value(end), extents_of(end)
+            total = summed(part.masked_core(), own, set(range(end.ndim)).difference(places))
+            order = [places[kept.index(d)] if d in kept else None for d in range(len(extents))]
+            parts.append(part.with_core(arranged(total.as_operand(), order)))
+        return sum(parts[1:], parts[0]) * term.inner[1]
+
+    def _linear_ends(
+        self, source: Node, kept: Sequence[int], is_reduced: bool
+    ) -> list[tuple[Node, Sequence[int]]] | None:
+        """The last tensors that take up all of it linearly, each with where `kept` lies in it.
+
+        None if that would still be a pass over the exponentials.
+        """
+        is_small = is_reduced or source not in self.forward.wide
+        here = [(source, kept)] if is_small else None
+        readers = [(x, use) for x, use in self.readers.get(source, ()) if x in self.terms]
+        if source in self.given or not readers or (is_small and len(readers) > 1):
+            return here
+        ends = []
+        for reader, use in readers:
+            visible, dims = reader.visible_dims(), looked_through(use).dims
+            grows = reader.reduces or len(real_dims(reader)) > len(real_dims(source))
+            is_kept = all(dims[dim] in visible for dim in kept)
+            if not (is_kept and is_linear_in(reader, use)) or (is_small and grows):
+                return here
+            places = [visible.index(dims[dim] or 0) for dim in kept]
+            if (found := self._linear_ends(reader, places, is_small or reader.reduces)) is None:
+                return here
+            ends += found
+        return ends
+
+    # ---- The rules ----
+
+    def _pass_on(self, each: Node, term: Term) -> None:
+        operation = each.operation
+        if isinstance(operation, Pointwise):
+            self._of_function(each, operation, term)
+        elif isinstance(operation, Reduce):
+            self._of_reduction(each, operation, term)
+        elif inverse := INVERSES.get(type(operation)):
+            source = operation.uses[0].tensor
+            part = term.with_core(inverse(each, term.masked_core()))
+            self._give(source.as_operand(), part, extents_of(source), each)
+        else:
+            raise DefinitionError(f"{each.name} has no derivative. Pass it through ops.detach.")
+
+    def _of_function(self, each: Node, operation: Pointwise, term: Term) -> None:
+        function, forward = operation.function, self.forward
+        values = [forward.operand(each, x) for x in operation.operands]
+        result, derivatives = as_factor(forward.value(each)), FUNCTIONS[function].derivatives
+        if not derivatives:
+            raise DefinitionError(f"{each.name} has no derivative. Pass it through ops.detach.")
+        for place, (use, value) in enumerate(zip(operation.operands, values, strict=True)):
+            if not isinstance(use, Use) or use.tensor not in self.varying:
+                continue
+            part = derivatives[place](applied, term, result, *map(as_factor, values))
+            if part and (base := log2_of_base(each)):
+                met = forward.hidden.get(each, ())
+                part = replace(part, inner=(each, base * math.log(2)), met=met)
+            elif part and function in SCALINGS and value == 1.0:
+                part = replace(part, inner=(each, -1.0 if function in DIVISIONS and place else 1.0))
+            self._give(use, part, extents_of(each), each)
+
+    def _of_reduction(self, each: Node, operation: Reduce, term: Term) -> None:
+        extents = [dimension.extent for dimension in each.space.dimensions]
+        flags = [dim not in each.visible_dims() for dim in range(len(extents))]
+        core, first = broadcast_of(term.masked_core(), flags), operation.uses[0]
+        if operation.function == "sum":
+            self._give(first, term.with_core(core), extents, each)
+        elif operation.function == "max":
+            self._give(first, self._among_ties(each, term.with_core(core), flags), extents, each)
+        else:
+            for use, other in (operation.uses, operation.uses[::-1]):
+                if use.tensor in self.varying:
+                    self._of_factor(each, term.with_core(core), looked_through(use), other)
+
+    def _among_ties(self, top: Node, term: Term, flags: Sequence[bool]) -> Term:
+        """The maximum is taken again, from the very values that are compared with it."""
+        values = self.forward.operand(top, top.operation.uses[0])
+        assert isinstance(values, Node)
+        root = looked_through(values.as_operand()).tensor
+        self.forward.repeated.append(root)
+        if any(each.reduces for each in Order([root]).order):
+            self.saved.add(root)
+        dims = [dim for dim, flag in enumerate(flags) if flag]
+        again = reduction("max", [values], dims, top.dtype)
+        self.forward.recomputed.add(again)
+        is_top = tensor("eq", values, broadcast_of(again, flags))
+        count = summed(tensor("where", is_top, 1.0, 0.0), extents_of(values), dims)
+        return (term / count).masked(is_top, True)
+
+    def _of_factor(self, product: Node, term: Term, use: Use, other: Use) -> None:
+        extents = [dimension.extent for dimension in product.space.dimensions]
+        partner = self._factor(product, other)
+        dims = [dim for dim, extent in enumerate(extents) if dim not in use.dims and extent != ONE]
+        is_matrix_product = bool(dims) and set(dims) <= set(real_dims(partner))
+        if not is_matrix_product:
+            self._give(use, term * partner, extents, product)
+            return
+        gradient = term.core
+        if gradient.dtype is not partner.dtype:
+            source = looked_through(gradient.as_operand())
+            rounded = pointwise("cast", source.tensor, dtype=partner.dtype)
+            gradient = arranged(Use(rounded, source.dims), range(len(extents)))
+        gradient = filled(gradient, extents, product.visible_dims())
+        # Batches that share the factor are summed afterwards, unless they are just more rows.
+        are_rows = use.tensor.ndim <= 2 and _are_alike(gradient, set(dims))
+        later = [] if are_rows else dims[:-1]
+        order = [*later, *(dim for dim in use.dims if dim is not None)]
+        layout = [*order, *(dim for dim in dims if dim not in later)]
+        if len(use.tensor.shape) > 2:  # which keeps its batch, where that has extent 1 too
+            layout = [*(d for d in range(len(extents)) if d not in layout), *layout]
+        factors = [arranged(x.as_operand(), layout) for x in (gradient, partner)]
+        if order and order[-2:-1] and order[-2] not in real_dims(gradient):
+            factors.reverse()
+        depth = [place for place, dim in enumerate(layout) if dim in dims and dim not in later]
+        total = reduction("product", factors, depth, torch.float32)
+        visible = [dim for place, dim in enumerate(layout) if place not in depth]
+        core = arranged(Use(total, tuple(visible)), range(len(extents)))
+        remaining = [ONE if d in dims and d not in later else x for d, x in enumerate(extents)]
+        self._give(use, term.with_core(core), remaining, product)
+
+    def _factor(self, product: Node, use: Use) -> Node:
+        """As the product has rounded it, or else in a type that a gradient can be rounded to."""
+        value: Value = self.forward.operand(product, use)
+        dtype = use.tensor.dtype if use.tensor.dtype in FLOAT_TYPES else torch.bfloat16
+        if not isinstance(value, Node):
+            value = constant(self.graph, value, dtype)
+        source = looked_through(value.as_operand(len(product.space.dimensions) - value.ndim))
+        root = source.tensor
+        root = root if root.dtype is dtype else pointwise("cast", root, dtype=dtype)
+        return arranged(Use(root, source.dims), range(len(product.space.dimensions)))
+
+
+def _are_alike(gradient: Node, dims: set[int]) -> bool:
+    """Whether all that it is pointwise in has every one of these dimensions, or none."""
+    pending, seen = [gradient.as_operand()], set()
+    while pending:
+        use = looked_through(pending.pop())
+        if 0 < len(dims & varying_dims(use)) < len(dims):
+            return False
+        if isinstance(use.tensor.operation, Pointwise) and (use.tensor, use.dims) not in seen:
+            seen.add((use.tensor, use.dims))
+            pending += [composed(x, use.dims) for x in use.tensor.operation.uses]
+    return True

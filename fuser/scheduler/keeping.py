@@ -1,0 +1,168 @@
+"""What the forward pass keeps for the backward pass, and what that computes again.
+
+It is a minimum cut between the inputs and the tensors that the gradients read. A kept tensor costs
+the bytes that it moves, and a recomputed one the bytes that could move in the time that it takes.
+So a product of depth 128, such as attention's scores, is computed again, and one of depth 4096 is
+kept. Nothing that is far larger than all the arguments is kept, whatever that would save.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import networkx
+import torch
+
+from fuser.arch.costs import Costs
+from fuser.ir.algebra.gradients.passes import Saved
+from fuser.ir.algebra.gradients.reverse import Joint
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.operations import Pointwise, function_of
+from fuser.ir.graph.order import Order
+from fuser.ir.graph.records import Node, Use
+from fuser.ir.graph.sameness import varying_dims
+from fuser.scheduler.kinds import is_alias, is_product, is_reduction, root_of
+from fuser.scheduler.segmentation.segments import is_rounded
+
+_BYTES_FOR_A_MULTIPLY_ADD = 1.2 * Costs.multiply_add / 132 / Costs.memory_byte  # on an H100
+_BYTES_FOR_AN_OPERATION = 0.01
+_MOST_GROWTH = 8  # of a kept tensor, over all the inputs and outputs
+_WIDEST_FUSED = 512  # beside a wider result, a product's computed factor passes through memory
+_LAUNCH_BYTES = 64  # so that of two small cuts, the one of fewer tensors wins
+
+# A relative error in an operand gives about that error in the result, as a rounding in torch does.
+_SMOOTH = {"mul", "div", "add", "neg", "cast", "where", "sigmoid", "tanh", "coarse_tanh", "erf"}
+_SMOOTH |= {"rounded_mul", "rounded_div", "reciprocal", "sqrt", "rsqrt", "exp"}
+_OF_THE_SIGN = {"relu", "abs", "gt", "ge", "lt", "le"}
+
+
+def values_to_keep(joint: Joint, sizes: Mapping[str, int]) -> Saved:
+    """In the forward graph's order. `sizes` has the value of each symbol."""
+    return _Cut(joint, sizes).cheapest()
+
+
+class _Cut:
+    def __init__(self, joint: Joint, sizes: Mapping[str, int]) -> None:
+        self.joint, self.sizes, graph = joint, sizes, joint.graph
+        self.live = live = Order(joint.gradients.values())
+        self.given = {*graph.inputs, *graph.outputs}.difference(joint.seeds.values())
+        self.seeded = live.reached_from(joint.seeds.values())
+        self.backward = self.seeded | live.reached_from(joint.recomputed)
+        self.most_elements = _MOST_GROWTH * sum(map(self.elements, self.given))
+        halves = (x for x in live.order if is_product(x) and x not in self.backward)
+        self.coarse = live.reached_from(x for x in halves if _multiplies(x, torch.bfloat16))
+        self.smooth = set[Node]()
+        for tensor in reversed(live.order):
+            if all(map(self._bears_errors, live.readers[tensor])):
+                self.smooth.add(tensor)
+
+    def cheapest(self) -> Saved:
+        network, forward = (
+            networkx.DiGraph(),
+            [t for t in self.live.order if t not in self.backward],
+        )
+        network.add_nodes_from(["inputs", "gradients"])
+
+        def connect(start: object, end: object, cost: float = math.inf) -> None:
+            network.add_edge(start, end, **{"capacity": round(cost)} if cost < math.inf else {})
+
+        for tensor in forward:
+            if tensor in self.given:
+                continue
+            connect("inputs", ("computed", tensor), self._cost_to_compute(tensor))
+            connect(("computed", tensor), tensor, self._cost_to_keep(tensor))
+            for reader in self.live.readers[tensor]:
+                connect(tensor, "gradients" if reader in self.backward else ("computed", reader))
+        _, (before, after) = networkx.minimum_cut(network, "inputs", "gradients")
+        kept = {t for t in forward if ("computed", t) in before and t in after}
+        needed = self._needed(kept | self.given)
+        return {tensor: self._type_to_keep(tensor) for tensor in forward if tensor in kept & needed}
+
+    def _needed(self, stops: set[Node]) -> set[Node]:
+        found = set(self.joint.gradients.values())
+        for tensor in reversed(self.live.order):
+            if tensor in found and tensor not in stops:
+                found.update(tensor.producers)
+        return found
+
+    def elements(self, tensor: Node) -> int:
+        return math.prod(max(d.extent.evaluate(self.sizes), 1) for d in tensor.visible())
+
+    def _extents(self, tensor: Node) -> list[int]:
+        return [max(d.extent.evaluate(self.sizes), 1) for d in tensor.space.dimensions]
+
+    def _cost_to_keep(self, tensor: Node) -> float:
+        size = self.elements(tensor) * self._type_to_keep(tensor).itemsize
+        is_too_large = self.elements(tensor) > self.most_elements
+        if tensor not in self.joint.saved and (
+            is_alias(tensor) or is_too_large or not tensor.producers
+        ):
+            return math.inf
+        return _LAUNCH_BYTES + size * (1 if self._passes_through_memory(tensor) else 2)
+
+    def _cost_to_compute(self, tensor: Node) -> float:
+        if tensor in self.joint.saved:
+            return math.inf
+        terms = math.prod(self._extents(tensor))
+        if is_reduction(tensor):
+            return 4 * _LAUNCH_BYTES + terms * (
+                _BYTES_FOR_A_MULTIPLY_ADD if is_product(tensor) else 2
+            )
+        moved = 2 * tensor.dtype.itemsize if self._passes_through_memory(tensor) else 0
+        return 0 if is_alias(tensor) else 1 + terms * (_BYTES_FOR_AN_OPERATION + moved)
+
+    def _passes_through_memory(self, tensor: Node) -> bool:
+        """In the forward pass, whether or not it is kept."""
+        readers = self.joint.graph.live.readers
+        pending = [] if is_product(tensor) else list(readers.get(tensor, ()))
+        while pending:
+            if is_alias(reader := pending.pop()):
+                pending += readers[reader]
+            elif is_product(reader):
+                mine, other = sorted(
+                    reader.operation.uses[:2], key=lambda x: root_of(x.tensor) is not tensor
+                )
+                extents = self._extents(reader)
+                width = math.prod(extents[d] for d in varying_dims(other) - varying_dims(mine))
+                if width > _WIDEST_FUSED:
+                    return True
+        return False
+
+    # ---- Rounding ----
+
+    def _type_to_keep(self, tensor: Node) -> torch.dtype:
+        """What follows a bfloat16 product is kept in bfloat16, unless that would cost accuracy."""
+        dtype = tensor.dtype if is_rounded(tensor) else torch.float32
+        if dtype is not torch.float32 or tensor in self.joint.saved:
+            return dtype
+        readers = [x for reader in self.live.readers[tensor] for x in self._past_aliases(reader)]
+        if tensor.dtype in HALF_TYPES and all(map(is_product, readers)):
+            return tensor.dtype
+        is_large = tensor in self.coarse and len(varying_dims(tensor.as_operand())) > 1
+        bears = all(self._bears_errors(x) or self._reads_only_the_sign(x) for x in readers)
+        return torch.bfloat16 if is_large and bears else dtype
+
+    def _past_aliases(self, reader: Node) -> list[Node]:
+        if not is_alias(reader):
+            return [reader]
+        return [x for further in self.live.readers[reader] for x in self._past_aliases(further)]
+
+    def _bears_errors(self, reader: Node) -> bool:
+        function, operands = function_of(reader), reader.operation.operands
+        is_complement = function == "sub" and not isinstance(operands[0], Use)  # as in 1 - y
+        is_plain = function in _SMOOTH or is_complement or is_alias(reader)
+        if function == "product" or (function == "mul" and reader in self.seeded):
+            return True
+        return is_plain and reader.dtype.is_floating_point and reader in self.smooth
+
+    def _reads_only_the_sign(self, reader: Node) -> bool:
+        operation = reader.operation
+        if not isinstance(operation, Pointwise) or operation.function not in _OF_THE_SIGN:
+            return False
+        is_test = not reader.dtype.is_floating_point
+        return operation.operands[1:] in ((0,), ()) and (is_test or reader in self.smooth)
+
+
+def _multiplies(product: Node, dtype: torch.dtype) -> bool:
+    return all(use.tensor.dtype is dtype for use in product.operation.uses[:2])
