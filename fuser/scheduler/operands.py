@@ -56,8 +56,11 @@ def misaligned(graph: Graph, call: Call) -> dict[int, list[int]]:
             is_expanded = any(not layout.strides[dim] and shape[dim] > 1 for dim in sides)
             order = _memory_order(layout)
             is_interleaved = len(sides) == 2 and order[-1] not in sides and not is_expanded
+            is_turned = size != 2 and len(sides) == 2 and order[-1] != sides[0] and not is_expanded
             is_worth_it = work >= _LEAST_REUSE * math.prod(shape)
-            if is_worth_it and (is_expanded or is_interleaved or not is_aligned):
+            if is_worth_it and is_turned:  # only 16-bit tiles may have another side last
+                found[place] = _with_last(_with_last(order, sides), sides[:1])
+            elif is_worth_it and (is_expanded or is_interleaved or not is_aligned):
                 found[place] = _with_last(order, sides) if is_interleaved else order
     return found
 

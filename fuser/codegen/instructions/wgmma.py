@@ -12,6 +12,7 @@ from fuser.codegen.instructions.mma_tile import Tile, offsets_of
 from fuser.codegen.kernel_ir import (
     C_TYPES,
     Address,
+    Apply,
     Body,
     Call,
     For,
@@ -40,6 +41,8 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
     shared = [a, b] if a else [b]
     sources = f"ss_{a.major}{b.major}" if a else f"rs_{b.major}"
     name = f"wgmma_{rows}x{columns}_{tile.types}_{sources}"
+    if tile.mma.element_bytes == 4:
+        words = [Apply("__float_as_uint({})", (value,)) for value in words]
     operands = [*words, *map(tile.descriptor, shared)]
     call = Multiply(
         name,
@@ -54,8 +57,7 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
 
 
 def _definition(name: str, tile: Tile, a_words: int, shared: list[SharedOperand]) -> str:
-    word = ("float", "f") if tile.mma.element_bytes == 4 else ("u32", "r")
-    factors = [(*word, f"a{number}") for number in range(a_words)] or [("u64", "l", "a")]
+    factors = [("u32", "r", f"a{number}") for number in range(a_words)] or [("u64", "l", "a")]
     factors.append(("u64", "l", "b"))
     sums, a = tile.macro.shape[1] // 2, f"${a_words}" if a_words else "$"
     signs = ["1", "1"] if tile.formats[0].is_floating_point else []

@@ -25,10 +25,8 @@ def find_products(graph: Graph) -> None:
         if function_of(terms.tensor) != "mul" or len(terms.tensor.operation.uses) < 2:
             continue
         a, b = (_unwidened(composed(use, terms.dims)) for use in terms.tensor.operation.uses)
-        if (
-            not (_is_rounded(a.tensor) and _is_rounded(b.tensor))
-            or a.tensor.dtype != b.tensor.dtype
-        ):
+        is_pair = a.tensor.dtype is b.tensor.dtype in HALF_TYPES
+        if not (is_pair and is_rounded(a.tensor) and is_rounded(b.tensor)):
             continue
         dimensions, left, right = tensor.space.dimensions, varying_dims(a), varying_dims(b)
         if not (_reduced(tensor) <= left & right and left - right and right - left):
@@ -46,11 +44,12 @@ def _unwidened(use: Use) -> Use:
     return (cast_operand(use) if use.tensor.dtype is torch.float32 else None) or use
 
 
-def _is_rounded(tensor: Node) -> bool:
-    """Whether its values have 16 bits already, so that a product's rounding changes nothing."""
+def is_rounded(tensor: Node) -> bool:
+    """Whether its values have 16 bits or fewer, so that a product's rounding changes nothing."""
     while isinstance(tensor.operation, Alias):
         tensor = tensor.producers[0]
-    return tensor.dtype in HALF_TYPES and (tensor.is_input or function_of(tensor) == "cast")
+    is_cast = tensor.is_input or function_of(tensor) == "cast"
+    return tensor.dtype.itemsize == 1 or (tensor.dtype in HALF_TYPES and is_cast)
 
 
 def reduce_columns_first(graph: Graph) -> None:

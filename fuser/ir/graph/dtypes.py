@@ -9,15 +9,8 @@ FLOAT8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 HALF_TYPES = (torch.float16, torch.bfloat16)
 NARROW_TYPES = (*FLOAT8_TYPES, *HALF_TYPES)
 FLOAT_TYPES = (*HALF_TYPES, torch.float32)
-DTYPES = (
-    *FLOAT_TYPES,
-    *FLOAT8_TYPES,
-    torch.int64,
-    torch.int32,
-    torch.int8,
-    torch.uint8,
-    torch.bool,
-)
+FACTOR_TYPES = (*FLOAT_TYPES, *FLOAT8_TYPES, torch.int8)
+DTYPES = (*FACTOR_TYPES, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
 def promote_types(a: torch.dtype, b: torch.dtype) -> torch.dtype:

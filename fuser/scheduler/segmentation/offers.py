@@ -178,7 +178,7 @@ class Offers:
 
     def _sides(self, product: Node) -> list[int]:
         """The longest dimension that each operand has and the other lacks."""
-        a, b = map(varying_dims, product.operation.uses)
+        a, b = map(varying_dims, product.operation.uses[:2])
         extents = [self.call.size(product.graph, d.extent) for d in product.space.dimensions]
         return [max((extents[dim] for dim in own), default=1) for own in (a - b, b - a)]
 

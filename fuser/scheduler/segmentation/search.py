@@ -46,8 +46,9 @@ class _Search:
     def __init__(self, nodes: Nodes, call: Call, price: Price, to_beat: float) -> None:
         self.nodes, self.call, self.price, self.to_beat = nodes, call, price, to_beat
         self.costs = costs_of(call.target)
-        self.multiply_adds = {
+        self.multiply_adds = {  # as so many of 16 bits
             product: math.prod(call.size(nodes.graph, d.extent) for d in product.space.dimensions)
+            * (product.producers[0].dtype.itemsize / 2)
             for product in nodes.products
         }
         self.paths: dict[int, dict[frozenset[Value], _Path]] = {}  # by the latest value's place

@@ -1,0 +1,125 @@
+"""Moving scales off the factors of a product, so that tensor cores multiply the narrow values.
+
+    sum_k (a[m, k] * r[m]) * (b[n, k] * s[n, k // 128])
+
+becomes r[m] times a product of a and b alone. That has s as one of its `scales`, which multiply
+the sum of each run of 128. No factor passes a cast that rounds.
+"""
+
+from __future__ import annotations
+
+from functools import partial, reduce
+from typing import NamedTuple
+
+import torch
+
+from fuser.ir.algebra.constancy import ALWAYS, constant_run
+from fuser.ir.algebra.rearranging import arranged, cast_operand, composed, looked_through
+from fuser.ir.algebra.summing import is_rounded
+from fuser.ir.graph.arithmetic import pointwise
+from fuser.ir.graph.dtypes import HALF_TYPES, promote_types
+from fuser.ir.graph.editing import become
+from fuser.ir.graph.operations import Alias, Pointwise, Reduce, function_of
+from fuser.ir.graph.records import Graph, Node, Number, Use
+from fuser.ir.graph.reductions import are_a_pair
+from fuser.ir.graph.sameness import varying_dims
+
+_SHORTEST_RUN = 32  # one instruction's depth
+_DEEPEST_IN_INT32 = 2**17 - 1  # no sum of so many products of int8 wraps
+
+
+class _Scale(NamedTuple):
+    by: Use | Number
+    divides: bool
+    run: int  # for which it stays constant along the depth
+
+
+def move_scales(graph: Graph) -> None:
+    for product in [t for t in graph.live.order if function_of(t) == "product"]:
+        depths = set(range(len(product.space.dimensions))).difference(product.visible_dims())
+        if len(depths) == 1 and len(product.operation.uses) == 2:
+            _move(product, depths.pop())
+
+
+def _move(product: Node, depth: int) -> None:
+    (a, of_a), (b, of_b) = (_peeled(use, depth) for use in product.operation.uses)
+    scales, types = [*of_a, *of_b], (a.tensor.dtype, b.tensor.dtype)
+    written = product.operation.uses[0].tensor.dtype
+    common = types[0] if are_a_pair(*types) else promote_types(*types)
+    is_narrow = is_rounded(a.tensor) and is_rounded(b.tensor) and are_a_pair(common, common)
+    if not (is_narrow and common.itemsize < written.itemsize and (scales or written.itemsize == 4)):
+        return
+    graph, dimensions = product.graph, product.space.dimensions
+    everywhere = range(len(dimensions))
+    if not are_a_pair(*types):
+        a, b = (_cast(use, common) for use in (a, b))
+    on_runs = [x for x in scales if x.run < ALWAYS]
+    run = min((x.run for x in on_runs), default=0)
+    is_whole = common is torch.int8 and not run
+    if is_whole and dimensions[depth].extent.high > _DEEPEST_IN_INT32:
+        is_whole, run = False, 2**16
+    uses = [arranged(use, everywhere).as_operand() for use in (a, b)]
+    uses += [x.by for x in on_runs if isinstance(x.by, Use)]
+    operation = Reduce(tuple(uses), "product", scale_count=len(on_runs), run=run)
+    dtype = torch.int32 if is_whole else torch.float32
+    sums = graph.add(operation, dimensions, dtype, f"{product.name}_unscaled")
+    behind = [_behind(x, product) for x in scales if x.run == ALWAYS]
+    if not behind:
+        become(product, Pointwise((sums.as_operand(),), "cast"))
+        return
+    # Together first, since one scale may be huge and the other tiny.
+    numbers = reduce(lambda x, y: x * y, (x for x in behind if not isinstance(x, Node)), 1.0)
+    factors = [x for x in behind if isinstance(x, Node)] + ([] if numbers == 1 else [numbers])
+    whole = reduce(partial(pointwise, "mul", dtype=torch.float32), factors or [1.0])
+    operand = whole.as_operand() if isinstance(whole, Node) else whole
+    become(product, Pointwise((sums.as_operand(), operand), "mul"))
+
+
+def _cast(use: Use, dtype: torch.dtype) -> Use:
+    if use.tensor.dtype is dtype:
+        return use
+    return Use(pointwise("cast", use.tensor, dtype=dtype), use.dims)
+
+
+def _behind(scale: _Scale, product: Node) -> Node | float:
+    if not isinstance(scale.by, Use):
+        return 1 / scale.by if scale.divides else scale.by
+    factor = arranged(scale.by, product.visible_dims())
+    return pointwise("reciprocal", factor, dtype=torch.float32) if scale.divides else factor
+
+
+def _peeled(use: Use, depth: int) -> tuple[Use, list[_Scale]]:
+    """What a factor is made from by widening and scaling, and the scales."""
+    use = _unwidened(use)
+    tensor, function = use.tensor, function_of(use.tensor)
+    if function not in ("mul", "div") or not tensor.dtype.is_floating_point:
+        return use, []
+    x, y = (composed(x, use.dims) if isinstance(x, Use) else x for x in tensor.operation.operands)
+    for values, by in [(x, y), (y, x)] if function == "mul" else [(x, y)]:
+        is_whole = isinstance(values, Use) and varying_dims(values) == varying_dims(use)
+        if is_whole and (scale := _as_scale(by, function == "div", depth)):
+            assert isinstance(values, Use)
+            core, earlier = _peeled(values, depth)
+            return core, [*earlier, scale]
+    return use, []
+
+
+def _unwidened(use: Use) -> Use:
+    use = looked_through(use)
+    narrow = cast_operand(use)
+    is_exact = use.tensor.dtype is torch.float32 or (
+        narrow and use.tensor.dtype in HALF_TYPES and narrow.tensor.dtype.itemsize == 1
+    )
+    return _unwidened(narrow) if narrow and is_exact else use
+
+
+def _as_scale(by: Use | Number, divides: bool, depth: int) -> _Scale | None:
+    if not isinstance(by, Use):
+        return _Scale(by, divides, ALWAYS) if by else None
+    by = looked_through(by)
+    if depth not in varying_dims(by):
+        return _Scale(by, divides, ALWAYS)
+    by = _unwidened(by)
+    run = min(constant_run(by, depth), ALWAYS // 2)
+    is_read_in_place = isinstance(by.tensor.operation, Alias) and not divides
+    return _Scale(by, False, run) if is_read_in_place and run >= _SHORTEST_RUN else None
