@@ -53,6 +53,7 @@ class Variant(NamedTuple):
     score_mod: Trace | None
     mask_mod: Trace | None
     arch: str | None
+    values_are_in_keys: bool = False  # as their first elements, so that `value` need not be read
     gradients: tuple[str, ...] = ()  # in the backward pass, of which operands
     slot_height: int = 0  # of packed sequences
 
@@ -167,12 +168,18 @@ class Attention:
         if "page_table" in given:
             self.look_up_pages(ops.iota(given["query"], 0))
         self.count_rows()
+        self.find_values()
         self.multiply()
         self.b = self.flat_index(range(self.head_axes.start)).named("b")
         if "kv_lengths" in given:
-            # A weight of 0 would not stop a NaN in the unused part of the cache.
-            self.take("value", -2, self.keys * 0, self.keys)
             self.conditions.append(self.j < self.keys)
+
+    def find_values(self) -> None:
+        given, are_in_keys = self.given, self.variant.values_are_in_keys
+        if "kv_lengths" in given:  # a weight of 0 would not stop a NaN in the cache's unused part
+            self.take("key" if are_in_keys else "value", -2, self.keys * 0, self.keys)
+        if are_in_keys:
+            given["value"] = given["key"][..., : given["value"].shape[-1]]
 
     def finish(self, out: Tensor, row: Softmax) -> None:
         self.fusion.output(ops.cast(out, self.dtype).named("out"))

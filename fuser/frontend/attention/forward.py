@@ -12,8 +12,9 @@ from fuser.frontend.attention import packed
 from fuser.frontend.attention.arguments import Forms, line_up
 from fuser.frontend.attention.definition import Attention, program_of
 from fuser.frontend.attention.options import Options, Tensors
-from fuser.frontend.batches import Shape
+from fuser.frontend.batches import Shape, View
 from fuser.runtime.program import run_directly
+from fuser.scheduler.tiled.problem import WIDEST
 
 Forward = Callable[[Tensors], Any]  # gives the output, or a tuple of it and the `row_results`
 
@@ -32,18 +33,27 @@ def forward_for(forms: Forms, options: Options) -> Forward:
     if call.is_packed:
         return lambda tensors: packed.attend(call.variant, call.arguments(tensors))
 
-    program = program_of(Attention, call.variant)
+    usual = latent = program_of(Attention, call.variant)
+    if _could_be_in_keys(call.views["value"], call.views["key"]) and not options.is_trained:
+        latent = program_of(Attention, call.variant._replace(values_are_in_keys=True))
     rows = call.scores[:-1]
     shape = (*rows, call.views["value"].shape[-1])
 
     def forward(tensors: Tensors) -> Any:
-        results = run_directly(program, [*call.arguments(tensors).values()])
+        is_apart = latent is usual or tensors["value"].data_ptr() != tensors["key"].data_ptr()
+        results = run_directly(usual if is_apart else latent, [*call.arguments(tensors).values()])
         if not isinstance(results, tuple):
             return _viewed(results, shape)
         out, *of_rows = results
         return _viewed(out, shape), *[_viewed(x, rows) for x in of_rows]
 
     return forward
+
+
+def _could_be_in_keys(value: View, key: View) -> bool:
+    """If both start at one address. Only a wide head's kernel then loads them together."""
+    is_alike = value.strides == key.strides and value.shape[:-1] == key.shape[:-1]
+    return is_alike and value.shape[-1] <= key.shape[-1] and key.shape[-1] > WIDEST
 
 
 def _viewed(result: torch.Tensor, shape: Shape) -> torch.Tensor:
