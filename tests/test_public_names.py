@@ -52,11 +52,11 @@ PUBLIC = {
         schedule_warp_tile_with_reduction""",
     "Fusion": "copy extent input inputs name output outputs scalar tensors",
     "Tensor": """
-        apply_mma_swizzle axes axis bound cache_after cache_before circular_buffer compute_at
-        configure_mma consumers copy_with double_buffer dtype duplicate fusion hoist_scale inline_at
-        is_input is_output merge name named ndim overlap producers propagate reorder reverse rfactor
-        roll set_memory_type set_storage shape specialize split start_from swizzle take_turns
-        visit""",
+        accumulate apply_mma_swizzle axes axis bound cache_after cache_before circular_buffer
+        compute_at configure_mma consumers copy_with double_buffer dtype duplicate fusion
+        hoist_scale inline_at is_input is_output merge name named ndim overlap producers
+        propagate reorder reverse rfactor roll run_after set_memory_type set_storage shape
+        specialize split start_from swizzle take_turns visit""",
     "LoopAxis": "extent is_broadcast is_reduction number parallel_type parallelize tensor",
     "Program": "backward_plan kernels plan",
     "Plan": "kernels saved_bytes scratch_bytes",

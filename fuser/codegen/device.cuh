@@ -390,6 +390,30 @@ INLINE int draw_tile(int* counter, int round, int block, int blocks) {
   return uniform(block);
 }
 
+// A tile's counter holds twice the steps that it and all before it in its chain have passed, and 1
+// more once it has left. Then the tile before it knows more.
+INLINE void await_turn(const int* chain, int& ahead, int& passed, int step) {
+  while (passed <= step) {
+    int count = 0x7ffffffe;
+    if (ahead)
+      asm volatile("ld.acquire.gpu.global.b32 %0, [%1];"
+                   : "=r"(count) : "l"(chain + ahead - 1) : "memory");
+    passed = MAX(passed, count >> 1);
+    if (count & 1) --ahead;
+    else if (passed <= step) asm volatile("nanosleep.u32 20;");
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+#endif
+  }
+}
+
+INLINE void pass_turn(int* counter, int steps, bool leaves = false) {
+  asm volatile("st.release.gpu.global.b32 [%0], %1;"
+               ::"l"(counter), "r"(2 * steps + leaves) : "memory");
+}
+
+INLINE void leave_chain(int* counter, int steps) { pass_turn(counter, steps, true); }
+
 template <int THREADS> INLINE void sync_named(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
@@ -450,6 +474,11 @@ INLINE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: 
 
 template <int PENDING> INLINE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Until the stores have not only read shared memory, but written global memory.
+INLINE void tma_store_land() {
+  asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
 }
 
 INLINE void prefetch_map(const TensorMap& map) {

@@ -128,3 +128,4 @@ class Lowered:
     cluster: int = 1  # grid[0] counts clusters of this many blocks
     may_start_early: bool = False  # as it waits for earlier kernels before it touches memory
     shares_tiles: bool = False  # so even more blocks than tiles have work
+    cleared: tuple[int, ...] = ()  # the arguments that it adds to, which must start as zeros

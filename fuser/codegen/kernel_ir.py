@@ -48,6 +48,7 @@ class Buffer:
     is_multicast: bool = False  # every block of the cluster receives what each one loads
     overhang: Overhang | None = None
     is_ring: bool = False  # mbarriers order its writes and reads
+    is_handed_over: bool = False  # by the main threads, which write it, through a ring
     pool: str = ""  # buffers of one pool have the same address
 
     @property

@@ -14,6 +14,7 @@ from fuser.codegen.analysis.padding import Padding
 from fuser.codegen.analysis.residence import is_tma
 from fuser.codegen.analysis.storage import in_range
 from fuser.codegen.instructions import reductions, tcgen05, tensor_copies, warp_mma, wgmma
+from fuser.codegen.instructions.accumulation import addition, find_chains
 from fuser.codegen.instructions.copies import copy_statement
 from fuser.codegen.instructions.grid_reductions import Arrival, find_arrivals
 from fuser.codegen.instructions.listing import list_tiles
@@ -44,7 +45,7 @@ from fuser.ir.graph.enums import (
     MemoryType,
     ParallelType,
 )
-from fuser.ir.graph.operations import Carried, Final, Listing, Pointwise, Reduce
+from fuser.ir.graph.operations import Accumulated, Carried, Final, Listing, Pointwise, Reduce
 from fuser.ir.graph.records import Node
 from fuser.ir.index.conditions import TRUE, all_of
 from fuser.ir.index.expr import ZERO, Expr, Guarded, less, rewrite
@@ -76,6 +77,7 @@ class _Builder:
         self.last: dict[Node, _Item] = {}  # the item after which a tensor can be read
         self.updates: dict[Node, _Item] = {}  # of each Carried tensor
         self.arrivals = find_arrivals(elements)
+        self.chains = find_chains(elements, idle)
         self.arrived: dict[Arrival, _Item] = {}
 
     def build(self) -> Body:
@@ -83,6 +85,9 @@ class _Builder:
         tensors = [t for t in residence.order if t not in residence.free and not t.is_input]
         for tensor in tensors:
             self._add_tensor(tensor)
+        for tensor in tensors:
+            earlier = (tensor.graph.by_name[name] for name in tensor.runs_after)
+            self.last[tensor].after += [item for x in earlier for item in self._sources(x)]
         for carried, update in self.updates.items():
             assert carried.successor is not None
             update.after += self._sources(carried.successor)
@@ -150,6 +155,15 @@ class _Builder:
             self._add(tensor, scope, ())
         elif isinstance(operation, Reduce):
             self._add_reduction(tensor, operation, scope)
+        elif chain := self.chains.get(tensor):
+            for loops, body, after in (
+                (chain.tile_loops, chain.join(), []),
+                (chain.step_loops, chain.await_turn(), []),
+                (nest.loops, self._plain_statement(tensor), self._operands(tensor)),
+                (chain.step_loops, chain.pass_turn(), []),
+                (chain.tile_loops, chain.leave(), []),
+            ):
+                self._add(tensor, loops, self._work(tensor, body), *after)
         else:
             body = () if tensor in self.idle else self._work(tensor, self._plain_statement(tensor))
             self._add(tensor, nest.loops, body, *self._operands(tensor))
@@ -219,8 +233,10 @@ class _Builder:
                 select(inside, value, Constant(0, value.dtype)), place.buffer.dtype
             )
             value = Apply("to_tf32({})", (value,), value.dtype) if rounds else value
-            store = guard(all_of([runs, place.valid]), Store(place.buffer, place.offset, value))
-            body = self._inside_instruction(tensor, store)
+            store: Body = (Store(place.buffer, place.offset, value),)
+            if isinstance(tensor.operation, Accumulated):
+                store = addition(elements, tensor, place, value)
+            body = self._inside_instruction(tensor, guard(all_of([runs, place.valid]), *store))
         return (If(self.arrivals[tensor].is_last, body),) if tensor in self.arrivals else body
 
     def _is_chosen_writer(self, tensor: Node) -> Expr:
@@ -228,7 +244,8 @@ class _Builder:
         nest, nests, space = self.nests.of[tensor], self.nests, tensor.space
         if tensor.memory not in (MemoryType.Shared, MemoryType.Global):
             return TRUE
-        indices = [nests.hardware[kind] for kind in THREAD_TYPES[: 2 if tensor.role else None]]
+        kinds = THREAD_TYPES[: 0 if tensor.is_output else 2] if tensor.role else THREAD_TYPES
+        indices = [nests.hardware[kind] for kind in kinds]
         firsts = []
         if tensor.is_output:
             summed = self.arrivals[tensor].kinds if tensor in self.arrivals else ()

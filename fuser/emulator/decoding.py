@@ -56,7 +56,7 @@ class Step:
 
     `ready` tells which active threads can run it now; the others wait. `arrive` is what a
     barrier does before it waits. `carries` marks moves and MMAs, which may name registers that
-    asynchronous work still owns.
+    asynchronous work still owns. One that `sleeps` lets all other threads go first.
     """
 
     instruction: Instruction
@@ -68,6 +68,7 @@ class Step:
     ready: Callable[[Machine], Array] | None = None
     arrive: Run | None = None
     carries: bool = False
+    sleeps: bool = False
     last_uses: tuple[int, ...] = ()
 
 

@@ -41,6 +41,7 @@ class Executor:
         self.program, self.machine, self.source = program, machine, source
         self.standing: dict[int, Active] = {0: machine.active}  # by rank of basic block
         self.stalled: dict[int, int] = {}  # rank -> the count of events when none could go on
+        self.sleeping = {x.rank for x in program.blocks if any(step.sleeps for step in x.steps)}
         self.in_flight = machine.unit(RegistersInFlight)
         self.step = program.blocks[0].all_steps[0]
         self.steps = self.instructions = 0
@@ -55,8 +56,10 @@ class Executor:
                 if turns % _TURNS_BETWEEN_SWEEPS == 0:  # a spinning loop must not starve the rest
                     for rank in sorted(self.standing):
                         self._advance(rank)
-                elif not any(map(self._advance, sorted(self.standing))):
-                    self._break_stall()
+                elif not any(map(self._advance, sorted(self.standing.keys() - self.sleeping))):
+                    woken = [*map(self._advance, sorted(self.standing.keys() & self.sleeping))]
+                    if not any(woken):
+                        self._break_stall()
                 if self.steps > step_budget:
                     raise Fault(
                         f"Runaway loop: the emulator's budget of {step_budget:,} steps is spent. "

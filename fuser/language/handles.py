@@ -350,6 +350,14 @@ class Tensor(Operators):
         """A producer that reduces only these axes; this tensor then reduces the others."""
         return tensor_of(primitives.rfactor(self._node, axes))
 
+    def accumulate(self, axis: int, ordered: bool = True) -> list[Tensor]:
+        """Sum this axis of a float32 output by adding to it in memory, so that blocks may own it.
+
+        Returns the sum over the other axes, and its pieces, whose first dimension is this axis.
+        Ordered additions give the same bits on every run, and need the axis in a Queue.
+        """
+        return [tensor_of(node) for node in primitives.accumulate(self._node, axis, ordered)]
+
     @_torchs_while_tracing
     def roll(self, tile: int, slack: float = 0.0) -> list[Tensor]:
         """Compute this maximum, and the sums of exponentials that need it, in one pass.
@@ -419,6 +427,10 @@ class Tensor(Operators):
     def overlap(self) -> None:
         """Issue this MMA one step late, so that it runs under the next step's other work."""
         primitives.overlap(self._node)
+
+    def run_after(self, earlier: Tensor) -> None:
+        """Put this tensor's statement behind another's, in the loops that they share."""
+        primitives.run_after(self._node, _unwrapped(earlier))
 
     def take_turns(self, teams: int = 1) -> None:
         """Have warpgroups issue their MMAs in turn, so that one multiplies while another does not.

@@ -20,7 +20,6 @@ from fuser.ir.graph.operations import is_extent, is_scalar
 from fuser.runtime import nvrtc
 from fuser.runtime.arguments import Shape
 from fuser.runtime.launch import Launch, Launcher
-from fuser.runtime.signature import span
 
 MAX_WORK = 400_000_000  # warp instructions in one call: about a minute
 MAX_STEPS = 10_000_000  # a lone warp is slow, as there is nothing to batch
@@ -79,12 +78,13 @@ def _run(launch: Launch, buffers: Sequence[Any]) -> None:
     values = [buffers[argument.buffer] + argument.offset for argument in launch.step.arguments]
     memory, parameters, workspaces = [], [], []
     tensors = [*graph.inputs, *graph.outputs]
-    for tensor, argument, address in zip(tensors, launch.step.arguments, values, strict=True):
+    for number, (tensor, address) in enumerate(zip(tensors, values, strict=True)):
         if not (is_scalar(tensor) or is_extent(tensor)):
-            size, is_input = span(argument.layout) * tensor.dtype.itemsize, tensor.is_input
-            memory.append(emulator.Allocation(tensor.name, address, size, is_input, not is_input))
+            size, is_input = launch.bytes_of(number), tensor.is_input
+            is_set = is_input or number in lowered.cleared
+            memory.append(emulator.Allocation(tensor.name, address, size, is_set, not is_input))
             if not is_input:  # or an element never written could be right from an earlier call
-                ctypes.memset(address, 0xFF, size)
+                ctypes.memset(address, 0 if is_set else 0xFF, size)
     for parameter in lowered.parameters:
         match parameter:
             case Pointer(argument=number):

@@ -25,7 +25,7 @@ from fuser.runtime.kernel import Kernel
 from fuser.runtime.launch import Launch, Launcher
 
 _ROUNDS = 11
-_ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+_ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "FLOAT32", 8: "UINT64"}  # only additions care
 
 # Bit 85 of a tensor map is for tensors that span 128 KiB. Drivers up to CUDA 13.1 may set it for
 # smaller ones, and Blackwell then faults now and then. Hopper ignores it.
@@ -170,6 +170,7 @@ class _Packed:
         self.scalars: list[tuple[Any, int]] = []
         self.maps: list[_TensorMap] = []
         self.workspaces: list[tuple[Any, int, Workspace]] = []
+        self.cleared = [(arguments[number], launch.bytes_of(number)) for number in lowered.cleared]
         self.cells: list[Any] = []
         for parameter in lowered.parameters:
             cell: Any = ctypes.c_uint64()
@@ -211,6 +212,9 @@ class _Packed:
                 address = buffers[tensor_map.buffer] + tensor_map.offset
                 if address != tensor_map.address:
                     tensor_map.point_at(address)
+            for output, size in self.cleared:
+                address = buffers[output.buffer] + output.offset
+                _checked(driver.cuMemsetD8Async(address, 0, size, stream), "clear memory")
             for cell, words, workspace in self.workspaces:
                 if workspace.is_left_zeroed and counters and (lent := counters.lend(stream, words)):
                     cell.value, counters = lent, None  # a stream has one set

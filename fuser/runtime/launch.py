@@ -13,6 +13,7 @@ from fuser.codegen.interface import Integer, Scalar, TensorMap, Workspace
 from fuser.errors import InputError
 from fuser.runtime.arguments import Shape
 from fuser.runtime.kernel import Kernel
+from fuser.runtime.signature import span
 from fuser.scheduler.plan import Step
 
 MAX_WORKSPACE_BYTES = 2**34
@@ -58,6 +59,11 @@ class Launch:
         waves = -(-tiles // most)
         self.grid = (most if self.lowered.shares_tiles else -(-tiles // waves)) * cluster, y, z
         self.values["blocks"] = self.grid[0] * y * z
+
+    def bytes_of(self, argument: int) -> int:
+        """From its first element to the end of its last."""
+        tensor = [*self.step.graph.inputs, *self.step.graph.outputs][argument]
+        return span(self.step.arguments[argument].layout) * tensor.dtype.itemsize
 
     def number(self, parameter: Scalar | Integer) -> Any:
         """A C value of the parameter's type. An Integer's is filled in."""

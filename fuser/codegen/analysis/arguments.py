@@ -21,6 +21,7 @@ from fuser.ir.index.expr import (
     MAX_EXTENT,
     ONE,
     UNBOUNDED,
+    ZERO,
     Expr,
     Maximum,
     Quotient,
@@ -67,6 +68,7 @@ class Arguments:
         self.globals: dict[Node, GlobalTensor] = {}
         self.scalars: dict[Node, str] = {}
         self.wide: set[Buffer] = set()
+        self.cleared: list[int] = []  # the outputs that must start as zeros
         self._symbol_of: dict[Var, int] = {}
         self._reciprocals: dict[Expr, str] = {}
         self._spaces: dict[Node, KnownSpace] = {}
@@ -99,7 +101,8 @@ class Arguments:
                 self._stride(tensor, argument, dim, stride, placed.is_wide)
                 for dim, stride in enumerate(placed.strides)
             )
-            self.globals[tensor] = GlobalTensor(argument, buffer, strides)
+            added = (ZERO,) * (len(tensor.space.dimensions) - tensor.ndim)  # Kind.Added
+            self.globals[tensor] = GlobalTensor(argument, buffer, (*added, *strides))
             if placed.is_wide:
                 self.wide.add(buffer)
             const = "const " if tensor.is_input else ""

@@ -82,6 +82,7 @@ class Elements:
         self.homes: dict[Node, Home] = {}
         self.fills: dict[Node, dict[int, float]] = {}  # padding other than 0, by dimension
         self.hides_nothing: dict[Node, Expr] = {}  # in this step, of each mask that has lists
+        self.overwrites: dict[Node, Expr] = {}  # where a piece starts its accumulated output
         self._formulas: dict[Element, Expr] = {}
         for tensor in residence.order:
             if tensor.dtype is torch.bfloat16 and not target.has_bfloat16:

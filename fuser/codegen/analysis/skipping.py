@@ -16,7 +16,7 @@ from fuser.codegen.analysis.storage import GlobalHome
 from fuser.errors import ScheduleError
 from fuser.ir.algebra.constants import Known, follow
 from fuser.ir.graph.enums import GRID_TYPES, ParallelType
-from fuser.ir.graph.operations import Carried, Copy, Hiding, Reduce, hiding_of
+from fuser.ir.graph.operations import Accumulated, Carried, Copy, Hiding, Pieces, Reduce, hiding_of
 from fuser.ir.graph.records import Lists, Node, Use
 from fuser.ir.index.bounds import extreme
 from fuser.ir.index.conditions import TRUE, all_of, negation
@@ -155,6 +155,11 @@ def _changes_nothing(
             axes = [axis for n, axis in enumerate(tensor.axes) if nest.loop(n) is loop]
             sums_here = tensor.step or (axes and not tensor.space.holds_data(axes[0]))
             if not sums_here or all(known(use) != operation.identity for use in operation.terms):
+                return False
+        elif is_scratch and (tensor.space.unreduced or isinstance(operation, Pieces)):
+            constants[tensor] = 0.0 if 0 in map(known, operation.uses) else None
+        elif isinstance(operation, Accumulated):
+            if constants[tensor] != 0:
                 return False
         elif not (is_scratch or tensor.step or isinstance(operation, Carried)):
             return False

@@ -28,7 +28,7 @@ from fuser.codegen.kernel_ir import (
 from fuser.codegen.traversal import queues, reads, repeat
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
-from fuser.ir.graph.operations import Alias, Copy
+from fuser.ir.graph.operations import Accumulated, Alias, Copy
 from fuser.ir.graph.records import Node
 from fuser.ir.index.conditions import TRUE, all_of
 from fuser.ir.index.expr import ZERO, Expr, Var, proves_equal, variable
@@ -56,6 +56,8 @@ def copy_statement(elements: Elements, tensor: Node, runs: Expr) -> Body | None:
         return tensor_copies.copy_statement(elements, tensor, source, target)
     if source and instruction is LoadStoreOp.Tma:
         return tma_statement(elements, tensor, runs)
+    if isinstance(operation, Accumulated):
+        return None
     last = nest.loops[-1] if nest.loops else None
     vector = last.variable if last and last.kind is ParallelType.Vectorize else None
     if source and instruction not in (None, LoadStoreOp.CpAsync):

@@ -17,6 +17,7 @@ from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Nest, Nests
 from fuser.codegen.analysis.raw_tiles import RawHome
 from fuser.codegen.analysis.storage import Place
+from fuser.codegen.instructions.accumulation import add_or_overwrite
 from fuser.codegen.instructions.assembly import definition
 from fuser.codegen.kernel_ir import (
     ELECTED,
@@ -35,6 +36,7 @@ from fuser.codegen.traversal import repeat, substitute
 from fuser.errors import InputError, ScheduleError
 from fuser.ir.graph.axes import Dim
 from fuser.ir.graph.enums import THREAD_TYPES, MemoryType, ParallelType
+from fuser.ir.graph.operations import Accumulated
 from fuser.ir.graph.records import Node
 from fuser.ir.index.bounds import extreme
 from fuser.ir.index.conditions import TRUE, all_of, conjuncts
@@ -104,8 +106,13 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
     arguments = (Address(place.buffer, start), Apply(name), *map(_coordinate, coordinates))
     if not is_load:
         place.buffer.is_read_asynchronously = True
-        call = replace(_store(len(dims)), arguments=arguments, reads=(place.buffer,))
-        store = _issue_store(elements.nests, pieces.each(call), coordinates, runs)
+        calls = (_store(len(dims), adds) for adds in (False, True))
+        store, add = (
+            pieces.each(replace(x, arguments=arguments, reads=(place.buffer,))) for x in calls
+        )
+        if isinstance(tensor.operation, Accumulated):
+            store = add_or_overwrite(elements, tensor, add, store)
+        store = _issue_store(elements.nests, store, coordinates, runs)
         # A team has one stage for its patches, and each wait for it invites ptxas to run ahead.
         return (Call("keep_apart"), *store) if elements.nests.teams > 1 else store
     place.buffer.arriving_bytes = _arriving_bytes(elements.nests, tensor, sides, coordinates)
@@ -325,8 +332,10 @@ def _load(rank: int, receivers: int, target: Target) -> Call:
     return Call(name, definition=definition(name, [*parameters, "u32 barrier"], ptx, [], inputs))
 
 
-def _store(rank: int) -> Call:
-    (parameters, box), name = _operands(rank), f"tma_store_{rank}d"
-    ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [$, ${rank}], [$];"
+def _store(rank: int, adds: bool) -> Call:
+    (parameters, box), name = _operands(rank), f"tma_{'add' if adds else 'store'}_{rank}d"
+    opcode, sum_ = ("cp.reduce", ".add") if adds else ("cp", "")
+    ptx = f"{opcode}.async.bulk.tensor.{rank}d.global.shared::cta{sum_}.bulk_group"
+    ptx += f" [$, ${rank}], [$];"
     text = definition(name, parameters, ptx, [], [*box, '"r"(at)'])
     return Call(name, queue=Queue.TmaStore, definition=text)

@@ -76,7 +76,7 @@ def _fills_of(loop: For) -> dict[Buffer, list[Statement]]:
         has_slots = buffer.is_ring or not buffer.write_slot.variables.isdisjoint(
             variables(loop.body)
         )
-        if not has_slots or buffer not in writes(loop.body):
+        if not has_slots or buffer.is_handed_over or buffer not in writes(loop.body):
             continue
         found = _filling(loop, buffer)
         if found is None and buffer.memory is not MemoryType.Local:

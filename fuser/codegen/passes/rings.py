@@ -132,7 +132,8 @@ class Rings:
     def _insert_in(self, body: Body) -> Body:
         groups: dict[Handover, list[Buffer]] = {}
         for buffer in declared(body):
-            if buffer.arriving_bytes or buffer.is_copied_by_role:
+            buffer.is_handed_over = _is_stored_by_a_helper(body, buffer)
+            if buffer.arriving_bytes or buffer.is_copied_by_role or buffer.is_handed_over:
                 if handover := self._handover(body, buffer):
                     groups.setdefault(handover, []).append(buffer)
             elif buffer.stages > 1 and _is_stored_by_tma(body, buffer):
@@ -153,7 +154,8 @@ class Rings:
         if not writers:
             return None
         roles = {role for n in readers for role in _roles_touching(body[n], buffer, writing=False)}
-        if len(roles) != 1 or readers[0] <= writers[-1] or writes(body[writers[0]]) != [buffer]:
+        is_alone = buffer.is_handed_over or writes(body[writers[0]]) == [buffer]
+        if len(roles) != 1 or readers[0] <= writers[-1] or not is_alone:
             raise ScheduleError(
                 f"{buffer.label} arrives by TMA, so one role must read it, and only after the "
                 "loops that load it. Give it loops of its own right of its position."
@@ -200,11 +202,21 @@ def _behind_next_mma(body: Body, place: int) -> int:
             break
         if is_mma(body[later]):
             return later
+    else:  # or else the work on other MMAs' results
+        earlier = set(writes(tuple(filter(is_mma, body[:place]))))
+        later_work = (n for n in range(place, len(body)) if earlier.intersection(reads(body[n])))
+        return max(later_work, default=place)
     return place
 
 
 def _is_stored_by_tma(body: Body, buffer: Buffer) -> bool:
     return any(call.queue is Queue.TmaStore and buffer in call.reads for call in calls(body))
+
+
+def _is_stored_by_a_helper(body: Body, buffer: Buffer) -> bool:
+    return _is_stored_by_tma(body, buffer) and any(
+        _roles_touching(statement, buffer, writing=False) - {MAIN} for statement in body
+    )
 
 
 class Ring:
@@ -242,6 +254,7 @@ class Ring:
         readers = self.blocks * self.threads // 32 + self.handover.other_readers
         writers = 32 * warps_of(self.handover.writer, rings.nests) if self.is_copied else 0
         writers += 0 if all(buffer.is_copied_by_role for buffer in self.buffers) else 1
+        writers = rings.nests.threads // 32 if self.buffers[0].is_handed_over else writers
         rings.setup += repeat(
             stage,
             Call("barrier_init", (self.full(stage), Index(ZERO + writers))),
@@ -274,6 +287,9 @@ class Ring:
 
         slots = {v: slot for buffer in self.buffers for v in buffer.write_slot.variables}
         loads = substitute(map_statements(unlabelled(loads), aimed), slots)
+        if self.buffers[0].is_handed_over:
+            done = Call("fence_async_proxy"), Call("barrier_release", (full,)), Advance(self.filled)
+            return Work((self.wait_empty(), *loads, *done))
         copies = tuple(load for load in loads if Queue.CpAsync in queues(load))
         expect = If(ELECTED, (Call("barrier_expect", (full, Index(ZERO + size))),))
         boxes = (expect, *(load for load in loads if load not in copies)) if size else ()

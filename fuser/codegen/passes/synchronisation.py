@@ -198,8 +198,8 @@ class _Analysis:
         allowed: dict[Queue, int] = {}
         for (queue, buffer, is_writing), age in self.state.ages.items():
             if buffer in written or (is_writing and buffer in read):
-                if queue is Queue.TmaStore:  # the stage about to be written was stored laps ago
-                    age += buffer.stages - 1
+                if queue is Queue.TmaStore and not buffer.is_ring:
+                    age += buffer.stages - 1  # the stage about to be written was stored laps ago
                     self.state.read |= {buffer}
                 allowed[queue] = min(age + spare, allowed.get(queue, age + spare))
         return [part for queue, pending in allowed.items() for part in self.wait(queue, pending)]

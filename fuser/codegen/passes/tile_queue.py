@@ -1,7 +1,8 @@
 """Persistent blocks that take their next tile from an atomic counter, for tiles of uneven length.
 
 The first helper role draws the numbers and passes them to the other roles through a ring. A block
-starts with its own number, and a number past the end tells every role to stop.
+starts with its own number, and a number past the end tells every role to stop. Where tiles wait for
+earlier ones, even the first is drawn: a block that has not started then holds none.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from fuser.codegen.kernel_ir import (
     BLOCKS,
     ELECTED,
     MAIN,
+    THREAD,
     Address,
     Advance,
     Apply,
@@ -34,32 +36,37 @@ from fuser.codegen.kernel_ir import (
 from fuser.codegen.passes.rings import Handover, Ring, Rings, warps_of
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import MemoryType, ParallelType
+from fuser.ir.graph.operations import Accumulated
 from fuser.ir.index.expr import ONE, ZERO, less
 
 
 def draw_tiles(bodies: dict[str, Body], rings: Rings) -> dict[str, Body]:
-    """Without a helper role to draw them, a Queue's tiles go by stride."""
+    """Without a helper role to draw them, a Queue's tiles go by stride, unless they wait."""
     loop, helpers = rings.nests.persistent, [role for role in bodies if role != MAIN]
-    if not (helpers and loop and loop.kind is ParallelType.Queue):
+    operations = (tensor.operation for tensor in rings.nests.tensors)
+    waits = any(isinstance(x, Accumulated) and x.is_ordered for x in operations)
+    if not ((helpers or waits) and loop and loop.kind is ParallelType.Queue):
         return bodies
-    queue = _Queue(rings, helpers)
+    queue = _Queue(rings, helpers, waits)
     return {role: queue.apply(body, role) for role, body in bodies.items()}
 
 
 class _Queue:
-    def __init__(self, rings: Rings, roles: list[str]) -> None:
+    def __init__(self, rings: Rings, roles: list[str], waits: bool) -> None:
         nests = rings.nests
         if nests.cluster > 1 or nests.teams > 1:
             raise ScheduleError(
                 "A Queue serves single blocks. With clusters or teams, use Persistent."
             )
         assert nests.persistent
-        self.tile, self.drawer, names = nests.persistent.variable, roles[0], rings.names
+        self.tile, self.waits, names = nests.persistent.variable, waits, rings.names
+        self.drawer = roles[0] if roles else MAIN
         self.numbers = Buffer(names.fresh("tile_numbers"), torch.int32, MemoryType.Shared, 1, 2)
-        self.draws_alone = warps_of(self.drawer, nests) == 1  # else its first warp tells the rest
-        readers = sum(warps_of(role, nests) for role in roles[1 if self.draws_alone else 0 :])
-        handover = Handover(2, self.drawer, MAIN, other_readers=readers)
-        self.ring = Ring(rings, handover, (self.numbers,))
+        if roles:
+            self.draws_alone = warps_of(self.drawer, nests) == 1  # else its first warp tells all
+            readers = sum(warps_of(role, nests) for role in roles[1 if self.draws_alone else 0 :])
+            handover = Handover(2, self.drawer, MAIN, other_readers=readers)
+            self.ring = Ring(rings, handover, (self.numbers,))
         self.counter = nests.arguments.workspace("tiles_drawn", torch.int32, ONE, zeroed=True)
         self.drawn = names.variable("drawn", 2**31, 99)
 
@@ -70,11 +77,21 @@ class _Queue:
         )
 
     def _loop(self, loop: For, role: str) -> Statement:
+        head = self._by_one_thread() if self.drawer == MAIN else self._through_the_ring(role)
+        body = (Let(loop.variable, Index(self.drawn.expr)), *loop.body)
+        return While(head, less(self.drawn.expr, loop.stop), body, loop.stop)
+
+    def _by_one_thread(self) -> Body:
+        store = Store(self.numbers, ZERO, Apply("atomicAdd({}, 1)", (Address(self.counter, ZERO),)))
+        return (*guard(less(THREAD, 1), store), Let(self.drawn, Load(self.numbers, ZERO)))
+
+    def _through_the_ring(self, role: str) -> Body:
         ring, drawn = self.ring, self.drawn
         head: Body = ()
         if role == self.drawer:
             count = ring.filled
-            arguments = Address(self.counter, ZERO), *map(Index, (count.expr, BLOCK, BLOCKS))
+            start = (ONE, ZERO, ZERO) if self.waits else (count.expr, BLOCK, BLOCKS)
+            arguments = Address(self.counter, ZERO), *map(Index, start)
             store = Store(self.numbers, count.expr % 2, Index(drawn.expr))
             head = guard(
                 ring.is_leader,
@@ -86,5 +103,4 @@ class _Queue:
         if role != self.drawer or not self.draws_alone:
             number = Apply("uniform({})", (Load(self.numbers, ring.taken.expr % 2),))
             head += (*ring.wait_full(), Let(drawn, number), replace(ring.release(), buffers=()))
-        body = (Let(loop.variable, Index(drawn.expr)), *loop.body)
-        return While(head, less(drawn.expr, loop.stop), body, loop.stop)
+        return head

@@ -184,6 +184,7 @@ def _atomic(op: Operation) -> Run:
 def _hint(op: Operation) -> Run:
     """These change only timing, or the register budget, which the emulator does not have."""
     op.modifiers.clear()
+    op.step.sleeps = op.name == "nanosleep"
     return lambda machine: None
 
 

@@ -20,10 +20,11 @@ from fuser.ir.algebra.deviations import find_deviations
 from fuser.ir.algebra.rounding import round_before_shifts
 from fuser.ir.algebra.splitting import merge_parts, whole_folds
 from fuser.ir.graph.arguments import add_input
-from fuser.ir.graph.axes import Axis, Dim, Dimension, Space, split
+from fuser.ir.graph.axes import Axis, Dim, split
+from fuser.ir.graph.editing import in_pieces
 from fuser.ir.graph.enums import MemoryType
-from fuser.ir.graph.operations import Pieces, Reduce, function_of
-from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.operations import Reduce, function_of
+from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.sameness import Axes
 from fuser.ir.index.expr import Expr
 
@@ -141,13 +142,8 @@ def _partial_type(tensor: Node) -> torch.dtype:
 def _in_pieces(tensor: Node, dims: dict[int, int], levels: Mapping[int, Sequence[Level]]) -> Node:
     """Make the reduction stop at its pieces, and give a tensor that lists them."""
     apart = [x for dim, place in dims.items() for x in _apart(Dim(dim), levels.get(place, ()))]
-    kept, dimensions = tensor.visible_dims(), tensor.visible()
-    tensor.space = Space(tensor.space.dimensions, frozenset(apart))
     tensor.dtype = _partial_type(tensor)
-    places = (len(apart) + kept.index(d) if d in kept else None for d in tensor.visible_dims())
-    operation = Pieces((Use(tensor, tuple(places)),), tuple(apart))
-    counts = [Dimension(tensor.space.extent(axis)) for axis in apart]
-    return tensor.graph.add(operation, [*counts, *dimensions], tensor.dtype, f"{tensor.name}_parts")
+    return in_pieces(tensor, apart, f"{tensor.name}_parts")
 
 
 def _apart(axis: Axis, levels: Sequence[Level]) -> list[Axis]:

@@ -38,6 +38,7 @@ class Kind(Enum):
     Iteration = ""
     Broadcast = "b"
     Reduction = "r"
+    Added = "+"  # loops take it for data, but all along it goes to one element of an output
 
 
 @dataclass(frozen=True)
@@ -230,8 +231,8 @@ class Space:
     @cached_property
     def visible_dims(self) -> tuple[int, ...]:
         partial = frozenset().union(*(axis.dims for axis in self.unreduced))
-        numbered = enumerate(self.dimensions)
-        return tuple(n for n, d in numbered if d.kind is not Kind.Reduction or n in partial)
+        numbered, hidden = enumerate(self.dimensions), (Kind.Reduction, Kind.Added)
+        return tuple(n for n, d in numbered if d.kind not in hidden or n in partial)
 
     @cached_property
     def visible(self) -> tuple[Dimension, ...]:
@@ -260,7 +261,7 @@ class Space:
 
     def holds_data(self, axis: Axis) -> bool:
         """Whether different values of the axis mean different elements of the result."""
-        return Kind.Iteration in self.kinds(axis)
+        return not self.kinds(axis).isdisjoint((Kind.Iteration, Kind.Added))
 
     def value(self, axis: Axis, index: Sequence[Expr]) -> Expr:
         """Where the element at a logical index lies along an axis."""

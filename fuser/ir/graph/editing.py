@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from fuser.ir.graph.axes import Space
+from fuser.ir.graph.axes import Axis, Dimension, Space
 from fuser.ir.graph.enums import LoadStoreOp
-from fuser.ir.graph.operations import Copy
-from fuser.ir.graph.records import Node, Operation
+from fuser.ir.graph.operations import Copy, Pieces
+from fuser.ir.graph.records import Node, Operation, Use
 from fuser.ir.graph.relations import downward
 
 
@@ -27,6 +27,16 @@ def twin_of(tensor: Node, suffix: str, name: str | None = None) -> Node:
     twin.parallel, twin.fragment = dict(tensor.parallel), tensor.fragment
     twin.step = tensor.step
     return twin
+
+
+def in_pieces(tensor: Node, apart: Sequence[Axis], name: str) -> Node:
+    """Make a reduction leave these axes unreduced, and give a tensor that begins with them."""
+    kept, dimensions = tensor.visible_dims(), tensor.visible()
+    tensor.space = Space(tensor.space.dimensions, frozenset(apart))
+    places = (len(apart) + kept.index(d) if d in kept else None for d in tensor.visible_dims())
+    operation = Pieces((Use(tensor, tuple(places)),), tuple(apart))
+    counts = [Dimension(tensor.space.extent(axis)) for axis in apart]
+    return tensor.graph.add(operation, [*counts, *dimensions], tensor.dtype, name)
 
 
 def become(tensor: Node, operation: Operation) -> None:

@@ -37,6 +37,13 @@ class Copy(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class Accumulated(Copy):
+    """An output to which its operand's pieces, along the first dimension, are added in place."""
+
+    is_ordered: bool = True
+
+
+@dataclass(frozen=True, eq=False)
 class Iota(Operation):
     """Each element is its own index along a dimension.
 

@@ -99,6 +99,7 @@ class Node:
     pool: str = ""  # tiles of one pool take the same stages, one after the other
     role: str = ""
     lags: bool = False
+    runs_after: tuple[str, ...] = ()  # the names of tensors that it need not wait for, but does
     takes_turns: bool = False
     teams: int = 1
     lists: Lists | None = None  # of a mask's condition

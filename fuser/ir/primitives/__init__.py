@@ -10,14 +10,16 @@ from fuser.ir.primitives.instructions import (
     configure_mma,
     copy_with,
     overlap,
+    run_after,
     specialize,
     take_turns,
 )
 from fuser.ir.primitives.loops import bound, merge, parallelize, reorder, reverse, split, visit
 from fuser.ir.primitives.memory import circular_buffer, set_memory_type, set_storage, swizzle
-from fuser.ir.primitives.reductions import hoist_scale, rfactor, roll, start_from
+from fuser.ir.primitives.reductions import accumulate, hoist_scale, rfactor, roll, start_from
 
 __all__ = [
+    "accumulate",
     "apply_mma_swizzle",
     "bound",
     "cache_after",
@@ -37,6 +39,7 @@ __all__ = [
     "reverse",
     "rfactor",
     "roll",
+    "run_after",
     "set_memory_type",
     "set_storage",
     "specialize",

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from fuser.errors import ScheduleError
 from fuser.ir.graph.editing import hand_over, make_copy_of_twin, twin_of
 from fuser.ir.graph.enums import LoadStoreOp
-from fuser.ir.graph.operations import Copy
+from fuser.ir.graph.operations import Accumulated, Copy
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.relations import frozen_count
 from fuser.ir.primitives.recording import check_list, primitive
@@ -79,5 +79,5 @@ def _check_readers(tensor: Node, readers: Collection[Node] | None) -> None:
 
 
 def _check_complete(tensor: Node) -> None:
-    if tensor.space.unreduced or tensor.step:
+    if tensor.space.unreduced or tensor.step or isinstance(tensor.operation, Accumulated):
         raise ScheduleError(f"Cannot cache {tensor.name}: it holds partial results.")

@@ -43,6 +43,15 @@ def overlap(tensor: Node) -> None:
 
 
 @primitive()
+def run_after(tensor: Node, earlier: Node) -> None:
+    if not isinstance(earlier, Node):
+        raise ScheduleError(f"run_after takes a tensor, not {earlier!r}.")
+    if tensor in tensor.graph.live.leading_to([earlier]):
+        raise ScheduleError(f"{tensor.name} cannot run after {earlier.name}, which needs it.")
+    tensor.runs_after += (earlier.name,)
+
+
+@primitive()
 def take_turns(tensor: Node, teams: int = 1) -> None:
     check_count(teams, "The number of teams", high=3)
     if not _is_mma(tensor):

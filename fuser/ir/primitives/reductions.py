@@ -9,11 +9,11 @@ import torch
 
 from fuser.errors import ScheduleError
 from fuser.ir.algebra import hoisting, rolling
-from fuser.ir.graph.axes import Space
-from fuser.ir.graph.editing import twin_of
-from fuser.ir.graph.operations import Copy, Reduce, function_of
+from fuser.ir.graph.axes import Dimension, Kind, Merge, Space
+from fuser.ir.graph.editing import in_pieces, twin_of
+from fuser.ir.graph.operations import Accumulated, Copy, Reduce, function_of
 from fuser.ir.graph.records import Node, Use
-from fuser.ir.graph.relations import frozen_count
+from fuser.ir.graph.relations import downward, frozen_count
 from fuser.ir.primitives.recording import Loop, axis_of, check_count, check_list, primitive
 
 
@@ -43,6 +43,38 @@ def rfactor(tensor: Node, axes: Sequence[Loop]) -> Node:
     tensor.absent = (*tensor.absent, *chosen)
     tensor.set_axes(axis for axis in tensor.axes if axis not in chosen)
     return first
+
+
+@primitive()
+def accumulate(tensor: Node, axis: Loop, ordered: bool = True) -> list[Node]:
+    apart, operation, space = axis_of(tensor, axis), tensor.operation, tensor.space
+    is_plain = isinstance(operation, Reduce) and operation.uses == operation.terms
+    if not is_plain or function_of(tensor) == "max" or tensor.dtype is not torch.float32:
+        raise ScheduleError(f"Cannot accumulate {tensor.name}: it is not a plain float32 sum.")
+    if not tensor.is_output or tensor.consumers:
+        raise ScheduleError(
+            f"Cannot accumulate {tensor.name}: it would be complete only after the kernel, so it "
+            "must be an output that nothing reads."
+        )
+    if not space.only_reduces(apart) or any(isinstance(x, Merge) for x in apart.history()):
+        raise ScheduleError(
+            f"Cannot accumulate axis {tensor.describe_axis(apart)} of {tensor.name}: it must be "
+            "a summed dimension, or a part of one."
+        )
+    if frozen_count(tensor) or tensor.fragment or tensor.absent:
+        raise ScheduleError(
+            f"Call accumulate on {tensor.name} before rfactor, MMA swizzles and inlining."
+        )
+    partial = twin_of(tensor, "partial")
+    pieces = in_pieces(partial, [apart], f"{tensor.name}_pieces")
+    tensor.space = Space((Dimension(space.extent(apart), Kind.Added), *space.visible))
+    tensor.graph.redefine(tensor, Accumulated((pieces.as_operand(),), is_ordered=bool(ordered)))
+    translated = downward(partial.axes, pieces, pieces.operation.uses[0])
+    kept = dict(zip(partial.axes, translated, strict=True))
+    for each in (pieces, tensor):
+        each.parallel = {new: kind for old, kind in partial.parallel.items() if (new := kept[old])}
+        each.set_axes(filter(None, kept.values()))
+    return [partial, pieces]
 
 
 @primitive(may_fail_midway=True)
