@@ -139,7 +139,7 @@ class Printer:
                 scope.settled |= {statement.variable}
             if (isinstance(statement, Let) and not statement.is_counter) or place in awaits:
                 following = body[place + 1 : min((n for n in awaits if n > place), default=None)]
-                if not (following and isinstance(following[0], Let)):
+                if not any(isinstance(x, Let) and not x.is_counter for x in following[:1]):
                     lines += scope.hoist(integers_in(following))
         self.scope = outer
         return [f"  {line}" for line in lines]

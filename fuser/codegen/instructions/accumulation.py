@@ -67,7 +67,9 @@ class Chain:
         others = [term for term in coarsen([axis]) if term != _PIECE]
         number = row_major([nest.values[x] for x in others], [space.extent(x) for x in others])
         counters = arguments.workspace(f"{output.name}_turns", torch.int32, tiles.extent, True)
-        self.first, self.own = (Address(counters, number * count + n) for n in (ZERO, self.place))
+        self.start = Let(arguments.names.variable("chain", 2**31, 3), Index(number * count))
+        first = self.start.variable.expr
+        self.first, self.own = Address(counters, first), Address(counters, first + self.place)
         self.ahead = arguments.names.variable("tiles_ahead", 2**31, 99)  # that may still add
         self.passed = arguments.names.variable("steps_passed", 2**31, 99)  # by all of those
 
@@ -97,7 +99,7 @@ class Chain:
 
     def join(self) -> Body:
         starts = (self.ahead, Index(self.place)), (self.passed, Apply("0"))
-        return tuple(Let(counter, value, is_counter=True) for counter, value in starts)
+        return (*(Let(counter, value, is_counter=True) for counter, value in starts), self.start)
 
     def await_turn(self) -> Body:
         numbers = self.ahead.expr, self.passed.expr, self.position

@@ -15,7 +15,7 @@ from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Graph
 from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
-from fuser.scheduler.tiled import packing, recomputing, stream_k, tensor_memory
+from fuser.scheduler.tiled import packing, stream_k, tensor_memory
 from fuser.scheduler.tiled.bending import as_wanted
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
 from fuser.scheduler.tiled.raw_tiles import raw_inputs
@@ -34,10 +34,12 @@ from fuser.scheduler.tiled.structure import (
     WIDTH,
     DoesNotFit,
     Structure,
+    accumulate_sums,
     first_products,
     roll_maxima,
 )
 from fuser.scheduler.tiled.tiling import swizzle_for
+from fuser.scheduler.tiled.trends import last_rows_see_most
 from fuser.scheduler.tiled.wide import wide_recipes
 from fuser.scheduler.tiled.work import SHARING_PARTS, Counter
 
@@ -95,6 +97,7 @@ def _structure(graph: Graph, dims: tuple[int, int], call: Call) -> Structure | N
         known[key], twin = None, graph.copy()
         with contextlib.suppress(DoesNotFit):
             roll_maxima(twin, 64, 0)
+            accumulate_sums(twin, dims, 64)
             known[key] = Structure(twin, *key)
     return known[key]
 
@@ -221,10 +224,14 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     stores = problem.stores_by_tma(tile, by_warpgroups)
     patch = swizzle_for(tile[structure.across]) * 64 * shape.groups[0] * shape.teams
     # A team's epilogue can afford to wait, and several outputs take turns.
-    patch_stages = 1 if shape.teams > 1 or (sum(stores) > 1 and not streams) else 2
+    has_one_patch = shape.teams > 1 or (sum(stores) > 1 and (not streams or shape.addition))
+    patch_stages = 1 if has_one_patch else 2
     room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * patch_stages
     if shape.mma.has_quad_pairs:  # a second product's factor passes through shared memory
         room -= 2 * shape.rows * shape.columns * len(structure.seconds)
+    if shape.addition:  # so does an added product's, and its result
+        result_bytes = 4 * tile[WIDTH] * shape.addition.stages
+        room -= (2 * shape.rows + result_bytes) * shape.columns * len(structure.added)
 
     stays = [DEPTH in fixed and structure.stays(operand) for operand in structure.operands]
     repeated = problem.repeated_factors(fixed) if by_warpgroups else {}
@@ -242,7 +249,9 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     if has_spare:  # so that the next tile's rows arrive during this one
         stages = min(most, (room - 2 * resident) // streamed)
 
-    has_slack = all_tma and not repeated  # in registers, to keep two things in flight
+    has_slack = all_tma and not (
+        repeated or shape.addition
+    )  # in registers, to keep two things in flight
     is_deep = stages > 3 and not problem.has_prologue
     is_small = 0 < tile[WIDTH] <= 64 and fixed.get(DEPTH, WIDEST) <= 64
     kept = 2 if has_spare else 1
@@ -268,13 +277,17 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
         overlaps=has_slack and COLUMN not in fixed and (bool(structure.seconds) or is_deep),
         takes_turns=has_slack and (shape.teams > 1 or (streams and DEPTH in fixed)),
         teams=shape.teams,
-        rows_in_registers=all_tma and not problem.recomputes and shape.groups[0] == 2 and is_small,
+        rows_in_registers=has_slack
+        and len(structure.firsts) == 1
+        and shape.groups[0] == 2
+        and is_small,
         prologue_in_registers=has_fragment_prologues(problem.target),
         raw_inputs=structure.raw_inputs,
         chains=problem.chains,
         pools_stages=pools_stages,
         patch_stages=patch_stages,
         cluster=shape.cluster,
+        addition=shape.addition,
         staged=staged,
         side_stages=stages if staged else 0,
     )
@@ -320,7 +333,7 @@ def _ordered(problem: Problem, recipe: Tiled) -> Tiled:
     if not structure.streams:
         band = 2048 // recipe.rows // (2 if recipe.cluster == ROW else 1)
         return replace(recipe, blocks=blocks, band=band)
-    if not structure.is_masked:
+    if not (structure.is_masked or structure.added):
         rows = [operand for operand in structure.operands if structure.stays(operand)]
         shares_rows = any(label not in x.labels for label in structure.batch[-1:] for x in rows)
         band = SHARING_PARTS if shares_rows and DEPTH not in recipe.bounded else 1
@@ -328,5 +341,5 @@ def _ordered(problem: Problem, recipe: Tiled) -> Tiled:
     streamed = problem.sizes[COLUMN] * (recipe.depth + recipe.width) * 2
     band = 1 << max(min(_L2_BYTES // streamed, 64), 1).bit_length() - 1
     blocks = ParallelType.Queue if is_persistent and not recipe.cluster else blocks
-    is_falling = problem.recomputes and recomputing.first_rows_see_most(structure)
-    return replace(recipe, blocks=blocks, band=band, last_rows_first=not is_falling)
+    is_rising = structure.is_masked and last_rows_see_most(structure)
+    return replace(recipe, blocks=blocks, band=band, last_rows_first=is_rising)

@@ -90,13 +90,13 @@ def _columns_first(reference: Node, outside_patch: int) -> None:
     primitives.reorder(reference, {patch: slab})
 
 
+def _is_factor(tensor: Node) -> bool:
+    return any(is_product(x) or (only_rearranges(x) and _is_factor(x)) for x in tensor.consumers)
+
+
 def _position(tiling: Tiling, tensor: Node) -> int:
     """As far in as it goes, unless several tensors read it or a whole tile should be tested."""
     structure, readers = tiling.structure, tensor.consumers
-    is_factor = any(
-        is_product(reader) or (only_rearranges(reader) and any(map(is_product, reader.consumers)))
-        for reader in readers
-    )
     is_small_input = (  # one latency for the tile, not one a patch
         is_copy(tensor)
         and is_source(tensor.producers[0])
@@ -104,7 +104,7 @@ def _position(tiling: Tiling, tensor: Node) -> int:
         and tiling.recipe.columns <= 128
     )
     is_tested_each_step = function_of(tensor) == "rarely" and tensor.producers[0].step
-    is_whole = is_factor or is_small_input or tensor.step or is_tested_each_step
+    is_whole = _is_factor(tensor) or is_small_input or tensor.step or is_tested_each_step
     is_shared = (structure.streams or structure.passes_twice) and len(readers) > 1
     if is_whole or is_shared or not readers or is_reduction(tensor):
         return outer_count(tensor)

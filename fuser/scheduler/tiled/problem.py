@@ -18,8 +18,7 @@ from fuser.ir.graph.sameness import is_real
 from fuser.ir.index.expr import Var
 from fuser.scheduler.call import Call, Layout
 from fuser.scheduler.cost import RowStart
-from fuser.scheduler.kinds import is_source
-from fuser.scheduler.tiled import recomputing
+from fuser.scheduler.kinds import is_source, rank_of
 from fuser.scheduler.tiled.boxes import stored_as
 from fuser.scheduler.tiled.chaining import chain_of
 from fuser.scheduler.tiled.recipe import Load, Staged
@@ -54,7 +53,6 @@ class Problem:
             zip(structure.graph.inputs, call.inputs, strict=True)
         )
         self.has_prologue = any(operand.in_registers for operand in structure.operands)
-        self.recomputes = recomputing.recomputes(structure)
         self.batch = math.prod(self.sizes.get(label, 1) for label in structure.batch)
         self._loads = {
             by_tma: [self._load(x, by_tma) for x in structure.operands] for by_tma in (False, True)
@@ -152,14 +150,16 @@ class Problem:
     def repeated_factors(self, fixed: dict[str, int]) -> dict[int, int]:
         """Those whose one tile can serve both products, if the MMAs read shared memory."""
         can_share = DEPTH in fixed and fixed[DEPTH] == fixed.get(WIDTH)
-        return recomputing.repeated_factors(self.structure) if can_share else {}
+        is_crowded = len(self.structure.products) > 2  # two products overlap their steps instead
+        return self.structure.same_tiles() if can_share and is_crowded else {}
 
     @cached_property
     def stageable(self) -> dict[Staged, SideRead]:
         """What each step reads beside the operands, if the loader could bring it."""
         found = {}
         if self.structure.streams and self.all_by_tma(has_tma=True):
-            for read in filter(self._can_stage, side_reads(self.structure)):
+            reads = filter(self._can_stage, side_reads(self.structure))
+            for read in sorted(reads, key=lambda read: len(read.dims)):  # the small ones first
                 strides = self.strides_of(read.stored)
                 by_stride = sorted((strides[dim], side) for side, dim in read.dims.items())
                 box = tuple(side for _, side in reversed(by_stride))
@@ -167,14 +167,6 @@ class Problem:
         return found
 
     def _can_stage(self, read: SideRead) -> bool:
-        is_statistic = (
-            read.source.is_input
-            and read.source.dtype is torch.float32
-            and ROW not in read.dims
-            and read.reader in self.structure.followers
-        )
-        if self.recomputes and not is_statistic:  # its operands need the room
-            return False
         return self._is_boxed(read.stored, list(read.dims.values()))
 
     def staged_bytes(self, staged: Iterable[Staged], tile: dict[str, int]) -> int:
@@ -243,6 +235,24 @@ class Problem:
         fast = next(dim for dim in sides if self.strides_of(source)[dim] == 1)
         length = self.call.size(source.graph, source.visible()[fast].extent)
         return length % tma.aligned_elements(source.dtype.itemsize) == 0
+
+    @property
+    def can_add_by_tma(self) -> bool:
+        """Whether a helper warp for each accumulated output fits beside the loaders."""
+        structure, loads = self.structure, self.loads(has_tma=True)
+        is_boxed = all(load.instruction is LoadStoreOp.Tma for load in loads)
+        lasts = [structure.labels[output][-1] for output in structure.accumulated]
+        return (
+            is_boxed
+            and not self.has_prologue
+            and len(lasts) <= 2
+            and all(x in (COLUMN, WIDTH) for x in lasts)
+            and all(
+                self.call.size(t.graph, t.visible()[-1].extent) % 4 == 0
+                for t in structure.accumulated
+            )
+            and all(rank_of(t) <= tma.MOST_DIMENSIONS for t in structure.accumulated)
+        )
 
     def stores_by_tma(self, tile: dict[str, int], has_tma: bool) -> tuple[bool, ...]:
         return tuple(has_tma and self._has_patches(t, tile) for t in self.structure.graph.outputs)

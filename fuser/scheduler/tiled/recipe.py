@@ -43,6 +43,16 @@ class Packing:
 
 
 @dataclass(frozen=True)
+class Addition:
+    """How each step's product over the rows is made, which is then added to global memory."""
+
+    sides: tuple[str, str]  # of its MMAs: M and N
+    shared: str  # the side that the warpgroups share out
+    is_eager: bool  # a product may start while other factors are still in float32
+    stages: int = 1
+
+
+@dataclass(frozen=True)
 class Tiled:
     mma: Mma
     dims: tuple[int, int]  # of the first product: its rows and its columns
@@ -56,6 +66,7 @@ class Tiled:
     owned: tuple[str, ...] = (ROW, COLUMN)
     bounded: tuple[str, ...] = ()  # the labels whose whole extent fits one tile
     packing: Packing | None = None
+    addition: Addition | None = None
     blocks: ParallelType = ParallelType.BIDx
     band: int = 1  # so many rows of tiles, or batch entries if it streams, advance together
     last_rows_first: bool = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from fuser.arch.mma import Issuer, Mma
 from fuser.scheduler.cost import RowStart
 from fuser.scheduler.tiled import tensor_memory
 from fuser.scheduler.tiled.problem import Problem
+from fuser.scheduler.tiled.recipe import Addition
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH
 
 
@@ -23,11 +25,15 @@ class Shape:
     groups: tuple[int, int]
     teams: int = 1
     cluster: str | None = None
+    addition: Addition | None = None
 
 
 def shapes_for(problem: Problem, fixed: dict[str, int]) -> Iterator[list[Shape]]:
     """By the target's best instruction, and then by the next for what that cannot hold."""
     *_, in_registers = (mma for mma in problem.target.mmas if not mma.sums_in_tensor_memory)
+    if problem.structure.added:
+        yield list(_accumulating(problem, in_registers, fixed))
+        return
     if problem.target.has_tensor_memory:
         widths = tensor_memory.column_tiles(problem.structure, fixed)
         mma, depth = problem.target.mmas[-1], fixed.get(DEPTH, 64)
@@ -160,6 +166,13 @@ _HEIGHTS = {
     Issuer.Warp: [_Height(128, 4, 180), _Height(64, 4, 180), _Height(32, 2, 180)],
 }
 
+_ADDITIONS = [  # the best first
+    ((WIDTH, COLUMN), WIDTH),
+    ((WIDTH, COLUMN), COLUMN),
+    ((COLUMN, WIDTH), COLUMN),
+    ((COLUMN, WIDTH), WIDTH),
+]
+
 
 def _streaming(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Shape]:
     heights, depth = _HEIGHTS[mma.issuer], fixed.get(DEPTH, 64)
@@ -184,6 +197,29 @@ def _streaming(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Sh
                     and problem.all_by_tma(has_tma=True)
                 ):
                     yield replace(shape, cluster=ROW)
+
+
+def _accumulating(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Shape]:
+    """Each step's sum over the rows takes the registers of the first products."""
+    structure, width = problem.structure, fixed[WIDTH]
+    is_whole = DEPTH in fixed and COLUMN not in fixed and WIDTH not in problem.owned(fixed)
+    if not (mma.issuer is Issuer.Warpgroup and is_whole and problem.can_add_by_tma):
+        return
+    for height, columns in itertools.product(_HEIGHTS[mma.issuer][-2:], (128, 64)):
+        shape, tile = (
+            Shape(mma, height.rows, columns, fixed[DEPTH], (height.groups, 1)),
+            fixed | {COLUMN: columns},
+        )
+        kept, rounded = len(structure.seconds) * width // 2, columns // 4
+        scores = len(structure.firsts) * columns // 2
+        sums = len(structure.added) * columns * width // (128 * height.groups)
+        live = kept + max(scores, sums + len(structure.seconds) * rounded)
+        is_eager = kept + scores + rounded <= height.registers
+        for sides, shared in _ADDITIONS if live <= height.registers else ():
+            m, n = (tile[x] / (height.groups if x == shared else 1) for x in sides)
+            if m % 64 == 0 and n % 16 == 0:
+                yield replace(shape, addition=Addition(sides, shared, is_eager))
+                break
 
 
 def _has_two_halves(problem: Problem, mma: Mma, fixed: dict[str, int]) -> bool:

@@ -10,15 +10,17 @@ from __future__ import annotations
 from fuser.ir import primitives
 from fuser.ir.graph.records import Graph
 from fuser.scheduler.tiled import loads, pointwise
+from fuser.scheduler.tiled.accumulating import Accumulation, order_statements
 from fuser.scheduler.tiled.chaining import chain_of
 from fuser.scheduler.tiled.recipe import Tiled
-from fuser.scheduler.tiled.structure import Structure, roll_maxima
+from fuser.scheduler.tiled.structure import Structure, accumulate_sums, roll_maxima
 from fuser.scheduler.tiled.tensor_memory import LaneTiling
 from fuser.scheduler.tiled.tiling import Tiling
 
 
 def apply(recipe: Tiled, graph: Graph) -> None:
     roll_maxima(graph, recipe.columns, recipe.slack)
+    accumulate_sums(graph, recipe.dims, recipe.rows)
     structure = Structure(graph, *recipe.dims, recipe.prologue_in_registers, recipe.raw_inputs)
     labels = structure.labels
     tiling = (LaneTiling if recipe.mma.sums_in_tensor_memory else Tiling)(recipe, structure)
@@ -34,13 +36,19 @@ def apply(recipe: Tiled, graph: Graph) -> None:
     staged = pointwise.cache_side_inputs(tiling)
     stored = zip(graph.outputs, recipe.stores_by_tma, strict=True)
     patches = {output: tiling.add_patch(output) for output, by_tma in stored if by_tma}
+    sums = [Accumulation(tiling, t, x) for t in structure.added if (x := recipe.addition)]
 
-    depths = {product: tiling.tile_product(product) for product in structure.products}
+    depths = {product: tiling.tile_product(product) for product in structure.results}
+    depths |= {each.product: each.tile_product() for each in sums}
     for route in routes:
         loads.schedule_route(tiling, route, depths)
     factors = tiling.pass_factors()
     pointwise.spread(tiling, patches)
     tiling.finish(factors)
+    for each in sums:
+        each.finish(routes)
+    if recipe.addition:
+        order_statements(tiling, sums, recipe.addition.is_eager)
     for cache, source in staged.items():
         loads.stage(tiling, cache, source.box)
 

@@ -6,15 +6,21 @@ transpose). If something reduces along COLUMN the kernel *streams*: one block wa
 its rows, and a second product over them brings a new dimension, WIDTH.
 
     relu(A B) C:    A [ROW, DEPTH]    B [DEPTH, COLUMN]    C [COLUMN, WIDTH]
+
+Blocks own the axes in `owned`, and the others are walked or whole. A later product that sums an
+owned axis, as relu(A B)' D does, is *added* to global memory in each step.
 """
 
 from __future__ import annotations
 
+import torch
+
 from fuser.ir import primitives
 from fuser.ir.algebra.rolling import can_roll
-from fuser.ir.graph.axes import Kind
+from fuser.ir.graph.axes import Dim, Kind
 from fuser.ir.graph.formulas import formulas_of
 from fuser.ir.graph.operations import (
+    Accumulated,
     Carried,
     Pieces,
     Reduce,
@@ -49,6 +55,20 @@ def roll_maxima(graph: Graph, tile: int, slack: float) -> None:
             primitives.roll(tensor, tile, slack)
 
 
+def accumulate_sums(graph: Graph, dims: tuple[int, int], rows: int) -> None:
+    """Add the products that sum the rows to memory, if at least as many sum the columns."""
+    firsts, live = first_products(graph), graph.live
+    followers = sorted(live.reached_from(firsts), key=live.place.__getitem__)
+    later, axes = [t for t in followers if is_product(t) and t not in firsts], Axes(followers)
+    row, column = (axes.of[firsts[0]][dim] for dim in dims)
+    down, along = ([t for t in later if axes.reduced_by(t) == {x}] for x in (row, column))
+    for product in down:
+        is_stored = product.is_output and product.dtype is torch.float32 and not product.consumers
+        require(is_stored and len(down) <= len(along) and len(product.operation.uses) == 2)
+        tiles, _ = primitives.split(product, Dim(axes.of[product].index(row)), rows)
+        primitives.accumulate(product, tiles)
+
+
 def names_to_split(graph: Graph, dims: tuple[int, int]) -> tuple[str, ...]:
     """The reductions along the columns, or without any the first products."""
     firsts, live = first_products(graph), graph.live
@@ -76,11 +96,16 @@ class Structure(Labelling):
         require(not any(map(reindexes, followers)) and followers.issuperset(graph.outputs))
         copy_in_registers(graph)
         self.firsts = first_products(graph)
-        self.seconds = [t for t in graph.live.order if is_product(t) and t not in self.firsts]
-        self.products = [*self.firsts, *self.seconds]
-        self.results = {product: primitives.cache_after(product) for product in self.products}
+        self.later = [t for t in graph.live.order if is_product(t) and t not in self.firsts]
+        self.accumulated = [t for t in graph.outputs if isinstance(t.operation, Accumulated)]
+        self.added = [output.producers[0].producers[0] for output in self.accumulated]
+        self.seconds = [product for product in self.later if product not in self.added]
+        self.products = [*self.firsts, *self.seconds, *self.added]
+        self.results = {t: primitives.cache_after(t) for t in (*self.firsts, *self.seconds)}
         self.followers = self._followers()
-        self.pieces = [t for t in graph.live.order if isinstance(t.operation, Pieces)]
+        self.of_sums = graph.live.reached_from(self.added)
+        pieces = (t for t in graph.live.order if isinstance(t.operation, Pieces))
+        self.pieces = [tensor for tensor in pieces if tensor not in self.of_sums]
         self.partials = [tensor.producers[0] for tensor in self.pieces]  # along owned axes
         self._label_followers(row, column)
         self._check_reductions()
@@ -119,13 +144,18 @@ class Structure(Labelling):
 
     @property
     def is_masked(self) -> bool:
-        """Whether a condition on both the row and the column may hide tiles."""
-        return any(
-            function_of(tensor) == "where"
+        return bool(self.masks)
+
+    @property
+    def masks(self) -> list[Node]:
+        """Each `where` whose condition, on both the row and the column, may hide tiles."""
+        return [
+            tensor
+            for tensor in self.followers
+            if function_of(tensor) == "where"
             and (test := tensor.operation.uses[0]).tensor in self.formulas
             and {ROW, COLUMN} <= self.along(tensor, test)
-            for tensor in self.followers
-        )
+        ]
 
     @property
     def has_scattered_stores(self) -> bool:
@@ -158,7 +188,24 @@ class Structure(Labelling):
 
     def stays(self, operand: Operand) -> bool:
         """Whether a tile of it with the whole depth would serve all the columns that stream by."""
-        return self.streams and operand.sides[0] == ROW
+        return self.streams and ROW in operand.sides
+
+    def factor_of(self, product: Node) -> Node:
+        """The operand of a later product that follows from the first ones."""
+        assert isinstance(product.operation, Reduce)
+        terms = (use.tensor for use in product.operation.terms)
+        return next(t for t in terms if self.has(t, ROW) and self.has(t, COLUMN))
+
+    def same_tiles(self) -> dict[int, int]:
+        """For each operand of a later product that a first one reads too, that other's number."""
+        return {
+            number: other
+            for number, later in enumerate(self.operands)
+            for other, first in enumerate(self.operands)
+            if first.root is later.root
+            and first.labels == tuple(DEPTH if x == WIDTH else x for x in later.labels)
+            and first is not later
+        }
 
     # ---- Labelling ----
 
@@ -180,6 +227,7 @@ class Structure(Labelling):
             ]
             require(len(own) == 1)
             names[own[0]] = DEPTH if product in self.firsts else WIDTH
+        names |= {axes.of[output][0]: ROW for output in self.accumulated}  # which counts its tiles
         listed = self.graph.live.reached_from(self.pieces)
         for tensor in followers:
             if tensor in listed:  # it takes its loops from its reduction
@@ -190,18 +238,20 @@ class Structure(Labelling):
             self._check_product(product, ROW, COLUMN, DEPTH)
         for product in self.seconds:
             self._check_product(product, ROW, WIDTH, COLUMN)
+        for product in self.added:
+            self._check_product(product, COLUMN, WIDTH, ROW)
 
     def _check_product(self, product: Node, m: str, n: str, k: str) -> None:
         assert isinstance(product.operation, Reduce)
         labels = self.labels[product]
         require({m, n, k, *self.batch} == set(labels) and len(labels) == 3 + len(self.batch))
-        require([labels[d] for d in range(len(labels)) if d not in product.visible_dims()] == [k])
+        require(self.reduced_by(product) == {k})
         operands = {
             frozenset(self.along(product, use) & {m, n, k}): use.tensor
             for use in product.operation.terms
         }
         require(set(operands) == {frozenset({m, k}), frozenset({n, k})})
-        require((operands[frozenset({m, k})] in self.followers) == (product in self.seconds))
+        require((operands[frozenset({m, k})] in self.followers) == (product in self.later))
         require(operands[frozenset({n, k})] not in self.followers)
 
     def _check_reductions(self) -> None:
@@ -211,7 +261,7 @@ class Structure(Labelling):
             labels = self.labels[tensor]
             if tensor in self.partials:
                 require(self.reduced_by(tensor) & {ROW, COLUMN})
-            if not is_reduction(tensor) or tensor in self.firsts or tensor in self.partials:
+            if not is_reduction(tensor) or tensor in (*self.firsts, *self.partials, *self.added):
                 continue
             summed = {label for d, label in enumerate(labels) if d not in tensor.visible_dims()}
             require(tensor.step or summed in ({COLUMN}, {WIDTH}))
@@ -221,7 +271,7 @@ class Structure(Labelling):
                 self.needs_whole_rows |= any(self.has(t, COLUMN) for t in live.descendants(tensor))
         tiled = {*self.owned, *self.batch}
         real = {label for label in tiled if self.has(self.firsts[0], label)}
-        for tensor in self.followers - live.reached_from(self.partials):
+        for tensor in self.followers - live.reached_from(self.partials) - self.of_sums:
             require({label for label in tiled if self.has(tensor, label)} == real)
             require(
                 not (self.has(tensor, COLUMN) and self.has(tensor, WIDTH)) or tensor in self.seconds

@@ -8,10 +8,9 @@ from __future__ import annotations
 from fuser.arch.mma import Issuer, Macro, MmaLayout, Operand, macro_named
 from fuser.ir import primitives
 from fuser.ir.algebra.partials import Level, Levels
-from fuser.ir.graph.axes import Axis, Dim
+from fuser.ir.graph.axes import Axis, Dim, split
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
-from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Node
 from fuser.ir.primitives.fragments import MmaOptions
 from fuser.scheduler.kinds import only_rearranges
@@ -59,13 +58,17 @@ class Tiling:
         labels = next(x.labels for x in self.structure.operands if x.sides[0] == ROW)
         return sorted([ROW, self.recipe.packing.label], key=labels.index)
 
-    def cut(self, tensor: Node, across: str, summed: str | None = None) -> tuple[list[Axis], int]:
+    def cut(
+        self, tensor: Node, across: str, summed: str | None = None, down: str = ROW
+    ) -> tuple[list[Axis], int]:
         """Split into tiles, and put their loops first. Gives the tile's axes and a loop count."""
         recipe, labels = self.recipe, self.labels[tensor]
-        parts = {
-            label: primitives.split(tensor, Dim(labels.index(label)), recipe.spans[label])
-            for label in (ROW, across, *([summed] if summed else []))
-        }
+        parts: dict[str, tuple[Axis, Axis]] = {}
+        for label in (down, across, *([summed] if summed else [])):
+            whole, span = Dim(labels.index(label)), recipe.spans[label]
+            parts[label] = split(whole, span)
+            if whole in tensor.axes:  # the rows of an accumulated sum are split already
+                primitives.split(tensor, whole, span)
         batch: list[Axis] = [Dim(labels.index(label)) for label in self.structure.batch]
         if packing := recipe.packing:
             place = self.structure.batch.index(packing.label)
@@ -95,19 +98,27 @@ class Tiling:
             primitives.parallelize(tensor, outer[WIDTH], kind)
         return [inner for _, inner in parts.values()], 1 + len(loops)
 
-    def macro(self, across: str) -> Macro:
-        """The widest that the tile has room for."""
+    def macro(self, across: str, sharers: int = 0) -> Macro:
+        """The widest that the tile, or one share of it, has room for."""
         mma = self.recipe.mma
-        most = self.sizes[across] // self.groups_across
+        most = self.sizes[across] // (sharers or self.groups_across)
         return macro_named(mma.family, *max(shape for shape in mma.macros if shape[1] <= most))
 
-    def among_groups(self, tensor: Node, rows: Axis, columns: Axis, across: str) -> list[Axis]:
-        """The axis for TIDz, and the rows and columns of one group."""
-        if self.groups_across > 1:
-            share = self.sizes[across] // self.groups_across
+    def among_groups(
+        self,
+        tensor: Node,
+        rows: Axis,
+        columns: Axis,
+        across: str,
+        down: str = ROW,
+        sharers: int = 0,
+    ) -> list[Axis]:
+        """The axis for TIDz, and the rows and columns of one group. `sharers` divide the latter."""
+        if (sharers := sharers or self.groups_across) > 1:
+            share = self.sizes[across] // sharers
             group, columns = primitives.split(tensor, columns, share)
         else:
-            group, rows = primitives.split(tensor, rows, self.recipe.rows // self.recipe.groups[0])
+            group, rows = primitives.split(tensor, rows, self.sizes[down] // self.recipe.groups[0])
         return [group, rows, columns]
 
     def tile_product(self, product: Node) -> int:
@@ -120,9 +131,17 @@ class Tiling:
         self.scheduled.add(product)
         return outer
 
-    def make_mma(self, product: Node, tile: list[Axis], outer: int, across: str) -> None:
-        recipe, macro, (rows, columns, depth) = self.recipe, self.macro(across), tile
-        group, rows, columns = self.among_groups(product, rows, columns, across)
+    def make_mma(
+        self,
+        product: Node,
+        tile: list[Axis],
+        outer: int,
+        across: str,
+        down: str = ROW,
+        sharers: int = 0,
+    ) -> None:
+        recipe, macro, (rows, columns, depth) = self.recipe, self.macro(across, sharers), tile
+        group, rows, columns = self.among_groups(product, rows, columns, across, down, sharers)
         threads = [group]
         if not self.has_warpgroups:
             warp, columns = primitives.split(
@@ -139,7 +158,9 @@ class Tiling:
         primitives.parallelize(product, depth_steps, ParallelType.Unroll)
         loads = zip(self.structure.operands, recipe.loads, strict=True)
         majors = {o.sides[0]: load.is_k_major for o, load in loads if product in o.products}
-        layout = MmaLayout.of(a_is_k_major=majors.get(ROW, True), b_is_k_major=majors[across])
+        layout = MmaLayout.of(
+            a_is_k_major=majors.get(down, True), b_is_k_major=majors.get(across, True)
+        )
         primitives.configure_mma(product, macro, layout)
         primitives.apply_mma_swizzle(product, MmaOptions(macro, layout))
         is_awaited = product in self.structure.firsts and (
@@ -199,10 +220,7 @@ class Tiling:
         """
         passed, is_elsewhere = [], self.recipe.mma.has_quad_pairs or self.groups_across > 1
         for product in self.structure.seconds if is_elsewhere else ():
-            assert isinstance(product.operation, Reduce)
-            terms = (use.tensor for use in product.operation.terms)
-            (factor,) = filter(self.structure.followers.__contains__, terms)
-            reader = product
+            reader, factor = product, self.structure.factor_of(product)
             while self.has_warpgroups and only_rearranges(factor):
                 reader, factor = factor, factor.producers[0]
             passed.append(self.pass_through(MemoryType.Shared, factor, reader))

@@ -56,7 +56,7 @@ class Operand:
         """The product's free dimension in it, and the summed one."""
         real = [label for dim, label in enumerate(self.labels) if is_real(self.root, dim)]
         if WIDTH in real:
-            return WIDTH, COLUMN
+            return WIDTH, (ROW if ROW in real else COLUMN)
         return (ROW if ROW in real else COLUMN), DEPTH
 
 

@@ -40,7 +40,9 @@ class Counter:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.structure = problem, problem.structure
         structure, graph = problem.structure, problem.structure.graph
-        work = [t for t in (*structure.followers, *structure.sides) if not is_product(t)]
+        members = *(structure.followers - structure.of_sums), *structure.sides
+        work = [tensor for tensor in members if not is_product(tensor)]
+        stored = [output for output in graph.outputs if output not in structure.of_sums]
         across = {
             label: [t for t in work if structure.has(t, label) and structure.has(t, ROW)]
             for label in (COLUMN, WIDTH)
@@ -50,7 +52,7 @@ class Counter:
             label: self._read_by(tensors, {ROW, label}) for label, tensors in across.items()
         }
         self.output_bytes = {
-            label: sum(t.dtype.itemsize for t in graph.outputs if structure.has(t, label))
+            label: sum(t.dtype.itemsize for t in stored if structure.has(t, label))
             for label in (COLUMN, WIDTH)
         }
         self.prologues = [self._prologue(x) if x.is_factor else 0 for x in structure.operands]
@@ -134,6 +136,8 @@ class Counter:
         longest = steps
         if streams and self.is_masked:  # about half of the scores are seen
             steps = min(steps, (steps + recipe.rows / recipe.columns) / 2)
+        if structure.added:  # each tile of rows keeps a step behind the one before it
+            longest += ceil_div(problem.sizes[ROW], recipe.rows)
         across = structure.across
         stored = 4 * len(structure.seconds if streams else structure.firsts)
         if parts == 1:
@@ -169,6 +173,7 @@ class Counter:
             return self._with_pieces(work, recipe)
         staged = problem.staged_bytes(recipe.staged, tile)
         between = area * self.instructions[COLUMN]
+        added = 4 * len(structure.added) * recipe.columns * recipe.width
         is_hidden = DEPTH in recipe.bounded and recipe.groups[1] == 1
         # Warpgroups with the same rows have narrow instructions, which wait for reading those.
         rows_again = (
@@ -176,11 +181,12 @@ class Counter:
         )
         return replace(
             work,
-            shared_bytes=work.shared_bytes + staged,
+            shared_bytes=work.shared_bytes + staged + added,
             row_bytes=work.row_bytes + rows_again,
             hidden_instructions=between if is_hidden else 0,
             instructions=work.instructions + (0 if is_hidden else between),
             loaded_bytes=work.loaded_bytes
+            + added
             + area * (self.side_bytes[COLUMN] + self.output_bytes[COLUMN]),
         )
 
@@ -201,7 +207,7 @@ class Counter:
         steps = {p: ceil_div(depth, recipe.depth) for p, depth in self.problem.depths.items()}
         per_step = 1 if structure.streams else 1 / max(steps.values())
         tiles = {product: count * per_step for product, count in steps.items()}  # of depth
-        summed = sum(tiles.values()) * recipe.depth + len(structure.seconds) * recipe.width
+        summed = sum(tiles.values()) * recipe.depth + len(structure.later) * recipe.width
         is_waiting = recipe.mma.is_asynchronous and not recipe.specializes
         shared = row_bytes = missing = edge_share = loaded = waited = instructions = 0.0
         for number, (operand, load) in enumerate(
