@@ -306,7 +306,9 @@ def _loop(loop: Loop, body: Body) -> Body:
     if loop.kind in PERSISTENT_TYPES:
         return (For(variable, BLOCK, loop.extent, body, BLOCKS),)
     if loop.trips is not None:
-        body = substitute(body, {variable: loop.visited})
-        return (For(loop.trip or variable, ZERO, loop.trips, body),)
+        trip, body = loop.trip or variable, substitute(body, {variable: loop.visited})
+        if loop.is_backward:
+            body = substitute(body, {trip: loop.trips - 1 - trip.expr})
+        return (For(trip, ZERO, loop.trips, body),)
     unroll = loop.kind is ParallelType.Unroll and loop.extent.value is not None
     return (For(variable, ZERO, loop.extent, body, unroll=unroll),)

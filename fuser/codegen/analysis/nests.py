@@ -49,6 +49,7 @@ class Loop:
     trips: Expr | None = None  # with `visited`, when only some of its values need a visit
     visited: Expr = ZERO  # the value on trip number `trip`
     trip: Var | None = None  # if that is not `variable`, as in a loop over a list
+    is_backward: bool = False  # it makes those trips from the last to the first
 
     @property
     def is_printed(self) -> bool:

@@ -79,7 +79,9 @@ class Chain:
         inner = [x for x in sums.loops[len(self.tile_loops) : sums.scope] if x.is_printed]
         steps = inner[0] if inner and inner[0] in nest.loops else None
         self.step_loops = nest.loops[: nest.loops.index(steps) + 1] if steps else self.tile_loops
-        self.steps, self.is_backward = steps, not is_reversed
+        self.steps = steps
+        if steps:  # so that under a causal mask, a tile starts where the one before has just been
+            steps.is_backward = not is_reversed
         self.first_covers_all = count != ZERO and all(map(self._first_visits_all, nest.loops))
 
     def _first_visits_all(self, loop: Loop) -> bool:
@@ -95,7 +97,7 @@ class Chain:
         """How many steps come before this one, hidden or not."""
         if (steps := self.steps) is None or steps.trips is None:
             return steps.value if steps else ZERO
-        return steps.extent - 1 - steps.value if self.is_backward else steps.value
+        return steps.extent - 1 - steps.value if steps.is_backward else steps.value
 
     def join(self) -> Body:
         starts = (self.ahead, Index(self.place)), (self.passed, Apply("0"))
@@ -146,10 +148,6 @@ def find_chains(elements: Elements, idle: set[Node]) -> dict[Node, Chain]:
             elements.overwrites[output] = less(chains[output].place, 1)
         else:
             nests.arguments.cleared.append(nests.arguments.globals[output].argument)
-    # Under a causal mask, each tile then starts where the one before it has just been.
-    for loop in {chain.steps for chain in chains.values() if chain.is_backward}:
-        if loop and loop.variable and loop.trips is not None:
-            loop.visited = loop.visited.substitute({loop.variable: loop.trips - 1 - loop.value})
     return chains
 
 
