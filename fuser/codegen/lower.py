@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fuser.arch.targets import Target
 from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.analysis.elements import Elements
@@ -67,7 +69,8 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     body = set_up(body, elements, rings)
     body = tidy(body)
     body = define_indices(body, nests)
-    return print_kernel(graph, body, elements, threads, work)
+    lowered = print_kernel(graph, body, elements, threads, work)
+    return replace(lowered, cleared=tuple(arguments.cleared))
 
 
 def _lower_role(body: Body, nests: Nests, has_helpers: bool) -> Body:

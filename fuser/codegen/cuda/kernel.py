@@ -58,7 +58,6 @@ def print_kernel(
         local_bytes=sum(buffer.bytes for buffer in private),
         cluster=cluster,
         may_start_early=elements.target.overlaps_launches,
-        cleared=tuple(arguments.cleared),
         shares_tiles=nests.persistent is not None and nests.persistent.kind is ParallelType.StreamK,
     )
 
