@@ -18,7 +18,11 @@ def packable_axis(problem: Problem) -> str | None:
     """The longest axis of the batch that only the rows' operands have."""
     structure = problem.structure
     found = [label for label in structure.batch if _is_of_rows(problem, label)]
-    is_plain = not (structure.partials or structure.added or structure.same_tiles() and len(structure.firsts) > 1)
+    is_plain = not (
+        structure.partials
+        or structure.added
+        or (structure.same_tiles() and len(structure.firsts) > 1)
+    )
     return max(found, key=problem.sizes.__getitem__) if found and is_plain else None
 
 
