@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from fuser.ir.graph.operations import function_of
+from fuser.ir.graph.operations import Reduce, function_of
 from fuser.ir.graph.records import Node
 from fuser.ir.primitives.reductions import only_added_to
 from fuser.scheduler.kinds import is_product, is_source
@@ -31,7 +31,19 @@ def chain_of(structure: Structure) -> list[Link]:
         return []
     after_all = set.intersection(*(live.reached_from([product]) for product in firsts))
     total = min(after_all, key=live.place.__getitem__, default=None)
-    return (_links(structure, total, None) if total else None) or []
+    links = (_links(structure, total, None) if total else None) or []
+    return links if all(_may_start(*link) for link in links) else []
+
+
+def _may_start(product: Node, start: Node) -> bool:
+    """Sums that were kept accurate in runs must not enter a tensor core's accumulator."""
+
+    def has_runs(tensor: Node) -> bool:
+        return isinstance(tensor.operation, Reduce) and tensor.operation.run > 0
+
+    is_plain = len(product.operation.uses) == 2 and product.dtype is torch.float32
+    before = product.graph.live.leading_to([start])
+    return is_plain and (has_runs(product) or not any(map(has_runs, before)))
 
 
 def _links(structure: Structure, tensor: Node, start: Node | None) -> list[Link] | None:

@@ -15,7 +15,7 @@ from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Graph
 from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
-from fuser.scheduler.tiled import packing, stream_k, tensor_memory
+from fuser.scheduler.tiled import formats, packing, stream_k, tensor_memory
 from fuser.scheduler.tiled.bending import as_wanted
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
 from fuser.scheduler.tiled.raw_tiles import raw_inputs
@@ -85,7 +85,12 @@ def _may_gain_by_swapping(problem: Problem) -> bool:
     """Only the columns can be few, and only the rows' prologue works on fragments."""
     structure = problem.structure
     has_few_rows = problem.sizes[ROW] <= FEW < problem.sizes[COLUMN]
-    has_prologue = any(x.prologue and x.sides[0] == COLUMN for x in structure.operands)
+    pairs = zip(structure.operands, problem.loads(has_tma=True), strict=True)
+    has_prologue = any(
+        x.sides[0] == COLUMN
+        and (x.prologue or (formats.must_be_k_major(x) and not load.instruction))
+        for x, load in pairs
+    )
     gains_fragments = has_prologue and has_fragment_prologues(problem.target)
     return not structure.streams and (has_few_rows or gains_fragments or problem.is_transposed)
 
@@ -144,6 +149,8 @@ def _fixed_tiles(problem: Problem) -> Iterator[dict[str, int]]:
     if columns is None:
         return
     depth = problem.whole(DEPTH) if structure.streams else None
+    if depth and any(formats.format_of(product).itemsize == 1 for product in structure.firsts):
+        depth = max(depth, 32)
     for width in problem.widths() if structure.seconds else [0]:
         for held in [depth, 0] if depth else [0]:
             sizes = {DEPTH: held, WIDTH: width, COLUMN: columns}
@@ -252,7 +259,7 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     has_slack = all_tma and not (
         repeated or shape.addition
     )  # in registers, to keep two things in flight
-    is_deep = stages > 3 and not problem.has_prologue
+    is_deep = stages > 3 and not problem.has_fragments
     is_small = 0 < tile[WIDTH] <= 64 and fixed.get(DEPTH, WIDEST) <= 64
     kept = 2 if has_spare else 1
     # Where a large side leaves room for few whole stages, the operands take the rest.

@@ -15,6 +15,7 @@ from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.records import Node
 from fuser.ir.primitives.fragments import MmaOptions
 from fuser.scheduler.kinds import is_copy, is_reduction, is_worth_a_vector
+from fuser.scheduler.tiled import formats
 from fuser.scheduler.tiled.labels import Labels
 from fuser.scheduler.tiled.moves import outer_count, put_in_order, put_last, vectorize_copy
 from fuser.scheduler.tiled.recipe import Load
@@ -67,11 +68,14 @@ def _add_route(tiling: Tiling, operand: Operand, load: Load) -> Route:
     tiling.labels[tile] = operand.labels
 
     stays = tiling.structure.stays(operand) and DEPTH in tiling.recipe.bounded
-    is_read_whole = bool(operand.in_registers) or (tiling.recipe.rows_in_registers and stays)
+    is_read_whole = bool(operand.in_registers) or load.transposes
+    is_read_whole |= tiling.recipe.rows_in_registers and stays
     fragments = None
     if (is_read_whole or not tiling.has_warpgroups) and not tiling.recipe.mma.has_quad_pairs:
         ldmatrix = LoadStoreOp.LdMatrix if load.is_k_major else LoadStoreOp.LdMatrixTranspose
-        op = ldmatrix if operand.itemsize == 2 and operand.unit_dim is None else None
+        size = formats.format_of(operand.products[0]).itemsize
+        fits = operand.itemsize == size and (size == 2 or (size == 1 and load.is_k_major))
+        op = ldmatrix if fits and operand.unit_dim is None else None
         fragments = primitives.cache_after(tile, op, name=f"{name}_fragments")
     return Route(operand, load, tile, fragments, stays, is_read_whole)
 
@@ -112,7 +116,9 @@ def _lay_out(tiling: Tiling, tensor: Node, operand: Operand) -> None:
     free = operand.sides[0]
     put_last(tensor, tiling.labels.get(tensor, operand.labels), operand.sides)
     role = mma.Operand.A if free == ROW else mma.Operand.B
-    primitives.apply_mma_swizzle(tensor, MmaOptions(tiling.macro(free), operand=role))
+    primitives.apply_mma_swizzle(
+        tensor, MmaOptions(tiling.macro(free, operand.products[0]), operand=role)
+    )
 
 
 def _of_one_prologue(tiling: Tiling, operand: Operand) -> list[Operand]:
@@ -164,7 +170,7 @@ def _store_as_box(tiling: Tiling, tile: Node, labels: Labels, box: Sequence[str]
     if len(box) > 1:
         last = [labels.index(label) for label in box]
         order = [dim for dim in range(tile.ndim) if dim not in last] + last
-        swizzle = swizzle_for(tiling.sizes[box[-1]] * tile.dtype.itemsize // 2)
+        swizzle = swizzle_for(tiling.sizes[box[-1]], tile.dtype.itemsize)
         primitives.set_storage(tile, order, swizzle)
     put_last(tile, labels, box)
 
@@ -214,11 +220,11 @@ def _gather_rows(tile: Node) -> None:
 
 
 def _copy_together(tiling: Tiling, route: Route) -> None:
-    """All threads fill the tile, eight elements at a time."""
+    """All threads fill the tile, 16 bytes at a time."""
     tile, prologue = route.tile, route.operand.prologue
     row_groups, column_groups = tiling.recipe.groups
-    warps = 4 if tiling.has_warpgroups else column_groups
-    for place, factor in enumerate((8, 32, warps, row_groups), 1):
+    warps, vector = 4 if tiling.has_warpgroups else column_groups, 16 // tile.dtype.itemsize
+    for place, factor in enumerate((vector, 32, warps, row_groups), 1):
         primitives.split(tile, -place, factor)
     kinds = ParallelType.TIDz, ParallelType.TIDy, ParallelType.TIDx, ParallelType.Vectorize
     for number, kind in enumerate(kinds, -4):

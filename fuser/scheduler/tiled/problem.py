@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
-import torch
-
 from fuser.arch import tma
+from fuser.arch.mma import Issuer, Mma
 from fuser.arch.targets import Target
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import LoadStoreOp
@@ -19,6 +19,7 @@ from fuser.ir.index.expr import Var
 from fuser.scheduler.call import Call, Layout
 from fuser.scheduler.cost import RowStart
 from fuser.scheduler.kinds import is_source, rank_of
+from fuser.scheduler.tiled import formats
 from fuser.scheduler.tiled.boxes import stored_as
 from fuser.scheduler.tiled.chaining import chain_of
 from fuser.scheduler.tiled.recipe import Load, Staged
@@ -52,10 +53,12 @@ class Problem:
         self.layouts: dict[Node, Layout] = dict(
             zip(structure.graph.inputs, call.inputs, strict=True)
         )
+        self.mmas = formats.best_mmas(self.target, structure)
         self.has_prologue = any(operand.in_registers for operand in structure.operands)
         self.batch = math.prod(self.sizes.get(label, 1) for label in structure.batch)
         self._loads = {
-            by_tma: [self._load(x, by_tma) for x in structure.operands] for by_tma in (False, True)
+            by_tma: [self._in_format(x, by_tma) for x in structure.operands]
+            for by_tma in (False, True)
         }
 
     @cached_property
@@ -70,8 +73,17 @@ class Problem:
         """Of first products, that are live at once."""
         return 1 if self.chains else len(self.structure.firsts)
 
+    def has_runs(self, mma: Mma) -> bool:
+        """Whether some product sums a short run at a time, in registers of its own."""
+        return any(formats.longest_run(mma, product) for product in self.structure.products)
+
+    @property
+    def has_fragments(self) -> bool:
+        """Whether a warpgroup reads the rows' operand into registers in each step."""
+        return self.has_prologue or any(load.transposes for load in self.loads(has_tma=True))
+
     def pools_stages(self, has_tma: bool) -> bool:
-        has_plain_tiles = not self.has_prologue and self.all_by_tma(has_tma)
+        has_plain_tiles = not self.has_fragments and self.all_by_tma(has_tma)
         return self.chains and has_plain_tiles
 
     def whole(self, label: str, most: int = WIDEST) -> int | None:
@@ -179,6 +191,17 @@ class Problem:
         """Or gathered beside it, so that a loader can bring them all."""
         return all(x.instruction is LoadStoreOp.Tma or x.is_gathered for x in self.loads(has_tma))
 
+    def _in_format(self, operand: Operand, has_tma: bool) -> Load:
+        """Only 16-bit tiles may lie either way, and only threads and TMA round to TF32."""
+        load = self._load(operand, has_tma)
+        if not (has_tma and formats.must_be_k_major(operand)):
+            return load
+        if load.is_k_major and (load.instruction is LoadStoreOp.Tma or operand.itemsize == 1):
+            return load
+        if operand.sides[0] == ROW and Issuer.Warpgroup in self.mmas and not operand.prologue:
+            return replace(load, transposes=True)
+        return Load(None, True, 1)
+
     def _load(self, operand: Operand, has_tma: bool) -> Load:
         free, summed = (operand.labels.index(label) for label in operand.sides)
         is_k_major, instruction = summed > free, None
@@ -266,7 +289,7 @@ class Problem:
             len(structure.graph.outputs) == 1 and last == COLUMN and not structure.streams
         )
         takes_wide = is_only_tile and not (self.target.has_tensor_memory or structure.partials)
-        if output.dtype not in HALF_TYPES and not (takes_wide and output.dtype is torch.float32):
+        if output.dtype not in HALF_TYPES and not (takes_wide and output.dtype.itemsize == 4):
             return False
         return (
             last in (across, ROW)

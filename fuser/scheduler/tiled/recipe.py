@@ -23,6 +23,7 @@ class Load:
     is_k_major: bool
     stages: int
     same_as: int | None = None  # the operand whose tile it reads, in place of one of its own
+    transposes: bool = False  # it passes through fragments, as the MMA cannot read it as it lies
     is_gathered: bool = False  # row by row, which loader warps can do with cp.async
 
 

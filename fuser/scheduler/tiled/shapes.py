@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fuser.arch.mma import Issuer, Mma
 from fuser.scheduler.cost import RowStart
-from fuser.scheduler.tiled import tensor_memory
+from fuser.scheduler.tiled import formats, tensor_memory
 from fuser.scheduler.tiled.problem import Problem
 from fuser.scheduler.tiled.recipe import Addition
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH
@@ -30,15 +30,44 @@ class Shape:
 
 def shapes_for(problem: Problem, fixed: dict[str, int]) -> Iterator[list[Shape]]:
     """By the target's best instruction, and then by the next for what that cannot hold."""
-    *_, in_registers = (mma for mma in problem.target.mmas if not mma.sums_in_tensor_memory)
+    for shapes in _for_16_bits(problem, fixed):
+        fitting = (shape for shape in shapes if _has_room_for_runs(problem, shape))
+        yield [shape if DEPTH in fixed else _in_format(problem, shape) for shape in fitting]
+
+
+def _in_format(problem: Problem, shape: Shape) -> Shape:
+    """As many bytes deep."""
+    narrowest = min(formats.format_of(product).itemsize for product in problem.structure.firsts)
+    return replace(shape, depth=shape.depth * 2 // narrowest)
+
+
+def _has_room_for_runs(problem: Problem, shape: Shape) -> bool:
+    if shape.mma.sums_in_tensor_memory or problem.structure.streams:
+        return True
+    sums = problem.accumulators * shape.rows * shape.columns
+    if shape.mma.issuer is Issuer.Warp:
+        needs_more = problem.has_runs(shape.mma) or shape.mma.is_exact
+        return not needs_more or sums <= _MOST_SUMS_OF_WARPS // 2
+    if not problem.has_runs(shape.mma):
+        return True
+    groups, columns = shape.groups[0], formats.run_columns(shape.columns)
+    registers = sums // (128 * groups) + columns // 2 + (16 if problem.has_fragments else 0)
+    return (
+        shape.teams == 1
+        and columns % 32 in (0, columns)
+        and registers <= (128 if groups == 3 else 192)
+    )
+
+
+def _for_16_bits(problem: Problem, fixed: dict[str, int]) -> Iterator[list[Shape]]:
+    if (mma := problem.mmas.get(Issuer.Thread)) and not problem.structure.added:
+        widths, depth = tensor_memory.column_tiles(problem.structure, fixed), fixed.get(DEPTH, 64)
+        yield [Shape(mma, tensor_memory.ROWS, columns, depth, (1, 1)) for columns in widths]
+    if not (in_registers := problem.mmas.get(Issuer.Warpgroup) or problem.mmas.get(Issuer.Warp)):
+        return
     if problem.structure.added:
         yield list(_accumulating(problem, in_registers, fixed))
-        return
-    if problem.target.has_tensor_memory:
-        widths = tensor_memory.column_tiles(problem.structure, fixed)
-        mma, depth = problem.target.mmas[-1], fixed.get(DEPTH, 64)
-        yield [Shape(mma, tensor_memory.ROWS, columns, depth, (1, 1)) for columns in widths]
-    if problem.structure.streams:
+    elif problem.structure.streams:
         yield list(_streaming(problem, in_registers, fixed))
     elif in_registers.issuer is Issuer.Warpgroup:
         yield [*_for_warpgroups(problem, in_registers), *_for_single_warps(problem)]
@@ -71,9 +100,9 @@ def _for_single_warps(problem: Problem) -> list[Shape]:
     """Many tiny products: one for each warp."""
     rows, columns, depth = (16 if problem.sizes[x] <= 16 else 32 for x in (ROW, COLUMN, DEPTH))
     is_tiny = max(problem.sizes[ROW], problem.sizes[COLUMN]) <= 32
-    *_, mma = (mma for mma in problem.target.mmas if mma.issuer is Issuer.Warp)
+    mma = problem.mmas.get(Issuer.Warp)
     has_many = problem.batch > 2 * problem.call.processors and len(problem.structure.firsts) <= 2
-    return [Shape(mma, rows, columns, depth, (1, 1))] if is_tiny and has_many else []
+    return [Shape(mma, rows, columns, depth, (1, 1))] if mma and is_tiny and has_many else []
 
 
 def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
@@ -85,9 +114,9 @@ def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
     shapes = [Shape(mma, m, n, depth, (groups, 1)) for m, n, groups in _WARPGROUP_TILES]
     if problem.all_by_tma(has_tma=True):
         shapes += [paired for shape in shapes for paired in _in_pairs(problem, shape)]
-        if problem.epilogue > 2 and not problem.has_prologue:
+        if problem.epilogue > 2 and not problem.has_fragments:
             shapes += [Shape(mma, m, n, 64, (1, 1), teams=2) for m, n in _TEAM_TILES]
-    if problem.has_prologue:  # its fragments need registers too, and are worth many columns
+    if problem.has_fragments:  # its fragments need registers too, and are worth many columns
         shapes = [shape for shape in shapes if shape.rows <= 128 and shape.cluster != COLUMN]
     count = problem.accumulators
     return [s for s in shapes if count * s.rows * s.columns <= _most_sums(problem, s)]
@@ -247,8 +276,10 @@ def registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
     live += len(structure.firsts) * shape.columns // 2
     if structure.seconds and by_warpgroups and not problem.repeated_factors(fixed):
         live += shape.columns // 4  # the last step's weights, while their product runs
-    if problem.has_prologue:
+    if problem.has_fragments:
         live += shape.depth // 4
+    if problem.has_runs(shape.mma) and DEPTH not in fixed:
+        live += formats.run_columns(shape.columns) // 2
     if any(ROW in x.dims and x.source.dtype.itemsize == 4 for x in problem.stageable.values()):
         live += 8  # one fragment of it
     slabs = shape.rows // shape.groups[0] // (64 if by_warpgroups else 16)

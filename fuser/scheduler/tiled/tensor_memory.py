@@ -69,7 +69,7 @@ def has_room(structure: Structure, columns: int, width: int, accumulators: int) 
 
 class LaneTiling(Tiling):
     def make_mma(self, product: Node, tile: list[Axis], outer: int, across: str) -> None:
-        macro, (rows, columns, depth) = self.macro(across), tile
+        macro, (rows, columns, depth) = self.macro(across, product), tile
         step, depth = primitives.split(product, depth, macro.shape[2])
         put_in_order(product, [step, rows, columns, depth], outer)
         primitives.parallelize(product, step, ParallelType.Unroll)

@@ -5,6 +5,8 @@ This is all that depends on where the accumulators lie. Here they lie in registe
 
 from __future__ import annotations
 
+import math
+
 from fuser.arch.mma import Issuer, Macro, MmaLayout, Operand, macro_named
 from fuser.ir import primitives
 from fuser.ir.algebra.partials import Level, Levels
@@ -14,14 +16,15 @@ from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.records import Node
 from fuser.ir.primitives.fragments import MmaOptions
 from fuser.scheduler.kinds import only_rearranges
+from fuser.scheduler.tiled import formats
 from fuser.scheduler.tiled.moves import outer_count, put_in_order
 from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Structure
 
 
-def swizzle_for(row_elements: int) -> int:
-    """The widest panel, in bytes, that divides a row of 16-bit elements."""
-    return next(width for width in (128, 64, 32, 16) if 2 * row_elements % width == 0)
+def swizzle_for(row_elements: int, itemsize: int = 2) -> int:
+    """The widest panel, in bytes, that divides a row."""
+    return next(width for width in (128, 64, 32, 16) if itemsize * row_elements % width == 0)
 
 
 def levels_of(recipe: Tiled) -> Levels:
@@ -98,10 +101,11 @@ class Tiling:
             primitives.parallelize(tensor, outer[WIDTH], kind)
         return [inner for _, inner in parts.values()], 1 + len(loops)
 
-    def macro(self, across: str, sharers: int = 0) -> Macro:
+    def macro(self, across: str, product: Node, sharers: int = 0) -> Macro:
         """The widest that the tile, or one share of it, has room for."""
-        mma = self.recipe.mma
+        mma = formats.mma_for(self.recipe.mma, product)
         most = self.sizes[across] // (sharers or self.groups_across)
+        most = formats.run_columns(most) if formats.longest_run(mma, product) else most
         return macro_named(mma.family, *max(shape for shape in mma.macros if shape[1] <= most))
 
     def among_groups(
@@ -140,7 +144,11 @@ class Tiling:
         down: str = ROW,
         sharers: int = 0,
     ) -> None:
-        recipe, macro, (rows, columns, depth) = self.recipe, self.macro(across, sharers), tile
+        recipe, macro, (rows, columns, depth) = (
+            self.recipe,
+            self.macro(across, product, sharers),
+            tile,
+        )
         group, rows, columns = self.among_groups(product, rows, columns, across, down, sharers)
         threads = [group]
         if not self.has_warpgroups:
@@ -151,13 +159,26 @@ class Tiling:
         row_steps, rows = primitives.split(product, rows, macro.shape[0])
         column_steps, columns = primitives.split(product, columns, macro.shape[1])
         depth_steps, depth = primitives.split(product, depth, macro.shape[2])
-        steps = [depth_steps, row_steps, column_steps]
+        steps, run = (
+            [depth_steps, row_steps, column_steps],
+            formats.longest_run(recipe.mma, product),
+        )
+        if run:  # it is the innermost loop along the depth, and a warpgroup takes one macro's sums
+            count = math.gcd(run // macro.shape[2], product.space.extent(depth_steps).constant)
+            runs, depth_steps = primitives.split(product, depth_steps, count)
+            primitives.parallelize(product, runs, ParallelType.Unroll)
+            steps = [runs, row_steps, column_steps]
+            steps.insert(3 if self.has_warpgroups else 1, depth_steps)
         put_in_order(product, [*threads, *steps, rows, columns, depth], outer)
         for axis, kind in zip(threads, (ParallelType.TIDz, ParallelType.TIDy), strict=False):
             primitives.parallelize(product, axis, kind)
         primitives.parallelize(product, depth_steps, ParallelType.Unroll)
         loads = zip(self.structure.operands, recipe.loads, strict=True)
-        majors = {o.sides[0]: load.is_k_major for o, load in loads if product in o.products}
+        majors = {
+            o.sides[0]: load.is_k_major or load.transposes
+            for o, load in loads
+            if product in o.products
+        }
         layout = MmaLayout.of(
             a_is_k_major=majors.get(down, True), b_is_k_major=majors.get(across, True)
         )
@@ -166,7 +187,7 @@ class Tiling:
         is_awaited = product in self.structure.firsts and (
             self.structure.seconds or DEPTH in recipe.bounded
         )
-        if recipe.overlaps and not is_awaited:
+        if recipe.overlaps and not (is_awaited or run):
             primitives.overlap(product)
         if recipe.takes_turns:
             primitives.take_turns(product, recipe.teams)
@@ -193,7 +214,9 @@ class Tiling:
         primitives.parallelize(tensor, group, ParallelType.TIDz)
         primitives.parallelize(tensor, warp, ParallelType.TIDy)
         if self.recipe.mma.has_quad_pairs:
-            primitives.apply_mma_swizzle(tensor, MmaOptions(self.macro(across)))
+            primitives.apply_mma_swizzle(
+                tensor, MmaOptions(self.macro(across, self.structure.firsts[0]))
+            )
         else:
             primitives.apply_mma_swizzle(
                 tensor, MmaOptions(macro_named("Ampere", 16, 16), operand=Operand.A)

@@ -11,7 +11,7 @@ import torch
 from fuser.ir import primitives
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.formulas import formulas_of
-from fuser.ir.graph.operations import Dealt, Gather, Pointwise, Slice, View, Window
+from fuser.ir.graph.operations import Dealt, Gather, Pointwise, Reduce, Slice, View, Window
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import is_real
 from fuser.scheduler.kinds import is_product, is_reduction, is_source, only_rearranges
@@ -102,6 +102,9 @@ class Upstream:
         for reader, use in tensor.uses():
             if reader in self.labelling.labels and not isinstance(reader.operation, Gather):
                 is_factor = reader in self._feeds or is_product(reader)
+                if isinstance(reader.operation, Reduce) and use in reader.operation.scales:
+                    require(is_source(tensor))
+                    continue
                 operand = None if is_factor else self._owner.get(reader)
                 destination = _Destination(
                     self.labelling.labels_in(reader, use), is_factor, operand

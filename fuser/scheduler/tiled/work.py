@@ -15,6 +15,7 @@ from fuser.ir.graph.records import Node
 from fuser.scheduler.call import distinct_elements
 from fuser.scheduler.cost import RowStart, Work, instructions_of
 from fuser.scheduler.kinds import is_product, is_source
+from fuser.scheduler.tiled import formats
 from fuser.scheduler.tiled.problem import Problem, ceil_div
 from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.stream_k import with_shared_steps
@@ -24,6 +25,8 @@ _MOST_RESIDENT = 32
 _DECODING = ("cast", "where", "and", "shift_left", "shift_right", "sub", "lt", "ge")
 _REGISTERS = 65536
 _LINE_BYTES = 128  # of the cache
+_EXACT = 4  # three products, and parting the fragments
+_RUNS, _RUNS_ALONE = 1.08, 1.6  # only another warpgroup's MMAs hide the adding of a run's sums
 _SHUFFLE = 5  # as long as so many instructions, with the operation that follows it
 
 
@@ -32,6 +35,15 @@ class _Share(NamedTuple):
 
     results: int
     lanes: int  # that combine their values for each
+
+
+def _slowness(recipe: Tiled, product: Node) -> float:
+    """Of its multiply-adds, over those of 16 bits."""
+    mma = formats.mma_for(recipe.mma, product)
+    slowness = mma.element_bytes / 2 * (_EXACT if mma.is_exact else 1)
+    if mma.is_asynchronous and formats.longest_run(mma, product):
+        return slowness * (_RUNS_ALONE if recipe.groups[0] == 1 else _RUNS)
+    return slowness
 
 
 class Counter:
@@ -160,7 +172,7 @@ class Counter:
             loaded_rows=problem.loaded_rows,
             stored_rows=self._stored_rows(across),
             has_narrow_patches=bool(tile[across] % 64),
-            is_warp_level=recipe.mma is not problem.target.mmas[-1]
+            is_warp_level=not recipe.mma.is_asynchronous
             and problem.target.mmas[-1].is_asynchronous,
             is_clustered=recipe.cluster is not None,
             groups=math.prod(recipe.groups) if streams and is_by_warpgroups else 2,
@@ -207,7 +219,8 @@ class Counter:
         steps = {p: ceil_div(depth, recipe.depth) for p, depth in self.problem.depths.items()}
         per_step = 1 if structure.streams else 1 / max(steps.values())
         tiles = {product: count * per_step for product, count in steps.items()}  # of depth
-        summed = sum(tiles.values()) * recipe.depth + len(structure.later) * recipe.width
+        summed = sum(_slowness(recipe, p) * count * recipe.depth for p, count in tiles.items())
+        summed += sum(_slowness(recipe, p) * recipe.width for p in structure.later)
         is_waiting = recipe.mma.is_asynchronous and not recipe.specializes
         shared = row_bytes = missing = edge_share = loaded = waited = instructions = 0.0
         for number, (operand, load) in enumerate(
