@@ -126,4 +126,5 @@ def _tensor_map(launch: Launch, parameter: TensorMap, address: int) -> bytes:
         strides=geometry[1],
         box=parameter.box,
         swizzle=parameter.swizzle,
+        rounds_to_tf32=parameter.rounds_to_tf32,
     )

@@ -262,7 +262,8 @@ class _TensorMap:
     def _encode(self, address: int) -> Any:
         assert self.geometry
         parameter, (extents, strides) = self.parameter, self.geometry
-        element = f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENT_TYPES[parameter.element_bytes]}"
+        kind = "TFLOAT32" if parameter.rounds_to_tf32 else _ELEMENT_TYPES[parameter.element_bytes]
+        element = f"CU_TENSOR_MAP_DATA_TYPE_{kind}"
         swizzle = f"{parameter.swizzle}B" if parameter.swizzle else "NONE"
         returned = driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, element),

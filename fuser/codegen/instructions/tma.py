@@ -95,7 +95,7 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
         )
 
     box = tuple(pieces.box[side] if side else 1 for _, side in dims)
-    name = _tensor_map(elements, whole, [dim for dim, _ in dims], box, tile.storage.swizzle)
+    name = _tensor_map(elements, whole, [dim for dim, _ in dims], box, tile)
     if is_load:
         exists = _unclipped(elements, whole, index, [dim for dim, _ in dims], exists)
     looked_up = pieces.looking_up(coordinates)
@@ -294,15 +294,16 @@ def _map_dimensions(
 
 
 def _tensor_map(
-    elements: Elements, whole: Node, dims: list[int], box: tuple[int, ...], swizzle: int
+    elements: Elements, whole: Node, dims: list[int], box: tuple[int, ...], tile: Node
 ) -> str:
     arguments, size = elements.arguments, whole.dtype.itemsize
     argument = arguments.globals[whole]
     extents = tuple(arguments.space(whole).extent(Dim(dim)) for dim in dims)
     strides = tuple(argument.strides[dim] * size for dim in dims[1:])
     assert math.prod(box) * size % tma.ALIGNMENT == 0
+    swizzle, rounds = tile.storage.swizzle, tile in elements.residence.tf32
     permuted = swizzle if swizzle > 16 else 0  # panels of 16 bytes have nothing to permute
-    meaning = interface.TensorMap(argument.argument, size, extents, strides, box, permuted)
+    meaning = interface.TensorMap(argument.argument, size, extents, strides, box, permuted, rounds)
     for name, (_, other) in arguments.parameters.items():
         if other == meaning:
             return name
