@@ -68,10 +68,10 @@ def broadcast_shape(*shapes: Shape) -> Shape | None:
     rank = max(map(len, shapes))
     whole = []
     for sizes in zip(*(with_rank(shape, rank) for shape in shapes), strict=True):
-        real = set(sizes) - {1}
-        if len(real) > 1:
+        first, *others = [size for size in sizes if size != 1] or [1]
+        if any(size != first for size in others):
             return None
-        whole.append(max(real, default=1))
+        whole.append(first)
     return tuple(whole)
 
 

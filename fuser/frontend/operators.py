@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from fuser.errors import InputError
+from fuser.runtime.training import requires_gradient
 
 
 def define_operator(name: str, schema: str) -> Callable[[Callable[..., Any]], Any]:
@@ -22,6 +24,18 @@ def define_operator(name: str, schema: str) -> Callable[[Callable[..., Any]], An
         return getattr(torch.ops.fuser, name).default
 
     return register
+
+
+def train_by(operator: Any, trained: Callable[..., Any]) -> None:
+    """A call that needs gradients becomes this function's views and programs, which have them."""
+
+    def dispatch(*arguments: Any) -> Any:
+        if requires_gradient(tree_leaves(arguments)):
+            return trained(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+
+    torch.library.impl(operator.name(), "Autograd", dispatch)
 
 
 def as_own(result: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """fuser.matmul: check the arguments here, then write the fusion and call it in `forward`.
 
-A call that autograd or a tracer must follow gets there through `operators`.
+A call that a tracer must follow gets there through `operators`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from fuser.frontend.dispatch import (
     needs_gradient,
     needs_operator,
 )
-from fuser.frontend.matmul.forward import matrix_programs, multiply
+from fuser.frontend.matmul.forward import matrix_programs, multiply, multiply_for_autograd
 from fuser.frontend.matmul.operators import matmul_operator
 from fuser.ir.graph.dtypes import FLOAT_TYPES, HALF_TYPES
 from fuser.runtime.program import run_directly
@@ -49,9 +49,10 @@ def matmul(
 
         shards = MatmulShards(a, b)
         return shards.joined(matmul(**shards.local_operands(), out_dtype=out_dtype, arch=arch))
-    if needs_gradient(a, b) or needs_operator(a, b):
+    is_trained = needs_gradient(a, b)
+    if needs_operator(a, b):
         return matmul_operator(a, b, out_dtype, arch)
-    return multiply(a, b, out_dtype, arch)
+    return (multiply_for_autograd if is_trained else multiply)(a, b, out_dtype, arch)
 
 
 def _check(

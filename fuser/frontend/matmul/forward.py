@@ -8,10 +8,20 @@ from typing import NamedTuple
 import torch
 
 from fuser.errors import InputError
-from fuser.frontend.batches import Pattern, Shape, View, broadcast_shape, fold
+from fuser.frontend.batches import (
+    Pattern,
+    Shape,
+    View,
+    broadcast_shape,
+    fold,
+    pattern_of,
+    with_rank,
+)
 from fuser.language import ops
 from fuser.language.handles import Fusion
 from fuser.runtime.program import Program, compile
+
+_MOST_BATCHES = 3  # dimensions that TMA can take beside a matrix
 
 # By the operands' type, the result's, and the target: those that two matrices have used.
 matrix_programs: dict[tuple[torch.dtype, torch.dtype, str | None], Program] = {}
@@ -36,6 +46,22 @@ def multiply(
         matrix_programs[a.dtype, out_dtype, arch] = program
     c = program(a.as_strided(*view_a) if view_a else a, b.as_strided(*view_b) if view_b else b)
     return c if shape is None else c.view(shape)
+
+
+def multiply_for_autograd(
+    a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype, arch: str | None
+) -> torch.Tensor:
+    """By shapes alone, as each element of an expanded operand has a gradient of its own."""
+    batch, shape = _result_shape(tuple(a.shape), tuple(b.shape))
+    a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    if b.ndim == 2:
+        a = a.flatten(0, -2)
+    elif len(batch) > _MOST_BATCHES:
+        a, b = (x.expand(*batch, -1, -1).flatten(0, -3) for x in (a, b))
+    rank = max(a.ndim, b.ndim)
+    a, b = (x if x.ndim == rank else x.view(with_rank(x.shape, rank)) for x in (a, b))
+    c = _program(pattern_of(a.shape[:-2]), pattern_of(b.shape[:-2]), a.dtype, out_dtype, arch)(a, b)
+    return c if len(shape) == 2 and not batch else c.view(shape)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,6 +10,7 @@ exactly 0 even where a slope is infinite.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +25,17 @@ Value = Node | Number
 Mask = tuple[Node, bool]  # a condition, and what it is where the gradient passes
 
 
+def _quotient(a: float, b: float) -> float:
+    return a / b if b else a * math.inf
+
+
+_ON_NUMBERS: dict[str, Callable[..., float]] = {  # those that `operator` lacks
+    "cast": float,
+    "div": _quotient,
+    "reciprocal": lambda x: _quotient(1, x),
+}
+
+
 def computed(function: str, *operands: Value, dtype: torch.dtype | None = None) -> Value:
     """A pointwise function, in float32 unless told. What a factor of 1 makes plain is left out."""
     first, last = operands[0], operands[-1]
@@ -34,9 +46,8 @@ def computed(function: str, *operands: Value, dtype: torch.dtype | None = None) 
     if function in ("mul", "rounded_mul") and _is_one(first):
         return last
     if not any(isinstance(x, Node) for x in operands):
-        numbers = [torch.tensor(x, dtype=torch.float64) for x in operands]
-        name = function.removeprefix("rounded_").replace("cast", "clone")
-        return getattr(torch, name)(*numbers).item()
+        name = function.removeprefix("rounded_")
+        return (_ON_NUMBERS.get(name) or getattr(operator, name))(*operands)
     is_condition = FUNCTIONS[function].result is Result.Boolean or function in ("and", "not")
     return pointwise(function, *operands, dtype=None if is_condition else dtype or torch.float32)
 
@@ -112,7 +123,7 @@ class Term:
             return replace(self, core=tensor(function, self.core, by), met=(), inner=None)
         if isinstance(by, Node):
             return replace(self, scalars=(*self.scalars, (function, by)), inner=None)
-        by = by if function == "mul" else 1 / by if by else math.inf
+        by = by if function == "mul" else _quotient(1, by)
         inner = self.inner and (self.inner[0], self.inner[1] * by)
         return replace(self, number=self.number * by, inner=inner)
 
