@@ -414,6 +414,64 @@ INLINE void pass_turn(int* counter, int steps, bool leaves = false) {
 
 INLINE void leave_chain(int* counter, int steps) { pass_turn(counter, steps, true); }
 
+// The greatest of some cuts, between 0 and the total.
+template <class T> INLINE int edge_of(const T* cuts, long long first, long long stride, int count,
+                                      int total) {
+  T edge = 0;
+  for (int i = 0; i < count; ++i) edge = MAX(edge, cuts[first + i * stride]);
+  return MIN(edge, total);
+}
+
+template <class T> INLINE int edge_of_warp(const T* cuts, long long first, long long stride,
+                                           int count, int total) {
+  const int lane = threadIdx.x % 32;
+  int edge = edge_of(cuts, first + lane * stride, 32 * stride, (count + 31 - lane) / 32, total);
+  UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) edge = max(edge, shuffle_xor(edge, lanes));
+  return uniform(edge);
+}
+
+// A warp's way through the tiles of all segments. Each lane holds one of the 32 segments at hand,
+// and among those the longest come first.
+template <class T, class Count>
+struct SegmentWalk {
+  const T* cuts;
+  long long stride;
+  int count, total;
+  Count tiles_of;
+  int first_segment = -32, last_tile = 0, my_start = 0, my_length = 0, my_first_tile = 0;
+  int owner, tile;
+  __device__ SegmentWalk(const T* data, long long first, long long stride, int count, int total,
+                         Count tiles_of)
+      : cuts(data + first), stride(stride), count(count), total(total), tiles_of(tiles_of) {}
+  __device__ bool reaches(int wanted) {
+    const int lane = threadIdx.x % 32;
+    while (wanted >= last_tile) {
+      if (first_segment + 32 > count) return false;
+      first_segment += 32;
+      const int begin = __shfl_sync(~0u, my_start + my_length, 31), mine = first_segment + lane;
+      const T cut = mine < count ? cuts[mine * stride] : total;
+      int end = MIN(MAX(cut, begin), total);
+      UNROLL for (int by = 1; by < 32; by *= 2) end = max(end, __shfl_up_sync(~0u, end, by));
+      my_start = __shfl_up_sync(~0u, end, 1);
+      my_start = lane ? my_start : begin;
+      my_length = end - my_start;
+      my_first_tile = last_tile;
+      _Pragma("unroll 4") for (int other = 0; other < 32; ++other) {
+        const int length = __shfl_sync(~0u, my_length, other), tiles = tiles_of(length);
+        my_first_tile += length + (other < lane) > my_length ? tiles : 0;
+        last_tile += tiles;
+      }
+    }
+    tile = wanted;
+    owner = 31 - __clz(__ballot_sync(~0u, u32(tile - my_first_tile) < u32(tiles_of(my_length))));
+    return true;
+  }
+  __device__ int segment() { return uniform(first_segment + owner); }
+  __device__ int place() { return __shfl_sync(~0u, tile - my_first_tile, owner); }
+  __device__ int start() { return __shfl_sync(~0u, my_start, owner); }
+  __device__ int length() { return __shfl_sync(~0u, my_length, owner); }
+};
+
 template <int THREADS> INLINE void sync_named(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }

@@ -6,7 +6,7 @@ import re
 from functools import cache
 from importlib import resources
 
-_DEFINED = re.compile(r"^(?:#define |using |struct \S+ |.*INLINE \w+ )(\w+)", re.MULTILINE)
+_DEFINED = re.compile(r"^(?:#define |using |struct (?:\S+\) )?|.*INLINE \w+ )(\w+)", re.MULTILINE)
 
 
 @cache

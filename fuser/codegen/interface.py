@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fuser.ir.index.expr import MAX_EXTENT, Expr
+from fuser.ir.index.expr import MAX_EXTENT, ZERO, Expr
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,7 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int  # 0, 32, 64 or 128
     rounds_to_tf32: bool = False
+    offset: Expr = ZERO  # in bytes, from the argument's address to the map's
 
 
 @dataclass(frozen=True)
@@ -127,5 +128,5 @@ class Lowered:
     local_bytes: int  # that each thread declares
     cluster: int = 1  # grid[0] counts clusters of this many blocks
     may_start_early: bool = False  # as it waits for earlier kernels before it touches memory
-    shares_tiles: bool = False  # so even more blocks than tiles have work
+    shares_tiles: bool = False  # or only the device can count them: launch all blocks that fit
     cleared: tuple[int, ...] = ()  # the arguments that it adds to, which must start as zeros

@@ -21,6 +21,7 @@ from fuser.codegen.passes.overlapping import overlap
 from fuser.codegen.passes.pairing import round_in_pairs
 from fuser.codegen.passes.prefetching import prefetch
 from fuser.codegen.passes.rings import Rings
+from fuser.codegen.passes.segments import look_up_segments
 from fuser.codegen.passes.setting_up import define_indices, set_up
 from fuser.codegen.passes.stream_k import share_steps
 from fuser.codegen.passes.synchronisation import synchronise
@@ -31,14 +32,18 @@ from fuser.codegen.passes.unrolling import unroll_register_loops
 from fuser.codegen.passes.unswitching import unswitch
 from fuser.codegen.statements import build_statements
 from fuser.codegen.work import estimate_work
+from fuser.errors import ScheduleError
 from fuser.ir.algebra.rounding import round_before_shifts
 from fuser.ir.graph.enums import THREAD_TYPES, ParallelType
 from fuser.ir.graph.records import Graph
+from fuser.ir.graph.segments import beyond_one_kernel
 
 
 def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     """CUDA for a scheduled fusion, which is left as it is."""
     graph, names = graph.copy(), Names()
+    if reason := beyond_one_kernel(graph):
+        raise ScheduleError(reason)
     round_before_shifts(graph)
     stage_results(graph)
     residence = Residence(graph)
@@ -68,6 +73,7 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     body, threads = roles.side_by_side(main, helpers, elements)
     body = set_up(body, elements, rings)
     body = tidy(body)
+    body = look_up_segments(body, elements)
     body = define_indices(body, nests)
     lowered = print_kernel(graph, body, elements, threads, work)
     return replace(lowered, cleared=tuple(arguments.cleared))

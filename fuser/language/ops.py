@@ -18,12 +18,14 @@ from fuser.ir.graph import arithmetic
 from fuser.ir.graph.arithmetic import common_dimensions
 from fuser.ir.graph.axes import dimension_of
 from fuser.ir.graph.dtypes import check_dtype
+from fuser.ir.graph.extents import equate
 from fuser.ir.graph.gathering import concatenation, gathered
 from fuser.ir.graph.naming import as_shorthand, notable
 from fuser.ir.graph.operations import Detached, Window
 from fuser.ir.graph.records import Node, Number, Use
 from fuser.ir.graph.reductions import check_factors, contraction, matrix_product, reduction
 from fuser.ir.graph.reshaping import Bound, broadcast_of, permutation_of, slice_of, view_of
+from fuser.ir.graph.segments import Ragged, joined, segments_of, spans_of
 from fuser.ir.graph.sources import counting, extent_value
 from fuser.ir.index.expr import Expr
 from fuser.language.einsum import einsum_of
@@ -178,6 +180,37 @@ def window(t: Tensor, axis: int, start: Tensor, length: Tensor, extent: int | Ex
     return tensor_of(whole.graph.add(operation, dimensions, t.dtype, f"{t.name}_window"))
 
 
+def _ragged(flat: Node, cuts: Tensor, dim: int, operation: str) -> Ragged:
+    (vector,) = nodes_of([cuts], operation)
+    return Ragged(spans_of(vector, flat.visible()[dim].extent, operation), 0, dim)
+
+
+def segments(t: Tensor, cuts: Tensor, axis: int = 0) -> Tensor:
+    """torch.tensor_split at cuts that only the device knows, as a batch that is padded with 0.
+
+    n cuts give [n + 1, *t.shape]. One that falls counts as the one before it.
+    """
+    (dim,), (flat, _) = dims_of(t, [axis], "segments"), nodes_of([t, cuts], "segments")
+    return tensor_of(segments_of(flat, _ragged(flat, cuts, dim, "segments")._replace(dim=dim + 1)))
+
+
+def segment_lengths(t: Tensor, cuts: Tensor, axis: int = 0) -> Tensor:
+    """Those of segments(t, cuts, axis), in int32 and with extent 1 in all other dimensions."""
+    (dim,), (flat, _) = dims_of(t, [axis], "segments"), nodes_of([t, cuts], "segment_lengths")
+    length = _ragged(flat, cuts, dim, "segment_lengths").spans.length
+    return tensor_of(broadcast_of(length, [False] + [True] * t.ndim))
+
+
+def unsegment(t: Tensor, cuts: Tensor, axis: int = 0) -> Tensor:
+    """The inverse of `segments`: along that dimension of the result, one after the other."""
+    padded, _ = nodes_of([t, cuts], "unsegment")
+    if type(axis) is not int or not 1 - t.ndim <= axis < t.ndim - 1:
+        raise DefinitionError(
+            f"unsegment of {t.name} has {t.ndim - 1} dimensions, so no dimension {axis!r}."
+        )
+    return tensor_of(joined(padded, _ragged(padded, cuts, axis % (t.ndim - 1) + 1, "unsegment")))
+
+
 def iota(t: Tensor, axis: int) -> Tensor:
     """The int32 index along one dimension of t, with extent 1 in all the others."""
     (dim,) = dims_of(t, axis, "iota")
@@ -293,6 +326,23 @@ def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
     check_factors("linear", rows, weight)
     product = tensor_of(contraction(rows, weight, weight.ndim - 1, "linear"))
     return product if bias is None else product + bias
+
+
+@_shorthand
+def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """Rows ends[g - 1] up to ends[g] of a times b[g], in float32. Those after the last give 0."""
+    rows, weights, cuts = nodes_of([_as_autocast(a), _as_autocast(b), ends], "grouped_matmul")
+    if (rows.ndim, weights.ndim, cuts.ndim) != (2, 3, 1):
+        raise DefinitionError(
+            f"grouped_matmul takes [M, K], [G, K, N] and [G], but {a.name}, {b.name} and "
+            f"{ends.name} have {a.ndim}, {b.ndim} and {ends.ndim} dimensions."
+        )
+    context = f"The number of groups in grouped_matmul of {b.name} and {ends.name}"
+    equate(rows.graph, weights.visible()[0].extent, cuts.visible()[0].extent, context)
+    groups = segments(tensor_of(rows), ends)  # the last has the rows that are left over
+    group = counting(rows.graph, groups._node.visible()[0].extent)
+    product = matmul(groups, tensor_of(gathered(weights, {0: group})))
+    return unsegment(where(iota(product, 0) < size(ends, 0), product, 0.0), ends)
 
 
 @_shorthand

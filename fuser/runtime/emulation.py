@@ -120,7 +120,7 @@ def _tensor_map(launch: Launch, parameter: TensorMap, address: int) -> bytes:
     if not (geometry := launch.geometry(parameter)):
         return bytes(tma.MAP_BYTES)
     return emulator.encode_tensor_map(
-        address=address,
+        address=address + parameter.offset.evaluate(launch.values),
         element_bytes=parameter.element_bytes,
         extents=geometry[0],
         strides=geometry[1],

@@ -234,6 +234,7 @@ class _TensorMap:
     def __init__(self, launch: Launch, parameter: TensorMap) -> None:
         argument = launch.step.arguments[parameter.argument]
         self.buffer, self.offset = argument.buffer, argument.offset
+        self.offset += parameter.offset.evaluate(launch.values)
         self.parameter, self.geometry = parameter, launch.geometry(parameter)
         room = (ctypes.c_char * (2 * tma.MAP_BYTES))()  # the driver wants it aligned
         padding = -ctypes.addressof(room) % tma.MAP_BYTES

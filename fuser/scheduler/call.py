@@ -12,7 +12,8 @@ from fuser.arch.targets import Target
 from fuser.ir.graph.axes import Kind
 from fuser.ir.graph.operations import Slice, View
 from fuser.ir.graph.records import Graph, Node
-from fuser.ir.index.expr import Expr, Var
+from fuser.ir.graph.segments import is_joined, padded_dims
+from fuser.ir.index.expr import ONE, Expr, Var
 from fuser.scheduler.config import FREE, Config
 from fuser.scheduler.kinds import is_alias
 
@@ -93,6 +94,19 @@ class Call:
 
     def elements(self, tensor: Node) -> int:
         return math.prod(self.size(tensor.graph, d.extent) for d in tensor.visible())
+
+    def usual_sizes(self, tensor: Node) -> list[int]:
+        """Of its logical dimensions. Along segments, it is their mean length."""
+        graph, padded = tensor.graph, padded_dims(tensor)
+        return [
+            -(-self.size(graph, d.extent) // self.size(graph, padded.get(dim, ONE)))
+            for dim, d in enumerate(tensor.space.dimensions)
+        ]
+
+    def usual_elements(self, tensor: Node) -> int:
+        if is_joined(tensor) or not padded_dims(tensor):
+            return self.elements(tensor)
+        return math.prod(map(self.usual_sizes(tensor).__getitem__, tensor.visible_dims()))
 
     def adjacent_dim(self, tensor: Node) -> int | None:
         """The dimension with the least stride, of an argument or of an alias of one."""

@@ -16,6 +16,7 @@ from fuser.ir.graph.axes import Kind
 from fuser.ir.graph.operations import Extent, Gather, Slice, View, function_of
 from fuser.ir.graph.records import MAX_RANK, Graph, Node
 from fuser.ir.graph.sameness import Axes, varying_dims
+from fuser.ir.graph.segments import is_joined
 from fuser.ir.index.expr import MAX_EXTENT, Expr, Var
 from fuser.scheduler.call import Layout, dense_strides, layout_of
 
@@ -46,6 +47,8 @@ class Folding:
         self.axes = Axes(dict.fromkeys([*graph.inputs, *graph.live.order]))
         self.families = [self._family(axes) for axes in _alike(graph, self.axes)]
         self.vectors = _vector_sources(graph)
+        if any(map(is_joined, graph.outputs)):
+            self.families, self.vectors = [], []
         self.shapes = [[d.extent for d in output.visible()] for output in graph.outputs]
         self.folded: dict[tuple[Merge, ...], _Folded] = {}
 

@@ -81,12 +81,12 @@ def _priced(
     can_split = can_split and counter.structure.can_split
     widest = {x.rows: x.columns for x in sorted(recipes, key=lambda x: x.columns)}
     for recipe in recipes:
-        work, steps = counter.work(recipe), counter.steps(recipe)
+        work = counter.work(recipe)
         # So that growing lengths do not compile a kernel for each width.
         is_narrow = counter.structure.streams and recipe.columns < widest[recipe.rows]
         handicap = costs.launch / 2000 if is_narrow else 0
         whole = time(work, costs, processors) * (_MARGIN if recipe.is_stream_k else 1) + handicap
-        yield Choice(graph, call, whole, recipe, work, 1, steps)
+        yield Choice(graph, call, whole, recipe, work, 1, counter.runs(recipe, 1))
         for parts in _splits(counter, recipe) if can_split and not recipe.is_stream_k else ():
             scratch = counter.merged_bytes(parts)
             to_gain = whole * (1 - _busy_share(work.tiles, processors))
@@ -96,7 +96,7 @@ def _priced(
                 break
             work_in_parts = counter.work(recipe, parts)
             us = time(work_in_parts, costs, processors) * _MARGIN + handicap
-            yield Choice(graph, call, us, recipe, work_in_parts, parts, -(-steps // parts))
+            yield Choice(graph, call, us, recipe, work_in_parts, parts, counter.runs(recipe, parts))
 
 
 def _busy_share(tiles: int, processors: int) -> float:
@@ -123,5 +123,5 @@ def _splits(counter: Counter, recipe: tiled.Tiled) -> Iterator[int]:
     for wanted in dict.fromkeys(
         min(n * counter.problem.call.processors // tiles, most) for n in _WAVES
     ):
-        if wanted > 1 and -(-steps // wanted) * recipe.run <= LONGEST_PART:
+        if wanted > 1 and counter.runs(recipe, wanted) * recipe.run <= LONGEST_PART:
             yield -(-steps // -(-steps // wanted))

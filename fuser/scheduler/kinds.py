@@ -13,6 +13,7 @@ from fuser.ir.graph.operations import (
     Iota,
     Reduce,
     Slice,
+    Span,
     View,
     function_of,
 )
@@ -32,7 +33,7 @@ def is_copy(tensor: Node) -> bool:
 
 
 def is_index(tensor: Node) -> bool:
-    return isinstance(tensor.operation, Iota | Extent)
+    return isinstance(tensor.operation, Iota | Extent | Span)
 
 
 def is_alias(tensor: Node) -> bool:

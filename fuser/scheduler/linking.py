@@ -17,7 +17,13 @@ from fuser.scheduler.kinds import is_alias, reindexes, root_of
 from fuser.scheduler.operands import as_copied, misaligned, padded
 from fuser.scheduler.plan import Argument, Buffer, Plan, Step, buffer_for
 from fuser.scheduler.segmentation.nodes import Cut, Nodes
-from fuser.scheduler.segmentation.segments import Segment, Value, cut_out
+from fuser.scheduler.segmentation.segments import (
+    Segment,
+    Value,
+    cut_out,
+    packing_of,
+    stored_dimensions,
+)
 
 
 class Parts:
@@ -126,7 +132,8 @@ class Linker:
         return self.inputs + len(self.buffers) - 1
 
     def _buffer(self, value: Value) -> Buffer:
-        return replace(buffer_for(value.tensor, self.call), dtype=value.dtype)
+        extents = (dimension.extent for dimension in stored_dimensions(value.tensor))
+        return Buffer(tuple(self.call.size(value.tensor.graph, x) for x in extents), value.dtype)
 
     # ---- Arguments ----
 
@@ -135,7 +142,11 @@ class Linker:
         inside, given = set(cut.tensors), set()
         for operand in {t for tensor in cut.tensors for t in tensor.producers} - inside:
             while is_alias(operand):
-                if reindexes(operand) and self._aliased(Value(operand)):
+                if (
+                    reindexes(operand)
+                    and not packing_of(root_of(operand))
+                    and self._aliased(Value(operand))
+                ):
                     given.add(operand)
                     break
                 operand = operand.producers[0]

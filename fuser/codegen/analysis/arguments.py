@@ -101,8 +101,9 @@ class Arguments:
                 self._stride(tensor, argument, dim, stride, placed.is_wide)
                 for dim, stride in enumerate(placed.strides)
             )
-            added = (ZERO,) * (len(tensor.space.dimensions) - tensor.ndim)  # Kind.Added
-            self.globals[tensor] = GlobalTensor(argument, buffer, (*added, *strides))
+            given = dict(zip(tensor.visible_dims(), strides, strict=True))
+            strides = tuple(given.get(dim, ZERO) for dim in range(len(tensor.space.dimensions)))
+            self.globals[tensor] = GlobalTensor(argument, buffer, strides)
             if placed.is_wide:
                 self.wide.add(buffer)
             const = "const " if tensor.is_input else ""

@@ -14,6 +14,7 @@ from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.analysis.nests import Nests, data_index, dealt_index, operand_index
 from fuser.codegen.analysis.raw_tiles import RawHome
 from fuser.codegen.analysis.residence import Residence
+from fuser.codegen.analysis.segments import Cuts
 from fuser.codegen.analysis.storage import GlobalHome, Home, Place, TileHome, in_range, within
 from fuser.codegen.analysis.tensor_storage import TensorHome
 from fuser.codegen.kernel_ir import Address, Apply, Constant, Index, Load, Value, condition, select
@@ -32,16 +33,19 @@ from fuser.ir.graph.operations import (
     Hiding,
     Iota,
     Pointwise,
+    Segment,
     Slice,
+    Span,
     View,
     Window,
     hiding_of,
 )
 from fuser.ir.graph.records import Node, Number, Use
+from fuser.ir.graph.segments import Spans, is_joined, ragged_of
 from fuser.ir.index.bounds import ROOMY
 from fuser.ir.index.conditions import TRUE, all_of, conjuncts, negation
 from fuser.ir.index.data import Fetch, Given, chosen, fits, is_data, reach, sealed
-from fuser.ir.index.expr import ZERO, Atom, Expr, expr, less, map_atoms, maximum
+from fuser.ir.index.expr import ONE, ZERO, Atom, Expr, expr, less, map_atoms, maximum, variable
 
 Element = tuple[Node, tuple[Expr, ...]]
 
@@ -118,6 +122,10 @@ class Elements:
             index = data_index(space, index)
             positions = [start + index[along]]
             tests = [in_range(space, index, [along]), less(index[along], length)]
+            if isinstance(operation, Segment) and ragged_of(alias).is_like(
+                self.residence.unseen.get(alias)
+            ):
+                tests = []  # the next segment's rows do no harm
         else:
             tests = [in_range(space, index, made)]
         dims = [d for d, to in zip(use.tensor.visible_dims(), use.dims, strict=True) if to is None]
@@ -165,7 +173,34 @@ class Elements:
 
     def destination(self, tensor: Node, index: Sequence[Expr]) -> Place:
         home = self.homes[tensor]
-        return home.place(index, home.buffer.write_slot)
+        if not is_joined(tensor):
+            return home.place(index, home.buffer.write_slot)
+        flat, rows_left = self.joined_at(tensor, index)
+        return within(home.place(flat), less(0, rows_left))
+
+    def joined_at(self, tensor: Node, index: Sequence[Expr]) -> tuple[tuple[Expr, ...], Expr]:
+        """Where an element of a segment goes, and how many from there on the segment has."""
+        spans, segment, along = ragged_of(tensor)
+        start, length = (self.formula(span, [index[segment]]) for span in spans)
+        flat = (*index[:along], start + index[along], *index[along + 1 :])
+        return flat, length - index[along]
+
+    def cuts(self, span: Node) -> Cuts:
+        vector, total = span.producers
+        each = variable("cut#", self.arguments.space(vector).extent(Dim(0)))
+        holder, index, _ = self.resolve(vector, [each.expr])
+        offset = self.homes[holder].place(index).offset
+        first, second = (offset.substitute({each: place}) for place in (ZERO, ONE))
+        name = self.homes[holder].buffer.name
+        return Cuts(name, first, second - first, each.limit, self.formula(total, []))
+
+    def _span(self, tensor: Node, is_length: bool, segment: Expr) -> Expr:
+        space, tile = self.nests.tile_space, self.nests.tile
+        is_drawn = space and segment == space.drawn("segment", tile)
+        if space and is_drawn and space.spans.key == Spans(tensor, tensor).key:
+            return space.drawn("length" if is_length else "start", tile)
+        cuts = self.cuts(tensor)
+        return cuts.length(segment) if is_length else cuts.start(segment)
 
     def read(self, tensor: Node, index: Sequence[Expr], reader: Node) -> Value:
         """The element, or 0 where there is none."""
@@ -207,7 +242,7 @@ class Elements:
     def compute(self, tensor: Node, index: Sequence[Expr]) -> Value:
         """The element of a tensor that is no reduction, from its operands."""
         operation = tensor.operation
-        if isinstance(operation, Iota | Extent):
+        if isinstance(operation, Iota | Extent | Span):
             return Index(self.formula(tensor, index))
         if not isinstance(operation, Pointwise):
             operand, found, valid = self.through(tensor, index)
@@ -265,6 +300,8 @@ class Elements:
             return Given(self.arguments.scalars[tensor], expr(high + 1), low).expr
         if tensor.is_input:
             return self._fetch(tensor, index)
+        if isinstance(operation, Span):
+            return self._span(tensor, operation.is_length, index[0])
         if isinstance(operation, Iota) and operation.run:
             return dealt_index(self.arguments, tensor, index, operation.dim, operation.run)
         if isinstance(operation, Iota):

@@ -16,6 +16,7 @@ from networkx.utils import UnionFind
 from fuser.arch.targets import MAX_THREADS
 from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.analysis.residence import Residence
+from fuser.codegen.analysis.tile_spaces import RAGGED_TYPES, TileSpace, tile_space_of
 from fuser.errors import ScheduleError
 from fuser.ir.graph.axes import Axis, Dim, Merge, Space, coarsen, complement
 from fuser.ir.graph.enums import (
@@ -137,6 +138,7 @@ class Nests:
         self.hardware: dict[ParallelType, Expr] = dict.fromkeys(_HARDWARE_NAMES, ZERO)
         self.sizes: dict[ParallelType, Expr] = dict.fromkeys(_HARDWARE_NAMES, ONE)
         self.persistent: Loop | None = None
+        self.tile_space: TileSpace | None = None
         self._share_loops()
         self._choose_kinds_and_extents(residence)
         self._name_loops()
@@ -161,6 +163,11 @@ class Nests:
     def teams(self) -> int:
         """How many copies of the threads a block has, each taking its own tiles."""
         return max((tensor.teams for tensor in self.tensors), default=1)
+
+    @property
+    def tile(self) -> Expr:
+        """The number of the one that a block works on."""
+        return self.persistent.value if self.persistent else self.hardware[ParallelType.BIDx]
 
     def variables_of(self, *kinds: ParallelType) -> frozenset[Var]:
         return frozenset().union(*(self.hardware[kind].variables for kind in kinds))
@@ -229,6 +236,7 @@ class Nests:
         for tensor, nest in self.of.items():
             if tensor not in residence.free:
                 self._check_kinds(tensor, nest)
+        self._leave_out_padding(residence)
         for kind in _HARDWARE_NAMES:
             extents = [x.extent for n in self.of.values() for x in n.loops if x.kind is kind]
             size = self.sizes[kind] = reduce(maximum, extents, ONE)
@@ -244,6 +252,21 @@ class Nests:
                 f"The schedule needs blocks of {self.block} = {self.threads} threads, and a block "
                 f"has at most {MAX_THREADS}. Split the axes that are bound to threads."
             )
+
+    def _leave_out_padding(self, residence: Residence) -> None:
+        """Every tensor must be in the loop over the segments' tiles, or else all are visited."""
+        if not residence.unseen:
+            return
+        owners = [t for t in self.tensors if not (self.position(t) or t in residence.free)]
+        owners = [t for t in owners if t.is_output or self._is_shared_out(t)]
+        loops = [loop for tensor in owners for loop in self.of[tensor].loops[:1]]
+        if {loop.kind for loop in loops} in [{kind} for kind in RAGGED_TYPES]:
+            self.tile_space = tile_space_of(self.arguments, owners, residence.unseen)
+        for loop in loops:
+            loop.extent = self.tile_space.most_tiles if self.tile_space else loop.extent
+
+    def _is_shared_out(self, tensor: Node) -> bool:
+        return any(loop.kind in RAGGED_TYPES for loop in self.of[tensor].loops)
 
     def _check_kinds(self, tensor: Node, nest: Nest) -> None:
         kinds = [nest.loop(number).kind for number in range(len(tensor.axes))]
@@ -308,6 +331,9 @@ class Nests:
             nest.known[axis] = (
                 value if space.is_broadcast(axis) else guarded(value, space.extent(axis))
             )
+        if self.tile_space and tensor in self.tile_space.owners:
+            del nest.known[tensor.axes[0]]
+            nest.known |= self.tile_space.terms(tensor, self.tile)
         nest.values = space.values(nest.known)
         nest.index = tuple(nest.values[Dim(d)] for d in range(len(space.dimensions)))
         nest.guard = guards_in(v for term, v in nest.values.items() if not space.is_broadcast(term))

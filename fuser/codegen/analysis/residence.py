@@ -10,6 +10,7 @@ from fuser.ir.graph.formulas import formulas_of
 from fuser.ir.graph.operations import Alias, Copy, Gather, Reduce
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.relations import depth, shared_loops
+from fuser.ir.graph.segments import unseen_padding
 from fuser.ir.graph.storage import storage_types
 from fuser.ir.primitives import inline_at
 
@@ -46,6 +47,7 @@ class Residence:
     def __init__(self, graph: Graph) -> None:
         self.order = graph.live.order
         self.formulas = formulas_of(graph)
+        self.unseen = unseen_padding(graph)
         self.free: set[Node] = set()
         self.outside_loops: set[Node] = set()  # inputs, and free tensors that read only those
         for tensor in self.order:

@@ -10,6 +10,8 @@ A mask that `visit` has given lists needs no bounds: its loop reads its tiles fr
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Loop, Nests
 from fuser.codegen.analysis.storage import GlobalHome
@@ -19,7 +21,7 @@ from fuser.ir.graph.enums import GRID_TYPES, ParallelType
 from fuser.ir.graph.operations import Accumulated, Carried, Copy, Hiding, Pieces, Reduce, hiding_of
 from fuser.ir.graph.records import Lists, Node, Use
 from fuser.ir.index.bounds import extreme
-from fuser.ir.index.conditions import TRUE, all_of, negation
+from fuser.ir.index.conditions import TRUE, all_of, conjuncts, negation
 from fuser.ir.index.data import INT32, Fetch, chosen
 from fuser.ir.index.expr import (
     ZERO,
@@ -34,6 +36,7 @@ from fuser.ir.index.expr import (
     rewrite,
 )
 from fuser.ir.index.intervals import Interval, Intervals, hull, solve
+from fuser.ir.index.segments import Drawn, Edge
 
 
 def skip_hidden_tiles(elements: Elements) -> None:
@@ -46,14 +49,14 @@ def skip_hidden_tiles(elements: Elements) -> None:
         if tensor.step in tensor.axes:
             rolling.add(nest.loop(tensor.axes.index(tensor.step)))
     for loop, tensors in inside.items():
-        may_be_long = loop.extent.value is None or loop in rolling or unvisited
+        may_be_long = loop.extent.value is None or loop in rolling or unvisited or nests.tile_space
         if not (loop.variable and loop.kind is ParallelType.Serial and may_be_long):
             continue
         masks = {
             mask: hiding
             for mask in tensors
             if (hiding := hiding_of(mask))
-            and _changes_nothing(elements, loop, tensors, mask, hiding.filler)
+            and _changes_nothing(elements, loop, tensors, [mask], hiding.filler)
         }
         for mask, hiding in masks.items():
             test = _before_copies(hiding.test.tensor)
@@ -62,6 +65,7 @@ def skip_hidden_tiles(elements: Elements) -> None:
         if loop.trip:
             continue
         visible = all_of(_visibility(elements, loop, *each) for each in masks.items())
+        visible = all_of([visible, *_in_segments(elements, loop, tensors)])
         intervals = solve(visible, loop.variable, loop.extent)
         if intervals != (Interval(ZERO, loop.extent),):
             _visit_only(loop, loop.variable, intervals)
@@ -89,6 +93,26 @@ def _visibility(elements: Elements, loop: Loop, mask: Node, hiding: Hiding) -> E
     outer = _outer_variables(elements.nests, mask, nest.loops.index(loop) + 1)
     inner = frozenset(v for v in holds.variables if v.depth and v not in outer)
     return extreme(negation(holds) if hiding.where_true else holds, inner, greatest=True)
+
+
+def _in_segments(elements: Elements, loop: Loop, tensors: list[Node]) -> Iterator[Expr]:
+    """Conditions without which the iteration loads only a segment's padding, and adds nothing."""
+    loads: dict[Expr, list[Node]] = {}
+    for copy in (tensor for tensor in tensors if type(tensor.operation) is Copy):
+        nest = elements.nests.of[copy]
+        outer = _outer_variables(elements.nests, copy, nest.loops.index(loop) + 1)
+        *_, exists = elements.resolve(*elements.through(copy, nest.index)[:2])
+        for test in filter(_is_about_segments, conjuncts(exists)):
+            inner = frozenset(v for v in test.variables if v.depth and v not in outer)
+            loads.setdefault(extreme(test, inner, greatest=True), []).append(copy)
+    return (x for x, zeros in loads.items() if _changes_nothing(elements, loop, tensors, zeros, 0))
+
+
+def _is_about_segments(test: Expr) -> bool:
+    """Not about a tile's own place, as the tiles that are drawn exist."""
+    if Fetch in test.kinds or test.kinds.isdisjoint((Drawn, Edge)):
+        return False
+    return not any(isinstance(atom, Drawn) and atom.what == "place" for atom in test.atoms())
 
 
 def _before_copies(tensor: Node) -> Node:
@@ -139,7 +163,7 @@ def _visit_listed(elements: Elements, loop: Loop, mask: Node, lists: Lists) -> b
 
 
 def _changes_nothing(
-    elements: Elements, loop: Loop, tensors: list[Node], mask: Node, hidden: float
+    elements: Elements, loop: Loop, tensors: list[Node], masks: list[Node], hidden: float
 ) -> bool:
     constants: dict[Node, Known] = {}
 
@@ -147,7 +171,7 @@ def _changes_nothing(
         return constants.get(use.tensor)
 
     for tensor in reversed(tensors):  # producers first
-        constants[tensor] = hidden if tensor is mask else follow(tensor, known, strict=False)
+        constants[tensor] = hidden if tensor in masks else follow(tensor, known, strict=False)
         nest, operation = elements.nests.of[tensor], tensor.operation
         is_scratch = loop in nest.loops[: nest.scope] or tensor in elements.residence.free
         if isinstance(operation, Reduce) and (tensor.step or not is_scratch):

@@ -98,7 +98,7 @@ class TileHome(Home):
         self.limits += [  # threads and blocks beyond these hold nothing
             (axis, space.extent(axis))
             for axis in tensor.axes[nests.position(tensor) :]
-            if axis in fixed and isinstance(self.nest.known[axis].atom, Guarded)
+            if axis in fixed and isinstance(self.nest.known.get(axis, ZERO).atom, Guarded)
         ]
         self.base, self.panel = ZERO, 0
         self.buffer = self._allocate(dtype, is_private)

@@ -45,6 +45,7 @@ from fuser.ir.index.expr import (
     product_of,
     total,
 )
+from fuser.ir.index.segments import Edge
 
 _TYPES = {INT32: "int", INT64: "long long", (-128, 127): "signed char", (0, 255): "unsigned char"}
 _MOST_JOINED_WRAPS = 3
@@ -64,7 +65,7 @@ def is_costly(atom: Atom) -> bool:
     if isinstance(atom, Quotient | Remainder):
         return not _is_power_of_two(atom.right)
     is_extremum = isinstance(atom, Minimum | Maximum)
-    return isinstance(atom, Fetch | Wrapped | Chosen) or (
+    return isinstance(atom, Fetch | Wrapped | Chosen | Edge) or (
         is_extremum and not atom.expr.is_condition
     )
 
@@ -238,6 +239,9 @@ class Integers:
                 return f"{pointer}[{self.offset(offset)}]"
             case Fetch(pointer, offset, valid):
                 return f"load_if({self.sum(valid)}, {pointer}, {self.offset(offset)})"
+            case Edge(limit, pointer, first, stride, count):
+                numbers = ", ".join(map(self.sum, (first, stride, count, limit - 1)))
+                return f"edge_of({pointer}, {numbers})"
             case Quotient() | Remainder():
                 return self._shift(atom) if _is_power_of_two(atom.right) else self._division(atom)
             case Minimum() | Maximum():

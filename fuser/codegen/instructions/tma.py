@@ -38,6 +38,7 @@ from fuser.ir.graph.axes import Dim
 from fuser.ir.graph.enums import THREAD_TYPES, MemoryType, ParallelType
 from fuser.ir.graph.operations import Accumulated
 from fuser.ir.graph.records import Node
+from fuser.ir.graph.segments import is_joined, ragged_of
 from fuser.ir.index.bounds import extreme
 from fuser.ir.index.conditions import TRUE, all_of, conjuncts
 from fuser.ir.index.data import INT32, Fetch, chosen, fits
@@ -69,6 +70,8 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
         source = elements.source(tensor, nest.index)
         assert source is not None
         whole, tile, place, index = tensor, operand, source, nest.index
+        if is_joined(tensor):
+            index, rows_left = elements.joined_at(tensor, index)
     sides = [x.variable for x in nest.loops if x.kind is ParallelType.Bulk and x.variable]
     has_fixed_sides = bool(sides) and all(side.limit.value is not None for side in sides)
     is_only_bulk = all(x.is_printed or x.variable in sides for x in nest.loops if x.variable)
@@ -95,7 +98,12 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
         )
 
     box = tuple(pieces.box[side] if side else 1 for _, side in dims)
-    name = _tensor_map(elements, whole, [dim for dim, _ in dims], box, tile)
+    meaning = _tensor_map(elements, whole, [dim for dim, _ in dims], box, tile)
+    if is_joined(whole):
+        rows = [dim for dim, _ in dims].index(ragged_of(whole).dim)
+        left = rows_left.substitute(pieces.corner)
+        meaning, coordinates = _clipped(whole, meaning, coordinates, rows, left)
+    name = _parameter(elements, whole, meaning)
     if is_load:
         exists = _unclipped(elements, whole, index, [dim for dim, _ in dims], exists)
     looked_up = pieces.looking_up(coordinates)
@@ -106,7 +114,7 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
     arguments = (Address(place.buffer, start), Apply(name), *map(_coordinate, coordinates))
     if not is_load:
         place.buffer.is_read_asynchronously = True
-        calls = (_store(len(dims), adds) for adds in (False, True))
+        calls = (_store(len(coordinates), adds) for adds in (False, True))
         store, add = (
             pieces.each(replace(x, arguments=arguments, reads=(place.buffer,))) for x in calls
         )
@@ -122,6 +130,24 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
     call = _load(len(dims), receivers, elements.target)
     call = replace(call, arguments=(*arguments, Index(FULL_BARRIER.expr)), writes=(place.buffer,))
     return pieces.by_lanes(call, looked_up) if looked_up else (If(ELECTED, pieces.each(call)),)
+
+
+def _clipped(
+    whole: Node, plain: interface.TensorMap, corner: list[Expr], rows: int, left: Expr
+) -> tuple[interface.TensorMap, list[Expr]]:
+    """A store of which only `left` rows land. The map is one box high, and the box is pushed that
+    far out of it. One more dimension, of the rows' stride, then moves the map to its place."""
+    if not rows or len(corner) == tma.MOST_DIMENSIONS:
+        raise ScheduleError(
+            f"TMA can store the segments of {whole.name} only if they are not cut along its last "
+            f"dimension, and if it has fewer than {tma.MOST_DIMENSIONS}."
+        )
+    height, stride = expr(plain.box[rows]), plain.strides[rows - 1]
+    count = minimum(maximum(left, ZERO), height)
+    extents = (*plain.extents[:rows], height, *plain.extents[rows + 1 :], plain.extents[rows] + 1)
+    moved = replace(plain, extents=extents, strides=(*plain.strides, stride), box=(*plain.box, 1))
+    corner = [*corner[:rows], height - count, *corner[rows + 1 :], corner[rows] + count]
+    return replace(moved, offset=-height * stride), corner
 
 
 def _unclipped(
@@ -295,7 +321,7 @@ def _map_dimensions(
 
 def _tensor_map(
     elements: Elements, whole: Node, dims: list[int], box: tuple[int, ...], tile: Node
-) -> str:
+) -> interface.TensorMap:
     arguments, size = elements.arguments, whole.dtype.itemsize
     argument = arguments.globals[whole]
     extents = tuple(arguments.space(whole).extent(Dim(dim)) for dim in dims)
@@ -303,11 +329,15 @@ def _tensor_map(
     assert math.prod(box) * size % tma.ALIGNMENT == 0
     swizzle, rounds = tile.storage.swizzle, tile in elements.residence.tf32
     permuted = swizzle if swizzle > 16 else 0  # panels of 16 bytes have nothing to permute
-    meaning = interface.TensorMap(argument.argument, size, extents, strides, box, permuted, rounds)
+    return interface.TensorMap(argument.argument, size, extents, strides, box, permuted, rounds)
+
+
+def _parameter(elements: Elements, whole: Node, meaning: interface.TensorMap) -> str:
+    arguments = elements.arguments
     for name, (_, other) in arguments.parameters.items():
         if other == meaning:
             return name
-    name = arguments.names.fresh(argument.buffer.name, "map")
+    name = arguments.names.fresh(arguments.globals[whole].buffer.name, "map")
     arguments.parameters[name] = "const __grid_constant__ TensorMap", meaning
     return name
 

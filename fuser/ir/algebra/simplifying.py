@@ -7,6 +7,7 @@ from functools import partial
 
 from fuser.errors import DefinitionError
 from fuser.ir.algebra.caps import coarsen_soft_caps
+from fuser.ir.algebra.joining import join_last
 from fuser.ir.algebra.maxima import reuse_maxima
 from fuser.ir.algebra.merging import Numbering, merge_equals
 from fuser.ir.algebra.pieces import work_on_pieces
@@ -32,6 +33,7 @@ Rewrite = Callable[[Graph], dict[Node, Node] | None]
 def _rewrites(passing: Passing) -> list[Rewrite]:
     return [
         merge_equals,
+        join_last,
         work_on_pieces,
         read_fields_together,
         reuse_maxima,

@@ -45,6 +45,7 @@ class Kind(Enum):
 class Dimension:
     extent: Expr
     kind: Kind = Kind.Iteration
+    is_hidden: bool = False  # from consumers, as the segments of a tensor that joins them are
 
 
 BROADCAST = Dimension(ONE, Kind.Broadcast)
@@ -231,7 +232,8 @@ class Space:
     @cached_property
     def visible_dims(self) -> tuple[int, ...]:
         partial = frozenset().union(*(axis.dims for axis in self.unreduced))
-        numbered, hidden = enumerate(self.dimensions), (Kind.Reduction, Kind.Added)
+        hidden = Kind.Reduction, Kind.Added
+        numbered = ((n, d) for n, d in enumerate(self.dimensions) if not d.is_hidden)
         return tuple(n for n, d in numbered if d.kind not in hidden or n in partial)
 
     @cached_property

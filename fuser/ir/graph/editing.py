@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from fuser.ir.graph.axes import Axis, Dimension, Space
 from fuser.ir.graph.enums import LoadStoreOp
-from fuser.ir.graph.operations import Copy, Pieces
+from fuser.ir.graph.operations import Copy, Joined, Pieces
 from fuser.ir.graph.records import Node, Operation, Use
 from fuser.ir.graph.relations import downward
 
@@ -53,5 +54,12 @@ def become(tensor: Node, operation: Operation) -> None:
 def make_copy_of_twin(tensor: Node, op: LoadStoreOp | None = None, name: str | None = None) -> Node:
     """Gives a local tensor that takes over the definition; this one becomes its copy."""
     twin = twin_of(tensor, "local", name)
+    if isinstance(joining := tensor.operation, Joined):  # which only the store can do
+        data, *spans = joining.uses
+        twin.space = Space(tuple(replace(d, is_hidden=False) for d in tensor.space.dimensions))
+        tensor.graph.redefine(twin, Copy((data,)))
+        stored = replace(joining, operands=(twin.as_operand(), *spans), instruction=op)
+        tensor.graph.redefine(tensor, stored)
+        return twin
     become(tensor, Copy((twin.as_operand(),), op))
     return twin

@@ -14,7 +14,7 @@ import torch
 
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.functions import FUNCTIONS, Types
-from fuser.ir.graph.operations import Alias, Extent, Gather, Iota, Pointwise
+from fuser.ir.graph.operations import Alias, Extent, Gather, Iota, Pointwise, Span
 from fuser.ir.graph.records import Graph, Node, Use
 
 _LARGEST_FORMULA = 300  # operations
@@ -26,11 +26,20 @@ Parts = dict[Node, int]  # the tensors that are worked out at one index, and wha
 def formulas_of(graph: Graph) -> set[Node]:
     formulas: dict[Node, Parts] = {}
     for tensor in graph.live.order:
-        if _may_be_formula(tensor) and all(source in formulas for source in tensor.producers):
+        if isinstance(tensor.operation, Span):
+            formulas |= {tensor: {tensor: _COST_OF_A_GATHER}} if _has_cuts_in_memory(tensor) else {}
+        elif _may_be_formula(tensor) and all(source in formulas for source in tensor.producers):
             parts = _parts(tensor, formulas)
             if sum(parts.values()) <= _LARGEST_FORMULA:
                 formulas[tensor] = parts
     return set(formulas)
+
+
+def _has_cuts_in_memory(span: Node) -> bool:
+    cuts = span.producers[0]
+    while isinstance(cuts.operation, Alias) and cuts.memory is MemoryType.Local:
+        cuts = cuts.producers[0]
+    return cuts.is_input
 
 
 def _may_be_formula(tensor: Node) -> bool:

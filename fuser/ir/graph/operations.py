@@ -106,6 +106,31 @@ class Window(Gather):
 
 
 @dataclass(frozen=True, eq=False)
+class Span(Operation):
+    """Where each segment starts, or its length. The operands are the cuts and the extent cut.
+
+    A cut is raised to the greatest before it, and clamped to the extent.
+    """
+
+    is_length: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Segment(Window):
+    """A window for each segment, whose start and length are a Span's."""
+
+
+@dataclass(frozen=True, eq=False)
+class Joined(Copy):
+    """The inverse of Segment: result[start + i] = operand[segment, i] along `dim`, for i < length.
+
+    It has its operand's dimensions, and hides the one that counts the segments.
+    """
+
+    dim: int = 1
+
+
+@dataclass(frozen=True, eq=False)
 class Dealt(Gather):
     """One dimension of the operand, dealt out to the result's first in runs of `run` elements:
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.extents import describe_extent
-from fuser.ir.graph.operations import Alias, Carried, Copy, Input, Pointwise, Reduce
+from fuser.ir.graph.operations import Alias, Carried, Copy, Input, Joined, Pointwise, Reduce
 from fuser.ir.graph.records import Graph, Node, Use
 
 
@@ -20,6 +20,8 @@ def describe_operation(tensor: Node, name_of: Callable[[Node], str] = lambda t: 
             pass
         case Reduce(function=function):
             name = "fused_multiply_sum" if function == "product" else function
+        case Joined():
+            name = "unsegment"
         case Copy(instruction=instruction):
             name = instruction.name if instruction else "copy"
         case Carried(initial=initial) if tensor.successor:

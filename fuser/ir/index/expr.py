@@ -112,6 +112,16 @@ class Var(Atom):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Bounded(Atom):
+    """Some function of its arguments, of which only 0 <= value < limit is known."""
+
+    limit: Expr
+
+    def ends(self) -> Range:
+        return 0, max(self.limit.high - 1, 0)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class _Pair(Atom):
     left: Expr
     right: Expr
@@ -560,6 +570,8 @@ def _ceiling(atom: Atom) -> Expr:
     """An expression that the atom never exceeds."""
     match atom:
         case Var(limit=limit) | Remainder(right=limit) | Guarded(right=limit) if limit.terms:
+            return limit - 1
+        case Bounded(limit) if limit.terms:
             return limit - 1
         case Quotient(left, right) if atom.height <= DEEPEST_PROOF and _raised(left) != left:
             return _raised(left) // right

@@ -39,6 +39,8 @@ Intervals = tuple[Interval, ...]
 @remembered
 def solve(condition: Expr, variable: Var, extent: Expr) -> Intervals:
     """One or two intervals that hold every value below `extent` for which the condition is true."""
+    if variable not in condition.variables:
+        return (Interval(ZERO, chosen(condition, extent, ZERO)),)
     atom = condition.atom
     match atom if atom and atom.height <= DEEPEST_PROOF else None:
         case Minimum(left, right) as both if joins_conditions(both):

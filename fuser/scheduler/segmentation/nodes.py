@@ -10,8 +10,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from fuser.ir.graph.formulas import formulas_of
-from fuser.ir.graph.operations import Pointwise
+from fuser.ir.graph.operations import Pointwise, Segment, Span
 from fuser.ir.graph.records import Graph, Node
+from fuser.ir.graph.segments import is_joined
 from fuser.scheduler.kinds import is_alias, is_index, is_product, is_reduction, reindexes, root_of
 from fuser.scheduler.segmentation.segments import Value, needs_unrounded
 from fuser.scheduler.threaded.frames import MAX_TENSORS, addresses_of
@@ -36,6 +37,7 @@ class Nodes:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.place, self.formulas = graph, graph.live.place, formulas_of(graph)
         self.copied: set[Node] = set()  # by every reader
+        self.behind: dict[Node, list[Node]] = {}  # the copied segments that each tensor reads
         self.cones: dict[Node, set[Node]] = {}  # of those that are pointwise in the inputs
         self.reads: dict[Node, list[Node]] = {}  # of every node, in order
         self.reshapes: dict[Node, set[Node]] = {}  # what it reads through a view, slice or gather
@@ -50,6 +52,11 @@ class Nodes:
     def _add(self, tensor: Node) -> None:
         roots = list(dict.fromkeys(map(root_of, tensor.producers)))
         computed = [root for root in roots if not root.is_input]
+        self.behind[tensor] = [x for root in roots if root in self.copied for x in self._and(root)]
+        if isinstance(tensor.operation, Segment | Span) and not tensor.is_output:
+            self.copied.add(tensor)  # so that no padding is stored
+            self.cones[tensor] = {tensor}
+            return
         if not is_reduction(tensor) and all(root in self.cones for root in computed):
             cone = {tensor}.union(*(self.cones[root] for root in computed))
             is_cheap = not any(t.dtype.is_floating_point for t in cone)
@@ -60,13 +67,16 @@ class Nodes:
         if (is_index(tensor) or is_small) and not tensor.is_output:
             self.copied.add(tensor)
             return
+        cut_up = [root_of(t) for reader in self.behind[tensor] for t in reader.producers]
+        roots = list(dict.fromkeys([*roots, *cut_up]))
+        computed = [root for root in roots if not root.is_input]
         self.addresses[tensor] = own = addresses_of(tensor, self.formulas)
         self.reads[tensor] = [
             root for root in computed if root not in self.copied and root not in own
         ]
         self.reshapes[tensor] = {
             root_of(t) for t in tensor.producers if reindexes(tensor) or _is_reindexed(t)
-        }
+        }.union(cut_up, filter(is_joined, roots))
         self.readers[tensor] = 0
         self.above[tensor] = self.bits(
             [tensor, *(root for root in roots if root.is_input and root.ndim)]
@@ -74,6 +84,10 @@ class Nodes:
         for source in self.reads[tensor]:
             self.above[tensor] |= self.above[source]
             self.readers[source] |= self.bits([tensor])
+
+    def _and(self, copied: Node) -> list[Node]:
+        is_segment = isinstance(copied.operation, Segment | Span)
+        return [copied, *self.behind[copied]] if is_segment else []
 
     def bits(self, tensors: Iterable[Node]) -> int:
         found = 0
@@ -123,9 +137,10 @@ class Nodes:
 
     def values_read(self, members: Collection[Node]) -> set[Value]:
         return {
-            Value(root, needs_unrounded(node, operand))
+            Value(root, needs_unrounded(reader, operand))
             for node in members
-            for operand in node.producers
+            for reader in (node, *self.behind[node])
+            for operand in reader.producers
             if (root := root_of(operand)) in self.reads[node] and root not in members
         }
 

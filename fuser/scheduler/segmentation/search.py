@@ -47,7 +47,7 @@ class _Search:
         self.nodes, self.call, self.price, self.to_beat = nodes, call, price, to_beat
         self.costs = costs_of(call.target)
         self.multiply_adds = {  # as so many of 16 bits
-            product: math.prod(call.size(nodes.graph, d.extent) for d in product.space.dimensions)
+            product: math.prod(call.usual_sizes(product))
             * (product.producers[0].dtype.itemsize / 2)
             for product in nodes.products
         }
@@ -132,7 +132,7 @@ class _Search:
 
     def _least(self, products: Collection[Node], moved: Collection[Value]) -> float:
         multiply_adds = sum(self.multiply_adds[product] for product in products)
-        size = sum(self.call.elements(value.tensor) * value.dtype.itemsize for value in moved)
+        size = sum(self.call.usual_elements(value.tensor) * value.dtype.itemsize for value in moved)
         return least_time(multiply_adds, size, self.costs, self.call.processors)
 
 

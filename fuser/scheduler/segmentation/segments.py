@@ -9,16 +9,28 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
 from fuser.ir.graph.arguments import add_extent, add_input, add_output
 from fuser.ir.graph.arithmetic import pointwise
+from fuser.ir.graph.axes import Dimension
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.naming import main_operations
 from fuser.ir.graph.operations import Alias, Copy, Extent, Input, Passed, Slice, View, function_of
+from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.segments import (
+    Ragged,
+    Spans,
+    is_joined,
+    joined,
+    ragged_of,
+    segments_of,
+    unseen_padding,
+)
 from fuser.ir.index.expr import MAX_EXTENT, Expr, Var, variable
 from fuser.scheduler.kinds import is_alias, is_product, is_reduction, rank_of, root_of
 
@@ -46,6 +58,8 @@ def is_rounded(tensor: Node) -> bool:
 def needs_unrounded(reader: Node, operand: Node) -> bool:
     if is_rounded(root := root_of(operand)):
         return False
+    if isinstance(reader.operation, Alias):
+        return any(needs_unrounded(later, operand) for later in reader.consumers)
     keeps_type = _is_cast(reader) or isinstance(reader.operation, Copy)
     return not (is_product(reader) or (keeps_type and reader.dtype == root.dtype))
 
@@ -64,17 +78,39 @@ def cut_out(tensors: Sequence[Node], outputs: Sequence[Value], given: Collection
 
     An alias that they read is copied along, unless it is among the `given`.
     """
-    return _Copier(tensors, given).segment(outputs)
+    return _Copier(tensors, outputs, given).segment(outputs)
+
+
+def packing_of(tensor: Node) -> Ragged | None:
+    """A tensor of segments lies in memory without its padding, unless a result depends on that."""
+    ragged = _unseen(tensor.graph.live).get(tensor)
+    if ragged is None or is_joined(tensor):
+        return None
+    cuts, visible = root_of(ragged.spans.start.producers[0]), tensor.visible_dims()
+    if not (cuts.is_input or cuts in tensor.graph.live.ancestors(tensor)):
+        return None  # no kernel need have stored them yet
+    return Ragged(ragged.spans, visible.index(ragged.segment), visible.index(ragged.dim))
+
+
+def stored_dimensions(tensor: Node) -> list[Dimension]:
+    ragged = packing_of(tensor)
+    return [d for dim, d in enumerate(tensor.visible()) if not ragged or dim != ragged.segment]
+
+
+@lru_cache(maxsize=16)
+def _unseen(live: Order[Node]) -> dict[Node, Ragged]:
+    return unseen_padding(live.order[0].graph)
 
 
 class _Copier:
-    def __init__(self, tensors: Sequence[Node], given: Collection[Node]) -> None:
+    def __init__(
+        self, tensors: Sequence[Node], outputs: Sequence[Value], given: Collection[Node]
+    ) -> None:
         self.graph, self.inside, self.given = Graph(), set(tensors), given
         self.order: dict[Value, None] = {}  # all that is copied, producers first
-        for tensor in tensors:
-            for use in tensor.operation.uses:
-                self.visit(self.read_by(tensor, use.tensor))
-            self.order[Value(tensor)] = None
+        self.include(tensors)
+        for output in outputs:
+            self.include_spans(output.tensor)
         self.inputs = [value for value in self.order if self.is_given(value.tensor)]
         # Unless a view relates them, extents are independent, and each gets a plain symbol.
         self.relates_extents = any(
@@ -85,6 +121,24 @@ class _Copier:
         self.has_inputs = False
         self.aliases: dict[Hashable, Node] = {}
         self.copies: dict[Value, Node] = {}
+
+    def include(self, tensors: Sequence[Node]) -> None:
+        for tensor in tensors:
+            for use in tensor.operation.uses:
+                self.visit(self.read_by(tensor, use.tensor))
+            self.order[Value(tensor)] = None
+
+    def include_spans(self, stored: Node) -> None:
+        if ragged := packing_of(stored):
+            needed = [ragged.spans.start.producers[1], *ragged.spans]
+            self.inside.update(needed)
+            self.include(needed)
+
+    def packing(self, stored: Node) -> Ragged | None:
+        ragged = packing_of(stored)
+        return ragged and ragged._replace(
+            spans=Spans(*(self.copies[Value(x)] for x in ragged.spans))
+        )
 
     def is_given(self, tensor: Node) -> bool:
         return tensor not in self.inside and (tensor in self.given or not is_alias(tensor))
@@ -97,6 +151,8 @@ class _Copier:
         if value not in self.order:
             if not self.is_given(value.tensor):
                 self.visit(Value(value.tensor.producers[0], value.is_unrounded))
+            else:
+                self.include_spans(value.tensor)
             self.order[value] = None
 
     def extent(self, extent: Expr) -> Expr:
@@ -119,7 +175,7 @@ class _Copier:
             passed = (
                 tensor.operation.passed if isinstance(tensor.operation, Input) else Passed.Tensor
             )
-            extents = [self.extent(dimension.extent) for dimension in tensor.visible()]
+            extents = [self.extent(dimension.extent) for dimension in stored_dimensions(tensor)]
             self.copies[value] = add_input(
                 self.graph, extents, value.dtype, self.free(tensor.name), passed
             )
@@ -127,13 +183,16 @@ class _Copier:
         for value in self.order:
             if value not in self.copies:
                 self.copies[value] = self.copy(value)
+            elif ragged := self.packing(value.tensor):
+                self.copies[value] = segments_of(self.copies[value], ragged)
         for tensor, is_unrounded in outputs:
             result = self.copies[Value(tensor)]
             dtype = torch.float32 if is_unrounded else tensor.dtype
-            add_output(
-                self.graph,
-                result if result.dtype == dtype else pointwise("cast", result, dtype=dtype),
-            )
+            ragged = self.packing(tensor)
+            if is_joined(result) and result.dtype != dtype:
+                result, ragged = result.producers[0], ragged_of(result)
+            result = result if result.dtype == dtype else pointwise("cast", result, dtype=dtype)
+            add_output(self.graph, joined(result, ragged) if ragged else result)
         whole = outputs[0].tensor.graph
         self.copy_constraints(whole)
         self.graph.name = _name(whole, self.graph)

@@ -42,12 +42,13 @@ def recipes_of(graph: Graph, call: Call) -> list[tuple[Threaded, Work]]:
 class _Problem:
     def __init__(self, frame: Frame, copies: list[Node], call: Call) -> None:
         self.frame, self.copies, self.call, self.graph = frame, copies, call, frame.reference.graph
-        self.sizes = [call.size(self.graph, dimension.extent) for dimension in frame.dimensions]
+        self.sizes = call.usual_sizes(frame.reference)
         self.reduced = sorted(frame.dims(Kind.Reduction))
         self.row = math.prod(self.sizes[dim] for dim in self.reduced)
         self.rows = math.prod(n for dim, n in enumerate(self.sizes) if dim not in self.reduced)
         self.classes = tuple(
-            _row_class(frame.dimensions[d].extent, self.sizes[d]) for d in self.reduced
+            _row_class(extent, call.size(self.graph, extent))
+            for extent in (frame.dimensions[d].extent for d in self.reduced)
         )
         self.longest, self.rereads = math.prod(self.classes), frame.passes > 1
         self.held = max(frame.rows_held, 1)
@@ -135,7 +136,8 @@ class _Problem:
         frame, traffic = self.frame, Counter[int]()
         for copy in self.copies:
             dim = self.call.adjacent_dim(copy if copy.is_output else copy.producers[0])
-            if dim is not None and (place := frame.places[copy][dim]) in frame.spans(copy):
+            places = [frame.places[copy][each] for each in copy.visible_dims()]
+            if dim is not None and (place := places[dim]) in frame.spans(copy):
                 elements = math.prod(max(self.sizes[each], 2) for each in frame.spans(copy))
                 traffic[place or 0] += copy.dtype.itemsize * elements
         return traffic

@@ -20,6 +20,7 @@ from fuser.ir.graph.enums import ParallelType
 from fuser.ir.graph.formulas import formulas_of
 from fuser.ir.graph.operations import Gather
 from fuser.ir.graph.records import Graph, Node
+from fuser.ir.graph.segments import beyond_one_kernel, is_joined, ragged_of
 from fuser.scheduler.kinds import is_index, is_reduction, reindexes, root_of
 from fuser.scheduler.outputs import copy_in_registers
 from fuser.scheduler.threaded.frames import Frame, addresses_of, frame_of
@@ -101,11 +102,14 @@ class Threaded:
             split(self.fastest, self.kept_threads, "kept threads")
             split(self.across, SECTOR_LANES, "across")
         dims = sorted(range(len(frame.dimensions)), key=self._nearness)
+        segments, along = _segments(frame)
+        dims = sorted((dim for dim in dims if dim != segments), key=lambda dim: dim != along)
         groups = {
             "kept blocks": [dim for dim in dims if dim not in reduced],
             "steps": [dim for dim in dims if dim in reduced],
         }
-        named = [loop for loop in loops if isinstance(loop, str)]
+        named: list[Hashable] = [loop for loop in loops if isinstance(loop, str)]
+        named += [] if segments is None else [segments]
         reorder([*groups["kept blocks"], *groups["steps"], *named])
         for place, (name, group) in enumerate(item for item in groups.items() if item[1]):
             for _ in group[1:]:
@@ -113,6 +117,10 @@ class Threaded:
             loops[place : place + len(group)] = [name]
         if "kept blocks" in loops and self.kept_threads > 1 and not has_own_lanes:
             split("kept blocks", self.kept_threads, "kept threads")
+        if segments is not None:  # each has its own number of blocks
+            reorder(sorted(loops, key=lambda loop: loop != segments))
+            primitives.merge(tensor, 0)
+            loops.remove(segments)
         if self.reduced_threads > 1:
             split("steps", self.reduced_threads, "reduced threads")
         if self.unroll > 1:
@@ -136,6 +144,15 @@ class Threaded:
         for name, kind in kinds.items():
             if name in loops and kind is not ParallelType.Serial:
                 primitives.parallelize(tensor, loops.index(name), kind)
+
+
+def _segments(frame: Frame) -> tuple[int | None, int | None]:
+    """The frame's dimension that counts the segments of a joined result, and the one along them."""
+    output = frame.reference.graph.outputs[0]
+    if not is_joined(output):
+        return None, None
+    _, segments, along = ragged_of(output)
+    return frame.places[output][segments], frame.places[output][along]
 
 
 def _models(graph: Graph, frame: Frame) -> dict[Node, list[Node]]:
@@ -177,6 +194,8 @@ def _parallel_prefix(tensor: Node) -> int:
 
 def stage(graph: Graph) -> tuple[Frame, list[Node]] | None:
     """Make every load and store a copy of its own. Returns the frame, and those copies."""
+    if beyond_one_kernel(graph):
+        return None
     copy_in_registers(graph)
     order, formulas = graph.live.order, formulas_of(graph)
     sources = {*graph.inputs, *filter(is_index, order)}

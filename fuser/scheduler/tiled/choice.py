@@ -340,7 +340,7 @@ def _ordered(problem: Problem, recipe: Tiled) -> Tiled:
     if not structure.streams:
         band = 2048 // recipe.rows // (2 if recipe.cluster == ROW else 1)
         return replace(recipe, blocks=blocks, band=band)
-    if not (structure.is_masked or structure.added):
+    if not (structure.is_masked or structure.added or problem.ragged):
         rows = [operand for operand in structure.operands if structure.stays(operand)]
         shares_rows = any(label not in x.labels for label in structure.batch[-1:] for x in rows)
         band = SHARING_PARTS if shares_rows and DEPTH not in recipe.bounded else 1

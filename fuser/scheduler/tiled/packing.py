@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuser.ir.graph.operations import Dealt
+from fuser.ir.graph.operations import Dealt, Segment
+from fuser.scheduler.kinds import only_rearranges
 from fuser.scheduler.tiled.labels import ROW
 from fuser.scheduler.tiled.problem import Problem, ceil_div
 from fuser.scheduler.tiled.recipe import Packing, Tiled
@@ -28,7 +29,7 @@ def packable_axis(problem: Problem) -> str | None:
 
 def _is_of_rows(problem: Problem, label: str) -> bool:
     structure = problem.structure
-    if problem.sizes.get(label, 1) == 1:
+    if problem.sizes.get(label, 1) == 1 or label == structure.segments:
         return False
     for operand, load in zip(structure.operands, problem.loads(has_tma=True), strict=True):
         root, is_of_rows = operand.root, operand.sides[0] == ROW
@@ -37,7 +38,9 @@ def _is_of_rows(problem: Problem, label: str) -> bool:
             return False
         if not is_of_rows:
             continue
-        source = root.producers[0] if isinstance(root.operation, Dealt) else root
+        source = root
+        while isinstance(source.operation, Dealt | Segment) or only_rearranges(source):
+            source = source.producers[0]
         if not (source.is_input and load.is_k_major):
             return False
         if not problem.strides_of(root)[operand.labels.index(label)]:

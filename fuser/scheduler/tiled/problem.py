@@ -15,6 +15,7 @@ from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import is_real
+from fuser.ir.graph.segments import padded_dims
 from fuser.ir.index.expr import Var
 from fuser.scheduler.call import Call, Layout
 from fuser.scheduler.cost import RowStart
@@ -46,8 +47,16 @@ class Problem:
         self.sizes = {
             label: call.size(structure.graph, e) for label, e in structure.extents.items()
         }
+        self.longest = dict(self.sizes)  # where `sizes` has the mean length of the segments
+        self.ragged: set[str | None] = set()
+        for product in structure.products:
+            labels, usual = structure.labels[product], call.usual_sizes(product)
+            self.ragged.update(labels[dim] for dim in padded_dims(product))
+            self.sizes |= {
+                x: n for x, n in zip(labels, usual, strict=True) if x in self.ragged and x
+            }
         self.depths = {
-            p: call.size(structure.graph, structure.depth_of(p)) for p in structure.firsts
+            p: call.usual_sizes(p)[structure.labels[p].index(DEPTH)] for p in structure.firsts
         }
         self.sizes[DEPTH] = max(self.depths.values())
         self.layouts: dict[Node, Layout] = dict(
@@ -296,5 +305,6 @@ class Problem:
             and structure.has(output, last)
             and self.sizes[last] % tma.aligned_elements(output.dtype.itemsize) == 0
             and tile[across] % (16 if last == ROW else 32) == 0
-            and output.ndim <= tma.MOST_DIMENSIONS
+            and len(structure.labels[output]) <= tma.MOST_DIMENSIONS
+            and last not in self.ragged
         )

@@ -19,6 +19,7 @@ _LEAST_SAVING = 0.02
 
 def may_pay(problem: Problem, recipe: Tiled, tiles: int, steps: int) -> bool:
     is_plain = recipe.walked == DEPTH and len(set(problem.depths.values())) == 1
+    is_plain = is_plain and not problem.ragged
     can_share = recipe.teams == 1 and not (recipe.chains or recipe.mma.sums_in_tensor_memory)
     would_spill = recipe.rows > 64 * recipe.groups[0] and recipe.columns % 64
     if would_spill or not (is_plain and can_share and recipe.blocks is ParallelType.Persistent):

@@ -28,6 +28,7 @@ from fuser.ir.graph.operations import (
 )
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.sameness import Axes, is_real
+from fuser.ir.graph.segments import beyond_one_kernel, is_joined, ragged_of
 from fuser.ir.index.expr import Expr
 from fuser.scheduler.kinds import is_product, is_reduction, reindexes
 from fuser.scheduler.outputs import copy_in_registers
@@ -94,6 +95,7 @@ class Structure(Labelling):
         self.dims, self.raw_inputs = (row, column), raw
         followers = self._followers()
         require(not any(map(reindexes, followers)) and followers.issuperset(graph.outputs))
+        require(not beyond_one_kernel(graph))
         copy_in_registers(graph)
         self.firsts = first_products(graph)
         self.later = [t for t in graph.live.order if is_product(t) and t not in self.firsts]
@@ -117,9 +119,15 @@ class Structure(Labelling):
 
     @property
     def batch(self) -> list[str]:
-        return [
-            label for label in self.labels[self.firsts[0]] if label and label.startswith("batch")
-        ]
+        labels = (x for x in self.labels[self.firsts[0]] if x and x.startswith("batch"))
+        return sorted(labels, key=lambda label: label != self.segments)
+
+    @property
+    def segments(self) -> str | None:
+        """The axis of the batch that the results hide, as they join their segments."""
+        output = self.graph.outputs[0]
+        label = self.labels[output][ragged_of(output).segment] if is_joined(output) else None
+        return label if label and label.startswith("batch") else None
 
     @property
     def owned(self) -> tuple[str, ...]:

@@ -90,9 +90,12 @@ class Tiling:
             primitives.reverse(tensor, len(batch))
         if COLUMN in recipe.owned:
             primitives.merge(tensor, len(batch), recipe.band)
-        for number in range(len(batch)):
+        first = 1 if self.structure.segments else 0  # each segment has its own number of tiles
+        for number in range(first, len(batch)):
             is_banded = COLUMN not in recipe.owned and number == len(batch) - 1
-            primitives.merge(tensor, 0, recipe.band if is_banded else 1)
+            primitives.merge(tensor, first, recipe.band if is_banded else 1)
+        if first:
+            primitives.merge(tensor, 0)
         primitives.parallelize(tensor, 0, recipe.blocks)
         for axis in pair:
             primitives.parallelize(tensor, axis, ParallelType.Cluster)

@@ -114,24 +114,35 @@ class Counter:
         return _LINE_BYTES if is_scattered else source.dtype.itemsize
 
     def tiles(self, recipe: Tiled) -> int:
-        sizes, count = self.problem.sizes, self.problem.batch
+        sizes = self.problem.sizes
+        count: float = self.problem.batch
         if packing := recipe.packing:
             count = count // sizes[packing.label] * ceil_div(sizes[packing.label], packing.count)
         for label in recipe.owned:
             together = 2 if recipe.cluster == label else 1
-            count *= ceil_div(sizes[label], recipe.spans[label] * together) * together
-        return count
+            count *= self._tiles_along(label, recipe.spans[label] * together) * together
+        return math.ceil(count)
+
+    def _tiles_along(self, label: str, span: int) -> float:
+        """A segment's last tile is half empty, on average."""
+        size = self.problem.sizes[label]
+        return max(size / span + 0.5, 1) if label in self.problem.ragged else ceil_div(size, span)
 
     def steps(self, recipe: Tiled) -> int:
         """Of the loop that a split would share out."""
-        return ceil_div(self.problem.sizes[recipe.walked], recipe.run)
+        return math.ceil(self._tiles_along(recipe.walked, recipe.run))
+
+    def runs(self, recipe: Tiled, parts: int) -> int:
+        """The most steps that a part can have."""
+        longest = max(x[recipe.walked] for x in (self.problem.sizes, self.problem.longest))
+        return ceil_div(ceil_div(longest, recipe.run), parts)
 
     def merged_bytes(self, parts: int) -> int:
         structure, call = self.structure, self.problem.call
         if parts == 1:
             return 0
         sums = structure.column_sums if structure.streams else structure.firsts
-        return parts * sum(4 * call.elements(tensor) for tensor in sums) + self.written
+        return parts * sum(4 * call.usual_elements(tensor) for tensor in sums) + self.written
 
     def _shares(self, recipe: Tiled) -> Iterator[_Share]:
         warps = 4 * recipe.groups[0] if recipe.mma.issuer is not Issuer.Warp else recipe.groups[0]
@@ -266,6 +277,8 @@ class Counter:
         size, tile = self.problem.sizes[label], recipe.spans[label]
         together = tile * (2 if recipe.cluster == label else 1)
         empty = min(-size % together / tile, 1)
+        if label in self.problem.ragged:  # it loads the next segment's rows
+            return 0, 0
         return empty, 1 / ceil_div(size, together) if empty else 0
 
     def _stays(self, operand: Operand, recipe: Tiled) -> bool:
