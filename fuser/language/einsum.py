@@ -16,11 +16,10 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.graph.arithmetic import common_dimensions, pointwise
-from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.gathering import gathered
 from fuser.ir.graph.records import Node
-from fuser.ir.graph.reductions import reduction, sum_of_products
+from fuser.ir.graph.reductions import is_for_tensor_cores, reduction, sum_of_products
 from fuser.ir.graph.reshaping import broadcast_of, permutation_of, view_of
 from fuser.ir.graph.sources import counting
 from fuser.ir.index.expr import expr, product_of
@@ -113,7 +112,7 @@ def _product(a: _Term, b: _Term, later: Sequence[Label]) -> _Term:
     kept = [label for label in later if label in a.labels or label in b.labels]
     labels = kept + [label for label in a.labels if label not in kept]
     factors = [_laid_out(a, labels), _laid_out(b, labels)]
-    if any(factor.dtype in HALF_TYPES for factor in factors):
+    if is_for_tensor_cores(*factors):
         factors = _with_one_depth(factors, len(kept))
     depths = range(len(kept), factors[0].ndim)
     return _Term(sum_of_products(factors[0], factors[1], depths, "einsum"), kept)

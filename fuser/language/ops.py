@@ -17,13 +17,19 @@ from fuser.errors import DefinitionError
 from fuser.ir.graph import arithmetic
 from fuser.ir.graph.arithmetic import common_dimensions
 from fuser.ir.graph.axes import dimension_of
-from fuser.ir.graph.dtypes import check_dtype
+from fuser.ir.graph.dtypes import FLOAT_TYPES, check_dtype
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.gathering import concatenation, gathered
 from fuser.ir.graph.naming import as_shorthand, notable
 from fuser.ir.graph.operations import Detached, Window
 from fuser.ir.graph.records import Node, Number, Use
-from fuser.ir.graph.reductions import check_factors, contraction, matrix_product, reduction
+from fuser.ir.graph.reductions import (
+    check_factors,
+    contraction,
+    matrix_product,
+    product_of_factors,
+    reduction,
+)
 from fuser.ir.graph.reshaping import Bound, broadcast_of, permutation_of, slice_of, view_of
 from fuser.ir.graph.segments import Ragged, joined, segments_of, spans_of
 from fuser.ir.graph.sources import counting, extent_value
@@ -299,17 +305,16 @@ def _as_autocast(t: Tensor) -> Tensor:
     """An operand of a product in a traced function, in the type that torch.autocast asks for."""
     tracing = TRACINGS.get(t._node.graph) if isinstance(t, Tensor) else None
     dtype = tracing.autocast if tracing else None
-    if dtype is None or t._node.dtype is dtype or not t.dtype.is_floating_point:
+    if dtype is None or t._node.dtype is dtype or t.dtype not in FLOAT_TYPES:
         return t
     return cast(t, dtype)
 
 
 def fused_multiply_sum(a: Tensor, b: Tensor, axes: int | Sequence[int]) -> Tensor:
-    """The float32 sum of a * b over some dimensions, for 16-bit operands."""
-    a, b = _as_autocast(a), _as_autocast(b)
-    check_factors("fused_multiply_sum", *nodes_of([a, b], "fused_multiply_sum"))
+    """The sum of a * b over some dimensions: in int32 for int8, and else in float32."""
+    x, y = nodes_of([_as_autocast(a), _as_autocast(b)], "fused_multiply_sum")
     dims = dims_of(a if a.ndim >= b.ndim else b, axes, "fused_multiply_sum")
-    return _reduce("product", [a, b], dims, torch.float32)
+    return tensor_of(product_of_factors(x, y, dims, "fused_multiply_sum"))
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -342,12 +347,12 @@ def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     groups = segments(tensor_of(rows), ends)  # the last has the rows that are left over
     group = counting(rows.graph, groups._node.visible()[0].extent)
     product = matmul(groups, tensor_of(gathered(weights, {0: group})))
-    return unsegment(where(iota(product, 0) < size(ends, 0), product, 0.0), ends)
+    return unsegment(where(iota(product, 0) < size(ends, 0), product, 0), ends)
 
 
 @_shorthand
 def einsum(equation: str, *operands: Tensor) -> Tensor:
-    """torch.einsum. Each pair of operands with 16 bits is a product, in float32."""
+    """torch.einsum. Each pair of operands is a product, in float32 or int32."""
     if not isinstance(equation, str):
         raise DefinitionError(f"einsum takes an equation, such as 'ik,kj->ij', not {equation!r}.")
     return tensor_of(einsum_of(equation, nodes_of([*map(_as_autocast, operands)], "einsum")))

@@ -201,3 +201,8 @@ def _check_extents(graph: Graph, shapes: Sequence[Shape]) -> None:
                 f"An extent may be at most {MAX_EXTENT}, but a view has {shown(extent)}. "
                 "Keep it as two dimensions."
             )
+
+
+def allows_tf32() -> bool:
+    """What torch.set_float32_matmul_precision sets. Its getter refuses torch's newer switches."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"

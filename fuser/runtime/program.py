@@ -21,12 +21,13 @@ from torch.compiler import is_dynamo_compiling
 from fuser.arch.targets import Target, target_named, target_with
 from fuser.codegen.interface import NeedsExactExtents
 from fuser.errors import DefinitionError
+from fuser.ir.algebra.precision import has_float32_products
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.operations import Copy, Reduce, is_extent, is_scalar
 from fuser.ir.graph.records import Graph
 from fuser.language.handles import Fusion, graph_of
 from fuser.runtime import limits, nvrtc, plans
-from fuser.runtime.arguments import Shape, bind, check_scalar, holds_no_data
+from fuser.runtime.arguments import Shape, allows_tf32, bind, check_scalar, holds_no_data
 from fuser.runtime.dispatch import autocast_inputs, call_operator, refuse_tangents
 from fuser.runtime.emulation import Emulator
 from fuser.runtime.gpu import Gpu, gpu_numbered
@@ -77,6 +78,7 @@ class Program:
             if is_scalar(tensor) and not tensor.dtype.is_floating_point
         ]
         self._extents = [place for place, tensor in enumerate(graph.inputs) if is_extent(tensor)]
+        self._follows_precision = has_float32_products(graph)
         self._lock = threading.RLock()
         self._prepared: dict[Hashable, _Prepared] = {}
         self._sources = Sources()
@@ -116,6 +118,8 @@ class Program:
             form += [
                 x for place, x in enumerate(inputs) if place in self._extents and type(x) is int
             ]
+        if self._follows_precision:
+            form.append(allows_tf32())
         key = tuple(form)
         prepared = self._prepared.get(key)
         if prepared is None or (prepared.from_environment and prepared.is_stale()):
@@ -183,9 +187,9 @@ class Program:
         device, layouts = bind(self._graph, autocast_inputs(self._graph, inputs))
         executor = executor_for(device)
         target = self._target or executor.default_target()
-        call = Call(
-            layouts, replace(target, nvrtc=release or target.nvrtc), executor.processors(target)
-        )
+        target = replace(target, nvrtc=release or target.nvrtc)
+        rounds = self._follows_precision and allows_tf32()
+        call = Call(layouts, target, executor.processors(target), allows_tf32=rounds)
         limits.check_types(self._graph, target)
         if self._planner is None:
             return device, call, one_kernel(self._graph, call, None)

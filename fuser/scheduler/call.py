@@ -81,6 +81,7 @@ class Call:
     target: Target
     processors: int
     wanted: Config = FREE  # of its kernel, by the user
+    allows_tf32: bool = False
 
     def size(self, graph: Graph, extent: Expr) -> int:
         """The value in this call of one of the fusion's extents."""

@@ -16,6 +16,7 @@ from fuser.arch.costs import costs_of
 from fuser.errors import InputError, ScheduleError
 from fuser.ir.algebra.anchoring import anchored
 from fuser.ir.algebra.partials import Partials, partials_of
+from fuser.ir.algebra.precision import forms_in_formats
 from fuser.ir.algebra.simplifying import forms_of
 from fuser.ir.algebra.splitting import split
 from fuser.ir.graph.naming import main_operations
@@ -57,6 +58,7 @@ class Planner:
     def __init__(self, graph: Graph) -> None:
         self.written = graph
         self.parts = cache(Parts)
+        self.in_formats = cache(forms_in_formats)
         self.anchored = cache(anchored)
         self.folding = cache(Folding)
         self.partials = cache(partials_of)
@@ -71,11 +73,15 @@ class Planner:
         return forms_of(self.written)
 
     def form_for(self, call: Call) -> Graph:
+        forms = [
+            x for form in self.forms for x in self.in_formats(form, call.target, call.allows_tf32)
+        ]
+
         def us(form: Graph) -> float:
             outline = self.outline(form, self.size_classes(form).typical(call))
-            return outline.us * (AS_IT_STANDS if form is self.forms[0] else 1) if outline else inf
+            return outline.us * (AS_IT_STANDS if form is forms[0] else 1) if outline else inf
 
-        return min(self.forms, key=us) if len(self.forms) > 1 else self.forms[0]
+        return min(forms, key=us) if len(forms) > 1 else forms[0]
 
     def _outline(self, graph: Graph, call: Call) -> Outline | None:
         return Attempt(self, lambda step: None, []).outliner(graph, call).quickest()

@@ -25,7 +25,7 @@ from fuser.frontend.backend.regions import ANCHORS, Region, following, kind_of, 
 from fuser.frontend.backend.rehearsing import hint, rehearsing
 from fuser.frontend.backend.segment import numbered
 from fuser.runtime import limits
-from fuser.runtime.arguments import bind
+from fuser.runtime.arguments import allows_tf32, bind
 from fuser.runtime.program import Program, definition_of, executor_for
 from fuser.scheduler.call import Call
 from fuser.scheduler.cost import least_time
@@ -90,7 +90,9 @@ def estimate_of_call(program: Program, arguments: Sequence[Any]) -> Estimate:
     executor = executor_for(device)
     target = executor.default_target()
     limits.check_types(graph, target)
-    return _planned(program, Call(layouts, target, executor.processors(target)))
+    return _planned(
+        program, Call(layouts, target, executor.processors(target), allows_tf32=allows_tf32())
+    )
 
 
 @functools.lru_cache(maxsize=1024)

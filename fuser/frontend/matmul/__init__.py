@@ -19,7 +19,8 @@ from fuser.frontend.dispatch import (
 )
 from fuser.frontend.matmul.forward import matrix_programs, multiply, multiply_for_autograd
 from fuser.frontend.matmul.operators import matmul_operator
-from fuser.ir.graph.dtypes import FLOAT_TYPES, HALF_TYPES
+from fuser.frontend.matmul.scaled import scaled_matmul
+from fuser.ir.graph.dtypes import FACTOR_TYPES, FLOAT8_TYPES, FLOAT_TYPES
 from fuser.runtime.program import run_directly
 
 
@@ -27,23 +28,32 @@ def matmul(
     a: torch.Tensor,
     b: torch.Tensor,
     *,
+    scale_a: torch.Tensor | None = None,
+    scale_b: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     arch: str | None = None,
 ) -> torch.Tensor:
-    """`torch.matmul` for float16 or bfloat16, summed in float32 and rounded once to `out_dtype`."""
+    """`torch.matmul`, summed in float32 (int32 for int8) and rounded once to `out_dtype`.
+
+    Each operand is first multiplied by its float32 scale: one for the tensor, or for each of its
+    rows, columns or blocks.
+    """
+    if scale_a is not None or scale_b is not None:
+        _check(a, b, arch)
+        return scaled_matmul(a, b, scale_a, scale_b, _result_type(a, out_dtype, True), arch)
     if is_plain_eager():
         try:  # two matrices need no views, and their program checks them
             is_trained = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
             if a.ndim == b.ndim == 2 and not is_trained:
-                result_dtype = a.dtype if out_dtype is None else out_dtype
-                return run_directly(matrix_programs[a.dtype, result_dtype, arch], (a, b))
+                result_dtype = out_dtype or _result_type(a, None, False)
+                return run_directly(matrix_programs[a.dtype, b.dtype, result_dtype, arch], (a, b))
         except (AttributeError, KeyError, TypeError, InputError):
             pass  # a first call, or a mistake that is better worded below
     else:
         a, b = as_autocast(a), as_autocast(b)
 
-    _check(a, b, out_dtype, arch)
-    out_dtype = out_dtype or a.dtype
+    _check(a, b, arch)
+    out_dtype = _result_type(a, out_dtype, False)
     if is_distributed(a, b):
         from fuser.frontend.sharding import MatmulShards  # DTensor takes a second to import
 
@@ -55,12 +65,18 @@ def matmul(
     return (multiply_for_autograd if is_trained else multiply)(a, b, out_dtype, arch)
 
 
-def _check(
-    a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, arch: str | None
-) -> None:
-    check_tensor("a", a, HALF_TYPES)
-    check_tensor("b", b, (a.dtype,))
-    if out_dtype is not None and out_dtype not in FLOAT_TYPES:
-        raise InputError(f"out_dtype must be float16, bfloat16 or float32, not {out_dtype!r}.")
+def _result_type(a: torch.Tensor, asked: torch.dtype | None, is_scaled: bool) -> torch.dtype:
+    is_whole = a.dtype is torch.int8 and not is_scaled
+    if asked is None:
+        return torch.int32 if is_whole else a.dtype if a.dtype in FLOAT_TYPES else torch.bfloat16
+    if asked not in (*FLOAT_TYPES, *FLOAT8_TYPES) and not (is_whole and asked is torch.int32):
+        others = "FP8 or int32" if is_whole else "or FP8"
+        raise InputError(f"out_dtype must be float16, bfloat16, float32, {others}, not {asked!r}.")
+    return asked
+
+
+def _check(a: torch.Tensor, b: torch.Tensor, arch: str | None) -> None:
+    check_tensor("a", a, FACTOR_TYPES)
+    check_tensor("b", b, FLOAT8_TYPES if a.dtype in FLOAT8_TYPES else (a.dtype,))
     if arch is not None:
         target_named(arch)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from fuser.arch.mma import Formats
 from fuser.errors import InputError
 from fuser.frontend.batches import (
     Pattern,
@@ -23,8 +24,8 @@ from fuser.runtime.program import Program, compile
 
 _MOST_BATCHES = 3  # dimensions that TMA can take beside a matrix
 
-# By the operands' type, the result's, and the target: those that two matrices have used.
-matrix_programs: dict[tuple[torch.dtype, torch.dtype, str | None], Program] = {}
+# By the operands' types, the result's, and the target: those that two matrices have used.
+matrix_programs: dict[tuple[torch.dtype, torch.dtype, torch.dtype, str | None], Program] = {}
 
 
 class _LinedUp(NamedTuple):
@@ -40,10 +41,10 @@ def multiply(
     a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype, arch: str | None
 ) -> torch.Tensor:
     program, view_a, view_b, shape = _line_up(
-        a.shape, a.stride(), b.shape, b.stride(), a.dtype, out_dtype, arch
+        a.shape, a.stride(), b.shape, b.stride(), (a.dtype, b.dtype), out_dtype, arch
     )
     if a.ndim == b.ndim == 2:
-        matrix_programs[a.dtype, out_dtype, arch] = program
+        matrix_programs[a.dtype, b.dtype, out_dtype, arch] = program
     c = program(a.as_strided(*view_a) if view_a else a, b.as_strided(*view_b) if view_b else b)
     return c if shape is None else c.view(shape)
 
@@ -52,7 +53,7 @@ def multiply_for_autograd(
     a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype, arch: str | None
 ) -> torch.Tensor:
     """By shapes alone, as each element of an expanded operand has a gradient of its own."""
-    batch, shape = _result_shape(tuple(a.shape), tuple(b.shape))
+    batch, shape = result_shape(tuple(a.shape), tuple(b.shape))
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     if b.ndim == 2:
         a = a.flatten(0, -2)
@@ -60,7 +61,8 @@ def multiply_for_autograd(
         a, b = (x.expand(*batch, -1, -1).flatten(0, -3) for x in (a, b))
     rank = max(a.ndim, b.ndim)
     a, b = (x if x.ndim == rank else x.view(with_rank(x.shape, rank)) for x in (a, b))
-    c = _program(pattern_of(a.shape[:-2]), pattern_of(b.shape[:-2]), a.dtype, out_dtype, arch)(a, b)
+    batches = pattern_of(a.shape[:-2]), pattern_of(b.shape[:-2])
+    c = _program(*batches, (a.dtype, b.dtype), out_dtype, arch)(a, b)
     return c if len(shape) == 2 and not batch else c.view(shape)
 
 
@@ -70,26 +72,26 @@ def _line_up(
     a_strides: Shape,
     b_shape: Shape,
     b_strides: Shape,
-    dtype: torch.dtype,
+    formats: Formats,
     out_dtype: torch.dtype,
     arch: str | None,
 ) -> _LinedUp:
     given_a, given_b = View(tuple(a_shape), a_strides), View(tuple(b_shape), b_strides)
-    batch, shape = _result_shape(given_a.shape, given_b.shape)
+    batch, shape = result_shape(given_a.shape, given_b.shape)
     a = _as_row(given_a) if len(a_shape) == 1 else given_a
     b = _as_row(given_b).permuted(1, 0) if len(b_shape) == 1 else given_b
     a, b = _folded(a, b, batch)
     folded = tuple(map(max, a.shape[:-2], b.shape[:-2]))
     a_batch, b_batch = (view.part(0, -2).pattern(folded) for view in (a, b))
     return _LinedUp(
-        _program(a_batch, b_batch, dtype, out_dtype, arch),
+        _program(a_batch, b_batch, formats, out_dtype, arch),
         None if a == given_a else a,
         None if b == given_b else b,
         None if shape == (*folded, a.shape[-2], b.shape[-1]) else shape,
     )
 
 
-def _result_shape(a: Shape, b: Shape) -> tuple[Shape, Shape]:
+def result_shape(a: Shape, b: Shape) -> tuple[Shape, Shape]:
     """Its batch, and all of it. A vector gives it no rows, or no columns."""
     context = f"Cannot multiply a of shape {a} by b of shape {b}"
     if not (a and b):
@@ -128,11 +130,11 @@ def _folded(a: View, b: View, batch: Shape) -> tuple[View, View]:
 
 @functools.cache
 def _program(
-    a_batch: Pattern, b_batch: Pattern, dtype: torch.dtype, out_dtype: torch.dtype, arch: str | None
+    a_batch: Pattern, b_batch: Pattern, formats: Formats, out_dtype: torch.dtype, arch: str | None
 ) -> Program:
     fusion = Fusion("matmul")
-    a = fusion.input([*a_batch, None, None], dtype, "a")
-    b = fusion.input([*b_batch, None, None], dtype, "b")
+    a = fusion.input([*a_batch, None, None], formats[0], "a")
+    b = fusion.input([*b_batch, None, None], formats[1], "b")
     product = ops.matmul(a, b).named("product")
     fusion.output(ops.cast(product, out_dtype).named("c"))
     return compile(fusion, arch=arch)

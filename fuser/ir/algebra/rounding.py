@@ -85,7 +85,9 @@ def _moves(tensor: Node) -> bool:
 
 def _rounds(tensor: Node) -> bool:
     function = function_of(tensor)
-    return function == "product" or (function == "cast" and tensor.dtype in HALF_TYPES)
+    if function == "product":
+        return tensor.producers[0].dtype in HALF_TYPES
+    return function == "cast" and tensor.dtype in HALF_TYPES
 
 
 def _passes_errors(reader: Node) -> bool:

@@ -22,6 +22,7 @@ from fuser.ir.algebra.reindexing.storing import (
     store_in_viewed_order,
 )
 from fuser.ir.algebra.reindexing.views import Passing, lift_views, passings_in, sink_views
+from fuser.ir.algebra.scales import move_scales
 from fuser.ir.algebra.summing import find_products, reduce_columns_first
 from fuser.ir.algebra.unpacking import read_fields_together
 from fuser.ir.graph.records import Graph, Node
@@ -57,6 +58,7 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
         drop_units_first,
         add_units_last,  # to what now has none
         reduce_columns_first,
+        move_scales,
     ]
 
 

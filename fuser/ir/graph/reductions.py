@@ -7,10 +7,17 @@ from dataclasses import replace
 
 import torch
 
+from fuser.arch.mma import sums_type
 from fuser.errors import DefinitionError
 from fuser.ir.graph.arithmetic import common_dimensions, pointwise
 from fuser.ir.graph.axes import Kind
-from fuser.ir.graph.dtypes import HALF_TYPES, for_arithmetic, promote_types
+from fuser.ir.graph.dtypes import (
+    FACTOR_TYPES,
+    FLOAT8_TYPES,
+    HALF_TYPES,
+    for_arithmetic,
+    promote_types,
+)
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.naming import as_shorthand, notable
 from fuser.ir.graph.operations import Reduce
@@ -32,18 +39,29 @@ def reduction(
     return notable(result, function)
 
 
+def are_a_pair(a: torch.dtype, b: torch.dtype) -> bool:
+    """Whether tensor cores multiply these."""
+    return (a is b and a in FACTOR_TYPES) or (a in FLOAT8_TYPES and b in FLOAT8_TYPES)
+
+
 def check_factors(operation: str, a: Node, b: Node) -> None:
     for t in (a, b):
-        if t.dtype not in HALF_TYPES:
+        if t.dtype not in FACTOR_TYPES:
             raise DefinitionError(
-                f"The operands of {operation} must be float16 or bfloat16, but {t.name} is "
-                f"{t.dtype}. Round it with ops.cast."
+                f"The operands of {operation} must be float16, bfloat16, float32, FP8 or int8, but "
+                f"{t.name} is {t.dtype}. Convert it with ops.cast."
             )
-    if a.dtype != b.dtype:
+    if not are_a_pair(a.dtype, b.dtype) and not _is_scaled_beside_8_bits(a, b):
         raise DefinitionError(
-            f"The operands of {operation} must have one type, but {a.name} is {a.dtype} and "
-            f"{b.name} is {b.dtype}. Cast one of them."
+            f"The operands of {operation} must have one type or both be FP8, but {a.name} is "
+            f"{a.dtype} and {b.name} is {b.dtype}. Cast one of them."
         )
+
+
+def _is_scaled_beside_8_bits(a: Node, b: Node) -> bool:
+    """As in linear(x * scale, w), where x and w have 8 bits."""
+    narrow, wide = sorted((a.dtype, b.dtype), key=lambda dtype: dtype.itemsize)
+    return wide is torch.float32 and narrow in (*FLOAT8_TYPES, torch.int8)
 
 
 def rounded_alike(a: Node, b: Node) -> tuple[Node, Node]:
@@ -55,12 +73,23 @@ def rounded_alike(a: Node, b: Node) -> tuple[Node, Node]:
     return a, b
 
 
+def is_for_tensor_cores(a: Node, b: Node) -> bool:
+    has_halves = a.dtype in HALF_TYPES or b.dtype in HALF_TYPES
+    return has_halves or are_a_pair(a.dtype, b.dtype) or _is_scaled_beside_8_bits(a, b)
+
+
+def product_of_factors(a: Node, b: Node, dims: Collection[int], operation: str) -> Node:
+    check_factors(operation, a, b)
+    if _is_scaled_beside_8_bits(a, b):
+        wide = torch.float32
+        a, b = (x if x.dtype is wide else pointwise("cast", x, dtype=wide) for x in (a, b))
+    return reduction("product", [a, b], dims, sums_type(a.dtype))
+
+
 def sum_of_products(a: Node, b: Node, dims: Collection[int], operation: str) -> Node:
-    """A product for tensor cores if a factor has 16 bits; else plain arithmetic, of any type."""
-    if dims and (a.dtype in HALF_TYPES or b.dtype in HALF_TYPES):
-        a, b = rounded_alike(a, b)
-        check_factors(operation, a, b)
-        return reduction("product", [a, b], dims, torch.float32)
+    """A product for tensor cores, or plain arithmetic for the types that they lack."""
+    if dims and is_for_tensor_cores(a, b):
+        return product_of_factors(*rounded_alike(a, b), dims, operation)
     dtype = promote_types(a.dtype, b.dtype)
     dtype = torch.float32 if dtype.is_floating_point else dtype
     terms = pointwise("mul", a, b, dtype=dtype)
