@@ -84,6 +84,20 @@ def test_a_soft_cap_and_a_sliding_window_reach_the_kernel():
         assert_as_close_as_eager(*(m(tokens, mask).logits for m in models))
 
 
+def test_packed_sequences_in_a_window_with_heads_of_512_store_no_mask():
+    sizes = DECODER | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.Gemma2Config(head_dim=512, sliding_window=4, **sizes)
+    models, (tokens, _), masks = with_references(built(config, "fuser")), padded_batch(), []
+    models[0].model.layers[0].register_forward_hook(
+        lambda layer, args, kwargs, out: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5]] * 2, device=tokens.device)
+    with torch.no_grad():
+        logits = (m(tokens, position_ids=positions, use_cache=False).logits for m in models)
+        assert_as_close_as_eager(*logits)
+    assert callable(masks[0].visible) and masks[0].stored is None
+
+
 def test_a_position_bias_joins_the_mask():
     q, k, v, bias = (support.random(1, 2, 8, size) for size in (16, 16, 16, 8))
     visible = torch.ones(8, 8, dtype=torch.bool, device=q.device).tril()

@@ -24,11 +24,12 @@ LEFT_PADDING = (TOKENS > 6).long()
 
 @pytest.fixture
 def forms():
-    """For each call of the kernel, "causal", or the type of its mask."""
+    """For each call of the kernel, "causal", "rule", or the type of its mask."""
     seen = []
 
     def kernel(q, k, v, mask, dropout_p, is_causal, **options):
-        seen.append("causal" if is_causal else getattr(mask, "dtype", None))
+        stored = "causal" if is_causal else getattr(mask, "dtype", None)
+        seen.append("rule" if options["mask_mod"] else stored)
         return tiny_models.formula(q, k, v, mask, dropout_p, is_causal, **options)
 
     torch._dynamo.reset()
@@ -58,10 +59,10 @@ def test_a_plain_causal_model_stores_no_mask(forms):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_padding_arrives_as_booleans_which_let_the_kernel_skip_tiles(forms, cache):
+def test_padding_is_a_rule_for_the_prompt_and_a_row_of_booleans_after_it(forms, cache):
     options = {"max_new_tokens": 2, "cache_implementation": cache}
     llamas()[0].generate(TOKENS, attention_mask=LEFT_PADDING, **options)
-    assert forms == [torch.bool] * 4
+    assert forms == ["rule"] * 2 + [torch.bool] * 2
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ def test_a_static_cache_decodes_under_compilation(forms):
     options = {"attention_mask": LEFT_PADDING, "max_new_tokens": 2}
     tokens = [m.generate(TOKENS, cache_implementation="static", **options) for m in (model, eager)]
     assert torch.equal(*tokens)
-    assert set(forms) == {torch.bool}
+    assert set(forms) == {"rule", torch.bool}
 
 
 def test_a_model_can_be_exported(forms):

@@ -88,8 +88,9 @@ SPECIAL = {
 
 
 def formula(
-    q, k, v, mask, dropout_p, is_causal, *, scale, enable_gqa, softcap, sink_logits, return_lse
-):
+    q, k, v, mask, dropout_p, is_causal,
+    *, scale, enable_gqa, softcap, sink_logits, mask_mod, return_lse,
+):  # fmt: skip
     """fuser.attention as its manual defines it, in any type."""
     assert enable_gqa and dropout_p == 0
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
@@ -100,6 +101,9 @@ def formula(
         assert mask.is_floating_point() or mask.dtype is torch.bool
         mask = mask.expand_as(s)
         s = s + mask if mask.is_floating_point() else s.where(mask, -torch.inf)
+    if mask_mod is not None:
+        indices = torch.meshgrid(*[torch.arange(size) for size in s.shape], indexing="ij")
+        s = s.where(mask_mod(*indices), -torch.inf)
     if is_causal:
         s = s.where(torch.ones_like(s, dtype=torch.bool).tril(), -torch.inf)
     sinks = torch.tensor(-torch.inf) if sink_logits is None else sink_logits.view(-1, 1, 1)

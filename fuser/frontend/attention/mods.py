@@ -93,11 +93,7 @@ class _OnTensors(TorchFunctionMode):
             return self.dressed(value, like.shape, like.dtype)
         like = function(*_shadow(operands), **{key: _shadow(x) for key, x in keywords.items()})
         if isinstance(like, torch.Tensor):
-            if name in ("new_ones", "new_zeros"):
-                value = getattr(Value, name)(*values, **named)
-            else:
-                value = tracer.apply(name, *values, **named)
-            return self.dressed(value, like.shape, like.dtype)
+            return self.dressed(tracer.apply(name, *values, **named), like.shape, like.dtype)
         if name in ("shape", "size") or not isinstance(like, tuple):
             return like
         parts = tracer.parts(tracer.apply(name, *values, **named), len(like))

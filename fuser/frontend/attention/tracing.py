@@ -166,18 +166,6 @@ class Value:
     def place(self) -> int:
         return self._place
 
-    def new_ones(self, *size: object, dtype: Any = None, **options: object) -> Any:
-        return self._filled("new_ones", True, size, dtype)
-
-    def new_zeros(self, *size: object, dtype: Any = None, **options: object) -> Any:
-        return self._filled("new_zeros", False, size, dtype)
-
-    def _filled(self, function: str, truth: bool, size: tuple[object, ...], dtype: Any) -> Any:
-        """FlexAttention's and_masks and or_masks start from these."""
-        if dtype is torch.bool and size in ((), ((),)):
-            return truth
-        return self.tracer.apply(function, self, *size, dtype=dtype)
-
     def where(self, condition: object, other: object) -> Any:
         return self.tracer.apply("where", condition, self, other)
 

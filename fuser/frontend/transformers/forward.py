@@ -34,7 +34,9 @@ def attention_forward(
     check_keywords(module, others)
     if indices is not None:
         attention_mask = _keeping_only(indices, attention_mask, query.dtype, key.shape[2])
-    mask, is_causal, blind = mask_for_kernel(attention_mask, query.shape[2], key.shape[2])
+    sizes = query.shape[0], query.shape[2], key.shape[2]
+    mask, is_causal, mask_mod, may_be_blind = mask_for_kernel(attention_mask, *sizes)
+    may_be_blind = may_be_blind and s_aux is None
     if position_bias is not None:
         mask = _with_mask(position_bias, mask)
     out = attention(
@@ -48,13 +50,16 @@ def attention_forward(
         enable_gqa=True,
         softcap=softcap,
         sink_logits=s_aux,
-        return_lse=sinks is not None,
+        mask_mod=mask_mod,
+        return_lse=sinks is not None or may_be_blind,
     )
     if sinks is not None:
         out, lse = out
         share_of_keys = (lse.unsqueeze(-1) - sinks).sigmoid()
         out = (out * share_of_keys).to(out.dtype)
-    elif blind is not None and s_aux is None:
+    elif may_be_blind:
+        out, lse = out
+        blind = lse.unsqueeze(-1) == -math.inf
         out = torch.where(blind, _mean_for_each_head(value, query.shape[1]).to(out.dtype), out)
     return out.transpose(1, 2).contiguous(), None
 
