@@ -331,15 +331,24 @@ INLINE float coarse_tanh(float x) {
 
 // One word of Philox 2x32 with ten rounds (Salmon et al., 2011). The key is fixed, so that it costs
 // nothing; the seed, spread by the golden ratio, picks a stretch of the counters.
-INLINE float philox_uniform(long long seed, long long counter, int word) {
-  const u64 place = u64(seed) * 0x9e3779b97f4a7c15 ^ counter;
-  u32 low = place, high = place >> 32;
+INLINE u32 philox(long long seed, u32 high, u32 low, int word) {
+  const u64 place = u64(seed) * 0x9e3779b97f4a7c15;
+  low ^= u32(place), high ^= u32(place >> 32);
   UNROLL for (u32 round = 1; round <= 10; ++round) {
     const u32 mixed = __umulhi(low, 0xd256d193) ^ round * 0x9e3779b9 ^ high;
     high = low * 0xd256d193;
     low = mixed;
   }
-  return ((word ? high : low) >> 8) * 0x1p-24f;
+  return word ? high : low;
+}
+
+INLINE float philox_uniform(long long seed, long long counter, int word) {
+  return (philox(seed, u64(counter) >> 32, counter, word) >> 8) * 0x1p-24f;
+}
+
+INLINE int philox_quarter(long long seed, u32 row, u32 column, int quarter) {
+  const u32 word = philox(seed, row, column, quarter & 2);
+  return quarter & 1 ? word >> 16 : word & 0xffff;
 }
 
 template <class T> INLINE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }

@@ -38,7 +38,7 @@ def common_type(tensor: Node) -> torch.dtype:
     if FUNCTIONS[operation.function].result is Result.Boolean or operation.function == "rank":
         common = promoted([x.tensor if isinstance(x, Use) else x for x in operation.operands])
         return torch.int32 if common is torch.int16 else common  # of int8 and uint8
-    return torch.int64 if operation.function == "uniform" else tensor.dtype
+    return torch.int64 if operation.function in ("uniform", "draw") else tensor.dtype
 
 
 def _has_no_bits(number: float) -> bool:

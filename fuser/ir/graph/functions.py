@@ -273,6 +273,9 @@ FUNCTIONS: dict[str, Function] = {
     "uniform": Function(
         "philox_uniform({}, {}, {})", takes=Types.Bits, result=Result.Given, instructions=20,
     ),
+    "draw": Function(  # 16 random bits, of four that share their work
+        "philox_quarter({}, {}, {}, {})", takes=Types.Bits, result=Result.Given, instructions=7,
+    ),
 
     # ---- Real functions ----
     "reciprocal": _real(

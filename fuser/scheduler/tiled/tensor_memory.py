@@ -46,7 +46,7 @@ def column_tiles(structure: Structure, fixed: dict[str, int]) -> Iterator[int]:
 
 def _spare_rows(structure: Structure) -> int:
     """Registers for each column whose work draws random numbers, is long, or reads inputs."""
-    if any(function_of(t) == "uniform" for t in (*structure.followers, *structure.sides)):
+    if any(function_of(t) in ("uniform", "draw") for t in (*structure.followers, *structure.sides)):
         return 2
     work = [t for t in structure.followers if structure.has(t, COLUMN) and function_of(t)]
     loaded = structure.graph.live.reached_from(t for t in structure.graph.inputs if t.ndim)
