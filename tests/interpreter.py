@@ -3,7 +3,18 @@
 import torch
 
 from fuser.ir.graph.axes import Kind
-from fuser.ir.graph.operations import Extent, Gather, Iota, Pointwise, Reduce, Slice, View
+from fuser.ir.graph.operations import (
+    Collected,
+    Extent,
+    Gather,
+    Iota,
+    Pointwise,
+    Reduce,
+    Scatter,
+    Slice,
+    View,
+    dimensions_in_memory,
+)
 from fuser.ir.graph.records import Use
 
 _OTHER_NAMES = {"and": "bitwise_and", "or": "bitwise_or", "not": "bitwise_not"}
@@ -52,7 +63,8 @@ def evaluate(graph, inputs, working=torch.float64, rounds=True):
         shape = [d.extent.evaluate(sizes) for d in tensor.space.dimensions]
         if not tensor.is_input:
             values[tensor] = _value(tensor, shape, values, sizes, working, rounded)
-        assert list(values[tensor].shape) == [shape[d] for d in tensor.visible_dims()], tensor
+        expected = [d.extent.evaluate(sizes) for d in dimensions_in_memory(tensor)]
+        assert list(values[tensor].shape) == expected, tensor
     return [rounded(values[output], output.dtype) for output in graph.outputs]
 
 
@@ -74,6 +86,16 @@ def _value(tensor, shape, values, sizes, working, rounded):
         case Slice(operands=(use,), dim=dim):
             places = operation.start.evaluate(sizes) + operation.step * torch.arange(shape[dim])
             return values[use.tensor].index_select(dim, places)
+        case Scatter(operands=(added, *_)):
+            extents = [int(operand(x)) for x in operation.extents]
+            added, *places = (operand(x).expand(shape) for x in (added, *operation.positions))
+            valid = torch.stack(
+                [(x >= 0) & (x < n) for x, n in zip(places, extents, strict=True)]
+            ).all(0)
+            places = [x[valid].long() for x in places]
+            return added.new_zeros(extents).index_put(places, added[valid], accumulate=True)
+        case Collected(operands=(table,)):
+            return values[table.tensor]
         case Gather(operands=(table, *indices)):
             found = _gathered(values[table.tensor], table.dims, map(operand, indices), shape)
             return found.expand(shape)

@@ -19,6 +19,7 @@ from fuser.codegen.instructions.copies import copy_statement
 from fuser.codegen.instructions.grid_reductions import Arrival, find_arrivals
 from fuser.codegen.instructions.listing import list_tiles
 from fuser.codegen.instructions.mma_tile import Tile
+from fuser.codegen.instructions.scatters import scatter_statement
 from fuser.codegen.kernel_ir import (
     BLOCK,
     BLOCKS,
@@ -45,7 +46,15 @@ from fuser.ir.graph.enums import (
     MemoryType,
     ParallelType,
 )
-from fuser.ir.graph.operations import Accumulated, Carried, Final, Listing, Pointwise, Reduce
+from fuser.ir.graph.operations import (
+    Accumulated,
+    Carried,
+    Final,
+    Listing,
+    Pointwise,
+    Reduce,
+    Scatter,
+)
 from fuser.ir.graph.records import Node
 from fuser.ir.index.conditions import TRUE, all_of
 from fuser.ir.index.expr import ZERO, Expr, Guarded, less, rewrite
@@ -155,6 +164,9 @@ class _Builder:
             self._add(tensor, scope, ())
         elif isinstance(operation, Reduce):
             self._add_reduction(tensor, operation, scope)
+        elif isinstance(operation, Scatter):
+            runs = all_of([nest.guard, self._is_chosen_writer(tensor)])
+            self._add(tensor, *scatter_statement(elements, tensor, runs), *self._operands(tensor))
         elif chain := self.chains.get(tensor):
             for loops, body, after in (
                 (chain.tile_loops, chain.join(), []),

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fuser.codegen.interface import Placement, Quantity, Signature
 from fuser.ir.graph.axes import Kind
-from fuser.ir.graph.operations import Extent, Iota, is_extent, is_scalar
+from fuser.ir.graph.operations import Extent, Iota, dimensions_in_memory, is_extent, is_scalar
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.bounds import TAME
 from fuser.ir.index.expr import MAX_EXTENT, Var
@@ -24,7 +24,7 @@ def signature_of(graph: Graph, layouts: Sequence[Layout], exact: Collection[int]
     arguments = list(zip([*graph.inputs, *graph.outputs], layouts, strict=True))
     vectors: dict[Var, int] = {}  # divisibility only matters where elements are adjacent
     for tensor, layout in arguments:
-        for dimension, stride in zip(tensor.visible(), layout.strides, strict=True):
+        for dimension, stride in zip(dimensions_in_memory(tensor), layout.strides, strict=True):
             for symbol in dimension.extent.variables if stride == 1 else ():
                 vectors[symbol] = max(vectors.get(symbol, 1), _vector(tensor))
     has_indices = any(isinstance(t.operation, Iota | Extent) for t in graph.live.order)
@@ -69,7 +69,7 @@ def _placement(tensor: Node, layout: Layout) -> Placement:
     # A stride is exact where it follows from the fixed extents of a dense tensor.
     exact = {0, 1}
     for stride, dim in sorted((stride, dim) for dim, stride in enumerate(layout.strides)):
-        if stride in exact and (size := tensor.visible()[dim].extent.value):
+        if stride in exact and (size := dimensions_in_memory(tensor)[dim].extent.value):
             exact.add(stride * size)
     multiple = math.gcd(_vector(tensor), *(s for s in layout.strides if s not in exact))
     strides = tuple(

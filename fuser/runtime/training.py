@@ -16,6 +16,7 @@ import torch
 from fuser.errors import DefinitionError, InputError
 from fuser.ir.algebra.gradients.passes import Backward, Saved, backward_of, forward_of
 from fuser.ir.algebra.gradients.reverse import Joint, differentiated, unscheduled
+from fuser.ir.algebra.gradients.scattering import add_in_fixed_point
 from fuser.ir.graph.operations import is_scalar
 from fuser.ir.graph.records import Graph, Node
 from fuser.language.handles import Fusion, fusion_of, graph_of
@@ -56,6 +57,8 @@ def grad(fusion: Fusion, *inputs: Any) -> tuple[Fusion, Fusion]:
         raise DefinitionError("No input of the fusion takes a gradient.")
     saved = values_to_keep(joint, sizes_of(joint.graph, shapes))
     backward = backward_of(joint, saved, joint.seeds, takes_all=True)
+    if torch.are_deterministic_algorithms_enabled():
+        add_in_fixed_point(backward.graph)
     return fusion_of(forward_of(joint, saved)), fusion_of(backward.graph)
 
 
@@ -79,10 +82,13 @@ class Passes:
 
     def backward(self, seeded: tuple[int, ...] | None = None) -> tuple[Backward, Any]:
         seeded = tuple(self.joint.seeds) if seeded is None else seeded
-        if seeded not in self._backwards:
+        key = seeded, is_ordered = seeded, torch.are_deterministic_algorithms_enabled()
+        if key not in self._backwards:
             found = backward_of(self.joint, self.saved, seeded)
-            self._backwards[seeded] = found, self.compile(found.graph) if found.gradients else None
-        return self._backwards[seeded]
+            if is_ordered:
+                add_in_fixed_point(found.graph)
+            self._backwards[key] = found, self.compile(found.graph) if found.gradients else None
+        return self._backwards[key]
 
     @cached_property
     def kept(self) -> list[int]:

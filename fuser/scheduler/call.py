@@ -10,7 +10,7 @@ import torch
 
 from fuser.arch.targets import Target
 from fuser.ir.graph.axes import Kind
-from fuser.ir.graph.operations import Slice, View
+from fuser.ir.graph.operations import Slice, View, dimensions_in_memory
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.segments import is_joined, padded_dims
 from fuser.ir.index.expr import ONE, Expr, Var
@@ -94,7 +94,7 @@ class Call:
         return extent.evaluate({s: self.inputs[i].shape[dim] for s, (i, dim) in places.items()})
 
     def elements(self, tensor: Node) -> int:
-        return math.prod(self.size(tensor.graph, d.extent) for d in tensor.visible())
+        return math.prod(self.size(tensor.graph, d.extent) for d in dimensions_in_memory(tensor))
 
     def usual_sizes(self, tensor: Node) -> list[int]:
         """Of its logical dimensions. Along segments, it is their mean length."""

@@ -13,7 +13,7 @@ from itertools import pairwise
 
 from fuser.ir.algebra.reaxing import Merge, reaxed
 from fuser.ir.graph.axes import Kind
-from fuser.ir.graph.operations import Extent, Gather, Slice, View, function_of
+from fuser.ir.graph.operations import Extent, Gather, Slice, View, function_of, is_scatter
 from fuser.ir.graph.records import MAX_RANK, Graph, Node
 from fuser.ir.graph.sameness import Axes, varying_dims
 from fuser.ir.graph.segments import is_joined
@@ -47,7 +47,7 @@ class Folding:
         self.axes = Axes(dict.fromkeys([*graph.inputs, *graph.live.order]))
         self.families = [self._family(axes) for axes in _alike(graph, self.axes)]
         self.vectors = _vector_sources(graph)
-        if any(map(is_joined, graph.outputs)):
+        if any(is_joined(output) or is_scatter(output) for output in graph.outputs):
             self.families, self.vectors = [], []
         self.shapes = [[d.extent for d in output.visible()] for output in graph.outputs]
         self.folded: dict[tuple[Merge, ...], _Folded] = {}

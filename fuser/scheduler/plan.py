@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fuser.ir.graph.operations import is_extent
+from fuser.ir.graph.operations import dimensions_in_memory, is_extent
 from fuser.ir.graph.records import Graph, Node
 from fuser.scheduler.call import Call, Layout, dense_strides, layout_of
 from fuser.scheduler.config import FREE, Config
@@ -125,7 +125,7 @@ class Plan:
 
 
 def buffer_for(tensor: Node, call: Call) -> Buffer:
-    shape = tuple(call.size(tensor.graph, dimension.extent) for dimension in tensor.visible())
+    shape = tuple(call.size(tensor.graph, d.extent) for d in dimensions_in_memory(tensor))
     return Buffer(shape, tensor.dtype)
 
 

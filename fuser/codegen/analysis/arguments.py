@@ -14,7 +14,7 @@ from fuser.codegen.names import Names
 from fuser.ir.graph.axes import Axis, Space
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.naming import identifier
-from fuser.ir.graph.operations import is_extent
+from fuser.ir.graph.operations import is_extent, is_scatter
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.data import is_data
 from fuser.ir.index.expr import (
@@ -101,8 +101,11 @@ class Arguments:
                 self._stride(tensor, argument, dim, stride, placed.is_wide)
                 for dim, stride in enumerate(placed.strides)
             )
-            given = dict(zip(tensor.visible_dims(), strides, strict=True))
-            strides = tuple(given.get(dim, ZERO) for dim in range(len(tensor.space.dimensions)))
+            if is_scatter(tensor):
+                self.cleared.append(argument)
+            else:
+                given = dict(zip(tensor.visible_dims(), strides, strict=True))
+                strides = tuple(given.get(d, ZERO) for d in range(len(tensor.space.dimensions)))
             self.globals[tensor] = GlobalTensor(argument, buffer, strides)
             if placed.is_wide:
                 self.wide.add(buffer)

@@ -18,7 +18,16 @@ from fuser.codegen.analysis.storage import GlobalHome
 from fuser.errors import ScheduleError
 from fuser.ir.algebra.constants import Known, follow
 from fuser.ir.graph.enums import GRID_TYPES, ParallelType
-from fuser.ir.graph.operations import Accumulated, Carried, Copy, Hiding, Pieces, Reduce, hiding_of
+from fuser.ir.graph.operations import (
+    Accumulated,
+    Carried,
+    Copy,
+    Hiding,
+    Pieces,
+    Reduce,
+    Scatter,
+    hiding_of,
+)
 from fuser.ir.graph.records import Lists, Node, Use
 from fuser.ir.index.bounds import extreme
 from fuser.ir.index.conditions import TRUE, all_of, conjuncts, negation
@@ -182,8 +191,8 @@ def _changes_nothing(
                 return False
         elif is_scratch and (tensor.space.unreduced or isinstance(operation, Pieces)):
             constants[tensor] = 0.0 if 0 in map(known, operation.uses) else None
-        elif isinstance(operation, Accumulated):
-            if constants[tensor] != 0:
+        elif isinstance(operation, Accumulated | Scatter):
+            if known(operation.uses[0]) != 0:
                 return False
         elif not (is_scratch or tensor.step or isinstance(operation, Carried)):
             return False

@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from fuser.arch.mma import Macro, Mma, MmaLayout
-from fuser.ir.graph.axes import Axis
+from fuser.ir.graph.axes import Axis, Dimension, dimension_of
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.records import Node, Operation, Use
 from fuser.ir.index.expr import Expr
@@ -141,6 +141,28 @@ class Dealt(Gather):
 
 
 @dataclass(frozen=True, eq=False)
+class Scatter(Operation):
+    """Adds its first operand to a table of zeros, in no fixed order, unless that is out of range.
+
+    It has its operand's dimensions, but what lies in memory is the table, which Collected reads.
+    """
+
+    @property
+    def positions(self) -> tuple[Use, ...]:
+        return self.uses[1 : (len(self.uses) + 1) // 2]
+
+    @property
+    def extents(self) -> tuple[Use, ...]:
+        """The table's, as values."""
+        return self.uses[(len(self.uses) + 1) // 2 :]
+
+
+@dataclass(frozen=True, eq=False)
+class Collected(Gather):
+    """The table of a Scatter, once its kernel has ended."""
+
+
+@dataclass(frozen=True, eq=False)
 class Reduce(Operation):
     """Combines over the reduction dimensions: "sum" or "max" of one operand, or "product" of two.
 
@@ -233,6 +255,17 @@ def hiding_of(tensor: Node) -> Hiding | None:
         case Pointwise((Use() as test, int(filler) | float(filler), Use()), "where"):
             return Hiding(test, float(filler), where_true=True)
     return None
+
+
+def is_scatter(tensor: Node) -> bool:
+    return isinstance(tensor.operation, Scatter)
+
+
+def dimensions_in_memory(tensor: Node) -> tuple[Dimension, ...]:
+    if not isinstance(operation := tensor.operation, Scatter):
+        return tensor.visible()
+    extents = (vars(use.tensor.operation)["extent"] for use in operation.extents)
+    return tuple(dimension_of(tensor.graph.resolve(extent)) for extent in extents)
 
 
 def is_scalar(tensor: Node) -> bool:

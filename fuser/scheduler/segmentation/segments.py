@@ -19,7 +19,18 @@ from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.axes import Dimension
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.naming import main_operations
-from fuser.ir.graph.operations import Alias, Copy, Extent, Input, Passed, Slice, View, function_of
+from fuser.ir.graph.operations import (
+    Alias,
+    Collected,
+    Copy,
+    Extent,
+    Input,
+    Passed,
+    Slice,
+    View,
+    dimensions_in_memory,
+    function_of,
+)
 from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.segments import (
@@ -94,7 +105,11 @@ def packing_of(tensor: Node) -> Ragged | None:
 
 def stored_dimensions(tensor: Node) -> list[Dimension]:
     ragged = packing_of(tensor)
-    return [d for dim, d in enumerate(tensor.visible()) if not ragged or dim != ragged.segment]
+    return [
+        d
+        for dim, d in enumerate(dimensions_in_memory(tensor))
+        if not ragged or dim != ragged.segment
+    ]
 
 
 @lru_cache(maxsize=16)
@@ -232,6 +247,8 @@ class _Copier:
             operation = replace(operation, extent=self.extent(known))
         dimensions = [replace(d, extent=self.extent(d.extent)) for d in tensor.space.dimensions]
         dtype = operation.uses[0].tensor.dtype if hasattr(operation, "label") else tensor.dtype
+        if isinstance(operation, Collected) and operation.uses[0].tensor.is_input:  # the table
+            return operation.uses[0].tensor
         if type(operation) is Alias:  # loops pass between the readers of one alias, not of two
             (use,) = operation.uses
             key = use.tensor, use.dims, len(dimensions)

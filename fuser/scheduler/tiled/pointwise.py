@@ -5,7 +5,7 @@ from __future__ import annotations
 from fuser.ir import primitives
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import MemoryType, ParallelType
-from fuser.ir.graph.operations import function_of
+from fuser.ir.graph.operations import function_of, is_scatter
 from fuser.ir.graph.records import Node
 from fuser.scheduler.kinds import (
     is_copy,
@@ -106,6 +106,7 @@ def _position(tiling: Tiling, tensor: Node) -> int:
     is_tested_each_step = function_of(tensor) == "rarely" and tensor.producers[0].step
     is_whole = _is_factor(tensor) or is_small_input or tensor.step or is_tested_each_step
     is_shared = (structure.streams or structure.passes_twice) and len(readers) > 1
+    is_shared = is_shared or any(map(is_scatter, readers))  # which first sums its neighbours
     if is_whole or is_shared or not readers or is_reduction(tensor):
         return outer_count(tensor)
     is_rounded = tensor.dtype in HALF_TYPES and is_copy(readers[0])

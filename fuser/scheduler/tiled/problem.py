@@ -12,7 +12,7 @@ from fuser.arch.mma import Issuer, Mma
 from fuser.arch.targets import Target
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import LoadStoreOp
-from fuser.ir.graph.operations import function_of
+from fuser.ir.graph.operations import function_of, is_scatter
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import is_real
 from fuser.ir.graph.segments import padded_dims
@@ -291,7 +291,7 @@ class Problem:
 
     def _has_patches(self, output: Node, tile: dict[str, int]) -> bool:
         structure, across = self.structure, self.structure.across
-        if not structure.has(output, across):
+        if is_scatter(output) or not structure.has(output, across):
             return False
         last = structure.labels[output][-1]
         is_only_tile = (

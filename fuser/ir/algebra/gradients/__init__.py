@@ -3,6 +3,7 @@
 reverse       walks back from the outputs, with a rule for each kind of operation
 terms         a gradient on its way, whose scalar factors and masks wait for a cheaper place
 indexing      the inverses of views, slices and gathers
+scattering    those that add into a table
 responses     how tensors answer a change of a row's value, which shows the shifts that cancel
 normalising   exponentials divided by their sum, in the form that is cheap and exact to recompute
 passes        cuts the result into a forward and a backward graph

@@ -8,10 +8,15 @@ from typing import Any
 import torch
 
 from fuser.ir.algebra.gradients.responses import real_dims
+from fuser.ir.algebra.gradients.scattering import (
+    diagonal_of,
+    is_of_difference,
+    on_diagonals,
+    scattered,
+)
 from fuser.ir.algebra.rearranging import arranged, composed, looked_through
 from fuser.ir.algebra.reindexing.positions import extents_of
 from fuser.ir.graph.arithmetic import pointwise
-from fuser.ir.graph.formulas import formulas_of
 from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.gathering import expansion_of, gathered
 from fuser.ir.graph.operations import Extent, Gather, Iota, Pointwise, Slice, View, Window
@@ -20,9 +25,11 @@ from fuser.ir.graph.reductions import reduction
 from fuser.ir.graph.reshaping import broadcast_of, view_of
 from fuser.ir.graph.sameness import varying_dims
 from fuser.ir.graph.sources import constant, counting, extent_value
-from fuser.ir.index.expr import MAX_EXTENT, ONE, ZERO, Expr, expr, variable
+from fuser.ir.index.expr import MAX_EXTENT, ONE, ZERO, Expr, expr, product_of, variable
 
 _DEEPEST = 16  # operations of an index that is read as a formula
+_PLAIN = {"add", "sub", "mul", "neg", "cast", "where", "lt", "le", "gt", "ge", "maximum", "minimum"}
+_MOST_COMPARED = 16  # indices with each element of a table, in the place of a scatter
 
 
 def filled(gradient: Node, extents: Sequence[Expr], dims: Collection[int] | None = None) -> Node:
@@ -77,48 +84,72 @@ def _of_window(window: Node, gradient: Node) -> Node:
 
 
 def _of_gather(gather: Node, gradient: Node) -> Node:
-    """Where an index only counts along a dimension, the inverse is a gather too."""
-    (table, *indices), graph = gather.operation.uses, gather.graph
-    dims, extents, own = list(table.dims), extents_of(gather), extents_of(table.tensor)
-    offsets: dict[int, Expr] = {}
-    scattered: dict[int, Use] = {}
-    for place, index in zip([p for p, d in enumerate(dims) if d is None], indices, strict=True):
-        along, position = varying_dims(looked_through(index)), _as_formula(index, extents)
-        dim = next(iter(along)) if len(along) == 1 else None
-        offset = position - _counter(dim, extents) if dim is not None and position else None
-        if offset is not None and dim not in dims and offset.variables <= graph.symbols.keys():
+    table, *indices = gather.operation.uses
+    places = [place for place, dim in enumerate(table.dims) if dim is None]
+    by_place = dict(zip(places, map(looked_through, indices), strict=True))
+    return _added(gradient, extents_of(gather), table, by_place)
+
+
+def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, Use]) -> Node:
+    """Into a table that these index. Where one only counts along a dimension, a gather will do."""
+    graph, own, dims = gradient.graph, extents_of(table.tensor), list(table.dims)
+    offsets, others = dict[int, Expr](), dict[int, Use]()
+    for place, index in indices.items():
+        position, (dim, *more) = _as_formula(index, extents), varying_dims(index) or [-1]
+        offset = position - _counter(dim, extents) if dim >= 0 else position
+        if dim >= 0 and not more and dim not in dims and offset.variables <= graph.symbols.keys():
             dims[place], offsets[place] = dim, offset
         else:
-            index = constant(graph, 0, torch.int32).as_operand() if position == ZERO else index
-            scattered[place] = looked_through(index)
-    varying = set().union(*map(varying_dims, scattered.values()))
+            is_first = position == ZERO  # as in an expansion
+            others[place] = constant(graph, 0, torch.int32).as_operand() if is_first else index
+    varying = set[int]().union(*map(varying_dims, others.values()))
+    free, rank = sorted(varying.difference(dims)), gradient.ndim
     kept = {dim for place, dim in enumerate(dims) if place in offsets or own[place] != ONE}
-    gradient = summed(gradient, extents, set(range(gather.ndim)) - kept - varying)
-    result = _by_comparing(gradient, extents, dims, scattered, own)
+    is_few = 0 < (product_of(extents[dim] for dim in free).value or 0) <= _MOST_COMPARED
+    # Summing a batch first would store all the scores.
+    is_of_scores = not is_few and free[-2:] == [rank - 2, rank - 1]
+    if is_of_scores and all(is_of_difference(x, *free[-2:]) for x in others.values()):
+        rest = [dim for dim in range(rank - 2) if dim in kept | varying]
+        positions = [counting(graph, extents[dim], dim, rank) for dim in rest]
+        positions.append(diagonal_of(graph, *free[-2:], extents))
+        short = [*extents[:-2], ONE, extents[-2] + extents[-1]]
+        sums = scattered(filled(gradient, extents), positions, [short[d] for d in (*rest, -1)])
+        sums = arranged(Use(sums, (*rest, rank - 1)), range(rank))
+        moved = {place: on_diagonals(x, *free[-2:], extents) for place, x in others.items()}
+        return _added(sums, extents_of(sums), table, indices | moved)
+    if not is_of_scores:
+        gradient = summed(gradient, extents, set(range(rank)) - kept - varying)
+    sizes = [extents[dims[p] or 0] if p in offsets else extent for p, extent in enumerate(own)]
+    if is_few:
+        result = _by_comparing(gradient, dims, others, own)
+    else:
+        positions = [
+            counting(graph, sizes[place], dim, rank)
+            if dim is not None
+            else arranged(others[place], range(rank))
+            for place, dim in enumerate(dims)
+        ]
+        result = scattered(
+            filled(gradient, extents, None if is_of_scores else ()), positions, sizes
+        )
     for place, offset in offsets.items():
-        result = filled(result, [ONE if d is None else extents[d] for d in dims], [place])
         position = pointwise("sub", counting(graph, own[place]), _operand(graph, offset))
-        result = gathered(result, {place: position}, place)
+        result = gathered(filled(result, sizes, [place]), {place: position}, place)
     return result
 
 
 def _by_comparing(
-    gradient: Node,
-    extents: Sequence[Expr],
-    dims: Sequence[int | None],
-    indices: dict[int, Use],
-    own: Sequence[Expr],
+    gradient: Node, dims: list[int | None], indices: dict[int, Use], own: Sequence[Expr]
 ) -> Node:
     """Each element of the table adds up the gradients whose indices equal its own."""
     graph, count = gradient.graph, gradient.ndim
-    rank, dims, varying = count + len(indices), list(dims), set[int]()
+    rank, dims = count + len(indices), dims.copy()
     gradient = arranged(gradient.as_operand(), range(rank))
     for dim, (place, index) in enumerate(indices.items(), count):
-        dims[place] = dim
-        wanted, varying = arranged(index, range(rank)), varying | varying_dims(index)
+        dims[place], wanted = dim, arranged(index, range(rank))
         is_read = pointwise("eq", counting(graph, own[place], dim, rank), wanted)
         gradient = pointwise("where", is_read, gradient, 0.0)
-    gradient = summed(gradient, extents_of(gradient), varying.difference(dims))
+    gradient = summed(gradient, extents_of(gradient), set(range(count)).difference(dims))
     return arranged(gradient.as_operand(), dims)
 
 
@@ -128,7 +159,6 @@ def _counter(dim: int, extents: Sequence[Expr]) -> Expr:
 
 def _as_formula(index: Use, extents: Sequence[Expr]) -> Expr:
     """In terms of the reader's indices. What is read from a tensor is a variable of its own."""
-    formulas = formulas_of(index.tensor.graph)
     known: dict[object, Expr] = {}
 
     def value(use: Use, depth: int) -> Expr:
@@ -143,10 +173,15 @@ def _as_formula(index: Use, extents: Sequence[Expr]) -> Expr:
                 return ZERO if (along := dims[dim]) is None else _counter(along, extents)
             case Extent(extent=extent):
                 return tensor.graph.resolve(extent)
-            case Pointwise(function=name) if tensor in formulas and depth:
-                function = FUNCTIONS[name].on_indices
-                is_test = name == "cast" and tensor.dtype is torch.bool
-                if function and not is_test:
+            case Pointwise(function=name) if name in _PLAIN and depth:
+                types = {tensor.dtype, *(x.dtype for x in tensor.producers)}
+                is_wide = types <= {
+                    torch.int32,
+                    torch.int64,
+                    *([] if name == "cast" else [torch.bool]),
+                }
+                has_floats = any(isinstance(x, float) for x in operation.operands)
+                if (function := FUNCTIONS[name].on_indices) and is_wide and not has_floats:
                     return function(*(
                         value(composed(x, dims), depth - 1) if isinstance(x, Use) else expr(int(x))
                         for x in operation.operands

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fuser.ir.graph.operations import Alias, Gather, Reduce, Slice, View, function_of
+from fuser.ir.graph.operations import Alias, Gather, Reduce, Slice, View, function_of, is_scatter
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.sameness import varying_dims
 
@@ -28,7 +28,8 @@ class Sources:
     def _add(self, tensor: Node) -> None:
         operation, producers = tensor.operation, tensor.producers
         is_alias = isinstance(operation, Alias) and not isinstance(operation, Gather)
-        if tensor.is_input or tensor in self.cuts or (is_alias and producers[0] in self.given):
+        is_stored = tensor.is_input or tensor in self.cuts or is_scatter(tensor)
+        if is_stored or (is_alias and producers[0] in self.given):
             self.given.add(tensor)
         if tensor in self.given or (isinstance(operation, Alias) and producers[0] in self.in_place):
             self.in_place.add(tensor)
