@@ -435,8 +435,12 @@ template <class T> INLINE int edge_of_warp(const T* cuts, long long first, long 
                                            int count, int total) {
   const int lane = threadIdx.x % 32;
   int edge = edge_of(cuts, first + lane * stride, 32 * stride, (count + 31 - lane) / 32, total);
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0u, edge);
+#else
   UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) edge = max(edge, shuffle_xor(edge, lanes));
-  return uniform(edge);
+  return edge;
+#endif
 }
 
 // A warp's way through the tiles of all segments. Each lane holds one of the 32 segments at hand,

@@ -44,6 +44,7 @@ def print_kernel(
 
     x, y, z = (nests.sizes[kind] for kind in BLOCK_TYPES)
     private = {each.buffer for each in accesses if each.buffer.memory is MemoryType.Local}
+    is_stream_k = nests.persistent is not None and nests.persistent.kind is ParallelType.StreamK
     return Lowered(
         name=name,
         cuda=with_helpers("\n\n".join([*filter(None, definitions), kernel])),
@@ -58,7 +59,7 @@ def print_kernel(
         local_bytes=sum(buffer.bytes for buffer in private),
         cluster=cluster,
         may_start_early=elements.target.overlaps_launches,
-        shares_tiles=nests.persistent is not None and nests.persistent.kind is ParallelType.StreamK,
+        shares_tiles=is_stream_k or nests.tile_space is not None,
     )
 
 

@@ -71,7 +71,7 @@ def line_up(forms: Forms, options: Options) -> LinedUp:
     tables = set_apart_sequences(operands) if "cu_seqlens_q" in given else {}
     tables |= set_apart_pools(operands) if "page_table" in given else {}
     tables |= {name: operands.pop(name) for name in given if name == "seed" or _is_captured(name)}
-    arranged = arrange(operands, options.enable_gqa)
+    arranged = arrange(operands, options.enable_gqa, is_packed="cu_seqlens_q" in given)
     _check_captured(options, tables, arranged.scores)
 
     # As in torch, a CPU tensor of no dimensions mixes with any device.

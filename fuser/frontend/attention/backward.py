@@ -66,9 +66,8 @@ class _Backward:
     def run(self, *names: str) -> Sequence[torch.Tensor]:
         parameters = tuple(self.parameters.values())
         variant = self.call.variant._replace(parameters=parameters, gradients=names)
-        if self.call.is_packed:
-            return packed.differentiate(variant, self.arguments)
-        found = program_of(Gradients, variant)(*self.arguments.values())
+        definition = packed.PackedGradients if self.call.is_packed else Gradients
+        found = program_of(definition, variant)(*self.arguments.values())
         return found if len(names) > 1 else [found]
 
     def of(self, name: str) -> torch.Tensor:
@@ -91,7 +90,7 @@ class _Backward:
     def summed_over_sharers(self, found: torch.Tensor, operand: torch.Tensor) -> torch.Tensor:
         """Every head and batch entry that read the operand has given a gradient of its own."""
         if self.call.is_packed:
-            whole, axis = tuple(found.shape), -2
+            whole, axis = tuple(found.flatten(1, -2).shape), -2
         else:
             whole, axis = with_rank((*self.call.scores[:-2], *operand.shape[-2:]), 3), -3
         own = with_rank(operand.shape, 3)

@@ -30,8 +30,6 @@ _STEEPEST_SLOPE = 2.0**96  # times any distance, it is finite
 _GREATEST_FOLDED = 2.0**8  # beside this exponent, the log of a sum keeps 15 bits after the point
 # The operands whose dimensions are those of the scores.
 OF_QUERIES = ("query", "grad_out", "delta", "peak", "log_sum")
-_OF_HEADS = ("sink_logits", "alibi_slopes", "peaks")
-LINED_UP = (*OF_QUERIES, *_OF_HEADS, "key", "value", "attn_mask", "kv_lengths")
 
 
 class Parameter(NamedTuple):
@@ -55,7 +53,6 @@ class Variant(NamedTuple):
     arch: str | None
     values_are_in_keys: bool = False  # as their first elements, so that `value` need not be read
     gradients: tuple[str, ...] = ()  # in the backward pass, of which operands
-    slot_height: int = 0  # of packed sequences
 
 
 @functools.lru_cache(maxsize=512)
@@ -86,7 +83,7 @@ class Softmax:
     @property
     def lse(self) -> Tensor:
         top = self.top if self.sink is None else ops.maximum(self.top, self.sink)
-        return (ops.log(self.total) + top).named("lse")
+        return ops.log(self.total) + top
 
 
 class Attention:
@@ -158,10 +155,10 @@ class Attention:
         exponent = peak * (factor * LOG2_E)
         is_folded = ops.abs(exponent) <= _GREATEST_FOLDED
         log_sum = ops.where(is_folded, log_sum + exponent, log_sum)
-        self.fusion.output(ops.where(is_empty | is_folded, 0.0, peak).named("peak"))
-        self.fusion.output(ops.where(is_empty, 0.0, log_sum).named("log_sum"))
+        self.output(ops.where(is_empty | is_folded, 0.0, peak), "peak")
+        self.output(ops.where(is_empty, 0.0, log_sum), "log_sum")
         if row.sink is not None:
-            self.fusion.output((row.sink_weight * row.inverse).named("sink_share"))
+            self.output(row.sink_weight * row.inverse, "sink_share")
 
     def place(self) -> None:
         given = self.given
@@ -182,9 +179,12 @@ class Attention:
             given["value"] = given["key"][..., : given["value"].shape[-1]]
 
     def finish(self, out: Tensor, row: Softmax) -> None:
-        self.fusion.output(ops.cast(out, self.dtype).named("out"))
+        self.output(ops.cast(out, self.dtype), "out")
         if self.variant.returns_lse or self.variant.is_trained:
-            self.fusion.output(row.lse)
+            self.output(row.lse, "lse")
+
+    def output(self, result: Tensor, name: str) -> None:
+        self.fusion.output(result.named(name))
 
     def look_up_pages(self, b: Tensor) -> None:
         given = self.given

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from fuser.frontend.attention import packed
 from fuser.frontend.attention.arguments import Forms, line_up
 from fuser.frontend.attention.definition import Attention, program_of
 from fuser.frontend.attention.options import Options, Tensors
+from fuser.frontend.attention.packed import Packed
 from fuser.frontend.batches import Shape, View
 from fuser.runtime.program import run_directly
 from fuser.scheduler.tiled.problem import WIDEST
@@ -30,14 +30,12 @@ def row_results(options: Options, has_sinks: bool) -> tuple[str, ...]:
 def forward_for(forms: Forms, options: Options) -> Forward:
     """Does now all that does not depend on where the tensors are or on what they hold."""
     call = line_up(forms, options)
-    if call.is_packed:
-        return lambda tensors: packed.attend(call.variant, call.arguments(tensors))
-
-    usual = latent = program_of(Attention, call.variant)
+    definition = Packed if call.is_packed else Attention
+    usual = latent = program_of(definition, call.variant)
     if _could_be_in_keys(call.views["value"], call.views["key"]) and not options.is_trained:
-        latent = program_of(Attention, call.variant._replace(values_are_in_keys=True))
+        latent = program_of(definition, call.variant._replace(values_are_in_keys=True))
     rows = call.scores[:-1]
-    shape = (*rows, call.views["value"].shape[-1])
+    shape = (*(rows[::-1] if call.is_packed else rows), call.views["value"].shape[-1])
 
     def forward(tensors: Tensors) -> Any:
         is_apart = latent is usual or tensors["value"].data_ptr() != tensors["key"].data_ptr()

@@ -64,7 +64,7 @@ class Gradients(Attention):
         exponent = self.centred(raw) * (factor * LOG2_E) - self.given["log_sum"]
         self.p = ops.exp2(self.masked(exponent.named("exponent"))).named("probabilities")
         for name in self.variant.gradients:
-            self.fusion.output(self.result(name).named(f"grad_{name}"))
+            self.output(self.result(name), f"grad_{name}")
         make_repeatable(node_of(raw))  # the peak must cancel the greatest score exactly
         make_tanh_coarse(node_of(raw))
 

@@ -35,7 +35,7 @@ class Arrangement(NamedTuple):
     scores: Shape  # [..., H, Sq, Sk], as the caller sees them
 
 
-def arrange(operands: dict[str, View], enable_gqa: bool) -> Arrangement:
+def arrange(operands: dict[str, View], enable_gqa: bool, is_packed: bool) -> Arrangement:
     query, key, value = (operands[name].shape for name in _MAIN)
     scores, groups = _scores_shape(query, key, value, enable_gqa)
     with_batch = with_rank(scores, 4)
@@ -44,7 +44,7 @@ def arrange(operands: dict[str, View], enable_gqa: bool) -> Arrangement:
 
     views, patterns = {}, {}
     for (name, view), batch in zip(whole.items(), batches, strict=True):
-        batch = batch if batch.shape else _SINGLE
+        batch = View((), ()) if is_packed else batch if batch.shape else _SINGLE
         front = batch.followed_by(_heads(view.part(-3, -2), name, groups))
         views[name], patterns[name] = _as_input(name, front, view.part(-2, None))
     return Arrangement(views, patterns, groups > 1, scores)

@@ -25,6 +25,8 @@ def equate(graph: Graph, a: Expr, b: Expr, context: str) -> None:
     if (a - b).value is not None:
         shown = f"{describe_extent(graph, a)} and {describe_extent(graph, b)}"
         raise DefinitionError(f"{context}: the extents {shown} differ.")
+    if a.constant == b.constant:  # m + 1 = n + 1
+        a, b = a - a.constant, b - b.constant
     for old, new in sorted([(a, b), (b, a)], key=lambda pair: pair[0].key, reverse=True):
         if isinstance(symbol := old.atom, Var) and symbol not in new.variables:
             graph.bind(symbol, new)

@@ -136,16 +136,22 @@ def beyond_one_kernel(graph: Graph) -> str:
 
 def unseen_padding(graph: Graph) -> dict[Node, Ragged]:
     """The tensors whose padding reaches no result, since all that is made of it is joined."""
-    live, found = graph.live, dict[Node, Ragged]()
-    for tensor in reversed(live.order) if any(map(is_joined, live.order)) else ():
-        if is_joined(tensor):
-            found[tensor] = ragged_of(tensor)
-        elif not (tensor.is_output or tensor.is_input) and tensor.consumers:
-            first, *others = (_in_operand(found, *use) for use in tensor.uses())
-            if first and all(map(first.is_like, others)):
-                found[tensor] = first
-    if any(t.successor in found and t not in found for t in live.order):  # it is carried further
-        return {}
+    found = {tensor: ragged_of(tensor) for tensor in filter(is_joined, graph.live.order)}
+    reads = {tensor: tensor.uses() for tensor in graph.live.order} if found else {}
+    for tensor in reads:
+        if tensor.successor:  # a rolling loop makes a circle
+            reads[tensor.successor].append((tensor, tensor.successor.as_operand()))
+    candidates = [t for t in reversed(reads) if not (t.is_output or t.is_input or t in found)]
+    count = 0
+    while count != (count := len(found)):  # first what any reader says, then only what all do
+        for tensor in (tensor for tensor in candidates if tensor not in found):
+            if ragged := next(filter(None, (_in_operand(found, *x) for x in reads[tensor])), None):
+                found[tensor] = ragged
+    count = 0
+    while count != (count := len(found)):
+        for tensor in (tensor for tensor in candidates if tensor in found):
+            if not all(found[tensor].is_like(_in_operand(found, *x)) for x in reads[tensor]):
+                del found[tensor]
     return found
 
 
