@@ -74,6 +74,17 @@ def test_keys_are_split_and_pools_have_any_strides(free_launches):
     assert [x.name.split("_")[-1] for x in launched] == ["split", "join"]
 
 
+@pytest.mark.parametrize("page_size", [1, 16] if support.HAS_GPU else [16])
+def test_latent_values_are_loaded_with_their_keys(page_size, monkeypatch):
+    # At this size the planner would take the usual recipes.
+    monkeypatch.setattr("fuser.scheduler.tiled.choice._without_needless_waits", lambda _: [])
+    q, k, _, table, used = paged("sm_90a", [70], page_size, queries=2, heads=(16, 1), size=576)
+    options = {"is_causal": True, "align": "bottom_right"}
+    (kernel,) = check("sm_90a", q, k, k[..., :512], table, used, **options)
+    assert "paged_value" not in kernel.cuda
+    assert "wgmma_64x32" in kernel.cuda  # each warpgroup has half the scores
+
+
 @pytest.mark.parametrize(
     ("words", "change"),
     [
