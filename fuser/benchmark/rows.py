@@ -17,6 +17,7 @@ from fuser.benchmark import (
     layer,
     layers,
     products,
+    serving,
     spellings,
     training,
     unseen,
@@ -45,6 +46,7 @@ GROUPS = {
     "variant": "Attention variants",
     "option": "Attention: masks, dropout, packing",
     "decode": "Attention, decoding",
+    "serving": "Paged and latent attention, gathered rows",
     "training": "Attention, forward and backward",
     "ampere": "Attention, Ampere's instructions",
     "layer": "A Llama-8B-sized layer",
@@ -155,6 +157,7 @@ ROWS: dict[str, Row] = {
     "decode/1x65536": partial(attention.decode, batch=1, keys=65536),
     "decode/32x8192": partial(attention.decode, batch=32, keys=8192),
     "decode/5x20000": partial(attention.decode, batch=5, keys=20000),
+    **serving.ROWS,
     **{
         f"bandwidth/{name}": partial(products.streaming, name=name, rows=32768, columns=4096)
         for name in products.STREAMING

@@ -5,12 +5,11 @@ pool[table[j // 16], j % 16]        steps along dimension 1, in runs of 16 value
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from fuser.ir.index.data import INT32, INT64, Sealed, Wrapped
-from fuser.ir.index.expr import Expr, Var, variable
+from fuser.ir.index.expr import Expr, Var, remembered, variable
 
 
 class Run(NamedTuple):
@@ -18,7 +17,8 @@ class Run(NamedTuple):
     length: int
 
 
-def run_along(index: Sequence[Expr], side: Var) -> Run:
+@remembered
+def run_along(index: tuple[Expr, ...], side: Var) -> Run:
     """The longest aligned runs of a variable that move one position by 1, and no other."""
     count = side.limit.constant
     for length in (n for n in range(count, 1, -1) if not count % n):

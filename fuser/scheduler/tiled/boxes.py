@@ -44,7 +44,7 @@ def stored_as(source: Node) -> Stored | None:
     if not source.is_input:
         return None
     corner = tuple(position.substitute(dict.fromkeys(sides, ZERO)) for position in index)
-    return Stored(source, tuple(run_along(index, side) for side in sides), corner)
+    return Stored(source, tuple(run_along(tuple(index), side) for side in sides), corner)
 
 
 def located(source: Node, index: Index) -> tuple[Node, Index]:

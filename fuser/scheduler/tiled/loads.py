@@ -137,16 +137,16 @@ def _position(tiling: Tiling, route: Route, tensor: Node, is_from_tile: bool) ->
         if sum(x.itemsize for x in sources) != 2 or operand.unit_dim is not None:
             return len(tensor.axes) - 1  # the sources take registers for one fragment at a time
     if tensor is route.tile or not route.fragments or route.is_read_whole:
-        return _tile_loops(route, tensor)
+        return _tile_loops(tiling, route, tensor)
     # Behind the warps' axes, at one instruction's depth.
     return 1 + max(
         n for n, a in enumerate(tensor.axes) if tensor.parallel_type(a) is ParallelType.Unroll
     )
 
 
-def _tile_loops(route: Route, tensor: Node) -> int:
-    """The position of an operand's tile. One that stays has only the loop over tiles."""
-    return 1 if route.stays else outer_count(tensor)
+def _tile_loops(tiling: Tiling, route: Route, tensor: Node) -> int:
+    """The position of an operand's tile. One that stays is outside all but the blocks' axes."""
+    return (2 if tiling.recipe.cluster == ROW else 1) if route.stays else outer_count(tensor)
 
 
 def stage(tiling: Tiling, cache: Node, box: Sequence[str]) -> None:
@@ -235,4 +235,6 @@ def _copy_together(tiling: Tiling, route: Route) -> None:
         if is_copy(tensor) and tensor.axes:
             primitives.parallelize(tensor, -1, ParallelType.Vectorize)
         is_stored = tensor is tile.producers[0]
-        tiling.positions[tensor] = _tile_loops(route, tensor) if is_stored else len(tensor.axes)
+        tiling.positions[tensor] = (
+            _tile_loops(tiling, route, tensor) if is_stored else len(tensor.axes)
+        )

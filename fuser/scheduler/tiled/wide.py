@@ -30,10 +30,11 @@ def wide_recipes(problem: Problem, usual: Tiled) -> Iterator[Tiled]:
     structure = problem.structure
     is_plain = len(structure.firsts) == len(structure.seconds) == 1 and not problem.has_prologue
     has_loader = usual.specializes and usual.mma.issuer is Issuer.Warpgroup
-    if not (is_plain and has_loader and WIDTH in usual.owned and not structure.needs_whole_rows):
+    is_wide = WIDTH in usual.owned or DEPTH not in usual.bounded
+    if not (is_plain and has_loader and is_wide) or structure.needs_whole_rows or structure.added:
         return
     depth, width = problem.whole(DEPTH, 4 * WIDEST), problem.whole(WIDTH, 2 * WIDEST)
-    if not (depth and width):
+    if not (depth and width) or any(x.itemsize != 2 for x in structure.operands):
         return
     tile = {ROW: _ROWS, COLUMN: _COLUMNS, DEPTH: 64 * ceil_div(depth, 64)}
     tile[WIDTH] = 128 * ceil_div(width, 128)
