@@ -129,4 +129,5 @@ class Lowered:
     cluster: int = 1  # grid[0] counts clusters of this many blocks
     may_start_early: bool = False  # as it waits for earlier kernels before it touches memory
     shares_tiles: bool = False  # or only the device can count them: launch all blocks that fit
+    draws_tiles: bool = False  # from a queue, so each further block helps
     cleared: tuple[int, ...] = ()  # the arguments that it adds to, which must start as zeros

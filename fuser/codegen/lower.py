@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from fuser.arch.targets import Target
 from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.analysis.elements import Elements
@@ -75,8 +73,7 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     body = tidy(body)
     body = look_up_segments(body, elements)
     body = define_indices(body, nests)
-    lowered = print_kernel(graph, body, elements, threads, work)
-    return replace(lowered, cleared=tuple(arguments.cleared))
+    return print_kernel(graph, body, elements, threads, work)
 
 
 def _lower_role(body: Body, nests: Nests, has_helpers: bool) -> Body:

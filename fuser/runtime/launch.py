@@ -57,7 +57,8 @@ class Launch:
         (blocks, y, z), cluster = self.grid, self.lowered.cluster
         tiles, most = blocks // cluster, max(room // (cluster * y * z), 1)
         waves = -(-tiles // most)
-        self.grid = (most if self.lowered.shares_tiles else -(-tiles // waves)) * cluster, y, z
+        enough = min(most, tiles) if self.lowered.draws_tiles else -(-tiles // waves)
+        self.grid = (most if self.lowered.shares_tiles else enough) * cluster, y, z
         self.values["blocks"] = self.grid[0] * y * z
 
     def bytes_of(self, argument: int) -> int:

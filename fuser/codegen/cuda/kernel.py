@@ -44,7 +44,7 @@ def print_kernel(
 
     x, y, z = (nests.sizes[kind] for kind in BLOCK_TYPES)
     private = {each.buffer for each in accesses if each.buffer.memory is MemoryType.Local}
-    is_stream_k = nests.persistent is not None and nests.persistent.kind is ParallelType.StreamK
+    tiles = nests.persistent and nests.persistent.kind
     return Lowered(
         name=name,
         cuda=with_helpers("\n\n".join([*filter(None, definitions), kernel])),
@@ -59,7 +59,9 @@ def print_kernel(
         local_bytes=sum(buffer.bytes for buffer in private),
         cluster=cluster,
         may_start_early=elements.target.overlaps_launches,
-        shares_tiles=is_stream_k or nests.tile_space is not None,
+        shares_tiles=tiles is ParallelType.StreamK or nests.tile_space is not None,
+        draws_tiles=tiles is ParallelType.Queue,
+        cleared=tuple(arguments.cleared),
     )
 
 

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from fuser.ir.graph.formulas import formulas_of
 from fuser.ir.graph.operations import Pointwise, Segment, Span
 from fuser.ir.graph.records import Graph, Node
+from fuser.ir.graph.sameness import varying_dims
 from fuser.ir.graph.segments import is_joined
+from fuser.scheduler.call import Call
 from fuser.scheduler.kinds import is_alias, is_index, is_product, is_reduction, reindexes, root_of
 from fuser.scheduler.segmentation.segments import Value, needs_unrounded
 from fuser.scheduler.threaded.frames import MAX_TENSORS, addresses_of
@@ -135,6 +137,11 @@ class Nodes:
         found = {source for node in members for source in self.reads[node] if source not in members}
         return sorted(found, key=self.place.__getitem__, reverse=True)
 
+    def nearest_products(self, readers: list[Node]) -> list[Node]:
+        between = self.upstream(readers, lambda node, _: not is_product(node))
+        reshaped = set().union(*(self.reshapes[node] for node in between))
+        return [n for n in self.sources(between) if is_product(n) and n not in reshaped]
+
     def values_read(self, members: Collection[Node]) -> set[Value]:
         return {
             Value(root, needs_unrounded(reader, operand))
@@ -160,6 +167,13 @@ class Nodes:
     def cut(self, members: Iterable[Node], outputs: Iterable[Value], is_tiled: bool) -> Cut:
         in_order = sorted(outputs, key=lambda x: (self.place[x.tensor], x.is_unrounded))
         return Cut(tuple(self.contents(members)), tuple(in_order), is_tiled)
+
+
+def sides_of(product: Node, call: Call) -> list[int]:
+    """The longest dimension that each operand has and the other lacks."""
+    a, b = map(varying_dims, product.operation.uses[:2])
+    extents = [call.size(product.graph, d.extent) for d in product.space.dimensions]
+    return [max((extents[dim] for dim in own), default=1) for own in (a - b, b - a)]
 
 
 def _is_reindexed(operand: Node) -> bool:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from fuser.ir.algebra.rearranging import alias_for
 from fuser.ir.graph.records import Node
-from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
 from fuser.scheduler.kinds import (
     is_index,
@@ -21,7 +20,8 @@ from fuser.scheduler.kinds import (
     rank_of,
     root_of,
 )
-from fuser.scheduler.segmentation.nodes import MOST_MEMBERS, Nodes
+from fuser.scheduler.segmentation.fans import fans_of
+from fuser.scheduler.segmentation.nodes import MOST_MEMBERS, Nodes, sides_of
 from fuser.scheduler.segmentation.segments import Value, is_rounded
 from fuser.scheduler.threaded.frames import frame_of
 from fuser.scheduler.tiled.problem import WIDEST_SHARED
@@ -49,6 +49,19 @@ class Offers:
         found = [Offer(frozenset(members), True) for members in self._tiled()]
         found += [Offer(frozenset(members), False) for members in self._threaded()]
         return iter(dict.fromkeys(found))
+
+    def fans(self) -> Iterator[tuple[list[Offer], list[Offer]]]:
+        """Kernels that finish some sums, and the offers for the one that runs before them."""
+        for last in self._lasts()[:1]:
+            for fan in fans_of(self.nodes, self.needed, last):
+                core = self._core(fan.stored, fan.products, stops=())
+                finishing = [Offer(members, False) for members in fan.finishing]
+                if self.root in set(core).union(*fan.finishing):
+                    each = dict.fromkeys(map(frozenset, self._with_what_it_repeats(core)))
+                    yield finishing, [Offer(members, True) for members in each]
+
+    def _lasts(self) -> list[Node]:
+        return [self.root] if is_product(self.root) else self.nodes.nearest_products([self.root])
 
     def _row_values(self, members: Collection[Node]) -> set[Node]:
         """Results of reductions that go back along their rows, as a softmax's do.
@@ -80,17 +93,13 @@ class Offers:
 
     def _product_sets(self) -> Iterator[list[Node]]:
         """The nearest products, alone or with their like, and then with those that feed them."""
-        nearest = [self.root] if is_product(self.root) else self._nearest_products([self.root])
-        for lasts in _groups(nearest):
+        for lasts in _groups(self._lasts()):
             yield lasts
-            firsts = next(_groups(self._nearest_products(lasts)), None)
-            if firsts and all(min(self._sides(product)) <= WIDEST_SHARED for product in lasts):
+            firsts = next(_groups(self.nodes.nearest_products(lasts)), None)
+            if firsts and all(
+                min(sides_of(product, self.call)) <= WIDEST_SHARED for product in lasts
+            ):
                 yield [*lasts, *firsts]
-
-    def _nearest_products(self, readers: list[Node]) -> list[Node]:
-        between = self.nodes.upstream(readers, lambda node, _: not is_product(node))
-        reshaped = set().union(*(self.nodes.reshapes[node] for node in between))
-        return [n for n in self.nodes.sources(between) if is_product(n) and n not in reshaped]
 
     def _follows(self, node: Node, products: list[Node]) -> bool:
         is_after = self.nodes.above[node] & self.nodes.bits(products)
@@ -174,13 +183,7 @@ class Offers:
         return not is_product(node)
 
     def _is_thin(self, node: Node) -> bool:
-        return is_product(node) and min(self._sides(node)) <= _THIN
-
-    def _sides(self, product: Node) -> list[int]:
-        """The longest dimension that each operand has and the other lacks."""
-        a, b = map(varying_dims, product.operation.uses[:2])
-        extents = [self.call.size(product.graph, d.extent) for d in product.space.dimensions]
-        return [max((extents[dim] for dim in own), default=1) for own in (a - b, b - a)]
+        return is_product(node) and min(sides_of(node, self.call)) <= _THIN
 
     def _with_siblings(self, takes_products: bool) -> Members:
         """Values that are computed from the same tensors can be stored by one kernel."""

@@ -11,6 +11,7 @@ from fuser.arch.costs import costs_of
 from fuser.ir.graph.records import Node
 from fuser.scheduler.call import Call
 from fuser.scheduler.cost import least_time
+from fuser.scheduler.segmentation.fans import oversized_scores
 from fuser.scheduler.segmentation.nodes import MOST_PRODUCTS, Cut, Nodes
 from fuser.scheduler.segmentation.offers import Offer, Offers
 from fuser.scheduler.segmentation.segments import Value
@@ -18,6 +19,7 @@ from fuser.scheduler.threaded.frames import MAX_TENSORS
 
 _BEAM = 2  # paths that go on from each latest value; this keeps the search linear in the graph
 _TIE_US = 0.05  # for each operation, so that nothing is computed twice for no gain
+_RELUCTANCE = 10  # so many times does reading oversized scores count
 _LEEWAY = 0.3  # of the best offer's time, by which another may look worse and still be tried
 
 Price = Callable[[Cut], float | None]  # a kernel's microseconds, or None if there is no such kernel
@@ -52,6 +54,7 @@ class _Search:
             for product in nodes.products
         }
         self.paths: dict[int, dict[frozenset[Value], _Path]] = {}  # by the latest value's place
+        self.oversized = oversized_scores(nodes, call)
         self.places: list[int] = []  # a heap, latest first
         self.best: _Path | None = None
 
@@ -67,6 +70,9 @@ class _Search:
             for path in sorted(paths, key=self._likely_us)[:_BEAM]:
                 if path.outlook < self.to_beat and not self._is_overtaken(path):
                     offers = Offers(self.nodes, self.call, path.needed)
+                    for finishing, fans in offers.fans():
+                        if finished := self._after_all(path, finishing):
+                            self._try(finished, fans)
                     if not self._try(path, list(offers)):  # one operation is always a kernel
                         self._try(path, [Offer(frozenset([offers.root]), False)])
         return self.best
@@ -106,15 +112,24 @@ class _Search:
                 return True
             if any(step.bound > most and not step.gets_further_than(x) for x, most in taken):
                 continue
-            cut = self.nodes.cut(step.offer.members, step.stored, step.offer.is_tiled)
-            if (us := self.price(cut)) is not None:
-                us += _TIE_US * len(step.offer.members)
-                us += self.costs.launch / 1000 if path.cuts else 0  # which the host pays too
-                outlook = path.us + us + step.rest
-                so_far = path.us + us
-                self._add(_Path(step.needed, so_far, outlook, step.left, step.live, (cut, path)))
-                taken.append((step, outlook + _LEEWAY * us + 2 * self._least([], [])))
+            if longer := self._after(path, step):
+                self._add(longer)
+                leeway = _LEEWAY * (longer.us - path.us) + 2 * self._least([], [])
+                taken.append((step, longer.outlook + leeway))
         return bool(taken)
+
+    def _after(self, path: _Path, step: _Step) -> _Path | None:
+        cut = self.nodes.cut(step.offer.members, step.stored, step.offer.is_tiled)
+        if (us := self.price(cut)) is None:
+            return None
+        us += path.us + step.penalty + _TIE_US * len(step.offer.members)
+        us += self.costs.launch / 1000 if path.cuts else 0  # which the host pays too
+        return _Path(step.needed, us, us + step.rest, step.left, step.live, (cut, path))
+
+    def _after_all(self, path: _Path | None, offers: list[Offer]) -> _Path | None:
+        for offer in offers:
+            path = path and self._after(path, self._step(path, offer))
+        return path
 
     def _step(self, path: _Path, offer: Offer) -> _Step:
         nodes, members = self.nodes, offer.members
@@ -128,7 +143,10 @@ class _Search:
         left = [product for product in nodes.products if live >> nodes.place[product] & 1]
         rest = self._least(left, needed) if needed else 0.0
         own = self._least([p for p in members if p in self.multiply_adds], [*read, *stored])
-        return _Step(offer, stored, needed, frozenset(left), live, rest, path.us + own + rest)
+        oversized = [value for value in read if value.tensor in self.oversized]
+        penalty = _RELUCTANCE * self._least([], oversized) if oversized else 0.0
+        bound = path.us + own + penalty + rest
+        return _Step(offer, stored, needed, frozenset(left), live, rest, penalty, bound)
 
     def _least(self, products: Collection[Node], moved: Collection[Value]) -> float:
         multiply_adds = sum(self.multiply_adds[product] for product in products)
@@ -144,7 +162,8 @@ class _Step:
     left: frozenset[Node]  # the products that those depend on
     live: int
     rest: float  # the least that those could take
-    bound: float  # and the least for the whole path
+    penalty: float
+    bound: float  # the least for the whole path
 
     def gets_further_than(self, other: _Step) -> bool:
         """So that its greater bound says little. Tiled offers are too dear to price for less."""

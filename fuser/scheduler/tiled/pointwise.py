@@ -35,6 +35,9 @@ def cache_side_inputs(tiling: Tiling) -> dict[Node, Staged]:
             is_kept = is_of_row and structure.streams  # for all the steps of its rows
             is_wanted = (is_kept or along & {COLUMN, WIDTH}) and is_worth_a_vector(use.tensor)
             is_wanted = is_wanted or use.tensor.name in by_name
+            is_flag = function_of(tensor) == "rarely" and use is tensor.operation.uses[0]
+            if is_flag and is_source(use.tensor) and COLUMN not in along:
+                is_wanted = is_kept = True
             if len(along.intersection(rows)) not in (0, len(rows)):
                 continue  # along only one axis of packed rows, it has no layout of its own
             if is_wanted and use.tensor in tensor.producers:  # and not cached for an earlier use
