@@ -219,11 +219,11 @@ def test_cpu_tensors_are_left_unless_emulated():
     assert report == ['left mm [72, 72]: it is on cpu; options={"emulate": True} takes CPU tensors']
 
 
-def test_a_float32_product_is_left_and_the_report_says_why():
+def test_a_float64_product_is_left_and_the_report_says_why():
     compiled = Compiled(lambda a: a @ a.T)
-    compiled.check(support.integers(ROWS, 32, dtype=torch.float32))
+    compiled.check(support.integers(ROWS, 32, dtype=torch.float64))
     assert not compiled.launched
-    assert "it is in torch.float32, and tensor cores take float16" in compiled.report[0]
+    assert "an operand is torch.float64" in compiled.report[0]
 
 
 def test_a_reshape_across_factors_ends_the_epilogue():

@@ -17,7 +17,7 @@ from fuser.frontend.attention.mods import trace
 from fuser.frontend.attention.traces import Trace
 from fuser.frontend.checks import check_tensor
 from fuser.frontend.dispatch import needs_gradient
-from fuser.ir.graph.dtypes import DTYPES, HALF_TYPES
+from fuser.ir.graph.dtypes import DTYPES, FLOAT_TYPES, HALF_TYPES
 from fuser.ir.index.expr import MAX_EXTENT
 
 Tensors = dict[str, torch.Tensor]  # by the name of the argument; captured ones are score_mod_0, ...
@@ -25,7 +25,7 @@ Tensors = dict[str, torch.Tensor]  # by the name of the argument; captured ones 
 _REAL_TYPES = (torch.float32, *HALF_TYPES)
 _CAPTURED_TYPES = (torch.float32, *(dtype for dtype in DTYPES if dtype is not torch.float32))
 _OPERAND_TYPES = {  # key and value have the query's
-    "query": HALF_TYPES,
+    "query": FLOAT_TYPES,
     "attn_mask": (torch.bool, *_REAL_TYPES),
     **dict.fromkeys(("alibi_slopes", "sink_logits"), _REAL_TYPES),
     **dict.fromkeys(("kv_lengths", "page_table", "cu_seqlens_q", "cu_seqlens_k"), (torch.int32,)),

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fuser.frontend.backend.factors import Untranslatable, Varying, dim_of, leaves
 from fuser.frontend.backend.joining import joined, piece
 from fuser.frontend.backend.values import SHORT, Builder, Value
+from fuser.frontend.matmul.scaled import NO_BLOCK, block_of
 from fuser.language import ops
 from fuser.language.handles import Tensor
 from fuser.language.torchlike import ENTRIES
@@ -199,13 +200,33 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Value]:
 
 def _product(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
     if "beta" not in given:
-        return builder.product(given["self"], given["mat2"])
+        return builder.product(given["self"], given["mat2"], dtype)
     bias, a, b, *_ = given.values()
     alpha, beta = given["alpha"], given["beta"]
     product = builder.pointwise(scaled, dtype, builder.product(a, b), alpha)
     if beta == 0:  # the bias is then ignored, even its NaNs
         return product
     return builder.pointwise(lambda x, bias: x + scaled(bias, beta), dtype, product, bias)
+
+
+def _scaled_product(builder: Builder, dtype: torch.dtype, given: Arguments) -> Value:
+    def scaled_operand(x: Value, scale: Value) -> Value:
+        blocks = [block_of(*pair) for pair in zip(x.shape, scale.shape, strict=False)]
+        if scale.dtype is not torch.float32 or (
+            max(scale.shape, default=1) > 1 and (len(blocks) < 2 or NO_BLOCK in blocks)
+        ):
+            raise Untranslatable("its scales are not float32, by tensor, row or block")
+        if max(blocks, default=0) > 1:
+            scale = builder.in_blocks(scale, x, [n or 2**30 for n in blocks])
+        return builder.pointwise(operator.mul, torch.float32, x, scale)
+
+    if given["scale_result"] is not None:
+        raise Untranslatable("it has a scale_result")
+    a, b = (
+        scaled_operand(given[x], given[s]) for x, s in (("self", "scale_a"), ("mat2", "scale_b"))
+    )
+    product, bias = builder.product(a, b), given["bias"]
+    return builder.pointwise(lambda x, y: x if y is None else x + y, dtype, product, bias)
 
 
 def _attention(
@@ -272,7 +293,8 @@ _OTHERS: dict[str, tuple[Kind, Callable[..., Value]]] = {
     "clone": _SAME,
     "getitem": _SAME,  # the first of several results
     **{name: (Kind.Reduction, _reduction(ENTRIES[x])) for name, x in _REDUCTIONS.items()},
-    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), (Kind.Product, _product)),
+    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "_int_mm"), (Kind.Product, _product)),
+    "_scaled_mm": (Kind.Product, _scaled_product),
     "_scaled_dot_product_cudnn_attention": (Kind.Attention, _attention),
     "_scaled_dot_product_efficient_attention": (Kind.Attention, _attention),
     "_scaled_dot_product_flash_attention_for_cpu": (Kind.Attention, _attention),

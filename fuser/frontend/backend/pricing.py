@@ -35,6 +35,7 @@ from fuser.scheduler.planning import Planner
 _MARGIN = 1.01  # by which fuser must win, since a library's plain product is at times the better
 # How much longer cuDNN computes than fuser (docs/performance.md). Memory is as fast for both.
 _LIBRARY_ATTENTION = 1.1
+_LIBRARY_WHOLE_PRODUCT = 1.3  # and cuBLAS at least, in int8 and in exact float32
 _ALSO_FUSED = ("cat", "var_mean", "var", "constant_pad_nd")  # by Inductor, with pointwise work
 
 
@@ -110,10 +111,13 @@ def _planned(program: Program, call: Call) -> Estimate:
 def _library_time(anchor: fx.Node) -> float:
     alone = Region.around(anchor)
     us = estimate_of(alone).us
-    if kind_of(anchor) is Kind.Product:
-        return us
     computing = max(us - streaming_time(alone.nodes, value_of(anchor).device), 0)
-    return us + computing * (_LIBRARY_ATTENTION - 1)
+    if kind_of(anchor) is not Kind.Product:
+        return us + computing * (_LIBRARY_ATTENTION - 1)
+    dtype = value_of(anchor.all_input_nodes[-1]).dtype
+    is_slow = dtype is torch.int8 or (dtype is torch.float32 and not allows_tf32())
+    is_slow &= aten.name_of(anchor.target) != "_scaled_mm"
+    return us + computing * (_LIBRARY_WHOLE_PRODUCT - 1) if is_slow else us
 
 
 def _kernel_time(nodes: list[fx.Node], device: torch.device) -> float:

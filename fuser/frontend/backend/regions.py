@@ -15,7 +15,7 @@ from fuser.frontend.backend.aten import Kind
 from fuser.frontend.backend.factors import Untranslatable
 from fuser.frontend.backend.rehearsing import hint, without_data
 from fuser.frontend.backend.segment import Names, Place, Segment, Step
-from fuser.ir.graph.dtypes import DTYPES, HALF_TYPES
+from fuser.ir.graph.dtypes import DTYPES, FACTOR_TYPES, HALF_TYPES
 
 ANCHORS = (Kind.Product, Kind.Attention)  # Inductor calls a library for these
 MAX_NODES = 100  # that follow the first of a region
@@ -57,8 +57,8 @@ def obstacle(node: fx.Node) -> str | None:
     for each in (node, *node.all_input_nodes):
         if reason := _unfit(value_of(each), value.device):
             return reason
-    if kind in ANCHORS and value.dtype not in HALF_TYPES:
-        return f"it is in {value.dtype}, and tensor cores take float16 or bfloat16"
+    if kind in ANCHORS and value.dtype not in (*FACTOR_TYPES, torch.int32):
+        return f"it is in {value.dtype}, which tensor cores do not take"
     return None
 
 

@@ -26,6 +26,7 @@ from fuser.frontend.backend.factors import (
     size_of,
 )
 from fuser.frontend.batches import View
+from fuser.ir.graph.dtypes import FLOAT_TYPES
 from fuser.ir.graph.operations import Iota
 from fuser.ir.graph.records import Number
 from fuser.language import ops
@@ -159,7 +160,7 @@ class Builder:
             result = function(*(as_operand(x, dims) for x in operands))
             if not isinstance(result, Tensor):
                 raise Untranslatable("a result does not depend on any tensor")
-            if dtype.is_floating_point:  # floats are rounded only at products and outputs
+            if dtype in FLOAT_TYPES:  # these are rounded only at products and outputs
                 is_wide_enough = result.dtype in (dtype, torch.float32)
                 return result if is_wide_enough else ops.cast(result, torch.float32)
             return result if result.dtype is dtype else ops.cast(result, dtype)
@@ -189,7 +190,7 @@ class Builder:
         dims = tuple(() if axis in axes else dim for axis, dim in enumerate(x.dims))
         return self.add(Value(dims, x.dtype, build))
 
-    def product(self, a: Value, b: Value) -> Value:
+    def product(self, a: Value, b: Value, dtype: torch.dtype | None = None) -> Value:
         """[..., M, K] times [..., K, N]."""
         rank = len(b.dims)
         b = self.permute(b, [*range(rank - 2), rank - 1, rank - 2])
@@ -202,7 +203,23 @@ class Builder:
                 raise Untranslatable("it sums over one element")
             return ops.fused_multiply_sum(unexpanded(terms[0], depth), terms[1], depth)
 
-        return self.add(Value(dims[:-1], a.dtype, build))
+        return self.add(Value(dims[:-1], dtype or a.dtype, build))
+
+    def in_blocks(self, scale: Value, x: Value, blocks: Sequence[int]) -> Value:
+        """A matrix with each element repeated over a block of another."""
+        for factor in leaves(scale.dims[1]):
+            factor.varies = False
+        places = [self.iota(dim) for dim in x.dims]
+        places[0] = self.reshape(places[0], [-1, 1])
+
+        def build() -> Tensor:
+            table = ops.view(as_operand(scale, scale.dims), [-1, int(scale.shape[1])])
+            zero = 0 * as_operand(places[1 if x.dims[1] else 0], x.dims)
+            indices = [as_operand(place, x.dims) for place in places]
+            indices = [i // n if n > 1 else i for i, n in zip(indices, blocks, strict=True)]
+            return ops.gather(table, [i if isinstance(i, Tensor) else zero for i in indices])
+
+        return self.add(Value(x.dims, scale.dtype, build))
 
     def rounded(self, x: Value) -> Value:
         """With the value that it has in memory."""

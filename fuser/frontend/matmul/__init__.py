@@ -18,7 +18,7 @@ from fuser.frontend.dispatch import (
     needs_operator,
 )
 from fuser.frontend.matmul.forward import matrix_programs, multiply, multiply_for_autograd
-from fuser.frontend.matmul.operators import matmul_operator
+from fuser.frontend.matmul.operators import matmul_operator, scaled_operator
 from fuser.frontend.matmul.scaled import scaled_matmul
 from fuser.ir.graph.dtypes import FACTOR_TYPES, FLOAT8_TYPES, FLOAT_TYPES
 from fuser.runtime.program import run_directly
@@ -40,7 +40,12 @@ def matmul(
     """
     if scale_a is not None or scale_b is not None:
         _check(a, b, arch)
-        return scaled_matmul(a, b, scale_a, scale_b, _result_type(a, out_dtype, True), arch)
+        scales = {"scale_a": scale_a, "scale_b": scale_b}
+        given = [
+            check_tensor(name, x, (torch.float32,)) for name, x in scales.items() if x is not None
+        ]
+        scaled = scaled_operator if needs_operator(a, b, *given) else scaled_matmul
+        return scaled(a, b, _result_type(a, out_dtype, True), arch, scale_a, scale_b)
     if is_plain_eager():
         try:  # two matrices need no views, and their program checks them
             is_trained = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from fuser.arch.mma import Formats
 from fuser.errors import InputError
-from fuser.frontend.checks import check_tensor
+from fuser.frontend.batches import Shape, pattern_of
 from fuser.frontend.matmul.forward import result_shape
 from fuser.ir.graph.gathering import gathered
 from fuser.ir.graph.sources import counting
@@ -17,6 +18,7 @@ from fuser.language.handles import Fusion, Tensor, node_of, tensor_of
 from fuser.runtime.program import Program, compile
 
 _WHOLE = 0  # a block that covers its dimension
+NO_BLOCK = -1
 
 
 class _Operand(NamedTuple):
@@ -28,53 +30,55 @@ class _Operand(NamedTuple):
 def scaled_matmul(
     a: torch.Tensor,
     b: torch.Tensor,
-    scale_a: torch.Tensor | None,
-    scale_b: torch.Tensor | None,
     out_dtype: torch.dtype,
     arch: str | None,
+    scale_a: torch.Tensor | None,
+    scale_b: torch.Tensor | None,
 ) -> torch.Tensor:
-    result_shape(tuple(a.shape), tuple(b.shape))
-    program = _constant_program(
-        _described("a", a, scale_a), _described("b", b, scale_b), out_dtype, arch
-    )
-    return program(a, b, *[scale for scale in (scale_a, scale_b) if scale is not None])
+    given = a, b, scale_a, scale_b
+    shapes = (None if x is None else x.shape for x in given)
+    program = _program_for((a.dtype, b.dtype), out_dtype, arch, *shapes)
+    return program(*(x for x in given if x is not None))
 
 
-def _described(name: str, x: torch.Tensor, scale: torch.Tensor | None) -> _Operand:
-    batch = [1 if size == 1 else None for size in x.shape[:-2]]
-    extents = (*batch, *[None] * min(x.ndim, 2))
+@functools.lru_cache(maxsize=1024)
+def _program_for(
+    formats: Formats,
+    out_dtype: torch.dtype,
+    arch: str | None,
+    a: Shape,
+    b: Shape,
+    scale_a: Shape | None,
+    scale_b: Shape | None,
+) -> Program:
+    result_shape(tuple(a), tuple(b))
+    operands = _described("a", formats[0], a, scale_a), _described("b", formats[1], b, scale_b)
+    return _program(*operands, out_dtype, arch)
+
+
+def _described(name: str, dtype: torch.dtype, shape: Shape, scale: Shape | None) -> _Operand:
+    extents = (*pattern_of(shape[:-2]), *[None] * len(shape[-2:]))
     if scale is None:
-        return _Operand(x.dtype, extents, None)
-    check_tensor(f"scale_{name}", scale, (torch.float32,))
-    blocks = [
-        _block(size, count) for size, count in zip(x.shape[::-1], scale.shape[::-1], strict=False)
-    ]
-    if scale.ndim not in (0, min(x.ndim, 2), x.ndim) or -1 in blocks:
-        matrix = list(x.shape[-2:])
+        return _Operand(dtype, extents, None)
+    blocks = [block_of(*pair) for pair in zip(shape[::-1], scale[::-1], strict=False)]
+    if len(scale) not in (0, len(shape[-2:]), len(shape)) or NO_BLOCK in blocks:
         raise InputError(
-            f"scale_{name} has shape {list(scale.shape)}, which does not fit {name}'s "
-            f"{list(x.shape)}. It needs no dimensions, or {name}'s. Along each, its extent is 1, "
-            f"{name}'s, or the number of blocks of a power-of-two size: for blocks of 128, "
-            f"{[-(-size // 128) for size in matrix]}."
+            f"scale_{name} has shape {list(scale)}, which does not fit {name}'s {list(shape)}. It "
+            f"needs no dimensions, or {name}'s. Along each, its extent is 1, {name}'s, or the "
+            "number of blocks of a power-of-two size: for blocks of 128, "
+            f"{[-(-size // 128) for size in shape[-2:]]}."
         )
-    return _Operand(x.dtype, extents, tuple(blocks[::-1]))
+    return _Operand(dtype, extents, tuple(blocks[::-1]))
 
 
-def _block(size: int, count: int) -> int:
-    """The length of a block, if so many cover the size; else -1."""
+def block_of(size: int, count: int) -> int:
+    """The length of a block, if so many cover the size."""
     if count == 1:
         return _WHOLE
     block = 1
     while count and block * count < size:
         block *= 2
-    return block if (size + block - 1) // block == count else -1
-
-
-@torch.compiler.assume_constant_result
-def _constant_program(
-    a: _Operand, b: _Operand, out_dtype: torch.dtype, arch: str | None
-) -> Program:
-    return _program(a, b, out_dtype, arch)
+    return block if (size + block - 1) // block == count else NO_BLOCK
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fuser.ir.algebra.rearranging import rearranges
+from fuser.ir.algebra.rearranging import looked_through, rearranges
 from fuser.ir.graph.operations import Gather, Iota, Pointwise, View, function_of
 from fuser.ir.graph.records import Use
 from fuser.ir.graph.sameness import varying_dims
@@ -16,9 +16,9 @@ def constant_run(use: Use, dim: int) -> int:
         return ALWAYS
     tensor, operation, own = use.tensor, use.tensor.operation, use.dims.index(dim)
     match function_of(tensor), operation.operands:
-        case "floor_divide", (Use(index), int(divisor)) if isinstance(index.operation, Iota):
+        case "floor_divide", (Use() as index, int(divisor)) if _counts(index):
             return max(divisor & -divisor, 1)
-        case "shift_right", (Use(index), int(bits)) if isinstance(index.operation, Iota):
+        case "shift_right", (Use() as index, int(bits)) if _counts(index):
             return 1 << bits if 0 <= bits < 31 else 1
     if isinstance(operation, View):
         return _through_view(operation, own)
@@ -26,6 +26,10 @@ def constant_run(use: Use, dim: int) -> int:
     if not is_plain:
         return 1
     return min((constant_run(x, own) for x in operation.uses), default=ALWAYS)
+
+
+def _counts(index: Use) -> bool:
+    return isinstance(looked_through(index).tensor.operation, Iota)
 
 
 def _through_view(view: View, dim: int) -> int:

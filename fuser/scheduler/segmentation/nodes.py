@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from fuser.ir.graph.formulas import formulas_of
-from fuser.ir.graph.operations import Pointwise, Segment, Span
+from fuser.ir.graph.operations import Gather, Pointwise, Reduce, Segment, Span
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.sameness import varying_dims
 from fuser.ir.graph.segments import is_joined
@@ -46,6 +46,7 @@ class Nodes:
         self.addresses: dict[Node, set[Node]] = {}
         self.readers: dict[Node, int] = {}
         self.above: dict[Node, int] = {}  # itself, and all nodes and inputs that it depends on
+        self.block_scales = _block_scales(graph)
         for tensor in self.place:
             if not (tensor.is_input or is_alias(tensor)):
                 self._add(tensor)
@@ -64,6 +65,10 @@ class Nodes:
             is_cheap = not any(t.dtype.is_floating_point for t in cone)
             if len(cone) <= (MOST_MEMBERS if is_cheap else MOST_RECOMPUTED):
                 self.cones[tensor] = cone
+        if tensor in self.block_scales and tensor not in self.cones:  # its table is in memory
+            self.cones[tensor] = {tensor}.union(
+                *(self.cones[x] for x in computed if x in self.block_scales)
+            )
         is_scalar = not tensor.ndim and isinstance(tensor.operation, Pointwise)
         is_small = is_scalar and tensor in self.cones and self.copied.issuperset(computed)
         if (is_index(tensor) or is_small) and not tensor.is_output:
@@ -174,6 +179,18 @@ def sides_of(product: Node, call: Call) -> list[int]:
     a, b = map(varying_dims, product.operation.uses[:2])
     extents = [call.size(product.graph, d.extent) for d in product.space.dimensions]
     return [max((extents[dim] for dim in own), default=1) for own in (a - b, b - a)]
+
+
+def _block_scales(graph: Graph) -> set[Node]:
+    """The gathers that spread a product's scales over their blocks, and are never worth storing."""
+    operations = (t.operation for t in graph.live.order if isinstance(t.operation, Reduce))
+    found = set()
+    for use in (use for operation in operations for use in operation.scales):
+        tensor = root_of(use.tensor)
+        while isinstance(tensor.operation, Gather):
+            found.add(tensor)
+            tensor = root_of(tensor.producers[0])
+    return found
 
 
 def _is_reindexed(operand: Node) -> bool:

@@ -309,9 +309,11 @@ class Counter:
             read *= ceil_div(problem.sizes[WIDTH], recipe.width)  # its parts run one after another
         if not self.structure.streams or DEPTH in recipe.bounded:
             return read + written
+        sharers = min(parts if self.is_masked else max(parts, recipe.band), SHARING_PARTS)
+        size = formats.format_of(self.structure.firsts[0]).itemsize
         # Each step reads the block's rows again: from the cache, if all running blocks' fit there.
-        running = min(self.tiles(recipe), problem.call.processors / min(parts, SHARING_PARTS))
-        row_bytes = 2 * recipe.rows * problem.sizes[DEPTH]
+        running = min(self.tiles(recipe), problem.call.processors / sharers)
+        row_bytes = size * recipe.rows * problem.sizes[DEPTH]
         missed = max(0.0, 1 - costs_of(problem.target).l2_bytes / (running * row_bytes))
         again = missed * row_bytes * self.tiles(recipe) * self.steps(recipe)
         return read + written + again
