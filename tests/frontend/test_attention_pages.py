@@ -75,6 +75,30 @@ def test_keys_are_split_and_pools_have_any_strides(free_launches):
 
 
 @pytest.mark.parametrize("page_size", [1, 16] if support.HAS_GPU else [16])
+def test_a_batch_mixes_prefill_and_decoding(page_size):
+    q, k, v, table, used = paged("sm_90a", [70, 9, 130], page_size, queries=40)
+    rows = [q[0], q[1, :, :0], q[2, :, :1]]
+    offsets = torch.tensor([0, 40, 40, 41], dtype=torch.int32, device=q.device)
+    options = {"is_causal": True, "align": "bottom_right", "enable_gqa": True}
+    packed = torch.cat([*rows, q[1, :, :2]], 1).transpose(0, 1)  # the last two are in no sequence
+    out = fuser.attention(
+        packed,
+        k,
+        v,
+        cu_seqlens_q=offsets,
+        page_table=table,
+        kv_lengths=used,
+        arch="sm_90a",
+        **options,
+    )
+    keys, values = gathered(k, table), gathered(v, table).repeat_interleave(2, 1)
+    for b, own in enumerate(out[:41].transpose(0, 1).split([40, 0, 1], 1)):
+        p, _ = probabilities(rows[b][None], keys[b, None], kv_lengths=used[b, None], **options)
+        assert_near_product(own[None], p, values[b, None])
+    assert not out[41:].any()
+
+
+@pytest.mark.parametrize("page_size", [1, 16] if support.HAS_GPU else [16])
 def test_latent_values_are_loaded_with_their_keys(page_size, monkeypatch):
     # At this size the planner would take the usual recipes.
     monkeypatch.setattr("fuser.scheduler.tiled.choice._without_needless_waits", lambda _: [])

@@ -68,8 +68,8 @@ class LinedUp:
 def line_up(forms: Forms, options: Options) -> LinedUp:
     given = {form.name: View(tuple(form.shape), form.strides) for form in forms}
     operands = dict(given)
-    tables = set_apart_sequences(operands) if "cu_seqlens_q" in given else {}
-    tables |= set_apart_pools(operands) if "page_table" in given else {}
+    tables = set_apart_pools(operands) if "page_table" in given else {}
+    tables |= set_apart_sequences(operands) if "cu_seqlens_q" in given else {}
     tables |= {name: operands.pop(name) for name in given if name == "seed" or _is_captured(name)}
     arranged = arrange(operands, options.enable_gqa, is_packed="cu_seqlens_q" in given)
     _check_captured(options, tables, arranged.scores)

@@ -18,6 +18,7 @@ from fuser.frontend.attention.arguments import forms_of, line_up
 from fuser.frontend.attention.backward import attention_backward
 from fuser.frontend.attention.forward import forward_for, row_results
 from fuser.frontend.attention.options import Options, Tensors
+from fuser.frontend.attention.pages import POOLS
 from fuser.frontend.attention.traces import parse
 from fuser.frontend.operators import as_own, define_operator, refuse_second_derivative
 
@@ -76,7 +77,7 @@ def _(*call: Any) -> list[torch.Tensor]:
     if is_packed:
         query, key, value = (x.transpose(0, 1) for x in (query, key, value))
     if "page_table" in tensors:
-        key, value = (pool.new_empty(pool.shape[2], 0, pool.shape[3]) for pool in (key, value))
+        key, value = (tensors[x].new_empty(tensors[x].shape[2:]).unsqueeze(1) for x in POOLS)
     shared = torch.broadcast_shapes(key.shape[:-2], value.shape[:-2])
     if options.enable_gqa and shared and query.ndim > 2 and query.shape[-3] != 1:
         shared = (*shared[:-1], 1)  # the query has the heads

@@ -76,8 +76,10 @@ def check_operands(tensors: Tensors) -> None:
         check_tensor(name, tensor, _OPERAND_TYPES.get(name) or (tensors["query"].dtype,))
     if "page_table" in tensors and "cu_seqlens_k" in tensors:
         raise InputError("With page_table, kv_lengths gives the keys' lengths, not cu_seqlens_k.")
-    if ("cu_seqlens_q" in tensors) != ("cu_seqlens_k" in tensors):
-        raise InputError("Packed sequences need both cu_seqlens_q and cu_seqlens_k.")
+    if ("cu_seqlens_q" in tensors) != ("cu_seqlens_k" in tensors) and "page_table" not in tensors:
+        raise InputError(
+            "Packed sequences need both cu_seqlens_q and cu_seqlens_k, or a page_table."
+        )
     if hasattr(tensors.get("attn_mask"), "seq_len_kv"):  # importing its class would import Dynamo
         raise InputError(
             "attn_mask is a CausalBias, whose elements mean nothing. Pass is_causal=True, with "

@@ -22,19 +22,14 @@ class Packed(Attention):
 
     def place(self) -> None:
         given = self.given
-        cu_queries, cu_keys = given["cu_seqlens_q"], given["cu_seqlens_k"]
+        cu_queries = given["cu_seqlens_q"]
         self.queries = ops.segment_lengths(given["query"], cu_queries, -2).named("queries")
         for name in (name for name in OF_QUERIES if name in given):
             given[name] = ops.segments(given[name], cu_queries, -2)
-        for name in ("key", "value"):
-            given[name] = ops.segments(given[name], cu_keys, -2)
         rank = given["query"].ndim
         self.head_axes, self.b = range(1, rank - 2), (ops.iota(given["query"], 0) - 1).named("b")
 
-        start, length = (
-            ops.broadcast(tensor_of(vector), [dim > 0 for dim in range(rank)])
-            for vector in ragged_of(node_of(given["key"])).spans
-        )
+        start, length = self.find_keys()
         self.keys = self.in_sequences(length, 0)
         if "kv_lengths" in given:
             self.keys = ops.clamp(ops.gather(given["kv_lengths"], [self.b]), 0, self.keys)
@@ -51,6 +46,17 @@ class Packed(Attention):
         self.conditions.append(self.j < self.keys.named("keys"))
         if "alibi_slopes" in given:
             given["alibi_slopes"] = ops.gather(given["alibi_slopes"], [self.b, self.h])
+
+    def find_keys(self) -> list[Tensor]:
+        """Gives the start and the length of each segment's keys, as a mask has them."""
+        given = self.given
+        if "page_table" in given:
+            self.look_up_pages(self.b)
+            return [self.b * 0, self.b * 0 + ops.size(given["key"], -2)]
+        for name in ("key", "value"):
+            given[name] = ops.segments(given[name], given["cu_seqlens_k"], -2)
+        spans, along = ragged_of(node_of(given["key"])).spans, range(self.b.ndim)
+        return [ops.broadcast(tensor_of(vector), [dim > 0 for dim in along]) for vector in spans]
 
     def in_sequences(self, values: Tensor, otherwise: float) -> Tensor:
         segment = ops.iota(values, 0)

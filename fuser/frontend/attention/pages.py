@@ -26,7 +26,13 @@ def set_apart_pools(views: dict[str, View]) -> dict[str, View]:
             f"With page_table, key and value must be [pages, page size, heads, head size], with "
             f"equal pages of at least one key; not {key} and {value}."
         )
-    if len(query) != 4 or len(table) != 2 or table[0] != query[0]:
+    if offsets := views.get("cu_seqlens_q"):
+        if len(table) != 2 or offsets.shape != (table[0] + 1,):
+            raise InputError(
+                f"page_table has shape {table} and cu_seqlens_q {offsets.shape}, but B sequences "
+                "need [B, most pages] and B + 1 offsets."
+            )
+    elif len(query) != 4 or len(table) != 2 or table[0] != query[0]:
         raise InputError(
             f"page_table must be [batch, most pages] and query [batch, heads, length, head size], "
             f"not {table} and {query}."
@@ -35,7 +41,8 @@ def set_apart_pools(views: dict[str, View]) -> dict[str, View]:
         raise InputError(f"page_table reaches {table[1] * key[1]} keys; the limit is {MAX_EXTENT}.")
     for name in POOLS:
         _, page_size, heads, size = apart[name].shape
-        shape = table[0], heads, table[1] * page_size, size
+        keys = table[1] * page_size
+        shape = (keys, heads, size) if offsets else (table[0], heads, keys, size)
         views[name] = View(shape, tuple(dense_strides(shape)))
     return apart
 

@@ -64,8 +64,8 @@ def _as_input(name: str, front: View, matrix: View) -> tuple[View, Pattern]:
 
 def set_apart_sequences(views: dict[str, View]) -> dict[str, View]:
     """View the packed operands as [H, total, D], and take out those with an entry per sequence."""
-    apart = {name: views.pop(name) for name in ("cu_seqlens_q", "cu_seqlens_k")}
-    first, second = (offsets.shape for offsets in apart.values())
+    apart = {name: views.pop(name) for name in ("cu_seqlens_q", "cu_seqlens_k") if name in views}
+    first, second = apart["cu_seqlens_q"].shape, [*apart.values()][-1].shape
     if first != second or len(first) != 1 or first == (0,):
         raise InputError(
             f"cu_seqlens_q has shape {first} and cu_seqlens_k {second}, but for B sequences each "

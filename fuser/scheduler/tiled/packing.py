@@ -53,8 +53,10 @@ def _is_of_rows(problem: Problem, label: str) -> bool:
 def packed(problem: Problem, recipe: Tiled, label: str) -> Tiled | None:
     """The recipe with as few tiles as the two axes allow, if that is clearly fewer."""
 
+    is_ragged = ROW in problem.ragged  # then some may be short, whatever their mean length
+
     def tiles(count: int) -> int:
-        rows = ceil_div(problem.sizes[ROW], recipe.rows // count)
+        rows = 1 if is_ragged else ceil_div(problem.sizes[ROW], recipe.rows // count)
         return rows * ceil_div(problem.sizes[label], count)
 
     is_power_of_two = recipe.rows.bit_count() == 1
