@@ -301,6 +301,7 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
   }
   __syncthreads();
   await_earlier_kernels();
+  const auto upper = MAX(q_size0 & 7, 1);
   int k_tile_filled = 0;
   int k_tile_taken = 0;
   int v_tile_filled = 0;
@@ -319,7 +320,6 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
       barrier_wait(tile_numbers_full_at + (tile_numbers_taken & 1) * 8,
           (tile_numbers_taken >> 1) & 1);
       const int drawn = uniform(tile_numbers[tile_numbers_taken & 1]);
-      const auto upper = MAX(q_size0 & 7, 1);
       barrier_release(tile_numbers_empty_at + (tile_numbers_taken & 1) * 8);
       ++tile_numbers_taken;
       if (ceil_divide<128>(q_size1) * q_size0 <= drawn) break;
@@ -645,7 +645,6 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
     if (warp == 8) {
       while (true) {
         const int drawn = draw_tile(&tiles_drawn[0], tile_numbers_filled, block, blocks);
-        const auto upper = MAX(q_size0 & 7, 1);
         barrier_wait(tile_numbers_empty_at + (tile_numbers_filled & 1) * 8,
             ((tile_numbers_filled >> 1) + 1) & 1);
         if (elect_one()) {
@@ -696,7 +695,6 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
         barrier_wait(tile_numbers_full_at + (tile_numbers_taken & 1) * 8,
             (tile_numbers_taken >> 1) & 1);
         const int drawn = uniform(tile_numbers[tile_numbers_taken & 1]);
-        const auto upper = MAX(q_size0 & 7, 1);
         barrier_release(tile_numbers_empty_at + (tile_numbers_taken & 1) * 8);
         ++tile_numbers_taken;
         if (ceil_divide<128>(q_size1) * q_size0 <= drawn) break;

@@ -206,12 +206,13 @@ INLINE void tma_load_2d(u32 at, const TensorMap& map, int i0, int i1, u32 barrie
       : "memory");
 }
 
-INLINE void tma_load_2d_to_2(u32 at, const TensorMap& map, int i0, int i1, u32 barrier) {
+INLINE void tma_load_2d_to(u32 at, const TensorMap& map, int i0, int i1, unsigned short ranks, u32
+    barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::c"
       "luster [%0], [%1, {%2, %3}], [%4], %5;"
       :
-      : "r"(at), "l"(&map), "r"(i0), "r"(i1), "r"(barrier), "h"((unsigned short)3)
+      : "r"(at), "l"(&map), "r"(i0), "r"(i1), "r"(barrier), "h"(ranks)
       : "memory");
 }
 
@@ -249,6 +250,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, const __grid_constan
   __syncthreads();
   sync_cluster();
   await_earlier_kernels();
+  const auto upper = MAX(ceil_divide<256>(a_size0) & 7, 1);
   int a_tile_filled = 0;
   int a_tile_taken = 0;
   int c_patch_stored = 0;
@@ -257,7 +259,6 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, const __grid_constan
     grow_registers<240>();
     ROLLED for (int tile = block; tile < ceil_divide<256>(a_size0) * ceil_divide<32>(b_size0_by8);
         tile += blocks) {
-      const auto upper = MAX(ceil_divide<256>(a_size0) & 7, 1);
       const auto place_in_band = remainder_by(tile, ceil_divide<32>(b_size0_by8) * 8, reciprocal);
       const auto quotient = quotient_by(place_in_band, reciprocal_2);
       const auto remainder = remainder_by(tile >> 3, ceil_divide<32>(b_size0_by8), reciprocal_3);
@@ -320,7 +321,6 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, const __grid_constan
       ROLLED for (int tile = block; tile < ceil_divide<256>(a_size0) * ceil_divide<32>(b_size0_by8);
           tile += blocks) {
         const auto band = quotient_by(tile, reciprocal);
-        const auto upper = MAX(ceil_divide<256>(a_size0) & 7, 1);
         const auto place_in_band = remainder_by(tile, ceil_divide<32>(b_size0_by8) * 8, reciprocal);
         const auto remainder = remainder_by(place_in_band, upper, reciprocal_2);
         const auto band_row = (band * 8 + 7 < ceil_divide<256>(a_size0)) ? (tile & 7) : remainder;
@@ -338,8 +338,8 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, const __grid_constan
                 a_tile_full_at + (a_tile_filled & 3) * 8);
           }
           if (elect_one()) {
-            tma_load_2d_to_2(b_tile_at + rank * 16384 + (a_tile_filled & 3) * 32768, b_map,
-                step * 64, rank * 128 + dim1_tile * 256, a_tile_full_at + (a_tile_filled & 3) * 8);
+            tma_load_2d_to(b_tile_at + rank * 16384 + (a_tile_filled & 3) * 32768, b_map, step * 64,
+                rank * 128 + dim1_tile * 256, 3 << 0, a_tile_full_at + (a_tile_filled & 3) * 8);
           }
           ++a_tile_filled;
         }

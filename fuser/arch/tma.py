@@ -14,6 +14,7 @@ MOST_DIMENSIONS = 5
 LONGEST_SIDE = 256  # elements
 LONGEST_STRIDE = 2**40 - 1  # bytes
 MAP_BYTES = 128
+EVICT_FIRST = 0x12F0 << 48  # the cache policy that createpolicy gives for L2::evict_first
 
 
 def aligned_elements(element_bytes: int) -> int:

@@ -428,6 +428,10 @@ class Tensor(Operators):
         """Issue this MMA one step late, so that it runs under the next step's other work."""
         primitives.overlap(self._node)
 
+    def evict_first(self) -> None:
+        """Let what this TMA load reads leave the L2 cache first, as nothing will read it again."""
+        primitives.evict_first(self._node)
+
     def run_after(self, earlier: Tensor) -> None:
         """Put this tensor's statement behind another's, in the loops that they share."""
         primitives.run_after(self._node, _unwrapped(earlier))

@@ -69,16 +69,21 @@ class Work:
     stored_rows: RowStart = RowStart.Line
     has_narrow_patches: bool = False
     is_warp_level: bool = False  # on a target with a better instruction
-    is_clustered: bool = False
+    cluster: int = 1  # blocks
     groups: int = 2  # of four warps, which hide each other's instructions
     teams: int = 1
+
+
+def usable(processors: int, cluster: int) -> int:
+    """A cluster lies within one group of processors, and large ones leave some of each idle."""
+    return max((processors if cluster <= 2 else processors * 10 // 11) // cluster, 1) * cluster
 
 
 def time(work: Work, costs: Costs, processors: int) -> float:
     """In microseconds."""
     if not work.tiles:
         return 0.0
-    waves: float = math.ceil(work.tiles / processors)
+    waves: float = math.ceil(work.tiles / usable(processors, work.cluster))
     if work.is_queued and waves > 1:
         waves = work.tiles / processors + costs.queue_tail
     busy = work.tiles / (waves - 1 + work.last_wave) / processors
@@ -97,7 +102,7 @@ def _computing(work: Work, costs: Costs, waves: float, busy: float) -> float:
         share = min(work.edge_share + 1 / waves, 1)
         step += share * (_step(work, costs, busy, work.missing_bytes) - step)
     steps = work.steps * max(work.unevenness / waves, 1)
-    products = steps * step + (costs.cluster if work.is_clustered else 0)
+    products = steps * step + (costs.cluster if work.cluster > 1 else 0)
     epilogue = _epilogue(work, costs, busy)
     if work.multiply_adds:
         epilogue += (costs.rolling_tile if work.hidden_instructions else costs.tile) / work.resident
@@ -161,7 +166,7 @@ def _moving(work: Work, costs: Costs, processors: int, busy: float) -> float:
     evicted = costs.evicted * min(work.memory_bytes, 2 * costs.l2_bytes)
     shared_out = work.tiles * work.steps * work.shared_bytes * costs.reloaded
     together = (work.memory_bytes + evicted + shared_out) * costs.memory_byte
-    together *= costs.in_step if work.is_clustered else 1
+    together *= costs.in_step if work.cluster > 1 else 1
     return _slowest(together, work.memory_bytes * alone / (busy * processors))
 
 

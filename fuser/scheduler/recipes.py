@@ -27,6 +27,6 @@ def config_of(recipe: Recipe, parts: int | None) -> Config:
         stages=stages_of(recipe),
         split=parts,
         groups=groups_of(recipe),
-        cluster=1 if recipe.cluster is None else 2,
+        cluster=recipe.cluster_size,
         stream_k=recipe.is_stream_k,
     )

@@ -66,7 +66,7 @@ def run(fusion, inputs, everything, leave_out, sign):
     return result.cpu()
 
 
-MATMUL = COMMON | {"multicast": (without(cluster=None), r"multicast")}
+MATMUL = COMMON | {"multicast": (without(cluster=()), r"multicast")}
 
 
 @pytest.mark.parametrize("left_out", MATMUL)
@@ -76,7 +76,7 @@ def test_matmul_is_right_without(left_out):
     fusion.output(ops.cast(ops.linear(a, b), HALF))
     a, b = (support.integers(n, 200, device="cpu") for n in (300, 136))
     everything = dict(rows=64, columns=64, groups=(1, 1), overlaps=True, band=2)
-    everything |= dict(takes_turns=True, teams=2, cluster="row")
+    everything |= dict(takes_turns=True, teams=2, cluster=("row",))
     c = run(fusion, (a, b), everything, *MATMUL[left_out])
     support.assert_exact(c, (a.float() @ b.float().T).half())
 

@@ -16,7 +16,7 @@ from fuser.scheduler.call import Call, layout_of
 from fuser.scheduler.kernels import tiled_choices
 
 HALF, ARCH = torch.float16, "sm_90a"
-SMALL = dict(rows=64, columns=64, depth=16, groups=(1, 1), cluster=None)
+SMALL = dict(rows=64, columns=64, depth=16, groups=(1, 1), cluster=())
 
 
 def fusion_of(define, *ranks):
@@ -47,7 +47,7 @@ def product(a, b):
 
 
 # The emulator runs 7 blocks, or 3 clusters.
-@pytest.mark.parametrize("cluster", [None, "row"])
+@pytest.mark.parametrize("cluster", [(), ("row",)])
 def test_one_kernel_is_right_for_any_last_wave(cluster):
     sizes = [(40, 56, 1000), (250, 120, 328), (130, 184, 424), (64, 440, 200), (100, 72, 40)]
     operands = [integers((m, k), (n, k)) for m, n, k in sizes]
@@ -175,11 +175,11 @@ needs_hopper = pytest.mark.skipif(support.device_for(ARCH) != "cuda", reason="ne
 @pytest.mark.parametrize(
     ("tile", "size"),
     [
-        ((128, 256, "row"), (7536, 2112, 8272)),
-        ((256, 192, "row"), (2376, 3288, 7392)),
-        ((192, 192, None), (8352, 1368, 2592)),
-        ((128, 128, "column"), (560, 752, 8608)),
-        ((64, 64, None), (384, 256, 65536)),
+        ((128, 256, ("row",)), (7536, 2112, 8272)),
+        ((256, 192, ("row",)), (2376, 3288, 7392)),
+        ((192, 192, ()), (8352, 1368, 2592)),
+        ((128, 128, ("column",)), (560, 752, 8608)),
+        ((64, 64, ()), (384, 256, 65536)),
     ],
 )
 def test_real_sizes_are_exact_and_repeat_their_bits(tile, size):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fuser.arch import tma
 from fuser.arch.targets import Target
@@ -30,6 +31,7 @@ from fuser.codegen.kernel_ir import (
     Index,
     Overhang,
     Queue,
+    Value,
     guard,
 )
 from fuser.codegen.traversal import repeat, substitute
@@ -88,7 +90,7 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
     runs_of = {side: run_along(index, side) for side in sides}
     dims = _map_dimensions(elements, tensor, whole, index, runs_of)
     sides = list(dict.fromkeys([*(side for _, side in dims if side), *sides]))
-    receivers = _receivers(elements, nest, index, sides) if is_load else 1
+    receivers = _receivers(elements, nest, index, sides) if is_load else _Receivers()
     pieces = _cut(elements, tile, {side: runs_of[side].length for side in sides}, receivers)
     start = _start(tensor, tile, whole, place, pieces)
     coordinates = [index[dim].substitute(pieces.corner) for dim, _ in dims]
@@ -111,7 +113,8 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
         may_exist = extreme(exists.substitute(pieces.inside), pieces.within, greatest=True)
         coordinates[-1] = chosen(may_exist, coordinates[-1], _BEFORE_ALL)
         exists = all_of(filter(pieces.varies_inside, conjuncts(exists)))
-    arguments = (Address(place.buffer, start), Apply(name), *map(_coordinate, coordinates))
+    corner = map(_coordinate, coordinates)
+    arguments: tuple[Value, ...] = (Address(place.buffer, start), Apply(name), *corner)
     if not is_load:
         place.buffer.is_read_asynchronously = True
         calls = (_store(len(coordinates), adds) for adds in (False, True))
@@ -124,11 +127,12 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
         # A team has one stage for its patches, and each wait for it invites ptxas to run ahead.
         return (Call("keep_apart"), *store) if elements.nests.teams > 1 else store
     place.buffer.arriving_bytes = _arriving_bytes(elements.nests, tensor, sides, coordinates)
-    place.buffer.is_multicast = receivers > 1
+    place.buffer.is_multicast = receivers.blocks > 1
     if exists != TRUE:
         place.buffer.overhang = Overhang(tuple(sides), place.offset, exists)
-    call = _load(len(dims), receivers, elements.target)
-    call = replace(call, arguments=(*arguments, Index(FULL_BARRIER.expr)), writes=(place.buffer,))
+    call = _load(len(dims), receivers, tensor.evicts_first, elements.target)
+    arguments = (*arguments, *call.arguments, Index(FULL_BARRIER.expr))
+    call = replace(call, arguments=arguments, writes=(place.buffer,))
     return pieces.by_lanes(call, looked_up) if looked_up else (If(ELECTED, pieces.each(call)),)
 
 
@@ -167,13 +171,37 @@ def _coordinate(position: Expr) -> Index:
     return Index(position)
 
 
-def _receivers(elements: Elements, nest: Nest, index: tuple[Expr, ...], sides: list[Var]) -> int:
-    """The blocks of the cluster, if they all want this box and can each load a part for all."""
+class _Receivers(NamedTuple):
+    """The blocks of a cluster that want one box. Each loads a part of it for all of them."""
+
+    blocks: int = 1
+    part: Expr = ZERO  # this block's
+    mask: int = 1  # a bit for the rank of each, counted from the first's
+    first: Expr = ZERO
+
+
+def _receivers(
+    elements: Elements, nest: Nest, index: tuple[Expr, ...], sides: list[Var]
+) -> _Receivers:
+    """The most that differ only in one digit of their rank, on which the box does not depend."""
     rank, cluster = elements.nests.hardware[ParallelType.Cluster], elements.nests.cluster
+    if cluster == 1 or len(sides) < 2 or not elements.target.has_multicast:
+        return _Receivers()
     inputs = [*index, *(x for loop in nest.loops for x in (loop.trips or ZERO, loop.visited))]
-    is_common = all(rank.variables.isdisjoint(x.variables) for x in inputs)
-    divides = len(sides) > 1 and sides[-1].limit.is_multiple_of(8 * cluster)
-    return cluster if is_common and divides and elements.target.has_multicast else 1
+    wanted = [
+        [x.substitute(dict.fromkeys(rank.variables, expr(number))) for x in inputs]
+        for number in range(cluster)
+    ]
+    for blocks in (n for n in range(cluster, 1, -1) if cluster % n == 0):
+        others = cluster // blocks
+        for stride in (1, others) if sides[-1].limit.is_multiple_of(8 * blocks) else ():
+            firsts = [number - number // stride % blocks * stride for number in range(cluster)]
+            if all(wanted[first] == own for first, own in zip(firsts, wanted, strict=True)):
+                mask = sum(1 << stride * number for number in range(blocks))
+                part = rank // stride % blocks
+                first = rank // blocks * blocks if stride == 1 else rank % stride
+                return _Receivers(blocks, part, mask, first)
+    return _Receivers()
 
 
 @dataclass(frozen=True)
@@ -223,14 +251,14 @@ class _Pieces:
         return repeat(rounds, *guard(less(piece, loop.limit), *issue))
 
 
-def _cut(elements: Elements, tile: Node, runs: dict[Var, int], receivers: int) -> _Pieces:
+def _cut(elements: Elements, tile: Node, runs: dict[Var, int], receivers: _Receivers) -> _Pieces:
     pieces, panel = _Pieces({}, {}, []), tile.storage.swizzle // tile.dtype.itemsize
     sides = list(runs)
     for side in sides:
         extent, first = side.limit.constant, ZERO
-        if receivers > 1 and side is sides[-1]:
-            extent //= receivers
-            first = elements.nests.hardware[ParallelType.Cluster] * extent
+        if side is sides[-1]:
+            extent //= receivers.blocks
+            first = receivers.part * extent
         most = panel if panel and side is sides[0] else tma.LONGEST_SIDE
         length = pieces.box[side] = max(
             n for n in range(1, most + 1) if not extent % n and not runs[side] % n
@@ -349,18 +377,23 @@ def _operands(rank: int) -> tuple[list[str], list[str]]:
     return parameters, ['"l"(&map)', *(f'"r"({i})' for i in coordinates)]
 
 
-def _load(rank: int, receivers: int, target: Target) -> Call:
+def _load(rank: int, receivers: _Receivers, evicts_first: bool, target: Target) -> Call:
+    """With those of its arguments that lie between the box's corner and the barrier."""
     parameters, box = _operands(rank)
     name, inputs = f"tma_load_{rank}d", ['"r"(at)', *box, '"r"(barrier)']
-    space = "cta" if receivers == 1 and target.has_tma_to_own_block else "cluster"
-    ptx = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
-    if receivers > 1:
-        name += f"_to_{receivers}"
-        ptx += f".multicast::cluster [$], [$, ${rank}], [$], $;"
-        inputs.append(f'"h"((unsigned short){2**receivers - 1})')
-    else:
-        ptx += f" [$], [$, ${rank}], [$];"
-    return Call(name, definition=definition(name, [*parameters, "u32 barrier"], ptx, [], inputs))
+    space = "cta" if receivers.blocks == 1 and target.has_tma_to_own_block else "cluster"
+    opcode = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
+    operands, arguments = f"[$], [$, ${rank}], [$]", list[Value]()
+    if receivers.blocks > 1:
+        name, opcode, operands = f"{name}_to", f"{opcode}.multicast::cluster", f"{operands}, $"
+        parameters.append("unsigned short ranks")
+        inputs.append('"h"(ranks)')
+        arguments.append(Apply(f"{receivers.mask} << {{}}", (Index(receivers.first),)))
+    if evicts_first:
+        name, opcode, operands = f"{name}_once", f"{opcode}.L2::cache_hint", f"{operands}, $"
+        inputs.append(f'"l"({tma.EVICT_FIRST:#x}ull)')
+    text = definition(name, [*parameters, "u32 barrier"], f"{opcode} {operands};", [], inputs)
+    return Call(name, tuple(arguments), definition=text)
 
 
 def _store(rank: int, adds: bool) -> Call:

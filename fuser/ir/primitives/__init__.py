@@ -9,6 +9,7 @@ from fuser.ir.primitives.inlining import compute_at, inline_at, propagate
 from fuser.ir.primitives.instructions import (
     configure_mma,
     copy_with,
+    evict_first,
     overlap,
     run_after,
     specialize,
@@ -29,6 +30,7 @@ __all__ = [
     "configure_mma",
     "copy_with",
     "duplicate",
+    "evict_first",
     "hoist_scale",
     "inline_at",
     "merge",

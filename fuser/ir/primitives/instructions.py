@@ -29,6 +29,15 @@ def copy_with(tensor: Node, op: LoadStoreOp) -> None:
 
 
 @primitive()
+def evict_first(tensor: Node) -> None:
+    operation = tensor.operation
+    is_by_tma = isinstance(operation, Copy) and operation.instruction is LoadStoreOp.Tma
+    if not is_by_tma or tensor.is_output:
+        raise ScheduleError(f"evict_first needs a load by TMA, and {tensor.name} is none.")
+    tensor.evicts_first = True
+
+
+@primitive()
 def specialize(tensor: Node, role: str) -> None:
     if not isinstance(role, str) or not role:
         raise ScheduleError(f"A role is a non-empty string, not {role!r}.")

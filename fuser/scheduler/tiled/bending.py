@@ -12,7 +12,7 @@ from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW
 
 _MOST_SUMS = 208  # of a thread's 255 registers
-_MOST_STAGES = 8
+_MOST_STAGES = 12
 _STEP_BYTES = 32  # of the depth, in one instruction
 
 
@@ -34,8 +34,9 @@ def as_wanted(problem: Problem, recipes: list[Tiled]) -> list[Tiled]:
         same = [x for x in alike if wanted.groups in (None, groups_of(x))]
         recipes = same or [_retiled(problem, (alike or recipes)[0])]
     if wanted.cluster:
-        same = [x for x in recipes if (x.cluster is None) == (wanted.cluster == 1)]
-        recipes = same or [replace(x, cluster=ROW if wanted.cluster > 1 else None) for x in recipes]
+        same = [x for x in recipes if x.cluster_size == wanted.cluster]
+        labels = (ROW, COLUMN, COLUMN)[: wanted.cluster.bit_length() - 1]
+        recipes = same or [replace(x, cluster=labels) for x in recipes]
     if wanted.stages:
         same = [x for x in recipes if stages_of(x) == wanted.stages]
         recipes = same or [_with_stages(x, wanted.stages) for x in recipes]

@@ -17,6 +17,7 @@ from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
 from fuser.scheduler.tiled import formats, packing, stream_k, tensor_memory
 from fuser.scheduler.tiled.bending import as_wanted
+from fuser.scheduler.tiled.ordering import ordered
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
 from fuser.scheduler.tiled.raw_tiles import raw_inputs
 from fuser.scheduler.tiled.recipe import Load, Staged, Tiled
@@ -39,13 +40,12 @@ from fuser.scheduler.tiled.structure import (
     roll_maxima,
 )
 from fuser.scheduler.tiled.tiling import swizzle_for
-from fuser.scheduler.tiled.trends import last_rows_see_most
+from fuser.scheduler.tiled.waves import has_few_waves
 from fuser.scheduler.tiled.wide import wide_recipes
-from fuser.scheduler.tiled.work import SHARING_PARTS, Counter
+from fuser.scheduler.tiled.work import Counter
 
 _MOST_PAIRS = 4  # of dimensions that are tried as rows and columns
 _RESERVED_BYTES = 512  # of shared memory, for barriers
-_L2_BYTES = 16 << 20  # what the blocks that run together may expect to find cached
 _structures: WeakKeyDictionary[Graph, dict[Hashable, Structure | None]] = WeakKeyDictionary()
 
 
@@ -82,7 +82,7 @@ def _by_stream_k(recipes: list[Tiled], counter: Counter) -> Iterator[Tiled]:
 
 
 def _may_gain_by_swapping(problem: Problem) -> bool:
-    """Only the columns can be few, and only the rows' prologue works on fragments."""
+    """Only the columns can be few or finely cut, and only the rows' prologue works on fragments."""
     structure = problem.structure
     has_few_rows = problem.sizes[ROW] <= FEW < problem.sizes[COLUMN]
     pairs = zip(structure.operands, problem.loads(has_tma=True), strict=True)
@@ -92,7 +92,11 @@ def _may_gain_by_swapping(problem: Problem) -> bool:
         for x, load in pairs
     )
     gains_fragments = has_prologue and has_fragment_prologues(problem.target)
-    return not structure.streams and (has_few_rows or gains_fragments or problem.is_transposed)
+    if structure.streams:
+        return False
+    is_bare = not (problem.tile_bytes or problem.has_wide_results or structure.partials)
+    fits_better = is_bare and Issuer.Warpgroup in problem.mmas and has_few_waves(problem)
+    return has_few_rows or gains_fragments or fits_better or problem.is_transposed
 
 
 def _structure(graph: Graph, dims: tuple[int, int], call: Call) -> Structure | None:
@@ -122,8 +126,8 @@ def _rows_and_columns(graph: Graph, call: Call) -> list[tuple[int, int]]:
         for mine, theirs in ((a, b), (b, a))
     ]
     pairs = sorted(itertools.product(*sides), key=lambda x: (x[0][0] * x[1][0], x), reverse=True)
-    ordered = (sorted(dim for _, dim in pair) for pair in pairs[:_MOST_PAIRS])
-    return [dims for first, second in ordered for dims in ((first, second), (second, first))]
+    in_order = (sorted(dim for _, dim in pair) for pair in pairs[:_MOST_PAIRS])
+    return [dims for first, second in in_order for dims in ((first, second), (second, first))]
 
 
 def _recipes(problem: Problem) -> list[Tiled]:
@@ -170,7 +174,7 @@ def _with_stages(problem: Problem, shapes: list[Shape], fixed: dict[str, int]) -
 
 def _with_packing(problem: Problem, recipes: Iterable[Tiled]) -> Iterator[Tiled]:
     shared_rows = packing.packable_axis(problem)
-    for recipe in (_ordered(problem, recipe) for recipe in recipes):
+    for recipe in (ordered(problem, recipe) for recipe in recipes):
         yield recipe
         if shared_rows and (fuller := packing.packed(problem, recipe, shared_rows)):
             yield replace(fuller, staged=())  # its rows are not one side of a box
@@ -193,7 +197,7 @@ def _tile_bytes(
 def _most_stages(loads: list[Load], all_tma: bool, has_short_steps: bool) -> int:
     """A step that is one short product needs more loads ahead than one that holds a softmax."""
     if all_tma:
-        return 8 if has_short_steps else 4
+        return 12 if has_short_steps else 4
     is_asynchronous = all(load.instruction for load in loads)
     return 4 if is_asynchronous and has_short_steps else 2  # more would cost resident blocks
 
@@ -330,23 +334,3 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
         overlaps=all_tma and bool(structure.seconds) and COLUMN not in fixed,
         accumulators=2 if has_two else 1,
     )
-
-
-def _ordered(problem: Problem, recipe: Tiled) -> Tiled:
-    """Blocks that run together should share operands, and long tiles should start first."""
-    structure = problem.structure
-    is_persistent = recipe.specializes and (WIDTH not in recipe.owned or recipe.cluster == WIDTH)
-    blocks = ParallelType.Persistent if is_persistent else ParallelType.BIDx
-    if not structure.streams:
-        band = 2048 // recipe.rows // (2 if recipe.cluster == ROW else 1)
-        return replace(recipe, blocks=blocks, band=band)
-    if not (structure.is_masked or structure.added or problem.ragged):
-        rows = [operand for operand in structure.operands if structure.stays(operand)]
-        shares_rows = any(label not in x.labels for label in structure.batch[-1:] for x in rows)
-        band = SHARING_PARTS if shares_rows and DEPTH not in recipe.bounded else 1
-        return replace(recipe, blocks=blocks, band=band)
-    streamed = problem.sizes[COLUMN] * (recipe.depth + recipe.width) * 2
-    band = 1 << max(min(_L2_BYTES // streamed, 64), 1).bit_length() - 1
-    blocks = ParallelType.Queue if is_persistent and not recipe.cluster else blocks
-    is_rising = structure.is_masked and last_rows_see_most(structure)
-    return replace(recipe, blocks=blocks, band=band, last_rows_first=is_rising)

@@ -146,7 +146,7 @@ def _position(tiling: Tiling, route: Route, tensor: Node, is_from_tile: bool) ->
 
 def _tile_loops(tiling: Tiling, route: Route, tensor: Node) -> int:
     """The position of an operand's tile. One that stays is outside all but the blocks' axes."""
-    return (2 if tiling.recipe.cluster == ROW else 1) if route.stays else outer_count(tensor)
+    return (2 if ROW in tiling.recipe.cluster else 1) if route.stays else outer_count(tensor)
 
 
 def stage(tiling: Tiling, cache: Node, box: Sequence[str]) -> None:
@@ -197,6 +197,8 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
         return
     for axis in tile.axes[-len(box) :]:
         primitives.parallelize(tile, axis, ParallelType.Bulk)
+    if load.evicts_first:
+        primitives.evict_first(tile)
     if tiling.recipe.specializes:
         is_apart = free == WIDTH and not tiling.recipe.gathers
         primitives.specialize(tile, "second loader" if is_apart else "loader")

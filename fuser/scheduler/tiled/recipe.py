@@ -25,6 +25,7 @@ class Load:
     same_as: int | None = None  # the operand whose tile it reads, in place of one of its own
     transposes: bool = False  # it passes through fragments, as the MMA cannot read it as it lies
     is_gathered: bool = False  # row by row, which loader warps can do with cp.async
+    evicts_first: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Tiled:
     patch_stages: int = 2  # a patch is the 16 rows by up to 64 columns that a warp stores at once
     takes_turns: bool = False
     teams: int = 1
-    cluster: str | None = None  # the label along which two blocks pair up
+    cluster: tuple[str, ...] = ()  # each label doubles the blocks that work together along it
     rows_in_registers: bool = False  # an operand that stays is read from shared memory once
     prologue_in_registers: bool = False
     raw_inputs: RawInputs = ()  # of which its gathers' tiles hold only a box
@@ -97,6 +98,14 @@ class Tiled:
         if not (packing := self.packing):
             return self.tile
         return self.tile | {ROW: self.rows // packing.count, packing.label: packing.count}
+
+    def together(self, label: str) -> int:
+        """The blocks of a cluster along one axis."""
+        return 1 << self.cluster.count(label)
+
+    @property
+    def cluster_size(self) -> int:
+        return 1 << len(self.cluster)
 
     @property
     def walked(self) -> str:

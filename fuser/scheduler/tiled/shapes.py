@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from fuser.arch.mma import Issuer, Mma
@@ -14,6 +15,7 @@ from fuser.scheduler.tiled import formats, tensor_memory
 from fuser.scheduler.tiled.problem import Problem
 from fuser.scheduler.tiled.recipe import Addition
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH
+from fuser.scheduler.tiled.waves import fits_of
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Shape:
     depth: int
     groups: tuple[int, int]
     teams: int = 1
-    cluster: str | None = None
+    cluster: tuple[str, ...] = ()
     addition: Addition | None = None
 
 
@@ -114,12 +116,19 @@ def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
     shapes = [Shape(mma, m, n, depth, (groups, 1)) for m, n, groups in _WARPGROUP_TILES]
     if problem.all_by_tma(has_tma=True):
         shapes += [paired for shape in shapes for paired in _in_pairs(problem, shape)]
+        for fit in fits_of(problem, partial(_holds, problem, mma)):
+            shapes.append(Shape(mma, fit.rows, fit.columns, depth, fit.groups, cluster=fit.cluster))
         if problem.epilogue > 2 and not problem.has_fragments:
             shapes += [Shape(mma, m, n, 64, (1, 1), teams=2) for m, n in _TEAM_TILES]
     if problem.has_fragments:  # its fragments need registers too, and are worth many columns
-        shapes = [shape for shape in shapes if shape.rows <= 128 and shape.cluster != COLUMN]
+        shapes = [shape for shape in shapes if shape.rows <= 128 and COLUMN not in shape.cluster]
     count = problem.accumulators
     return [s for s in shapes if count * s.rows * s.columns <= _most_sums(problem, s)]
+
+
+def _holds(problem: Problem, mma: Mma, rows: int, groups: tuple[int, int]) -> int:
+    """The most columns."""
+    return _most_sums(problem, Shape(mma, rows, 0, 0, groups)) // (problem.accumulators * rows)
 
 
 def _in_pairs(problem: Problem, shape: Shape) -> Iterator[Shape]:
@@ -127,9 +136,9 @@ def _in_pairs(problem: Problem, shape: Shape) -> Iterator[Shape]:
     rows, columns = shape.rows, shape.columns * problem.accumulators
     if problem.loaded_rows is not RowStart.Line or rows * columns >= 128 * 128:
         if 2 * columns > rows:
-            yield replace(shape, cluster=ROW)
+            yield replace(shape, cluster=(ROW,))
         if 2 * rows > columns:
-            yield replace(shape, cluster=COLUMN)
+            yield replace(shape, cluster=(COLUMN,))
 
 
 def _most_sums(problem: Problem, shape: Shape) -> int:
@@ -155,7 +164,7 @@ def has_room_for_gathers(problem: Problem, shape: Shape) -> bool:
     if not gathered or shape.mma.issuer is not Issuer.Warpgroup:
         return True
     sums = problem.accumulators * shape.rows * shape.columns * shape.teams
-    is_unshared = shape.cluster is None or gathered == {shape.cluster}
+    is_unshared = not shape.cluster or gathered == set(shape.cluster)
     return is_unshared and shape.groups[0] <= 2 and sums <= 128 * 256
 
 
@@ -217,7 +226,7 @@ def _streaming(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Sh
             ):
                 yield shape
                 if _has_two_halves(problem, mma, fixed):
-                    yield replace(shape, cluster=WIDTH)
+                    yield replace(shape, cluster=(WIDTH,))
                 if (
                     DEPTH not in fixed
                     and height.rows == 128
@@ -225,7 +234,7 @@ def _streaming(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Sh
                     and mma.is_asynchronous
                     and problem.all_by_tma(has_tma=True)
                 ):
-                    yield replace(shape, cluster=ROW)
+                    yield replace(shape, cluster=(ROW,))
 
 
 def _accumulating(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Shape]:

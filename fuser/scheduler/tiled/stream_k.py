@@ -8,7 +8,7 @@ from functools import lru_cache
 from fuser.ir.graph.enums import ParallelType
 from fuser.ir.index.expr import expr
 from fuser.ir.index.shares import share_of
-from fuser.scheduler.cost import Work
+from fuser.scheduler.cost import Work, usable
 from fuser.scheduler.tiled.problem import Problem, ceil_div
 from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.structure import DEPTH
@@ -27,23 +27,22 @@ def may_pay(problem: Problem, recipe: Tiled, tiles: int, steps: int) -> bool:
     if (is_wanted := problem.call.wanted.stream_k) is not None:
         return is_wanted
     processors = problem.call.processors
-    saved = steps - _share(tiles, steps, processors, recipe.cluster is not None)
+    saved = steps - _share(tiles, steps, processors, recipe.cluster_size)
     return saved >= max(_FEWEST_SAVED_STEPS, _LEAST_SAVING * ceil_div(tiles, processors) * steps)
 
 
 def with_shared_steps(problem: Problem, recipe: Tiled, work: Work) -> Work:
     """The slowest block writes its part of a tile, and reads them all."""
     steps = int(work.steps)
-    share = _share(work.tiles, steps, problem.call.processors, work.is_clustered)
+    share = _share(work.tiles, steps, problem.call.processors, work.cluster)
     parts = steps // share if steps % share == 0 else ceil_div(steps, share) + 1
     part_bytes = 4 * recipe.rows * recipe.columns * len(problem.structure.firsts)
     return replace(work, last_wave=share / steps, exchanged_bytes=part_bytes * (parts + 1))
 
 
 @lru_cache(maxsize=1024)
-def _share(tiles: int, steps: int, processors: int, is_clustered: bool) -> int:
+def _share(tiles: int, steps: int, processors: int, together: int) -> int:
     """The steps that a block takes in the last wave."""
-    together = 2 if is_clustered else 1
-    blocks = max(processors // together, 1)
+    blocks = usable(processors, together) // together
     left_over = tiles // together % blocks
     return share_of(expr(left_over), expr(steps), expr(blocks)).constant if left_over else steps

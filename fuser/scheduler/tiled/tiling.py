@@ -80,11 +80,15 @@ class Tiling:
             put_in_order(tensor, [inner[label] for label in self.sides_of(ROW)])
             parts[ROW] = parts[ROW][0], primitives.merge(tensor, 0)
         outer = {label: outer for label, (outer, _) in parts.items()}
-        pair: list[Axis] = []
-        if recipe.cluster in self.structure.owned:
-            outer[recipe.cluster], *pair = primitives.split(tensor, outer[recipe.cluster], 2)
+        ranks: list[Axis] = []
+        for label in (x for x in self.structure.owned if x in recipe.cluster):
+            outer[label], rank = primitives.split(tensor, outer[label], recipe.together(label))
+            ranks.append(rank)
+        if len(ranks) > 1:
+            put_in_order(tensor, ranks)
+            ranks = [primitives.merge(tensor, 0)]
         tiles = [outer.pop(label) for label in self.structure.owned]
-        loops = [*pair, *(outer[label] for label in (COLUMN, WIDTH, DEPTH) if label in outer)]
+        loops = [*ranks, *(outer[label] for label in (COLUMN, WIDTH, DEPTH) if label in outer)]
         put_in_order(tensor, [*batch, *tiles, *loops, *(inner for _, inner in parts.values())])
         if recipe.last_rows_first:
             primitives.reverse(tensor, len(batch))
@@ -97,10 +101,10 @@ class Tiling:
         if first:
             primitives.merge(tensor, 0)
         primitives.parallelize(tensor, 0, recipe.blocks)
-        for axis in pair:
+        for axis in ranks:
             primitives.parallelize(tensor, axis, ParallelType.Cluster)
         if WIDTH in recipe.owned and WIDTH in outer:  # the scores lack it, so each block has all
-            kind = ParallelType.Cluster if recipe.cluster == WIDTH else ParallelType.BIDy
+            kind = ParallelType.Cluster if WIDTH in recipe.cluster else ParallelType.BIDy
             primitives.parallelize(tensor, outer[WIDTH], kind)
         return [inner for _, inner in parts.values()], 1 + len(loops)
 

@@ -66,7 +66,7 @@ def wide_recipes(problem: Problem, usual: Tiled) -> Iterator[Tiled]:
     )
     yield recipe
     if problem.sizes[ROW] > _ROWS and all(x.instruction is LoadStoreOp.Tma for x in loads):
-        yield replace(recipe, cluster=ROW)
+        yield replace(recipe, cluster=(ROW,))
 
 
 def _starts_with(whole: Operand, part: Operand) -> bool:

@@ -16,6 +16,7 @@ from fuser.scheduler.call import distinct_elements
 from fuser.scheduler.cost import RowStart, Work, instructions_of
 from fuser.scheduler.kinds import is_product, is_source
 from fuser.scheduler.tiled import formats
+from fuser.scheduler.tiled.ordering import SHARING_PARTS
 from fuser.scheduler.tiled.problem import Problem, ceil_div
 from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.stream_k import with_shared_steps
@@ -119,7 +120,7 @@ class Counter:
         if packing := recipe.packing:
             count = count // sizes[packing.label] * ceil_div(sizes[packing.label], packing.count)
         for label in recipe.owned:
-            together = 2 if recipe.cluster == label else 1
+            together = recipe.together(label)
             count *= self._tiles_along(label, recipe.spans[label] * together) * together
         return math.ceil(count)
 
@@ -185,7 +186,7 @@ class Counter:
             has_narrow_patches=bool(tile[across] % 64),
             is_warp_level=not recipe.mma.is_asynchronous
             and problem.target.mmas[-1].is_asynchronous,
-            is_clustered=recipe.cluster is not None,
+            cluster=recipe.cluster_size,
             groups=math.prod(recipe.groups) if streams and is_by_warpgroups else 2,
             teams=recipe.teams,
         )
@@ -241,7 +242,7 @@ class Counter:
                 continue
             free, repeats = operand.sides[0], tiles.get(operand.products[0], 1)
             elements = math.prod(tile[side] for side in operand.sides) * repeats
-            sharers = 2 if recipe.cluster not in (None, free) and free != WIDTH else 1
+            sharers = recipe.cluster_size // recipe.together(free) if free != WIDTH else 1
             size = operand.bytes_in(tile) * repeats
             shared += size
             row_bytes += size if free == ROW else 0
@@ -275,7 +276,7 @@ class Counter:
     def _edge(self, recipe: Tiled, label: str) -> tuple[float, float]:
         """How much of the last tile along an axis is empty, and what share of tiles are last."""
         size, tile = self.problem.sizes[label], recipe.spans[label]
-        together = tile * (2 if recipe.cluster == label else 1)
+        together = tile * recipe.together(label)
         empty = min(-size % together / tile, 1)
         if label in self.problem.ragged:  # it loads the next segment's rows
             return 0, 0
@@ -304,7 +305,7 @@ class Counter:
     def _memory_bytes(self, recipe: Tiled, parts: int) -> float:
         problem = self.problem
         read, written = self.read, self.written if parts == 1 else 0
-        is_apart = WIDTH in recipe.owned and recipe.cluster != WIDTH
+        is_apart = WIDTH in recipe.owned and WIDTH not in recipe.cluster
         if is_apart and self.tiles(recipe) * parts > problem.call.processors:
             read *= ceil_div(problem.sizes[WIDTH], recipe.width)  # its parts run one after another
         if not self.structure.streams or DEPTH in recipe.bounded:
@@ -317,6 +318,3 @@ class Counter:
         missed = max(0.0, 1 - costs_of(problem.target).l2_bytes / (running * row_bytes))
         again = missed * row_bytes * self.tiles(recipe) * self.steps(recipe)
         return read + written + again
-
-
-SHARING_PARTS = 8  # of a split run together, so that they find their common rows in the cache

@@ -1,0 +1,78 @@
+"""The order in which blocks take their tiles, and what follows from it for the L2 cache."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from fuser.ir.graph.enums import LoadStoreOp, ParallelType
+from fuser.ir.graph.sameness import is_real
+from fuser.scheduler.tiled.problem import Problem, ceil_div
+from fuser.scheduler.tiled.recipe import Tiled
+from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
+from fuser.scheduler.tiled.trends import last_rows_see_most
+
+SHARING_PARTS = 8  # of a split run together, so that they find their common rows in the cache
+_L2_BYTES = 16 << 20  # what the blocks that run together may expect to find cached
+_BAND_ROWS = 2048
+_LARGE_OPERAND = 8 << 20  # bytes; a smaller one may as well stay, for a later kernel
+
+
+def ordered(problem: Problem, recipe: Tiled) -> Tiled:
+    recipe = _in_order(problem, recipe)
+    loads = (
+        replace(load, evicts_first=True)
+        if load.instruction is LoadStoreOp.Tma and _passes_through(problem, recipe, operand)
+        else load
+        for operand, load in zip(problem.structure.operands, recipe.loads, strict=True)
+    )
+    return replace(recipe, loads=tuple(loads))
+
+
+def _in_order(problem: Problem, recipe: Tiled) -> Tiled:
+    """Blocks that run together should share operands, and long tiles should start first."""
+    structure = problem.structure
+    is_persistent = recipe.specializes and (WIDTH not in recipe.owned or WIDTH in recipe.cluster)
+    blocks = ParallelType.Persistent if is_persistent else ParallelType.BIDx
+    if not structure.streams:
+        return replace(recipe, blocks=blocks, band=_band(problem, recipe))
+    if not (structure.is_masked or structure.added or problem.ragged):
+        rows = [operand for operand in structure.operands if structure.stays(operand)]
+        shares_rows = any(label not in x.labels for label in structure.batch[-1:] for x in rows)
+        band = SHARING_PARTS if shares_rows and DEPTH not in recipe.bounded else 1
+        return replace(recipe, blocks=blocks, band=band)
+    streamed = problem.sizes[COLUMN] * (recipe.depth + recipe.width) * 2
+    band = 1 << max(min(_L2_BYTES // streamed, 64), 1).bit_length() - 1
+    blocks = ParallelType.Queue if is_persistent and not recipe.cluster else blocks
+    is_rising = structure.is_masked and last_rows_see_most(structure)
+    return replace(recipe, blocks=blocks, band=band, last_rows_first=is_rising)
+
+
+def _band(problem: Problem, recipe: Tiled) -> int:
+    """Where the columns are the fewer and stay in the cache, a tile's neighbours share its rows."""
+    rows, columns, depth = (problem.sizes[label] for label in (ROW, COLUMN, DEPTH))
+    if columns < rows and (2 * columns * depth <= _L2_BYTES or _is_one_wave(problem, recipe)):
+        return 1
+    return max(_BAND_ROWS // recipe.rows // recipe.together(ROW), 1)
+
+
+def _is_one_wave(problem: Problem, recipe: Tiled) -> bool:
+    tiles = math.prod(ceil_div(problem.sizes[x], recipe.tile[x]) for x in recipe.owned)
+    return problem.batch * tiles <= problem.call.processors
+
+
+def _passes_through(problem: Problem, recipe: Tiled, operand: Operand) -> bool:
+    """Whether it is large, and the blocks that read one part of it do so at the same time."""
+    structure, sizes, side = problem.structure, problem.sizes, operand.sides[0]
+    labels = [x for dim, x in enumerate(operand.labels) if x and is_real(operand.root, dim)]
+    if math.prod(sizes.get(label, 1) for label in labels) * operand.itemsize < _LARGE_OPERAND:
+        return False
+    is_of_batch = all(x in labels or sizes.get(x, 1) == 1 for x in structure.batch)
+    if structure.streams:
+        is_alone = is_of_batch and sizes[ROW] <= recipe.rows and WIDTH not in recipe.owned
+        return is_alone and side != ROW
+    other = COLUMN if side == ROW else ROW
+    if sizes[other] > min(sizes[side], sizes[DEPTH]):  # then it is not what fills the cache
+        return False
+    are_neighbours = recipe.band == 1 if side == ROW else sizes[ROW] <= _BAND_ROWS
+    return _is_one_wave(problem, recipe) or (is_of_batch and are_neighbours)
