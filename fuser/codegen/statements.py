@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import networkx
 
@@ -35,7 +35,7 @@ from fuser.codegen.kernel_ir import (
     guard,
     select,
 )
-from fuser.codegen.traversal import queues, repeat, substitute
+from fuser.codegen.traversal import queues, repeat, substitute, writes
 from fuser.errors import ScheduleError
 from fuser.ir.graph.axes import Dim
 from fuser.ir.graph.enums import (
@@ -57,7 +57,7 @@ from fuser.ir.graph.operations import (
 )
 from fuser.ir.graph.records import Node
 from fuser.ir.index.conditions import TRUE, all_of
-from fuser.ir.index.expr import ZERO, Expr, Guarded, less, rewrite
+from fuser.ir.index.expr import ZERO, Expr, Guarded, Var, less, rewrite
 
 _MMA_STATEMENTS = {
     Issuer.Warp: warp_mma.mma_statement,
@@ -310,6 +310,16 @@ class _Builder:
         return body
 
 
+def _with_value(body: Body, variable: Var, value: Expr) -> Body:
+    """Also in what its buffers say of the elements that they lack."""
+    for buffer in writes(body):
+        if overhang := buffer.overhang:
+            buffer.overhang = replace(
+                overhang, exists=overhang.exists.substitute({variable: value})
+            )
+    return substitute(body, {variable: value})
+
+
 def _loop(loop: Loop, body: Body) -> Body:
     variable = loop.variable
     assert variable is not None
@@ -318,9 +328,9 @@ def _loop(loop: Loop, body: Body) -> Body:
     if loop.kind in PERSISTENT_TYPES:
         return (For(variable, BLOCK, loop.extent, body, BLOCKS),)
     if loop.trips is not None:
-        trip, body = loop.trip or variable, substitute(body, {variable: loop.visited})
+        trip, body = loop.trip or variable, _with_value(body, variable, loop.visited)
         if loop.is_backward:
-            body = substitute(body, {trip: loop.trips - 1 - trip.expr})
+            body = _with_value(body, trip, loop.trips - 1 - trip.expr)
         return (For(trip, ZERO, loop.trips, body),)
     unroll = loop.kind is ParallelType.Unroll and loop.extent.value is not None
     return (For(variable, ZERO, loop.extent, body, unroll=unroll),)

@@ -82,6 +82,14 @@ def test_nan_beyond_the_cache_length_stays_there(arch):
     assert_rows(out[1], [0, 0])
 
 
+def test_nan_beyond_the_cache_length_stays_there_if_a_window_skips_tiles():
+    q, k, v = operands("sm_90a", 3, 400, leading=(1, 1))
+    v[..., 300:, :] = math.nan
+    options = {"is_causal": True, "align": "bottom_right", "window": (20, 0), "arch": "sm_90a"}
+    out = fuser.attention(q, k, v, kv_lengths=tensor("sm_90a", [300], torch.int32), **options)
+    assert out.isfinite().all()
+
+
 @main_targets_or("sm_90a")
 def test_the_diagonal_follows_each_cache_length(arch):
     q, k, v = operands(arch, 9, 200, leading=(4, 1))

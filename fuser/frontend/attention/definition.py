@@ -290,13 +290,17 @@ class Attention:
 
     @functools.cached_property
     def kept(self) -> Tensor:
-        """Each row has its own seed and each key its counter, whatever the schedule."""
-        row = ops.cast(self.b, torch.int64)
+        """A function of the score's place, whatever the schedule.
+
+        One thread holds scores that are 8 rows and 8 columns apart, so those four share a draw.
+        """
+        head = ops.cast(self.b, torch.int64)
         for axis in self.head_axes:
-            row = row * ops.size(self.qk, axis) + ops.iota(self.qk, axis)
-        row = row * ops.size(self.fusion["query"], -2) + self.i
-        draw = ops.uniform((self.given["seed"] + row).named("row_seed"), self.j)
-        return (draw >= self.given["dropout_p"]).named("kept")
+            head = head * ops.size(self.qk, axis) + ops.iota(self.qk, axis)
+        (i, below), (j, beside) = ((x // 16 * 8 + x % 8, x // 8 % 2) for x in (self.i, self.j))
+        seed, quarter = self.given["seed"] + head, below * 2 + beside
+        draw = ops.pointwise("draw", seed, i, j, quarter, dtype=torch.int32)
+        return (draw >= ops.cast(self.given["dropout_p"] * 2**16 + 0.5, torch.int32)).named("kept")
 
 
 def _kernel_name(layout: str, variant: Variant) -> str:
