@@ -14,7 +14,14 @@ from typing import Any, NoReturn
 import torch
 
 from fuser.errors import DefinitionError, InputError
-from fuser.ir.algebra.gradients.passes import Backward, Saved, backward_of, forward_of
+from fuser.ir.algebra.gradients.passes import (
+    Backward,
+    Saved,
+    backward_of,
+    forward_of,
+    saved_extents,
+    unpadded,
+)
 from fuser.ir.algebra.gradients.reverse import Joint, differentiated, unscheduled
 from fuser.ir.algebra.gradients.scattering import add_in_fixed_point
 from fuser.ir.graph.operations import is_scalar
@@ -137,12 +144,12 @@ class Training:
         backward, program = passes.backward()
         if program is None:
             raise InputError("No output depends on an argument that requires a gradient.")
-        graph = passes.joint.graph
+        graph, flat = passes.joint.graph, unpadded(passes.joint)
         sizes = {s.name: shapes_of(inputs)[n][dim] for s, (n, dim) in graph.symbols.items()}
         device = next(x.device for x in inputs if isinstance(x, torch.Tensor))
 
         def empty(tensor: Node, dtype: torch.dtype) -> torch.Tensor:
-            shape = [dimension.extent.evaluate(sizes) for dimension in tensor.visible()]
+            shape = [extent.evaluate(sizes) for extent in saved_extents(tensor, flat.get(tensor))]
             return torch.empty(shape, dtype=dtype, device=device)
 
         saved = [empty(*each) for each in passes.saved.items()]

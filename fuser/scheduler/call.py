@@ -12,10 +12,11 @@ from fuser.arch.targets import Target
 from fuser.ir.graph.axes import Kind
 from fuser.ir.graph.operations import Slice, View, dimensions_in_memory
 from fuser.ir.graph.records import Graph, Node
-from fuser.ir.graph.segments import is_joined, padded_dims
-from fuser.ir.index.expr import ONE, Expr, Var
+from fuser.ir.graph.segments import is_joined, usual_extents
+from fuser.ir.index.expr import Expr, Var
 from fuser.scheduler.config import FREE, Config
 from fuser.scheduler.kinds import is_alias
+from fuser.scheduler.unpadded import padding_of
 
 VECTOR_BYTES = 16
 
@@ -98,14 +99,10 @@ class Call:
 
     def usual_sizes(self, tensor: Node) -> list[int]:
         """Of its logical dimensions. Along segments, it is their mean length."""
-        graph, padded = tensor.graph, padded_dims(tensor)
-        return [
-            -(-self.size(graph, d.extent) // self.size(graph, padded.get(dim, ONE)))
-            for dim, d in enumerate(tensor.space.dimensions)
-        ]
+        return [self.size(tensor.graph, x) for x in usual_extents(tensor, padding_of(tensor))]
 
     def usual_elements(self, tensor: Node) -> int:
-        if is_joined(tensor) or not padded_dims(tensor):
+        if is_joined(tensor) or not padding_of(tensor):
             return self.elements(tensor)
         return math.prod(map(self.usual_sizes(tensor).__getitem__, tensor.visible_dims()))
 

@@ -15,13 +15,14 @@ import networkx
 import torch
 
 from fuser.arch.costs import Costs
-from fuser.ir.algebra.gradients.passes import Saved
+from fuser.ir.algebra.gradients.passes import Saved, saved_extents, unpadded
 from fuser.ir.algebra.gradients.reverse import Joint
 from fuser.ir.graph.dtypes import HALF_TYPES
-from fuser.ir.graph.operations import Pointwise, function_of
+from fuser.ir.graph.operations import Pointwise, Segment, Span, function_of
 from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Node, Use
 from fuser.ir.graph.sameness import varying_dims
+from fuser.ir.graph.segments import padded_dims, usual_extents
 from fuser.scheduler.kinds import is_alias, is_product, is_reduction, root_of
 from fuser.scheduler.segmentation.segments import is_rounded
 
@@ -46,6 +47,7 @@ class _Cut:
     def __init__(self, joint: Joint, sizes: Mapping[str, int]) -> None:
         self.joint, self.sizes, graph = joint, sizes, joint.graph
         self.live = live = Order(joint.gradients.values())
+        self.padded, self.flat = padded_dims(graph.tensors), unpadded(joint)
         self.given = {*graph.inputs, *graph.outputs}.difference(joint.seeds.values())
         self.seeded = live.reached_from(joint.seeds.values())
         self.backward = self.seeded | live.reached_from(joint.recomputed)
@@ -87,16 +89,23 @@ class _Cut:
         return found
 
     def elements(self, tensor: Node) -> int:
-        return math.prod(max(d.extent.evaluate(self.sizes), 1) for d in tensor.visible())
+        extents = saved_extents(tensor, self.flat.get(tensor))
+        return math.prod(max(extent.evaluate(self.sizes), 1) for extent in extents)
 
     def _extents(self, tensor: Node) -> list[int]:
-        return [max(d.extent.evaluate(self.sizes), 1) for d in tensor.space.dimensions]
+        return [
+            max(x.evaluate(self.sizes), 1)
+            for x in usual_extents(tensor, self.padded.get(tensor, {}))
+        ]
 
     def _cost_to_keep(self, tensor: Node) -> float:
         size = self.elements(tensor) * self._type_to_keep(tensor).itemsize
         is_too_large = self.elements(tensor) > self.most_elements
         if tensor not in self.joint.saved and (
-            is_alias(tensor) or is_too_large or not tensor.producers
+            is_alias(tensor)
+            or is_too_large
+            or not tensor.producers
+            or isinstance(tensor.operation, Segment | Span)
         ):
             return math.inf
         return _LAUNCH_BYTES + size * (1 if self._passes_through_memory(tensor) else 2)

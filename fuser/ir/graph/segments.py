@@ -10,9 +10,8 @@ a way to define things. The analyses here let the compiler neither store nor com
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import fields, replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -23,12 +22,11 @@ from fuser.ir.graph.axes import Dimension, Kind
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.formulas import formulas_of
 from fuser.ir.graph.operations import Alias, Copy, Dealt, Joined, Segment, Slice, Span, Window
-from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reshaping import broadcast_of
 from fuser.ir.graph.sameness import is_real, paired_dims
 from fuser.ir.graph.sources import extent_value
-from fuser.ir.index.expr import Expr
+from fuser.ir.index.expr import Expr, ceil_divide
 
 
 class Spans(NamedTuple):
@@ -164,26 +162,38 @@ def _in_operand(found: dict[Node, Ragged], reader: Node, use: Use) -> Ragged | N
     return Ragged(ragged.spans, mine[ragged.segment], mine[ragged.dim])
 
 
-def padded_dims(tensor: Node) -> dict[int, Expr]:
-    """Its dimensions that run along segments, each with the number of those."""
-    return _all_padded_dims(tensor.graph.live).get(tensor, {})
-
-
-@lru_cache(maxsize=16)
-def _all_padded_dims(live: Order[Node]) -> dict[Node, dict[int, Expr]]:
-    found: dict[Node, dict[int, Expr]] = {}
-    for tensor in live.order:
-        operation, own = tensor.operation, dict[int, Expr]()
-        if isinstance(operation, Segment | Joined):
-            spans, _, along = ragged_of(tensor)
-            own[along] = spans.start.visible()[0].extent
-        for use in operation.uses:
+def padded_dims(order: Iterable[Node]) -> dict[Node, dict[int, Ragged]]:
+    """Each tensor's dimensions that run along segments."""
+    found: dict[Node, dict[int, Ragged]] = {}
+    for tensor in order:
+        operation, own = tensor.operation, list[Ragged]()
+        for use in (x for x in operation.uses if x.tensor in found and not is_joined(x.tensor)):
             dims = dict(paired_dims(use))
-            if isinstance(operation, Window | Dealt) and use is operation.uses[0]:
+            if isinstance(operation, Window | Dealt | Slice) and use is operation.uses[0]:
                 along = use.dims.index(None)
                 dims[along] = along + isinstance(operation, Dealt)
-            theirs = {} if is_joined(use.tensor) else found.get(use.tensor, {})
-            own |= {dims[dim]: count for dim, count in theirs.items() if dim in dims}
+            own += [
+                Ragged(spans, dims[segment], dims[dim])
+                for spans, segment, dim in found[use.tensor].values()
+                if segment in dims and dim in dims
+            ]
+        own += [ragged_of(tensor)] if isinstance(operation, Segment | Joined) else []
         if own:
-            found[tensor] = own
+            found[tensor] = {ragged.dim: ragged for ragged in own}
     return found
+
+
+def usual_extents(tensor: Node, padded: Mapping[int, Ragged]) -> list[Expr]:
+    """Of its logical dimensions. Along segments, it is their mean length."""
+    return [
+        ceil_divide(d.extent, padded[dim].spans.start.visible()[0].extent)
+        if dim in padded
+        else d.extent
+        for dim, d in enumerate(tensor.space.dimensions)
+    ]
+
+
+def as_seen(tensor: Node, ragged: Ragged) -> Ragged:
+    """In the dimensions that its readers see."""
+    visible = tensor.visible_dims()
+    return Ragged(ragged.spans, visible.index(ragged.segment), visible.index(ragged.dim))

@@ -9,14 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
 from fuser.ir.graph.arguments import add_extent, add_input, add_output
 from fuser.ir.graph.arithmetic import pointwise
-from fuser.ir.graph.axes import Dimension
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.naming import main_operations
 from fuser.ir.graph.operations import (
@@ -28,10 +26,8 @@ from fuser.ir.graph.operations import (
     Passed,
     Slice,
     View,
-    dimensions_in_memory,
     function_of,
 )
-from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.segments import (
     Ragged,
@@ -40,10 +36,10 @@ from fuser.ir.graph.segments import (
     joined,
     ragged_of,
     segments_of,
-    unseen_padding,
 )
 from fuser.ir.index.expr import MAX_EXTENT, Expr, Var, variable
 from fuser.scheduler.kinds import is_alias, is_product, is_reduction, rank_of, root_of
+from fuser.scheduler.unpadded import packing_of, stored_dimensions
 
 
 class Value(NamedTuple):
@@ -90,31 +86,6 @@ def cut_out(tensors: Sequence[Node], outputs: Sequence[Value], given: Collection
     An alias that they read is copied along, unless it is among the `given`.
     """
     return _Copier(tensors, outputs, given).segment(outputs)
-
-
-def packing_of(tensor: Node) -> Ragged | None:
-    """A tensor of segments lies in memory without its padding, unless a result depends on that."""
-    ragged = _unseen(tensor.graph.live).get(tensor)
-    if ragged is None or is_joined(tensor):
-        return None
-    cuts, visible = root_of(ragged.spans.start.producers[0]), tensor.visible_dims()
-    if not (cuts.is_input or cuts in tensor.graph.live.ancestors(tensor)):
-        return None  # no kernel need have stored them yet
-    return Ragged(ragged.spans, visible.index(ragged.segment), visible.index(ragged.dim))
-
-
-def stored_dimensions(tensor: Node) -> list[Dimension]:
-    ragged = packing_of(tensor)
-    return [
-        d
-        for dim, d in enumerate(dimensions_in_memory(tensor))
-        if not ragged or dim != ragged.segment
-    ]
-
-
-@lru_cache(maxsize=16)
-def _unseen(live: Order[Node]) -> dict[Node, Ragged]:
-    return unseen_padding(live.order[0].graph)
 
 
 class _Copier:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fuser.arch import tma
 from fuser.ir.graph.functions import FUNCTIONS
-from fuser.ir.graph.operations import Dealt, Gather, Iota, Pointwise, Window, function_of
+from fuser.ir.graph.operations import Dealt, Gather, Iota, Pointwise, Slice, Window, function_of
 from fuser.ir.graph.records import Node, Use
 from fuser.ir.graph.sameness import is_real
 from fuser.ir.index.data import INT32, Fetch
@@ -49,9 +49,15 @@ def stored_as(source: Node) -> Stored | None:
 
 def located(source: Node, index: Index) -> tuple[Node, Index]:
     """The element behind all gathers and rearrangements."""
-    while isinstance(source.operation, Gather) or only_rearranges(source):
+    while isinstance(source.operation, Gather) or only_rearranges(source) or _is_front(source):
         source, index = source.producers[0], _through(source, index)
     return source, index
+
+
+def _is_front(tensor: Node) -> bool:
+    """Whether it is the first few entries along a dimension, as the groups among segments are."""
+    operation = tensor.operation
+    return isinstance(operation, Slice) and (operation.start, operation.step) == (ZERO, 1)
 
 
 def _unknown(name: str) -> Expr:
@@ -63,6 +69,8 @@ def _through(alias: Node, index: Index, depth: int = _DEEPEST) -> Index:
     positions = [_value(other, index, depth) for other in others]
     if isinstance(operation, Dealt):  # whose runs are whole tiles
         positions = [index[use.dims.index(None) + 1]]
+    elif isinstance(operation, Slice):
+        positions = [index[operation.dim]]
     elif isinstance(operation, Window):
         positions = [positions[0] + index[use.dims.index(None)]]
     gathered = iter(positions)

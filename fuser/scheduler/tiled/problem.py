@@ -15,7 +15,6 @@ from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.operations import function_of, is_scatter
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import is_real
-from fuser.ir.graph.segments import padded_dims
 from fuser.ir.index.expr import Var
 from fuser.scheduler.call import Call, Layout
 from fuser.scheduler.cost import RowStart
@@ -26,6 +25,7 @@ from fuser.scheduler.tiled.chaining import chain_of
 from fuser.scheduler.tiled.recipe import Load, Staged
 from fuser.scheduler.tiled.staging import SideRead, side_reads
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand, Structure
+from fuser.scheduler.unpadded import padding_of
 
 WIDEST = 256  # the most columns of one accumulator
 WIDEST_SHARED = 4 * WIDEST  # of a second product, for each part of which the first is repeated
@@ -51,7 +51,7 @@ class Problem:
         self.ragged: set[str | None] = set()
         for product in structure.products:
             labels, usual = structure.labels[product], call.usual_sizes(product)
-            self.ragged.update(labels[dim] for dim in padded_dims(product))
+            self.ragged.update(labels[dim] for dim in padding_of(product))
             self.sizes |= {
                 x: n for x, n in zip(labels, usual, strict=True) if x in self.ragged and x
             }

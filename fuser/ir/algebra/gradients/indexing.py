@@ -19,13 +19,24 @@ from fuser.ir.algebra.reindexing.positions import extents_of
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.gathering import expansion_of, gathered
-from fuser.ir.graph.operations import Extent, Gather, Iota, Pointwise, Slice, View, Window
+from fuser.ir.graph.operations import (
+    Extent,
+    Gather,
+    Iota,
+    Joined,
+    Pointwise,
+    Segment,
+    Slice,
+    View,
+    Window,
+)
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reductions import reduction
-from fuser.ir.graph.reshaping import broadcast_of, view_of
+from fuser.ir.graph.reshaping import broadcast_of, part_of, view_of
 from fuser.ir.graph.sameness import varying_dims
+from fuser.ir.graph.segments import joined, ragged_of, segments_of
 from fuser.ir.graph.sources import constant, counting, extent_value
-from fuser.ir.index.expr import MAX_EXTENT, ONE, ZERO, Expr, expr, product_of, variable
+from fuser.ir.index.expr import MAX_EXTENT, ONE, ZERO, Expr, expr, product_of, proves_less, variable
 
 _DEEPEST = 16  # operations of an index that is read as a formula
 _PLAIN = {"add", "sub", "mul", "neg", "cast", "where", "lt", "le", "gt", "ge", "maximum", "minimum"}
@@ -83,6 +94,18 @@ def _of_window(window: Node, gradient: Node) -> Node:
     return summed(gradient, extents, [d for d in range(rank) if d != dim and own[d] == ONE])
 
 
+def _of_segments(segments: Node, gradient: Node) -> Node:
+    ragged = ragged_of(segments)
+    flat = joined(filled(gradient, extents_of(segments), ragged[1:]), ragged)
+    return broadcast_of(flat, [dim == ragged.segment for dim in range(segments.ndim)])
+
+
+def _of_joined(flat: Node, gradient: Node) -> Node:
+    ragged = ragged_of(flat)
+    along = flat.visible_dims().index(ragged.dim)
+    return segments_of(filled(gradient, extents_of(flat), [along]), ragged)
+
+
 def _of_gather(gather: Node, gradient: Node) -> Node:
     table, *indices = gather.operation.uses
     places = [place for place, dim in enumerate(table.dims) if dim is None]
@@ -133,6 +156,9 @@ def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, U
             filled(gradient, extents, None if is_of_scores else ()), positions, sizes
         )
     for place, offset in offsets.items():
+        if offset == ZERO and proves_less(own[place], sizes[place]):  # a slice can move up
+            result = part_of(filled(result, sizes, [place]), place, ZERO, own[place])
+            continue
         position = pointwise("sub", counting(graph, own[place]), _operand(graph, offset))
         result = gathered(filled(result, sizes, [place]), {place: position}, place)
     return result
@@ -198,4 +224,6 @@ INVERSES: dict[Any, Callable[[Node, Node], Node]] = {
     Slice: _of_slice,
     Gather: _of_gather,
     Window: _of_window,
+    Segment: _of_segments,
+    Joined: _of_joined,
 }

@@ -17,6 +17,16 @@ from fuser.ir.graph.naming import main_operations
 from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.segments import (
+    Ragged,
+    Spans,
+    as_seen,
+    is_joined,
+    joined,
+    padded_dims,
+    segments_of,
+    unseen_padding,
+)
 from fuser.ir.graph.sources import constant
 from fuser.ir.index.expr import Expr, Var
 
@@ -37,14 +47,37 @@ def _inputs_of(joint: Joint) -> int:
     return len(joint.graph.inputs) - len(joint.seeds)
 
 
+def unpadded(joint: Joint) -> dict[Node, Ragged]:
+    """The tensors of segments that can be saved without their padding, as no result needs that."""
+    graph = joint.graph
+    padded, found = padded_dims(graph.tensors), unseen_padding(graph)
+    for tensor in (t for t in padded if t not in graph.live):  # as the peak of a row is
+        ragged, *others = padded[tensor].values()
+        sources = [source for source in tensor.producers if source in padded]
+        is_kept = {ragged.segment, ragged.dim} <= set(tensor.visible_dims())
+        others = [x for x in others if x.dim in tensor.visible_dims()]
+        if is_kept and not others and all(source in found for source in sources):
+            found[tensor] = ragged
+    return {t: as_seen(t, ragged) for t, ragged in found.items() if not is_joined(t)}
+
+
+def saved_extents(tensor: Node, ragged: Ragged | None) -> list[Expr]:
+    return [x for dim, x in enumerate(extents_of(tensor)) if not ragged or dim != ragged.segment]
+
+
+def _in_copy(graph: Graph, ragged: Ragged) -> Ragged:
+    return ragged._replace(spans=Spans(*(graph.by_name[x.name] for x in ragged.spans)))
+
+
 def forward_of(joint: Joint, saved: Saved) -> Graph:
     """Its outputs are the saved values and then the user's, as it computes them in that order."""
-    graph = joint.graph.copy()
+    graph, flat = joint.graph.copy(), unpadded(joint)
     del graph.inputs[_inputs_of(joint) :]
     graph.name = graph.name or "_".join(main_operations(graph))
     for tensor, dtype in saved.items():
         value = graph.by_name[tensor.name]
-        add_output(graph, value if value.dtype is dtype else pointwise("cast", value, dtype=dtype))
+        value = value if value.dtype is dtype else pointwise("cast", value, dtype=dtype)
+        add_output(graph, joined(value, _in_copy(graph, flat[tensor])) if tensor in flat else value)
     count = len(joint.graph.outputs)
     graph.set_outputs([*graph.outputs[count:], *graph.outputs[:count]])
     graph.symbols = {s: x for s, x in graph.symbols.items() if x[0] < len(graph.inputs)}
@@ -61,9 +94,11 @@ def backward_of(
     graph, count = joint.graph.copy(), _inputs_of(joint)
     graph.name = f"{graph.name or '_'.join(main_operations(graph))}_backward"
     twin_of = {tensor: graph.by_name[tensor.name] for tensor in joint.graph.by_name.values()}
+    flat = unpadded(joint)
     row: list[Node | None] = [*graph.inputs[:count]]
     for tensor, dtype in [*saved.items(), *((x, x.dtype) for x in joint.graph.outputs)]:
-        row.append(_read_back(twin_of[tensor], dtype))
+        ragged = _in_copy(graph, flat[tensor]) if tensor in flat else None
+        row.append(_read_back(twin_of[tensor], dtype, ragged))
     row += [twin_of[seed] if place in seeded else None for place, seed in joint.seeds.items()]
     results = {place: twin_of[gradient] for place, gradient in joint.gradients.items()}
     absent = [twin_of[seed] for place, seed in joint.seeds.items() if place not in seeded]
@@ -82,19 +117,20 @@ def backward_of(
     return Backward(_tidied(graph), tuple(places), extents, tuple(results))
 
 
-def _read_back(tensor: Node, dtype: torch.dtype) -> Node:
+def _read_back(tensor: Node, dtype: torch.dtype, ragged: Ragged | None) -> Node:
     """A new input, which takes the tensor's place and its name."""
     graph, name = tensor.graph, tensor.name
     readers = list(graph.readers_of(tensor))
     graph.rename(tensor, graph.free_name(name))
-    given = add_input(graph, extents_of(tensor), dtype, name)
+    stored = add_input(graph, saved_extents(tensor, ragged), dtype, name)
+    given = segments_of(stored, ragged) if ragged else stored
     if dtype is tensor.dtype:
         hand_over(tensor, given, readers)
     elif tensor.dtype is torch.float32:
         hand_over(tensor, pointwise("cast", given, dtype=tensor.dtype), readers)
     else:  # a 16-bit value that nothing has rounded yet
         hand_over(tensor, pointwise("mul", given, 1.0, dtype=tensor.dtype), readers)
-    return given
+    return stored
 
 
 def _drop_zeros(graph: Graph, results: list[Node], absent: list[Node]) -> set[Node]:

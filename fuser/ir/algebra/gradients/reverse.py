@@ -23,7 +23,7 @@ from fuser.ir.algebra.exponents import log2_of_base
 from fuser.ir.algebra.gradients.indexing import INVERSES, filled, summed
 from fuser.ir.algebra.gradients.normalising import Normalised
 from fuser.ir.algebra.gradients.responses import cancelling_shifts, real_dims
-from fuser.ir.algebra.gradients.terms import Term, Value, applied, as_factor, tensor
+from fuser.ir.algebra.gradients.terms import Mask, Term, Value, applied, as_factor, tensor
 from fuser.ir.algebra.linearity import DIVISIONS, SCALINGS, is_linear_in
 from fuser.ir.algebra.rearranging import arranged, composed, looked_through, rearranges
 from fuser.ir.algebra.reindexing.positions import extents_of
@@ -33,12 +33,22 @@ from fuser.ir.graph.arguments import add_input
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.dtypes import FLOAT_TYPES, HALF_TYPES
 from fuser.ir.graph.functions import FUNCTIONS
-from fuser.ir.graph.operations import Alias, Copy, Detached, Pointwise, Reduce, View, function_of
+from fuser.ir.graph.operations import (
+    Alias,
+    Copy,
+    Detached,
+    Joined,
+    Pointwise,
+    Reduce,
+    View,
+    function_of,
+)
 from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reductions import reduction
 from fuser.ir.graph.reshaping import broadcast_of, view_of
 from fuser.ir.graph.sameness import varying_dims
+from fuser.ir.graph.segments import is_joined, ragged_of, segments_of
 from fuser.ir.graph.sources import constant
 from fuser.ir.index.expr import ONE, Expr
 
@@ -84,14 +94,14 @@ def _prepared(graph: Graph) -> Graph:
 
     def rounded(output: Node) -> Node:
         root = output
-        while isinstance(root.operation, Alias):
+        while isinstance(root.operation, Alias) or is_joined(root):
             root = root.producers[0]
         if output.dtype not in HALF_TYPES or root.is_input or function_of(root) == "cast":
             return output
         return pointwise("cast", output, dtype=output.dtype)
 
     for each in graph.outputs:
-        if isinstance(each.operation, Copy) and each.dtype.is_floating_point:
+        if type(each.operation) is Copy and each.dtype.is_floating_point:
             graph.redefine(each, Pointwise(each.operation.operands, "cast"))
     graph.set_outputs(map(rounded, graph.outputs))
     return graph
@@ -141,14 +151,14 @@ class _Walk:
     def _read_from_output(self, output: Node) -> None:
         """What an output only reshapes need not be saved a second time."""
         source = value = output
-        while rearranges(source) or isinstance(source.operation, View):
-            (use,) = source.operation.uses
-            is_view = isinstance(source.operation, View)
-            value = (
-                view_of(value, extents_of(use.tensor))
-                if is_view
-                else arranged(value.as_operand(), use.dims)
-            )
+        while rearranges(source) or isinstance(source.operation, View | Joined):
+            use = source.operation.uses[0]
+            if is_joined(source):
+                value = segments_of(value, ragged_of(source))
+            elif isinstance(source.operation, View):
+                value = view_of(value, extents_of(use.tensor))
+            else:
+                value = arranged(value.as_operand(), use.dims)
             source = use.tensor
         if not (source.is_input or source in self.forward.degrees):
             self.forward.values.setdefault(source, value)
@@ -259,6 +269,8 @@ class _Walk:
     def _of_reduction(self, each: Node, operation: Reduce, term: Term) -> None:
         extents = [dimension.extent for dimension in each.space.dimensions]
         flags = [dim not in each.visible_dims() for dim in range(len(extents))]
+        late = self._masks_of_batch(each, term)
+        term = replace(term, masks=tuple(mask for mask in term.masks if mask not in late))
         core, first = broadcast_of(term.masked_core(), flags), operation.uses[0]
         if operation.function == "sum":
             self._give(first, term.with_core(core), extents, each)
@@ -267,7 +279,23 @@ class _Walk:
         else:
             for use, other in (operation.uses, operation.uses[::-1]):
                 if use.tensor in self.varying:
-                    self._of_factor(each, term.with_core(core), looked_through(use), other)
+                    whole = replace(term.with_core(core), masks=tuple(late.values()))
+                    self._of_factor(each, whole, looked_through(use), other)
+
+    def _masks_of_batch(self, product: Node, term: Term) -> dict[Mask, Mask]:
+        """Those that hide whole matrices can follow the next products. Each in all dimensions."""
+        if function_of(product) != "product":
+            return {}
+        batch, visible = (
+            set.intersection(*map(varying_dims, product.operation.uses)),
+            product.visible_dims(),
+        )
+        rank, found = len(product.space.dimensions), {}
+        for test, side in term.masks:
+            use = Use(test, tuple(visible[product.ndim - test.ndim :]))
+            if varying_dims(use) <= batch:
+                found[test, side] = arranged(use, range(rank)), side
+        return found
 
     def _among_ties(self, top: Node, term: Term, flags: Sequence[bool]) -> Term:
         """The maximum is taken again, from the very values that are compared with it."""
@@ -313,7 +341,7 @@ class _Walk:
         visible = [dim for place, dim in enumerate(layout) if place not in depth]
         core = arranged(Use(total, tuple(visible)), range(len(extents)))
         remaining = [ONE if d in dims and d not in later else x for d, x in enumerate(extents)]
-        self._give(use, term.with_core(core), remaining, product)
+        self._give(use, replace(term.with_core(core), masks=term.masks), remaining, product)
 
     def _factor(self, product: Node, use: Use) -> Node:
         """As the product has rounded it, or else in a type that a gradient can be rounded to."""
