@@ -205,7 +205,7 @@ template <auto MMA>
 INLINE void multiply_exactly(float& d0, float& d1, float& d2, float& d3,
                              float a0, float a1, float a2, float a3, float b0, float b1) {
   const auto head = [](float x) { return __float_as_uint(tf32_head(x)); };
-  const auto tail = [](float x) { return tf32_bits(x - tf32_head(x)); };
+  const auto tail = [](float x) { return __float_as_uint(x - tf32_head(x)); };
   float s0 = 0.0f, s1 = 0.0f, s2 = 0.0f, s3 = 0.0f;
   MMA(s0, s1, s2, s3, tail(a0), tail(a1), tail(a2), tail(a3), head(b0), head(b1));
   MMA(s0, s1, s2, s3, head(a0), head(a1), head(a2), head(a3), tail(b0), tail(b1));
@@ -606,6 +606,12 @@ INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 
 template <int PENDING> INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// ptxas would make a plain copy an iteration early, and wait there for the value to be loaded.
+INLINE float taken_here(float x) {
+  asm volatile("add.rn.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
 }
 
 // ptxas interleaves all the work between two branches, until it spills. This one is never taken.

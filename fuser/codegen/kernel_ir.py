@@ -47,6 +47,7 @@ class Buffer:
     is_copied_by_role: bool = False  # with cp.async, by threads that each arrive on its barrier
     is_multicast: bool = False  # every block of the cluster receives what each one loads
     overhang: Overhang | None = None
+    is_loaded_early: bool = False  # registers, that each iteration fills for the next
     is_ring: bool = False  # mbarriers order its writes and reads
     is_handed_over: bool = False  # by the main threads, which write it, through a ring
     pool: str = ""  # buffers of one pool have the same address

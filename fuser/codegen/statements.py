@@ -207,7 +207,8 @@ class _Builder:
             self._add(tensor, steps, rescale, *self._sources(use.tensor))
         if run:  # its sums are needed at once, so it cannot be late
             scales = [item for use in operation.scales for item in self._sources(use.tensor)]
-            self._add(tensor, run.outer, run.begin(), *scales)
+            self._add(tensor, run.steps, tuple(run.in_each_step), *scales)
+            self._add(tensor, run.outer, run.begin())
             self._add(tensor, nest.loops, body, *self._operands(tensor))
             self._add(tensor, run.outer, run.end())
         else:

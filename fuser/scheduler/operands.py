@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from fuser.arch import tma
+from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import (
@@ -46,7 +47,8 @@ def misaligned(graph: Graph, call: Call) -> dict[int, list[int]]:
     """The inputs that are worth copying so that TMA can load them, each with the copy's order."""
     found = {}
     for product, work in _large_products(graph, call):
-        for use in product.operation.uses[:2]:
+        turns, spared = _must_be_k_major(product), False
+        for use in product.operation.uses[1::-1]:
             if not (root := root_of(use.tensor)).is_input or not root.ndim:
                 continue
             place, sides = graph.inputs.index(root), _sides(product, use, call)
@@ -56,13 +58,24 @@ def misaligned(graph: Graph, call: Call) -> dict[int, list[int]]:
             is_expanded = any(not layout.strides[dim] and shape[dim] > 1 for dim in sides)
             order = _memory_order(layout)
             is_interleaved = len(sides) == 2 and order[-1] not in sides and not is_expanded
-            is_turned = size != 2 and len(sides) == 2 and order[-1] != sides[0] and not is_expanded
+            is_turned = turns and len(sides) == 2 and order[-1] != sides[0] and not is_expanded
+            can_spare = size == 4 and not (
+                spared or is_interleaved or call.target.has_tensor_memory
+            )
+            if is_turned and is_aligned and can_spare:
+                spared = True  # one operand may pass through registers, which turns it for nothing
+                continue
             is_worth_it = work >= _LEAST_REUSE * math.prod(shape)
-            if is_worth_it and is_turned:  # only 16-bit tiles may have another side last
+            if is_worth_it and is_turned:
                 found[place] = _with_last(_with_last(order, sides), sides[:1])
             elif is_worth_it and (is_expanded or is_interleaved or not is_aligned):
                 found[place] = _with_last(order, sides) if is_interleaved else order
     return found
+
+
+def _must_be_k_major(product: Node) -> bool:
+    assert isinstance(product.operation, Reduce)
+    return product.producers[0].dtype.itemsize == 1 or product.operation.takes_tf32
 
 
 def _sides(product: Node, use: Use, call: Call) -> list[int]:

@@ -23,8 +23,20 @@ from fuser.codegen.analysis.nests import Loop
 from fuser.codegen.analysis.padding import reduced_dims
 from fuser.codegen.analysis.storage import Place
 from fuser.codegen.instructions.reductions import accumulator_of, combine, multiplied, over, sweep
-from fuser.codegen.kernel_ir import Body, Buffer, Constant, Declare, Load, Store, Value, guard
-from fuser.codegen.traversal import variables
+from fuser.codegen.kernel_ir import (
+    Apply,
+    Body,
+    Buffer,
+    Constant,
+    Declare,
+    Load,
+    Statement,
+    Store,
+    Value,
+    guard,
+    select,
+)
+from fuser.codegen.traversal import substitute, variables
 from fuser.errors import ScheduleError
 from fuser.ir.algebra.constancy import constant_run
 from fuser.ir.graph.enums import MemoryType, ParallelType
@@ -33,6 +45,8 @@ from fuser.ir.graph.records import Node, Use
 from fuser.ir.index.conditions import all_of
 from fuser.ir.index.digits import row_major
 from fuser.ir.index.expr import ZERO, Expr, less, total
+
+_MOST_EARLY = 16  # scales of one operand, which then take their registers twice
 
 
 def run_of(elements: Elements, tensor: Node, mma: Mma, corner: tuple[Expr, ...]) -> Run | None:
@@ -50,7 +64,8 @@ def run_of(elements: Elements, tensor: Node, mma: Mma, corner: tuple[Expr, ...])
             f"{longest} of its depth."
         )
     if not printed or not _is_run(printed[-1], start, step, longest):
-        return Run(elements, tensor, mma, nest.loops)
+        around = max((n + 1 for n, loop in enumerate(nest.loops) if loop.is_printed), default=0)
+        return Run(elements, tensor, mma, nest.loops[: max(around, nest.scope)])
     is_plain = len(operation.uses) == 2 and tensor.dtype is sums_type(_format(operation))
     if is_plain and len(printed) == 1:
         return None
@@ -73,6 +88,7 @@ class Run:
     def __init__(self, elements: Elements, tensor: Node, mma: Mma, outer: list[Loop]) -> None:
         assert isinstance(tensor.operation, Reduce)
         self.elements, self.tensor, self.operation = elements, tensor, tensor.operation
+        nest = elements.nests.of[tensor]
         self.outer = outer  # the loops around it
         self.needs_zeros = not mma.is_asynchronous  # as the others can overwrite their sums
         self.variables, self.index, valid = sweep(elements, tensor, outer)
@@ -81,22 +97,58 @@ class Run:
         self.first = self.sum.offset.substitute(dict.fromkeys(self.variables, ZERO))
         size = int((self.sum.offset - self.first).high) + 1
         self.buffer = self._registers("partial", sums_type(_format(self.operation)), size)
+        # The loops down to the one over steps. Those inside it are unrolled.
+        space = elements.arguments.space(tensor)
+        summing = (nest.loop(n) for n, axis in enumerate(tensor.axes) if space.reduces(axis))
+        rolled = [
+            outer.index(x) + 1
+            for x in summing
+            if x in outer and x.is_printed and x.kind is ParallelType.Serial
+        ]
+        self.steps, self.has_steps = outer[: max(rolled, default=len(outer))], bool(rolled)
+        self.in_each_step: list[Statement] = []
+        self.in_each_run: list[Statement] = []
         self.scales = [self._scale(use) for use in self.operation.scales]
 
     def _registers(self, name: str, dtype: torch.dtype, size: int) -> Buffer:
         fresh = self.elements.arguments.names.fresh(self.tensor.name, name)
         return Buffer(fresh, dtype, MemoryType.Local, size)
 
-    def _scale(self, use: Use) -> tuple[Body, Value]:
-        """What loads it ahead of the MMAs, once for each of its blocks, and then its value."""
+    def _scale(self, use: Use) -> Value:
+        """It is loaded once for each of its blocks; if those are few, a whole step ahead."""
+        elements, names = self.elements, self.elements.arguments.names
         blocks = (constant_run(use, dim) for dim in range(len(self.index)))
         index = [i // block * block for i, block in zip(self.index, blocks, strict=True)]
-        value = functions.convert(self.elements.operand(self.tensor, use, index), torch.float32)
-        varying = [x for x in self.variables if x in variables(value)]
+        found = elements.operand_index(self.tensor, use, index)
+        if place := elements.locate(use.tensor, found, self.tensor):  # nothing waits for this load
+            value = select(
+                place.valid, Load(place.buffer, place.offset), Constant(0, place.buffer.dtype)
+            )
+        else:
+            value = elements.operand(self.tensor, use, index)
+        in_a_step = [
+            x.variable for x in self.outer[len(self.steps) :] if x.is_printed and x.variable
+        ]
+        varying = [x for x in (*in_a_step, *self.variables) if x in variables(value)]
+        if not (is_early := math.prod(x.limit.constant for x in varying) <= _MOST_EARLY):
+            varying = [x for x in varying if x not in in_a_step]
         extents = [x.limit for x in varying]
-        buffer = self._registers("scale", torch.float32, math.prod(x.constant for x in extents))
-        slot = row_major([x.expr for x in varying], extents)
-        return (Declare(buffer), *over(varying, (Store(buffer, slot, value),))), Load(buffer, slot)
+        size, slot = (
+            math.prod(x.constant for x in extents),
+            row_major([x.expr for x in varying], extents),
+        )
+        loaded = self._registers("next", value.dtype, size)
+        held = self._registers("scale", torch.float32, size)
+        taken = Apply(
+            "taken_here({})", (functions.convert(Load(loaded, slot), held.dtype),), held.dtype
+        )
+        loaded.is_loaded_early = is_early and self.has_steps
+        fresh = {x: names.loop(x.limit) for x in varying}
+        loads = self.in_each_step if is_early else self.in_each_run
+        for buffer, source in ((loaded, value), (held, taken)):
+            store = substitute(Store(buffer, slot, source), {x: y.expr for x, y in fresh.items()})
+            loads += Declare(buffer), *over([*fresh.values()], (store,))
+        return Load(held, slot)
 
     def place(self, of_sum: Place) -> Place:
         return replace(of_sum, buffer=self.buffer, offset=of_sum.offset - self.first)
@@ -109,14 +161,13 @@ class Run:
 
     def begin(self) -> Body:
         zero = Store(self.buffer, self.place(self.sum).offset, Constant(0, self.buffer.dtype))
-        loads = (statement for body, _ in self.scales for statement in body)
         zeros = over(self.variables, (zero,)) if self.needs_zeros else ()
-        return (Declare(self.buffer), *loads, *zeros)
+        return (Declare(self.buffer), *self.in_each_run, *zeros)
 
     def end(self) -> Body:
         whole, partial = self.sum, self.place(self.sum)
         term = functions.convert(Load(partial.buffer, partial.offset), whole.buffer.dtype)
         if self.scales:
-            term = multiplied([term, multiplied(value for _, value in self.scales)])
+            term = multiplied([term, multiplied(self.scales)])
         added = combine(self.tensor, Load(whole.buffer, whole.offset), term)
         return over(self.variables, guard(self.valid, Store(whole.buffer, whole.offset, added)))

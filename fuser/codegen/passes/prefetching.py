@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from fuser.codegen.call_kinds import COMMIT_CP_ASYNC
+from fuser.codegen.call_kinds import COMMIT_CP_ASYNC, Multiply
 from fuser.codegen.kernel_ir import (
     Body,
     Buffer,
@@ -25,6 +25,7 @@ from fuser.codegen.kernel_ir import (
 from fuser.codegen.names import Names
 from fuser.codegen.passes.rings import is_late
 from fuser.codegen.traversal import (
+    calls,
     declared,
     map_statements,
     queues,
@@ -44,9 +45,38 @@ from fuser.ir.index.expr import ZERO, Expr, less, maximum
 def prefetch(body: Body, names: Names) -> Body:
     """Fill each buffer of several stages as many iterations ahead as it has stages to spare."""
     body = map_statements(body, lambda s: _prefetch_in(s, names) if isinstance(s, For) else s)
+    body = map_statements(body, lambda s: _load_early(s) if isinstance(s, For) else s)
     staged = [part.buffer for part in walk(body) if isinstance(part, Declare)]
     unused = {v: ZERO for b in staged for v in b.write_slot.variables | b.read_slot.variables}
     return substitute(body, unused) if unused else body
+
+
+def _load_early(loop: For) -> Body:
+    """Registers cannot take turns as stages do. They are loaded anew under the next MMA."""
+    early = {buffer for buffer in declared(loop.body) if buffer.is_loaded_early}
+    if not early:
+        return (loop,)
+    declares = tuple(s for s in loop.body if isinstance(s, Declare) and s.buffer in early)
+    loads = tuple(s for s in loop.body if early.intersection(writes(s)))
+    rest = tuple(s for s in loop.body if not any(s is moved for moved in (*declares, *loads)))
+    taken = max(place for place, s in enumerate(rest) if early.intersection(reads(s)))
+    first, following = (
+        guard(less(value, loop.stop), *substitute(loads, {loop.variable: value}))
+        for value in (loop.start, loop.variable.expr + loop.step)
+    )
+    for buffer in early:
+        buffer.is_loaded_early = False  # or the next loop out would take it too
+    body = (*rest[:taken], *_behind_first_mma(rest[taken:], following))
+    return (*declares, *first, replace(loop, body=body))
+
+
+def _behind_first_mma(body: Body, added: Body) -> Body:
+    place = next(n for n, s in enumerate(body) if any(isinstance(x, Multiply) for x in calls(s)))
+    found = body[place]
+    if isinstance(found, For) and declared(found.body):  # it holds whole runs
+        inner = _behind_first_mma(found.body, guard(less(found.variable.expr, 1), *added))
+        return (*body[:place], replace(found, body=inner), *body[place + 1 :])
+    return (*body[: place + 1], *added, *body[place + 1 :])
 
 
 def _filling(loop: For, buffer: Buffer) -> list[Statement] | None:
