@@ -29,6 +29,7 @@ from fuser.ir.graph.operations import (
     Slice,
     View,
     Window,
+    function_of,
 )
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reductions import reduction
@@ -54,8 +55,27 @@ def summed(gradient: Node, extents: Sequence[Expr], dims: Collection[int]) -> No
     """Over these dimensions, which stay with extent 1."""
     if not (dims := [dim for dim in dims if extents[dim] != ONE]):
         return gradient
-    total = reduction("sum", [filled(gradient, extents, dims)], dims, torch.float32)
-    return broadcast_of(total, [dim in dims for dim in range(gradient.ndim)])
+    sides = [dim for dim in dims if dim >= gradient.ndim - 2]
+    is_first_in_tiles = len(dims) > 1 and sides and is_of_scores(gradient)
+    first = sides[:1] if is_first_in_tiles else dims
+    total = reduction("sum", [filled(gradient, extents, first)], first, torch.float32)
+    total = broadcast_of(total, [dim in first for dim in range(gradient.ndim)])
+    return summed(total, extents, set(dims).difference(first))
+
+
+def is_of_scores(gradient: Node) -> bool:
+    """Whether it is pointwise in a batch of products, and so may be too large to store."""
+    pending, seen = [gradient], set[Node]()
+    while pending:
+        root = looked_through(pending.pop().as_operand()).tensor
+        if function_of(root) == "product" and len(real_dims(root)) > 2:
+            a, b = map(varying_dims, root.operation.uses[:2])
+            if a & b & set(root.visible_dims()):
+                return True
+        if isinstance(root.operation, Pointwise) and root not in seen:
+            seen.add(root)
+            pending += root.producers
+    return False
 
 
 def _operand(graph: Graph, extent: Expr) -> Node | int:
@@ -106,11 +126,14 @@ def _of_joined(flat: Node, gradient: Node) -> Node:
     return segments_of(filled(gradient, extents_of(flat), [along]), ragged)
 
 
-def _of_gather(gather: Node, gradient: Node) -> Node:
-    table, *indices = gather.operation.uses
+def of_gather(gather: Node, gradient: Node, frame: Sequence[Expr] | None = None) -> Node:
+    """The gradient may have the larger `frame` of a reader."""
+    extents = list(frame or extents_of(gather))
+    dims = range(len(extents) - gather.ndim, len(extents))
+    table, *indices = (composed(use, dims) for use in gather.operation.uses)
     places = [place for place, dim in enumerate(table.dims) if dim is None]
     by_place = dict(zip(places, map(looked_through, indices), strict=True))
-    return _added(gradient, extents_of(gather), table, by_place)
+    return _added(gradient, extents, table, by_place)
 
 
 def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, Use]) -> Node:
@@ -130,8 +153,8 @@ def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, U
     kept = {dim for place, dim in enumerate(dims) if place in offsets or own[place] != ONE}
     is_few = 0 < (product_of(extents[dim] for dim in free).value or 0) <= _MOST_COMPARED
     # Summing a batch first would store all the scores.
-    is_of_scores = not is_few and free[-2:] == [rank - 2, rank - 1]
-    if is_of_scores and all(is_of_difference(x, *free[-2:]) for x in others.values()):
+    is_of_pairs = not is_few and free[-2:] == [rank - 2, rank - 1]
+    if is_of_pairs and all(is_of_difference(x, *free[-2:]) for x in others.values()):
         rest = [dim for dim in range(rank - 2) if dim in kept | varying]
         positions = [counting(graph, extents[dim], dim, rank) for dim in rest]
         positions.append(diagonal_of(graph, *free[-2:], extents))
@@ -140,7 +163,7 @@ def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, U
         sums = arranged(Use(sums, (*rest, rank - 1)), range(rank))
         moved = {place: on_diagonals(x, *free[-2:], extents) for place, x in others.items()}
         return _added(sums, extents_of(sums), table, indices | moved)
-    if not is_of_scores:
+    if not is_of_pairs:
         gradient = summed(gradient, extents, set(range(rank)) - kept - varying)
     sizes = [extents[dims[p] or 0] if p in offsets else extent for p, extent in enumerate(own)]
     if is_few:
@@ -152,9 +175,7 @@ def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, U
             else arranged(others[place], range(rank))
             for place, dim in enumerate(dims)
         ]
-        result = scattered(
-            filled(gradient, extents, None if is_of_scores else ()), positions, sizes
-        )
+        result = scattered(filled(gradient, extents, None if is_of_pairs else ()), positions, sizes)
     for place, offset in offsets.items():
         if offset == ZERO and proves_less(own[place], sizes[place]):  # a slice can move up
             result = part_of(filled(result, sizes, [place]), place, ZERO, own[place])
@@ -222,7 +243,7 @@ def _as_formula(index: Use, extents: Sequence[Expr]) -> Expr:
 INVERSES: dict[Any, Callable[[Node, Node], Node]] = {
     View: _of_view,
     Slice: _of_slice,
-    Gather: _of_gather,
+    Gather: of_gather,
     Window: _of_window,
     Segment: _of_segments,
     Joined: _of_joined,

@@ -20,7 +20,7 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.algebra.exponents import log2_of_base
-from fuser.ir.algebra.gradients.indexing import INVERSES, filled, summed
+from fuser.ir.algebra.gradients.indexing import INVERSES, filled, is_of_scores, of_gather, summed
 from fuser.ir.algebra.gradients.normalising import Normalised
 from fuser.ir.algebra.gradients.responses import cancelling_shifts, real_dims
 from fuser.ir.algebra.gradients.terms import Mask, Term, Value, applied, as_factor, tensor
@@ -37,6 +37,7 @@ from fuser.ir.graph.operations import (
     Alias,
     Copy,
     Detached,
+    Gather,
     Joined,
     Pointwise,
     Reduce,
@@ -51,6 +52,8 @@ from fuser.ir.graph.sameness import varying_dims
 from fuser.ir.graph.segments import is_joined, ragged_of, segments_of
 from fuser.ir.graph.sources import constant
 from fuser.ir.index.expr import ONE, Expr
+
+Frame = tuple[Expr, ...]  # the extents of a reader
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,8 @@ class _Walk:
                 self.readers.setdefault(looked_through(use).tensor, []).append((reader, use))
         self.given = {looked_through(x.as_operand()).tensor for x in graph.outputs}
         self.terms: dict[Node, Term] = {}  # whole, once the walk has reached the tensor
+        self.unsummed: dict[Node, dict[Frame, Term]] = {}  # of biases, still over a batch
+        self.after_reductions = graph.live.reached_from(t for t in self.order if t.reduces)
         self.saved: set[Node] = set()
 
     def _varying(self) -> set[Node]:
@@ -140,6 +145,8 @@ class _Walk:
         for each in reversed(self.order):
             if each in self.terms and not each.is_input:
                 self._pass_on(each, self.terms[each])
+            for frame, term in self.unsummed.get(each, {}).items():
+                self._pass_on_unsummed(each, term, frame)
         gradients = {p: self._result(x) for p, x in self.wanted.items() if x in self.terms}
         for each in self.forward.repeated:
             make_repeatable(each)
@@ -186,7 +193,12 @@ class _Walk:
         )  # fmt: skip
         if reader is not None and given and (given != own or is_foreign):
             term, given = term / forward.power_of_sum(reader, given), 0
-        if lacking := [d for d, extent in enumerate(extents) if d not in dims and extent != ONE]:
+        lacking = [dim for dim, extent in enumerate(extents) if dim not in dims and extent != ONE]
+        if lacking and self._is_bias(use, len(extents)) and is_of_scores(term.core):
+            terms, frame = self.unsummed.setdefault(root, {}), tuple(extents)
+            terms[frame] = terms[frame] + term if frame in terms else term
+            return
+        if lacking:
             term = self._summed(term, extents, lacking)
         if len(extents) != root.ndim or any(dim not in (n, None) for n, dim in enumerate(dims)):
             term = term.with_core(arranged(term.masked_core().as_operand(), dims))
@@ -195,6 +207,14 @@ class _Walk:
         if len(real_dims(term.core)) < len(real_dims(root)) and (term.scalars or term.number != 1):
             term = Term(replace(term, masks=()).whole(), masks=term.masks)  # while it is small
         self.terms[root] = self.terms[root] + term if root in self.terms else term
+
+    def _is_bias(self, use: Use, rank: int) -> bool:
+        """A matrix made from inputs. Summing its gradient over a batch would store the scores."""
+        root, places = use.tensor, range(rank - use.tensor.ndim, rank)
+        is_lined_up = all(dim in (place, None) for dim, place in zip(use.dims, places, strict=True))
+        is_made = type(root.operation) in (Pointwise, Gather) and root not in self.after_reductions
+        is_matrix = use.dims[-2:] == (rank - 2, rank - 1)
+        return is_lined_up and is_made and is_matrix and root not in self.forward.degrees
 
     def _summed(self, term: Term, extents: Sequence[Expr], dims: Sequence[int]) -> Term:
         kept = [dim for dim, extent in enumerate(extents) if dim not in dims and extent != ONE]
@@ -239,7 +259,7 @@ class _Walk:
     def _pass_on(self, each: Node, term: Term) -> None:
         operation = each.operation
         if isinstance(operation, Pointwise):
-            self._of_function(each, operation, term)
+            self._of_function(each, term, extents_of(each))
         elif isinstance(operation, Reduce):
             self._of_reduction(each, operation, term)
         elif inverse := INVERSES.get(type(operation)):
@@ -249,8 +269,16 @@ class _Walk:
         else:
             raise DefinitionError(f"{each.name} has no derivative. Pass it through ops.detach.")
 
-    def _of_function(self, each: Node, operation: Pointwise, term: Term) -> None:
-        function, forward = operation.function, self.forward
+    def _pass_on_unsummed(self, each: Node, term: Term, frame: Frame) -> None:
+        if isinstance(each.operation, Pointwise):
+            self._of_function(each, term, frame)
+        else:
+            table = each.producers[0]
+            part = term.with_core(of_gather(each, term.masked_core(), frame))
+            self._give(table.as_operand(), part, extents_of(table), each)
+
+    def _of_function(self, each: Node, term: Term, frame: Sequence[Expr]) -> None:
+        operation, function, forward = each.operation, function_of(each), self.forward
         values = [forward.operand(each, x) for x in operation.operands]
         result, derivatives = as_factor(forward.value(each)), FUNCTIONS[function].derivatives
         if not derivatives:
@@ -264,7 +292,7 @@ class _Walk:
                 part = replace(part, inner=(each, base * math.log(2)), met=met)
             elif part and function in SCALINGS and value == 1.0:
                 part = replace(part, inner=(each, -1.0 if function in DIVISIONS and place else 1.0))
-            self._give(use, part, extents_of(each), each)
+            self._give(composed(use, range(len(frame) - each.ndim, len(frame))), part, frame, each)
 
     def _of_reduction(self, each: Node, operation: Reduce, term: Term) -> None:
         extents = [dimension.extent for dimension in each.space.dimensions]
