@@ -82,6 +82,8 @@ def _overlap_in(loop: For) -> Body:
     declares = [s for s in loop.body if isinstance(s, Declare)]
     work = [s for s in loop.body if not is_late(s) and not isinstance(s, Declare)]
     needed, made = set(reads(late)), set(writes(late))
+    if any(buffer.is_handed_over for buffer in needed):
+        return _peeled(loop, (), (*declares, *work), _in_place(loop), late)
     if any(s.buffer in made for s in declares):  # the sum has one step: nothing to overlap with
         return (replace(loop, body=unlabelled(loop.body)),)
     only_loads = all(buffer in needed and buffer.is_ring for buffer in writes(tuple(work)))
@@ -106,11 +108,32 @@ def _overlap_in(loop: For) -> Body:
     local = [s for s in declares if s.buffer not in needed]
     behind = substitute(issue, {variable: variable.expr - loop.step})
     steady = (*local, *free[:behind_mmas], *behind, *free[behind_mmas:], *releases, *held)
+    kept = tuple(s for s in declares if s.buffer in needed)
+    return _peeled(loop, kept, (*local, *work), steady, late)
+
+
+def _in_place(loop: For) -> Body:
+    """An MMA that takes its operand from a ring runs just before the next stage is written."""
+    earlier = {loop.variable: loop.variable.expr - loop.step}
+    body = [substitute(s, earlier) if is_late(s) else s for s in loop.body]
+    late = [s for s in body if is_late(s)]
+    issue = [s for s in late if not _is_release(s) and not any(b.is_ring for b in writes(s))]
+    releases = list(filter(_is_release, late))
+    taken = {buffer for buffer in reads(tuple(issue)) if buffer.is_handed_over}
+    rest = [s for s in body if not any(s is moved for moved in (*issue, *releases))]
+    first = next(n for n, s in enumerate(rest) if not taken.isdisjoint(writes(s)))
+    end = max((n + 1 for n, s in enumerate(rest) if is_late(s)), default=len(rest))
+    steady = (*rest[:first], *issue, *rest[first:end], *releases, *rest[end:])
+    return tuple(sorted(steady, key=lambda s: not isinstance(s, Declare)))
+
+
+def _peeled(loop: For, kept: Body, first: Body, steady: Body, late: Body) -> Body:
+    variable = loop.variable
     remark = "The first step is done. Each further one overlaps with the MMA of the one before."
     last = loop.start + (loop.stop - 1 - loop.start) // loop.step * loop.step
     body = (
-        *(s for s in declares if s.buffer in needed),
-        *substitute((*local, *work), {variable: loop.start}),
+        *kept,
+        *substitute(first, {variable: loop.start}),
         replace(loop, start=loop.start + loop.step, body=unlabelled(steady), remark=remark),
         *unlabelled(substitute(late, {variable: last})),
     )

@@ -31,6 +31,7 @@ from fuser.codegen.kernel_ir import (
     Body,
     Buffer,
     Call,
+    Declare,
     For,
     If,
     Index,
@@ -91,7 +92,8 @@ def in_first_warp(role: str, nests: Nests) -> Expr:
 def is_late(statement: Statement) -> bool:
     """Whether all that the statement does is to run one step late."""
     if isinstance(statement, For):
-        return bool(statement.body) and all(map(is_late, statement.body))
+        work = [part for part in statement.body if not isinstance(part, Declare)]
+        return bool(work) and all(map(is_late, work))
     return isinstance(statement, Work) and statement.lags
 
 
@@ -113,6 +115,13 @@ class Handover:
     last_read: int = 0
     other_readers: int = 0  # helper warps that read it too
 
+    def spans(self, other: Handover) -> bool:
+        """Whether the other's reads lie among its own, so that they could be one."""
+        is_inside = self.first_read <= other.first_read and other.last_read <= self.last_read
+        return is_inside and self == replace(
+            other, first_read=self.first_read, last_read=self.last_read
+        )
+
 
 class Rings:
     def __init__(self, nests: Nests) -> None:
@@ -132,12 +141,16 @@ class Rings:
     def _insert_in(self, body: Body) -> Body:
         groups: dict[Handover, list[Buffer]] = {}
         for buffer in declared(body):
-            buffer.is_handed_over = _is_stored_by_a_helper(body, buffer)
+            buffer.is_handed_over = _is_handed_over(body, buffer)
             if buffer.arriving_bytes or buffer.is_copied_by_role or buffer.is_handed_over:
                 if handover := self._handover(body, buffer):
                     groups.setdefault(handover, []).append(buffer)
             elif buffer.stages > 1 and _is_stored_by_tma(body, buffer):
                 body = self._take_stages_in_turn(body, buffer)
+        for inner in [x for x, buffers in groups.items() if all(map(_is_plain_box, buffers))]:
+            hosts = (x for x in groups if x != inner and x.spans(inner))
+            if host := next((x for x in hosts if all(map(_is_plain_box, groups[x]))), None):
+                groups[host] += groups.pop(inner)
         rings = [Ring(self, handover, tuple(buffers)) for handover, buffers in groups.items()]
         check_pools(body, [(x.buffers, x.handover.first_read, x.handover.last_read) for x in rings])
         return _with_rings(body, rings) if rings else body
@@ -203,7 +216,7 @@ def _behind_next_mma(body: Body, place: int) -> int:
         if is_mma(body[later]):
             return later
     else:  # or else the work on other MMAs' results
-        earlier = set(writes(tuple(filter(is_mma, body[:place]))))
+        earlier = set(writes(tuple(s for s in body[:place] if Queue.Wgmma in queues(s))))
         later_work = (n for n in range(place, len(body)) if earlier.intersection(reads(body[n])))
         return max(later_work, default=place)
     return place
@@ -213,10 +226,19 @@ def _is_stored_by_tma(body: Body, buffer: Buffer) -> bool:
     return any(call.queue is Queue.TmaStore and buffer in call.reads for call in calls(body))
 
 
-def _is_stored_by_a_helper(body: Body, buffer: Buffer) -> bool:
-    return _is_stored_by_tma(body, buffer) and any(
-        _roles_touching(statement, buffer, writing=False) - {MAIN} for statement in body
-    )
+def _is_plain_box(buffer: Buffer) -> bool:
+    return bool(buffer.arriving_bytes) and not (buffer.pool or buffer.is_multicast)
+
+
+def _is_handed_over(body: Body, buffer: Buffer) -> bool:
+    """Whether the main threads write it from registers, for a helper or for their next step."""
+    if not buffer.is_read_asynchronously or buffer.arriving_bytes or buffer.is_copied_by_role:
+        return False
+    readers = [statement for statement in body if buffer in reads(statement)]
+    if _is_stored_by_tma(body, buffer):
+        return any(_roles_touching(x, buffer, writing=False) != {MAIN} for x in readers)
+    is_loaded = any(queues(statement) for statement in body if buffer in writes(statement))
+    return buffer.stages > 1 and not is_loaded and bool(readers) and all(map(is_late, readers))
 
 
 class Ring:
@@ -286,10 +308,11 @@ class Ring:
             return load
 
         slots = {v: slot for buffer in self.buffers for v in buffer.write_slot.variables}
+        lags = all(map(is_late, loads))
         loads = substitute(map_statements(unlabelled(loads), aimed), slots)
         if self.buffers[0].is_handed_over:
-            done = Call("fence_async_proxy"), Call("barrier_release", (full,)), Advance(self.filled)
-            return Work((self.wait_empty(), *loads, *done))
+            done = Call("barrier_release", (full,)), Advance(self.filled)
+            return Work((self.wait_empty(), *loads, *done), lags=lags)
         copies = tuple(load for load in loads if Queue.CpAsync in queues(load))
         expect = If(ELECTED, (Call("barrier_expect", (full, Index(ZERO + size))),))
         boxes = (expect, *(load for load in loads if load not in copies)) if size else ()
@@ -303,8 +326,8 @@ class Ring:
     def wait_full(self) -> Body:
         parity = Index(self.taken.expr // self.stages % 2)
         wait = BarrierWait("barrier_wait", (self.full(self.taken), parity))
-        # Tensor cores do not see what cp.async wrote until this, so it is part of the wait.
-        needs_fence = any(b.is_copied_by_role and b.is_read_asynchronously for b in self.buffers)
+        # Tensor cores do not see what threads wrote until this, so it is part of the wait.
+        needs_fence = any(b.is_read_asynchronously and not b.arriving_bytes for b in self.buffers)
         fence = (BarrierWait("fence_async_proxy"),) if needs_fence else ()
         clearing = (s for b in self.buffers if b.overhang for s in self._zero(b, b.overhang))
         return (wait, *fence, *clearing)

@@ -49,6 +49,8 @@ def overlap(tensor: Node) -> None:
     if not _is_mma(tensor):
         raise ScheduleError(f"Only an MMA can be overlapped. Call configure_mma on {tensor.name}.")
     tensor.lags = True
+    for each in tensor.graph.live.descendants(tensor) if tensor.space.unreduced else ():
+        each.lags = not each.role  # a step's own sum is only there a step late too
 
 
 @primitive()

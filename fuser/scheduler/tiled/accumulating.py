@@ -8,10 +8,12 @@ share out the step's result instead. A warp of its own adds that from a patch.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 from fuser.ir import primitives
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
+from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Node
 from fuser.scheduler.kinds import only_rearranges
 from fuser.scheduler.tiled.labels import COLUMN, ROW, WIDTH
@@ -73,13 +75,18 @@ class Accumulation:
         primitives.set_storage(tile, order, swizzle_for(tiling.sizes[COLUMN]))
         primitives.copy_with(tile, LoadStoreOp.StMatrix)
         vectorize_copy(tile)
+        if self.addition.lags:
+            primitives.circular_buffer(tile, 2)
+            primitives.overlap(self.product)
         (other,) = (route.tile for route in routes if self.product in route.operand.products)
         divided = tile if shared == COLUMN else other
         if divided.storage.swizzle > share:
             primitives.set_storage(divided, divided.storage.order, share)
 
 
-def order_statements(tiling: Tiling, sums: list[Accumulation], is_eager: bool) -> None:
+def order_statements(
+    tiling: Tiling, sums: list[Accumulation], staged: Iterable[Node], is_eager: bool
+) -> None:
     """Keep the tensor cores busy: each wait is for an MMA that has another behind it.
 
     S; dP; P; dV; dS; dQ; dK; store dQ        or, unless eager:    S; dP; dS; P; dV; dQ; dK; ...
@@ -96,10 +103,26 @@ def order_statements(tiling: Tiling, sums: list[Accumulation], is_eager: bool) -
         middle += [_computed(passed[0].producers[0]), *passed]
     else:
         middle = [*passed, *factors, *early]
-    chain = [*firsts, structure.results[firsts[0]], *middle, *added, last, sums[0].patch]
+    ahead = [
+        x
+        for x in staged
+        if is_eager
+        and factors
+        and tiling.recipe.addition.preloads
+        and _is_worth_loading_ahead(tiling, x, factors[0])
+    ][:1]
+    tiling.positions |= dict.fromkeys(ahead, _IN_A_STEP)
+    chain = [*ahead, *firsts, structure.results[firsts[0]], *middle, *added, last, sums[0].patch]
     for earlier, later in pairwise(dict.fromkeys(chain)):
         if later not in live.ancestors(earlier):
             primitives.run_after(later, earlier)
+
+
+def _is_worth_loading_ahead(tiling: Tiling, cache: Node, factor: Node) -> bool:
+    """While the first products run, they leave shared memory little time for other reads."""
+    readers = {function_of(x) for reader in cache.consumers for x in reader.consumers}
+    is_needed = cache in cache.graph.live.ancestors(factor) and readers != {"rarely"}
+    return is_needed and not tiling.structure.has(cache, ROW)
 
 
 def _computed(factor: Node) -> Node:

@@ -47,10 +47,10 @@ def apply(recipe: Tiled, graph: Graph) -> None:
     tiling.finish(factors)
     for each in sums:
         each.finish(routes)
-    if recipe.addition:
-        order_statements(tiling, sums, recipe.addition.is_eager)
     for cache, source in staged.items():
         loads.stage(tiling, cache, source.box)
+    if recipe.addition:
+        order_statements(tiling, sums, staged, recipe.addition.is_eager)
 
     for tensor in reversed(graph.live.order):
         if position := tiling.positions.get(tensor):
