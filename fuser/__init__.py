@@ -17,12 +17,16 @@ from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
 from fuser.ir.primitives.fragments import MmaOptions
 from fuser.language.handles import Fusion
 from fuser.runtime import operators as _program_operators  # noqa: F401  (likewise)
+from fuser.runtime.executors import building_for
 from fuser.runtime.kernel import Kernel, record
+from fuser.runtime.plans import Plan
 from fuser.runtime.program import compile
 from fuser.runtime.training import grad
+from fuser.scheduler.config import Config
 
 __all__ = [
     "CompileError",
+    "Config",
     "DefinitionError",
     "EmulationError",
     "FuserError",
@@ -36,9 +40,11 @@ __all__ = [
     "MmaOptions",
     "Operand",
     "ParallelType",
+    "Plan",
     "ScheduleError",
     "Swizzle",
     "attention",
+    "building_for",
     "compile",
     "fuse",
     "grad",

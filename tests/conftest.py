@@ -8,6 +8,7 @@ import torch
 
 from fuser.arch import costs
 from fuser.arch.targets import TARGETS
+from fuser.runtime import cache
 from fuser.scheduler import cost
 
 
@@ -48,6 +49,12 @@ def free_launches(monkeypatch):
     costs.costs_of.cache_clear()
     yield
     costs.costs_of.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def plans_anew(monkeypatch):
+    """Tests change the planner and the passes, which a plan from the disk would not show."""
+    monkeypatch.setattr(cache, "keeps_plans", False)
 
 
 @pytest.fixture(autouse=True)

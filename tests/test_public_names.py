@@ -37,7 +37,8 @@ def objects():
 MODULES = {"fuser": fuser, "ops": fuser.ops, "scheduler": scheduler}
 PUBLIC = {
     "fuser": """
-        CompileError DefinitionError EmulationError FuserError Fusion InputError Kernel LoadStoreOp
+        CompileError Config Plan building_for
+        DefinitionError EmulationError FuserError Fusion InputError Kernel LoadStoreOp
         MemoryType MmaLayout MmaMacro MmaOptions Operand ParallelType ScheduleError Swizzle
         attention compile fuse grad matmul ops record scheduler""",
     "ops": """
@@ -58,8 +59,8 @@ PUBLIC = {
         overlap producers propagate reorder reverse rfactor roll run_after set_memory_type
         set_storage shape specialize split start_from swizzle take_turns visit""",
     "LoopAxis": "extent is_broadcast is_reduction number parallel_type parallelize tensor",
-    "Program": "backward_plan kernels plan",
-    "Plan": "kernels saved_bytes scratch_bytes",
+    "Program": "backward_plan kernels plan launches",
+    "Plan": "kernels saved_bytes scratch_bytes load save with_kernel",
     "PlannedKernel": "blocks config estimated_us name",
     "Config": "cluster groups split stages stream_k tile vector",
     "Fused": "backward_plan kernels plan",

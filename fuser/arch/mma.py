@@ -90,7 +90,8 @@ class Mma:
     descriptor_bits: Mapping[int, int] = field(default_factory=dict)  # of its high word, by swizzle
 
     def __repr__(self) -> str:
-        return f"<{self.family} MMA>"
+        """Each row's is its own, as the disk cache knows a recipe by its repr."""
+        return f"<{self.family} MMA {MMAS.index(self)}>"
 
     @property
     def sums_in_tensor_memory(self) -> bool:

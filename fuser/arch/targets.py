@@ -102,6 +102,26 @@ TARGETS = {
 }
 
 
+# Each one's capability, and its number of processors.
+GPUS = {
+    "V100": (70, 80),
+    "T4": (75, 40),
+    "A100": (80, 108),
+    "A10": (86, 72),
+    "A40": (86, 84),
+    "RTX 3090": (86, 82),
+    "L4": (89, 58),
+    "L40S": (89, 142),
+    "RTX 4090": (89, 128),
+    "H100": (90, 132),
+    "H100 PCIe": (90, 114),
+    "H200": (90, 132),
+    "H20": (90, 78),
+    "B200": (100, 148),
+    "RTX 5090": (120, 170),
+}
+
+
 def target_named(arch: object) -> Target:
     if not isinstance(arch, str) or arch not in TARGETS:
         raise InputError(f"arch={arch!r} is not a target. Choose one of: {', '.join(TARGETS)}.")

@@ -92,6 +92,13 @@ class TensorMap:
     rounds_to_tf32: bool = False
     offset: Expr = ZERO  # in bytes, from the argument's address to the map's
 
+    @property
+    def element(self) -> str:
+        """The end of its type's name in the driver."""
+        if self.element_bytes == 4:  # only additions care which type of a size it is
+            return "TFLOAT32" if self.rounds_to_tf32 else "FLOAT32"
+        return f"UINT{8 * self.element_bytes}"
+
 
 @dataclass(frozen=True)
 class Workspace:

@@ -131,7 +131,10 @@ def _layout(tensor: Node, value: Any) -> Layout:
         return SCALAR
     if is_extent(tensor):
         return extent_layout(value)
-    subject = f"Argument {tensor.name}"
+    return layout_for(f"Argument {tensor.name}", value)
+
+
+def layout_for(subject: str, value: torch.Tensor) -> Layout:
     if max(value.shape, default=0) > MAX_EXTENT:
         raise InputError(
             f"{subject} has shape {list(value.shape)}, but an extent may be at most {MAX_EXTENT}. "

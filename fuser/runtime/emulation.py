@@ -83,7 +83,9 @@ def _run(launch: Launch, buffers: Sequence[Any]) -> None:
             size, is_input = launch.bytes_of(number), tensor.is_input
             is_set = is_input or number in lowered.cleared
             memory.append(emulator.Allocation(tensor.name, address, size, is_set, not is_input))
-            if not is_input:  # or an element never written could be right from an earlier call
+            elements = math.prod(launch.step.arguments[number].layout.shape)
+            is_dense = size == elements * tensor.dtype.itemsize
+            if is_dense and not is_input:  # or an unwritten element could be right by chance
                 ctypes.memset(address, 0 if is_set else 0xFF, size)
     for parameter in lowered.parameters:
         match parameter:

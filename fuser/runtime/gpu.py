@@ -15,7 +15,7 @@ from cuda.bindings import driver
 from torch._C._dynamo.guards import _empty_strided_cuda
 
 from fuser.arch import tma
-from fuser.arch.targets import KIB, Target, best_target, cubins_for
+from fuser.arch.targets import KIB, Target, best_target
 from fuser.codegen.interface import Integer, Pointer, Scalar, TensorMap, Workspace
 from fuser.errors import CompileError, InputError
 from fuser.runtime import nvrtc
@@ -25,7 +25,6 @@ from fuser.runtime.kernel import Kernel
 from fuser.runtime.launch import Launch, Launcher
 
 _ROUNDS = 11
-_ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "FLOAT32", 8: "UINT64"}  # only additions care
 
 # Bit 85 of a tensor map is for tensors that span 128 KiB. Drivers up to CUDA 13.1 may set it for
 # smaller ones, and Blackwell then faults now and then. Hopper ignores it.
@@ -89,8 +88,7 @@ class Gpu:
                 f"The {self.properties.name} lacks instructions of arch={target.name!r}. Use "
                 f"arch={own.name!r}, or pass CPU tensors to run on the emulator."
             )
-        choices = cubins_for(self.capability)
-        return next(filter(nvrtc.can_build, choices), choices[0])
+        return nvrtc.best_cubin(self.capability)
 
     def prepare(self, launches: Sequence[Launch]) -> list[Launcher]:
         with self.current():
@@ -263,8 +261,7 @@ class _TensorMap:
     def _encode(self, address: int) -> Any:
         assert self.geometry
         parameter, (extents, strides) = self.parameter, self.geometry
-        kind = "TFLOAT32" if parameter.rounds_to_tf32 else _ELEMENT_TYPES[parameter.element_bytes]
-        element = f"CU_TENSOR_MAP_DATA_TYPE_{kind}"
+        element = f"CU_TENSOR_MAP_DATA_TYPE_{parameter.element}"
         swizzle = f"{parameter.swizzle}B" if parameter.swizzle else "NONE"
         returned = driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, element),

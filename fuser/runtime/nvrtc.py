@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from cuda import pathfinder
 
+from fuser.arch.targets import cubins_for
 from fuser.errors import CompileError
 from fuser.runtime import cache
 
@@ -106,6 +107,12 @@ def _release_for(arch: str) -> Release | None:
 
 def can_build(arch: str) -> bool:
     return _release_for(arch) is not None
+
+
+def best_cubin(capability: int) -> str:
+    """What to build for a GPU."""
+    choices = cubins_for(capability)
+    return next(filter(can_build, choices), choices[0])
 
 
 @functools.lru_cache(maxsize=256)

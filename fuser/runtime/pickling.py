@@ -27,21 +27,23 @@ class Definition(NamedTuple):
     graph: Graph
     arch: str | None
     autotune: bool
+    plan: str = ""  # as a file holds it
 
     def as_text(self) -> str:
         """One short line, since a printed torch graph shows it. The name is only for the reader."""
         name = identifier(self.graph.name or "_".join(main_operations(self.graph)))
-        packed = base64.b64encode(zlib.compress(graph_to_text(self.graph).encode())).decode()
+        whole = f"{graph_to_text(self.graph)}\n{self.plan}"
+        packed = base64.b64encode(zlib.compress(whole.encode())).decode()
         return f"{name}:{self.arch or ''}:{'autotune' if self.autotune else ''}:{packed}"
 
     @staticmethod
     def from_text(text: str) -> Definition:
         try:
             _, arch, autotune, packed = text.split(":")
-            unpacked = zlib.decompress(base64.b64decode(packed)).decode()
+            graph, _, plan = zlib.decompress(base64.b64decode(packed)).decode().partition("\n")
         except (ValueError, zlib.error) as error:
             raise unreadable(error) from error
-        return Definition(graph_from_text(unpacked), arch or None, bool(autotune))
+        return Definition(graph_from_text(graph), arch or None, bool(autotune), plan)
 
 
 def load_fusion(text: str) -> Fusion:

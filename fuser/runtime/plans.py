@@ -1,46 +1,29 @@
-"""`program.plan(...)`: what a call would do, in the user's terms."""
+"""`program.plan(...)`: what a call would do, in the user's terms. It can be changed and saved."""
 
 from __future__ import annotations
 
 import math
+import os
 import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from fuser.codegen.interface import Workspace
+from fuser.errors import InputError, ScheduleError
 from fuser.pictures.plans import plan_picture
+from fuser.runtime.building import Built, Pins
 from fuser.runtime.launch import Launch
-from fuser.scheduler import plan as planned
+from fuser.runtime.plan_files import PlannedKernel, Record, from_text, to_text
+from fuser.scheduler.config import Config, changed
 from fuser.scheduler.kinds import is_alias
-from fuser.scheduler.threaded import Threaded
-from fuser.scheduler.tiled import Tiled
+from fuser.scheduler.plan import Buffer, Step
 
 _MOST_NAMES = 24  # of one kernel's tensors, in a printout
-
-
-@dataclass(frozen=True)
-class Config:
-    """What the planner chose for one kernel. A field that does not apply to it is None."""
-
-    tile: tuple[int, int, int] | None = None  # rows, columns and depth
-    stages: int | None = None
-    split: int | None = None  # the parts of its reduction
-    groups: int | None = None  # of threads that multiply: warpgroups, or else warps
-    cluster: int | None = None  # blocks that share their loads
-    vector: int | None = None  # the elements that a thread moves at once
-    stream_k: bool | None = None  # all blocks share the steps of the last wave's tiles
-
-    def __repr__(self) -> str:
-        chosen = ((field.name, getattr(self, field.name)) for field in fields(self))
-        return f"Config({', '.join(f'{name}={x}' for name, x in chosen if x is not None)})"
-
-
-@dataclass(frozen=True)
-class PlannedKernel:
-    name: str
-    config: Config
-    blocks: int
-    estimated_us: float | None  # None for a hand schedule
+_MOST_FILE_BYTES = 2**24
+_YIELDING = ("stream_k", "cluster", "groups", "stages", "vector", "split")  # in turn; never a tile
 
 
 class Plan:
@@ -48,21 +31,74 @@ class Plan:
 
     saved_bytes = 0  # of a backward pass: what the forward pass keeps besides inputs and outputs
 
-    def __init__(self, plan: planned.Plan, launches: Sequence[Launch], processors: int) -> None:
-        for launch in launches:
-            if launch.lowered.is_persistent:
-                launch.fit(processors)
-        self.kernels = tuple(map(_planned_kernel, launches))
-        self._tensors = [_tensors_of(launch.step) for launch in launches]
-        self._cuts: list[list[planned.Buffer]] = [[] for _ in launches]  # that each one stores
-        in_use = [_workspace_bytes(launch) for launch in launches]
-        for number, users in plan.users([launch.step for launch in launches]).items():
-            if number not in plan.results:
-                buffer = plan.buffers[number - plan.inputs]
-                self._cuts[users[0]].append(buffer)
-                for place in range(users[0], users[-1] + 1):
-                    in_use[place] += buffer.bytes
-        self.scratch_bytes = max(in_use, default=0)
+    def __init__(
+        self,
+        record: Record,
+        details: Sequence[list[str]] = (),
+        replan: Callable[[Pins], Plan] | None = None,
+    ) -> None:
+        """A loaded plan has only its record."""
+        self._record, self._replan = record, replan
+        self._details = details or [
+            [f"stores {', '.join(pin.stores)}"] if pin and pin.stores else [] for pin in record.pins
+        ]
+        self.kernels, self.scratch_bytes = record.kernels, record.scratch_bytes
+
+    def with_kernel(self, index: int, /, **fields: Any) -> Plan:
+        """A plan with these fields of one kernel changed. Its others stay, where they still can."""
+        count, pins = len(self.kernels), list(self._record.pins)
+        if type(index) is not int or not -count <= index < count:
+            raise ScheduleError(f"The plan has kernels 0 to {count - 1}, and no kernel {index!r}.")
+        kernel, pin = self.kernels[index], pins[index]
+        config = changed(kernel.config, fields)
+        if config == kernel.config:
+            return self
+        if pin is None:
+            why = "follows from the kernel that it serves" if any(pins) else "is scheduled by hand"
+            raise ScheduleError(f"{kernel.name} {why}, so its config cannot be changed.")
+        if self._replan is None:  # compiling it will tell
+            kernels = list(self.kernels)
+            kernels[index] = replace(kernel, config=config)
+            pins[index] = replace(pin, config=changed(pin.config, fields))
+            return Plan(replace(self._record, kernels=tuple(kernels), pins=tuple(pins)))
+        for config in _loosened(changed(pin.config, fields), fields):
+            pins[index] = replace(pin, config=config)
+            try:
+                return self._replan(tuple(filter(None, pins)))
+            except ScheduleError as error:
+                refusal = error
+        raise refusal
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As JSON. An earlier file stays whole until the new one is."""
+        target = Path(path).resolve()
+        draft = target.with_name(f".{uuid.uuid4().hex}")
+        try:
+            draft.write_text(to_text(self._record))
+            draft.replace(target)
+        except OSError as error:
+            draft.unlink(missing_ok=True)
+            raise InputError(f"Cannot save the plan as {path}: {error.strerror}.") from error
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Plan:
+        try:
+            with open(path, "rb") as file:
+                text = file.read(_MOST_FILE_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"Cannot read the plan {path}: {error.strerror}.") from error
+        if len(text) > _MOST_FILE_BYTES:
+            raise InputError(f"{path} is over {_size(_MOST_FILE_BYTES)}, which no saved plan is.")
+        return Plan(from_text(text, str(path)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self._record == other._record
+
+    def __hash__(self) -> int:
+        return hash(self._record)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, (self._record, self._details)
 
     def _heading(self) -> str:
         count = len(self.kernels)
@@ -72,16 +108,14 @@ class Plan:
         return ", ".join([*facts, f"{_size(self.scratch_bytes)} of scratch"])
 
     def _notes(self, place: int) -> list[str]:
-        kernel, names = self.kernels[place], self._tensors[place]
+        kernel = self.kernels[place]
         blocks = "1 block" if kernel.blocks == 1 else f"{kernel.blocks} blocks"
         facts = (
             f"{kernel.config}, {blocks}, about {_microseconds(kernel.estimated_us)}"
             if kernel.estimated_us
             else f"scheduled by hand, {blocks}"
         )
-        more = [f"and {len(names) - _MOST_NAMES} more"] if len(names) > _MOST_NAMES else []
-        cuts = [f"stores {x.name} ({_size(x.bytes)}): {x.reason}" for x in self._cuts[place]]
-        return [facts, f"computes {', '.join([*names[:_MOST_NAMES], *more])}", *cuts]
+        return [facts, *self._details[place]]
 
     def __repr__(self) -> str:
         lines = [self._heading()]
@@ -96,30 +130,44 @@ class Plan:
         return plan_picture(self._heading(), rows)
 
 
-def _planned_kernel(launch: Launch) -> PlannedKernel:
-    step = launch.step
-    return PlannedKernel(launch.kernel.name, _config(step), math.prod(launch.grid), step.us or None)
+def record_of(plan: Plan) -> Record:
+    return plan._record
 
 
-def _config(step: planned.Step) -> Config:
-    match recipe := step.recipe:
-        case Tiled():
-            return Config(
-                tile=(recipe.rows, recipe.columns, recipe.depth),
-                stages=max(load.stages for load in recipe.loads),
-                split=step.parts,
-                groups=math.prod(recipe.groups) * recipe.teams,
-                cluster=1 if recipe.cluster is None else 2,
-                stream_k=recipe.is_stream_k,
-            )
-        case Threaded():
-            return Config(split=recipe.reduced_blocks, vector=recipe.vector)
-    return Config()
+def _loosened(config: Config, given: dict[str, Any]) -> Iterator[Config]:
+    yield config
+    for name in _YIELDING:
+        if name not in given and getattr(config, name) is not None:
+            yield (config := changed(config, {name: None}))
 
 
-def _tensors_of(step: planned.Step) -> Sequence[str]:
+def plan_from(built: Built, digest: str, arch: str, replan: Callable[[Pins], Plan]) -> Plan:
+    plan, launches = built
+    cuts: list[list[Buffer]] = [[] for _ in launches]  # that each one stores
+    in_use = [_workspace_bytes(launch) for launch in launches]
+    for number, users in plan.users([launch.step for launch in launches]).items():
+        if number not in plan.results:
+            buffer = plan.buffers[number - plan.inputs]
+            cuts[users[0]].append(buffer)
+            for place in range(users[0], users[-1] + 1):
+                in_use[place] += buffer.bytes
+    steps = [launch.step for launch in launches]
+    kernels = tuple(
+        PlannedKernel(x.kernel.name, x.step.config, math.prod(x.grid), round(x.step.us, 3) or None)
+        for x in launches
+    )
+    is_whole = len(steps) == len(plan.steps)  # a call with empty results shows only some cuts
+    pins = tuple(step.pin if is_whole else None for step in steps)
+    record = Record(digest, arch, max(in_use, default=0), kernels, pins)
+    return Plan(record, list(map(_details, steps, cuts)), replan)
+
+
+def _details(step: Step, stored: list[Buffer]) -> list[str]:
     own = [t.name for t in step.graph.live.order if not (t.is_input or is_alias(t))]
-    return step.tensors or own
+    names = step.tensors or own
+    more = [f"and {len(names) - _MOST_NAMES} more"] if len(names) > _MOST_NAMES else []
+    cuts = [f"stores {x.name} ({_size(x.bytes)}): {x.reason}" for x in stored]
+    return [f"computes {', '.join([*names[:_MOST_NAMES], *more])}", *cuts]
 
 
 def _workspace_bytes(launch: Launch) -> int:

@@ -6,10 +6,9 @@ On a miss it checks the arguments, plans the kernels, and lowers those whose siz
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,60 +17,79 @@ from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from fuser.arch.targets import Target, target_named, target_with
+from fuser.arch.targets import target_named, target_with
 from fuser.codegen.interface import NeedsExactExtents
-from fuser.errors import DefinitionError
+from fuser.errors import DefinitionError, InputError
 from fuser.ir.algebra.precision import has_float32_products
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.operations import Copy, Reduce, is_extent, is_scalar
 from fuser.ir.graph.records import Graph
 from fuser.language.handles import Fusion, graph_of
-from fuser.runtime import limits, nvrtc, plans
-from fuser.runtime.arguments import Shape, allows_tf32, bind, check_scalar, holds_no_data
+from fuser.runtime import destinations, limits, nvrtc, plan_files
+from fuser.runtime.arguments import allows_tf32, bind, check_scalar, holds_no_data
+from fuser.runtime.building import Builder, Built, Pins, compile_together
+from fuser.runtime.descriptions import Description, described
 from fuser.runtime.dispatch import autocast_inputs, call_operator, refuse_tangents
-from fuser.runtime.emulation import Emulator
-from fuser.runtime.gpu import Gpu, gpu_numbered
-from fuser.runtime.kernel import Kernel, recordings
-from fuser.runtime.launch import Executor, Launch, Launcher
-from fuser.runtime.lowering import Sources, remember
+from fuser.runtime.executors import executor_for, rehearsed_on
+from fuser.runtime.gpu import Gpu
+from fuser.runtime.kernel import Kernel
+from fuser.runtime.lowering import remember
 from fuser.runtime.pickling import Definition
+from fuser.runtime.plans import Plan, plan_from, record_of
+from fuser.runtime.stages import Prepared
 from fuser.runtime.tracers import dispatch_modes, is_jit_tracing
-from fuser.runtime.training import Training, requires_gradient
+from fuser.runtime.training import Training, as_tuple, requires_gradient
 from fuser.runtime.tuning import Tuner
-from fuser.scheduler.call import Call, dense_strides
-from fuser.scheduler.plan import Buffer, Plan, one_kernel
-from fuser.scheduler.planning import Planner
+from fuser.scheduler.call import Call
+from fuser.scheduler.plan import Buffer, one_kernel
 
 _REMEMBERED_CALLS = 256
 _EASY_EXTENT = 256
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
-_rehearsed_on: ContextVar[torch.device | None] = ContextVar("rehearsed_on", default=None)
 
-
-def compile(fusion: Fusion, *, arch: str | None = None, autotune: bool = False) -> Program:
-    """A callable that computes the fusion as it is now: as scheduled, or else automatically."""
+def compile(
+    fusion: Fusion, *, arch: str | None = None, autotune: bool = False, plan: Plan | None = None
+) -> Program:
+    """A callable that computes the fusion as it is now: as scheduled, or else by a plan."""
     if not isinstance(fusion, Fusion):
         raise DefinitionError(f"fuser.compile takes a Fusion, not {type(fusion).__name__}.")
     graph = graph_of(fusion)
     if not graph.outputs:
         raise DefinitionError("The fusion has no outputs. Mark its results with fusion.output.")
     limits.check_fusion(graph)
-    program = Program(Definition(graph.copy(), arch, autotune))
+    definition = Definition(graph.copy(), arch, autotune)
+    program = Program(definition if plan is None else _following(definition, plan))
     if graph.calls:
         program._check_schedule()
     return program
+
+
+def _following(definition: Definition, plan: Plan) -> Definition:
+    if not isinstance(plan, Plan):
+        raise InputError(
+            f"plan must be a Plan, not {type(plan).__name__}. Read a file with fuser.Plan.load."
+        )
+    record = record_of(plan)
+    if record.fusion != plan_files.digest_of(definition.graph):
+        raise InputError("The plan is for another fusion. Make one for this with program.plan.")
+    if definition.arch not in (None, record.arch):
+        raise InputError(f"The plan is for {record.arch}, not for arch={definition.arch!r}.")
+    if definition.autotune:
+        raise InputError("A plan leaves autotune nothing to choose. Give only one of them.")
+    return definition._replace(arch=record.arch, plan=plan_files.to_text(record))
 
 
 class Program:
     """A compiled fusion. One output gives a tensor, several a tuple. Threads may share it."""
 
     def __init__(self, definition: Definition) -> None:
-        graph, arch, autotune = self._definition = definition
+        graph, arch, autotune, plan = self._definition = definition
         self._graph, self._target = graph, None if arch is None else target_named(arch)
         self._text = definition.as_text()  # now, since Dynamo can only read it
-        self._tuner = Tuner() if autotune else None
-        self._planner = None if graph.calls else Planner(graph)
+        self._builder = Builder(graph)
+        self._tuner = Tuner(self._builder) if autotune else None
+        self._pins = tuple(filter(None, plan_files.from_text(plan, "It").pins)) if plan else ()
         self._integers = [
             (place, tensor)
             for place, tensor in enumerate(graph.inputs)
@@ -80,21 +98,24 @@ class Program:
         self._extents = [place for place, tensor in enumerate(graph.inputs) if is_extent(tensor)]
         self._follows_precision = has_float32_products(graph)
         self._lock = threading.RLock()
-        self._prepared: dict[Hashable, _Prepared] = {}
-        self._sources = Sources()
-        self._training = Training(graph, self, bool(graph.calls), partial(_like, definition))
+        self._prepared: dict[Hashable, Prepared] = {}
+        is_fixed = bool(graph.calls or plan)
+        self._training = Training(graph, self, is_fixed, partial(_like, definition))
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
         if is_dynamo_compiling() or is_jit_tracing() or dispatch_modes():
-            return call_operator(self._text, inputs)
+            results = call_operator(self._text, inputs)
+            return results if out is None else _copied_into(out, results)
         if forward_ad._current_level >= 0:
             refuse_tangents(inputs)
-        return self._run(inputs)
+        if out is None:
+            return self._run(inputs)
+        return self._run(inputs, destinations.as_outs(self._graph, out, inputs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_program, (self._text,)
 
-    def _run(self, inputs: Sequence[Any]) -> Any:
+    def _run(self, inputs: Sequence[Any], outs: Sequence[torch.Tensor] = ()) -> Any:
         if requires_gradient(inputs):
             return self._training(inputs)
         form: list[Any] = []
@@ -120,33 +141,45 @@ class Program:
             ]
         if self._follows_precision:
             form.append(allows_tf32())
+        for x in outs:
+            form += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg()
         key = tuple(form)
         prepared = self._prepared.get(key)
         if prepared is None or (prepared.from_environment and prepared.is_stale()):
             if (cast := autocast_inputs(self._graph, inputs)) is not inputs:
-                return self._run(cast)
+                return self._run(cast, outs)
+            if outs:
+                destinations.check_forms(self._graph, outs, inputs)
             if holds_no_data(inputs):
-                return self._run_without_data(inputs)
+                return self._run_without_data(inputs, outs)
             with self._lock:
-                prepared = remember(self._prepared, key, self._prepare(inputs), _REMEMBERED_CALLS)
+                prepared = self._prepare(inputs, outs)
+                remember(self._prepared, key, prepared, _REMEMBERED_CALLS)
         for place, tensor in self._integers:
             check_scalar(tensor, inputs[place])
-        return prepared.run(buffers)
+        if outs:
+            destinations.check_apart(self._graph, outs, inputs)
+            torch.autograd.graph.increment_version(outs)
+        return prepared.run(buffers, outs)
 
-    def _run_without_data(self, inputs: Sequence[Any]) -> Any:
-        if _rehearsed_on.get():
-            self._prepare(inputs)
-        return call_operator(self._text, inputs)
+    def _run_without_data(self, inputs: Sequence[Any], outs: Sequence[torch.Tensor]) -> Any:
+        if rehearsed_on.get():
+            self._prepare(inputs, outs)
+        results = call_operator(self._text, inputs)
+        return _copied_into(outs, results) if outs else results
 
-    def plan(self, *inputs: Any) -> plans.Plan:
+    def plan(self, *inputs: Any) -> Plan:
         """What a call would do. It needs no GPU and no NVRTC, and meta tensors will do."""
         with self._lock:
-            _, call, plan = self._plan(inputs, release=None)
-            build = partial(self._sources.kernel, target=call.target, built_for=call.target.name)
-            launches = [Launch(build(step), step) for step in plan.steps if step.has_work]
-        return plans.Plan(plan, launches, call.processors)
+            return self._plan(self._call(inputs, release=None)[1], self._pins_for(inputs))
 
-    def backward_plan(self, *inputs: Any) -> plans.Plan:
+    def _plan(self, call: Call, pins: Pins) -> Plan:
+        with self._lock:
+            built = self._builder.launches(self._builder.plan(call, pins), call, call.target.name)
+        digest, replan = plan_files.digest_of(self._graph), partial(self._plan, call)
+        return plan_from(_fitted(built, call), digest, call.target.name, replan)
+
+    def backward_plan(self, *inputs: Any) -> Plan:
         """That of the backward pass, for the inputs that require a gradient."""
         program, arguments, saved_bytes = self._training.backward_call(inputs)
         plan = program.plan(*arguments)
@@ -155,16 +188,20 @@ class Program:
 
     def kernels(self, *inputs: Any) -> list[Kernel]:
         """The kernels of a call, built for `arch` and not run. Meta tensors will do."""
+        return [launch.kernel for launch in self._built_for_arch(inputs).launches]
+
+    def launches(self, *inputs: Any) -> list[Description]:
+        """How to launch each of those kernels for these arguments, without fuser."""
+        plan, launches = self._built_for_arch(inputs)
+        return [described(launch, plan, place) for place, launch in enumerate(launches)]
+
+    def _built_for_arch(self, inputs: Sequence[Any]) -> Built:
         with self._lock:
-            _, call, plan = self._plan(inputs, nvrtc.version())
-            target = call.target
-            kernels = [
-                self._sources.kernel(s, target, target.name) for s in plan.steps if s.has_work
-            ]
-        if nvrtc.can_build(target.name):  # otherwise the source can still be read
-            for kernel in kernels:
-                kernel._binary  # noqa: B018
-        return kernels
+            _, call = self._call(inputs, nvrtc.version())
+            pins = self._pins_for(inputs)
+            built = self._builder.build(call, call.target.name, pins, must_keep=True)
+        compile_together(built.launches)
+        return _fitted(built, call)
 
     def _check_schedule(self) -> None:
         """Refuse now what no arguments could make right, by lowering for the easiest ones."""
@@ -179,35 +216,57 @@ class Program:
             shapes = [tuple(d.extent.evaluate(sizes) for d in t.visible()) for t in graph.inputs]
             layouts = (Buffer(x, t.dtype).layout for x, t in zip(shapes, graph.inputs, strict=True))
             call = Call(tuple(layouts), replace(target, nvrtc=nvrtc.version()), target.processors)
-            self._sources.of(one_kernel(graph, call, None).steps[0], call.target)
+            self._builder.sources.of(one_kernel(graph, call, None).steps[0], call.target)
 
-    def _plan(
+    def _call(
         self, inputs: Sequence[Any], release: tuple[int, int] | None
-    ) -> tuple[torch.device, Call, Plan]:
+    ) -> tuple[torch.device, Call]:
         device, layouts = bind(self._graph, autocast_inputs(self._graph, inputs))
         executor = executor_for(device)
         target = self._target or executor.default_target()
         target = replace(target, nvrtc=release or target.nvrtc)
-        rounds = self._follows_precision and allows_tf32()
-        call = Call(layouts, target, executor.processors(target), allows_tf32=rounds)
         limits.check_types(self._graph, target)
-        if self._planner is None:
-            return device, call, one_kernel(self._graph, call, None)
-        return device, call, self._planner.plan(call, partial(self._sources.of, target=call.target))
+        rounds = self._follows_precision and allows_tf32()
+        return device, Call(layouts, target, executor.processors(target), allows_tf32=rounds)
 
-    def _prepare(self, inputs: Sequence[Any]) -> _Prepared:
+    def _pins_for(self, inputs: Sequence[Any]) -> Pins:
+        if self._tuner is None:
+            return self._pins
+        inputs = autocast_inputs(self._graph, inputs)
+        if not isinstance(gpu := executor_for(bind(self._graph, inputs)[0]), Gpu):
+            return ()
+        _, call = self._call(inputs, nvrtc.version())
+        buffers = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in inputs]
+        return self._tuner.winner(call, gpu, None if holds_no_data(inputs) else buffers)
+
+    def _prepare(self, inputs: Sequence[Any], outs: Sequence[torch.Tensor]) -> Prepared:
         with self._lock:
-            device, call, plan = self._plan(inputs, nvrtc.version())
-            executor, target = executor_for(device), call.target
-            build = partial(
-                self._sources.kernel, target=target, built_for=executor.built_for(target)
-            )
-            if self._tuner and device.type != "meta" and isinstance(executor, Gpu):
-                plan = self._tuner.tuned(plan, call, executor, inputs, build)
-            launches = [Launch(build(step), step) for step in plan.steps if step.has_work]
-            stages = _stages(plan, launches, executor.prepare(launches))
-            follows = None if self._target or device.type == "cuda" else executor.default_target()
-            return _Prepared(executor, stages, plan.results, len(plan.buffers), follows)
+            device, call = self._call(inputs, nvrtc.version())
+            executor, layouts = executor_for(device), destinations.layouts_of(self._graph, outs)
+            built_for, pins = executor.built_for(call.target), self._pins_for(inputs)
+            built = self._builder.build(call, built_for, pins, layouts, device.type == "meta")
+            compile_together(built.launches)
+            prepared = Prepared(built, executor, has_outs=bool(outs))
+            if not (self._target or device.type == "cuda"):
+                prepared.from_environment = executor.default_target()
+            return prepared
+
+
+def _fitted(built: Built, call: Call) -> Built:
+    for launch in built.launches:
+        if launch.lowered.is_persistent:
+            launch.fit(call.processors)
+    return built
+
+
+def _copied_into(out: Any, results: Any) -> Any:
+    """In a traced graph, whose compiler may remove the copies."""
+    outs = tuple(out) if isinstance(out, tuple | list) else (out,)
+    for target, result in zip(outs, as_tuple(results), strict=True):
+        if target.shape != result.shape or target.dtype != result.dtype:
+            raise InputError(f"out must be {result.dtype} of shape {list(result.shape)}.")
+        target.copy_(result)
+    return outs if isinstance(results, tuple) else outs[0]
 
 
 def load_program(text: str) -> Program:
@@ -232,78 +291,3 @@ def text_of(program: Program) -> str:
 
 
 run_directly = Program._run  # (program, inputs), for callers that know that nothing is tracing
-
-
-@contextmanager
-def rehearsal(device: torch.device) -> Iterator[None]:
-    """A call on meta tensors in the block does all that one on this device would, but launch.
-
-    So it raises whatever the real call would, and leaves the kernels built for it.
-    """
-    token = _rehearsed_on.set(device)
-    try:
-        yield
-    finally:
-        _rehearsed_on.reset(token)
-
-
-def executor_for(device: torch.device) -> Executor:
-    if device.type == "meta":
-        device = _rehearsed_on.get() or device
-    return gpu_numbered(device.index) if device.type == "cuda" else Emulator()
-
-
-@dataclass(frozen=True, slots=True)
-class _Stage:
-    """Buffers to allocate, a launch, and the buffers that nothing reads after it."""
-
-    born: list[tuple[int, Shape, Shape, torch.dtype]]  # each one's number, shape and strides
-    kernel: Kernel | None
-    launcher: Launcher | None
-    dead: list[int]
-
-
-def _stages(plan: Plan, launches: Sequence[Launch], launchers: Sequence[Launcher]) -> list[_Stage]:
-    stages = [
-        _Stage([], each.kernel, run, []) for each, run in zip(launches, launchers, strict=True)
-    ]
-    stages = stages or [_Stage([], None, None, [])]
-    users = plan.users([launch.step for launch in launches])
-    for number, buffer in enumerate(plan.buffers, plan.inputs):
-        uses = [stages[place] for place in users.get(number, ())] or stages
-        shape, strides = tuple(buffer.shape), tuple(dense_strides(buffer.shape))
-        uses[0].born.append((number, shape, strides, buffer.dtype))
-        if number not in plan.results:
-            uses[-1].dead.append(number)
-    return stages
-
-
-@dataclass(frozen=True, slots=True)
-class _Prepared:
-    """All of a call that does not depend on addresses and scalars."""
-
-    executor: Executor
-    stages: list[_Stage]
-    results: tuple[int, ...]
-    count: int  # of the plan's own buffers
-    from_environment: Target | None  # the target, if FUSER_ARCH chose it
-
-    def is_stale(self) -> bool:
-        return self.from_environment is not Emulator().default_target()
-
-    def run(self, buffers: list[Any]) -> Any:
-        buffers += [0] * self.count
-        tensors = {}
-        for stage in self.stages:
-            for number, shape, strides, dtype in stage.born:
-                tensors[number] = tensor = self.executor.empty(shape, strides, dtype)
-                buffers[number] = tensor.data_ptr()
-            if stage.kernel and stage.launcher:
-                stage.launcher(buffers)
-                for launched in list(recordings.values()) if recordings else ():
-                    launched.append(stage.kernel)
-            for number in stage.dead:
-                del tensors[number]
-        if len(self.results) == 1:
-            return tensors[self.results[0]]
-        return tuple([tensors[number] for number in self.results])

@@ -1,76 +1,93 @@
-"""Autotuning: race the heuristic's best few recipes on the call's own inputs."""
+"""Autotuning: race whole plans on the call's own inputs. First the cuts, then each kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import torch
 from tqdm import tqdm
 
+from fuser.errors import InputError, ScheduleError
 from fuser.runtime import cache
+from fuser.runtime.building import Builder, Pins, compile_together
 from fuser.runtime.gpu import Gpu
-from fuser.runtime.kernel import Kernel
-from fuser.runtime.launch import Launch
+from fuser.runtime.stages import Prepared
 from fuser.scheduler.call import Call
-from fuser.scheduler.plan import Plan, Step
-from fuser.scheduler.planning import rivals_of
+from fuser.scheduler.steering import other_configs, other_cuts
+
+_MOST_CUTS = 5
+_CLEAR_WIN = 0.99  # less is noise
 
 
 class Tuner:
-    """Winners are kept, here and on disk, for all shapes that round to the same powers of two."""
+    def __init__(self, builder: Builder) -> None:
+        self.builder, self.winners = builder, dict[Any, Pins]()
 
-    def __init__(self) -> None:
-        self.winners: dict[str, int] = {}
-
-    def tuned(
-        self,
-        plan: Plan,
-        call: Call,
-        gpu: Gpu,
-        inputs: Sequence[Any],
-        build: Callable[[Step], Kernel],
-    ) -> Plan:
-        steps = list(plan.steps)
-        for number, step in enumerate(plan.steps):
-            rivals = [replace(step, recipe=recipe) for recipe in rivals_of(step, call)]
-            if len(rivals) < 2:
-                continue
-            shapes = [[size.bit_length() for size in each.layout.shape] for each in step.arguments]
-            key = repr((gpu.properties.name, build(step).cuda, [x.recipe for x in rivals], shapes))
-            winner = self.winners.get(key, cache.load(key))
-            if winner is None and not gpu.is_capturing():
-                winner = _race(
-                    rivals, replace(plan, steps=tuple(steps[:number])), gpu, inputs, build
-                )
-                self.winners[key] = winner
-                cache.store(key, winner)
-            steps[number] = rivals[winner or 0]
-        return replace(plan, steps=tuple(steps))
+    def winner(self, call: Call, gpu: Gpu, buffers: Sequence[Any] | None) -> Pins:
+        """Of the call's class. Without the inputs' `buffers`, only one that is known already."""
+        key = "winner", self.builder.text, gpu.properties.name, call.target.name, _class_of(call)
+        winner = self.winners[key] if key in self.winners else cache.recall(key)
+        if winner is None and buffers is not None and not gpu.is_capturing():
+            winner = _Race(self.builder, call, gpu, buffers).run()
+            cache.keep(key, winner)
+        if winner is None:
+            return ()
+        self.winners[key] = winner
+        try:
+            self.builder.build(call, gpu.built_for(call.target), winner)
+        except ScheduleError:  # it cannot serve these extents
+            return ()
+        return winner
 
 
-def _race(
-    rivals: list[Step],
-    before: Plan,
-    gpu: Gpu,
-    inputs: Sequence[Any],
-    build: Callable[[Step], Kernel],
-) -> int:
-    """The fastest rival's place. The steps before it run first, to give it real data."""
-    kernels = [build(rival) for rival in rivals]
-    progress = tqdm(desc=f"Tuning {kernels[0].name}", total=len(kernels), unit="kernel")
-    with ThreadPoolExecutor() as pool:  # NVRTC releases the interpreter
-        for _ in pool.map(lambda kernel: kernel.cubin, kernels):
-            progress.update()
-    tensors = [torch.empty(x.shape, dtype=x.dtype, device=gpu.device) for x in before.buffers]
-    buffers = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in (*inputs, *tensors)]
-    for run in gpu.prepare([Launch(build(step), step) for step in before.steps if step.has_work]):
-        run(buffers)
-    runs = gpu.prepare(list(map(Launch, kernels, rivals)))
-    times = gpu.race([partial(run, buffers) for run in runs])
-    progress.set_postfix_str(f"{times[0]:.1f} us untuned, {min(times):.1f} tuned", refresh=False)
-    progress.close()
-    return times.index(min(times))
+def _class_of(call: Call) -> tuple[Any, ...]:
+    """Extents round up to powers of two. Of strides, only which is 1 counts."""
+    rounded = (tuple((size - 1).bit_length() for size in x.shape) for x in call.inputs)
+    adjacent = (tuple(stride == 1 for stride in x.strides) for x in call.inputs)
+    return call.allows_tf32, *rounded, *adjacent
+
+
+class _Race:
+    def __init__(self, builder: Builder, call: Call, gpu: Gpu, buffers: Sequence[Any]) -> None:
+        self.builder, self.call, self.gpu, self.buffers = builder, call, gpu, buffers
+        self.untuned_us = 0.0
+
+    def run(self) -> Pins:
+        planner, call = self.builder.planner, self.call
+        own = self.builder.plan(call)
+        if planner is None or not all(step.has_work for step in own.steps):
+            return ()
+        lower = partial(self.builder.sources.of, target=call.target)
+        name = self.builder.graph.name or "the fusion"
+        with tqdm(desc=f"Tuning {name}", total=0, unit="plan") as self.progress:
+            cuts = dict.fromkeys([own.pins, *map(tuple, other_cuts(planner, call, own, lower))])
+            best = self._quickest(list(cuts)[:_MOST_CUTS])
+            for place in range(len(best)):
+                others = other_configs(planner, call, best, place)
+                rivals = [(*best[:place], pin, *best[place + 1 :]) for pin in others]
+                best = self._quickest(list(dict.fromkeys([best, *rivals])))
+        return best
+
+    def _quickest(self, rivals: list[Pins]) -> Pins:
+        """The first stays unless another wins clearly."""
+        if len(rivals) < 2:
+            return rivals[0]
+        self.progress.total += len(rivals)
+        built, built_for = {}, self.gpu.built_for(self.call.target)
+        for pins in rivals:
+            with suppress(ScheduleError, InputError):
+                plan = self.builder.plan(self.call, pins)
+                built[pins] = self.builder.launches(plan, self.call, built_for)
+            self.progress.update()
+        compile_together([launch for each in built.values() for launch in each.launches])
+        trials = [Prepared(each, self.gpu, is_trial=True) for each in built.values()]
+        times = self.gpu.race([partial(self._run, trial) for trial in trials])
+        place = times.index(min(times)) if min(times) < _CLEAR_WIN * times[0] else 0
+        self.untuned_us = self.untuned_us or times[0]
+        self.progress.set_postfix_str(f"{self.untuned_us:.1f} us untuned, {times[place]:.1f} tuned")
+        return list(built)[place]
+
+    def _run(self, prepared: Prepared) -> None:
+        prepared.run(list(self.buffers))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -43,11 +44,12 @@ class Parts:
             )
         return self.segments[key]
 
-    def copier(self, rank: int, dtype: torch.dtype) -> Graph:
-        if (rank, dtype) not in self.equals:
-            self.equals[rank, dtype] = graph = Graph()
-            add_output(graph, add_input(graph, [None] * rank, dtype, "unaligned"))
-        return self.equals[rank, dtype]
+
+@cache
+def copier(rank: int, dtype: torch.dtype) -> Graph:
+    graph = Graph()
+    add_output(graph, add_input(graph, [None] * rank, dtype, "unaligned"))
+    return graph
 
 
 def _with_computed_outputs(graph: Graph) -> Graph:
@@ -218,7 +220,7 @@ class Linker:
             sides = [
                 replace(x, layout=as_copied(x.layout, source.layout, order)) for x in (source, copy)
             ]
-            graph = self.parts.copier(len(layout.shape), value.dtype)
+            graph = copier(len(layout.shape), value.dtype)
             (step,) = copying(graph, replace(self.call, inputs=(sides[0].layout,))).steps
             self.steps.append(replace(step, arguments=tuple(sides), tensors=(value.tensor.name,)))
         return self.copies[key]

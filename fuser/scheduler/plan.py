@@ -40,10 +40,6 @@ class Step:
     pin: Pin | None = None  # unless it only serves another step, as a copy or a join does
 
     @property
-    def parts(self) -> int:
-        return self.config.split or 1
-
-    @property
     def has_work(self) -> bool:
         outputs = self.arguments[len(self.graph.inputs) :]
         return any(0 not in output.layout.shape for output in outputs)

@@ -34,12 +34,11 @@ from fuser.scheduler.kernels import (
     tiled_choices,
 )
 from fuser.scheduler.kinds import is_alias
-from fuser.scheduler.linking import Linker, Parts
+from fuser.scheduler.linking import Linker, Parts, copier
 from fuser.scheduler.merging import with_merge
 from fuser.scheduler.outlines import Outline, Outliner
 from fuser.scheduler.pins import Pin, pin_of
 from fuser.scheduler.plan import Plan, Step, buffer_for, one_kernel
-from fuser.scheduler.recipes import Recipe
 from fuser.scheduler.restacking import Restacking, restacking_of
 from fuser.scheduler.segmentation.nodes import Cut
 from fuser.scheduler.segmentation.segments import Value
@@ -212,8 +211,8 @@ class Attempt:
     def _restacked(self, call: Call, choice: Choice, restacking: Restacking) -> Plan:
         stacking = self.plan_of(restacking.graph, call, replace(choice, restacking=None))
         (output,) = restacking.graph.outputs
-        copier = self.planner.parts(restacking.graph).copier(output.ndim, output.dtype)
-        return restacking.after(stacking, call, partial(self._copy, copier))
+        copying = partial(self._copy, copier(output.ndim, output.dtype))
+        return restacking.after(stacking, call, copying)
 
     def _checked(self, plan: Plan) -> Plan:
         for step in plan.steps:
@@ -293,16 +292,3 @@ def _split_in_two(graph: Graph, names: tuple[str, ...], run: int) -> tuple[Parts
     rest, first = nodes.closure(nodes.graph.outputs, stops), nodes.closure(stops)
     results = map(Value, nodes.graph.outputs)
     return parts, nodes.cut(first, nodes.values_read(rest), True), nodes.cut(rest, results, False)
-
-
-def rivals_of(step: Step, call: Call) -> list[Recipe]:
-    """The few recipes worth timing for a step, its own first."""
-    if not isinstance(own := step.recipe, tiled.Tiled) or not step.has_work:
-        return []
-    others = [choice.recipe for choice in tiled_choices(step.graph, step.call(call), own.dims)]
-    if any(t.space.unreduced or t.lists for t in step.graph.live.order):  # those fit its tiles
-        others = list(filter(own.has_tiles_of, others))
-    fitting = (
-        x for x in others if isinstance(x, tiled.Tiled) and (step.parts == 1 or x.run == own.run)
-    )
-    return list[Recipe](dict.fromkeys([own, *fitting]))[:5]

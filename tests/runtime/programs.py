@@ -11,7 +11,7 @@ from fuser import ParallelType, ops
 
 
 def run_python(source: str) -> None:
-    folders = [str(Path(fuser.__file__).parents[1]), str(Path(__file__).parent)]
+    folders = list(map(str, [Path(fuser.__file__).parents[1], *Path(__file__).parents[:2]]))
     script = f"import sys; sys.path += {folders}\n{source}"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

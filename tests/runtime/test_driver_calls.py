@@ -17,7 +17,7 @@ from support import HAS_GPU, assert_exact, integers
 
 import fuser
 from fuser import emulator, ops
-from fuser.runtime import counters, gpu, nvrtc
+from fuser.runtime import cache, counters, gpu, nvrtc
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the real driver is tested instead")
 CONTEXT, GREEN_CONTEXT, CONTEXT_OF_ANOTHER_GPU, STREAM = 7, 6, 5, 9
@@ -104,7 +104,7 @@ class Driver:
     def TensorMapEncodeTiled(self, kind, rank, address, extents, strides, box, *options):
         self.encodings += 1
         self.maps[self.encodings] = {
-            "element_bytes": int(kind.name.rpartition("UINT")[2]) // 8,
+            "element_bytes": int(re.findall(r"\d+", kind.name)[0]) // 8,
             "extents": list(map(int, extents)),
             "strides": list(map(int, strides))[: rank - 1],
             "box": list(map(int, box)),
@@ -207,12 +207,19 @@ def test_autotuning_keeps_the_fastest(fake, monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(gpu.Gpu, "is_capturing", lambda self: False)
     monkeypatch.setattr(gpu.Gpu, "race", race)
+    monkeypatch.setattr(cache, "keeps_plans", True)
     fake.memory += (a := integers(40, 64)), (b := integers(64, 64))
     with fuser.record() as launched:
         for autotune in (False, True, True):
             assert_exact(fuser.compile(matmul(), autotune=autotune)(a, b), a.float() @ b.float())
     assert launched[0].cuda != launched[1].cuda == launched[2].cuda
-    assert capsys.readouterr().err.count("2.0 us untuned, 1.0 tuned") == 1
+    assert "2.0 us untuned, 1.0 tuned" in capsys.readouterr().err
+
+    winner = fuser.compile(matmul(), autotune=True).plan(a, b)
+    assert fuser.compile(matmul(), plan=winner).kernels(a, b)[0].cuda == launched[1].cuda
+    fake.memory += [taller := integers(64, 64)]
+    fuser.compile(matmul(), autotune=True)(taller, b)
+    assert "Tuning" not in capsys.readouterr().err
 
 
 def test_arch_that_the_gpu_lacks(fake):

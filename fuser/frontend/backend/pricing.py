@@ -26,7 +26,8 @@ from fuser.frontend.backend.rehearsing import hint, rehearsing
 from fuser.frontend.backend.segment import numbered
 from fuser.runtime import limits
 from fuser.runtime.arguments import allows_tf32, bind
-from fuser.runtime.program import Program, definition_of, executor_for
+from fuser.runtime.executors import executor_for
+from fuser.runtime.program import Program, definition_of
 from fuser.scheduler.call import Call
 from fuser.scheduler.cost import least_time
 from fuser.scheduler.kinds import is_product

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fuser.errors import FuserError
 from fuser.frontend.backend.factors import Untranslatable
-from fuser.runtime.program import rehearsal
+from fuser.runtime.executors import rehearsal
 
 
 def hint(size: Any) -> Any:

@@ -30,28 +30,33 @@ _DESCRIPTIONS = ("__wrapped__", "__name__", "__qualname__", "__code__")
 
 
 def fuse(
-    function: Callable[..., Any] | None = None, *, arch: str | None = None, autotune: bool = False
+    function: Callable[..., Any] | None = None,
+    *,
+    arch: str | None = None,
+    autotune: bool = False,
+    plan: Plan | None = None,
 ) -> Any:
     """Decorates a function of torch tensors, so that it runs as one fusion. See docs/fuse.md."""
     if arch is not None:
         target_named(arch)
     if function is None:
-        return functools.partial(fuse, arch=arch, autotune=autotune)
+        return functools.partial(fuse, arch=arch, autotune=autotune, plan=plan)
     if not callable(function):
         raise DefinitionError(
             f"fuser.fuse takes a function, not {type(function).__name__}. Give its options by "
             "name, as in @fuser.fuse(arch=...)."
         )
+    options = arch, autotune, plan
     if isinstance(function, types.MethodType):
-        return _bound(function.__func__, arch, autotune, function.__self__)
+        return _bound(function.__func__, options, function.__self__)
     if not isinstance(function, types.FunctionType | types.BuiltinFunctionType):
-        return _bound(_called, arch, autotune, function)  # a module's state is an argument too
-    return functools.update_wrapper(_bound(function, arch, autotune), function, updated=())
+        return _bound(_called, options, function)  # a module's state is an argument too
+    return functools.update_wrapper(_bound(function, options), function, updated=())
 
 
-def _bound(function: Callable[..., Any], arch: str | None, autotune: bool, *owners: Any) -> Fused:
+def _bound(function: Callable[..., Any], options: tuple[Any, ...], *owners: Any) -> Fused:
     is_method = not owners and _is_method(function)
-    return (Method if is_method else Fused)(Traces(Source(function, arch, autotune)), owners)
+    return (Method if is_method else Fused)(Traces(Source(function, *options)), owners)
 
 
 def _is_method(function: Callable[..., Any]) -> bool:
@@ -113,7 +118,8 @@ class Fused:
         except (AttributeError, ImportError, ValueError):  # a local function
             decorated = None
         if not (isinstance(decorated, Fused) and decorated._traces is self._traces):
-            return _bound, (source.function, source.arch, source.autotune, *self._owners)
+            options = source.arch, source.autotune, source.plan
+            return _bound, (source.function, options, *self._owners)
         if self._owners:
             return Method.__get__, (decorated, *self._owners)
         return source.function.__qualname__

@@ -23,6 +23,7 @@ from fuser.language.handles import Fusion, Tensor, graph_of, node_of
 from fuser.language.sizes import Size
 from fuser.language.torchlike import as_torch
 from fuser.language.translations import Tracing, refuse_outside_tensor
+from fuser.runtime.plans import Plan
 from fuser.runtime.program import compile, text_of
 
 Pattern = tuple[int | None, ...]  # a shape, with None for each symbolic extent
@@ -37,6 +38,7 @@ class Source:
     function: Callable[..., Any]
     arch: str | None
     autotune: bool
+    plan: Plan | None
 
 
 class Trace(NamedTuple):
@@ -98,7 +100,8 @@ class _Attempt:
         steps = tuple(self.steps.taken)
         self._check_extents()
         checks = tuple(self.steps.taken[len(steps) :])
-        program = compile(self.fusion, arch=self.source.arch, autotune=self.source.autotune)
+        source = self.source
+        program = compile(self.fusion, arch=source.arch, autotune=source.autotune, plan=source.plan)
         inputs, watches = tuple(self.inputs), self.surroundings.watches()
         return Trace(text_of(program), steps, checks, inputs, self.patterns, result, watches)
 

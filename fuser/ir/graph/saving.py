@@ -30,7 +30,9 @@ Term = Expr | Atom | Axis
 
 
 def graph_to_text(graph: Graph) -> str:
+    """The same in every process, as the disk cache knows a graph by it."""
     writer = _Writer(graph := graph.copy())
+    graph._mentions = dict(sorted(graph._mentions.items(), key=lambda pair: pair[0].name))
     nodes = [writer.attributes(node) for node in graph.by_name.values()]
     whole = {"format": _FORMAT, "graph": writer.attributes(graph), "nodes": nodes}
     return json.dumps(whole | {"terms": writer.terms})
@@ -42,6 +44,20 @@ def graph_from_text(text: str) -> Graph:
         if whole["format"] != _FORMAT:
             raise ValueError(f"its format is {whole['format']}, not {_FORMAT}")
         return _Reader(whole["terms"], len(whole["nodes"])).graph(whole["graph"], whole["nodes"])
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise unreadable(error) from error
+
+
+def value_to_text(value: Any) -> str:
+    """Of records that cite no node, though they may hold whole graphs."""
+    writer = _Writer(Graph())
+    return json.dumps([writer.write(value), writer.terms])
+
+
+def value_from_text(text: str) -> Any:
+    try:
+        value, terms = json.loads(text)
+        return _Reader(terms, 0).read(value)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise unreadable(error) from error
 
@@ -87,7 +103,8 @@ class _Writer:
         if value is None or isinstance(value, int | float | str):
             return value
         if type(value) in _COLLECTIONS.values():
-            return [type(value).__name__, *map(self.write, value)]
+            items = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+            return [type(value).__name__, *map(self.write, items)]
         if isinstance(value, dict):
             return ["dict", *map(self.write, value.items())]
         if isinstance(value, torch.dtype):
