@@ -28,6 +28,7 @@ from fuser.scheduler.tiled.problem import WIDEST_SHARED
 
 _MOST_SIBLINGS = 3  # products side by side in one kernel
 _MOST_MISFITS = 3  # other needed values that a kernel tries in vain to store too
+_CACHED_ELEMENTS = 2**25  # a normalised factor of no more passes through the cache at little cost
 _THIN = 4  # a product with no more rows than this may be quicker without tensor cores
 
 Members = dict[Node, None]
@@ -141,7 +142,8 @@ class Offers:
         if expansions := self._expansions(core):
             yield joined([*sides, *prologues]) | expansions
             yield joined(sides) | expansions
-        if scaled := self._expansions(core, of_factors=True):
+        scaled = self._expansions(core, of_factors=True)
+        if any(self.call.elements(node) > _CACHED_ELEMENTS for node in scaled):
             yield joined(sides) | scaled
         for prologue in prologues[:_MOST_SIBLINGS]:
             yield joined([*sides, prologue])
