@@ -13,6 +13,7 @@ from fuser.errors import (
 from fuser.frontend.attention import attention
 from fuser.frontend.fuse import fuse
 from fuser.frontend.matmul import matmul
+from fuser.frontend.matmul.grouped import grouped_matmul
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
 from fuser.ir.primitives.fragments import MmaOptions
 from fuser.language.handles import Fusion
@@ -48,6 +49,7 @@ __all__ = [
     "compile",
     "fuse",
     "grad",
+    "grouped_matmul",
     "matmul",
     "ops",
     "record",

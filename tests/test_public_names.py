@@ -37,16 +37,16 @@ def objects():
 MODULES = {"fuser": fuser, "ops": fuser.ops, "scheduler": scheduler}
 PUBLIC = {
     "fuser": """
-        CompileError Config Plan building_for
-        DefinitionError EmulationError FuserError Fusion InputError Kernel LoadStoreOp
-        MemoryType MmaLayout MmaMacro MmaOptions Operand ParallelType ScheduleError Swizzle
-        attention compile fuse grad matmul ops record scheduler""",
+        CompileError Config DefinitionError EmulationError FuserError Fusion InputError Kernel
+        LoadStoreOp MemoryType MmaLayout MmaMacro MmaOptions Operand ParallelType Plan
+        ScheduleError Swizzle attention building_for compile fuse grad grouped_matmul matmul ops
+        record scheduler""",
     "ops": """
         abs add argmax argmin broadcast cast cat ceil clamp cos detach div einsum eq erf exp
-        exp2 expm1 floor fused_multiply_sum gather ge gelu gt iota isnan layer_norm le linear
-        log log1p log2 logsumexp lt matmul max maximum mean min minimum mul ne neg permute pow
-        reciprocal relu rms_norm rsqrt sigmoid silu sin size slice softmax sqrt stack sub sum
-        tanh uniform view where""",
+        exp2 expm1 floor fused_multiply_sum gather ge gelu grouped_matmul gt iota isnan
+        layer_norm le linear log log1p log2 logsumexp lt matmul max maximum mean min minimum mul
+        ne neg permute pow reciprocal relu rms_norm rsqrt segment_lengths segments sigmoid silu
+        sin size slice softmax sqrt stack sub sum tanh uniform unsegment view where""",
     "scheduler": """
         GemmTile MatMulTileOptions MatmulParams MmaBuilder schedule_attention
         schedule_contiguous_vector_load schedule_matmul schedule_warp_tile_with_no_reduction

@@ -167,22 +167,6 @@ def dropout(setting: Setting, shape: tuple[int, ...]) -> Contest:
     )
 
 
-def packed(setting: Setting, shape: tuple[int, ...]) -> Contest:
-    """Causal sequences of one length, which the peers may therefore take as a plain batch."""
-    batch, heads, length, depth = shape
-    q, k, v = (x.transpose(1, 2) for x in _operands(setting, batch, length, heads, depth))
-    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-    offsets = torch.arange(batch + 1, dtype=torch.int32, device=setting.device) * length
-
-    def ours() -> torch.Tensor:
-        given: dict[str, Any] = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), offsets)
-        out = fuser.attention(query, key, value, is_causal=True, arch=setting.arch, **given)
-        return out.unflatten(0, (batch, length)).transpose(1, 2)
-
-    peers = _torch_peers((q, k, v), (*BACKENDS,), is_causal=True)
-    return Contest({"fuser": ours}, peers, partial(_expected, (q, k, v), None, _causal))
-
-
 def _flex(operands: Operands, score_mod: Mod | None, mask_mod: Mod) -> Callable[[], Any]:
     # Imported here because it loads torch's compiler, which takes seconds.
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,3 +56,9 @@ def needs_gradient(*tensors: torch.Tensor) -> bool:
             "and take gradients with backward or autograd.grad."
         )
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def run_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compiler.assume_constant_result, which would spend seconds on importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -18,13 +18,8 @@ from fuser.scheduler.kinds import is_alias, reindexes, root_of
 from fuser.scheduler.operands import as_copied, misaligned, padded
 from fuser.scheduler.plan import Argument, Buffer, Plan, Step, buffer_for
 from fuser.scheduler.segmentation.nodes import Cut, Nodes
-from fuser.scheduler.segmentation.segments import (
-    Segment,
-    Value,
-    cut_out,
-    packing_of,
-    stored_dimensions,
-)
+from fuser.scheduler.segmentation.segments import Segment, Value, cut_out
+from fuser.scheduler.unpadded import packing_of, stored_dimensions
 
 
 class Parts:

@@ -8,7 +8,7 @@ import pytest
 import support
 import torch
 
-from fuser.benchmark import attention, products, rows, torch_ops
+from fuser.benchmark import attention, products, ragged, rows, torch_ops
 from fuser.benchmark.contest import Contest, as_tuple, worst_error
 from fuser.benchmark.setting import Setting
 from fuser.benchmark.timing import kernel_times, race
@@ -63,8 +63,10 @@ def times(calls):
         lambda: products.streaming(SETTING, "rms-norm", 3, 64),
         lambda: attention.variant(SETTING, "window", (1, 1, 24, 64), window=5),
         lambda: rows.WRITTEN["layers/both-logsumexps"].at(m=24, n=40, k=32).contest(SETTING),
+        lambda: ragged.packed(SETTING, 2, 20, heads=1),
+        lambda: ragged.experts(SETTING, 3, 8, 2, 16, 32),
     ],
-    ids=["swiglu", "rms-norm", "window", "two results"],
+    ids=["swiglu", "rms-norm", "window", "two results", "packed", "experts"],
 )
 def test_small_contests_are_right(contest):
     result = contest().check()

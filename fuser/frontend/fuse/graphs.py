@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,6 +17,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from fuser.errors import DefinitionError
+from fuser.frontend.dispatch import run_by_dynamo
 from fuser.frontend.fuse.forms import Form, Step, form_of, perform, results_of, static_shape_of
 from fuser.frontend.fuse.surroundings import are_unchanged
 from fuser.frontend.fuse.tracing import Source, trace
@@ -75,13 +76,7 @@ class _Unanswered(BaseException):
     """No Exception, which the function might catch."""
 
 
-def _run_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """torch.compiler.assume_constant_result, which would spend seconds on importing Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@_run_by_dynamo
+@run_by_dynamo
 def _reply(key: str, call: Form, answers: tuple[Any, ...], for_dynamo: bool) -> Any:
     """The steps up to the next question; or all of them, and how to call the program."""
     known = iter(answers)

@@ -39,26 +39,26 @@ def matmul(
     rows, columns or blocks.
     """
     if scale_a is not None or scale_b is not None:
-        _check(a, b, arch)
+        check_factors(a, b, arch)
         scales = {"scale_a": scale_a, "scale_b": scale_b}
         given = [
             check_tensor(name, x, (torch.float32,)) for name, x in scales.items() if x is not None
         ]
         scaled = scaled_operator if needs_operator(a, b, *given) else scaled_matmul
-        return scaled(a, b, _result_type(a, out_dtype, True), arch, scale_a, scale_b)
+        return scaled(a, b, result_type(a, out_dtype, True), arch, scale_a, scale_b)
     if is_plain_eager():
         try:  # two matrices need no views, and their program checks them
             is_trained = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
             if a.ndim == b.ndim == 2 and not is_trained:
-                result_dtype = out_dtype or _result_type(a, None, False)
+                result_dtype = out_dtype or result_type(a, None, False)
                 return run_directly(matrix_programs[a.dtype, b.dtype, result_dtype, arch], (a, b))
         except (AttributeError, KeyError, TypeError, InputError):
             pass  # a first call, or a mistake that is better worded below
     else:
         a, b = as_autocast(a), as_autocast(b)
 
-    _check(a, b, arch)
-    out_dtype = _result_type(a, out_dtype, False)
+    check_factors(a, b, arch)
+    out_dtype = result_type(a, out_dtype, False)
     if is_distributed(a, b):
         from fuser.frontend.sharding import MatmulShards  # DTensor takes a second to import
 
@@ -70,7 +70,7 @@ def matmul(
     return (multiply_for_autograd if is_trained else multiply)(a, b, out_dtype, arch)
 
 
-def _result_type(a: torch.Tensor, asked: torch.dtype | None, is_scaled: bool) -> torch.dtype:
+def result_type(a: torch.Tensor, asked: torch.dtype | None, is_scaled: bool) -> torch.dtype:
     is_whole = a.dtype is torch.int8 and not is_scaled
     if asked is None:
         return torch.int32 if is_whole else a.dtype if a.dtype in FLOAT_TYPES else torch.bfloat16
@@ -80,7 +80,7 @@ def _result_type(a: torch.Tensor, asked: torch.dtype | None, is_scaled: bool) ->
     return asked
 
 
-def _check(a: torch.Tensor, b: torch.Tensor, arch: str | None) -> None:
+def check_factors(a: torch.Tensor, b: torch.Tensor, arch: str | None) -> None:
     check_tensor("a", a, FACTOR_TYPES)
     check_tensor("b", b, FLOAT8_TYPES if a.dtype in FLOAT8_TYPES else (a.dtype,))
     if arch is not None:

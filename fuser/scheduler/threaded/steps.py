@@ -139,8 +139,8 @@ class Threaded:
             "unrolled": ParallelType.Unroll,
         }
         reorder([loop for loop in [*kinds, "vector"] if loop in loops])
-        if "kept blocks" in loops:  # what the kernel before stored last is still in the cache
-            primitives.reverse(tensor, 0)
+        if "kept blocks" in loops and segments is None:
+            primitives.reverse(tensor, 0)  # what the kernel before stored last is still cached
         for name, kind in kinds.items():
             if name in loops and kind is not ParallelType.Serial:
                 primitives.parallelize(tensor, loops.index(name), kind)
