@@ -6,12 +6,11 @@ Users see their names in graphs and profiles; their arguments are internal.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fuser.errors import InputError
 from fuser.runtime.training import requires_gradient
 
 
@@ -41,10 +40,3 @@ def train_by(operator: Any, trained: Callable[..., Any]) -> None:
 def as_own(result: torch.Tensor) -> torch.Tensor:
     """A result that is a view of a new tensor, as a tensor that may be changed in place."""
     return torch.ops.aten._unsafe_view(result, result.shape) if result._is_view() else result
-
-
-def refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
-    raise InputError(
-        "fuser gives first derivatives only. For a gradient of a gradient, use torch.matmul or "
-        "attention written in plain torch."
-    )

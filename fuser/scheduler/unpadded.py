@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from fuser.ir.algebra.constants import follow
 from fuser.ir.graph.axes import Dimension
-from fuser.ir.graph.operations import Segment, function_of
+from fuser.ir.graph.operations import Segment, dimensions_in_memory, function_of
 from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Node, Use
 from fuser.ir.graph.sameness import paired_dims
@@ -37,7 +37,11 @@ def packing_of(tensor: Node) -> Ragged | None:
 
 def stored_dimensions(tensor: Node) -> list[Dimension]:
     ragged = packing_of(tensor)
-    return [d for dim, d in enumerate(tensor.visible()) if not ragged or dim != ragged.segment]
+    return [
+        d
+        for dim, d in enumerate(dimensions_in_memory(tensor))
+        if not ragged or dim != ragged.segment
+    ]
 
 
 @lru_cache(maxsize=16)

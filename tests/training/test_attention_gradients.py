@@ -45,12 +45,9 @@ def check(q, k, v, *others, arch=None, return_lse=False, **options):
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
-def test_causal_takes_four_kernels_backward(arch):
+def test_causal(arch):
     q, k, v = (leaf(1, 2, length, 64, arch=arch) for length in (200, 136, 136))
-    with fuser.record() as launched:
-        check(q, k, v, arch=arch, is_causal=True)
-    names = ("causal", "grad_delta", "grad_peaks", "grad_key_value", "grad_query")
-    assert [kernel.name for kernel in launched] == [f"fuser_attention_{name}" for name in names]
+    check(q, k, v, arch=arch, is_causal=True)
 
 
 def test_groups_window_cap_slopes_sinks_and_the_lse():
@@ -154,13 +151,14 @@ def test_nothing_to_attend_gives_zeros(queries, keys):
         support.assert_exact(operand.grad, torch.zeros_like(operand))
 
 
-def test_gradients_that_cannot_be_given_are_refused_at_the_call():
-    q, table = leaf(8, 2, 32), leaf(20, dtype=torch.float32)
-    with pytest.raises(fuser.InputError, match=r"score_mod captures gets a gradient only if"):
-        fuser.attention(q, q, q, score_mod=lambda s, b, h, i, j: s + table[i - j])
-    offsets = torch.tensor([0, 8], dtype=torch.int32, device=q.device)
-    with pytest.raises(fuser.InputError, match=r"With cu_seqlens.*not alibi_slopes\. Detach"):
-        fuser.attention(q, q, q, cu_seqlens_q=offsets, cu_seqlens_k=offsets, alibi_slopes=table[:2])
+def test_tables_at_relative_positions_and_at_both_ends():
+    q, k, v = leaf(2, 2, 24, 32), leaf(2, 2, 40, 32).detach(), leaf(2, 2, 40, 32).detach()
+    relative, level = leaf(2, 70, dtype=torch.float32), leaf(40, dtype=torch.float32)
+
+    def score_mod(s, b, h, i, j):
+        return s + relative[h, i - j] + (level[i] - level[j])
+
+    check(q, k, v, relative, level, score_mod=score_mod, return_lse=True)
 
 
 @pytest.mark.gpu

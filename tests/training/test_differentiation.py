@@ -1,10 +1,11 @@
+import pickle
+
 import pytest
 import support
 import torch
 
 import fuser
 from fuser import ops
-from fuser.language.differentiation import gradient
 
 UNARY = "abs neg relu reciprocal exp exp2 expm1 tanh sigmoid erf sin cos floor ceil"
 OF_POSITIVES = "log log2 log1p sqrt rsqrt"
@@ -26,17 +27,16 @@ FUNCTIONS = {
 
 def test_every_rule_gives_the_slope_that_torch_does():
     fusion = fuser.Fusion()
-    x, seed = (fusion.input([None, None], torch.float32) for _ in range(2))
     y = fusion.input([None], torch.float32)
     for function in FUNCTIONS.values():
-        fusion.output(gradient(function(ops, x, y), seed, x))
+        fusion.output(function(ops, fusion.input([None, None], torch.float32), y))
     y = torch.tensor([-1.5, -0.75, 0.5, 2.0], device=support.device_for())
-    x, seed = y[:, None].repeat(1, 4), support.random(4, 4, dtype=torch.float32)
+    leaves = [y[:, None].repeat(1, 4).requires_grad_() for _ in FUNCTIONS]
+    seed = support.random(4, 4, dtype=torch.float32)
 
-    found = fuser.compile(fusion)(x, seed, y)
+    found = torch.autograd.grad(fuser.compile(fusion)(y, *leaves), leaves, [seed] * len(leaves))
 
-    for (name, function), actual in zip(FUNCTIONS.items(), found, strict=True):
-        leaf = x.clone().requires_grad_()
+    for (name, function), leaf, actual in zip(FUNCTIONS.items(), leaves, found, strict=True):
         if name == "remainders":  # torch has no slope for //
             result = leaf % y + y % leaf
         else:
@@ -45,25 +45,47 @@ def test_every_rule_gives_the_slope_that_torch_does():
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, msg=name)
 
 
-def test_a_broadcast_operand_gets_what_each_element_contributes():
-    fusion = fuser.Fusion()
-    x, bias = fusion.input([None, None], torch.float16), fusion.input([None], torch.float16)
-    result = ops.cast(x * bias, torch.bfloat16)
-    fusion.output(ops.sum(gradient(result, x, bias), 0))
-    x = support.integers(5, 7)
-    support.assert_exact(fuser.compile(fusion)(x, x[0]), (x.float() ** 2).sum(0))
+def test_a_maximum_shares_among_ties():
+    x = support.integers(5, 9, dtype=torch.float32, limit=1).requires_grad_()
+    functions = fuser.fuse(lambda x: x.amax(1)), lambda x: x.amax(1)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in functions))
 
 
 def test_nothing_passes_a_detached_tensor():
-    fusion = fuser.Fusion()
-    x = fusion.input([None], torch.float32)
-    fusion.output(gradient(x * ops.detach(x * x), x, x))
-    x = support.integers(7, dtype=torch.float32)
-    support.assert_exact(fuser.compile(fusion)(x), x**3)
+    x = support.integers(7, dtype=torch.float32).requires_grad_()
+    fuser.fuse(lambda x: x * (x * x).detach())(x).sum().backward()
+    support.assert_exact(x.grad, x.detach() ** 2)
 
 
-def test_a_reduction_is_refused():
-    x = fuser.Fusion().input([None], torch.float32, "x")
-    total = ops.sum(x, 0).named("total")
-    with pytest.raises(fuser.DefinitionError, match=r"total lies between x and .*only pointwise"):
-        gradient(total * 2, total, x)
+def test_an_unused_output_adds_nothing_even_where_its_slope_is_infinite():
+    x = torch.tensor([0.0, 1.0, 4.0], device=support.device_for(), requires_grad=True)
+    square, _ = fuser.fuse(lambda x: (x * x, x.sqrt()))(x)
+    square.sum().backward()
+    support.assert_exact(x.grad, 2 * x.detach())
+
+
+def test_a_hand_schedule_runs_forward_and_its_maths_is_differentiated():
+    fusion = fuser.Fusion("by_hand")
+    x = fusion.input([None, None], torch.float32)
+    fusion.output(total := ops.logsumexp(x, 1))
+    fusion["logsumexp_max"].roll(4)
+    total.axis(0).parallelize(fuser.ParallelType.BIDx)
+    fusion["logsumexp_sum_rolled"].split(1, 4)
+    fusion["logsumexp_sum_rolled"].propagate()
+    total.propagate(1, parallel=True)
+    for tensor in reversed(fusion.tensors):
+        if tensor.consumers and not tensor.is_input:
+            tensor.inline_at(2, best_effort=True) if len(tensor.axes) > 1 else None
+    program = pickle.loads(pickle.dumps(fuser.compile(fusion)))
+    x = support.random(3, 10, dtype=torch.float32).requires_grad_()
+    with fuser.record() as launched:
+        program(x).sum().backward()
+    assert launched[0].name == "fuser_by_hand" and program.backward_plan(x).saved_bytes == 0
+    torch.testing.assert_close(x.grad, x.detach().softmax(1))
+
+
+def test_a_second_derivative_is_refused_even_through_what_was_not_saved():
+    x = support.integers(7, dtype=torch.float32).requires_grad_()
+    (first,) = torch.autograd.grad(fuser.fuse(torch.exp)(x).sum(), x, create_graph=True)
+    with pytest.raises(fuser.InputError, match="first derivatives only"):
+        torch.autograd.grad(first.sum() + x.sum(), x)

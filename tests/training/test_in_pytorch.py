@@ -118,7 +118,7 @@ def test_the_operators_pass_opcheck():
     torch.library.opcheck(torch.ops.fuser.matmul, (x, weight, x.dtype, None))
     operands = [x, *(x.detach().clone().requires_grad_() for _ in range(2))]
     operands.append(torch.tensor(7, device=x.device))
-    options = ("query key value seed", "", "", "is_trained", None, None, 0.5, None, None, 0, None)
+    options = ("query key value seed", "", "", "", None, None, 0.5, None, None, 0, None)
     torch.library.opcheck(torch.ops.fuser.attention, (operands, *options))
 
 

@@ -2,14 +2,15 @@
 
     options      refuses what is wrong, and gives the call's settings one form
     arguments    views the tensors in the fusion's rank, with `shapes` and `pages`
-    definition   is the maths, of which `packed` and `gradients` are variations
-    forward      calls its program, at once or from `operators` if autograd or a tracer must follow
+    definition   is the maths, of which `packed` is a variation
+    forward      calls its program, at once or from `operators` if a tracer must follow
 
 An operand has one name all the way: its keyword, such as "query".
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -17,10 +18,16 @@ import torch
 
 from fuser.errors import InputError
 from fuser.frontend.attention.arguments import forms_of
-from fuser.frontend.attention.forward import Forward, forward_for
+from fuser.frontend.attention.forward import Forward, attend_for_autograd, forward_for
 from fuser.frontend.attention.operators import through_operator
 from fuser.frontend.attention.options import Settings, Tensors, check_operands, checked_options
-from fuser.frontend.dispatch import as_autocast, is_distributed, is_plain_eager, needs_operator
+from fuser.frontend.dispatch import (
+    as_autocast,
+    is_distributed,
+    is_plain_eager,
+    needs_gradient,
+    needs_operator,
+)
 
 _REMEMBERED_CALLS = 1024
 _checked: dict[Hashable, Forward] = {}  # calls that have passed every check
@@ -90,10 +97,15 @@ def attention(
     if is_distributed(*tensors.values()):
         return _on_each_shard(tensors, Settings(*settings))
     options = checked_options(tensors, Settings(*settings))
-    if options.is_trained or needs_operator(*tensors.values()):
+    is_trained = needs_gradient(*tensors.values())
+    if needs_operator(*tensors.values()):
         results = through_operator(tensors, options)
         return (results[0], results[1]) if return_lse else results[0]
-    forward = forward_for(forms_of(tensors), options)
+    forward: Forward = (
+        functools.partial(attend_for_autograd, options=options)
+        if is_trained
+        else forward_for(forms_of(tensors), options)
+    )
     if identity and "seed" not in tensors:
         if len(_checked) >= _REMEMBERED_CALLS:
             _checked.clear()

@@ -30,6 +30,7 @@ class Form(NamedTuple):
     shape: Shape
     strides: Shape
     device: torch.device
+    takes_gradient: bool = False
 
 
 Forms = tuple[Form, ...]
@@ -76,7 +77,9 @@ def line_up(forms: Forms, options: Options) -> LinedUp:
 
     # As in torch, a CPU tensor of no dimensions mixes with any device.
     scalars = tuple(
-        x.name for x in forms if _is_captured(x.name) and not x.shape and x.device.type == "cpu"
+        x.name
+        for x in forms
+        if _is_captured(x.name) and not (x.shape or x.takes_gradient) and x.device.type == "cpu"
     )
     views = arranged.views | tables
     patterns = arranged.patterns | {name: (None,) * len(x.shape) for name, x in tables.items()}
@@ -98,7 +101,7 @@ def line_up(forms: Forms, options: Options) -> LinedUp:
         is_bottom_right=options.is_bottom_right,
         has_positive_factor=options.softcap is not None or scale >= LEAST_FACTOR,
         returns_lse=options.returns_lse,
-        is_trained=options.is_trained,
+        is_trained=any(form.takes_gradient for form in forms),
         score_mod=options.score_mod,
         mask_mod=options.mask_mod,
         arch=options.arch,

@@ -17,19 +17,15 @@ from fuser.errors import DefinitionError
 from fuser.frontend.attention.pages import POOLS, from_pages
 from fuser.frontend.attention.traces import Trace
 from fuser.frontend.batches import Pattern
-from fuser.ir.algebra.rounding import make_repeatable, make_tanh_coarse
+from fuser.ir.algebra.rounding import make_tanh_coarse
 from fuser.language import ops
 from fuser.language.handles import Fusion, Tensor, node_of
 from fuser.runtime.program import Program, compile
 
-LOG2_E = math.log2(math.e)
 # maximum(x, LEAST_FACTOR) shows that x is positive, so a schedule may fold it into the exponent.
 LEAST_FACTOR = 1e-30
 _GREATEST_FLOAT = torch.finfo(torch.float32).max
 _STEEPEST_SLOPE = 2.0**96  # times any distance, it is finite
-_GREATEST_FOLDED = 2.0**8  # beside this exponent, the log of a sum keeps 15 bits after the point
-# The operands whose dimensions are those of the scores.
-OF_QUERIES = ("query", "grad_out", "delta", "peak", "log_sum")
 
 
 class Parameter(NamedTuple):
@@ -52,7 +48,6 @@ class Variant(NamedTuple):
     mask_mod: Trace | None
     arch: str | None
     values_are_in_keys: bool = False  # as their first elements, so that `value` need not be read
-    gradients: tuple[str, ...] = ()  # in the backward pass, of which operands
 
 
 @functools.lru_cache(maxsize=512)
@@ -68,9 +63,9 @@ class Softmax:
 
     def __init__(self, s: Tensor, sink: Tensor | None = None) -> None:
         self.sink = sink
-        self.top = self.top_score = ops.max(s, -1).named("row_max")
+        self.top = ops.max(s, -1).named("row_max")
         if sink is not None:  # one of inf takes the whole row, where inf - inf would be NaN
-            self.top = ops.minimum(ops.maximum(self.top, sink), _GREATEST_FLOAT)
+            self.top = ops.detach(ops.minimum(ops.maximum(self.top, sink), _GREATEST_FLOAT))
         shift = ops.where(ops.eq(self.top, -math.inf), 0.0, self.top).named("row_shift")
         self.weights = ops.exp(s - as_column(shift)).named("weights")
         self.total = ops.sum(self.weights, -1).named("row_sum")
@@ -82,7 +77,7 @@ class Softmax:
 
     @property
     def lse(self) -> Tensor:
-        top = self.top if self.sink is None else ops.maximum(self.top, self.sink)
+        top = self.top if self.sink is None else ops.maximum(self.top, ops.detach(self.sink))
         return ops.log(self.total) + top
 
 
@@ -98,10 +93,6 @@ class Attention:
     j: Tensor
     queries: Tensor
     keys: Tensor
-    # Set by `scores`: scaled = unscaled * factor, before any bias or mod.
-    unscaled: Tensor
-    factor: Tensor
-    scaled: Tensor
 
     def __init__(self, variant: Variant) -> None:
         self.variant, self.fusion = variant, Fusion(_kernel_name(self.layout, variant))
@@ -119,46 +110,18 @@ class Attention:
         return self.fusion.input(shape, dtype, name)
 
     def define(self) -> None:
-        if not self.variant.is_trained:
-            s = self.scores()
-            if not self.variant.returns_lse:  # an exact soft cap costs more than the softmax
-                make_tanh_coarse(node_of(s))
-            self.attend(self.masked(s))
-            return
-        raw, factor = self.factored(self.scores())
-        make_repeatable(node_of(raw))
-        make_tanh_coarse(node_of(raw))
-        visible = self.masked(raw)
-        row = self.attend(visible * factor)
-        self.save_for_gradients(row, ops.max(visible, -1), factor)
-
-    def attend(self, s: Tensor) -> Softmax:
-        given = self.given
-        row = Softmax(s, given.get("sink_logits"))
+        given, s = self.given, self.scores()
+        if not self.variant.returns_lse:  # an exact soft cap costs more than the softmax
+            make_tanh_coarse(node_of(s))
+        row = Softmax(self.masked(s), given.get("sink_logits"))
         p = (row.weights * as_column(row.inverse)).named("probabilities")
         if "seed" in given:
             p = ops.where(self.kept, p, 0.0).named("surviving")
         out = ops.matmul(ops.cast(p, self.dtype).named("rounded"), given["value"]).named("attended")
-        self.finish(out * given["dropout_gain"] if "seed" in given else out, row)
-        return row
-
-    def save_for_gradients(self, row: Softmax, peak: Tensor, factor: Tensor | float) -> None:
-        """Such that p = exp2((raw - peak) * factor * log2(e) - log_sum), however large the scores.
-
-        The LSE would not do: beside a large score it has no bits left for the log of the sum.
-        Any other row's peak is folded into its log_sum and saved as 0, which needs no subtraction.
-        """
-        is_empty = ops.eq(peak, -math.inf)
-        log_sum = ops.log2(row.total)
-        if row.sink is not None:
-            log_sum = log_sum + (row.top - row.top_score) * LOG2_E
-        exponent = peak * (factor * LOG2_E)
-        is_folded = ops.abs(exponent) <= _GREATEST_FOLDED
-        log_sum = ops.where(is_folded, log_sum + exponent, log_sum)
-        self.output(ops.where(is_empty | is_folded, 0.0, peak), "peak")
-        self.output(ops.where(is_empty, 0.0, log_sum), "log_sum")
-        if row.sink is not None:
-            self.output(row.sink_weight * row.inverse, "sink_share")
+        out = out * given["dropout_gain"] if "seed" in given else out
+        self.output(ops.cast(out, self.dtype), "out")
+        if self.variant.returns_lse:
+            self.output(row.lse, "lse")
 
     def place(self) -> None:
         given = self.given
@@ -173,15 +136,13 @@ class Attention:
 
     def find_values(self) -> None:
         given, are_in_keys = self.given, self.variant.values_are_in_keys
-        if "kv_lengths" in given:  # a weight of 0 would not stop a NaN in the cache's unused part
+        # A weight of 0 would not stop a NaN in the cache's unused part.
+        if "kv_lengths" in given or "cu_seqlens_q" in given:
             self.take("key" if are_in_keys else "value", -2, self.keys * 0, self.keys)
+            if self.variant.is_trained:  # the keys are a factor of the queries' gradient
+                self.take("key", -2, self.keys * 0, self.keys)
         if are_in_keys:
             given["value"] = given["key"][..., : given["value"].shape[-1]]
-
-    def finish(self, out: Tensor, row: Softmax) -> None:
-        self.output(ops.cast(out, self.dtype), "out")
-        if self.variant.returns_lse or self.variant.is_trained:
-            self.output(row.lse, "lse")
 
     def output(self, result: Tensor, name: str) -> None:
         self.fusion.output(result.named(name))
@@ -229,8 +190,7 @@ class Attention:
             s, factor = ops.tanh(s * factor).named("capped"), given["softcap"]
         if self.variant.has_positive_factor:
             factor = ops.maximum(factor, LEAST_FACTOR).named("positive")
-        self.unscaled, self.factor = s, factor
-        s = self.scaled = (s * factor).named("scaled")
+        s = (s * factor).named("scaled")
         if "attn_mask" in given and given["attn_mask"].dtype is not torch.bool:
             s = (s + given["attn_mask"]).named("biased")
         if "alibi_slopes" in given:
@@ -243,12 +203,6 @@ class Attention:
             if not node_of(s).is_named:
                 s.named("modified")
         return s
-
-    def factored(self, s: Tensor) -> tuple[Tensor, Tensor | float]:
-        """The scores as raw ones times a positive factor, which the exponent takes unrounded."""
-        if s is self.scaled and self.variant.has_positive_factor:
-            return self.unscaled, self.factor
-        return s, 1.0
 
     def as_scores(self, x: object) -> Tensor:
         if not isinstance(x, Tensor | int | float):
@@ -304,7 +258,7 @@ class Attention:
 
 
 def _kernel_name(layout: str, variant: Variant) -> str:
-    """Such as attention_causal_softcap, or attention_packed_grad_query."""
+    """Such as attention_causal_softcap."""
     given = {parameter.name: parameter.dtype for parameter in variant.parameters}
     options = {
         "paged": "page_table" in given,
@@ -318,14 +272,7 @@ def _kernel_name(layout: str, variant: Variant) -> str:
         "dropout": "seed" in given,
     }
     chosen = [option for option, is_on in options.items() if is_on]
-    words = ["grad", *variant.gradients] if variant.gradients else chosen[:3]
-    return "_".join(filter(None, ["attention", layout, *words]))
-
-
-def counting(fusion: Fusion, name: str) -> Tensor:
-    """0, 1, 2 and so on, up to a new argument: an extent."""
-    fusion.extent(name)
-    return ops.iota(fusion[name], 0)
+    return "_".join(filter(None, ["attention", layout, *chosen[:3]]))
 
 
 def as_column(row_values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Attention's forward pass: which program runs, and how its results are viewed."""
+"""A call: which program runs, and how its results are viewed."""
 
 from __future__ import annotations
 
@@ -8,22 +8,18 @@ from typing import Any
 
 import torch
 
-from fuser.frontend.attention.arguments import Forms, line_up
+from fuser.frontend.attention.arguments import Form, Forms, LinedUp, line_up
 from fuser.frontend.attention.definition import Attention, program_of
 from fuser.frontend.attention.options import Options, Tensors
 from fuser.frontend.attention.packed import Packed
 from fuser.frontend.batches import Shape, View
 from fuser.runtime.program import run_directly
+from fuser.scheduler.call import dense_strides
 from fuser.scheduler.tiled.problem import WIDEST
 
-Forward = Callable[[Tensors], Any]  # gives the output, or a tuple of it and the `row_results`
+_FACTORS = ("query", "key", "value")
 
-
-def row_results(options: Options, has_sinks: bool) -> tuple[str, ...]:
-    """The float32 values of each row that follow the output."""
-    if options.is_trained:
-        return ("lse", "peak", "log_sum", "sink_share") if has_sinks else ("lse", "peak", "log_sum")
-    return ("lse",) if options.returns_lse else ()
+Forward = Callable[[Tensors], Any]  # gives the output, or a tuple of it and the LSE
 
 
 @functools.lru_cache(maxsize=1024)
@@ -32,20 +28,58 @@ def forward_for(forms: Forms, options: Options) -> Forward:
     call = line_up(forms, options)
     definition = Packed if call.is_packed else Attention
     usual = latent = program_of(definition, call.variant)
-    if _could_be_in_keys(call.views["value"], call.views["key"]) and not options.is_trained:
+    if _could_be_in_keys(call.views["value"], call.views["key"]):
         latent = program_of(definition, call.variant._replace(values_are_in_keys=True))
-    rows = call.scores[:-1]
-    shape = (*(rows[::-1] if call.is_packed else rows), call.views["value"].shape[-1])
+    shapes = _result_shapes(call)
 
     def forward(tensors: Tensors) -> Any:
         is_apart = latent is usual or tensors["value"].data_ptr() != tensors["key"].data_ptr()
         results = run_directly(usual if is_apart else latent, [*call.arguments(tensors).values()])
-        if not isinstance(results, tuple):
-            return _viewed(results, shape)
-        out, *of_rows = results
-        return _viewed(out, shape), *[_viewed(x, rows) for x in of_rows]
+        return _in_shapes(results, shapes)
 
     return forward
+
+
+def attend_for_autograd(tensors: Tensors, options: Options, is_traced: bool = False) -> Any:
+    """By shapes alone, and with views whose gradients are views. A tracer's sizes are symbols."""
+    tensors, forms = dict(tensors), []
+    for name, x in tensors.items():
+        if name == "attn_mask" and not x.requires_grad:  # so its repeats need no gradients
+            tensors[name] = x = x[tuple(slice(None if step else 1) for step in x.stride())]
+        shape = (*x.shape[:-1], int(x.shape[-1])) if name in _FACTORS else tuple(x.shape)
+        strides = tuple(dense_strides(shape))
+        forms.append(Form(name, x.dtype, shape, strides, x.device, is_traced or x.requires_grad))
+    call = (line_up.__wrapped__ if is_traced else line_up)(tuple(forms), options)
+    arguments: dict[str, Any] = {**tensors, **call.numbers}
+    for name, x in tensors.items():
+        if name in call.scalars:
+            arguments[name] = x.item()
+        elif name in call.restrided:
+            is_turned = call.is_packed and name in _FACTORS
+            arguments[name] = _as_viewed(x.transpose(0, 1) if is_turned else x, call.views[name])
+        elif not x.ndim:
+            arguments[name] = x.to(call.device)
+    program = program_of(Packed if call.is_packed else Attention, call.variant)
+    return _in_shapes(program(*arguments.values()), _result_shapes(call))
+
+
+def _as_viewed(x: torch.Tensor, view: View) -> torch.Tensor:
+    """The view is of a dense tensor of its shape."""
+    if 0 in view.shape:
+        return x.flatten()[:0].view(view.shape)
+    own = view.collapsed().shape
+    return x.reshape(own) if own == view.shape else x.reshape(own).expand(view.shape)
+
+
+def _result_shapes(call: LinedUp) -> tuple[Shape, Shape]:
+    rows = call.scores[:-1]
+    return (*(rows[::-1] if call.is_packed else rows), call.views["value"].shape[-1]), rows
+
+
+def _in_shapes(results: Any, shapes: tuple[Shape, Shape]) -> Any:
+    if isinstance(results, tuple):
+        return tuple(map(_viewed, results, shapes))
+    return _viewed(results, shapes[0])
 
 
 def _could_be_in_keys(value: View, key: View) -> bool:

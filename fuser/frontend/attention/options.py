@@ -16,7 +16,6 @@ from fuser.frontend.attention.definition import LEAST_FACTOR
 from fuser.frontend.attention.mods import trace
 from fuser.frontend.attention.traces import Trace
 from fuser.frontend.checks import check_tensor
-from fuser.frontend.dispatch import needs_gradient
 from fuser.ir.graph.dtypes import DTYPES, FLOAT_TYPES, HALF_TYPES
 from fuser.ir.index.expr import MAX_EXTENT
 
@@ -67,7 +66,6 @@ class Options(NamedTuple):
     is_bottom_right: bool = False
     enable_gqa: bool = False
     returns_lse: bool = False
-    is_trained: bool = False  # the forward pass then also gives what the backward pass needs
     arch: str | None = None
 
 
@@ -95,9 +93,6 @@ def checked_options(tensors: Tensors, given: Settings) -> Options:
         target_named(given.arch)
     score_mod = _traced(tensors, "score_mod", given.score_mod)
     mask_mod = _traced(tensors, "mask_mod", given.mask_mod)
-    is_trained = needs_gradient(*tensors.values())
-    if is_trained:
-        _check_gradients(tensors, score_mod)
     scale = _scale(given.scale)
     window_left, window_right = _window(given.window)
     return Options(
@@ -113,28 +108,8 @@ def checked_options(tensors: Tensors, given: Settings) -> Options:
         is_bottom_right=given.align == "bottom_right",
         enable_gqa=_flag("enable_gqa", given.enable_gqa),
         returns_lse=_flag("return_lse", given.return_lse),
-        is_trained=is_trained,
         arch=given.arch,
     )
-
-
-def _check_gradients(tensors: Tensors, score_mod: Trace | None) -> None:
-    """Refuse now what the backward pass could not give."""
-    if "page_table" in tensors:
-        raise InputError(
-            "Attention with a page_table has no gradient. Call it under torch.no_grad(), or "
-            "gather the keys and values first."
-        )
-    for name, tensor in tensors.items():
-        if not tensor.requires_grad or name in ("query", "key", "value", "sink_logits"):
-            continue
-        if "cu_seqlens_q" in tensors:
-            raise InputError(
-                f"With cu_seqlens, only query, key, value and sink_logits get gradients, not "
-                f"{name}. Detach it, or pad the batch and pass kv_lengths."
-            )
-        if score_mod is not None and name.startswith("score_mod_"):
-            score_mod.plain_indices(int(name[len("score_mod_") :]))
 
 
 def _flag(name: str, flag: Any) -> bool:

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import math
 
-from fuser.frontend.attention.definition import OF_QUERIES, Attention
-from fuser.frontend.attention.gradients import Gradients
+from fuser.frontend.attention.definition import Attention
 from fuser.ir.graph.segments import ragged_of
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
@@ -24,8 +23,7 @@ class Packed(Attention):
         given = self.given
         cu_queries = given["cu_seqlens_q"]
         self.queries = ops.segment_lengths(given["query"], cu_queries, -2).named("queries")
-        for name in (name for name in OF_QUERIES if name in given):
-            given[name] = ops.segments(given[name], cu_queries, -2)
+        given["query"] = ops.segments(given["query"], cu_queries, -2)
         rank = given["query"].ndim
         self.head_axes, self.b = range(1, rank - 2), (ops.iota(given["query"], 0) - 1).named("b")
 
@@ -33,15 +31,13 @@ class Packed(Attention):
         self.keys = self.in_sequences(length, 0)
         if "kv_lengths" in given:
             self.keys = ops.clamp(ops.gather(given["kv_lengths"], [self.b]), 0, self.keys)
-            if self.variant.gradients:
-                self.take("key", -2, self.keys * 0, self.keys)
         self.find_values()
         if (mask := given.get("attn_mask")) is not None:
             has_rows = mask.shape[-2] != 1
             given["attn_mask"] = ops.segments(mask, cu_queries, -2) if has_rows else mask[None]
             self.take("attn_mask", -1, start, length)
         self.multiply()
-        if self.variant.gradients:  # going forward, nothing reads the rows past the end
+        if self.variant.is_trained:  # going forward, nothing reads the rows past the end
             self.conditions.append(self.i < self.queries)
         self.conditions.append(self.j < self.keys.named("keys"))
         if "alibi_slopes" in given:
@@ -64,15 +60,9 @@ class Packed(Attention):
         return ops.where(is_sequence, values, otherwise)
 
     def output(self, result: Tensor, name: str) -> None:
-        is_of_keys = name in ("grad_key", "grad_value")
-        offsets = self.given["cu_seqlens_k" if is_of_keys else "cu_seqlens_q"]
-        result = self.in_sequences(result, -math.inf if name == "lse" else 0.0)
+        offsets = self.given["cu_seqlens_q"]
         if result.ndim < self.b.ndim:
-            super().output(ops.unsegment(result, offsets, -1), name)
+            super().output(ops.unsegment(self.in_sequences(result, -math.inf), offsets, -1), name)
         else:
             rows_first = ops.permute(ops.cast(result, self.dtype), [0, -2, *self.head_axes, -1])
             super().output(ops.unsegment(rows_first, offsets), name)
-
-
-class PackedGradients(Gradients, Packed):
-    pass

@@ -18,8 +18,6 @@ from fuser.frontend.batches import (
 MAX_HEAD_SIZE = 1024
 _SINGLE = View((1,), (0,))
 _MAIN = ("query", "key", "value")
-_LIKE_QUERY = ("query", "out", "grad_out")  # the last two only in the backward pass
-_MATRICES = (*_LIKE_QUERY, "key", "value")
 _MEANINGS = {
     "attn_mask": "[..., heads, queries, keys]",
     "alibi_slopes": "[batch, heads]",
@@ -47,13 +45,13 @@ def arrange(operands: dict[str, View], enable_gqa: bool, is_packed: bool) -> Arr
         batch = View((), ()) if is_packed else batch if batch.shape else _SINGLE
         front = batch.followed_by(_heads(view.part(-3, -2), name, groups))
         views[name], patterns[name] = _as_input(name, front, view.part(-2, None))
-    return Arrangement(views, patterns, groups > 1, scores)
+    return Arrangement(views, patterns, bool(groups > 1), scores)
 
 
 def _as_input(name: str, front: View, matrix: View) -> tuple[View, Pattern]:
     """An operand has extent 1 wherever it repeats, but for the query, which sets the extents."""
-    if name in _MATRICES:
-        own = front if name in _LIKE_QUERY else front.collapsed()
+    if name in _MAIN:
+        own = front if name == "query" else front.collapsed()
         _, head_size = matrix.shape
         return own.followed_by(matrix), (*own.pattern(front.shape), None, head_size)
     own = front.followed_by(matrix).collapsed()
@@ -71,7 +69,7 @@ def set_apart_sequences(views: dict[str, View]) -> dict[str, View]:
             f"cu_seqlens_q has shape {first} and cu_seqlens_k {second}, but for B sequences each "
             "must hold B + 1 offsets."
         )
-    for name in (name for name in _MATRICES if name in views):
+    for name in _MAIN:
         if len(views[name].shape) != 3:
             raise InputError(
                 f"With cu_seqlens, {name} must be [total length, heads, head size], not "
@@ -118,7 +116,7 @@ def _scores_shape(query: Shape, key: Shape, value: Shape, enable_gqa: bool) -> t
 
 def _whole(name: str, view: View, scores: Shape) -> View:
     """The operand broadcast over the batch and the heads, with two dimensions after them."""
-    if name in _MATRICES:
+    if name in _MAIN:
         return view.part(0, -2).expanded(scores[:-2]).followed_by(view.part(-2, None))
     shape, lacking = {  # what it broadcasts to, and how many dimensions of the scores follow that
         "attn_mask": (scores, 0),

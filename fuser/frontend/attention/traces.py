@@ -138,17 +138,6 @@ class Trace(NamedTuple):
                         f"{extents[index] - 1}. Capture a tensor that covers every index."
                     )
 
-    def plain_indices(self, number: int) -> list[int]:
-        """Which of b, h, i and j index a captured tensor whose gradient is wanted."""
-        lookups = [indices for table, indices in self._lookups() if table == number]
-        plain = [index for indices in lookups for index in indices if index is not None]
-        if len(lookups) > 1 or (lookups and len(set(plain)) < len(lookups[0])):
-            raise InputError(
-                f"A tensor that {self.name} captures gets a gradient only if it is read once, at "
-                "b, h, i or j themselves. Detach it, or index it outside and pass an attn_mask."
-            )
-        return plain
-
     def as_text(self) -> str:
         """JSON for an operator's schema, written in a way that torch.compile can follow."""
         steps = ""

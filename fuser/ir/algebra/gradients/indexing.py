@@ -165,17 +165,16 @@ def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, U
         return _added(sums, extents_of(sums), table, indices | moved)
     if not is_of_pairs:
         gradient = summed(gradient, extents, set(range(rank)) - kept - varying)
-    sizes = [extents[dims[p] or 0] if p in offsets else extent for p, extent in enumerate(own)]
-    if is_few:
-        result = _by_comparing(gradient, dims, others, own)
-    else:
+    if not is_few:
         positions = [
-            counting(graph, sizes[place], dim, rank)
-            if dim is not None
-            else arranged(others[place], range(rank))
-            for place, dim in enumerate(dims)
+            arranged(indices[place], range(rank))
+            if dim is None
+            else counting(graph, own[place], dim, rank)
+            for place, dim in enumerate(table.dims)
         ]
-        result = scattered(filled(gradient, extents, None if is_of_pairs else ()), positions, sizes)
+        return scattered(filled(gradient, extents, None if is_of_pairs else ()), positions, own)
+    sizes = [extents[dims[p] or 0] if p in offsets else extent for p, extent in enumerate(own)]
+    result = _by_comparing(gradient, dims, others, own)
     for place, offset in offsets.items():
         if offset == ZERO and proves_less(own[place], sizes[place]):  # a slice can move up
             result = part_of(filled(result, sizes, [place]), place, ZERO, own[place])
