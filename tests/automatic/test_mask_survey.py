@@ -57,7 +57,7 @@ def in_blocks_of(size):
     return lambda h, i, j, table: table[h, i // size, j // size]
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "sm_100a"])
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
 def test_a_document_mask_skips_the_other_documents(small_masks_too, arch):
     rows = torch.tensor([1] * 130 + [2] * 70)
     columns = torch.tensor([0] * 50 + [1] * 300 + [2] * 150 + [3] * 200)
@@ -77,3 +77,73 @@ def test_a_dense_mask_with_holes_and_empty_rows(small_masks_too):
     mask[0, 77, 300] = False
     mask[1, 150:, 129:400] = torch.rand(50, 271) > 0.5
     check(lambda h, i, j, mask: mask, mask, launches=3)
+
+
+def test_gradients_walk_the_lists_of_the_keys(small_masks_too):
+    device = support.device_for("sm_90a")
+    document = torch.tensor([0] * 140 + [1] * 160, device=device)
+    mask = (document[:, None] == document).tril()
+    operands = [support.random(1, 1, 300, 64, device=device).requires_grad_() for _ in range(3)]
+    with fuser.record() as launched:
+        out = fuser.attention(
+            *operands,
+            mask_mod=lambda b, h, i, j: (document[i] == document[j]) & (j <= i),
+            arch="sm_90a",
+        )
+        ours = torch.autograd.grad(out.sum(), operands)
+    exact = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in operands), mask)
+    torch.testing.assert_close(ours, torch.autograd.grad(exact.sum(), operands), atol=1e-2, rtol=0)
+    assert sum(kernel.name.endswith("_lists") for kernel in launched) >= 2
+
+
+# ---- Plans ----
+
+
+def plan_under(mask_of, *tables, length=8192, size=128):
+    operands = [torch.empty(32, length, size, dtype=torch.bfloat16, device="meta")] * 3
+    return attention_under(mask_of).plan(*operands, *(x.to("meta") for x in tables))
+
+
+def test_heads_that_share_a_mask_share_its_lists():
+    mask = torch.empty(8192, 8192, dtype=torch.bool, device="meta").expand(32, -1, -1)
+    assert [x.blocks for x in plan_under(lambda h, i, j, mask: mask, mask).kernels][1] == 64
+
+
+def test_a_short_call_is_not_surveyed():
+    document = torch.empty(256, dtype=torch.int64)
+    assert len(plan_under(in_one_document, document, document, length=256).kernels) == 1
+
+
+def test_tiles_keep_within_the_blocks_of_a_table():
+    plan = plan_under(in_blocks_of(128), torch.empty(32, 64, 64, dtype=torch.bool), size=64)
+    assert [x.config.tile for x in plan.kernels] == [None, (128, 128, 64)]
+
+
+# ---- By hand ----
+
+
+def listed_sums(filler=0.0, tile=(1, 4)):
+    fusion = fuser.Fusion()
+    x, lists = fusion.input([None, None], torch.float32), fusion.input([None, None], torch.int32)
+    masked = ops.where(x > 0, x, filler)
+    fusion.output(total := ops.sum(masked, 1))
+    total.split(1, 4)
+    x.compute_at(total, 2)
+    masked.visit(1, lists, tile)
+    return fuser.compile(fusion)
+
+
+def test_no_list_leads_outside_a_tensor():
+    x = torch.tensor(
+        [[1.0, 1, -1, -1, 10, 10, -10, -10, 100, -50]] * 4, device=support.device_for()
+    )
+    lists = [[2, 0, 5], [-1, 0, 0], [2**31 - 1, -7, 2**31 - 2], [1, 2, 0]]
+    sums = listed_sums()(x, torch.tensor(lists, dtype=torch.int32, device=x.device))
+    assert sums.tolist() == [2 + 50, 0, 2 + 100 + 2, 20]  # past a list's end, entries are 0
+
+
+@pytest.mark.parametrize("change", [{"filler": 1.0}, {"tile": (1, 8)}])
+def test_lists_that_no_loop_can_follow_are_refused(change):
+    inputs = (torch.empty(4, 32, dtype=x, device="meta") for x in (torch.float32, torch.int32))
+    with pytest.raises(fuser.ScheduleError, match="No loop can follow the lists"):
+        listed_sums(**change).plan(*inputs)

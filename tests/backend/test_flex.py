@@ -124,10 +124,10 @@ def choice_for(is_listed):
     return report[0]
 
 
-@pytest.mark.parametrize("is_listed", [None, lambda i, j: j >= 0])
-def test_a_dense_or_causal_call_is_taken(is_listed):
+@pytest.mark.parametrize("is_listed", [None, lambda i, j: j >= 0, lambda i, j: j % 8 == 0])
+def test_a_dense_causal_or_scattered_call_is_taken(is_listed):
     assert choice_for(is_listed).startswith("took")
 
 
-def test_a_mask_whose_gaps_fuser_cannot_skip_is_left_with_both_figures():
-    assert "µs and Inductor" in choice_for(lambda i, j: j % 8 == 0)
+def test_a_mask_of_partial_blocks_alone_is_left_with_both_figures():
+    assert "µs and Inductor" in choice_for(lambda i, j: j < 0)

@@ -52,8 +52,7 @@ class Sparsity(NamedTuple):
     """Shares of all blocks."""
 
     listed: float = 1.0
-    spanned: float = 1.0  # from each row's first listed block to its last
-    clear: float = 0.0  # full, in a row without gaps
+    partial: float = 0.0
 
 
 def sparsity_of(lists: Sequence[torch.Tensor], columns: int) -> Sparsity:
@@ -61,9 +60,7 @@ def sparsity_of(lists: Sequence[torch.Tensor], columns: int) -> Sparsity:
     pairs = zip(lists[::2], lists[1::2], strict=True)
     partial, *full = (_as_dense(counts.cpu(), indices.cpu(), columns) for counts, indices in pairs)
     listed = partial | full[0] if full else partial
-    spanned = (listed.cumsum(-1) > 0) & (listed.flip(-1).cumsum(-1).flip(-1) > 0)
-    clear = (listed & ~partial) & (listed == spanned).all(-1, keepdim=True)
-    return Sparsity(*(x.float().mean().item() for x in (listed, spanned, clear)))
+    return Sparsity(*(x.float().mean().item() for x in (listed, partial)))
 
 
 def _as_dense(counts: torch.Tensor, indices: torch.Tensor, columns: int) -> torch.Tensor:

@@ -28,7 +28,7 @@ from fuser.runtime.program import Program, run_directly
 # From docs/performance.md: how much longer FlexAttention computes than fuser, and how much longer
 # a tile takes in fuser if its mask is read from memory.
 _FLEX_ATTENTION = 1.7
-_READ_TILE = 4.0
+_READ_TILE = 2.0
 _WHOLE = 2**30  # the size of the one block of a call without a BlockMask
 
 Launch = tuple[Program, list[Any]]
@@ -215,7 +215,7 @@ def _sparsity(lists: list[Any], columns: int) -> Sparsity:
     """That of the call at hand stands for later ones, as its sizes do."""
     if any(type(x) is not torch.Tensor or x.is_meta for x in lists):
         raise Untranslatable("its BlockMask is made in the graph, so its sparsity is unknown")
-    return sparsity_of(lists, columns) if lists else Sparsity(clear=1.0)
+    return sparsity_of(lists, columns) if lists else Sparsity()
 
 
 def _price(
@@ -228,13 +228,13 @@ def _price(
 ) -> Price:
     """Both as shares of fuser's time without a mask. FlexAttention visits just the listed blocks.
 
-    fuser visits all of them, unless its plan surveys the mask for the span of each row.
+    fuser visits all of them, unless its plan surveys the mask.
     """
     whole, plan = estimate_of_call(*dense).us, estimate_of_call(*masked)
     ours = sum(estimate_of_call(*table).us for table in tables)
     if plan.surveys_mask:
-        read = sparsity.spanned - sparsity.clear
-        ours += sum(plan.launches[:-1]) + whole * (sparsity.clear + read * _READ_TILE)
+        share = sparsity.listed + sparsity.partial * (_READ_TILE - 1)
+        ours += sum(plan.launches[:-1]) + whole * share
     else:
         ours += whole * _READ_TILE if tables else whole
     if not out.is_contiguous():

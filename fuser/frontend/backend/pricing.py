@@ -31,6 +31,7 @@ from fuser.runtime.program import Program, definition_of
 from fuser.scheduler.call import Call
 from fuser.scheduler.cost import least_time
 from fuser.scheduler.kinds import is_product
+from fuser.scheduler.mask_survey import LISTS
 from fuser.scheduler.planning import Planner
 
 _MARGIN = 1.01  # by which fuser must win, since a library's plain product is at times the better
@@ -102,7 +103,7 @@ def _planned(program: Program, call: Call) -> Estimate:
     """Equal regions have one program. Nothing is lowered, since most offers are not taken."""
     plan = Planner(definition_of(program).graph).plan(call)
     products = (sum(map(is_product, step.graph.live.order)) for step in plan.steps)
-    surveys_mask = any(buffer.name == "mask_bounds" for buffer in plan.buffers)
+    surveys_mask = any(buffer.name == LISTS for buffer in plan.buffers)
     return Estimate(tuple(step.us for step in plan.steps), max(products, default=0), surveys_mask)
 
 

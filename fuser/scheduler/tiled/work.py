@@ -16,6 +16,7 @@ from fuser.scheduler.call import distinct_elements
 from fuser.scheduler.cost import RowStart, Work, instructions_of
 from fuser.scheduler.kinds import is_product, is_source
 from fuser.scheduler.tiled import formats
+from fuser.scheduler.tiled.masks import overreach
 from fuser.scheduler.tiled.ordering import SHARING_PARTS
 from fuser.scheduler.tiled.problem import Problem, ceil_div
 from fuser.scheduler.tiled.recipe import Tiled
@@ -160,6 +161,8 @@ class Counter:
         longest = steps
         if streams and self.is_masked:  # about half of the scores are seen
             steps = min(steps, (steps + recipe.rows / recipe.columns) / 2)
+            steps *= overreach(structure, recipe.spans)
+            longest = max(longest, steps)
         if structure.added:  # each tile of rows keeps a step behind the one before it
             longest += ceil_div(problem.sizes[ROW], recipe.rows)
         across = structure.across
