@@ -101,6 +101,11 @@ class Mma:
     def element_bytes(self) -> int:
         return self.formats[0].itemsize
 
+    def has_ldmatrix(self, is_k_major: bool) -> bool:
+        """Whether that loads its fragments from a tile. It transposes only 16-bit elements."""
+        fits = self.element_bytes == 2 or (self.element_bytes == 1 and is_k_major)
+        return fits and not self.has_quad_pairs
+
     def spelled(self, shape: Shape, formats: Formats) -> str:
         a, b = (PTX_TYPES[dtype] for dtype in formats)
         sums = "f32" if formats[0].is_floating_point else "s32"

@@ -13,6 +13,7 @@ import fuser
 from fuser.benchmark import (
     attention,
     fields,
+    formats,
     growth,
     layer,
     layers,
@@ -39,6 +40,7 @@ GROUPS = {
     "fresh": "Matmul, other random shapes",
     "autotuned": "Matmul, autotuned",
     "fusion": "Fusions around matmuls",
+    "formats": "FP8, int8 and float32",
     "prologue": "Work in front of a matmul",
     "layers": "Layers written with ops",
     "fields": "Layers from other fields",
@@ -170,6 +172,7 @@ ROWS: dict[str, Row] = {
     "decode/32x8192": partial(attention.decode, batch=32, keys=8192),
     "decode/5x20000": partial(attention.decode, batch=5, keys=20000),
     **serving.ROWS,
+    **formats.ROWS,
     **{
         f"bandwidth/{name}": partial(products.streaming, name=name, rows=32768, columns=4096)
         for name in products.STREAMING

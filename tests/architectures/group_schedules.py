@@ -44,7 +44,7 @@ def load_by_tma(tile, stages=1, role=None):
 
 def issue_as(product, macro):
     """[... M N K] becomes steps of the macro along K."""
-    product.split(-1, 16)
+    product.split(-1, macro.shape[2])
     arrange(product, "mnKk", "Kmnk")
     bind(product, Unroll=-4)
     product.configure_mma(macro)
@@ -77,15 +77,16 @@ def tiled_matmul(
     issuer=None,
     accumulators=1,
     blocks=ParallelType.BIDx,
+    dtype=torch.float16,
 ):
-    """Each block computes tiles of the macro's size, 64 of K at a time."""
-    fusion, (rows, columns, _) = matmul_fusion(layout), macro.shape
+    """Each block computes tiles of the macro's size, 128 bytes of K at a time."""
+    fusion, (rows, columns, _) = matmul_fusion(layout, dtype=dtype), macro.shape
     a, b, a_wide, b_wide, c = pick(fusion, "a b a_wide b_wide c")
     tiles = [shared_tile(operand, 128, op) for operand in (a, b)]
     total = c.cache_before()
     held = total.cache_after()
     arrange(total, DIMENSIONS[layout][0], "mnk")
-    for axis, size in ((0, rows), (2, columns), (4, 64)):
+    for axis, size in ((0, rows), (2, columns), (4, 128 // dtype.itemsize)):
         total.split(axis, size)
     arrange(total, "MmNnKk", "MNKmnk")
     total.merge(0)

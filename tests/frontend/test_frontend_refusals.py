@@ -19,10 +19,10 @@ def half(*shape):
     [
         ([[1.0]], half(1, 1), {}, "a must be a torch.Tensor, not list"),
         (
-            half(2, 2).float(),
+            half(2, 2).double(),
             half(2, 2),
             {},
-            r"a is torch.float32.*Cast it with .to\(torch.float16",
+            r"a is torch.float64.*Cast it with .to\(torch.float16",
         ),
         (half(2, 2), half(2, 2).bfloat16(), {}, "b is torch.bfloat16, but must be torch.float16"),
         (half(2, 2).to_sparse(), half(2, 2), {}, "a is sparse or nested. Pass a dense tensor"),
@@ -58,7 +58,7 @@ PACKED |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], TABLE.int())
 @pytest.mark.parametrize(
     "changes, words",
     [
-        ({"query": half(5, 8).float()}, "query is torch.float32, but must be torch.float16 or"),
+        ({"query": half(5, 8).double()}, "query is torch.float64, but must be torch.float16 or"),
         ({"key": None}, "key must be a torch.Tensor, not NoneType"),
         ({"value": half(6, 8).bfloat16()}, "value is torch.bfloat16, but must be torch.float16"),
         ({"query": half(8)}, r"query is \(8,\).*each must be \[..., heads, length, head size\]"),

@@ -62,7 +62,9 @@ REFUSALS = {
     "gather needs 2 indices for x, not 1": lambda t: ops.gather(t.x, [t.index]),
     "gather takes a list of index tensors": lambda t: ops.gather(t.index, t.index),
     "indices into index must be int32 or int64": lambda t: ops.gather(t.index, [t.x]),
-    "x is torch.float32. Round it with ops.cast": lambda t: ops.fused_multiply_sum(t.x, t.h, [1]),
+    "x is torch.float32 and h is torch.float16. Cast": lambda t: ops.fused_multiply_sum(
+        t.x, t.h, [1]
+    ),
     "g is torch.bfloat16. Cast one of them": lambda t: ops.matmul(t.h, t.g),
     "matmul of h and point needs at least one dimension": lambda t: ops.matmul(t.h, t.point),
     "linear of point and h needs at least one dimension": lambda t: ops.linear(t.point, t.h),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fuser.ir.algebra.rearranging import looked_through, rearranges
-from fuser.ir.graph.operations import Gather, Iota, Pointwise, View, function_of
+from fuser.ir.graph.operations import Gather, Iota, Pointwise, View, Window, function_of
 from fuser.ir.graph.records import Use
 from fuser.ir.graph.sameness import varying_dims
 
@@ -23,7 +23,8 @@ def constant_run(use: Use, dim: int) -> int:
     if isinstance(operation, View):
         return _through_view(operation, own)
     is_plain = rearranges(tensor) or isinstance(operation, Pointwise) or type(operation) is Gather
-    if not is_plain:
+    is_across_window = isinstance(operation, Window) and own in operation.uses[0].dims
+    if not (is_plain or is_across_window):
         return 1
     return min((constant_run(x, own) for x in operation.uses), default=ALWAYS)
 

@@ -8,6 +8,7 @@ the sum of each run of 128. No factor passes a cast that rounds.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -17,9 +18,10 @@ from fuser.ir.algebra.constancy import ALWAYS, constant_run
 from fuser.ir.algebra.rearranging import arranged, cast_operand, composed, looked_through
 from fuser.ir.algebra.summing import is_rounded
 from fuser.ir.graph.arithmetic import pointwise
+from fuser.ir.graph.axes import BROADCAST
 from fuser.ir.graph.dtypes import HALF_TYPES, promote_types
 from fuser.ir.graph.editing import become
-from fuser.ir.graph.operations import Alias, Pointwise, Reduce, function_of
+from fuser.ir.graph.operations import Alias, Gather, Pointwise, Reduce, function_of
 from fuser.ir.graph.records import Graph, Node, Number, Use
 from fuser.ir.graph.reductions import are_a_pair
 from fuser.ir.graph.sameness import varying_dims
@@ -92,6 +94,8 @@ def _peeled(use: Use, depth: int) -> tuple[Use, list[_Scale]]:
     """What a factor is made from by widening and scaling, and the scales."""
     use = _unwidened(use)
     tensor, function = use.tensor, function_of(use.tensor)
+    if isinstance(tensor.operation, Gather):
+        return _peeled_table(use, depth) or (use, [])
     if function not in ("mul", "div") or not tensor.dtype.is_floating_point:
         return use, []
     x, y = (composed(x, use.dims) if isinstance(x, Use) else x for x in tensor.operation.operands)
@@ -102,6 +106,33 @@ def _peeled(use: Use, depth: int) -> tuple[Use, list[_Scale]]:
             core, earlier = _peeled(values, depth)
             return core, [*earlier, scale]
     return use, []
+
+
+def _peeled_table(use: Use, depth: int) -> tuple[Use, list[_Scale]] | None:
+    """gather(x * s) is gather(x) * gather(s), as for the rows and the weights of a group."""
+    gather, (table, *indices) = use.tensor, use.tensor.operation.uses
+    if depth not in use.dims or (own := use.dims.index(depth)) not in table.dims:
+        return None
+    core, scales = _peeled(table.tensor.as_operand(), table.dims.index(own))
+    picked = {dim for dim, to in enumerate(table.dims) if to is None}
+    tensors = [x for x in (core, *(scale.by for scale in scales)) if isinstance(x, Use)]
+    is_partly_picked = any(set() < picked & varying_dims(x) < picked for x in tensors)
+    if core.tensor.dtype is gather.dtype or is_partly_picked or any(x.divides for x in scales):
+        return None
+
+    def gathered(x: Use) -> Use:
+        if picked.isdisjoint(varying_dims(x)):
+            return composed(composed(x, table.dims), use.dims)
+        whole = Use(arranged(x, range(table.tensor.ndim)), table.dims)
+        varying = set().union(*map(varying_dims, (whole, *indices)))
+        kept = enumerate(gather.visible())
+        dimensions = [d if n in varying or n not in table.dims else BROADCAST for n, d in kept]
+        operation = replace(gather.operation, operands=(whole, *indices))
+        node = gather.graph.add(operation, dimensions, x.tensor.dtype, f"{x.tensor.name}_at")
+        return Use(node, use.dims)
+
+    moved = [x._replace(by=gathered(x.by)) if isinstance(x.by, Use) else x for x in scales]
+    return gathered(core), moved
 
 
 def _unwidened(use: Use) -> Use:

@@ -46,6 +46,7 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
         partial(lift_views, passing=passing),
         simplify_indices,  # of which some were behind views
         find_products,
+        move_scales,
         lift_gathers,
         # What could not move is a cut, and so a good place for the rest to move to.
         partial(lift_views, passing=passing, keeps_cuts=True),
@@ -58,7 +59,7 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
         drop_units_first,
         add_units_last,  # to what now has none
         reduce_columns_first,
-        move_scales,
+        move_scales,  # of which some were behind views
     ]
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fuser.arch.mma import MmaLayout, Operand
+from fuser.arch.mma import Issuer, MmaLayout, Operand, mma_of
 from fuser.errors import ScheduleError
 from fuser.ir.graph.axes import Dim
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
@@ -108,7 +108,7 @@ def _checked_tiles(params: MatmulParams) -> MatMulTileOptions:
     if not isinstance(params, MatmulParams):
         raise ScheduleError(f"schedule_matmul takes a MatmulParams, not {params!r}.")
     macro, tiles = params.mma_builder._macro, params.tile_sizes or params.mma_builder._tiles
-    if macro.family not in ("Volta", "Turing", "Ampere"):
+    if mma_of(macro).issuer is not Issuer.Warp:
         raise ScheduleError(
             f"schedule_matmul takes a Volta, Turing or Ampere macro, not {macro.name}. Compile "
             "the fusion unscheduled, and edit the kernel's `schedule` if you wish."
@@ -181,9 +181,10 @@ def _axes_in(product: Node, side: int, source: Node) -> list[int]:
 
 
 def _stage(source: Tensor, operand: Operand, builder: MmaBuilder, params: MatmulParams) -> _Staging:
-    if source.dtype.itemsize != 2:
+    mma, op = mma_of(builder._macro), builder.operand(operand).ld_matrix()
+    if source.dtype.itemsize != (size := mma.element_bytes):
         raise ScheduleError(
-            f"schedule_matmul loads 16-bit inputs; {source.name} is {source.dtype}."
+            f"schedule_matmul loads {8 * size}-bit inputs; {source.name} is {source.dtype}."
         )
     if params.async_gmem_load_operands:
         tile = source.cache_after(LoadStoreOp.CpAsync)
@@ -192,8 +193,7 @@ def _stage(source: Tensor, operand: Operand, builder: MmaBuilder, params: Matmul
     else:
         tile = source.cache_after().cache_after()
     tile.set_memory_type(MemoryType.Shared)
-    has_ldmatrix = builder._macro.family != "Volta"
-    fragments = tile.cache_after(builder.operand(operand).ld_matrix() if has_ldmatrix else None)
+    fragments = tile.cache_after(op if mma.has_ldmatrix(op is LoadStoreOp.LdMatrix) else None)
     return _Staging(operand, source, tile, fragments)
 
 

@@ -73,8 +73,8 @@ def _add_route(tiling: Tiling, operand: Operand, load: Load) -> Route:
     fragments = None
     if (is_read_whole or not tiling.has_warpgroups) and not tiling.recipe.mma.has_quad_pairs:
         ldmatrix = LoadStoreOp.LdMatrix if load.is_k_major else LoadStoreOp.LdMatrixTranspose
-        size = formats.format_of(operand.products[0]).itemsize
-        fits = operand.itemsize == size and (size == 2 or (size == 1 and load.is_k_major))
+        row = formats.mma_for(tiling.recipe.mma, operand.products[0])
+        fits = operand.itemsize == row.element_bytes and row.has_ldmatrix(load.is_k_major)
         op = ldmatrix if fits and operand.unit_dim is None else None
         fragments = primitives.cache_after(tile, op, name=f"{name}_fragments")
     return Route(operand, load, tile, fragments, stays, is_read_whole)
