@@ -110,6 +110,8 @@ def _value(tensor, shape, values, sizes, working, rounded):
             return terms[0].amax(dims) if function == "max" else terms[0].sum(dims)
         case Pointwise(function="cast", operands=(use,)):
             return _widened(rounded(operand(use), tensor.dtype), working).expand(shape)
+        case Pointwise(function="multiply_add", operands=(a, b, c)):
+            return operand(a) * operand(b) + operand(c)
         case Pointwise(function=function):
             compute = getattr(torch, _OTHER_NAMES.get(function, function))
             result = compute(*map(operand, operation.operands))

@@ -34,7 +34,7 @@ _LAUNCH_BYTES = 64  # so that of two small cuts, the one of fewer tensors wins
 
 # A relative error in an operand gives about that error in the result, as a rounding in torch does.
 _SMOOTH = {"mul", "div", "add", "neg", "cast", "where", "sigmoid", "tanh", "coarse_tanh", "erf"}
-_SMOOTH |= {"rounded_mul", "rounded_div", "reciprocal", "sqrt", "rsqrt", "exp"}
+_SMOOTH |= {"rounded_mul", "rounded_div", "reciprocal", "sqrt", "rsqrt", "exp", "multiply_add"}
 _OF_THE_SIGN = {"relu", "abs", "gt", "ge", "lt", "le"}
 
 

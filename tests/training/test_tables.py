@@ -42,6 +42,15 @@ def test_a_bias_of_the_scores(name):
     assert_table_s_gradient(biased(INDICES[name]), table, q, k, v)
 
 
+@pytest.mark.parametrize("name", INDICES)
+def test_no_scores_are_stored_for_it(name):
+    q, k, v = (support.meta(4, 16, 4096, 128, dtype=torch.bfloat16) for _ in range(3))
+    table = support.meta(16, 8192, dtype=torch.float32)
+    inputs = [x.requires_grad_() for x in (q, k, v, table)]
+    plan = fuser.fuse(biased(INDICES[name]), arch="sm_90a").backward_plan(*inputs)
+    assert plan.scratch_bytes + plan.saved_bytes < 6 * q.nbytes
+
+
 @pytest.mark.parametrize("rows", [0, 50])
 def test_an_embedding(rows):
     tokens = torch.randint(9, [3, rows], device=support.device_for())

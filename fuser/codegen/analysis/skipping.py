@@ -26,6 +26,7 @@ from fuser.ir.graph.operations import (
     Pieces,
     Reduce,
     Scatter,
+    function_of,
     hiding_of,
 )
 from fuser.ir.graph.records import Lists, Node, Use
@@ -58,7 +59,9 @@ def skip_hidden_tiles(elements: Elements) -> None:
         if tensor.step in tensor.axes:
             rolling.add(nest.loop(tensor.axes.index(tensor.step)))
     for loop, tensors in inside.items():
-        may_be_long = loop.extent.value is None or loop in rolling or unvisited or nests.tile_space
+        holds_products = sum(function_of(tensor) == "product" for tensor in tensors) > 1
+        may_be_long = loop.extent.value is None or loop in rolling or holds_products
+        may_be_long = may_be_long or bool(unvisited or nests.tile_space)
         if not (loop.variable and loop.kind is ParallelType.Serial and may_be_long):
             continue
         masks = {

@@ -312,7 +312,7 @@ FUNCTIONS: dict[str, Function] = {
         "log1pf({})", lambda f, g, y, x: g / (x + 1), at_zero=0.0, instructions=28, special=0,
     ),
     "sigmoid": _real(
-        "logistic({})", lambda f, g, y, x: g * y * (1 - y),
+        "logistic({})", lambda f, g, y, x: g * f("multiply_add", -y, y, y),
         at_zero=0.5, at_minus_infinity=0.0, instructions=2, special=2,
     ),
     "tanh": _TANH,

@@ -30,6 +30,8 @@ def fans_of(nodes: Nodes, needed: Collection[Node], last: Node) -> Iterator[Fan]
     """Those that have this product, and some other that reads the same scores."""
     live = nodes.all_above(needed)
     feeding = {x: nodes.nearest_products([x]) for x in nodes.products if live & nodes.bits([x])}
+    if not feeding[last]:  # it gives the scores themselves, as to the gradient of a bias
+        last = next((x for x in reversed(feeding) if last in feeding[x]), last)
     siblings = [x for x, firsts in feeding.items() if not set(firsts).isdisjoint(feeding[last])]
     firsts = list(dict.fromkeys(first for sibling in siblings for first in feeding[sibling]))
     if len(siblings) < 2 or len({first.shape for first in firsts}) > 1:
