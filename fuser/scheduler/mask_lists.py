@@ -27,7 +27,7 @@ from fuser.ir.graph.enums import ParallelType
 from fuser.ir.graph.formulas import formulas_of
 from fuser.ir.graph.gathering import gathered
 from fuser.ir.graph.numbers import range_of
-from fuser.ir.graph.operations import Listing, function_of, hiding_of
+from fuser.ir.graph.operations import Dealt, Listing, function_of, hiding_of
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reductions import reduction
 from fuser.ir.graph.sources import constant, counting, extent_value
@@ -54,6 +54,7 @@ class Mask:
         self.extents = [dimension.extent for dimension in scores.visible()]
         self.counts = list(map(ceil_divide, self.extents, tile))
         self.walked = scores.visible_dims().index(dims[1])
+        self.is_split = any(isinstance(t.operation, Dealt) for t in graph.live.order)
         self.sides = {dim for dim, size in enumerate(tile) if size > 1}
         tests = {mask: Part.test_of(mask, repeated) for mask in hiding_masks(graph, dims)}
         self.loaded = [m for m, test in tests.items() if any(map(self._samples, test.loads))]
@@ -96,6 +97,15 @@ class Mask:
         """Where its tables count the tiles. Parts of one side share a shape, and so a kernel."""
         return self.walked if [*self._samples(part)] == [dim] else dim
 
+    def _at(self, part: Part, positions: dict[int, Tensor], stand_ins: dict[Part, Node]) -> Tensor:
+        if self.is_split and (j := positions.get(self.walked)) is not None:
+            run, parts = (
+                self.tile[self.walked],
+                tensor_of(extent_value(self.graph, self.extents[0])),
+            )
+            positions = positions | {self.walked: (j // run * parts + positions[0]) * run + j % run}
+        return tensor_of(part.at({dim: node_of(x) for dim, x in positions.items()}, stand_ins))
+
     def finding_extremes(self) -> Graph:
         self.graph.set_outputs(node_of(x) for part in self.unbounded for x in self._extremes(part))
         return self.graph
@@ -116,7 +126,7 @@ class Mask:
             # Twice, as a kernel's addresses share no work with its values.
             positions[dim], position = (number * size + sample * (size // count) for _ in range(2))
             exists = exists & (position < end) & (self._along_both(number, sample) < count)
-        value = tensor_of(part.at({dim: node_of(x) for dim, x in positions.items()}, {}))
+        value = self._at(part, positions, {})
         within = range(first, rank)
         if value.dtype is torch.bool:  # one count is quicker than two votes
             ones = node_of(ops.cast(value & exists, torch.int32))
@@ -144,7 +154,7 @@ class Mask:
             )
         visible = passes = positions[self.walked] >= 0
         for mask, test in self.tests.items():
-            holds = tensor_of(test.at(dict(enumerate(map(node_of, positions))), stand_ins))
+            holds = self._at(test, dict(enumerate(positions)), stand_ins)
             shows = ~holds if (hiding := hiding_of(mask)) and hiding.where_true else holds
             visible, passes = visible & shows, passes & shows if mask in self.loaded else passes
 

@@ -84,7 +84,13 @@ def _saving(work: Work, call: Call) -> float:
     """In microseconds, of a kernel that skips the tiles which it would otherwise visit."""
     steps, costs = work.steps * work.unevenness, costs_of(call.target)
     every, some = (
-        time(replace(work, steps=steps * share, unevenness=1), costs, call.processors)
+        time(
+            replace(
+                work, steps=steps * share, unevenness=1, memory_bytes=work.memory_bytes * share
+            ),
+            costs,
+            call.processors,
+        )
         for share in (1, _SHARE_SEEN)
     )
     return every - some

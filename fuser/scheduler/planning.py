@@ -242,7 +242,8 @@ class Attempt:
             choices = (x for x in alike if recipe.has_tiles_of(x.recipe))
             if (choice := next(choices, None)) is None:
                 raise ScheduleError(f"The parts of {name} do not fit its tiles.")
-            return self._checked(_one_launch(replace(choice, parts=count, work=whole.work)))
+            launch = _one_launch(replace(choice, parts=count, work=whole.work))
+            return self._surveyed(launch, choice.call)
 
         def merged(segment: Graph, own: Call) -> Plan:
             segment.name = f"{name}_join"
@@ -258,8 +259,10 @@ class Attempt:
         before, after = (
             tuple(t.name for t in computed if (t in early) is x) for x in (True, False)
         )
-        steps = [replace(x, tensors=before if x.pin else (*names, *after)) for x in plan.steps]
-        return replace(plan, steps=tuple(steps))
+        place = next(n for n, step in enumerate(plan.steps) if step.pin)
+        joining = (replace(x, tensors=(*names, *after)) for x in plan.steps[place + 1 :])
+        splitting = replace(plan.steps[place], tensors=before)
+        return replace(plan, steps=(*plan.steps[:place], splitting, *joining))
 
     def _in_pieces(self, whole: Choice, recipe: tiled.Tiled, partials: Partials) -> Plan:
         name = whole.graph.name or "_".join(main_operations(whole.graph))

@@ -11,6 +11,10 @@ from fuser import ops
 from fuser.scheduler import mask_survey
 
 ROWS, COLUMNS, SEEN = 200, 700, 512  # no row sees a column from SEEN on
+DOCUMENTS = (
+    torch.tensor([1] * 130 + [2] * 70),
+    torch.tensor([0] * 50 + [1] * 300 + [2] * 150 + [3] * 200),
+)
 
 
 @pytest.fixture
@@ -59,9 +63,7 @@ def in_blocks_of(size):
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
 def test_a_document_mask_skips_the_other_documents(small_masks_too, arch):
-    rows = torch.tensor([1] * 130 + [2] * 70)
-    columns = torch.tensor([0] * 50 + [1] * 300 + [2] * 150 + [3] * 200)
-    check(in_one_document, rows, columns, arch=arch, launches=3)
+    check(in_one_document, *DOCUMENTS, arch=arch, launches=3)
 
 
 @pytest.mark.parametrize(("size", "launches"), [(128, 2), (48, 3)])
@@ -77,6 +79,12 @@ def test_a_dense_mask_with_holes_and_empty_rows(small_masks_too):
     mask[0, 77, 300] = False
     mask[1, 150:, 129:400] = torch.rand(50, 271) > 0.5
     check(lambda h, i, j, mask: mask, mask, launches=3)
+
+
+def test_a_split_kernel_lists_the_tiles_of_each_part(monkeypatch):
+    monkeypatch.setattr(mask_survey, "_saving", lambda work, call: math.inf)
+    monkeypatch.setattr("fuser.scheduler.kernels._MARGIN", 0.1)  # so that a split wins
+    check(in_one_document, *DOCUMENTS, launches=5)
 
 
 def test_gradients_walk_the_lists_of_the_keys(small_masks_too):

@@ -16,7 +16,7 @@ import torch
 from fuser.ir.algebra.constants import Known, follow
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.gathering import gathered
-from fuser.ir.graph.operations import Gather, Iota, Pointwise, Reduce, function_of, hiding_of
+from fuser.ir.graph.operations import Dealt, Gather, Iota, Pointwise, Reduce, function_of, hiding_of
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.sameness import Axes
 from fuser.ir.graph.sources import constant, constant_value
@@ -92,14 +92,15 @@ class Part:
         operation = self.tensor.operation
         if type(operation) is Gather:
             return self.operand(operation.uses[0])
-        is_index = isinstance(operation, Iota) and not operation.run
-        is_open = is_index or isinstance(operation, Pointwise) or only_rearranges(self.tensor)
+        is_open = isinstance(operation, Iota | Pointwise | Dealt) or only_rearranges(self.tensor)
         return None if is_open else self
 
     @cached_property
     def operands(self) -> list[Part]:
         """Besides the table."""
         uses = () if self.table is self else self.tensor.operation.uses
+        if isinstance(self.tensor.operation, Dealt):
+            return [self.operand(uses[0].tensor.as_operand(1))]
         return [self.operand(use) for use in uses[bool(self.table) :]]
 
     @cached_property
@@ -107,7 +108,9 @@ class Part:
         """For each dimension of the scores that it varies along."""
         if self._counts_in:
             return {dim: self._counts_in for dim in self.dims if dim is not None}
-        grain = {dim: 1 for dim in self.table.dims if dim is not None} if self.table else {}
+        is_dealt = isinstance(self.tensor.operation, Dealt)
+        own = self.table.dims if self.table else self.dims[:1] if is_dealt else ()
+        grain = {dim: 1 for dim in own if dim is not None}
         for dim, size in (each for part in self.operands for each in part.grain.items()):
             grain[dim] = math.gcd(size, grain.get(dim, 0))
         return grain
@@ -116,7 +119,7 @@ class Part:
     def _counts_in(self) -> int:
         """n, if it is an index divided by n; else 0."""
         match self.tensor.operation:
-            case Iota(run=0):
+            case Iota():
                 return 1
             case Pointwise((Use(), int(size)), "floor_divide") if size > 0:
                 return self.operands[0]._counts_in * size
@@ -135,7 +138,10 @@ class Part:
         return [x for part in self.operands for x in part.conjuncts] if is_both else [self]
 
     def at(self, positions: Mapping[int, Node], stand_ins: Mapping[Part, Node]) -> Node:
-        """Defined anew, at these indices of the scores. No gather is left behind any work."""
+        """Defined anew at these indices, as they were before any split dealt them out.
+
+        No gather is left behind any work.
+        """
         zero = constant(self.tensor.graph, 0, torch.int32, [ONE])
 
         @cache
@@ -150,7 +156,7 @@ class Part:
                     indices[dim] = next(operands) if place is None else indices[dim]
                 return gathered(part.table.tensor, dict(enumerate(indices)))
             if isinstance(operation, Iota):
-                return next((positions[dim] for dim in part.grain), zero)
+                return zero if (dim := part.dims[operation.dim]) is None else positions[dim]
             if not isinstance(operation, Pointwise):
                 return next(operands)
             if (value := constant_value(tensor)) is not None:
