@@ -78,14 +78,19 @@ def _run(launch: Launch, buffers: Sequence[Any]) -> None:
     values = [buffers[argument.buffer] + argument.offset for argument in launch.step.arguments]
     memory, parameters, workspaces = [], [], []
     tensors = [*graph.inputs, *graph.outputs]
+    inputs = zip(graph.inputs, values, strict=False)
+    read = {address for x, address in inputs if not (is_scalar(x) or is_extent(x))}
     for number, (tensor, address) in enumerate(zip(tensors, values, strict=True)):
-        if not (is_scalar(tensor) or is_extent(tensor)):
+        is_overwritten = address in read and address in values[len(graph.inputs) :]
+        if not (is_scalar(tensor) or is_extent(tensor) or (is_overwritten and tensor.is_input)):
             size, is_input = launch.bytes_of(number), tensor.is_input
-            is_set = is_input or number in lowered.cleared
+            is_set = is_input or number in lowered.cleared or is_overwritten
             memory.append(emulator.Allocation(tensor.name, address, size, is_set, not is_input))
             elements = math.prod(launch.step.arguments[number].layout.shape)
             is_dense = size == elements * tensor.dtype.itemsize
-            if is_dense and not is_input:  # or an unwritten element could be right by chance
+            if is_dense and not (
+                is_input or is_overwritten
+            ):  # or an unwritten element could be right by chance
                 ctypes.memset(address, 0 if is_set else 0xFF, size)
     for parameter in lowered.parameters:
         match parameter:

@@ -8,6 +8,7 @@ import textwrap
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from fuser.runtime.plan_files import PlannedKernel, Record, from_text, to_text
 from fuser.scheduler.config import Config, changed
 from fuser.scheduler.kinds import is_alias
 from fuser.scheduler.plan import Buffer, Step
+from fuser.scheduler.reusing import bytes_in_use
 
 _MOST_NAMES = 24  # of one kernel's tensors, in a printout
 _MOST_FILE_BYTES = 2**24
@@ -54,7 +56,8 @@ class Plan:
         if config == kernel.config:
             return self
         if pin is None:
-            why = "follows from the kernel that it serves" if any(pins) else "is scheduled by hand"
+            why = "is repeated over chunks" if kernel.estimated_us else "is scheduled by hand"
+            why = "follows from the kernel that it serves" if any(pins) else why
             raise ScheduleError(f"{kernel.name} {why}, so its config cannot be changed.")
         if self._replan is None:  # compiling it will tell
             kernels = list(self.kernels)
@@ -144,14 +147,11 @@ def _loosened(config: Config, given: dict[str, Any]) -> Iterator[Config]:
 def plan_from(built: Built, digest: str, arch: str, replan: Callable[[Pins], Plan]) -> Plan:
     plan, launches = built
     cuts: list[list[Buffer]] = [[] for _ in launches]  # that each one stores
-    in_use = [_workspace_bytes(launch) for launch in launches]
-    for number, users in plan.users([launch.step for launch in launches]).items():
-        if number not in plan.results:
-            buffer = plan.buffers[number - plan.inputs]
-            cuts[users[0]].append(buffer)
-            for place in range(users[0], users[-1] + 1):
-                in_use[place] += buffer.bytes
     steps = [launch.step for launch in launches]
+    for number, users in plan.users(steps).items():
+        if number not in plan.results:
+            cuts[users[0]].append(plan.buffers[number - plan.inputs])
+    in_use = map(add, bytes_in_use(plan, steps), map(_workspace_bytes, launches))
     kernels = tuple(
         PlannedKernel(x.kernel.name, x.step.config, math.prod(x.grid), round(x.step.us, 3) or None)
         for x in launches

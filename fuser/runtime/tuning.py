@@ -57,7 +57,7 @@ class _Race:
     def run(self) -> Pins:
         planner, call = self.builder.planner, self.call
         own = self.builder.plan(call)
-        if planner is None or not all(step.has_work for step in own.steps):
+        if planner is None or not own.pins or not all(step.has_work for step in own.steps):
             return ()
         lower = partial(self.builder.sources.of, target=call.target)
         name = self.builder.graph.name or "the fusion"

@@ -21,7 +21,7 @@ from fuser.ir.algebra.simplifying import forms_of
 from fuser.ir.algebra.splitting import split
 from fuser.ir.graph.naming import main_operations
 from fuser.ir.graph.records import Graph, Node
-from fuser.scheduler import mask_survey, tiled
+from fuser.scheduler import chunking, mask_survey, tiled
 from fuser.scheduler.call import Call
 from fuser.scheduler.config import FREE
 from fuser.scheduler.cost import time
@@ -40,6 +40,7 @@ from fuser.scheduler.outlines import Outline, Outliner
 from fuser.scheduler.pins import Pin, pin_of
 from fuser.scheduler.plan import Plan, Step, buffer_for, one_kernel
 from fuser.scheduler.restacking import Restacking, restacking_of
+from fuser.scheduler.reusing import overwriting, scratch_bytes
 from fuser.scheduler.segmentation.nodes import Cut
 from fuser.scheduler.segmentation.segments import Value
 from fuser.scheduler.size_classes import SizeClasses
@@ -59,6 +60,7 @@ class Planner:
         self.parts = cache(Parts)
         self.in_formats = cache(forms_in_formats)
         self.anchored = cache(anchored)
+        self.chunker = cache(chunking.Chunker)
         self.folding = cache(Folding)
         self.partials = cache(partials_of)
         self.restacking = cache(restacking_of)
@@ -71,10 +73,12 @@ class Planner:
     def forms(self) -> list[Graph]:
         return forms_of(self.written)
 
+    def forms_for(self, call: Call) -> list[Graph]:
+        target, rounds = call.target, call.allows_tf32
+        return [x for form in self.forms for x in self.in_formats(form, target, rounds)]
+
     def form_for(self, call: Call) -> Graph:
-        forms = [
-            x for form in self.forms for x in self.in_formats(form, call.target, call.allows_tf32)
-        ]
+        forms = self.forms_for(call)
 
         def us(form: Graph) -> float:
             outline = self.outline(form, self.size_classes(form).typical(call))
@@ -86,11 +90,18 @@ class Planner:
         return Attempt(self, lambda step: None, []).outliner(graph, call).quickest()
 
     def plan(self, call: Call, lower: Lower = lambda step: None) -> Plan:
+        plan = self._in_one_go(self.form_for(call), call, lower)
+        if scratch_bytes(plan) <= chunking.MOST_SCRATCH:
+            return plan
+        plan_of = cache(partial(self._in_one_go, lower=lower))
+        return self.chunker(self.parts(self.form_for(call))).smaller(plan, call, plan_of)
+
+    def _in_one_go(self, graph: Graph, call: Call, lower: Lower) -> Plan:
         refused: list[Refusal] = []
         while True:
             try:
-                if plan := Attempt(self, lower, refused).plan(self.form_for(call), call):
-                    return plan
+                if plan := Attempt(self, lower, refused).plan(graph, call):
+                    return overwriting(plan)
             except Refusal as refusal:
                 refused.append(refusal)
             else:

@@ -15,6 +15,7 @@ from fuser.scheduler.kernels import Choice
 from fuser.scheduler.pins import Pin, cuts_of
 from fuser.scheduler.plan import Plan
 from fuser.scheduler.planning import Attempt, Lower, Planner, Refusal
+from fuser.scheduler.reusing import overwriting
 from fuser.scheduler.segmentation.segments import Value
 
 _MOST_TRIES = 3  # of the kernels that have one config
@@ -24,13 +25,13 @@ _WORTH_RACING = 1.3  # times the estimate of the model's own choice
 
 def pinned_plan(planner: Planner, call: Call, pins: Sequence[Pin], lower: Lower) -> Plan:
     plans, errors = [], []
-    for form in planner.forms:
+    for form in planner.forms_for(call):
         try:
             plans.append(_Pinned(planner, lower).following(form, call, pins))
         except ScheduleError as error:
             errors.append(error)
     if found := [plan for plan in plans if plan]:
-        return min(found, key=lambda plan: plan.us)
+        return overwriting(min(found, key=lambda plan: plan.us))
     if errors:
         raise errors[0]
     names = ", ".join(name for pin in pins for name in pin.stores)
@@ -39,7 +40,7 @@ def pinned_plan(planner: Planner, call: Call, pins: Sequence[Pin], lower: Lower)
 
 def other_cuts(planner: Planner, call: Call, own: Plan, lower: Lower) -> Iterator[Sequence[Pin]]:
     """The best of each form, and the best without each of its kernels."""
-    for form in planner.forms:
+    for form in planner.forms_for(call):
         attempt = Attempt(planner, lower, [])
         for outline in attempt.outliner(form, call).rivals():
             if outline.us <= _WORTH_RACING * own.us:
@@ -53,7 +54,7 @@ def other_configs(planner: Planner, call: Call, pins: Sequence[Pin], place: int)
         return []
     freed = replace(pins[place], config=FREE)
     attempt = _Pinned(planner, lambda step: None)
-    for form in planner.forms:
+    for form in planner.forms_for(call):
         with suppress(ScheduleError):
             if attempt.following(form, call, [*pins[:place], freed, *pins[place + 1 :]]):
                 configs = dict.fromkeys(choice.config for choice in attempt.unpinned)

@@ -22,6 +22,7 @@ class Merge(NamedTuple):
 
     kept: int
     others: frozenset[int]
+    is_shortened: bool = False  # so that its extent is a new symbol, even if it was fixed
 
 
 def reaxed(
@@ -56,7 +57,9 @@ class _Builder:
         }
         self.names = {symbol.name for symbol in graph.symbols}
         self.added = Dimension(self._symbol())
-        self.extents: dict[int | None, Expr] = {}  # of the merged axes
+        self.extents: dict[int | None, Expr] = {  # of the merged axes
+            merge.kept: self._symbol() for merge in merges if merge.is_shortened
+        }
 
     def _symbol(self) -> Expr:
         name = f"folded{len(self.names)}"

@@ -1,0 +1,246 @@
+"""A plan whose temporaries would be huge is repeated over chunks of one axis.
+
+For a linear layer with its cross-entropy and their gradients, the axis is the tokens:
+
+    before:          count the targets
+    for each chunk:  logits; their gradient; its rows of dX; dW += its part
+    after:           divide the loss
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from fuser.ir.algebra.reaxing import Merge, reaxed
+from fuser.ir.graph.arguments import add_extent, add_input
+from fuser.ir.graph.arithmetic import pointwise
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.editing import hand_over
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.graph.operations import (
+    Alias,
+    Copy,
+    Extent,
+    Gather,
+    Input,
+    Iota,
+    Pointwise,
+    Reduce,
+    function_of,
+)
+from fuser.ir.graph.records import Graph, Node
+from fuser.ir.graph.sameness import Axes
+from fuser.ir.index.expr import Expr
+from fuser.scheduler.call import Call, extent_layout, layout_of
+from fuser.scheduler.linking import Linker, Parts
+from fuser.scheduler.plan import Argument, Buffer, Plan, buffer_for
+from fuser.scheduler.reusing import scratch_bytes
+from fuser.scheduler.segmentation.nodes import Cut, Nodes
+from fuser.scheduler.segmentation.segments import Value
+
+MOST_SCRATCH = 2**30 + 2**26
+_MOST_CHUNKS = 1024
+_TILE = 256  # a long chunk is a multiple of it
+_SLOWEST = 1.15  # times the plan without chunks
+_CHUNKABLE = (Input, Iota, Pointwise, Reduce, Copy, Alias, Gather)  # and none of their subclasses
+
+PlanOf = Callable[[Graph, Call], Plan]
+Place = tuple[str, int]  # a product's name, and one of its dimensions
+
+
+class _Unfit(Exception):
+    pass
+
+
+class Chunker:
+    """For one form of a fusion."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts, self.nodes = parts, parts.nodes
+        self.phases: dict[Place, tuple[Cut, Cut, Cut] | None] = {}
+        self.bodies: dict[tuple[Graph, Place], _Body | None] = {}
+
+    def smaller(self, whole: Plan, call: Call, plan_of: PlanOf) -> Plan:
+        """The quickest plan in chunks, if that is about as quick and takes much less memory."""
+        most_us, most_bytes = _SLOWEST * whole.us, scratch_bytes(whole) * 3 // 4
+        plans = [x for x in self._plans(call, plan_of) if scratch_bytes(x) <= most_bytes]
+        return min((x for x in plans if x.us <= most_us), key=lambda x: x.us, default=whole)
+
+    def _plans(self, call: Call, plan_of: PlanOf) -> Iterator[Plan]:
+        product = max(self.nodes.products, key=call.elements, default=None)
+        for place in [(product.name, dim) for dim in product.visible_dims()] if product else ():
+            if place not in self.phases:
+                self.phases[place] = _phases(self.nodes, place)
+            if phases := self.phases[place]:
+                try:
+                    yield self._along(place, phases, call, plan_of)
+                except _Unfit:
+                    continue
+
+    def _along(self, place: Place, phases: tuple[Cut, ...], call: Call, plan_of: PlanOf) -> Plan:
+        def repeated(segment: Graph, own: Call) -> Plan:
+            if (segment, place) not in self.bodies:
+                self.bodies[segment, place] = _body_of(segment, place)
+            if (body := self.bodies[segment, place]) is None:
+                raise _Unfit
+            return body.repeated(own, plan_of)
+
+        linker, reason = (
+            Linker(self.parts, call),
+            "the plan is repeated over chunks, to save memory",
+        )
+        for cut, kernels in zip(phases, (plan_of, repeated, plan_of), strict=True):
+            if cut.outputs:
+                linker.add(cut, kernels, plan_of, lambda _: reason)
+        return linker.plan().pinned(None)
+
+
+def _axis_of(graph: Graph, place: Place) -> tuple[Axes, int | None]:
+    axes = Axes(dict.fromkeys([*graph.inputs, *graph.live.order]))
+    return axes, axes.of[graph.by_name[place[0]]][place[1]]
+
+
+def _phases(nodes: Nodes, place: Place) -> tuple[Cut, Cut, Cut] | None:
+    """What is computed before the chunks, for each, and after them."""
+    graph = nodes.graph
+    axes, axis = _axis_of(graph, place)
+    large = graph.live.reached_from(x for x in nodes.products if axis in axes.of[x])
+    along = [node for node in nodes.reads if axis in axes.of[node]]
+    sums = [node for node in along if node in large and axis in axes.reduced_by(node)]
+    late = graph.live.reached_from(reader for node in sums for reader in node.consumers)
+    if axis is None or not late.isdisjoint(along):
+        return None
+    ends = [node for node in along if node in large and (node.is_output or node in sums)]
+    outside = {x for x in nodes.reads if axis not in axes.of[x] or axis in axes.reduced_by(x)}
+    body = nodes.closure(ends, outside.difference(sums))
+    after = nodes.closure((x for x in graph.outputs if x in late), set(nodes.reads) - late)
+    needed = {*map(Value, graph.outputs), *nodes.values_read(after)}
+    stored = {value for value in needed if value.tensor in ends}
+    early = {x for x in needed - stored if x.tensor not in after} | nodes.values_read(body)
+    before = nodes.closure(value.tensor for value in early)
+    if not stored or not before.isdisjoint(ends):
+        return None
+    results = (value for value in needed if value.tensor in after)
+    return (
+        nodes.cut(before, early, False),
+        nodes.cut(body, stored, False),
+        nodes.cut(after, results, False),
+    )
+
+
+@dataclass(frozen=True)
+class _Body:
+    """Each graph takes the segment's inputs, then `lengths`, then its chunk's start."""
+
+    segment: Graph
+    extent: Expr
+    dims: list[int | None]  # of each input and output: that along the axis
+    lengths: list[Expr]
+    first: Graph
+    later: Graph  # also takes each sum so far, whose place its new one takes
+
+    def repeated(self, call: Call, plan_of: PlanOf) -> Plan:
+        length = call.size(self.segment, self.extent)
+        size = self._size(call, length, plan_of)
+        buffers, steps = [buffer_for(x, call) for x in self.segment.outputs], []
+        results = tuple(range(len(call.inputs), len(call.inputs) + len(buffers)))
+
+        def allocate(buffer: Buffer) -> int:
+            buffers.append(buffer)
+            return len(call.inputs) + len(buffers) - 1
+
+        for start in range(0, length, size):
+            graph, own, arguments = self._chunk(call, start, min(size, length - start))
+            steps += plan_of(graph, own).steps_on(arguments, allocate)
+        return Plan(len(call.inputs), tuple(buffers), tuple(steps), results)
+
+    def _size(self, call: Call, length: int, plan_of: PlanOf) -> int:
+        """Of the fewest, about equal chunks whose temporaries are small enough."""
+        size, count = length, 1
+        while (scratch := scratch_bytes(plan_of(*self._chunk(call, 0, size)[:2]))) > MOST_SCRATCH:
+            count = max(-(-length * scratch // (size * MOST_SCRATCH)), count + 1 + count // 8)
+            if count > min(length, _MOST_CHUNKS):
+                raise _Unfit
+            unit = _TILE if length >= _TILE * count else 1
+            size = -(-length // (count * unit)) * unit
+        return size
+
+    def _chunk(self, call: Call, start: int, size: int) -> tuple[Graph, Call, list[Argument]]:
+        segment, count = self.segment, len(call.inputs)
+        layouts = [*call.inputs, *(buffer_for(x, call).layout for x in segment.outputs)]
+        tensors, parts = [*segment.inputs, *segment.outputs], []
+        for number, (tensor, whole, dim) in enumerate(
+            zip(tensors, layouts, self.dims, strict=True)
+        ):
+            if dim is None:
+                parts.append(Argument(number, whole))
+                continue
+            offset = start * whole.strides[dim] * tensor.dtype.itemsize
+            shape = [size if place == dim else each for place, each in enumerate(whole.shape)]
+            layout = layout_of(
+                shape, whole.strides, math.gcd(whole.alignment, offset), tensor.dtype
+            )
+            parts.append(Argument(number, layout, offset))
+        numbers = [*(call.size(segment, length) for length in self.lengths), start]
+        inputs = [*parts[:count], *(Argument(0, extent_layout(n)) for n in numbers)]
+        outputs = zip(parts[count:], self.dims[count:], strict=True)
+        inputs += [total for total, dim in outputs if start and dim is None]
+        own = replace(call, inputs=tuple(argument.layout for argument in inputs))
+        return self.later if start else self.first, own, [*inputs, *parts[count:]]
+
+
+def _body_of(segment: Graph, place: Place) -> _Body | None:
+    axes, axis = _axis_of(segment, place)
+    along = [tensor for tensor in axes.of if axis in axes.of[tensor]]
+    if (
+        axis is None
+        or not axes.are_distinct(along)
+        or not all(_passes(x, axes, axis) for x in along)
+    ):
+        return None
+    visible = [
+        [axes.of[x][d] for d in x.visible_dims()] for x in (*segment.inputs, *segment.outputs)
+    ]
+    dims = [own.index(axis) if axis in own else None for own in visible]
+    count = len(segment.inputs)
+    for output, dim in zip(segment.outputs, dims[count:], strict=True):
+        if not (_is_sum(output) if dim is None else set(output.shape[:dim]) <= {1}):
+            return None
+    if all(dim is None for dim in dims[:count]):
+        return None
+    first, _ = reaxed(segment, axes, [Merge(axis, frozenset(), is_shortened=True)], ())
+    lengths = [symbol.expr for symbol in segment.symbols if symbol not in first.symbols]
+    for length in lengths:
+        add_extent(first, first.free_name("length"), length)
+    start = add_extent(first, first.free_name("start"))
+    for iota in [first.by_name[x.name] for x in along if isinstance(x.operation, Iota)]:
+        offset = first.add(Extent((), start), [], iota.dtype, "start")
+        hand_over(iota, pointwise("add", iota, offset))
+    later = first.copy()
+    pairs = zip(later.outputs, dims[count:], strict=True)
+    later.set_outputs([_with_earlier(x) if dim is None else x for x, dim in pairs])
+    extent = segment.by_name[place[0]].space.dimensions[place[1]].extent
+    return _Body(segment, extent, dims, lengths, first, later)
+
+
+def _passes(tensor: Node, axes: Axes, axis: int) -> bool:
+    """Whether each place along the axis is computed from that place of its operands alone."""
+    dim = axes.of[tensor].index(axis)
+    is_read_in_place = dim not in tensor.visible_dims() or all(
+        use.dims[tensor.visible_dims().index(dim)] is not None for _, use in tensor.uses()
+    )
+    return type(tensor.operation) in _CHUNKABLE and is_read_in_place
+
+
+def _is_sum(output: Node) -> bool:
+    total = output.producers[0] if function_of(output) == "cast" else output
+    return function_of(total) in ("sum", "product") and output.dtype not in HALF_TYPES
+
+
+def _with_earlier(total: Node) -> Node:
+    graph, extents = total.graph, [dimension.extent for dimension in total.visible()]
+    total.memory = MemoryType.Local
+    earlier = add_input(graph, extents, total.dtype, graph.free_name(f"{total.name}_so_far"))
+    return pointwise("add", total, earlier)
