@@ -235,14 +235,12 @@ def across_threads(elements: Elements, tensor: Node) -> Body:
         peer += (other_digit.expr - thread // stride % extent) * stride
     own, theirs = (x // agreeing * together + member.expr for x in (thread, peer))
     assert isinstance(tensor.operation, Reduce)
-    publish = (*shuffles, *guard(less(thread % agreeing, 1), Store(parts, own, mine)))
+    publish = guard(less(thread % agreeing, 1), Store(parts, own, mine))
     gather: Body = (Store(buffer, offset, combine(tensor, mine, Load(parts, theirs))),)
     for variable in reversed(peers):
         gather = repeat(variable, *gather, unroll=variable.limit.constant <= _MOST_UNROLLED_PEERS)
     start = Store(buffer, offset, _start_value(tensor.operation.identity, buffer.dtype))
     at = {slot: rounds.expr * together + member.expr}
-    body = (
-        *repeat(member, *substitute(publish, at)),
-        *repeat(member, *substitute((start, *gather), at)),
-    )
+    phases = tuple(shuffles), publish, (start, *gather)
+    body = (x for phase in phases if phase for x in repeat(member, *substitute(phase, at)))
     return repeat(rounds, *body, unroll=False)

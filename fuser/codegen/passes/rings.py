@@ -48,6 +48,7 @@ from fuser.codegen.traversal import (
     calls,
     declared,
     map_bodies,
+    map_children,
     map_statements,
     queues,
     reads,
@@ -62,6 +63,7 @@ from fuser.ir.index.bounds import extreme
 from fuser.ir.index.conditions import all_of, negation
 from fuser.ir.index.expr import ZERO, Expr, Var, ceil_divide, less, product_of
 
+_MOST_ROWS_AHEAD = 8  # of one thread, each in a register
 _ARRIVE_WHEN_COPIED = definition(
     "barrier_arrive_when_copied",
     ["u32 barrier"],
@@ -222,6 +224,14 @@ def _behind_next_mma(body: Body, place: int) -> int:
     return place
 
 
+def _row_by_row(copies: Statement) -> Body:
+    """Written out, the look-ups of the rows can go ahead of the wait, or of the whole loop."""
+    if not isinstance(copies, For) or copies.stop.high > _MOST_ROWS_AHEAD or copies.stop.terms:
+        return (copies,)
+    trips = range(copies.stop.constant)
+    return tuple(x for n in trips for x in substitute(copies.body, {copies.variable: ZERO + n}))
+
+
 def _is_stored_by_tma(body: Body, buffer: Buffer) -> bool:
     return any(call.queue is Queue.TmaStore and buffer in call.reads for call in calls(body))
 
@@ -318,7 +328,12 @@ class Ring:
         boxes = (expect, *(load for load in loads if load not in copies)) if size else ()
         if copies:
             arrive = Call("barrier_arrive_when_copied", (full,), definition=_ARRIVE_WHEN_COPIED)
-            body = (self.wait_empty(), *guard(self.is_leader, *boxes), *copies, arrive)
+            body = (
+                self.wait_empty(),
+                *guard(self.is_leader, *boxes),
+                *map_children(copies, _row_by_row),
+                arrive,
+            )
         else:
             body = guard(self.is_leader, self.wait_empty(), *boxes)
         return Work((*body, Advance(self.filled, writes=self.buffers)), self.handover.writer)
