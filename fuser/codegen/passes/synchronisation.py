@@ -122,7 +122,8 @@ class _Analysis:
             case Call() if statement == COMMIT_CP_ASYNC:
                 return [self.commit(Queue.CpAsync)]
         if queue := _queue_of(statement):
-            return self.issue(statement, queue)
+            is_of_ring = queue is Queue.CpAsync and all(x.is_ring for x in writes(statement))
+            return [statement] if is_of_ring else self.issue(statement, queue)  # its barrier tells
         read, written = reads(statement), writes(statement)
         if _is_indivisible(statement):
             before = self.prepare(read, written)

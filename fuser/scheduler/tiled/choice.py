@@ -174,10 +174,10 @@ def _with_stages(problem: Problem, shapes: list[Shape], fixed: dict[str, int]) -
 
 def _with_packing(problem: Problem, recipes: Iterable[Tiled]) -> Iterator[Tiled]:
     shared_rows = packing.packable_axis(problem)
-    for recipe in (ordered(problem, recipe) for recipe in recipes):
-        yield recipe
+    for recipe in recipes:
+        yield ordered(problem, recipe)
         if shared_rows and (fuller := packing.packed(problem, recipe, shared_rows)):
-            yield replace(fuller, staged=())  # its rows are not one side of a box
+            yield ordered(problem, replace(fuller, staged=()))  # its rows are no side of a box
 
 
 def _tile_bytes(

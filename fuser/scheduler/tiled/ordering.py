@@ -10,7 +10,7 @@ from fuser.ir.graph.sameness import is_real
 from fuser.scheduler.tiled.problem import Problem, ceil_div
 from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
-from fuser.scheduler.tiled.trends import last_rows_see_most
+from fuser.scheduler.tiled.trends import has_own_lengths, last_rows_see_most
 
 SHARING_PARTS = 8  # of a split run together, so that they find their common rows in the cache
 _L2_BYTES = 16 << 20  # what the blocks that run together may expect to find cached
@@ -40,6 +40,9 @@ def _in_order(problem: Problem, recipe: Tiled) -> Tiled:
         rows = [operand for operand in structure.operands if structure.stays(operand)]
         shares_rows = any(label not in x.labels for label in structure.batch[-1:] for x in rows)
         band = SHARING_PARTS if shares_rows and DEPTH not in recipe.bounded else 1
+        is_uneven = not _is_one_wave(problem, recipe) and has_own_lengths(structure)
+        if is_uneven and is_persistent and not recipe.cluster:
+            blocks = ParallelType.Queue
         return replace(recipe, blocks=blocks, band=band)
     streamed = problem.sizes[COLUMN] * (recipe.depth + recipe.width) * 2
     band = 1 << max(min(_L2_BYTES // streamed, 64), 1).bit_length() - 1
@@ -57,8 +60,9 @@ def _band(problem: Problem, recipe: Tiled) -> int:
 
 
 def _is_one_wave(problem: Problem, recipe: Tiled) -> bool:
-    tiles = math.prod(ceil_div(problem.sizes[x], recipe.tile[x]) for x in recipe.owned)
-    return problem.batch * tiles <= problem.call.processors
+    axes = (x for x in (*problem.structure.batch, *recipe.owned) if x in problem.sizes)
+    tiles = math.prod(ceil_div(problem.sizes[x], recipe.spans.get(x, 1)) for x in axes)
+    return tiles <= problem.call.processors
 
 
 def _passes_through(problem: Problem, recipe: Tiled, operand: Operand) -> bool:

@@ -1,15 +1,30 @@
-"""Which end of a masked kernel's rows sees more columns, and so should be started first."""
+"""What a kernel's masks say of how long its tiles take, and so of the order to take them in."""
 
 from __future__ import annotations
 
 from functools import cache
 
-from fuser.ir.graph.operations import Iota, function_of
+from fuser.ir.graph.operations import Iota, function_of, is_extent
 from fuser.ir.graph.records import Node, Use
 from fuser.ir.graph.sameness import is_real
-from fuser.scheduler.tiled.structure import ROW, Structure
+from fuser.scheduler.tiled.structure import COLUMN, ROW, Structure
 
 _FALLS_WITH = {"sub": 1, "gt": 1, "ge": 1, "lt": 0, "le": 0, "neg": 0, "not": 0}  # this operand
+
+
+def has_own_lengths(structure: Structure) -> bool:
+    """Whether the columns end where a tensor of lengths says, for each entry of the batch."""
+
+    def is_bounded_by_one(tensor: Node) -> bool:
+        test = tensor.operation.uses[0]
+        along = structure.along(tensor, test)
+        if function_of(test.tensor) not in ("lt", "le", "gt", "ge") or ROW in along:
+            return False
+        read = structure.graph.live.ancestors(test.tensor)
+        is_loaded = any(x.is_input and x.ndim and not is_extent(x) for x in read)
+        return is_loaded and {COLUMN} < along and test.tensor in structure.formulas
+
+    return any(is_bounded_by_one(t) for t in structure.followers if function_of(t) == "where")
 
 
 def last_rows_see_most(structure: Structure) -> bool:
