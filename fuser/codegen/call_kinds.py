@@ -13,6 +13,11 @@ class Multiply(Call):
 
 
 @dataclass(frozen=True)
+class AddAt(Call):
+    """An atomic addition to global memory, which whole warps reach together."""
+
+
+@dataclass(frozen=True)
 class Pin(Call):
     """Keeps the compiler from moving arithmetic on some registers across a fence or a wait."""
 

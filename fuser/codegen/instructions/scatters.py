@@ -18,12 +18,13 @@ from fuser.codegen.analysis import functions
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Loop
 from fuser.codegen.analysis.storage import in_range
+from fuser.codegen.call_kinds import AddAt
 from fuser.codegen.kernel_ir import (
     Address,
     Apply,
     Body,
-    Call,
     Constant,
+    For,
     Index,
     Value,
     condition,
@@ -35,7 +36,7 @@ from fuser.ir.graph.enums import ParallelType
 from fuser.ir.graph.operations import Scatter
 from fuser.ir.graph.records import Node
 from fuser.ir.index.conditions import all_of
-from fuser.ir.index.expr import ZERO, Expr, Var, expr, less
+from fuser.ir.index.expr import ONE, ZERO, Expr, Var, expr, less
 
 _MOST_ELEMENTS = 128  # of one thread, that are compared with each other
 _LANES = 32
@@ -48,7 +49,8 @@ template <class T> INLINE T add_lane(T x, int ahead, u32 takers, int lane) {
 }
 
 INLINE void add_at(bool is_inside, float* table, long long offset, float x) {
-  if (is_inside && x != 0) atomicAdd(table + offset, x);
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.global.add.f32 [%0], %1; }"
+               :: "l"(table + offset), "f"(x), "r"(u32(is_inside & (x != 0))));
 }
 
 INLINE void add_at(bool is_inside, long long* table, long long offset, long long x) {
@@ -78,7 +80,9 @@ def scatter_statement(elements: Elements, tensor: Node, runs: Expr) -> tuple[lis
         at = {variable: expr(number) for (variable, _), number in zip(inner, numbers, strict=True)}
         own = tuple(substitute(position, at) for position in positions)
         groups.setdefault(own, []).append(substitute(value, at))
-    return nest.loops[:outer], tuple(_addition(elements, tensor, *x) for x in groups.items())
+    additions = tuple(_addition(elements, tensor, *group) for group in groups.items())
+    once = elements.arguments.names.loop(2)  # as an unrolled nest, it gets a copy without tests
+    return nest.loops[:outer], (For(once, ZERO, ONE, additions, unroll=True),)
 
 
 def _loops_to_keep(elements: Elements, tensor: Node) -> int:
@@ -95,7 +99,7 @@ def _loops_to_keep(elements: Elements, tensor: Node) -> int:
 
 def _addition(
     elements: Elements, tensor: Node, positions: Sequence[Value], values: Sequence[Value]
-) -> Call:
+) -> AddAt:
     operation, table = tensor.operation, elements.arguments.globals[tensor]
     assert isinstance(operation, Scatter)
     value = reduce(lambda a, b: Apply("({} + {})", (a, b), tensor.dtype), values)
@@ -132,7 +136,7 @@ def _addition(
         Apply(" + ".join("{}" for _ in offset), tuple(offset), torch.int64),
         value,
     )
-    return Call("add_at", arguments, definition=_DEFINITION)
+    return AddAt("add_at", arguments, definition=_DEFINITION)
 
 
 @cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from fuser.codegen.call_kinds import AddAt
 from fuser.codegen.kernel_ir import (
     Address,
     Body,
@@ -58,5 +59,5 @@ def unroll_register_loops(body: Body) -> Body:
 
 def moves_memory(statement: Statement) -> bool:
     if isinstance(statement, Call):
-        return statement.queue is Queue.CpAsync
+        return statement.queue is Queue.CpAsync or isinstance(statement, AddAt)
     return isinstance(statement, Store) and statement.width > 1
