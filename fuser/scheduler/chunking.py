@@ -82,6 +82,7 @@ class Chunker:
     def _along(self, place: Place, phases: tuple[Cut, ...], call: Call, plan_of: PlanOf) -> Plan:
         def repeated(segment: Graph, own: Call) -> Plan:
             if (segment, place) not in self.bodies:
+                segment.name = self.parts.graph.name
                 self.bodies[segment, place] = _body_of(segment, place)
             if (body := self.bodies[segment, place]) is None:
                 raise _Unfit

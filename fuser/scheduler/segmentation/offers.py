@@ -270,7 +270,6 @@ class Offers:
     def _without_epilogues(self, members: Members) -> Members:
         """Leave to the products' kernels what follows them, up to where the fewest bytes cross."""
         nodes, sources = self.nodes, self.nodes.sources(members)
-        roots = [node for node in members if node in self.needed]
         given = dict.fromkeys(filter(is_product, sources))
         count = len(given)
         for node in reversed(members) if given else ():
@@ -280,7 +279,7 @@ class Offers:
             if is_after and is_ready and not is_reduction(node) and not nodes.reshapes[node]:
                 given[node] = None
         epilogue = list(given)[count:]
-        if not epilogue or not given.keys().isdisjoint(roots):
+        if not epilogue or self.root in given:
             return members
         crossing, staying = dict.fromkeys(list(given)[:count]), nodes.bits(members)
         least, stops = self._bytes(crossing), set[Node]()
@@ -289,6 +288,7 @@ class Offers:
             crossing = {x: None for x in (*crossing, node) if nodes.readers[x] & staying}
             if (size := self._bytes(crossing)) <= least:
                 least, stops = size, set(epilogue[:number])
+        roots = [node for node in members if node in self.needed and node not in stops]
         return nodes.upstream(roots, lambda node, _: node in members and node not in stops)
 
     def _bytes(self, stored: Collection[Node]) -> int:
