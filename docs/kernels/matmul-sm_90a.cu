@@ -344,7 +344,10 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, const __grid_constan
           ++a_tile_filled;
         }
       }
+      UNROLL for (int stage = 0; stage < 4; ++stage) {
+        barrier_wait(a_tile_empty_at + (a_tile_filled & 3) * 8, ((a_tile_filled >> 2) + 1) & 1);
+        ++a_tile_filled;
+      }
     }
   }
-  sync_cluster();
 }

@@ -14,6 +14,7 @@ from fuser.errors import InputError
 from fuser.runtime.arguments import Shape
 from fuser.runtime.kernel import Kernel
 from fuser.runtime.signature import span
+from fuser.scheduler.cost import usable
 from fuser.scheduler.plan import Step
 
 MAX_WORKSPACE_BYTES = 2**34
@@ -55,7 +56,7 @@ class Launch:
     def fit(self, room: int) -> None:
         """Give a persistent kernel the fewest blocks that need no more waves than `room` do."""
         (blocks, y, z), cluster = self.grid, self.lowered.cluster
-        tiles, most = blocks // cluster, max(room // (cluster * y * z), 1)
+        tiles, most = blocks // cluster, max(usable(room, cluster) // (cluster * y * z), 1)
         waves = -(-tiles // most)
         enough = min(most, tiles) if self.lowered.draws_tiles else -(-tiles // waves)
         self.grid = (most if self.lowered.shares_tiles else enough) * cluster, y, z

@@ -129,12 +129,14 @@ class Rings:
     def __init__(self, nests: Nests) -> None:
         self.nests, self.names = nests, nests.arguments.names
         self.setup: Body = ()  # run by one thread before anything else
+        self.drains: Body = ()  # and these after everything else
         self.counters: list[Var] = []
         self.taken: list[Var] = []  # the readers' counters
         self.pools: dict[str, Ring] = {}  # the first ring that uses each
 
     def insert(self, body: Body) -> Body:
-        return map_bodies(body, self._insert_in)
+        body = map_bodies(body, self._insert_in)
+        return (*body, *self.drains)
 
     def counter(self, name: str) -> Var:
         self.counters.append(self.names.variable(name, 2**31, 99))
@@ -292,6 +294,9 @@ class Ring:
             Call("barrier_init", (self.full(stage), Index(ZERO + writers))),
             Call("barrier_init", (self.empty(stage), Index(ZERO + readers))),
         )
+        if self.blocks > 1:  # a block must outlive the other blocks' arrivals on its barriers
+            waits = repeat(stage, *guard(self.is_leader, self.wait_empty()), Advance(self.filled))
+            rings.drains += (Work(waits, self.handover.writer),)
 
     def _barriers(self, name: str, state: str) -> Buffer:
         name = self.names.fresh(name, state)

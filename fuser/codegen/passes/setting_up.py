@@ -49,11 +49,10 @@ def set_up(body: Body, elements: Elements, rings: Rings) -> Body:
         for name, (_, meaning) in elements.arguments.parameters.items()
         if isinstance(meaning, TensorMap)
     )
-    # A block must outlive the other blocks' arrivals on its barriers.
     together = (Call("sync_cluster"),) if cluster > 1 else ()
     fence = Call("fence_barrier_init" if together else "fence_async_proxy")
     first = guard(less(THREAD, 1), *prefetches, *rings.setup, fence)
-    return (*first, Call("__syncthreads"), *together, *body, *together)
+    return (*first, Call("__syncthreads"), *together, *body)
 
 
 def define_indices(body: Body, nests: Nests) -> Body:
