@@ -18,16 +18,12 @@ _CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
 def is_plain_eager() -> bool:
     """Whether no mode is on that could change a call."""
-    return not (_is_watched() or _is_any_autocast_enabled() or forward_ad._current_level >= 0)
+    return not (is_watched() or _is_any_autocast_enabled() or forward_ad._current_level >= 0)
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     """Tracers and dispatch modes see operators. Of a launch they would see only an empty result."""
     return is_dynamo_compiling() or dispatch_modes() > 0 or is_jit_tracing()
-
-
-def needs_operator(*tensors: torch.Tensor) -> bool:
-    return _is_watched() or all(tensor.is_meta for tensor in tensors)
 
 
 def as_autocast(x: Any) -> Any:

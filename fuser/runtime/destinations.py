@@ -13,6 +13,7 @@ import torch
 from fuser.errors import InputError
 from fuser.ir.graph.records import Graph
 from fuser.runtime.arguments import layout_for, result_shapes
+from fuser.runtime.training import as_tuple
 from fuser.scheduler.call import Layout
 
 _MOST_WORK = 10_000  # candidate solutions, before two tensors count as overlapping
@@ -89,3 +90,13 @@ def _addresses(x: torch.Tensor) -> numpy.ndarray:
         "typestr": f"|V{x.itemsize}",
     }
     return numpy.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def copied_into(out: Any, results: Any) -> Any:
+    """In a traced graph, whose compiler may remove the copies."""
+    outs = tuple(out) if isinstance(out, tuple | list) else (out,)
+    for target, result in zip(outs, as_tuple(results), strict=True):
+        if target.shape != result.shape or target.dtype != result.dtype:
+            raise InputError(f"out must be {result.dtype} of shape {list(result.shape)}.")
+        target.copy_(result)
+    return outs if isinstance(results, tuple) else outs[0]

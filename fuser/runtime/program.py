@@ -6,8 +6,9 @@ On a miss it checks the arguments, plans the kernels, and lowers those whose siz
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -38,7 +39,7 @@ from fuser.runtime.pickling import Definition
 from fuser.runtime.plans import Plan, plan_from, record_of
 from fuser.runtime.stages import Prepared
 from fuser.runtime.tracers import dispatch_modes, is_jit_tracing
-from fuser.runtime.training import Training, as_tuple, requires_gradient
+from fuser.runtime.training import Training, requires_gradient
 from fuser.runtime.tuning import Tuner
 from fuser.scheduler.call import Call
 from fuser.scheduler.plan import Buffer, one_kernel
@@ -46,6 +47,9 @@ from fuser.scheduler.plan import Buffer, one_kernel
 _REMEMBERED_CALLS = 256
 _EASY_EXTENT = 256
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+# While it is set, it gets each program and its inputs in place of a call.
+diversion: ContextVar[Callable[..., Any] | None] = ContextVar("diversion", default=None)
 
 
 def compile(
@@ -105,7 +109,7 @@ class Program:
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         if is_dynamo_compiling() or is_jit_tracing() or dispatch_modes():
             results = call_operator(self._text, inputs)
-            return results if out is None else _copied_into(out, results)
+            return results if out is None else destinations.copied_into(out, results)
         if forward_ad._current_level >= 0:
             refuse_tangents(inputs)
         if out is None:
@@ -116,6 +120,8 @@ class Program:
         return load_program, (self._text,)
 
     def _run(self, inputs: Sequence[Any], outs: Sequence[torch.Tensor] = ()) -> Any:
+        if divert := diversion.get():
+            return divert(self, inputs)
         if requires_gradient(inputs):
             return self._training(inputs)
         form: list[Any] = []
@@ -166,7 +172,7 @@ class Program:
         if rehearsed_on.get():
             self._prepare(inputs, outs)
         results = call_operator(self._text, inputs)
-        return _copied_into(outs, results) if outs else results
+        return destinations.copied_into(outs, results) if outs else results
 
     def plan(self, *inputs: Any) -> Plan:
         """What a call would do. It needs no GPU and no NVRTC, and meta tensors will do."""
@@ -257,16 +263,6 @@ def _fitted(built: Built, call: Call) -> Built:
         if launch.lowered.is_persistent:
             launch.fit(call.processors)
     return built
-
-
-def _copied_into(out: Any, results: Any) -> Any:
-    """In a traced graph, whose compiler may remove the copies."""
-    outs = tuple(out) if isinstance(out, tuple | list) else (out,)
-    for target, result in zip(outs, as_tuple(results), strict=True):
-        if target.shape != result.shape or target.dtype != result.dtype:
-            raise InputError(f"out must be {result.dtype} of shape {list(result.shape)}.")
-        target.copy_(result)
-    return outs if isinstance(results, tuple) else outs[0]
 
 
 def load_program(text: str) -> Program:

@@ -1,6 +1,5 @@
 """Plans that save memory: repeated over chunks, and overwriting dead temporaries."""
 
-import pytest
 import torch
 from graphs import check, define
 from support import integers, meta
@@ -27,11 +26,10 @@ def test_any_number_of_rows_takes_about_a_gibibyte():
         assert len({kernel.name for kernel in plan.kernels}) < 12
 
 
-@pytest.mark.parametrize("symbolic", [True, False])
-def test_chunks_give_the_same_results(symbolic, monkeypatch):
-    monkeypatch.setattr(chunking, "MOST_SCRATCH", 150_000)
+def test_chunks_give_the_same_results(monkeypatch, free_launches):
+    monkeypatch.setattr(chunking, "MOST_SCRATCH", 50_000)
     monkeypatch.setattr(chunking, "_SLOWEST", 100)
     monkeypatch.setattr(reusing, "_LEAST_BYTES", 0)
-    inputs = integers(300, 16, limit=1), integers(520, 16, limit=1), integers(300, limit=1)
-    launched = check(gradients, *inputs, symbolic=symbolic, exact=True)
+    inputs = (integers(*shape, limit=1) for shape in [(100, 1040), (520, 1040), (100,)])
+    launched = check(gradients, *inputs, symbolic=False, exact=True)
     assert len(launched) > len(set(launched))

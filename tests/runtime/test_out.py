@@ -79,3 +79,23 @@ def test_under_torch_compile():
     program, x, out = fuser.compile(scaled_sum()), integers(6, 16), integers(6, 16)
     torch.compile(lambda: program(x, x, 2.0, out=out), backend="aot_eager", fullgraph=True)()
     assert_exact(out, 3 * x)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 1, 0)], ids=str)
+def test_matmul_writes_into_out(order):
+    a, b = integers(3, 20, 32), integers(32, 24)
+    out = integers(*[(3, 20, 24)[dim] for dim in order]).permute(order)
+    assert fuser.matmul(a, b, out=out) is out
+    assert_exact(out, a.float() @ b.float())
+    with pytest.raises(fuser.InputError, match=r"of shape \[3, 20, 24\], not .* \[20, 3, 24\]"):
+        fuser.matmul(a, b, out=out.transpose(0, 1))
+    with pytest.raises(fuser.InputError, match="out overlaps the argument a"):
+        fuser.matmul(a, integers(32, 32), out=a)
+
+
+def test_attention_writes_heads_between_tokens():
+    q, out = integers(2, 2, 40, 32) / 4, integers(2, 40, 2, 32).transpose(1, 2)
+    lse = integers(2, 2, 40, dtype=torch.float32)
+    fuser.attention(q, q, q, return_lse=True, out=(out, lse))
+    for given, expected in zip((out, lse), fuser.attention(q, q, q, return_lse=True), strict=True):
+        assert_exact(given, expected)

@@ -160,3 +160,13 @@ def test_a_plan_that_does_not_belong_is_refused():
         fuser.compile(head(), arch="sm_80", plan=plan)
     with pytest.raises(fuser.ScheduleError, match=r"total, which do not cut this fusion"):
         check_head(fuser.compile(head("renamed"), plan=plan))
+
+
+def test_matmul_follows_a_plan_and_still_trains():
+    a, b = integers(2, 36, 64).requires_grad_(), integers(64, 40)
+    plan = fuser.matmul.plan(a, b).with_kernel(0, stages=2)
+    with fuser.record() as launched:
+        c = fuser.matmul(a, b, plan=plan)
+    assert launched[0].cuda == fuser.matmul.kernels(a, b, plan=plan)[0].cuda
+    assert launched[0].cuda != fuser.matmul.kernels(a, b)[0].cuda
+    assert_exact(torch.autograd.grad(c.sum(), a)[0], b.float().sum(1).expand_as(a))

@@ -145,3 +145,10 @@ def test_the_driver_launches_from_the_description_alone(sizes):
         shape = *launch.grid, *launch.block, launch.shared_bytes
         checked(driver.cuLaunchKernel(function, *shape, 0, ctypes.addressof(table), 0))
     assert_exact(result, inputs[0].float() @ inputs[1].float() * 0.5)
+
+
+def test_a_training_step_on_meta_tensors_builds_both_passes():
+    q = meta(2, 4, 256, 64).requires_grad_()
+    with fuser.building_for("A100") as built:
+        fuser.attention(q, q, q).sum().backward()
+    assert len(built) > 1 and {kernel.arch for kernel in built} == {"sm_80"}

@@ -25,9 +25,11 @@ from fuser.frontend.dispatch import (
     as_autocast,
     is_distributed,
     is_plain_eager,
+    is_watched,
     needs_gradient,
-    needs_operator,
 )
+from fuser.frontend.steering import reachable, steered
+from fuser.runtime.plans import Plan
 
 _REMEMBERED_CALLS = 1024
 _checked: dict[Hashable, Forward] = {}  # calls that have passed every check
@@ -57,6 +59,9 @@ def attention(
     page_table: torch.Tensor | None = None,
     return_lse: bool = False,
     arch: str | None = None,
+    out: Any = None,
+    plan: Plan | None = None,
+    autotune: bool = False,
 ) -> Any:
     """softmax(scale * query @ key.mT) @ value, for [..., heads, length, head size] operands.
 
@@ -84,6 +89,10 @@ def attention(
         score_mod, mask_mod, return_lse, arch,
     )  # fmt: skip
 
+    if out is not None or plan is not None or autotune:
+        named: dict[str, Any] = tensors | Settings(*settings)._asdict()
+        return steered(lambda: attention(**named), out, plan, autotune)
+
     # Checking a call also traces its mods and draws its seed, which no later call may skip.
     is_repeatable = is_plain and score_mod is None and mask_mod is None
     identity = _identity(tensors, settings) if is_repeatable else None
@@ -98,7 +107,7 @@ def attention(
         return _on_each_shard(tensors, Settings(*settings))
     options = checked_options(tensors, Settings(*settings))
     is_trained = needs_gradient(*tensors.values())
-    if needs_operator(*tensors.values()):
+    if is_watched():
         results = through_operator(tensors, options)
         return (results[0], results[1]) if return_lse else results[0]
     forward: Forward = (
@@ -111,6 +120,9 @@ def attention(
             _checked.clear()
         _checked[identity] = forward
     return forward(tensors)
+
+
+reachable(attention)
 
 
 def _identity(tensors: Tensors, settings: tuple[object, ...]) -> Hashable:

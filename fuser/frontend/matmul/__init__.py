@@ -5,6 +5,9 @@ A call that a tracer must follow gets there through `operators`.
 
 from __future__ import annotations
 
+from functools import partial
+from typing import Any
+
 import torch
 
 from fuser.arch.targets import target_named
@@ -14,13 +17,15 @@ from fuser.frontend.dispatch import (
     as_autocast,
     is_distributed,
     is_plain_eager,
+    is_watched,
     needs_gradient,
-    needs_operator,
 )
 from fuser.frontend.matmul.forward import matrix_programs, multiply, multiply_for_autograd
 from fuser.frontend.matmul.operators import matmul_operator, scaled_operator
 from fuser.frontend.matmul.scaled import scaled_matmul
+from fuser.frontend.steering import reachable, steered
 from fuser.ir.graph.dtypes import FACTOR_TYPES, FLOAT8_TYPES, FLOAT_TYPES
+from fuser.runtime.plans import Plan
 from fuser.runtime.program import run_directly
 
 
@@ -32,19 +37,24 @@ def matmul(
     scale_b: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     arch: str | None = None,
+    out: Any = None,
+    plan: Plan | None = None,
+    autotune: bool = False,
 ) -> torch.Tensor:
     """`torch.matmul`, summed in float32 (int32 for int8) and rounded once to `out_dtype`.
 
     Each operand is first multiplied by its float32 scale: one for the tensor, or for each of its
     rows, columns or blocks.
     """
+    if out is not None or plan is not None or autotune:
+        call = partial(matmul, a, b, scale_a=scale_a, scale_b=scale_b, out_dtype=out_dtype)
+        return steered(partial(call, arch=arch), out, plan, autotune)
     if scale_a is not None or scale_b is not None:
         check_factors(a, b, arch)
-        scales = {"scale_a": scale_a, "scale_b": scale_b}
-        given = [
-            check_tensor(name, x, (torch.float32,)) for name, x in scales.items() if x is not None
-        ]
-        scaled = scaled_operator if needs_operator(a, b, *given) else scaled_matmul
+        for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
+            if scale is not None:
+                check_tensor(name, scale, (torch.float32,))
+        scaled = scaled_operator if is_watched() else scaled_matmul
         return scaled(a, b, result_type(a, out_dtype, True), arch, scale_a, scale_b)
     if is_plain_eager():
         try:  # two matrices need no views, and their program checks them
@@ -65,9 +75,12 @@ def matmul(
         shards = MatmulShards(a, b)
         return shards.joined(matmul(**shards.local_operands(), out_dtype=out_dtype, arch=arch))
     is_trained = needs_gradient(a, b)
-    if needs_operator(a, b):
+    if is_watched():
         return matmul_operator(a, b, out_dtype, arch)
     return (multiply_for_autograd if is_trained else multiply)(a, b, out_dtype, arch)
+
+
+reachable(matmul)
 
 
 def result_type(a: torch.Tensor, asked: torch.dtype | None, is_scaled: bool) -> torch.dtype:
