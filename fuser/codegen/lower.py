@@ -19,7 +19,7 @@ from fuser.codegen.passes.overlapping import overlap
 from fuser.codegen.passes.pairing import round_in_pairs
 from fuser.codegen.passes.prefetching import prefetch
 from fuser.codegen.passes.rings import Rings
-from fuser.codegen.passes.segments import look_up_segments
+from fuser.codegen.passes.segments import Segments
 from fuser.codegen.passes.setting_up import define_indices, set_up
 from fuser.codegen.passes.stream_k import share_steps
 from fuser.codegen.passes.synchronisation import synchronise
@@ -60,7 +60,8 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
 
     # From here, each role has its own copy of the loops.
     bodies = roles.separate(body)
-    bodies = draw_tiles(bodies, rings)
+    segments = Segments(elements)
+    bodies = draw_tiles(bodies, rings, segments)
     bodies = share_steps(bodies, elements)
     bodies[MAIN] = roles.deal_tiles(bodies[MAIN], rings)
     helpers = {role: _lower_role(body, nests, len(bodies) > 1) for role, body in bodies.items()}
@@ -71,7 +72,7 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     body, threads = roles.side_by_side(main, helpers, elements)
     body = set_up(body, elements, rings)
     body = tidy(body)
-    body = look_up_segments(body, elements)
+    body = segments.look_up(body)
     body = define_indices(body, nests)
     return print_kernel(graph, body, elements, threads, work)
 

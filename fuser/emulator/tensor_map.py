@@ -39,7 +39,9 @@ class TensorMap:
         for axis, (first, extent) in enumerate(zip(corner, self.extents, strict=True)):
             indices = np.arange(first, first + self.box[axis], 1 if axis else size // element)
             inside = np.logical_and.outer((indices >= 0) & (indices < extent), inside)
-        start = self.address + sum(map(operator.mul, corner, self.strides))
+        start = (
+            self.address + sum(map(operator.mul, corner, self.strides)) + 2**63
+        ) % 2**64 - 2**63
         return size, start + offsets, inside.ravel()
 
 

@@ -18,6 +18,7 @@ from fuser.arch import tma
 from fuser.arch.targets import KIB, Target, best_target
 from fuser.codegen.interface import Integer, Pointer, Scalar, TensorMap, Workspace
 from fuser.errors import CompileError, InputError
+from fuser.ir.index.expr import ZERO
 from fuser.runtime import nvrtc
 from fuser.runtime.arguments import Shape
 from fuser.runtime.counters import Counters
@@ -240,7 +241,8 @@ class _TensorMap:
         self.handle = driver.CUtensorMap(_ptr=ctypes.addressof(self.cell))
         self.address: int | None = None
         version = _checked(driver.cuDriverGetVersion(), "tell its version")
-        self.may_overreach = self._span() < _REACH and version <= _LAST_CARELESS_DRIVER
+        is_small = self._span() < _REACH or parameter.offset != ZERO  # or may be, as it is moved
+        self.may_overreach = is_small and version <= _LAST_CARELESS_DRIVER
 
     def _span(self) -> int:
         """In bytes, from the first element to the end of the last."""

@@ -107,7 +107,7 @@ def test_an_expert_layer_with_ends_that_the_fusion_computes():
     inputs = x, tokens, w_in, w_out, ends_of([20, 0, 17], "sm_90a"), weights
     layer = fuser.fuse(lambda *x: experts(*x), arch="sm_90a")
     assert_close(layer(*inputs), experts(*inputs, product=grouped))
-    assert len(layer.plan(*inputs).kernels) == 3
+    assert sum(x.config.tile is not None for x in layer.plan(*inputs).kernels[-2:]) == 2
 
 
 def test_a_gather_and_a_gate_join_the_kernel_and_no_padding_is_stored():

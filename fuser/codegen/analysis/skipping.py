@@ -26,6 +26,7 @@ from fuser.ir.graph.operations import (
     Pieces,
     Reduce,
     Scatter,
+    Segment,
     function_of,
     hiding_of,
 )
@@ -53,6 +54,7 @@ def skip_hidden_tiles(elements: Elements) -> None:
     nests = elements.nests
     inside: dict[Loop, list[Node]] = {}
     rolling, unvisited = set(), {tensor for tensor in elements.residence.order if tensor.lists}
+    has_segments = any(isinstance(t.operation, Segment) for t in elements.residence.order)
     for tensor, nest in nests.of.items():
         for loop in nest.loops:
             inside.setdefault(loop, []).append(tensor)
@@ -61,7 +63,7 @@ def skip_hidden_tiles(elements: Elements) -> None:
     for loop, tensors in inside.items():
         holds_products = sum(function_of(tensor) == "product" for tensor in tensors) > 1
         may_be_long = loop.extent.value is None or loop in rolling or holds_products
-        may_be_long = may_be_long or bool(unvisited or nests.tile_space)
+        may_be_long = may_be_long or bool(unvisited) or has_segments
         if not (loop.variable and loop.kind is ParallelType.Serial and may_be_long):
             continue
         masks = {

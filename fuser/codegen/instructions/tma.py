@@ -18,6 +18,7 @@ from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Nest, Nests
 from fuser.codegen.analysis.raw_tiles import RawHome
 from fuser.codegen.analysis.storage import Place
+from fuser.codegen.instructions import clipping
 from fuser.codegen.instructions.accumulation import add_or_overwrite
 from fuser.codegen.instructions.assembly import definition
 from fuser.codegen.kernel_ir import (
@@ -58,6 +59,7 @@ from fuser.ir.index.expr import (
     variable,
 )
 from fuser.ir.index.runs import Run, run_along
+from fuser.ir.index.segments import Drawn, Edge
 
 FULL_BARRIER = variable("full_barrier", 2**18)  # a placeholder, until rings are assigned
 _BEFORE_ALL = expr(-tma.LONGEST_SIDE)  # a box that starts here holds only zeros
@@ -101,14 +103,16 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
 
     box = tuple(pieces.box[side] if side else 1 for _, side in dims)
     meaning = _tensor_map(elements, whole, [dim for dim, _ in dims], box, tile)
-    if is_joined(whole):
-        rows = [dim for dim, _ in dims].index(ragged_of(whole).dim)
-        left = rows_left.substitute(pieces.corner)
-        meaning, coordinates = _clipped(whole, meaning, coordinates, rows, left)
-    name = _parameter(elements, whole, meaning)
+    looked_up, order = pieces.looking_up(coordinates), [dim for dim, _ in dims]
+    cut = (_joined_rows(whole, order), rows_left) if is_joined(whole) else None
     if is_load:
-        exists = _unclipped(elements, whole, index, [dim for dim, _ in dims], exists)
-    looked_up = pieces.looking_up(coordinates)
+        all_tests, exists = exists, _unclipped(elements, whole, index, order, exists)
+        if exists != TRUE and not looked_up:
+            cut = _rows_in_segment(elements, dims, pieces, all_tests)
+    if cut:
+        rows, left, exists = cut[0], cut[1].substitute(pieces.corner), TRUE
+        meaning, coordinates = clipping.clipped(meaning, coordinates, rows, left, is_load)
+    name = _parameter(elements, whole, meaning)
     if looked_up and len(dims) > 1:  # a run that does not exist is fetched from outside the tensor
         may_exist = extreme(exists.substitute(pieces.inside), pieces.within, greatest=True)
         coordinates[-1] = chosen(may_exist, coordinates[-1], _BEFORE_ALL)
@@ -130,28 +134,37 @@ def tma_statement(elements: Elements, tensor: Node, runs: Expr) -> Body:
     place.buffer.is_multicast = receivers.blocks > 1
     if exists != TRUE:
         place.buffer.overhang = Overhang(tuple(sides), place.offset, exists)
-    call = _load(len(dims), receivers, tensor.evicts_first, elements.target)
+    call = _load(len(coordinates), receivers, tensor.evicts_first, elements.target)
     arguments = (*arguments, *call.arguments, Index(FULL_BARRIER.expr))
     call = replace(call, arguments=arguments, writes=(place.buffer,))
     return pieces.by_lanes(call, looked_up) if looked_up else (If(ELECTED, pieces.each(call)),)
 
 
-def _clipped(
-    whole: Node, plain: interface.TensorMap, corner: list[Expr], rows: int, left: Expr
-) -> tuple[interface.TensorMap, list[Expr]]:
-    """A store of which only `left` rows land. The map is one box high, and the box is pushed that
-    far out of it. One more dimension, of the rows' stride, then moves the map to its place."""
-    if not rows or len(corner) == tma.MOST_DIMENSIONS:
+def _rows_in_segment(
+    elements: Elements, dims: list[tuple[int, Var | None]], pieces: _Pieces, exists: Expr
+) -> tuple[int, Expr] | None:
+    """The map's dimension along which a load may leave its segment, and the rows before that."""
+    has_room = len(dims) + clipping.LOAD_DIMENSIONS <= tma.MOST_DIMENSIONS
+    is_tried = not elements.target.has_tensor_memory  # Blackwell reads ahead in large maps
+    if has_room and is_tried and not exists.kinds.isdisjoint((Drawn, Edge)):
+        for place, (_, side) in list(enumerate(dims))[1:]:
+            if (
+                side
+                and side in exists.variables
+                and (left := clipping.rows_left(exists, side, pieces.box))
+            ):
+                return place, left - side.expr
+    return None
+
+
+def _joined_rows(output: Node, dims: list[int]) -> int:
+    place = dims.index(ragged_of(output).dim)
+    if not place or len(dims) + clipping.STORE_DIMENSIONS > tma.MOST_DIMENSIONS:
         raise ScheduleError(
-            f"TMA can store the segments of {whole.name} only if they are not cut along its last "
+            f"TMA can store the segments of {output.name} only if they are not cut along its last "
             f"dimension, and if it has fewer than {tma.MOST_DIMENSIONS}."
         )
-    height, stride = expr(plain.box[rows]), plain.strides[rows - 1]
-    count = minimum(maximum(left, ZERO), height)
-    extents = (*plain.extents[:rows], height, *plain.extents[rows + 1 :], plain.extents[rows] + 1)
-    moved = replace(plain, extents=extents, strides=(*plain.strides, stride), box=(*plain.box, 1))
-    corner = [*corner[:rows], height - count, *corner[rows + 1 :], corner[rows] + count]
-    return replace(moved, offset=-height * stride), corner
+    return place
 
 
 def _unclipped(
