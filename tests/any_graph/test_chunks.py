@@ -1,8 +1,11 @@
 """Plans that save memory: repeated over chunks, and overwriting dead temporaries."""
 
+import json
+from itertools import pairwise
+
 import torch
 from graphs import check, define
-from support import integers, meta
+from support import assert_exact, integers, meta
 
 import fuser
 from fuser.scheduler import chunking, reusing
@@ -26,10 +29,30 @@ def test_any_number_of_rows_takes_about_a_gibibyte():
         assert len({kernel.name for kernel in plan.kernels}) < 12
 
 
-def test_chunks_give_the_same_results(monkeypatch, free_launches):
-    monkeypatch.setattr(chunking, "MOST_SCRATCH", 50_000)
-    monkeypatch.setattr(chunking, "_SLOWEST", 100)
-    monkeypatch.setattr(reusing, "_LEAST_BYTES", 0)
-    inputs = (integers(*shape, limit=1) for shape in [(100, 1040), (520, 1040), (100,)])
+def test_chunks_give_the_same_results(monkeypatch):
+    monkeypatch.setattr(chunking, "MOST_SCRATCH", -1)
+    monkeypatch.setattr(chunking._Body, "_size", lambda *_: 40)
+    monkeypatch.setattr(
+        chunking.Chunker, "smaller", lambda self, _, *call: next(self._plans(*call))
+    )
+    inputs = (integers(*shape, limit=1) for shape in [(100, 16), (24, 16), (100,)])
     launched = check(gradients, *inputs, symbolic=False, exact=True)
     assert len(launched) > len(set(launched))
+
+
+def test_a_pointwise_kernel_overwrites_what_only_it_reads(monkeypatch, tmp_path):
+    def chain(o, x):
+        return ((x + 1).named("a") * 2).named("b") - 3
+
+    x, path = integers(40, 64, dtype=torch.float32), tmp_path / "plan.json"
+    fusion = define(chain, [x])
+    fuser.compile(fusion).plan(x).save(path)
+    saved, names = json.loads(path.read_text()), [[], ["a"], ["b"], [fusion.outputs[0].name]]
+    cuts = [{"reads": a, "stores": b, "tensor_cores": False} for a, b in pairwise(names)]
+    path.write_text(
+        json.dumps(saved | {"kernels": [saved["kernels"][0] | {"cut": x} for x in cuts]})
+    )
+    monkeypatch.setattr(reusing, "_LEAST_BYTES", 0)
+    program = fuser.compile(fusion, plan=fuser.Plan.load(path))
+    assert len(program.plan(x).kernels) == 3 and program.plan(x).scratch_bytes == x.nbytes
+    assert_exact(program(x), (x + 1) * 2 - 3)
