@@ -161,9 +161,8 @@ class _Packed:
             blocks = _checked(resident, f"place {lowered.name}")
             launch.fit(blocks * gpu.properties.multi_processor_count)
         self.gpu, self.primary, self.launch = gpu, int(gpu.primary_context), launch
-        in_any_context = driver.CUfunction(int(loaded))
-        block = lowered.threads, 1, 1
-        self.configuration = in_any_context, *launch.grid, *block, lowered.shared_bytes
+        self.in_any_context = driver.CUfunction(int(loaded))
+        self.configuration, self.stream = _configuration(launch), 0
         self.lock = threading.Lock()  # the driver has copied the parameters when it returns
         self.pointers: list[tuple[Any, int, int]] = []
         self.scalars: list[tuple[Any, int]] = []
@@ -218,13 +217,31 @@ class _Packed:
                 if workspace.is_left_zeroed and counters and (lent := counters.lend(stream, words)):
                     cell.value, counters = lent, None  # a stream has one set
                     continue
-                held.append(torch.empty(words, dtype=torch.int32, device=self.gpu.device))
+                held.append(self.gpu.empty((words,), (1,), torch.int32))
                 cell.value = held[-1].data_ptr()
                 if workspace.zeroed:
                     _checked(driver.cuMemsetD32Async(cell.value, 0, words, stream), "clear memory")
-            returned = driver.cuLaunchKernel(*self.configuration, stream, self.table_address, 0)
+            if stream != self.stream:
+                self.configuration.hStream = self.stream = stream
+            returned = driver.cuLaunchKernelEx(
+                self.configuration, self.in_any_context, self.table_address, 0
+            )
         if returned[0]:
             _checked(returned, f"launch {self.launch.lowered.name}")
+
+
+def _configuration(launch: Launch) -> Any:
+    lowered, configuration = launch.lowered, driver.CUlaunchConfig()
+    configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = launch.grid
+    configuration.blockDimX = lowered.threads
+    configuration.blockDimY = configuration.blockDimZ = 1
+    configuration.sharedMemBytes = lowered.shared_bytes
+    if lowered.may_start_early:
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        configuration.attrs, configuration.numAttrs = [early], 1
+    return configuration
 
 
 class _TensorMap:

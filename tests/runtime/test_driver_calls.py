@@ -118,9 +118,11 @@ class Driver:
         assert handle.getPtr() % 64 == 0
         (ctypes.c_uint64 * 2).from_address(handle.getPtr())[:] = address, 2**64 - 1
 
-    def LaunchKernel(self, function, x, y, z, threads, one, unit, shared, stream, table, extra):
-        assert stream == STREAM
+    def LaunchKernelEx(self, config, function, table, extra):
+        assert int(config.hStream) == STREAM
         ptx, parameters = self.kernels[int(function) - 1].ptx, []
+        early = [each.value.programmaticStreamSerializationAllowed for each in config.attrs]
+        assert early == ([1] if "griddepcontrol.wait" in ptx else [])
         declared = re.findall(r"\.param (?:\.align \d+ )?\.\w(\d+) .*_param_\d+(\[128\])?", ptx)
         cells = (ctypes.c_void_p * len(declared)).from_address(table)
         for (bits, is_map), cell in zip(declared, cells, strict=True):
@@ -131,10 +133,11 @@ class Driver:
                 self.bits.append(bool(flags & BIT_85))
                 parameters[-1] = emulator.encode_tensor_map(address=address, **self.maps[number])
         memory = [emulator.Allocation("a tensor", t.data_ptr(), t.nbytes) for t in self.memory]
-        self.grids.append((x, y, z))
-        block = threads, one, unit
+        self.grids.append(grid := (config.gridDimX, config.gridDimY, config.gridDimZ))
+        block = config.blockDimX, config.blockDimY, config.blockDimZ
+        shared = config.sharedMemBytes
         emulator.launch(
-            ptx, grid=(x, y, z), block=block, shared_bytes=shared, params=parameters, memory=memory
+            ptx, grid=grid, block=block, shared_bytes=shared, params=parameters, memory=memory
         )
 
 
