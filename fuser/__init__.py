@@ -12,6 +12,7 @@ from fuser.errors import (
 )
 from fuser.frontend.attention import attention
 from fuser.frontend.fuse import fuse
+from fuser.frontend.losses import linear_cross_entropy
 from fuser.frontend.matmul import matmul
 from fuser.frontend.matmul.grouped import grouped_matmul
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
@@ -50,6 +51,7 @@ __all__ = [
     "fuse",
     "grad",
     "grouped_matmul",
+    "linear_cross_entropy",
     "matmul",
     "ops",
     "record",

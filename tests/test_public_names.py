@@ -39,7 +39,8 @@ PUBLIC = {
     "fuser": """
         CompileError Config DefinitionError EmulationError FuserError Fusion InputError Kernel
         LoadStoreOp MemoryType MmaLayout MmaMacro MmaOptions Operand ParallelType Plan
-        ScheduleError Swizzle attention building_for compile fuse grad grouped_matmul matmul ops
+        ScheduleError Swizzle attention building_for compile fuse grad linear_cross_entropy
+        grouped_matmul matmul ops
         record scheduler""",
     "ops": """
         abs add argmax argmin broadcast cast cat ceil clamp cos detach div einsum eq erf exp

@@ -22,7 +22,12 @@ from fuser.ir.algebra.gradients.passes import (
     saved_extents,
     unpadded,
 )
-from fuser.ir.algebra.gradients.reverse import Joint, differentiated, unscheduled
+from fuser.ir.algebra.gradients.reverse import (
+    Joint,
+    differentiated,
+    unscheduled,
+    with_early_gradients,
+)
 from fuser.ir.algebra.gradients.scattering import add_in_fixed_point
 from fuser.ir.graph.operations import is_scalar
 from fuser.ir.graph.records import Graph, Node
@@ -30,7 +35,7 @@ from fuser.language.handles import Fusion, fusion_of, graph_of
 from fuser.runtime.arguments import checked_shapes
 from fuser.runtime.dispatch import autocast_inputs
 from fuser.runtime.lowering import remember
-from fuser.scheduler.keeping import values_to_keep
+from fuser.scheduler.keeping import keeps_too_much, values_to_keep
 
 _REMEMBERED_CALLS = 256
 _UNKNOWN_EXTENT = 256
@@ -64,9 +69,14 @@ def grad(fusion: Fusion, *inputs: Any) -> tuple[Fusion, Fusion]:
         raise DefinitionError("No input of the fusion takes a gradient.")
     saved = values_to_keep(joint, sizes_of(joint.graph, shapes))
     backward = backward_of(joint, saved, joint.seeds, takes_all=True)
+    return fusion_of(forward_of(joint, saved)), fusion_of(_in_order(backward.graph))
+
+
+def _in_order(graph: Graph) -> Graph:
+    """With the same bits on every run, if torch is set to ask for that."""
     if torch.are_deterministic_algorithms_enabled():
-        add_in_fixed_point(backward.graph)
-    return fusion_of(forward_of(joint, saved)), fusion_of(backward.graph)
+        add_in_fixed_point(graph)
+    return graph
 
 
 def _wanted(inputs: Sequence[Any]) -> tuple[int, ...]:
@@ -85,16 +95,16 @@ class Passes:
     saved: Saved
     forward: Runner
     compile: Callable[[Graph], Runner]
+    ahead: int  # how many of the user's outputs the forward program gives before the saved values
     _backwards: dict[Hashable, tuple[Backward, Runner | None]] = field(default_factory=dict)
 
     def backward(self, seeded: tuple[int, ...] | None = None) -> tuple[Backward, Any]:
         seeded = tuple(self.joint.seeds) if seeded is None else seeded
-        key = seeded, is_ordered = seeded, torch.are_deterministic_algorithms_enabled()
+        key = seeded, torch.are_deterministic_algorithms_enabled()
         if key not in self._backwards:
             found = backward_of(self.joint, self.saved, seeded)
-            if is_ordered:
-                add_in_fixed_point(found.graph)
-            self._backwards[key] = found, self.compile(found.graph) if found.gradients else None
+            program = self.compile(_in_order(found.graph)) if found.gradients else None
+            self._backwards[key] = found, program
         return self._backwards[key]
 
     @cached_property
@@ -112,7 +122,7 @@ class Training:
         self, graph: Graph, as_is: Runner, is_fixed: bool, compile: Callable[[Graph], Runner]
     ) -> None:
         self.graph, self.as_is, self.is_fixed, self.compile = graph, as_is, is_fixed, compile
-        self._joints: dict[tuple[int, ...], Joint] = {}
+        self._joints: dict[tuple[int, ...], tuple[Joint, Joint | None]] = {}
         self._passes: dict[Hashable, Passes] = {}
         self._calls: dict[Hashable, Passes] = {}
         self._lock = threading.RLock()
@@ -128,7 +138,7 @@ class Training:
             key: Hashable = tuple([
                 (x.shape, x.requires_grad) if isinstance(x, torch.Tensor) else type(x) is int and x
                 for x in inputs
-            ])  # fmt: skip
+            ]), torch.are_deterministic_algorithms_enabled()  # fmt: skip
             return self._calls[key]
         except KeyError:
             with self._lock:
@@ -164,12 +174,21 @@ class Training:
         shapes = checked_shapes(self.graph, inputs)
         wanted = _wanted(inputs)
         if wanted not in self._joints:
-            self._joints[wanted] = differentiated(unscheduled(self.graph), wanted)
-        joint = self._joints[wanted]
-        saved = {} if self.is_fixed else values_to_keep(joint, sizes_of(joint.graph, shapes))
-        if (key := (wanted, *saved.items())) not in self._passes:
-            forward = self.compile(forward_of(joint, saved)) if saved else self.as_is
-            self._passes[key] = Passes(joint, saved, forward, self.compile)
+            joint = differentiated(unscheduled(self.graph), wanted)
+            self._joints[wanted] = joint, with_early_gradients(joint) if joint.gradients else None
+        joint, early = self._joints[wanted]
+        sizes = sizes_of(joint.graph, shapes)
+        if early and not self.is_fixed and keeps_too_much(joint, sizes):
+            joint = early
+        saved = {} if self.is_fixed else values_to_keep(joint, sizes)
+        if (
+            key := (wanted, torch.are_deterministic_algorithms_enabled(), *saved.items())
+        ) not in self._passes:
+            graph, ahead = forward_of(joint, saved), len(joint.graph.outputs) * (joint is early)
+            if ahead:  # the planner follows this order
+                graph.set_outputs([*graph.outputs[-ahead:], *graph.outputs[:-ahead]])
+            forward = self.compile(_in_order(graph)) if saved else self.as_is
+            self._passes[key] = Passes(joint, saved, forward, self.compile, ahead)
         return self._passes[key]
 
 
@@ -199,6 +218,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, passes: Passes, *inputs: Any) -> Any:
         results = as_tuple(passes.forward(*inputs))
+        results = results[passes.ahead :] + results[: passes.ahead]
         row = (*inputs, *results)
         kept = [row[place] for place in passes.kept]
         # An empty result leads back to every input, even to those that are not kept themselves.

@@ -29,6 +29,7 @@ from fuser.scheduler.segmentation.segments import is_rounded
 _BYTES_FOR_A_MULTIPLY_ADD = 1.2 * Costs.multiply_add / 132 / Costs.memory_byte  # on an H100
 _BYTES_FOR_AN_OPERATION = 0.01
 _MOST_GROWTH = 8  # of a kept tensor, over all the inputs and outputs
+_MOST_FOR_A_LOSS = 2**30  # bytes
 _WIDEST_FUSED = 512  # beside a wider result, a product's computed factor passes through memory
 _LAUNCH_BYTES = 64  # so that of two small cuts, the one of fewer tensors wins
 
@@ -40,18 +41,25 @@ _OF_THE_SIGN = {"relu", "abs", "gt", "ge", "lt", "le"}
 
 def values_to_keep(joint: Joint, sizes: Mapping[str, int]) -> Saved:
     """In the forward graph's order. `sizes` has the value of each symbol."""
-    return _Cut(joint, sizes).cheapest()
+    return _Cut(joint, sizes, _MOST_GROWTH).cheapest()
+
+
+def keeps_too_much(joint: Joint, sizes: Mapping[str, int]) -> bool:
+    """Whether the quickest cut takes more than the gradients in float32, or more than it should."""
+    cut = _Cut(joint, sizes, math.inf)
+    kept = sum(cut.elements(tensor) * dtype.itemsize for tensor, dtype in cut.cheapest().items())
+    return kept > min(4 * sum(map(cut.elements, joint.gradients.values())), _MOST_FOR_A_LOSS)
 
 
 class _Cut:
-    def __init__(self, joint: Joint, sizes: Mapping[str, int]) -> None:
+    def __init__(self, joint: Joint, sizes: Mapping[str, int], most_growth: float) -> None:
         self.joint, self.sizes, graph = joint, sizes, joint.graph
         self.live = live = Order(joint.gradients.values())
         self.padded, self.flat = padded_dims(graph.tensors), unpadded(joint)
         self.given = {*graph.inputs, *graph.outputs}.difference(joint.seeds.values())
         self.seeded = live.reached_from(joint.seeds.values())
         self.backward = self.seeded | live.reached_from(joint.recomputed)
-        self.most_elements = _MOST_GROWTH * sum(map(self.elements, self.given))
+        self.most_elements = most_growth * sum(map(self.elements, self.given))
         halves = (x for x in live.order if is_product(x) and x not in self.backward)
         self.coarse = live.reached_from(x for x in halves if _multiplies(x, torch.bfloat16))
         self.smooth = set[Node]()

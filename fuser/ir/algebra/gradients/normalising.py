@@ -21,6 +21,7 @@ import torch
 
 from fuser.ir.algebra.exponents import Exponent, log2_of_base
 from fuser.ir.algebra.folds import named, rate_of, without_scale
+from fuser.ir.algebra.gradients.indexing import is_of_scores
 from fuser.ir.algebra.gradients.responses import Irregular, Response, Way, real_dims, response_of
 from fuser.ir.algebra.gradients.terms import Mask, Value, computed, tensor
 from fuser.ir.algebra.linearity import DIVISIONS
@@ -204,7 +205,7 @@ class Normalised:
         self.hidden[exponential] = tuple(masks)
         is_empty = tensor("eq", peak, -math.inf)
         peak, log_sum = (tensor("where", is_empty, 0.0, x) for x in (peak, log_sum))
-        if has_room_for_branch := _is_plain_product(raw):
+        if has_room_for_branch := is_of_scores(raw) and _is_plain_product(raw):
             # A moderate peak joins the log of the sum. Heads of only such rows subtract none.
             offset = tensor("mul", peak, rate)
             is_folded = tensor("le", tensor("abs", offset), _GREATEST_FOLDED)

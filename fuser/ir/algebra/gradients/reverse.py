@@ -20,6 +20,7 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.algebra.exponents import log2_of_base
+from fuser.ir.algebra.folds import named
 from fuser.ir.algebra.gradients.indexing import INVERSES, filled, is_of_scores, of_gather, summed
 from fuser.ir.algebra.gradients.normalising import Normalised
 from fuser.ir.algebra.gradients.responses import cancelling_shifts, real_dims
@@ -32,6 +33,7 @@ from fuser.ir.algebra.simplifying import simplified
 from fuser.ir.graph.arguments import add_input
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.dtypes import FLOAT_TYPES, HALF_TYPES
+from fuser.ir.graph.editing import hand_over
 from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.operations import (
     Alias,
@@ -73,6 +75,34 @@ def differentiated(graph: Graph, wanted: Collection[int]) -> Joint:
     return _Walk(_prepared(graph), wanted).joint()
 
 
+def with_early_gradients(joint: Joint) -> Joint | None:
+    """The gradient of one number only scales the others, so the forward pass can make those.
+
+    None if there is more than one number, or if float16 needs that scale to keep its range.
+    """
+    seed, *others = joint.seeds.values()
+    scaled = Order(joint.gradients.values()).reached_from([seed])
+    rounded = scaled.difference(joint.gradients.values(), [seed])
+    if others or real_dims(seed) or any(each.dtype is torch.float16 for each in rounded):
+        return None
+    graph, gradients, saved = joint.graph.copy(), {}, set[Node]()
+    seed = graph.by_name[seed.name]
+    hand_over(seed, constant(graph, 1.0, seed.dtype, extents_of(seed)))
+    for place, gradient in joint.gradients.items():
+        gradients[place] = result = graph.by_name[gradient.name]
+        unscaled, scale = result.producers[0], view_of(seed, [])
+        match unscaled.operation:  # a mean's divisor waits for all rows, so it joins the seed
+            case Pointwise((Use(whole), Use(Node(ndim=0) as factor)), "mul"):
+                unscaled, scale = whole, tensor("mul", scale, factor)
+        unscaled = named(
+            pointwise("cast", unscaled, dtype=torch.float32), f"unscaled_{result.name}"
+        )
+        graph.redefine(result, Pointwise((tensor("mul", unscaled, scale).as_operand(),), "cast"))
+        saved.add(unscaled)
+    seeds = dict.fromkeys(joint.seeds, seed)
+    return Joint(graph, seeds, joint.wanted, gradients, frozenset(), frozenset(saved))
+
+
 def unscheduled(graph: Graph) -> Graph:
     """The maths of a graph as it was before its first primitive."""
     if graph.unscheduled is None or not graph.calls:
@@ -94,6 +124,15 @@ def _prepared(graph: Graph) -> Graph:
         if isinstance(each.operation, Detached) and each.dtype.is_floating_point:
             graph.redefine(each, Pointwise(each.operation.operands, "detach"))
     graph = simplified(graph)
+    for each in list(graph.live.order):  # so that what is stored is the rounded value
+        source = each.producers[0] if function_of(each) == "cast" and each.producers else each
+        if (
+            each.dtype is torch.float32
+            and source.dtype in HALF_TYPES
+            and function_of(source) == "cast"
+        ):
+            readers = [x for x in each.consumers if function_of(x) not in ("", "product")]
+            hand_over(each, source, readers if source.shape == each.shape else [])
 
     def rounded(output: Node) -> Node:
         root = output
@@ -124,6 +163,7 @@ class _Walk:
         self.terms: dict[Node, Term] = {}  # whole, once the walk has reached the tensor
         self.unsummed: dict[Node, dict[Frame, Term]] = {}  # of biases, still over a batch
         self.after_reductions = graph.live.reached_from(t for t in self.order if t.reduces)
+        self.has_float16 = any(each.dtype is torch.float16 for each in self.order)
         self.saved: set[Node] = set()
 
     def _varying(self) -> set[Node]:
@@ -204,8 +244,9 @@ class _Walk:
             term = term.with_core(arranged(term.masked_core().as_operand(), dims))
         if own != given:
             term = term * forward.power_of_sum(root, own)
-        if len(real_dims(term.core)) < len(real_dims(root)) and (term.scalars or term.number != 1):
-            term = Term(replace(term, masks=()).whole(), masks=term.masks)  # while it is small
+        if self.has_float16 and len(real_dims(term.core)) < len(real_dims(root)):
+            # A scaled loss needs its mean's divisor to stay in range, and here that is cheap.
+            term = Term(replace(term, masks=()).whole(), masks=term.masks)
         self.terms[root] = self.terms[root] + term if root in self.terms else term
 
     def _is_bias(self, use: Use, rank: int) -> bool:

@@ -13,6 +13,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -134,13 +135,14 @@ class Term:
     def __add__(self, other: Term) -> Term:
         """What both still lack goes on waiting."""
         masks = tuple(mask for mask in self.masks if mask in other.masks)
-        scalars = self.scalars if self.scalars == other.scalars else ()
+        pairs = zip(self.scalars, other.scalars, strict=False)
+        scalars = tuple(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         number = self.number if abs(self.number) == abs(other.number) else 1.0
 
         def rest(term: Term) -> tuple[Node, bool]:
             own = term.number / number if number else 1.0
             hidden = tuple(mask for mask in term.masks if mask not in masks)
-            part = Term(term.core, abs(own), () if scalars else term.scalars, hidden, term.met)
+            part = Term(term.core, abs(own), term.scalars[len(scalars) :], hidden, term.met)
             return part.whole(), own < 0
 
         (a, is_a_negative), (b, is_b_negative) = rest(self), rest(other)

@@ -1,0 +1,74 @@
+import math
+
+import pytest
+import support
+import torch
+from torch.nn import functional
+
+import fuser
+from fuser.frontend.losses import cross_entropy
+
+
+def operands(tokens, dtype):
+    x = support.random(2, tokens // 2, 640, dtype=dtype).requires_grad_()
+    weight = (support.random(72, 640, dtype=dtype) / 8).requires_grad_()
+    target = torch.randint(72, x.shape[:-1], device=x.device)
+    target[0, 1] = -100
+    return x, weight, target
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.bfloat16, {}),
+        (torch.float16, {"reduction": "none", "label_smoothing": 0.1, "softcap": 5.0}),
+    ],
+)
+def test_the_loss_and_its_gradients_are_torch_s(dtype, options, monkeypatch):
+    monkeypatch.setattr("fuser.scheduler.keeping._MOST_FOR_A_LOSS", 0)
+    x, weight, target = operands(24, dtype)
+    bias = support.random(72, dtype=dtype).requires_grad_()
+    loss = fuser.linear_cross_entropy(x, weight, target, bias=bias, **options)
+
+    logits, options = functional.linear(x.float(), weight.float(), bias.float()), dict(options)
+    logits = logits + (logits.to(dtype) - logits).detach()
+    logits = (logits / cap).tanh() * cap if (cap := options.pop("softcap", None)) else logits
+    exact = functional.cross_entropy(logits.mT, target, **options)
+    torch.testing.assert_close(loss, exact, rtol=2e-3, atol=0)
+    seed, leaves = support.random(*loss.shape, dtype=loss.dtype), [x, weight, bias]
+    for found, expected in zip(
+        *(torch.autograd.grad(y, leaves, seed) for y in (loss, exact)), strict=True
+    ):
+        assert (found - expected).norm() <= torch.finfo(dtype).eps * expected.norm()
+
+
+def test_a_target_out_of_range_gives_nan():
+    x, weight, target = (each.detach() for each in operands(8, torch.bfloat16))
+    target[1, 0] = 72
+    assert math.isnan(fuser.linear_cross_entropy(x, weight, target))
+
+
+@pytest.mark.parametrize("tokens", [8192, 65536])
+def test_a_mean_keeps_its_gradients_and_no_logits(tokens):
+    x, weight = (
+        support.meta(n, 4096, dtype=torch.bfloat16).requires_grad_() for n in (tokens, 128256)
+    )
+    target = support.meta(tokens, dtype=torch.int64)
+    plan = cross_entropy.backward_plan(x, target, weight, None, -100, "mean", 0, None)
+    assert plan.saved_bytes == 2 * (x.nbytes + weight.nbytes) + 4 and not plan.scratch_bytes
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"reduction": "all"}, "reduction must be"),
+        ({"label_smoothing": 2}, "from 0 to 1"),
+        ({"softcap": 0.0}, "softcap must be positive"),
+        ({"bias": torch.zeros(3)}, "bias must have 72 classes"),
+        ({"target": torch.zeros(3, dtype=torch.int64)}, r"and target \[\.\.\.\]"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    given = dict(zip(("x", "weight", "target"), operands(8, torch.bfloat16), strict=True))
+    with pytest.raises(fuser.InputError, match=message):
+        fuser.linear_cross_entropy(**given | change)
