@@ -639,6 +639,19 @@ template <class T, int N> INLINE void pin(T (&x)[N]) {
   for (int i = 0; i < N * sizeof(T) / 4; ++i) asm volatile("" : "+r"(((u32*)x)[i]));
 }
 
+INLINE void add_pair(float& x, float& y, float a0, float a1, float b0, float b1) {
+  asm("{ .reg .b64 a, b; mov.b64 a, {%2, %3}; mov.b64 b, {%4, %5};"
+      "  add.rn.f32x2 a, a, b; mov.b64 {%0, %1}, a; }"
+      : "=f"(x), "=f"(y) : "f"(a0), "f"(a1), "f"(b0), "f"(b1));
+}
+
+INLINE void multiply_add_pair(float& x, float& y, float a0, float a1, float b0, float b1, float c0,
+                              float c1) {
+  asm("{ .reg .b64 a, b, c; mov.b64 a, {%2, %3}; mov.b64 b, {%4, %5}; mov.b64 c, {%6, %7};"
+      "  fma.rn.f32x2 a, a, b, c; mov.b64 {%0, %1}, a; }"
+      : "=f"(x), "=f"(y) : "f"(a0), "f"(a1), "f"(b0), "f"(b1), "f"(c0), "f"(c1));
+}
+
 INLINE void tcgen05_fence_before() {
   asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory");
 }

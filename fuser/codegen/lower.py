@@ -15,6 +15,7 @@ from fuser.codegen.interface import Lowered, Signature
 from fuser.codegen.kernel_ir import MAIN, Body
 from fuser.codegen.names import Names
 from fuser.codegen.passes import roles, tensor_memory
+from fuser.codegen.passes.long_rows import shorten_long_rows
 from fuser.codegen.passes.overlapping import overlap
 from fuser.codegen.passes.pairing import round_in_pairs
 from fuser.codegen.passes.prefetching import prefetch
@@ -72,6 +73,7 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     body, threads = roles.side_by_side(main, helpers, elements)
     body = set_up(body, elements, rings)
     body = tidy(body)
+    body = shorten_long_rows(body, elements)
     body = segments.look_up(body)
     body = define_indices(body, nests)
     return print_kernel(graph, body, elements, threads, work)

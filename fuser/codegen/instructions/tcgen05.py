@@ -44,8 +44,10 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
             f"{tile.macro.name} sums into tensor memory, but {tensor.name} is not there. Give it "
             "set_memory_type(MemoryType.Tensor), and a cache_after for its readers."
         )
-    if any(loop.kind in THREAD_TYPES for loop in tile.nest.loops):
-        raise ScheduleError(f"One thread issues the MMA {tensor}: it can have no TID axis.")
+    if any(loop.kind in THREAD_TYPES[: 2 if tensor.role else 3] for loop in tile.nest.loops):
+        raise ScheduleError(
+            f"One thread issues the MMA {tensor}: it can have no TID axis, but for TIDz in a role."
+        )
     n = variable("tile_n#", columns).expr
     first = elements.destination(tensor, tile.index())
     each = elements.destination(tensor, tile.index({"n": n}))

@@ -42,7 +42,7 @@ from fuser.ir.graph.records import Node, Use
 from fuser.ir.index.conditions import TRUE, all_of
 from fuser.ir.index.expr import ZERO, Expr, Var, less, product_of, proves_equal
 
-_MOST_REGISTERS = 32  # in one load or store
+_MOST_REGISTERS = 64  # of one instruction; ptxas holds it to the block's registers at launch
 
 
 @dataclass(frozen=True)
@@ -71,15 +71,21 @@ class _Rectangle:
         return "[$]" if self.half_offset is None else f"[$], {self.half_offset}"
 
     def load(self, target: Buffer, offset: Expr) -> Body:
-        """The wait is in the same asm, so that no use of the registers can move ahead of it."""
-        calls = []
-        for numbers, address, name, ptx in self.pieces("ld"):
-            ptx += f" ${len(numbers)}, {self.operands}; tcgen05.wait::ld.sync.aligned;"
-            outputs = [f'"=f"(d[{number}])' for number in range(len(numbers))]
-            text = definition(name, ["float* d", "u32 at"], ptx, outputs, ['"r"(at)'])
-            arguments = Address(target, offset + numbers.start), address
-            calls.append(Call(name, arguments, (address.buffer,), (target,), definition=text))
-        return tuple(calls)
+        """All pieces and one wait are one asm, so that no use of the registers can move ahead."""
+        pieces = self.pieces("ld")
+        (first, _, name, opcode), count = pieces[0], len(pieces)
+        name += f"_times{count}" if count > 1 else ""
+        ptx = ""
+        for piece, (numbers, *_) in enumerate(pieces):
+            registers = ", ".join(f"%{number}" for number in numbers)
+            place = self.operands.replace("$", f"%{self.registers + piece}")
+            ptx += f"{opcode} {{{registers}}}, {place}; "
+        outputs = [f'"=f"(d[{number}])' for number in range(self.registers)]
+        inputs = [f'"r"(at + {piece * len(first)})' for piece in range(count)]
+        ptx += "tcgen05.wait::ld.sync.aligned;"
+        text = definition(name, ["float* d", "u32 at"], ptx, outputs, inputs)
+        arguments = Address(target, offset), self.start
+        return (Call(name, arguments, (self.start.buffer,), (target,), definition=text),)
 
     def store(self, values: Sequence[Value]) -> Body:
         is_float = self.start.buffer.dtype is torch.float32

@@ -57,12 +57,14 @@ from fuser.codegen.traversal import (
     writes,
 )
 from fuser.errors import ScheduleError
-from fuser.ir.graph.enums import LoadStoreOp, MemoryType
+from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.operations import Copy
+from fuser.ir.graph.records import Node
 from fuser.ir.index.bounds import extreme
 from fuser.ir.index.conditions import all_of, negation
 from fuser.ir.index.expr import ZERO, Expr, Var, ceil_divide, less, product_of
 
+_LAST_BARRIER = 15  # the named ones of roles count down from it
 _MOST_ROWS_AHEAD = 8  # of one thread, each in a register
 _ARRIVE_WHEN_COPIED = definition(
     "barrier_arrive_when_copied",
@@ -73,18 +75,46 @@ _ARRIVE_WHEN_COPIED = definition(
 )
 
 
+def _work_of(role: str, nests: Nests) -> list[Node]:
+    return [tensor for tensor in nests.tensors if role and tensor.role == role]
+
+
+def copies_rows(role: str, nests: Nests) -> bool:
+    operations = (tensor.operation for tensor in _work_of(role, nests))
+    return any(isinstance(x, Copy) and x.instruction is LoadStoreOp.CpAsync for x in operations)
+
+
+def issues_by_group(role: str, nests: Nests) -> bool:
+    """Whether its MMAs have a TIDz axis, so that each warpgroup has an issuer of its own."""
+    work = _work_of(role, nests)
+    found = {
+        x.memory is MemoryType.Tensor and ParallelType.TIDz in x.parallel.values() for x in work
+    }
+    if len(found) > 1:
+        raise ScheduleError(
+            f"The role {role!r} has an MMA with a TIDz axis, so all it has must be."
+        )
+    return found == {True}
+
+
 def warps_of(role: str, nests: Nests) -> int:
-    """One, unless a helper role copies with cp.async: then it has all of TIDx and TIDy."""
-    work = [tensor.operation for tensor in nests.tensors if role and tensor.role == role]
-    if not any(isinstance(x, Copy) and x.instruction is LoadStoreOp.CpAsync for x in work):
-        return 1
+    """One, or one for each warpgroup. A role that copies with cp.async has TIDx and TIDy."""
+    if not copies_rows(role, nests):
+        return nests.block[2] if issues_by_group(role, nests) else 1
     warps, spare = divmod(nests.block[0] * nests.block[1], 32)
-    if spare or not all(isinstance(x, Copy) for x in work):
+    if spare or not all(isinstance(x.operation, Copy) for x in _work_of(role, nests)):
         raise ScheduleError(
             f"The role {role!r} copies with cp.async, so it can only load, and TIDx and TIDy "
             "must make whole warps."
         )
     return warps
+
+
+def _barrier_among(role: str, nests: Nests) -> Statement:
+    if role == MAIN or (warps := warps_of(role, nests)) == 1:
+        return Landed() if role == MAIN else Call("__syncwarp")
+    roles = sorted({tensor.role for tensor in nests.tensors if tensor.role})
+    return Call(f"sync_named<{32 * warps}>", (Index(ZERO + _LAST_BARRIER - roles.index(role)),))
 
 
 def in_first_warp(role: str, nests: Nests) -> Expr:
@@ -116,6 +146,7 @@ class Handover:
     first_read: int = 0
     last_read: int = 0
     other_readers: int = 0  # helper warps that read it too
+    is_by_groups: bool = False  # each warpgroup has barriers of its own, with its own issuer
 
     def spans(self, other: Handover) -> bool:
         """Whether the other's reads lie among its own, so that they could be one."""
@@ -247,10 +278,11 @@ def _is_handed_over(body: Body, buffer: Buffer) -> bool:
     if not buffer.is_read_asynchronously or buffer.arriving_bytes or buffer.is_copied_by_role:
         return False
     readers = [statement for statement in body if buffer in reads(statement)]
-    if _is_stored_by_tma(body, buffer):
-        return any(_roles_touching(x, buffer, writing=False) != {MAIN} for x in readers)
-    is_loaded = any(queues(statement) for statement in body if buffer in writes(statement))
-    return buffer.stages > 1 and not is_loaded and bool(readers) and all(map(is_late, readers))
+    if not readers or any(queues(statement) for statement in body if buffer in writes(statement)):
+        return False
+    if any(_roles_touching(x, buffer, writing=False) != {MAIN} for x in readers):
+        return True
+    return buffer.stages > 1 and all(map(is_late, readers)) and not _is_stored_by_tma(body, buffer)
 
 
 class Ring:
@@ -262,7 +294,11 @@ class Ring:
     def __init__(self, rings: Rings, handover: Handover, buffers: tuple[Buffer, ...]) -> None:
         self.handover, self.buffers, self.stages = handover, buffers, handover.stages
         self.names, self.pools = rings.names, [buffer.pool for buffer in buffers if buffer.pool]
-        self.threads = rings.nests.threads if handover.reader == MAIN else 32  # that read it
+        nests, reader = rings.nests, handover.reader
+        self.threads = nests.threads if reader == MAIN else 32 * warps_of(reader, nests)  # reading
+        self.group = nests.hardware[ParallelType.TIDz] if handover.is_by_groups else ZERO
+        self.groups = self.group.high + 1
+        self.among_readers = _barrier_among(reader, nests)
         self.is_leader = in_first_warp(handover.writer, rings.nests)
         self.is_copied = any(buffer.is_copied_by_role for buffer in buffers)
         self.blocks = rings.nests.cluster if any(b.is_multicast for b in buffers) else 1
@@ -285,14 +321,16 @@ class Ring:
         self.taken = rings.counter(f"{name}_taken")
         stage = self.names.loop(self.stages, "stage")
         rings.taken.append(self.taken)
-        readers = self.blocks * self.threads // 32 + self.handover.other_readers
+        readers = self.blocks * self.threads // 32 // self.groups + self.handover.other_readers
         writers = 32 * warps_of(self.handover.writer, rings.nests) if self.is_copied else 0
         writers += 0 if all(buffer.is_copied_by_role for buffer in self.buffers) else 1
-        writers = rings.nests.threads // 32 if self.buffers[0].is_handed_over else writers
+        if self.buffers[0].is_handed_over:
+            writers = rings.nests.threads // 32 // self.groups
+        each = self.names.loop(self.stages * self.groups, "stage")
         rings.setup += repeat(
-            stage,
-            Call("barrier_init", (self.full(stage), Index(ZERO + writers))),
-            Call("barrier_init", (self.empty(stage), Index(ZERO + readers))),
+            each,
+            Call("barrier_init", (Address(self.fulls, each.expr), Index(ZERO + writers))),
+            Call("barrier_init", (Address(self.empties, each.expr), Index(ZERO + readers))),
         )
         if self.blocks > 1:  # a block must outlive the other blocks' arrivals on its barriers
             waits = repeat(stage, *guard(self.is_leader, self.wait_empty()), Advance(self.filled))
@@ -300,13 +338,13 @@ class Ring:
 
     def _barriers(self, name: str, state: str) -> Buffer:
         name = self.names.fresh(name, state)
-        return Buffer(name, torch.int64, MemoryType.Shared, self.stages, is_ring=True)
+        return Buffer(name, torch.int64, MemoryType.Shared, self.stages * self.groups, is_ring=True)
 
     def full(self, count: Var) -> Address:
-        return Address(self.fulls, count.expr % self.stages)
+        return Address(self.fulls, self.group * self.stages + count.expr % self.stages)
 
     def empty(self, count: Var) -> Address:
-        return Address(self.empties, count.expr % self.stages)
+        return Address(self.empties, self.group * self.stages + count.expr % self.stages)
 
     def wait_empty(self) -> Call:
         """For the lap before this one, which on the first lap passes at once."""
@@ -370,7 +408,7 @@ class Ring:
             negation(extreme(overhang.exists, frozenset(overhang.sides), greatest=False)),
             *repeat(piece, *guard(missing, clear), unroll=False),
             Call("fence_async_proxy"),
-            Landed() if self.handover.reader == MAIN else Call("__syncwarp"),
+            self.among_readers,
             is_uniform=True,
             remark="TMA clips only at the tensor's end, so clear what lies past the length.",
         )

@@ -1,8 +1,8 @@
 """Warps with different jobs in one block: helper roles, and teams.
 
-A helper role is one warp, or a few if it copies with cp.async, that runs the loops around its own
-statements. The other threads are the main role. With teams there are several copies of the main
-role, which take the tiles of the persistent loop in turn from the same rings.
+A helper role is one warp, or a few if it copies with cp.async or issues for several warpgroups,
+that runs the loops around its own statements. The other threads are the main role. With teams there
+are several copies of the main role, which take the tiles of the persistent loop in turn.
 """
 
 from __future__ import annotations
@@ -26,9 +26,10 @@ from fuser.codegen.kernel_ir import (
     Work,
     condition,
 )
-from fuser.codegen.passes.rings import Rings, warps_of
-from fuser.codegen.traversal import walk, writes
+from fuser.codegen.passes.rings import Rings, copies_rows, warps_of
+from fuser.codegen.traversal import substitute, walk, writes
 from fuser.errors import ScheduleError
+from fuser.ir.graph.enums import ParallelType
 from fuser.ir.graph.naming import identifier
 from fuser.ir.index.conditions import equal
 from fuser.ir.index.expr import ZERO, Expr, Var, less
@@ -78,12 +79,16 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
     total = threads
     for role in sorted(helpers, key=lambda role: -warps[role]):  # so that each starts at TIDy 0
         is_mine = condition(equal(WARP // warps[role], total // 32 // warps[role]))
-        branches += (If(is_mine, helpers[role], remark=f"Role: {identifier(role)}."),)
+        groups = elements.nests.variables_of(ParallelType.TIDz)
+        body = substitute(helpers[role], dict.fromkeys(groups, WARP % warps[role]))
+        branches += (If(is_mine, body, remark=f"Role: {identifier(role)}."),)
         total += 32 * warps[role]
-    if elements.target.has_setmaxnreg and threads in (256, 384, 512) and sum(warps.values()) <= 4:
-        total = threads + _WARPGROUP
-        least = _COPIER_REGISTERS if max(warps.values()) > 1 else _HELPER_REGISTERS
-        many, few = _share_registers(threads, least)
+    helping = -(-(total - threads) // _WARPGROUP) * _WARPGROUP
+    if elements.target.has_setmaxnreg and threads in (256, 384, 512) and helping <= 2 * _WARPGROUP:
+        total, copies = threads + helping, any(copies_rows(x, elements.nests) for x in helpers)
+        many, few = _share_registers(
+            threads, helping, _COPIER_REGISTERS if copies else _HELPER_REGISTERS
+        )
         main = (Call(f"grow_registers<{many}>"), *main)
         branches = (Call(f"shrink_registers<{few}>"), *branches)
     if total > MAX_THREADS:
@@ -92,16 +97,16 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
     return (If(condition(less(WARP, first)), main, branches, remark=remark),), total
 
 
-def _share_registers(threads: int, least: int) -> tuple[int, int]:
+def _share_registers(threads: int, helping: int, least: int) -> tuple[int, int]:
     """Those of each main thread, and of each thread in the helpers' warpgroup."""
 
     def each(registers: int, among: int) -> int:
         return registers // among // 8 * 8
 
-    total = threads + _WARPGROUP
+    total = threads + helping
     at_launch = each(REGISTERS_PER_PROCESSOR, total) * total
-    many = min(each(at_launch - _WARPGROUP * least, threads), _MOST_REGISTERS)
-    return many, each(at_launch - many * threads, _WARPGROUP)
+    many = min(each(at_launch - helping * least, threads), _MOST_REGISTERS)
+    return many, each(at_launch - many * threads, helping)
 
 
 def role_barrier(nests: Nests, has_helpers: bool) -> Call:

@@ -5,6 +5,10 @@ An MMA with a role of its own has its accumulator as a ring, and frees its opera
     issuer: wait(empty), { wait(operands), mma, commit(operands' empty) }, commit(full)
     main:   wait(full), load, arrive(empty)
 
+A factor that the main threads store in tensor memory is a ring the other way. While they hold its
+one stage no MMA is running, so they rescale the accumulator then. With a TIDz axis, each warpgroup
+has an issuer and such rings of its own, and waits for no other.
+
 Without a role, the first warp issues. Its commits take turns on a few mbarriers, which gives the
 groups and waits that `synchronise` expects of every queue, and a barrier tells the other warps.
 """
@@ -39,7 +43,7 @@ from fuser.codegen.kernel_ir import (
     Work,
     guard,
 )
-from fuser.codegen.passes.rings import Handover, Ring, Rings
+from fuser.codegen.passes.rings import Handover, Ring, Rings, issues_by_group
 from fuser.codegen.passes.roles import role_barrier
 from fuser.codegen.traversal import (
     calls,
@@ -54,6 +58,8 @@ from fuser.codegen.traversal import (
 )
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import MemoryType
+from fuser.ir.graph.operations import Reduce
+from fuser.ir.graph.records import Node
 from fuser.ir.index.expr import ONE, ZERO, variable
 
 _GROUPS = 4  # commits of the main role that may be in flight
@@ -70,6 +76,7 @@ def hand_over(body: Body, elements: Elements, rings: Rings) -> Body:
         if isinstance(part, Load | Store) and part.buffer.memory is MemoryType.Tensor:
             raise misplaced(part.buffer)
     roles: dict[Buffer, str] = {}
+    factors: dict[Buffer, Buffer] = {}  # each with an accumulator that it goes into
     for tensor, home in elements.homes.items():
         if tensor.memory is not MemoryType.Tensor:
             continue
@@ -79,9 +86,9 @@ def hand_over(body: Body, elements: Elements, rings: Rings) -> Body:
                 "Use neither a Cluster nor take_turns with it."
             )
         if tensor.role:
-            _check_issuer(body, home.buffer, tensor.role, tensor.lags)
             roles[home.buffer] = tensor.role
-        elif tensor.stages > 1:
+            factors |= dict.fromkeys(_factors(body, home.buffer, tensor), home.buffer)
+        elif tensor.stages > 1 and isinstance(tensor.operation, Reduce):
             raise ScheduleError(
                 f"{tensor.name} has {tensor.stages} stages in Tensor memory, which only an MMA "
                 "that runs ahead can fill. Give the product a role with specialize."
@@ -91,24 +98,32 @@ def hand_over(body: Body, elements: Elements, rings: Rings) -> Body:
         for buffer in declared(statements):
             if buffer in roles:
                 statements = _as_ring(statements, buffer, roles[buffer], rings)
+            elif buffer in factors:
+                statements = _hand_factor_over(statements, buffer, roles[factors[buffer]], rings)
         return tuple(_released_by_commit(s, roles.values()) for s in statements)
 
     return map_bodies(body, in_body) if roles else body
 
 
-def _check_issuer(body: Body, accumulator: Buffer, role: str, lags: bool) -> None:
+def _factors(body: Body, accumulator: Buffer, product: Node) -> list[Buffer]:
+    """Those in tensor memory, of a product with a role."""
     writers = [call for call in calls(body) if accumulator in call.writes]
-    if lags or not all(isinstance(x, Multiply) for x in writers):
+    read = reads(tuple(x for x in writers if isinstance(x, Multiply)))
+    factors = [buffer for buffer in read if buffer.memory is MemoryType.Tensor]
+    is_plain = all(isinstance(x, Multiply) for x in writers)
+    is_in_step = factors and accumulator.stages == factors[0].stages == 1
+    if product.lags or not (is_plain or is_in_step):
         raise ScheduleError(
-            f"{accumulator.label} cannot have the role {role!r}: only a plain MMA can, one that is "
-            "not overlapped, rescaled or skipped. Leave it to the main threads."
+            f"{accumulator.label} cannot have the role {product.role!r}: only a plain MMA can, one "
+            "that is not overlapped, nor rescaled or skipped unless it has one stage, and a factor "
+            "of one stage in Tensor memory. Leave it to the main threads."
         )
-    for buffer in reads(tuple(writers)):
-        if not buffer.arriving_bytes:
-            raise ScheduleError(
-                f"The role {role!r} reads {buffer.label}, which must therefore arrive by TMA. "
-                f"Load it so, or leave {accumulator.label} to the main threads."
-            )
+    for buffer in (x for x in read if not x.is_ring and x not in factors):
+        raise ScheduleError(
+            f"The role {product.role!r} reads {buffer.label}, which must therefore arrive by TMA "
+            f"or from registers. Load it so, or leave {accumulator.label} to the main threads."
+        )
+    return factors
 
 
 def _released_by_commit(statement: Statement, issuers: Collection[str]) -> Statement:
@@ -122,25 +137,54 @@ def _released_by_commit(statement: Statement, issuers: Collection[str]) -> State
 
 def _as_ring(body: Body, buffer: Buffer, role: str, rings: Rings) -> Body:
     writers = [n for n, statement in enumerate(body) if buffer in writes(statement)]
-    readers = [n for n, statement in enumerate(body) if buffer in reads(statement)]
-    if readers[0] <= writers[-1]:
+    readers = [n for n, x in enumerate(body) if buffer in reads(x) and not _rescales(x, buffer)]
+    return _between(body, buffer, writers, readers, (role, MAIN), rings)
+
+
+def _rescales(statement: Statement, accumulator: Buffer) -> bool:
+    return any(accumulator in x.writes and not isinstance(x, Multiply) for x in calls(statement))
+
+
+def _hand_factor_over(body: Body, factor: Buffer, role: str, rings: Rings) -> Body:
+    readers = [n for n, statement in enumerate(body) if factor in reads(statement)]
+    sums = writes(tuple(x for x in calls(body) if factor in x.reads))
+    writers = [
+        n for n, x in enumerate(body) if factor in writes(x) or any(_rescales(x, y) for y in sums)
+    ]
+    factor.is_handed_over = True
+    return _between(body, factor, writers, readers, (MAIN, role), rings)
+
+
+def _between(
+    body: Body,
+    buffer: Buffer,
+    writers: list[int],
+    readers: list[int],
+    roles: tuple[str, str],
+    rings: Rings,
+) -> Body:
+    """Make it a ring from the first role to the second, around the statements at these places."""
+    if not readers or readers[0] <= writers[-1]:
         raise ScheduleError(
             f"{buffer.label} is handed from one role to another, so it must be complete before "
             "it is read. Give it loops of its own right of its position."
         )
-    ring = Ring(rings, Handover(buffer.stages, role, MAIN, readers[0], readers[-1]), (buffer,))
-    publish = Call("tcgen05_arrive", (ring.full(ring.filled),)), Advance(ring.filled)
+    writer, reader = roles
+    is_by_groups = issues_by_group(writer or reader, rings.nests)
+    ring = Ring(rings, Handover(buffer.stages, *roles, is_by_groups=is_by_groups), (buffer,))
+    full = (ring.full(ring.filled),)
+    publish = [Call("tcgen05_arrive", full)] if writer else [_BEFORE, Call("barrier_release", full)]
     slots = dict.fromkeys(buffer.write_slot.variables, ring.filled.expr % ring.stages)
     slots |= dict.fromkeys(buffer.read_slot.variables, ring.taken.expr % ring.stages)
     body = (
         *body[: writers[0]],
-        Work((ring.wait_empty(), _AFTER), role),
+        Work((ring.wait_empty(), _AFTER), writer),
         *body[writers[0] : writers[-1] + 1],
-        Work(publish, role),
+        Work((*publish, Advance(ring.filled)), writer),
         *body[writers[-1] + 1 : readers[0]],
-        Work((*ring.wait_full(), _AFTER)),
+        Work((*ring.wait_full(), _AFTER), reader),
         *body[readers[0] : readers[-1] + 1],
-        Work((_BEFORE, ring.release())),
+        Work((ring.release(),), reader) if reader else Work((_BEFORE, ring.release())),
         *body[readers[-1] + 1 :],
     )
     return substitute(body, slots)

@@ -320,7 +320,8 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
     stages = min(6 if all_tma else 2, (room - resident) // streamed)
     if stages < 2:
         return None
-    has_two = all_tma and tensor_memory.has_room(structure, shape.columns, tile[WIDTH], 2)
+    sizes = shape.columns, tile[WIDTH], shape.groups[0]
+    has_two = all_tma and tensor_memory.has_room(structure, *sizes, accumulators=2)
     return Tiled(
         shape.mma,
         structure.dims,
@@ -335,6 +336,5 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
         ),
         stores_by_tma=stores,
         specializes=all_tma,
-        overlaps=all_tma and bool(structure.seconds) and COLUMN not in fixed,
         accumulators=2 if has_two else 1,
     )

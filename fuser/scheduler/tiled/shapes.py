@@ -63,8 +63,13 @@ def _has_room_for_runs(problem: Problem, shape: Shape) -> bool:
 
 def _for_16_bits(problem: Problem, fixed: dict[str, int]) -> Iterator[list[Shape]]:
     if (mma := problem.mmas.get(Issuer.Thread)) and not problem.structure.added:
-        widths, depth = tensor_memory.column_tiles(problem.structure, fixed), fixed.get(DEPTH, 64)
-        yield [Shape(mma, tensor_memory.ROWS, columns, depth, (1, 1)) for columns in widths]
+        structure, depth = problem.structure, fixed.get(DEPTH, 64)
+        may_have_two = structure.seconds and problem.all_by_tma(has_tma=True)
+        yield [
+            Shape(mma, groups * tensor_memory.ROWS, columns, depth, (groups, 1))
+            for groups in ((2, 1) if may_have_two else (1,))
+            for columns in tensor_memory.column_tiles(structure, fixed, groups)
+        ]
     if not (in_registers := problem.mmas.get(Issuer.Warpgroup) or problem.mmas.get(Issuer.Warp)):
         return
     if problem.structure.added:

@@ -1,17 +1,19 @@
 """The tiling on Blackwell, where products lie in tensor memory and a thread owns a row.
 
     loader warp     TMA  -> rings in shared memory
-    issuer warp     first products -> two accumulators
-    four warps      load a row, 32 columns at a time; the rest of the fusion; store
+    issuer warp     first products -> one or two accumulators
+    four warps      load a row; the rest of the fusion; store
+    second issuer   second products, whose left operand has gone back into tensor memory
 
-A second product's left operand goes back into tensor memory, and the four warps issue that MMA
-themselves, as they issue all of them when TMA cannot bring the operands.
+A kernel that streams may have two tiles of rows, each with its own four warps and its issuers, so
+that one's exponentials run under the other's products. Where TMA cannot bring the operands, the
+four warps issue the MMAs themselves.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fuser.arch.targets import TENSOR_MEMORY_COLUMNS
 from fuser.ir import primitives
@@ -31,7 +33,7 @@ _LONGEST_ROW = 128  # the floats that a thread can keep, beside what it needs to
 _SHORT_WORK = 12  # operations on each element; a masked softmax and its two products have so many
 
 
-def column_tiles(structure: Structure, fixed: dict[str, int]) -> Iterator[int]:
+def column_tiles(structure: Structure, fixed: dict[str, int], groups: int) -> Iterator[int]:
     """The tiles along the columns for which registers and tensor memory suffice, widest first."""
     count, width = len(structure.firsts), fixed.get(WIDTH, 0)
     sums = (t for t in structure.followers if is_reduction(t) and t not in structure.seconds)
@@ -40,7 +42,7 @@ def column_tiles(structure: Structure, fixed: dict[str, int]) -> Iterator[int]:
     rows_kept = count + (0 if COLUMN in fixed else _spare_rows(structure))
     for columns in [fixed[COLUMN]] if COLUMN in fixed else (256, 128, 64, 32):
         fits = not structure.streams or columns * rows_kept <= _LONGEST_ROW
-        if fits and has_room(structure, columns, width, accumulators=1):
+        if fits and has_room(structure, columns, width, groups, accumulators=1):
             yield columns
 
 
@@ -61,36 +63,51 @@ def _spare_rows(structure: Structure) -> int:
     return min(reads, 2) or int(len(work) > _SHORT_WORK)
 
 
-def has_room(structure: Structure, columns: int, width: int, accumulators: int) -> bool:
+def has_room(
+    structure: Structure, columns: int, width: int, groups: int, accumulators: int
+) -> bool:
     first = max(columns, 32) * accumulators
     second = max(width, 32) + math.ceil(columns / 64) * 32
-    return len(structure.firsts) * first + len(structure.seconds) * second <= TENSOR_MEMORY_COLUMNS
+    each = len(structure.firsts) * first + len(structure.seconds) * second
+    return groups * each <= TENSOR_MEMORY_COLUMNS
 
 
 class LaneTiling(Tiling):
     def make_mma(self, product: Node, tile: list[Axis], outer: int, across: str) -> None:
         macro, (rows, columns, depth) = self.macro(across, product), tile
         step, depth = primitives.split(product, depth, macro.shape[2])
-        put_in_order(product, [step, rows, columns, depth], outer)
+        *group, rows = self._by_group(product, rows)
+        put_in_order(product, [*group, step, rows, columns, depth], outer)
         primitives.parallelize(product, step, ParallelType.Unroll)
         primitives.configure_mma(product, macro)
         primitives.apply_mma_swizzle(product, MmaOptions(macro))
         primitives.set_memory_type(product, MemoryType.Tensor)
-        if product in self.structure.seconds:
-            if self.recipe.overlaps:
-                primitives.overlap(product)
+        if self.recipe.specializes and product in self.structure.seconds:
+            primitives.specialize(product, "second issuer")
         elif self.recipe.specializes:
             primitives.specialize(product, "issuer")
             primitives.circular_buffer(product, self.recipe.accumulators)
 
+    def _by_group(self, tensor: Node, rows: Axis) -> Sequence[Axis]:
+        """The rows of one warpgroup, behind the axis of the warpgroups if there are several."""
+        if self.recipe.groups[0] == 1:
+            return [rows]
+        group, rows = primitives.split(tensor, rows, ROWS)
+        primitives.parallelize(tensor, group, ParallelType.TIDz)
+        return group, rows
+
     def lay_out(self, tensor: Node, across: str, in_patches: bool) -> int:
         (rows, columns), outer = self.cut(tensor, across)
+        *group, rows = self._by_group(tensor, rows)
         warp, row = primitives.split(tensor, rows, ROWS // 4)
-        leading = [warp]
+        leading = [*group, warp]
         if in_patches:
             patch, columns = primitives.split(tensor, columns, self.patch_columns(across))
             leading.append(patch)
-        step, columns = primitives.split(tensor, columns, math.gcd(self.sizes[across], _CHUNK))
+        # A row that stays in registers arrives at once, and leaves its accumulator free.
+        is_kept = across == COLUMN and self.structure.seconds and not in_patches
+        chunk = math.gcd(self.sizes[across], _LONGEST_ROW if is_kept else _CHUNK)
+        step, columns = primitives.split(tensor, columns, chunk)
         others = [a for a in tensor.axes[outer:] if a not in (*leading, step, row, columns)]
         put_in_order(tensor, [*leading, step, *others, row, columns], outer)
         primitives.parallelize(tensor, warp, ParallelType.TIDy)

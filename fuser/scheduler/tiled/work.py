@@ -169,10 +169,7 @@ class Counter:
         stored = 4 * len(structure.seconds if streams else structure.firsts)
         if parts == 1:
             stored = self.output_bytes[across] + self.side_bytes[across]
-        results, is_by_warpgroups = (
-            recipe.rows * tile[across],
-            recipe.mma.issuer is Issuer.Warpgroup,
-        )
+        results = recipe.rows * tile[across]
         work = Work(
             tiles=self.tiles(recipe) * parts,
             memory_bytes=self._memory_bytes(recipe, parts),
@@ -190,7 +187,7 @@ class Counter:
             is_warp_level=not recipe.mma.is_asynchronous
             and problem.target.mmas[-1].is_asynchronous,
             cluster=recipe.cluster_size,
-            groups=math.prod(recipe.groups) if streams and is_by_warpgroups else 2,
+            groups=math.prod(recipe.groups) if streams and recipe.mma.is_asynchronous else 2,
             teams=recipe.teams,
         )
         work = self._with_operands(work, recipe)
