@@ -22,6 +22,7 @@ from fuser.benchmark import (
     serving,
     sparse,
     spellings,
+    steps,
     training,
     unseen,
 )
@@ -177,6 +178,7 @@ ROWS: dict[str, Row] = {
         f"bandwidth/{name}": partial(products.streaming, name=name, rows=32768, columns=4096)
         for name in products.STREAMING
     },
+    "layer/llama-step": steps.llama,
     **{
         f"training/{'x'.join(map(str, shape))}-causal": partial(
             training.forward_and_backward, shape=shape

@@ -28,7 +28,7 @@ _library.define(
 )
 
 
-def _in_order(
+def in_order(
     tensors: Sequence[Any], integers: Sequence[Any], reals: Sequence[Any], kinds: str
 ) -> list[Any]:
     queues = {TENSOR: iter(tensors), INTEGER: iter(integers), REAL: iter(reals)}
@@ -37,14 +37,14 @@ def _in_order(
 
 def _launch(*arguments: Any) -> list[torch.Tensor]:
     *lists, definition = arguments
-    results = run_directly(program_for(definition), _in_order(*lists))
+    results = run_directly(program_for(definition), in_order(*lists))
     return list(results) if isinstance(results, tuple) else [results]
 
 
 def _empty_results(*arguments: Any) -> list[torch.Tensor]:
     *lists, definition = arguments
     graph, tensors = definition_of(program_for(definition)).graph, lists[0]
-    shapes = result_shapes(graph, _in_order(*lists))
+    shapes = result_shapes(graph, in_order(*lists))
     device = tensors[0].device if tensors else "cpu"
     return [
         torch.empty(shape, dtype=output.dtype, device=device)
@@ -55,7 +55,7 @@ def _empty_results(*arguments: Any) -> list[torch.Tensor]:
 def _with_casts(tensors: Sequence[torch.Tensor], *rest: Any) -> list[torch.Tensor]:
     *numbers_and_kinds, definition = rest
     graph = definition_of(program_for(definition)).graph
-    inputs = autocast_inputs(graph, _in_order(tensors, *numbers_and_kinds))
+    inputs = autocast_inputs(graph, in_order(tensors, *numbers_and_kinds))
     with torch._C._DisableAutocast():
         return torch.ops.fuser.program([x for x in inputs if isinstance(x, torch.Tensor)], *rest)
 
@@ -64,7 +64,7 @@ def _with_autograd(*arguments: Any) -> list[torch.Tensor]:
     """A call that needs gradients becomes one of its forward program, and later of its backward."""
     *lists, definition = arguments
     if requires_gradient(lists[0]):
-        return list(as_tuple(training_of(program_for(definition))(_in_order(*lists))))
+        return list(as_tuple(training_of(program_for(definition))(in_order(*lists))))
     with torch._C._AutoDispatchBelowAutograd():
         return torch.ops.fuser.program(*arguments)
 

@@ -22,6 +22,7 @@ from fuser.frontend.backend.names import argument_names, name_arguments
 from fuser.frontend.backend.options import Options, checked_options
 from fuser.frontend.backend.sdpa import rewrite_sdpa
 from fuser.frontend.backend.selection import take_segments
+from fuser.frontend.backend.training import rewrite_spans
 
 Rewrite = Callable[[fx.Graph], None]
 
@@ -34,6 +35,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """What torch.compile calls. docs/torch-compile.md lists the options."""
     checked = checked_options(mode, options)
+    rewrite_spans(module, checked)
     rewrite_sdpa(module, checked)
     rewrite_flex(module, examples, checked)
     names = argument_names(module)

@@ -59,7 +59,7 @@ def _rewrite(node: fx.Node, options: Options) -> None:
         return
     described = f"{node.name} {list(result.shape)}"
     try:
-        _rehearse_training(call, result)
+        _rehearse_training(call, result, options)
     except Untranslatable as reason:
         options.report(f"left {described} and its backward: {reason}")
     else:
@@ -94,12 +94,12 @@ def _may_be_fused() -> bool:
     return cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
 
 
-def _rehearse_training(call: dict[str, Any], result: torch.Tensor) -> None:
+def _rehearse_training(call: dict[str, Any], result: torch.Tensor, options: Options) -> None:
     """Raises whatever fuser.attention or its backward would refuse."""
     if not all(isinstance(call.get(name), int | float | None) for name in ("scale", "dropout_p")):
         raise Untranslatable("an operand is a symbolic float")
-    if call.get("dropout_p"):
-        raise Untranslatable("it has dropout")
+    if call.get("dropout_p") and options.setting("fallback_random"):
+        raise Untranslatable("fallback_random=True asks for the dropout of eager PyTorch")
     tensors = {name: x for name, x in call.items() if isinstance(x, torch.Tensor)}
     if any(hint(size) is None for x in tensors.values() for size in x.shape):
         raise Untranslatable("a size depends on data")

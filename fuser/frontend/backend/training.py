@@ -1,0 +1,133 @@
+"""Written-out attention, and a linear layer with its loss, taken before autograd parts them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fuser.arch.costs import costs_of
+from fuser.errors import DefinitionError, FuserError
+from fuser.frontend.backend.factors import Untranslatable
+from fuser.frontend.backend.options import Options
+from fuser.frontend.backend.pricing import Price, bytes_of, estimate_of_call, memory_time
+from fuser.frontend.backend.rehearsing import hint, rehearsing, without_data
+from fuser.frontend.backend.selection import refusal
+from fuser.frontend.backend.spans import PRODUCTS, Span, example, formulas_of, name_of
+from fuser.frontend.fuse import fuse
+from fuser.runtime.executors import executor_for
+from fuser.runtime.operators import in_order, program_for
+from fuser.runtime.program import Program, run_directly
+from fuser.scheduler.cost import least_time
+
+_PASSES = 4  # of Inductor's own kernels over the large tensor, forward and backward
+_LIBRARY_PRODUCT = 1.1  # its time, over the least that any could take
+_WORTH_OF_MEMORY = 1.1  # so much longer may fuser take, as it keeps no large tensor
+
+
+def rewrite_spans(module: fx.GraphModule, options: Options) -> None:
+    """In the graph and those inside it."""
+    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+        formulas = formulas_of(part.graph)
+        for first in [node for node in part.graph.nodes if name_of(node) in PRODUCTS]:
+            inner = example(first)
+            is_trained = type(inner) is FakeTensor and inner.requires_grad and not first._erased
+            if is_trained and not refusal(inner, options) and (span := Span.after(first)):
+                described = f"{first.name} {list(inner.shape)}"
+                try:
+                    try:
+                        _take(span, formulas, options)
+                    except DefinitionError:  # perhaps of a mask, which Inductor can store
+                        _take(span, set(), options)
+                except (Untranslatable, FuserError) as reason:
+                    options.report(f"left {described} and its backward: {reason}")
+                else:
+                    options.report(f"took {described} as {span.what}, with its backward")
+        part.recompile()
+
+
+def _take(span: Span, formulas: set[fx.Node], options: Options) -> None:
+    """Raises unless it runs, and wins, at the sizes that the graph was traced with."""
+    function, operands = span.as_function(formulas)
+    fused, examples, last = fuse(function), list(map(example, operands)), span.nodes[-1]
+    result = example(last)
+    if any(type(x) is not FakeTensor or x.device != result.device for x in examples):
+        raise Untranslatable("an operand is of a subclass, or on another device")
+    if any(hint(size) is None for x in examples for size in x.shape):
+        raise Untranslatable("a size depends on data")
+    launches = _launches(fused, examples)
+    with rehearsing(result.device):
+        ours = sum(estimate_of_call(*launch).us for launch in launches)
+        if not options.emulates and (price := Price(ours, _inductors_time(span))).gain <= 0:
+            raise Untranslatable(price)
+        for launch in launches:
+            run_directly(*launch)
+    order = sorted(range(result.ndim), key=lambda dim: -hint(result.stride(dim)))
+
+    def in_fuser(*tensors: torch.Tensor) -> torch.Tensor:
+        """Later views may rely on the result's order in memory."""
+        return (
+            fused(*tensors)
+            .permute(order)
+            .contiguous()
+            .permute([*map(order.index, range(len(order)))])
+        )
+
+    last.op, last.target, last.args, last.kwargs = "call_function", in_fuser, tuple(operands), {}
+    for node in reversed(span.nodes[:-1]):
+        node.graph.erase_node(node)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.calls: list[Any] = []
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.calls += [args] if operator is torch.ops.fuser.program.default else []
+        return operator(*args, **(kwargs or {}))
+
+
+def _launches(
+    fused: Callable[..., Any], examples: Sequence[Any]
+) -> list[tuple[Program, list[Any]]]:
+    """The programs of both passes, each with arguments that hold no data."""
+    apart = saved_tensors_hooks(lambda x: x, lambda x: x)  # from a checkpoint around the caller
+    with examples[0].fake_mode, torch.enable_grad(), apart, _Recorder() as recorder:
+        out = fused(*(x.detach().requires_grad_(x.requires_grad) for x in examples))
+        if not out.requires_grad:
+            raise Untranslatable("its result needs no gradient")
+        out.backward(torch.empty_like(out))
+    with rehearsing(out.device):
+        return [
+            (
+                program_for(text),
+                in_order([*map(without_data, tensors)], [*map(hint, integers)], reals, kinds),
+            )
+            for tensors, integers, reals, kinds, text in recorder.calls
+        ]
+
+
+def _inductors_time(span: Span) -> float:
+    """A library's product for each result and each gradient, and kernels between them."""
+    inner = example(span.nodes[0])
+    executor, elements = executor_for(inner.device), math.prod(map(hint, inner.shape))
+    target = executor.default_target()
+    us = memory_time(_PASSES * bytes_of(inner), inner.device)
+    for node in (x for x in span.nodes if name_of(x) in PRODUCTS):
+        factors = [x for x in map(example, node.all_input_nodes) if isinstance(x, torch.Tensor)]
+        factors = factors[:2] if name_of(node) == "linear" else factors[-2:]
+        depth = hint((factors[0] if node is span.nodes[0] else example(node)).shape[-1])
+        each = least_time(
+            elements * depth, bytes_of(inner), costs_of(target), executor.processors(target)
+        )
+        us += each * _LIBRARY_PRODUCT * (1 + sum(x.requires_grad for x in factors))
+    return us * _WORTH_OF_MEMORY

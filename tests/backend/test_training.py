@@ -1,0 +1,106 @@
+"""What the backend takes before autograd: its gradients, and its choices at real sizes."""
+
+import math
+from unittest import mock
+
+import pytest
+import support
+import torch
+from compiling import ROWS, Compiled, assert_as_close_as_eager, weights, widened
+from torch.nn import functional
+
+from fuser.frontend.backend import training
+from fuser.frontend.backend.options import checked_options
+
+
+def attend(q, k, v):
+    s = 30 * torch.tanh(q @ k.transpose(-1, -2) / 240)
+    hidden = torch.ones(s.shape[-2:], dtype=torch.bool, device=s.device).triu(1)
+    p = s.masked_fill(hidden, -math.inf).softmax(-1, dtype=torch.float32)
+    return p.to(v.dtype) @ v
+
+
+def loss_of(x, w, target):
+    logits = functional.linear(x, w)
+    logits = logits if logits.dtype is torch.float64 else logits.float()
+    return functional.cross_entropy(logits.view(-1, w.shape[0]), target.view(-1))
+
+
+def with_gradients(function, inputs):
+    out = function(*inputs)
+    return out, torch.autograd.grad(out.square().sum(), [x for x in inputs if x.requires_grad])
+
+
+def check(compiled, *inputs):
+    ours, eager = (with_gradients(f, inputs) for f in (compiled, compiled.function))
+    assert_as_close_as_eager(ours, eager, with_gradients(compiled.function, widened(inputs)))
+
+
+def test_written_out_attention_trains_without_its_scores_at_any_length():
+    compiled, saved = Compiled(attend, dynamic=True, options={"emulate": True}), []
+    for length in (ROWS, 40):
+        inputs = [support.random(1, 2, length, 16).requires_grad_() for _ in range(3)]
+        check(compiled, *inputs)
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        compiled(*inputs)
+    assert max(x.numel() for x in saved) <= inputs[0].numel()
+    assert compiled.took("attention, with its backward") == 1
+
+
+def test_a_linear_layer_trains_with_its_loss():
+    x, w = support.random(2, 12, 32).requires_grad_(), weights(ROWS, 32).requires_grad_()
+    target = torch.randint(ROWS, (2, 12), device=x.device)
+    target[0, :3] = -100
+    compiled = Compiled(loss_of, options={"emulate": True})
+    check(compiled, x, w, target)
+    assert compiled.took("cross_entropy, with its backward") == 1
+
+
+def test_sdpa_trains_with_dropout():
+    compiled = Compiled(
+        lambda x: functional.scaled_dot_product_attention(x * 0, x, x, dropout_p=0.5)
+    )
+    ones = torch.ones_like(support.random(1, 1, 64, 16)).requires_grad_()
+    out = compiled(ones)
+    out.sum().backward()
+    assert 0.05 < out.std() < 0.25 and compiled.took("attention, with its backward") == 1
+    torch.testing.assert_close(ones.grad.float().sum(), out.float().sum(), atol=0, rtol=2e-3)
+
+
+def choices_for(function, *inputs):
+    """As on an H100."""
+    report = []
+
+    def decide(module, examples):
+        with mock.patch.multiple(training, refusal=lambda *_: None, run_directly=lambda *_: None):
+            training.rewrite_spans(module, checked_options(None, {"report": report.append}))
+        return lambda *inputs: [None] * 2
+
+    torch._dynamo.reset()
+    torch.compile(function, backend=decide)(*inputs)
+    return [line.split()[0] for line in report]
+
+
+def large(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+
+
+def test_large_layers_are_taken():
+    assert choices_for(attend, *[large(4, 16, 4096, 128)] * 3) == ["took"]
+    tokens = torch.empty(2, 4096, dtype=torch.int64)
+    assert choices_for(loss_of, large(2, 4096, 2048), large(128256, 2048), tokens) == ["took"]
+
+
+def returns_probabilities(q, k, v):
+    return (p := (q @ k.mT).softmax(-1)) @ v, p
+
+
+def changes_the_keys_meanwhile(q, k, v):
+    p = (q @ (k := k.detach().clone()).mT).softmax(-1)
+    k.zero_()
+    return p @ (v + k)
+
+
+@pytest.mark.parametrize("function", [returns_probabilities, changes_the_keys_meanwhile])
+def test_what_cannot_become_one_call_is_not_offered(function):
+    assert not choices_for(function, *[large(1, 8, 1024, 64)] * 3)
