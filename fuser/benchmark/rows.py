@@ -178,7 +178,6 @@ ROWS: dict[str, Row] = {
         f"bandwidth/{name}": partial(products.streaming, name=name, rows=32768, columns=4096)
         for name in products.STREAMING
     },
-    "layer/llama-step": steps.llama,
     **{
         f"training/{'x'.join(map(str, shape))}-causal": partial(
             training.forward_and_backward, shape=shape
@@ -187,6 +186,7 @@ ROWS: dict[str, Row] = {
     },
     "loss/transformer": training.small_transformer,
     "layer/llama": partial(layer.llama, tokens=8192, is_soft_capped=False),
+    "layer/llama-step": steps.llama,
     "layer/soft-capped": partial(layer.llama, tokens=8192, is_soft_capped=True),
     "host/matmul": products.matmul_on_the_host,
     "host/attention": attention.on_the_host,
