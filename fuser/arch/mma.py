@@ -83,6 +83,8 @@ class Mma:
     # Its floating sums are cut to 13 bits, so after this depth they must move to float32.
     longest_run: int = 0
     is_exact: bool = False  # it parts each float32 into two TF32s, and makes three products
+    # Its 8-bit A lies as sums do, which puts each 16 of the depth in another order.
+    is_in_pairs: bool = False
     is_asynchronous: bool = False  # it runs in the background, and is waited for
     # A warp makes four products of 8 x 8. No ldmatrix fits them, and their sums are not laid out
     # as a next product's A.
@@ -129,6 +131,9 @@ _B_8x32 = Layout(k(4, 8) + n(1, 2, 4), k(1, 2, 16))
 _A_TF32 = Layout(k(1, 2) + m(1, 2, 4), m(8) + k(4))
 # Where both operands are in registers, any order of K will do. In this one, sums are the next A.
 _A_TF32_IN_PAIRS = Layout(_A_16x8.lane, m(8) + k(1))
+_A_16x32_IN_PAIRS = Layout(_A_16x8.lane, k(1, 8) + m(8) + k(16))
+_B_8x32_IN_PAIRS = Layout(_B_8x8.lane, k(1, 8, 16))
+DEPTH_IN_PAIRS = k(1, 8, 2, 4, 16)  # as the places of such an instruction's depth count it
 _K_MAJOR = (MmaLayout.TN,)
 
 
@@ -205,7 +210,12 @@ def _blackwell(depth: int, formats: tuple[torch.dtype, ...], kind: str) -> Mma:
 
 _TF32 = _of_a_warp("Ampere", 8, (torch.float32,), _A_TF32_IN_PAIRS, _B_8x8)
 _TURING = _of_a_warp("Turing", 8, (torch.float16,), _A_16x8, _B_8x8)
+_IN_PAIRS = (
+    _of_a_warp("AdaInPairs", 32, _FLOAT8_TYPES, _A_16x32_IN_PAIRS, _B_8x32_IN_PAIRS),
+    replace(_hopper(32, _FLOAT8_TYPES, _A_16x32_IN_PAIRS), family="HopperInPairs"),
+)
 MMAS = (
+    *(replace(mma, longest_run=128, is_in_pairs=True) for mma in _IN_PAIRS),
     *map(_volta, MmaLayout),
     replace(_TURING, macros=((16, 8, 16), (16, 16, 16))),
     replace(_TF32, family="Exact", is_exact=True),

@@ -107,9 +107,12 @@ INLINE float from_e4m3(e4m3 x) {
 
 INLINE float from_small(int x) { return __int_as_float(x + 0x4b400000) - 0x1.8p23f; }
 
-// (each & mask) ^ bits, in two instructions, which the compiler would make four.
-INLINE u32 fields_to_halves(u32 low, u32 high, u32 mask, u32 bits) {
-  asm("prmt.b32 %0, %0, %1, 0x5410;" : "+r"(low) : "r"(high));
+// (field & mask) ^ bits, for two fields. The compiler alone would take twice the instructions.
+template <bool OF_BYTES>
+INLINE u32 fields_to_halves(u32 low, u32 high, int low_shift, int high_shift, u32 mask, u32 bits) {
+  low >>= low_shift;
+  if (OF_BYTES) asm("mad.lo.u32 %0, %1, %2, %0;" : "+r"(low) : "r"(high), "r"(0x10000 >> high_shift));
+  else asm("prmt.b32 %0, %0, %1, 0x5410;" : "+r"(low) : "r"(high >> high_shift));
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(low) : "r"(mask * 0x10001), "r"(bits * 0x10001));
   return low;
 }
@@ -182,6 +185,12 @@ INLINE e5m2 to_e5m2(float x) { return to_e5m2_pair(x, 0.0f); }
 
 INLINE u32 join_bytes(unsigned char a, unsigned char b, unsigned char c, unsigned char d) {
   return a | b << 8 | c << 16 | u32(d) << 24;
+}
+
+// Byte i of a, byte j of b, and so on.
+INLINE u32 pick_bytes(u32 a, int i, u32 b, int j, u32 c, int k, u32 d, int l) {
+  const u32 low = __byte_perm(a, b, i | (j + 4) << 4), high = __byte_perm(c, d, k | (l + 4) << 4);
+  return __byte_perm(low, high, 0x5410);
 }
 
 INLINE u32 tf32_bits(float x) {

@@ -148,7 +148,9 @@ class _Builder:
             steps = self._step_loops(tensor)
             scope = steps[:-1] if isinstance(operation, Carried) else scope
         if (buffer := elements.homes[tensor].buffer).memory is not MemoryType.Global:
-            self._add(tensor, scope, (Declare(buffer),))
+            declare: Body = (Declare(buffer),)
+            is_private = buffer.memory is MemoryType.Local and tensor.role
+            self._add(tensor, scope, self._work(tensor, declare) if is_private else declare)
         if isinstance(operation, Carried):
             start = self._add(tensor, scope, reductions.fill(elements, tensor, operation.initial))
             self.updates[tensor] = self._add(

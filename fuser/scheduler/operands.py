@@ -20,6 +20,7 @@ from fuser.scheduler.call import (
     layout_of,
 )
 from fuser.scheduler.kinds import is_alias, is_product, only_rearranges, reindexes, root_of
+from fuser.scheduler.tiled.formats import is_in_pairs
 
 LARGE_PRODUCT = 2**27  # multiply-adds; past this, a copy of an operand pays for its launch
 _LEAST_REUSE = 64  # if each of its elements is used this often
@@ -75,6 +76,8 @@ def misaligned(graph: Graph, call: Call) -> dict[int, list[int]]:
 
 def _must_be_k_major(product: Node) -> bool:
     assert isinstance(product.operation, Reduce)
+    if is_in_pairs(product):  # its loader turns the tiles
+        return False
     return product.producers[0].dtype.itemsize == 1 or product.operation.takes_tf32
 
 

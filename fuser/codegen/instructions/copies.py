@@ -15,17 +15,20 @@ from fuser.codegen.instructions.assembly import definition, words
 from fuser.codegen.instructions.tma import tma_statement
 from fuser.codegen.kernel_ir import (
     Address,
+    Apply,
     Body,
     Call,
     Constant,
+    Index,
     Load,
     Queue,
     Store,
+    Value,
     condition,
     guard,
     select,
 )
-from fuser.codegen.traversal import queues, reads, repeat
+from fuser.codegen.traversal import queues, reads, repeat, substitute
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.operations import Accumulated, Alias, Copy
@@ -71,7 +74,8 @@ def copy_statement(elements: Elements, tensor: Node, runs: Expr) -> Body | None:
     if is_in_another_instruction or is_padded_with_nonzeros:
         return None
     body = _vector_copy(vector or variable("only#", 1), source, target, runs, bool(instruction))
-    target.buffer.is_copied_by_role = bool(tensor.role and queues(body))
+    is_stored = tensor.memory is _S and tensor.producers[0].role == tensor.role
+    target.buffer.is_copied_by_role = bool(tensor.role and (queues(body) or is_stored))
     return body
 
 
@@ -118,6 +122,10 @@ def _is_vector(place: Place, vector: Var, width: int) -> bool:
 def _vector_copy(vector: Var, source: Place, target: Place, runs: Expr, is_async: bool) -> Body:
     size, count = source.buffer.dtype.itemsize, vector.limit.value
     target = replace(target, valid=all_of([runs, target.valid]))
+    is_of_bytes = source.buffer.memory is _L and (size, count, source.valid) == (1, 16, TRUE)
+    if is_of_bytes and _is_vector(target, vector, 16) and not _is_vector(source, vector, 4):
+        start = _at(target, {vector: ZERO})
+        return guard(start.valid, Store(start.buffer, start.offset, _picked(source, vector), 16))
     widths = [n for n in (16, 8, 4, 2) if n * size <= 16 and count and not count % n]
     width = next((n for n in widths if all(_is_vector(x, vector, n) for x in (source, target))), 1)
     group, start = _groups(vector, width)
@@ -133,6 +141,16 @@ def _vector_copy(vector: Var, source: Place, target: Place, runs: Expr, is_async
         value = select(source.valid, Load(source.buffer, source.offset, width), zeros)
         statement = Store(target.buffer, target.offset, value, width)
     return repeat(group, *guard(target.valid, statement), unroll=count is not None)
+
+
+def _picked(source: Place, vector: Var) -> Value:
+    """Sixteen bytes from anywhere in a thread's registers."""
+    word = variable("word#", 4)
+    offsets = (source.offset.substitute({vector: 4 * word.expr + byte}) for byte in range(4))
+    parts = [x for at in offsets for x in (Load(source.buffer, at // 4 * 4, 4), Index(at % 4))]
+    picks = Apply(f"pick_bytes({', '.join(['{}'] * 8)})", tuple(parts))
+    four = tuple(substitute(picks, {word: ZERO + number}) for number in range(4))
+    return Apply("make_uint4({}, {}, {}, {})", four, source.buffer.dtype)
 
 
 def _matrix_copy(

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.arch.layouts import Layout, Step
-from fuser.arch.mma import PTX_TYPES, Issuer, Macro, MmaLayout, Operand, mma_of
+from fuser.arch.mma import DEPTH_IN_PAIRS, PTX_TYPES, Issuer, Macro, MmaLayout, Operand, mma_of
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.storage import Place, TileHome
 from fuser.codegen.instructions import descriptors
@@ -172,8 +172,9 @@ class Tile:
         """The operand's description, or None if it is not in shared memory."""
         x = variable("tile_x#", self.macro.shape["mn".index(along)])
         k = variable("tile_k#", self.macro.shape[2])
+        depth = offsets_of(DEPTH_IN_PAIRS, k.expr)["k"] if self.mma.is_in_pairs else k.expr
         index = self.elements.operand_index(
-            self.tensor, use, self.index({along: x.expr, "k": k.expr})
+            self.tensor, use, self.index({along: x.expr, "k": depth})
         )
         holder = self.elements.resolve(use.tensor, index)[0]
         if holder.memory is not MemoryType.Shared:

@@ -60,6 +60,12 @@ class _Whole(NamedTuple):
         return self.range[0] + self.offset, self.range[1] + self.offset
 
 
+class _Field(NamedTuple):
+    source: Value
+    shift: Value
+    is_byte: bool
+
+
 def _function(value: Value) -> str:
     return value.function if isinstance(value, Apply) else ""
 
@@ -137,16 +143,30 @@ class Decoder:
             found = _Whole(functions.convert(value, torch.int32), self._range(value))
         return found if found and _holds(value.dtype, found.numbers) else None
 
-    def _unmasked(self, value: Value, mask: int) -> Value:
-        """An int32 with the same low bits."""
+    def _field(self, value: Value, bits: int) -> _Field:
+        """Where its lowest bits come from, without the masks on the way."""
+        mask = 2**bits - 1
         match self._defined(value):
-            case Apply(_, (x,), dtype, "cast") if dtype is not torch.bool and mask < 256:
-                return self._unmasked(x, mask)
+            case Apply(_, (x,), dtype, "cast") if dtype is not torch.bool and bits <= 8:
+                return self._field(x, bits)
             case Apply(_, (x, Constant(kept)), function="and") if int(kept) & mask == mask:
-                return self._unmasked(x, mask)
+                return self._field(x, bits)
+            case Apply(_, (x, count), function="shift_right"):
+                least, most = self._range(count)
+                if (
+                    least >= 0
+                    and most + bits <= 8
+                    and (byte := self._field(x, most + bits)).is_byte
+                ):
+                    shift = Apply("({} + {})", (byte.shift, functions.convert(count, torch.int32)))
+                    return byte._replace(shift=shift)
             case Select(test, x, y):
-                return Select(test, self._unmasked(x, mask), self._unmasked(y, mask))
-        return functions.convert(value, torch.int32)
+                a, b = self._field(x, bits), self._field(y, bits)
+                source, shift = Select(test, a.source, b.source), Select(test, a.shift, b.shift)
+                return _Field(source, shift, a.is_byte and b.is_byte)
+        if is_byte := value.dtype.itemsize == 1 and bits <= 8:
+            value = functions.convert(value, torch.uint8)
+        return _Field(functions.convert(value, torch.int32), Constant(0, torch.int32), is_byte)
 
     def without_conversions(self, node: Any) -> Any:
         """The same in float32, for what cannot be done in pairs."""
@@ -211,9 +231,11 @@ class Decoder:
         if whole.sum and _holds(self.dtype, whole.range):
             word, excess = self._in_one_step(whole.sum, self._exact), 0
         elif mask < unit:
-            parts = self.halves(self._unmasked(whole.part, mask))
+            field = self._field(whole.part, bits)
+            parts = (*self.halves(field.source), *self.halves(field.shift))
             numbers = (Constant(x, torch.int32) for x in (mask, _bits(unit, self.dtype) | sign))
-            word, excess = self._applied("fields_to_halves", *parts, *numbers), unit + sign
+            word = self._applied(f"fields_to_halves<{int(field.is_byte)}>", *parts, *numbers)
+            excess = unit + sign
         elif bits == 8:
             excess = 0 if sign else -128
             word = self._call("bytes_to_bfloat_pair", whole._replace(offset=excess).value)

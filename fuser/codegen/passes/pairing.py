@@ -81,6 +81,8 @@ class _Pair:
         self.kept: list[Store] = []
 
     def halves(self, value: Value) -> tuple[Value, Value]:
+        if isinstance(value, Constant):
+            return value, value
         both = Buffer(self.names.fresh(self.result.name, "pair"), value.dtype, MemoryType.Local, 2)
         keep = Store(both, self.half.expr, value)
         match forward_scalars(substitute((*self.work, keep), self.trip)):

@@ -80,8 +80,11 @@ def _work_of(role: str, nests: Nests) -> list[Node]:
 
 
 def copies_rows(role: str, nests: Nests) -> bool:
-    operations = (tensor.operation for tensor in _work_of(role, nests))
-    return any(isinstance(x, Copy) and x.instruction is LoadStoreOp.CpAsync for x in operations)
+    return any(
+        isinstance(x.operation, Copy)
+        and (x.operation.instruction is LoadStoreOp.CpAsync or x.memory is MemoryType.Local)
+        for x in _work_of(role, nests)
+    )
 
 
 def issues_by_group(role: str, nests: Nests) -> bool:
@@ -98,13 +101,13 @@ def issues_by_group(role: str, nests: Nests) -> bool:
 
 
 def warps_of(role: str, nests: Nests) -> int:
-    """One, or one for each warpgroup. A role that copies with cp.async has TIDx and TIDy."""
+    """One, or one for each warpgroup. A role that copies without TMA has TIDx and TIDy."""
     if not copies_rows(role, nests):
         return nests.block[2] if issues_by_group(role, nests) else 1
     warps, spare = divmod(nests.block[0] * nests.block[1], 32)
     if spare or not all(isinstance(x.operation, Copy) for x in _work_of(role, nests)):
         raise ScheduleError(
-            f"The role {role!r} copies with cp.async, so it can only load, and TIDx and TIDy "
+            f"The role {role!r} copies without TMA, so it can only load, and TIDx and TIDy "
             "must make whole warps."
         )
     return warps
@@ -290,6 +293,7 @@ class Ring:
     empties: Buffer
     filled: Var
     taken: Var
+    is_fenced = False  # by its writer
 
     def __init__(self, rings: Rings, handover: Handover, buffers: tuple[Buffer, ...]) -> None:
         self.handover, self.buffers, self.stages = handover, buffers, handover.stages
@@ -366,17 +370,17 @@ class Ring:
         if self.buffers[0].is_handed_over:
             done = Call("barrier_release", (full,)), Advance(self.filled)
             return Work((self.wait_empty(), *loads, *done), lags=lags)
-        copies = tuple(load for load in loads if Queue.CpAsync in queues(load))
+        copies = tuple(x for x in loads if any(b.is_copied_by_role for b in writes(x)))
         expect = If(ELECTED, (Call("barrier_expect", (full, Index(ZERO + size))),))
         boxes = (expect, *(load for load in loads if load not in copies)) if size else ()
         if copies:
-            arrive = Call("barrier_arrive_when_copied", (full,), definition=_ARRIVE_WHEN_COPIED)
-            body = (
-                self.wait_empty(),
-                *guard(self.is_leader, *boxes),
-                *map_children(copies, _row_by_row),
-                arrive,
-            )
+            self.is_fenced = not queues(copies)  # the fence is dear, and a helper has time for it
+            if self.is_fenced:
+                copies += Call("fence_async_proxy"), Call("barrier_arrive", (full,))
+            else:
+                arrive = Call("barrier_arrive_when_copied", (full,), definition=_ARRIVE_WHEN_COPIED)
+                copies = *map_children(copies, _row_by_row), arrive
+            body = (self.wait_empty(), *guard(self.is_leader, *boxes), *copies)
         else:
             body = guard(self.is_leader, self.wait_empty(), *boxes)
         return Work((*body, Advance(self.filled, writes=self.buffers)), self.handover.writer)
@@ -386,7 +390,7 @@ class Ring:
         wait = BarrierWait("barrier_wait", (self.full(self.taken), parity))
         # Tensor cores do not see what threads wrote until this, so it is part of the wait.
         needs_fence = any(b.is_read_asynchronously and not b.arriving_bytes for b in self.buffers)
-        fence = (BarrierWait("fence_async_proxy"),) if needs_fence else ()
+        fence = (BarrierWait("fence_async_proxy"),) if needs_fence and not self.is_fenced else ()
         clearing = (s for b in self.buffers if b.overhang for s in self._zero(b, b.overhang))
         return (wait, *fence, *clearing)
 

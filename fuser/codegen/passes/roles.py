@@ -27,9 +27,9 @@ from fuser.codegen.kernel_ir import (
     condition,
 )
 from fuser.codegen.passes.rings import Rings, copies_rows, warps_of
-from fuser.codegen.traversal import substitute, walk, writes
+from fuser.codegen.traversal import reads, substitute, walk, writes
 from fuser.errors import ScheduleError
-from fuser.ir.graph.enums import ParallelType
+from fuser.ir.graph.enums import MemoryType, ParallelType
 from fuser.ir.graph.naming import identifier
 from fuser.ir.index.conditions import equal
 from fuser.ir.index.expr import ZERO, Expr, Var, less
@@ -58,14 +58,16 @@ def _of_role(body: Body, role: str) -> Body:
 def separate(body: Body) -> dict[str, Body]:
     """Each role's part. Helpers may only issue work that completes on an mbarrier."""
     works = [part for part in walk(body) if isinstance(part, Work) and part.role != MAIN]
-    for buffer in (buffer for work in works for buffer in writes(work)):
-        if not buffer.is_ring:
+    roles = dict.fromkeys([MAIN, *(work.role for work in works)])
+    bodies = {role: _of_role(body, role) for role in roles}
+    for role, buffer in ((work.role, buffer) for work in works for buffer in writes(work)):
+        readers = {name for name in roles if buffer in reads(bodies[name])}
+        if not buffer.is_ring and not (buffer.memory is MemoryType.Local and readers == {role}):
             raise ScheduleError(
                 f"{buffer.label} cannot have a role of its own: only a Blackwell MMA can, or a "
-                "load by TMA or by cp.async of 4 bytes or more, as mbarriers follow those."
+                "load by TMA, by cp.async of 4 bytes or more, or through the role's own registers."
             )
-    roles = dict.fromkeys([MAIN, *(work.role for work in works)])
-    return {role: _of_role(body, role) for role in roles}
+    return bodies
 
 
 def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tuple[Body, int]:

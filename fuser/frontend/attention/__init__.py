@@ -20,7 +20,13 @@ from fuser.errors import InputError
 from fuser.frontend.attention.arguments import forms_of
 from fuser.frontend.attention.forward import Forward, attend_for_autograd, forward_for
 from fuser.frontend.attention.operators import through_operator
-from fuser.frontend.attention.options import Settings, Tensors, check_operands, checked_options
+from fuser.frontend.attention.options import (
+    Settings,
+    Tensors,
+    check_operands,
+    checked_options,
+    scales_of,
+)
 from fuser.frontend.dispatch import (
     as_autocast,
     is_distributed,
@@ -57,6 +63,8 @@ def attention(
     cu_seqlens_k: torch.Tensor | None = None,
     kv_lengths: torch.Tensor | None = None,
     page_table: torch.Tensor | None = None,
+    key_scale: torch.Tensor | float | None = None,
+    value_scale: torch.Tensor | float | None = None,
     return_lse: bool = False,
     arch: str | None = None,
     out: Any = None,
@@ -84,6 +92,8 @@ def attention(
     ):
         if tensor is not None:
             tensors[name] = tensor
+    if key_scale is not None or value_scale is not None:
+        tensors |= scales_of(key_scale=key_scale, value_scale=value_scale)
     settings = (
         dropout_p, is_causal, scale, enable_gqa, align, window, sink_tokens, softcap,
         score_mod, mask_mod, return_lse, arch,

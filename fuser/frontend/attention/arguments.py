@@ -16,7 +16,7 @@ import torch
 from fuser.frontend.attention.definition import LEAST_FACTOR, Parameter, Variant
 from fuser.frontend.attention.options import Options, Tensors
 from fuser.frontend.attention.pages import POOLS, pattern_of_pool, set_apart_pools
-from fuser.frontend.attention.shapes import arrange, set_apart_sequences
+from fuser.frontend.attention.shapes import SCALES, arrange, set_apart_sequences
 from fuser.frontend.batches import Shape, View, with_rank
 
 Arguments = dict[str, Any]  # in the order of the fusion's parameters
@@ -71,16 +71,16 @@ def line_up(forms: Forms, options: Options) -> LinedUp:
     operands = dict(given)
     tables = set_apart_pools(operands) if "page_table" in given else {}
     tables |= set_apart_sequences(operands) if "cu_seqlens_q" in given else {}
-    tables |= {name: operands.pop(name) for name in given if name == "seed" or _is_captured(name)}
+    # As in torch, a CPU tensor of no dimensions mixes with any device.
+    on_the_host = (
+        x.name for x in forms if not (x.shape or x.takes_gradient) and x.device.type == "cpu"
+    )
+    scalars = tuple(name for name in on_the_host if _is_captured(name) or name in SCALES)
+    apart = (name for name in given if name in ("seed", *scalars) or _is_captured(name))
+    tables |= {name: operands.pop(name) for name in apart}
     arranged = arrange(operands, options.enable_gqa, is_packed="cu_seqlens_q" in given)
     _check_captured(options, tables, arranged.scores)
 
-    # As in torch, a CPU tensor of no dimensions mixes with any device.
-    scalars = tuple(
-        x.name
-        for x in forms
-        if _is_captured(x.name) and not (x.shape or x.takes_gradient) and x.device.type == "cpu"
-    )
     views = arranged.views | tables
     patterns = arranged.patterns | {name: (None,) * len(x.shape) for name, x in tables.items()}
     patterns |= {name: pattern_of_pool(tables[name]) for name in POOLS if name in tables}

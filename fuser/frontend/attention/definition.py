@@ -117,7 +117,9 @@ class Attention:
         p = (row.weights * as_column(row.inverse)).named("probabilities")
         if "seed" in given:
             p = ops.where(self.kept, p, 0.0).named("surviving")
-        out = ops.matmul(ops.cast(p, self.dtype).named("rounded"), given["value"]).named("attended")
+        rounded = ops.cast(p, self.dtype).named("rounded")
+        out = ops.matmul(rounded, self.widened("value")).named("attended")
+        out = out * given["value_scale"] if "value_scale" in given else out
         out = out * given["dropout_gain"] if "seed" in given else out
         self.output(ops.cast(out, self.dtype), "out")
         if self.variant.returns_lse:
@@ -163,8 +165,12 @@ class Attention:
         if (whole := self.given.get(name)) is not None and whole.shape[axis] != 1:
             self.given[name] = ops.window(whole, axis, start, length, extent or whole.shape[axis])
 
+    def widened(self, name: str) -> Tensor:
+        given = self.given[name]
+        return given if given.dtype is self.dtype else ops.cast(given, self.dtype)
+
     def multiply(self) -> None:
-        self.qk = ops.linear(self.given["query"], self.given["key"]).named("scores")
+        self.qk = ops.linear(self.given["query"], self.widened("key")).named("scores")
         self.i, self.j = ops.iota(self.qk, -2).named("i"), ops.iota(self.qk, -1).named("j")
 
     def flat_index(self, axes: range) -> Tensor:
@@ -185,6 +191,7 @@ class Attention:
 
     def scores(self) -> Tensor:
         given, s = self.given, self.qk
+        s = s * given["key_scale"] if "key_scale" in given else s
         factor = given["scale"]
         if "softcap" in given:  # the scale arrives divided by the cap
             s, factor = ops.tanh(s * factor).named("capped"), given["softcap"]

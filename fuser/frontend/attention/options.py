@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy
@@ -14,19 +15,20 @@ from fuser.arch.targets import target_named
 from fuser.errors import InputError
 from fuser.frontend.attention.definition import LEAST_FACTOR
 from fuser.frontend.attention.mods import trace
+from fuser.frontend.attention.shapes import SCALES
 from fuser.frontend.attention.traces import Trace
 from fuser.frontend.checks import check_tensor
-from fuser.ir.graph.dtypes import DTYPES, FLOAT_TYPES, HALF_TYPES
+from fuser.ir.graph.dtypes import DTYPES, FLOAT8_TYPES, FLOAT_TYPES, HALF_TYPES
 from fuser.ir.index.expr import MAX_EXTENT
 
 Tensors = dict[str, torch.Tensor]  # by the name of the argument; captured ones are score_mod_0, ...
 
 _REAL_TYPES = (torch.float32, *HALF_TYPES)
 _CAPTURED_TYPES = (torch.float32, *(dtype for dtype in DTYPES if dtype is not torch.float32))
-_OPERAND_TYPES = {  # key and value have the query's
+_OPERAND_TYPES = {  # key and value have the query's, or are FP8
     "query": FLOAT_TYPES,
     "attn_mask": (torch.bool, *_REAL_TYPES),
-    **dict.fromkeys(("alibi_slopes", "sink_logits"), _REAL_TYPES),
+    **dict.fromkeys(("alibi_slopes", "sink_logits", *SCALES), _REAL_TYPES),
     **dict.fromkeys(("kv_lengths", "page_table", "cu_seqlens_q", "cu_seqlens_k"), (torch.int32,)),
 }
 _FLOAT32 = torch.finfo(torch.float32)
@@ -69,9 +71,21 @@ class Options(NamedTuple):
     arch: str | None = None
 
 
+def scales_of(**given: object) -> Tensors:
+    """A number travels as a CPU tensor of no dimensions, which a kernel takes by value."""
+    on_the_host = partial(torch.scalar_tensor, dtype=torch.float32, device="cpu")
+    return {
+        name: x if isinstance(x, torch.Tensor) else on_the_host(_real(name, x))
+        for name, x in given.items()
+        if x is not None
+    }
+
+
 def check_operands(tensors: Tensors) -> None:
     for name, tensor in tensors.items():
-        check_tensor(name, tensor, _OPERAND_TYPES.get(name) or (tensors["query"].dtype,))
+        check_tensor(
+            name, tensor, _OPERAND_TYPES.get(name) or (tensors["query"].dtype, *FLOAT8_TYPES)
+        )
     if "page_table" in tensors and "cu_seqlens_k" in tensors:
         raise InputError("With page_table, kv_lengths gives the keys' lengths, not cu_seqlens_k.")
     if ("cu_seqlens_q" in tensors) != ("cu_seqlens_k" in tensors) and "page_table" not in tensors:

@@ -16,6 +16,7 @@ from fuser.frontend.batches import (
 )
 
 MAX_HEAD_SIZE = 1024
+SCALES = ("key_scale", "value_scale")
 _SINGLE = View((1,), (0,))
 _MAIN = ("query", "key", "value")
 _MEANINGS = {
@@ -23,6 +24,7 @@ _MEANINGS = {
     "alibi_slopes": "[batch, heads]",
     "sink_logits": "[heads]",
     "kv_lengths": "[batch]",
+    **dict.fromkeys(SCALES, "[batch, key heads]"),
 }
 
 
@@ -37,7 +39,7 @@ def arrange(operands: dict[str, View], enable_gqa: bool, is_packed: bool) -> Arr
     query, key, value = (operands[name].shape for name in _MAIN)
     scores, groups = _scores_shape(query, key, value, enable_gqa)
     with_batch = with_rank(scores, 4)
-    whole = {name: _whole(name, view, with_batch) for name, view in operands.items()}
+    whole = {name: _whole(name, view, with_batch, groups) for name, view in operands.items()}
     batches = fold([view.part(0, -3) for view in whole.values()])
 
     views, patterns = {}, {}
@@ -114,7 +116,7 @@ def _scores_shape(query: Shape, key: Shape, value: Shape, enable_gqa: bool) -> t
     return (*leading, query[-2], key[-2]), groups
 
 
-def _whole(name: str, view: View, scores: Shape) -> View:
+def _whole(name: str, view: View, scores: Shape, groups: int) -> View:
     """The operand broadcast over the batch and the heads, with two dimensions after them."""
     if name in _MAIN:
         return view.part(0, -2).expanded(scores[:-2]).followed_by(view.part(-2, None))
@@ -123,6 +125,7 @@ def _whole(name: str, view: View, scores: Shape) -> View:
         "alibi_slopes": (scores[:-2], 2),
         "sink_logits": (scores[-3:-2], 2),
         "kv_lengths": (scores[:-3], 3),
+        **dict.fromkeys(SCALES, ((*scores[:-3], scores[-3] // groups), 2)),
     }[name]
     _check_broadcast(name, view.shape, shape)
     return view.followed_by(View((1,) * lacking, (0,) * lacking)).expanded(scores)
@@ -140,5 +143,5 @@ def _heads(heads: View, name: str, groups: int) -> View:
     if groups == 1:
         return heads
     (count,), (stride,) = heads
-    strides = (stride, 0) if name in ("key", "value") else (stride * groups, stride)
+    strides = (stride, 0) if name in ("key", "value", *SCALES) else (stride * groups, stride)
     return View((count // groups, groups), strides)

@@ -41,13 +41,13 @@ def named(tensor: Node, label: str) -> Node:
     return tensor
 
 
-def weights_from(scores: Node, origin: Node, rate: Value, lift: int = 0) -> Node:
+def weights_from(scores: Node, origin: Node, rate: Value, lift: float = 0) -> Node:
     """2 ** (rate * (scores - origin) + lift), as exactly as float32 allows."""
     weights = pointwise("exp2", times(pointwise("sub", scores, origin, dtype=torch.float32), rate))
     return pointwise("mul", weights, 2.0**lift) if lift else weights
 
 
-def relative_weights(scores: Node, top: Node, rate: Value, lift: int = 0) -> Node:
+def relative_weights(scores: Node, top: Node, rate: Value, lift: float = 0) -> Node:
     """The same from a maximum. Where that is infinite, they are 0 or inf and not NaN."""
     return weights_from(scores, zero_if_infinite(top, top), rate, lift)
 

@@ -46,12 +46,12 @@ _BOUNDS: dict[str, Callable[[Iterable[float]], float]] = {
 }
 
 
-def is_linear_in(tensor: Node, use: Use) -> bool:
+def is_linear_in(tensor: Node, use: Use, may_saturate: bool = False) -> bool:
     operation, function = tensor.operation, function_of(tensor)
     if type(operation) is Alias:
         return True
-    if function == "cast" and tensor.dtype in FLOAT8_TYPES:  # it saturates
-        return False
+    if function == "cast" and tensor.dtype in FLOAT8_TYPES:
+        return may_saturate
     place = operation.operands.index(use)
     if function == "where" and place > 0 and operation.operands[3 - place] != 0:
         return False

@@ -6,6 +6,7 @@ times their *companions*, the factors that vary along the row. A row's greatest 
 
 - float16 holds up to 2 ** 16. The lift puts our greatest weight no lower than the user's, so that
   nothing underflows earlier. The companions get room above that, and the slack what is left.
+- FP8 likewise, but it saturates: the user's greatest weight must be known to fit as well.
 - In float32's range the danger is the sum, which nothing has divided yet. A negative lift gives it
   room, at the price of weights and terms below 2 ** -110.
 """
@@ -21,7 +22,7 @@ import torch
 
 from fuser.ir.algebra.linearity import DIVISIONS, SCALINGS, bound_of
 from fuser.ir.algebra.separating import Separation
-from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.dtypes import FLOAT8_TYPES, NARROW_TYPES
 from fuser.ir.graph.operations import Alias, function_of
 from fuser.ir.graph.records import Node, Number, Use
 
@@ -32,9 +33,9 @@ _MODERATE = 2.0**64
 
 
 class Range(NamedTuple):
-    lift: int
-    most_slack: int
-    is_rounded: bool  # some terms are, to 16 bits
+    lift: float
+    most_slack: float
+    is_rounded: bool  # some terms are, to 16 bits or fewer
     immoderate: frozenset[Node]  # the sums whose factors may leave no room to undo the lift
 
 
@@ -43,9 +44,17 @@ def range_of(separation: Separation) -> Range | None:
     if renormalises(separation):
         return None
     bounds, rounded = _companion_bounds(separation), _rounded_terms(separation)
-    lift, room = 0, _FLOAT16_POWER
+    lift: float = 0
+    room: float = _FLOAT16_POWER
     may_overflow = any(bounds[x] > _MODERATE for x in separation.sums)
-    if halves := [term for term in rounded if term.dtype is torch.float16]:
+    if any(term.dtype in FLOAT8_TYPES for term in rounded):
+        most = min(torch.finfo(term.dtype).max / bounds.get(term, 1.0) for term in rounded)
+        greatest = max(1.0, *(_greatest(term, separation) for term in rounded))
+        if may_overflow or greatest > most * (1 + 1e-6):
+            return None
+        room = max(math.log2(most), 0)
+        lift = min(math.ceil(math.log2(greatest) - 1e-9), room)
+    elif halves := [term for term in rounded if term.dtype is torch.float16]:
         bound = max(bounds.get(term, 1.0) for term in halves)
         lift = max(_power_above(_greatest(term, separation)) for term in halves)
         room -= _power_above(bound)
@@ -91,7 +100,7 @@ def _rounded_terms(separation: Separation) -> list[Node]:
         for tensor, link in separation.links.items()
         if function_of(tensor) in ("cast", "product")
     )
-    return [term for term in terms if term.dtype in HALF_TYPES]
+    return [term for term in terms if term.dtype in NARROW_TYPES]
 
 
 def _companion_bounds(separation: Separation) -> dict[Node, float]:

@@ -59,7 +59,7 @@ def roll(top: Node, tile: int, slack: float) -> list[Node]:
     if (limits := range_of(separation)) is None:
         raise ScheduleError(
             f"Cannot roll {top.name}: {exponentials} times numbers of unknown size is rounded to "
-            "float16, which could overflow before the row's factors are known. Use bfloat16."
+            "float16 or FP8, which could overflow before the row's factors are known. Use bfloat16."
         )
     return _Rolling(top, separation, limits, tile, min(slack, limits.most_slack)).rewrite()
 

@@ -113,7 +113,8 @@ def _link(
 ) -> Link | None:
     operation, function = tensor.operation, function_of(tensor)
     sources = [use for use in operation.uses if use.tensor in terms]
-    if len(sources) != 1 or None in sources[0].dims or not is_linear_in(tensor, sources[0]):
+    # Whether a cast to FP8 saturates is for ranges.py to say.
+    if len(sources) != 1 or None in sources[0].dims or not is_linear_in(tensor, sources[0], True):
         return None
     (through,) = sources
     mine = dict(paired_dims(through))

@@ -98,7 +98,11 @@ def stored_digits(
             raise ScheduleError(f"{tensor} is inlined into an axis that it swizzles.")
         at = {axis: space.value(axis, index) for axis in swizzle.axes}
         index = space.index(at | {swizzle.y: at[swizzle.y] ^ at[swizzle.x]})
-    return [space.value(term, index) for term in stored]
+    digits = [space.value(term, index) for term in stored]
+    if tensor.storage.is_in_pairs and digits:
+        last = digits.pop()
+        digits.append(last // 16 * 16 + last // 2 % 4 * 4 + last // 8 % 2 * 2 + last % 2)
+    return digits
 
 
 def tile_offsets(

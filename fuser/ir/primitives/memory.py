@@ -28,7 +28,11 @@ def set_memory_type(tensor: Node, memory: MemoryType) -> None:
 
 @primitive()
 def set_storage(
-    tensor: Node, order: Sequence[int] | None = None, swizzle: int = 0, box: Sequence[int] = ()
+    tensor: Node,
+    order: Sequence[int] | None = None,
+    swizzle: int = 0,
+    box: Sequence[int] = (),
+    in_pairs: bool = False,
 ) -> None:
     check_list(box, "A box", int)
     for length in box:
@@ -43,7 +47,7 @@ def set_storage(
         raise ScheduleError(f"A swizzle is 0, 16, 32, 64 or 128 bytes, not {swizzle!r}.")
     visible = tensor.visible_dims()
     dims = tuple(visible[dim] for dim in order) if order else None
-    tensor.storage = Storage(dims, swizzle, tuple(box))
+    tensor.storage = Storage(dims, swizzle, bool(in_pairs), tuple(box))
 
 
 @primitive()

@@ -24,14 +24,19 @@ def groups_of(recipe: Tiled) -> int:
     return math.prod(recipe.groups) * recipe.teams
 
 
+def has_tile(recipe: Tiled, tile: tuple[int, ...] | None, groups: int | None = None) -> bool:
+    own = recipe.rows, recipe.columns, recipe.depth
+    return tile in (None, own) and groups in (None, groups_of(recipe))
+
+
 def as_wanted(problem: Problem, recipes: list[Tiled]) -> list[Tiled]:
     """Those that have the config already, or else the nearest, changed to have it."""
     wanted = problem.call.wanted
     if not recipes:
         return recipes
     if wanted.tile or wanted.groups:
-        alike = [x for x in recipes if wanted.tile in (None, (x.rows, x.columns, x.depth))]
-        same = [x for x in alike if wanted.groups in (None, groups_of(x))]
+        alike = [x for x in recipes if has_tile(x, wanted.tile)]
+        same = [x for x in alike if has_tile(x, wanted.tile, wanted.groups)]
         recipes = same or [_retiled(problem, (alike or recipes)[0])]
     if wanted.cluster:
         same = [x for x in recipes if x.cluster_size == wanted.cluster]

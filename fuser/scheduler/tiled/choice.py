@@ -15,8 +15,9 @@ from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Graph
 from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
+from fuser.scheduler.kinds import is_source
 from fuser.scheduler.tiled import formats, packing, stream_k, tensor_memory
-from fuser.scheduler.tiled.bending import as_wanted
+from fuser.scheduler.tiled.bending import as_wanted, has_tile
 from fuser.scheduler.tiled.ordering import ordered
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
 from fuser.scheduler.tiled.raw_tiles import raw_inputs
@@ -34,6 +35,7 @@ from fuser.scheduler.tiled.structure import (
     ROW,
     WIDTH,
     DoesNotFit,
+    Sides,
     Structure,
     accumulate_sums,
     first_products,
@@ -63,16 +65,36 @@ def orientations_of(
 
     If the threads must wait for their own loads in only one, it is left out.
     """
-    found = []
+    found, by_warps = [], []
     for dims in [only] if only else _rows_and_columns(graph, call):
-        if structure := _structure(graph, dims, call):
+        sides = (ROW,) if has_fragment_prologues(call.target) else ()
+        if structure := _structure(graph, dims, call, sides):
             problem = Problem(structure, call)
+            by_warps += _decoded_by_warps(graph, problem)
+            if by_warps and call.wanted.tile:
+                break
             if recipes := as_wanted(problem, _recipes(problem)):
                 counter = Counter(problem)
                 found.append(Orientation([*recipes, *_by_stream_k(recipes, counter)], counter))
                 if len(found) == 2 or not _may_gain_by_swapping(problem):
                     break
-    return [x for x in found if all(load.instruction for load in x.recipes[0].loads)] or found
+    in_the_background = [x for x in found if all(load.instruction for load in x.recipes[0].loads)]
+    return [*(in_the_background or found), *by_warps]
+
+
+def _decoded_by_warps(graph: Graph, usual: Problem) -> Iterator[Orientation]:
+    """A warp's MMA takes both factors from registers, so narrow columns may arrive as they are."""
+    columns = [x for x in usual.structure.operands if x.sides[0] != ROW]
+    sources = (source for x in columns for tensor in x.prologue for source in tensor.producers)
+    is_narrow = any(source.dtype.itemsize == 1 and is_source(source) for source in sources)
+    if not (is_narrow and usual.structure.seconds and usual.target.has_cp_async):
+        return
+    structure = _structure(graph, usual.structure.dims, usual.call, (ROW, COLUMN, WIDTH))
+    if structure and (problem := Problem(structure, usual.call)).is_for_warps:
+        wanted = usual.call.wanted
+        recipes = [x for x in _recipes(problem) if has_tile(x, wanted.tile, wanted.groups)]
+        if recipes:
+            yield Orientation(as_wanted(problem, recipes), Counter(problem))
 
 
 def _by_stream_k(recipes: list[Tiled], counter: Counter) -> Iterator[Tiled]:
@@ -99,9 +121,9 @@ def _may_gain_by_swapping(problem: Problem) -> bool:
     return has_few_rows or gains_fragments or fits_better or problem.is_transposed
 
 
-def _structure(graph: Graph, dims: tuple[int, int], call: Call) -> Structure | None:
+def _structure(graph: Graph, dims: tuple[int, int], call: Call, sides: Sides) -> Structure | None:
     known = _structures.setdefault(graph, {})
-    key = *dims, has_fragment_prologues(call.target), raw_inputs(graph, call)
+    key = *dims, sides, raw_inputs(graph, call)
     if key not in known:
         known[key], twin = None, graph.copy()
         with contextlib.suppress(DoesNotFit):
@@ -227,8 +249,6 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     tile = {ROW: shape.rows, COLUMN: shape.columns, DEPTH: shape.depth, WIDTH: 0} | fixed
     by_warpgroups = shape.mma.issuer is Issuer.Warpgroup
     loads, all_tma = problem.loads(by_warpgroups), problem.all_by_tma(by_warpgroups)
-    if not all(x.box_in(tile) for x in structure.operands if x.unit_dim is not None):
-        return None
     walks_depth = not streams or (all_tma and DEPTH not in fixed and not structure.seconds)
     most = _most_stages(loads, all_tma, walks_depth)
 
@@ -267,8 +287,10 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     has_slack = all_tma and not (
         repeated or shape.addition
     )  # in registers, to keep two things in flight
-    is_deep = stages > 3 and not problem.has_fragments
+    hides_decoding = problem.has_raw_tiles and tile[COLUMN] > 128  # which is worth a copy
+    is_deep = stages > 3 and (hides_decoding or not problem.has_fragments)
     is_small = 0 < tile[WIDTH] <= 64 and fixed.get(DEPTH, WIDEST) <= 64
+    waits = any(map(formats.is_in_pairs, structure.seconds))  # for each step's sums
     kept = 2 if has_spare else 1
     # Where a large side leaves room for few whole stages, the operands take the rest.
     of_operands = min(most, (room - kept * resident - stages * sides) // (streamed - sides))
@@ -290,13 +312,13 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
         stores_by_tma=stores,
         specializes=all_tma,
         overlaps=has_slack and COLUMN not in fixed and (bool(structure.seconds) or is_deep),
-        takes_turns=has_slack and (shape.teams > 1 or (streams and DEPTH in fixed)),
+        takes_turns=has_slack and (shape.teams > 1 or (streams and DEPTH in fixed and not waits)),
         teams=shape.teams,
         rows_in_registers=has_slack
         and len(structure.firsts) == 1
         and shape.groups[0] == 2
         and is_small,
-        prologue_in_registers=has_fragment_prologues(problem.target),
+        prologue_in_registers=structure.in_registers,
         raw_inputs=structure.raw_inputs,
         chains=problem.chains,
         pools_stages=pools_stages,

@@ -6,8 +6,10 @@ import torch
 
 from fuser.arch.mma import MMAS, Issuer, Mma
 from fuser.arch.targets import Target
+from fuser.ir.graph.dtypes import FLOAT8_TYPES
 from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Node
+from fuser.scheduler.kinds import is_product
 from fuser.scheduler.tiled.structure import Operand, Structure
 
 WIDEST_RUN = 128  # columns, whose partial sums take 64 registers
@@ -26,7 +28,15 @@ def _takes(mma: Mma, product: Node) -> bool:
     operation, dtype = _operation(product), format_of(product)
     must_be_exact = dtype is torch.float32 and not operation.takes_tf32
     has_runs = operation.run and mma.sums_in_tensor_memory
-    return dtype in mma.formats and mma.is_exact == must_be_exact and not has_runs
+    is_of_format = dtype in mma.formats and mma.is_exact == must_be_exact
+    return is_of_format and mma.is_in_pairs == is_in_pairs(product) and not has_runs
+
+
+def is_in_pairs(product: Node) -> bool:
+    """Whether it multiplies FP8 that was made of another product's sums."""
+    if format_of(product) not in FLOAT8_TYPES:
+        return False
+    return any(map(is_product, product.graph.live.ancestors(product) - {product}))
 
 
 def mma_for(like: Mma, product: Node) -> Mma:
@@ -39,9 +49,8 @@ def best_mmas(target: Target, structure: Structure) -> dict[Issuer, Mma]:
 
     def can_multiply(mma: Mma, product: Node) -> bool:
         # Other formats do not lay their A out as sums are.
-        follows_sums = mma.element_bytes == 2 or (
-            mma.element_bytes == 4 and not mma.is_asynchronous
-        )
+        is_tf32 = mma.element_bytes == 4 and not mma.is_asynchronous
+        follows_sums = mma.element_bytes == 2 or is_tf32 or mma.is_in_pairs
         return _takes(mma, product) and (product in structure.firsts or follows_sums)
 
     def serves_all(issuer: Issuer) -> bool:

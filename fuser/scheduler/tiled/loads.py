@@ -47,7 +47,16 @@ def add_routes(tiling: Tiling) -> list[Route]:
     routes = [_add_route(tiling, operand, load) for operand, load in pairs if load.same_as is None]
     for operand in (route.operand for route in routes if route.operand.is_factor):
         _cache_sources(operand.in_registers)
+        if _is_made_ahead(tiling, operand):
+            held = primitives.cache_after(operand.in_registers[0])
+            tiling.labels[held] = tiling.labels[operand.in_registers[0]]
+            operand.in_registers.insert(0, held)
     return routes
+
+
+def _is_made_ahead(tiling: Tiling, operand: Operand) -> bool:
+    """Whether its prologue runs under the MMAs of the step before, which read a copy."""
+    return bool(operand.in_registers) and tiling.recipe.overlaps and not tiling.structure.streams
 
 
 def _cache_sources(work: list[Node]) -> None:
@@ -68,14 +77,14 @@ def _add_route(tiling: Tiling, operand: Operand, load: Load) -> Route:
     tiling.labels[tile] = operand.labels
 
     stays = tiling.structure.stays(operand) and DEPTH in tiling.recipe.bounded
-    is_read_whole = bool(operand.in_registers) or load.transposes
+    is_read_whole = bool(operand.in_registers and operand.sides[0] == ROW) or load.transposes
     is_read_whole |= tiling.recipe.rows_in_registers and stays
     fragments = None
     if (is_read_whole or not tiling.has_warpgroups) and not tiling.recipe.mma.has_quad_pairs:
         ldmatrix = LoadStoreOp.LdMatrix if load.is_k_major else LoadStoreOp.LdMatrixTranspose
         row = formats.mma_for(tiling.recipe.mma, operand.products[0])
         fits = operand.itemsize == row.element_bytes and row.has_ldmatrix(load.is_k_major)
-        op = ldmatrix if fits and operand.unit_dim is None else None
+        op = ldmatrix if fits and operand.unit_dim is None and not row.is_in_pairs else None
         fragments = primitives.cache_after(tile, op, name=f"{name}_fragments")
     return Route(operand, load, tile, fragments, stays, is_read_whole)
 
@@ -130,7 +139,10 @@ def _position(tiling: Tiling, route: Route, tensor: Node, is_from_tile: bool) ->
     is_shared = len({product in tiling.structure.firsts for product in operand.products}) > 1
     if is_reduction(tensor) or is_shared:
         return outer_count(tensor) - 1
-    if is_from_tile and set(tensor.consumers) <= set(operand.in_registers):
+    if _is_made_ahead(tiling, operand) and tensor is operand.in_registers[1]:
+        return outer_count(tensor)
+    is_counted = not (tensor.dtype.is_floating_point or is_copy(tensor))  # as a shift is
+    if (is_from_tile or is_counted) and set(tensor.consumers) <= set(operand.in_registers):
         if tensor in operand.in_registers:
             return len(tensor.axes)
         sources = _of_one_prologue(tiling, operand)
@@ -187,8 +199,13 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
         primitives.set_storage(tile, swizzle=swizzle, box=raw)
     if load.stages > 1:
         primitives.circular_buffer(tile, load.stages, free if tiling.recipe.pools_stages else "")
+    if tiling.has_warpgroups and formats.is_in_pairs(route.operand.products[0]):
+        primitives.set_storage(tile, tile.storage.order, tile.storage.swizzle, in_pairs=True)
     if load.is_gathered and tiling.recipe.gathers:
-        _gather_rows(tile)
+        if load.instruction:
+            _gather_rows(tile)
+        else:
+            _turn(tiling, route)
         return
     if load.instruction is not LoadStoreOp.Tma:
         for _ in box[1:]:
@@ -219,6 +236,32 @@ def _gather_rows(tile: Node) -> None:
     for number, kind in enumerate(kinds, -4):
         primitives.parallelize(tile, number, kind)
     primitives.specialize(tile, "loader")
+
+
+def _turn(tiling: Tiling, route: Route) -> None:
+    """Each thread of the loader brings blocks of 8 x 16 through its registers, in rows of bytes."""
+    tile, cache = route.tile, route.tile.producers[0]
+    *_, rows, columns = tile.axes
+    outer = len(tile.axes) - 2
+    rows, down = primitives.split(tile, rows, 8)
+    columns, along = primitives.split(tile, columns, 16)
+    put_in_order(tile, [rows, columns, down, along], outer)
+    rounds, lanes = primitives.split(tile, primitives.merge(tile, outer), 32)
+    _, warps = primitives.split(tile, rounds, 4)
+    primitives.parallelize(tile, warps, ParallelType.TIDy)
+    primitives.parallelize(tile, lanes, ParallelType.TIDx)
+    primitives.propagate(tile, -1, [cache], parallel=True)
+    if route.load.is_turned:
+        primitives.reorder(cache, {-1: -2})
+    halves, rest = primitives.split(tile, along, 8)
+    pairs, _ = primitives.split(tile, rest, 2)
+    put_in_order(tile, [pairs, halves], len(tile.axes) - 3)
+    primitives.merge(tile, -3)
+    primitives.merge(tile, -2)
+    for tensor in (cache, tile):
+        primitives.parallelize(tensor, -1, ParallelType.Vectorize)
+        primitives.specialize(tensor, "loader")
+    tiling.positions[cache] = outer
 
 
 def _copy_together(tiling: Tiling, route: Route) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from fuser.ir.graph.enums import LoadStoreOp, ParallelType
 from fuser.ir.graph.sameness import is_real
+from fuser.scheduler.tiled.boxes import stored_as
 from fuser.scheduler.tiled.problem import Problem, ceil_div
 from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
@@ -69,7 +70,10 @@ def _passes_through(problem: Problem, recipe: Tiled, operand: Operand) -> bool:
     """Whether it is large, and the blocks that read one part of it do so at the same time."""
     structure, sizes, side = problem.structure, problem.sizes, operand.sides[0]
     labels = [x for dim, x in enumerate(operand.labels) if x and is_real(operand.root, dim)]
-    if math.prod(sizes.get(label, 1) for label in labels) * operand.itemsize < _LARGE_OPERAND:
+    elements = math.prod(sizes.get(label, 1) for label in labels)
+    if operand.unit_dim is not None and (stored := stored_as(operand.root)):
+        elements = problem.call.elements(stored.input)
+    if elements * operand.itemsize < _LARGE_OPERAND:
         return False
     is_of_batch = all(x in labels or sizes.get(x, 1) == 1 for x in structure.batch)
     if structure.streams:

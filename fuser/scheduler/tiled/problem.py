@@ -64,6 +64,10 @@ class Problem:
         )
         self.mmas = formats.best_mmas(self.target, structure)
         self.has_prologue = any(operand.in_registers for operand in structure.operands)
+        self.has_raw_tiles = any(x.unit_dim is not None for x in structure.operands)
+        self.is_for_warps = any(x.in_registers and x.sides[0] != ROW for x in structure.operands)
+        if self.is_for_warps:
+            self.mmas = {issuer: x for issuer, x in self.mmas.items() if issuer is Issuer.Warp}
         self.batch = math.prod(self.sizes.get(label, 1) for label in structure.batch)
         self._loads = {
             by_tma: [self._in_format(x, by_tma) for x in structure.operands]
@@ -205,6 +209,10 @@ class Problem:
         load = self._load(operand, has_tma)
         if not (has_tma and formats.must_be_k_major(operand)):
             return load
+        if formats.is_in_pairs(operand.products[0]):
+            return Load(
+                None, True, 1, is_gathered=not operand.prologue, is_turned=not load.is_k_major
+            )
         if load.is_k_major and (load.instruction is LoadStoreOp.Tma or operand.itemsize == 1):
             return load
         if operand.sides[0] == ROW and Issuer.Warpgroup in self.mmas and not operand.prologue:

@@ -24,6 +24,7 @@ class Load:
     stages: int
     same_as: int | None = None  # the operand whose tile it reads, in place of one of its own
     transposes: bool = False  # it passes through fragments, as the MMA cannot read it as it lies
+    is_turned: bool = False  # threads transpose it on its way there
     is_gathered: bool = False  # row by row, which loader warps can do with cp.async
     evicts_first: bool = False
 
@@ -81,7 +82,7 @@ class Tiled:
     teams: int = 1
     cluster: tuple[str, ...] = ()  # each label doubles the blocks that work together along it
     rows_in_registers: bool = False  # an operand that stays is read from shared memory once
-    prologue_in_registers: bool = False
+    prologue_in_registers: tuple[str, ...] = ()  # along these sides
     raw_inputs: RawInputs = ()  # of which its gathers' tiles hold only a box
     chains: bool = False  # each product starts from the sums of the one before
     pools_stages: bool = False  # and takes over its stages

@@ -115,7 +115,7 @@ def _for_single_warps(problem: Problem) -> list[Shape]:
 def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
     if problem.sizes[COLUMN] <= FEW:
         columns = 16 if problem.sizes[COLUMN] <= 16 else FEW
-        depths = [256, 128, 64] if problem.has_prologue else [128]  # its sources vary in size
+        depths = [128, 64] if problem.has_prologue else [128]  # its sources may be many
         return [Shape(mma, 64 * n, columns, depth, (n, 1)) for n in (1, 2) for depth in depths]
     depth = 128 if problem.sizes[ROW] <= FEW else 64  # few rows leave room for deeper stages
     shapes = [Shape(mma, m, n, depth, (groups, 1)) for m, n, groups in _WARPGROUP_TILES]
@@ -127,6 +127,8 @@ def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
             shapes += [Shape(mma, m, n, 64, (1, 1), teams=2) for m, n in _TEAM_TILES]
     if problem.has_fragments:  # its fragments need registers too, and are worth many columns
         shapes = [shape for shape in shapes if shape.rows <= 128 and COLUMN not in shape.cluster]
+    if problem.has_raw_tiles:
+        shapes += [replace(x, depth=128) for x in shapes if x.columns <= 128 and x.depth < 128]
     count = problem.accumulators
     return [s for s in shapes if count * s.rows * s.columns <= _most_sums(problem, s)]
 
@@ -219,7 +221,7 @@ _ADDITIONS = [  # the best first
 
 def _streaming(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Shape]:
     heights, depth = _HEIGHTS[mma.issuer], fixed.get(DEPTH, 64)
-    for height in heights:
+    for height in [*heights, _Height(16, 1, 180)] if problem.is_for_warps else heights:
         is_last_resort = height is heights[-1] and COLUMN in fixed  # which may spill
         for columns in [fixed[COLUMN]] if COLUMN in fixed else _widths(problem, mma, height, fixed):
             shape = Shape(mma, height.rows, columns, depth, (height.groups, 1))
@@ -274,7 +276,7 @@ def _has_two_halves(problem: Problem, mma: Mma, fixed: dict[str, int]) -> bool:
 def _widths(problem: Problem, mma: Mma, height: _Height, fixed: dict[str, int]) -> list[int]:
     structure = problem.structure
     if mma.issuer is Issuer.Warp:
-        return [64, 48, 32]
+        return [32] if problem.is_for_warps else [64, 48, 32]  # more would not fit the code's cache
     if len(structure.firsts) > 1 and (height.groups > 2 or problem.sizes[COLUMN] <= 64):
         return [64, 32]
     if WIDTH in problem.owned(fixed):  # a wide step reads the rows less often, and 128 seldom fits
@@ -290,7 +292,7 @@ def registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
     live += len(structure.firsts) * shape.columns // 2
     if structure.seconds and by_warpgroups and not problem.repeated_factors(fixed):
         live += shape.columns // 4  # the last step's weights, while their product runs
-    if problem.has_fragments:
+    if problem.has_fragments and not problem.is_for_warps:
         live += shape.depth // 4
     if problem.has_runs(shape.mma) and DEPTH not in fixed:
         live += formats.run_columns(shape.columns) // 2

@@ -38,6 +38,8 @@ from fuser.scheduler.tiled.upstream import Operand, Upstream
 
 __all__ = ["COLUMN", "DEPTH", "ROW", "WIDTH", "DoesNotFit", "Operand", "Structure"]
 
+Sides = tuple[str, ...]
+
 
 def first_products(graph: Graph) -> list[Node]:
     """Those that depend on no other product."""
@@ -84,12 +86,12 @@ def names_to_split(graph: Graph, dims: tuple[int, int]) -> tuple[str, ...]:
 class Structure(Labelling):
     """Labels a fusion, given which dimensions of its first product are the rows and the columns.
 
-    Gives every output and every product a copy in registers, and duplicates shared operands. With
-    `in_registers`, a prologue along the rows works on fragments, so its input can arrive by TMA.
+    Gives every output and every product a copy in registers, and duplicates shared operands. A
+    prologue along a side that is `in_registers` works on fragments, so its sources arrive raw.
     """
 
     def __init__(
-        self, graph: Graph, row: int, column: int, in_registers: bool = False, raw: RawInputs = ()
+        self, graph: Graph, row: int, column: int, in_registers: Sides = (), raw: RawInputs = ()
     ) -> None:
         super().__init__(graph)
         self.dims, self.raw_inputs = (row, column), raw
@@ -114,7 +116,8 @@ class Structure(Labelling):
         upstream = Upstream(self, self.followers)
         self.operands, self.sides = upstream.operands, upstream.sides
         self.formulas = formulas_of(graph)
-        for operand in self.operands if in_registers else ():
+        self.in_registers = in_registers
+        for operand in [x for x in self.operands if x.sides[0] in in_registers]:
             upstream.move_to_registers(operand, () if self.streams else raw)
 
     @property

@@ -215,7 +215,11 @@ class Tiling:
         if in_patches:
             patch, columns = primitives.split(tensor, columns, self.patch_columns(across))
             leading.append(patch)
-        step, columns = primitives.split(tensor, columns, 16)
+        is_factor = across == COLUMN and any(map(formats.is_in_pairs, self.structure.seconds))
+        macro = (
+            macro_named("AdaInPairs", 16, 16, 32) if is_factor else macro_named("Ampere", 16, 16)
+        )
+        step, columns = primitives.split(tensor, columns, macro.shape[2])
         others = [a for a in tensor.axes[outer:] if a not in (*leading, step, rows, columns)]
         put_in_order(tensor, [*leading, step, *others, rows, columns], outer)
         primitives.parallelize(tensor, group, ParallelType.TIDz)
@@ -225,9 +229,7 @@ class Tiling:
                 tensor, MmaOptions(self.macro(across, self.structure.firsts[0]))
             )
         else:
-            primitives.apply_mma_swizzle(
-                tensor, MmaOptions(macro_named("Ampere", 16, 16), operand=Operand.A)
-            )
+            primitives.apply_mma_swizzle(tensor, MmaOptions(macro, operand=Operand.A))
         return outer + len(leading)
 
     def patch_columns(self, across: str) -> int:

@@ -8,17 +8,20 @@ from typing import NamedTuple
 
 import torch
 
+from fuser.arch import tma
 from fuser.ir import primitives
-from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.dtypes import NARROW_TYPES
 from fuser.ir.graph.formulas import formulas_of
 from fuser.ir.graph.operations import Dealt, Gather, Pointwise, Reduce, Slice, View, Window
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import is_real
+from fuser.ir.index.data import Fetch
 from fuser.scheduler.kinds import is_product, is_reduction, is_source, only_rearranges
+from fuser.scheduler.tiled.boxes import stored_as
 from fuser.scheduler.tiled.labels import COLUMN, DEPTH, ROW, WIDTH, Labelling, Labels, require
 from fuser.scheduler.tiled.raw_tiles import RawInputs, box_of, unit_dims
 
-_TILE_TYPES = {*HALF_TYPES, torch.float32, torch.int32, torch.int8, torch.uint8}
+_TILE_TYPES = {*NARROW_TYPES, torch.float32, torch.int32, torch.int8, torch.uint8}
 _MOST_SOURCE_BYTES = 12  # for each element of a prologue; more would leave no room for stages
 
 
@@ -147,24 +150,24 @@ class Upstream:
 
     # ---- Prologues on fragments ----
 
-    def _reads(self, work: list[Node]) -> dict[tuple[Node, Labels], list[Node]]:
-        """What these tensors read from outside along both the rows and the depth, and who does."""
-        labelling = self.labelling
+    def _reads(self, operand: Operand) -> dict[tuple[Node, Labels], list[Node]]:
+        """What its prologue reads from outside along both its sides, and who does."""
+        labelling, work = self.labelling, operand.prologue
         found: dict[tuple[Node, Labels], list[Node]] = {}
         for tensor in work:
             for use in tensor.operation.uses:
-                if use.tensor not in work and {ROW, DEPTH} <= labelling.along(tensor, use):
+                if use.tensor not in work and {*operand.sides} <= labelling.along(tensor, use):
                     readers = found.setdefault((use.tensor, labelling.labels_in(tensor, use)), [])
                     readers += [] if tensor in readers else [tensor]
         return found
 
-    def _sources_behind(self, tensor: Node, labels: Labels) -> dict[Node, Labels]:
+    def _sources_behind(self, operand: Operand, tensor: Node, labels: Labels) -> dict[Node, Labels]:
         """Of both sides, behind rearrangements and integer arithmetic."""
         found, seen, pending = {}, set(), [(tensor, labels)]
         while pending:
             tensor, labels = pending.pop()
             real = {label for dim, label in enumerate(labels) if is_real(tensor, dim)}
-            if tensor in seen or not {ROW, DEPTH} <= real:
+            if tensor in seen or not {*operand.sides} <= real:
                 continue
             seen.add(tensor)
             if only_rearranges(tensor) or isinstance(tensor.operation, Pointwise):
@@ -176,28 +179,29 @@ class Upstream:
         return found
 
     def move_to_registers(self, operand: Operand, raw_inputs: RawInputs) -> None:
-        """Make an operand of each tile that a prologue along the rows reads."""
+        """Make an operand of each tile that a prologue reads."""
         work, sources = operand.prologue, dict[Node, Labels]()
-        for read in self._reads(work):
-            sources |= self._sources_behind(*read)
+        for read in self._reads(operand):
+            sources |= self._sources_behind(operand, *read)
         tiles = set(filter(_is_in_memory, sources))
         units = unit_dims({t: x for t, x in sources.items() if t not in tiles}, raw_inputs)
         tiles |= units.keys()
         has_formats = all(tile.dtype in _TILE_TYPES for tile in tiles)
         size = sum(tile.dtype.itemsize for tile in tiles)
-        if operand.sides[0] != ROW or not has_formats or not 0 < size <= _MOST_SOURCE_BYTES:
+        if not has_formats or not 0 < size <= _MOST_SOURCE_BYTES:
             return
         while between := [
             (source, labels, readers)
-            for (source, labels), readers in self._reads(work).items()
-            if source not in tiles and not tiles.isdisjoint(self._sources_behind(source, labels))
+            for (source, labels), readers in self._reads(operand).items()
+            if source not in tiles
+            and not tiles.isdisjoint(self._sources_behind(operand, source, labels))
         ]:
             for source, labels, readers in between:
                 work.append(primitives.duplicate(source, readers))
                 self.labelling.set_labels(work[-1], labels)
         first, *others = (
             Operand(root, labels, operand.products, readers, operand.aliases, [], work, False)
-            for (root, labels), readers in self._reads(work).items()
+            for (root, labels), readers in self._reads(operand).items()
             if root in tiles
         )
         for each in (first, *others):
@@ -208,7 +212,9 @@ class Upstream:
 
 
 def _is_in_memory(source: Node) -> bool:
-    """As whole boxes of its own shape."""
+    """As whole rows of its own shape, such as those of a page."""
+    if (stored := stored_as(source)) and any(Fetch in x.kinds for x in stored.corner):
+        return max(run.length for run in stored.runs) == tma.LONGEST_SIDE
     while isinstance(source.operation, Window | Dealt) or only_rearranges(source):
         source = source.producers[0]
     return source.is_input

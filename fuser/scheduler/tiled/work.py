@@ -25,6 +25,9 @@ from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
 
 _MOST_RESIDENT = 32
 _DECODING = ("cast", "where", "and", "shift_left", "shift_right", "sub", "lt", "ge")
+_BUSY_WARPS = 8
+_UNDER_MMAS = 3  # multiply-adds that an overlapped prologue's instruction displaces
+_FEEDING = 2.5  # threads that work on the columns' factors also move them
 _REGISTERS = 65536
 _LINE_BYTES = 128  # of the cache
 _EXACT = 4  # three products, and parting the fragments
@@ -198,6 +201,10 @@ class Counter:
         staged = problem.staged_bytes(recipe.staged, tile)
         between = area * self.instructions[COLUMN]
         added = 4 * len(structure.added) * recipe.columns * recipe.width
+        if problem.is_for_warps:  # too few warps cannot keep a processor's schedulers busy
+            running = min(work.resident, ceil_div(work.tiles, problem.call.processors))
+            idle = max(_BUSY_WARPS / (running * recipe.groups[0]), 1)
+            between, work = (between + work.instructions) * idle, replace(work, instructions=0)
         is_hidden = DEPTH in recipe.bounded and recipe.groups[1] == 1
         # Warpgroups with the same rows have narrow instructions, which wait for reading those.
         rows_again = (
@@ -250,14 +257,19 @@ class Counter:
                 empty, share = self._edge(recipe, free)
                 missing, edge_share = missing + size * empty, edge_share + share
             loaded += size * self.source_bytes[number] / operand.itemsize / sharers
-            instructions += self.prologues[number] * elements
+            readers = recipe.groups[0] if operand.in_registers and free != ROW else 1
+            feeding = _FEEDING if structure.streams and free != ROW else 1
+            instructions += self.prologues[number] * elements * readers * feeding
             if load.instruction is None:
                 waited += self.source_bytes[number] * elements
             elif load.instruction is LoadStoreOp.CpAsync and is_waiting:
                 waited += elements / 2  # the MMAs wait at each step's barrier
+        multiply_adds = recipe.rows * recipe.columns * summed
+        if recipe.overlaps and self.problem.has_raw_tiles:
+            multiply_adds, instructions = multiply_adds + _UNDER_MMAS * instructions, 0
         return replace(
             work,
-            multiply_adds=recipe.rows * recipe.columns * summed,
+            multiply_adds=multiply_adds,
             shared_bytes=shared,
             row_bytes=row_bytes,
             missing_bytes=missing,
