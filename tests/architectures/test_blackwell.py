@@ -273,6 +273,18 @@ def test_rows_too_long_for_a_thread_go_to_mma_sync():
     assert "mma.sync" in kernel.cuda
 
 
+@pytest.mark.parametrize("size", [64, 128])
+def test_long_attention_has_two_warpgroups_that_only_compute(size):
+    with fuser.Fusion() as fusion:
+        q, k, v = (fusion.input([None, None, size], torch.float16) for _ in "qkv")
+        fusion.output(ops.cast(ops.softmax(ops.linear(q, k), -1), torch.float16) @ v)
+    (kernel,) = fuser.compile(fusion, arch=ARCH).kernels(*[support.meta(64, 4096, size)] * 3)
+    main, _, helpers = kernel.cuda.partition("__global__")[2].partition("// Role")
+    assert "if (warp < 8)" in main and not kernel.spill_bytes
+    assert "tcgen05_mma" in helpers and "tcgen05_mma" not in main and "sync_named" not in main
+    assert "fma.rn.f32x2" in kernel.cuda and "tile_max_chains" in main
+
+
 @pytest.mark.parametrize(("size", "is_causal"), [(128, True), (36, False)])
 def test_automatic_attention(size, is_causal, launched):
     """Heads of 36 are not aligned for TMA."""

@@ -9,7 +9,7 @@ import torch
 
 import fuser
 from emulator.harness import compile_ptx
-from fuser import emulator
+from fuser import emulator, ops
 
 RACE, WAIT, STUCK = "Shared-memory race", "Missing wait", "Deadlock"
 MISUSE = "Barrier misuse"
@@ -42,10 +42,18 @@ TCGEN05 = {
     r"tcgen05_free<.*": "without freeing its columns",
 }
 TCGEN05_FROM_MAIN = {
-    r"sync_named<.*": f"{WAIT}|race|Missing tcgen05 fence",
-    r"tcgen05\.wait::st[.\w]*": "Missing wait: a tcgen05.st",
+    r"__syncthreads\(\)": f"{WAIT}|race|Missing tcgen05 fence",
     r"tcgen05_commit<.*": WAIT,
     r"tcgen05_wait<.*": WAIT,
+}
+HANDED_OVER = f"{WAIT}|race|{MISUSE}|{STUCK}|Missing tcgen05 fence"
+TO_THE_ISSUERS = {
+    r"tcgen05\.wait::st[.\w]*": "Missing wait: a tcgen05.st",
+    **{
+        rf"barrier_wait\({ring}_at.*": HANDED_OVER
+        for ring in ("scores_full", "scores_empty", "p_rolled_tile_full", "p_rolled_tile_empty")
+    },
+    r"barrier_wait\(sums_rolled_full_at.*": HANDED_OVER,
 }
 DELETIONS = {
     ("matmul", "sm_70"): BLOCK_BARRIER,
@@ -57,7 +65,8 @@ DELETIONS = {
     ("attention", "sm_75"): BLOCK_BARRIER,
     ("attention", "sm_80"): CP_ASYNC,
     ("attention", "sm_90a"): RINGS | WGMMA,
-    ("attention", "sm_100a"): TCGEN05_FROM_MAIN,
+    ("unaligned_attention", "sm_100a"): TCGEN05_FROM_MAIN,
+    ("two_tiles_of_queries", "sm_100a"): TO_THE_ISSUERS,
 }
 
 
@@ -68,12 +77,29 @@ def matmul(arch):
     support.assert_exact(fuser.matmul(a, b, arch=arch), a.float() @ b.float())
 
 
-def attention(arch):
+def attention(arch, size=64):
     keys = 776 if arch == "sm_90a" else 264
-    q, k, v = (support.random(1, 1, length, 64, device="cpu") for length in (8, keys, keys))
-    expected = torch.softmax(q.double() @ k.double().mT / 8, -1) @ v.double()
+    q, k, v = (support.random(1, 1, length, size, device="cpu") for length in (8, keys, keys))
+    expected = torch.softmax(q.double() @ k.double().mT / size**0.5, -1) @ v.double()
     actual = fuser.attention(q, k, v, arch=arch).double()
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+
+
+def unaligned_attention(arch):
+    attention(arch, size=36)
+
+
+def two_tiles_of_queries(arch):
+    fusion = fuser.Fusion()
+    q, k, v = (fusion.input([None, 32], torch.float16, name) for name in "qkv")
+    p = ops.cast(ops.softmax(ops.linear(q, k).named("scores"), -1), torch.float16).named("p")
+    fusion.output(ops.cast((p @ v).named("sums"), torch.float16))
+    inputs = q, k, v = [support.random(length, 32, device="cpu") for length in (136, 104, 104)]
+    plan = fuser.compile(fusion, arch=arch).plan(*inputs)
+    plan = plan.with_kernel(0, tile=(256, 32, 32), groups=2, stages=2)
+    actual = fuser.compile(fusion, arch=arch, plan=plan)(*inputs).double()
+    expected = torch.softmax(q.double() @ k.double().T, -1) @ v.double()
+    torch.testing.assert_close(actual, expected, atol=3e-3, rtol=0)
 
 
 def without(statement, source):
