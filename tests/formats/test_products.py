@@ -111,6 +111,20 @@ def test_a_users_block_scales_move_in_any_spelling(scaled):
     assert "_e4m3_ss" in kernel.cuda
 
 
+def test_the_scales_of_groups_move_too():
+    @fuser.fuse(arch="sm_90a")
+    def experts(x, w, ends, of_x, of_w):
+        return ops.grouped_matmul(by_repeating(x, of_x), (w * of_w).mT, ends)
+
+    x, w = integers(40, 256, dtype=E4M3), integers(2, 16, 256, dtype=E4M3)
+    of_x, of_w = (2.0 ** integers(*shape, dtype=FLOAT, limit=1) for shape in ((40, 2), (2, 16, 1)))
+    with fuser.record() as launched:
+        y = experts(x, w, torch.tensor([13, 40], dtype=torch.int32, device=x.device), of_x, of_w)
+    x, w = in_blocks(of_x, x), w.double() * of_w
+    assert_exact(y, torch.cat([x[:13] @ w[0].T, x[13:] @ w[1].T]))
+    assert ["_e4m3_ss" in kernel.cuda for kernel in launched] == [True]
+
+
 def quantised(x, block):
     """FP8 values and their scales, for each block of a row."""
     blocks = x.float().view(x.shape[0], -1, block)

@@ -8,18 +8,20 @@ the sum of each run of 128. No factor passes a cast that rounds.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
 
+from fuser.arch.mma import sums_type
 from fuser.ir.algebra.constancy import ALWAYS, constant_run
 from fuser.ir.algebra.rearranging import arranged, cast_operand, composed, looked_through
 from fuser.ir.algebra.summing import is_rounded
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.axes import BROADCAST
-from fuser.ir.graph.dtypes import HALF_TYPES, promote_types
+from fuser.ir.graph.dtypes import FLOAT8_TYPES, HALF_TYPES, promote_types
 from fuser.ir.graph.editing import become
 from fuser.ir.graph.operations import Alias, Gather, Pointwise, Reduce, function_of
 from fuser.ir.graph.records import Graph, Node, Number, Use
@@ -27,7 +29,8 @@ from fuser.ir.graph.reductions import are_a_pair
 from fuser.ir.graph.sameness import varying_dims
 
 _SHORTEST_RUN = 32  # one instruction's depth
-_DEEPEST_IN_INT32 = 2**17 - 1  # no sum of so many products of int8 wraps
+_RUN_LIKE_FLOAT32 = 128  # tensor cores cut so few sums off that they stay as good as float32's
+_DEEPEST_IN_INT32 = 2**16  # no sum of so many products of int8 wraps
 
 
 class _Scale(NamedTuple):
@@ -45,34 +48,37 @@ def move_scales(graph: Graph) -> None:
 
 def _move(product: Node, depth: int) -> None:
     (a, of_a), (b, of_b) = (_peeled(use, depth) for use in product.operation.uses)
-    scales, types = [*of_a, *of_b], (a.tensor.dtype, b.tensor.dtype)
-    written = product.operation.uses[0].tensor.dtype
+    scales, dimensions = [*of_a, *of_b], product.space.dimensions
+    written, types = product.producers[0].dtype, (a.tensor.dtype, b.tensor.dtype)
     common = types[0] if are_a_pair(*types) else promote_types(*types)
     is_narrow = is_rounded(a.tensor) and is_rounded(b.tensor) and are_a_pair(common, common)
     if not (is_narrow and common.itemsize < written.itemsize and (scales or written.itemsize == 4)):
         return
-    graph, dimensions = product.graph, product.space.dimensions
-    everywhere = range(len(dimensions))
-    if not are_a_pair(*types):
+    if common in FLOAT8_TYPES and not scales:  # who only widens wants more than FP8's short sums
+        common = torch.float16
+    if common in HALF_TYPES:
         a, b = (_cast(use, common) for use in (a, b))
-    on_runs = [x for x in scales if x.run < ALWAYS]
-    run = min((x.run for x in on_runs), default=0)
-    is_whole = common is torch.int8 and not run
-    if is_whole and dimensions[depth].extent.high > _DEEPEST_IN_INT32:
-        is_whole, run = False, 2**16
-    uses = [arranged(use, everywhere).as_operand() for use in (a, b)]
-    uses += [x.by for x in on_runs if isinstance(x.by, Use)]
-    operation = Reduce(tuple(uses), "product", scale_count=len(on_runs), run=run)
-    dtype = torch.int32 if is_whole else torch.float32
-    sums = graph.add(operation, dimensions, dtype, f"{product.name}_unscaled")
+    on_runs = [x.by for x in scales if isinstance(x.by, Use) and x.run < ALWAYS]
+    runs = [x.run for x in scales if x.run < ALWAYS]
+    if common in HALF_TYPES:
+        runs.append(_RUN_LIKE_FLOAT32)
+    elif common is torch.int8 and dimensions[depth].extent.high > _DEEPEST_IN_INT32:
+        runs.append(_DEEPEST_IN_INT32)
+    factors = (arranged(use, range(len(dimensions))).as_operand() for use in (a, b))
+    operation = Reduce(
+        (*factors, *on_runs), "product", scale_count=len(on_runs), run=min(runs, default=0)
+    )
+    dtype = torch.float32 if runs else sums_type(common)
+    sums = product.graph.add(operation, dimensions, dtype, f"{product.name}_unscaled")
     behind = [_behind(x, product) for x in scales if x.run == ALWAYS]
     if not behind:
         become(product, Pointwise((sums.as_operand(),), "cast"))
         return
     # Together first, since one scale may be huge and the other tiny.
-    numbers = reduce(lambda x, y: x * y, (x for x in behind if not isinstance(x, Node)), 1.0)
-    factors = [x for x in behind if isinstance(x, Node)] + ([] if numbers == 1 else [numbers])
-    whole = reduce(partial(pointwise, "mul", dtype=torch.float32), factors or [1.0])
+    number = math.prod(x for x in behind if not isinstance(x, Node))
+    tensors = [x for x in behind if isinstance(x, Node)]
+    terms = tensors if tensors and number == 1 else [*tensors, number]
+    whole = reduce(partial(pointwise, "mul", dtype=torch.float32), terms)
     operand = whole.as_operand() if isinstance(whole, Node) else whole
     become(product, Pointwise((sums.as_operand(), operand), "mul"))
 

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import torch
 
-from fuser.ir.graph.operations import Reduce, function_of
+from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Node
 from fuser.ir.primitives.reductions import only_added_to
 from fuser.scheduler.kinds import is_product, is_source
+from fuser.scheduler.tiled.formats import is_in_runs
 from fuser.scheduler.tiled.structure import Structure
 
 
@@ -37,13 +38,9 @@ def chain_of(structure: Structure) -> list[Link]:
 
 def _may_start(product: Node, start: Node) -> bool:
     """Sums that were kept accurate in runs must not enter a tensor core's accumulator."""
-
-    def has_runs(tensor: Node) -> bool:
-        return isinstance(tensor.operation, Reduce) and tensor.operation.run > 0
-
     is_plain = len(product.operation.uses) == 2 and product.dtype is torch.float32
     before = product.graph.live.leading_to([start])
-    return is_plain and (has_runs(product) or not any(map(has_runs, before)))
+    return is_plain and (is_in_runs(product) or not any(map(is_in_runs, before)))
 
 
 def _links(structure: Structure, tensor: Node, start: Node | None) -> list[Link] | None:

@@ -12,7 +12,7 @@ from fuser.ir.graph.records import Node
 from fuser.scheduler.kinds import is_product
 from fuser.scheduler.tiled.structure import Operand, Structure
 
-WIDEST_RUN = 128  # columns, whose partial sums take 64 registers
+_WIDEST_RUN = 192  # columns, whose sums fit the registers twice
 
 
 def _operation(product: Node) -> Reduce:
@@ -62,13 +62,18 @@ def best_mmas(target: Target, structure: Structure) -> dict[Issuer, Mma]:
     }
 
 
+def is_in_runs(tensor: Node) -> bool:
+    """Whether it is a product that is summed in runs with any MMA."""
+    return isinstance(tensor.operation, Reduce) and tensor.operation.run > 0
+
+
 def longest_run(like: Mma, product: Node) -> int:
     return _operation(product).longest_run(mma_for(like, product))
 
 
 def run_columns(columns: int) -> int:
     """Of the part of a tile that a warpgroup multiplies at once, if it sums in runs."""
-    return columns if columns <= WIDEST_RUN else columns // 2
+    return columns if columns <= _WIDEST_RUN else columns // 2
 
 
 def must_be_k_major(operand: Operand) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from fuser.arch.mma import Issuer
 from fuser.ir import primitives
-from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.dtypes import HALF_TYPES, NARROW_TYPES
 from fuser.ir.graph.enums import MemoryType, ParallelType
 from fuser.ir.graph.operations import function_of, is_scatter
 from fuser.ir.graph.records import Node
@@ -27,12 +28,13 @@ def cache_side_inputs(tiling: Tiling) -> dict[Node, Staged]:
     """Load what is read along the columns in pairs, and once. Gives the staged sources' caches."""
     structure, staged, rows = tiling.structure, {}, tiling.sides_of(ROW)
     members = {*structure.followers, *structure.sides}
+    has_room = room_for_column = _has_room_for_scales(tiling)
     by_name = {each.name: each for each in tiling.recipe.staged}
     for tensor in [t for t in structure.graph.live.order if t in members and not is_reduction(t)]:
         for use in tensor.operation.uses:
             along = structure.along(tensor, use)
             is_of_row = ROW in along and COLUMN not in along and structure.has(tensor, COLUMN)
-            is_kept = is_of_row and structure.streams  # for all the steps of its rows
+            is_kept = is_of_row and (structure.streams or has_room)  # for all its rows' columns
             is_wanted = (is_kept or along & {COLUMN, WIDTH}) and is_worth_a_vector(use.tensor)
             is_wanted = is_wanted or use.tensor.name in by_name
             is_flag = function_of(tensor) == "rarely" and use is tensor.operation.uses[0]
@@ -46,9 +48,19 @@ def cache_side_inputs(tiling: Tiling) -> dict[Node, Staged]:
                 structure.sides.append(cache)
                 if is_kept:
                     tiling.positions[cache] = 1
+                elif room_for_column and ROW not in along:
+                    tiling.positions[cache], room_for_column = 1, False
+                    primitives.run_after(cache, structure.firsts[-1])  # whose registers it takes
                 if use.tensor.name in by_name:
                     staged[cache] = by_name[use.tensor.name]
     return staged
+
+
+def _has_room_for_scales(tiling: Tiling) -> bool:
+    """8-bit steps are too quick to hide a wait for each patch's scales, so all are loaded first."""
+    recipe = tiling.recipe
+    is_narrow = recipe.mma.element_bytes == 1 and recipe.mma.issuer is Issuer.Warpgroup
+    return is_narrow and not tiling.structure.streams and recipe.rows <= 128
 
 
 def spread(tiling: Tiling, patches: dict[Node, Node]) -> None:
@@ -112,7 +124,7 @@ def _position(tiling: Tiling, tensor: Node) -> int:
     is_shared = is_shared or any(map(is_scatter, readers))  # which first sums its neighbours
     if is_whole or is_shared or not readers or is_reduction(tensor):
         return outer_count(tensor)
-    is_rounded = tensor.dtype in HALF_TYPES and is_copy(readers[0])
+    is_rounded = tensor.dtype in NARROW_TYPES and is_copy(readers[0])
     return len(tensor.axes) - is_rounded  # two at a time
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from fuser.arch import tma
 from fuser.arch.mma import Issuer, Mma
 from fuser.arch.targets import Target
-from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.dtypes import HALF_TYPES, NARROW_TYPES
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.operations import function_of, is_scatter
 from fuser.ir.graph.records import Node
@@ -78,7 +78,10 @@ class Problem:
     def chains(self) -> bool:
         """Not where a split may be wanted, whose parts keep the products apart."""
         tiles = self.batch * self.sizes.get(ROW, 1) * self.sizes.get(COLUMN, 1) // (128 * WIDEST)
-        may_split = self.structure.can_split and tiles < self.call.processors
+        are_pieces = any(formats.is_in_runs(product) for product in self.structure.firsts)
+        may_split = (
+            self.structure.can_split and tiles * (8 if are_pieces else 1) < self.call.processors
+        )
         return not (may_split or self.target.has_tensor_memory) and bool(chain_of(self.structure))
 
     @property
@@ -138,7 +141,7 @@ class Problem:
     @cached_property
     def has_wide_results(self) -> bool:
         """Whether some take no patch, so that each thread works out their addresses."""
-        return any(output.dtype not in HALF_TYPES for output in self.structure.graph.outputs)
+        return any(output.dtype not in NARROW_TYPES for output in self.structure.graph.outputs)
 
     def _side_bytes(self, labels: set[str]) -> int:
         """Of the sources that the epilogue reads along just these axes, for each element."""
@@ -306,7 +309,8 @@ class Problem:
             len(structure.graph.outputs) == 1 and last == COLUMN and not structure.streams
         )
         takes_wide = is_only_tile and not (self.target.has_tensor_memory or structure.partials)
-        if output.dtype not in HALF_TYPES and not (takes_wide and output.dtype.itemsize == 4):
+        is_narrow = output.dtype in (HALF_TYPES if last == ROW else NARROW_TYPES)
+        if not is_narrow and not (takes_wide and output.dtype.itemsize == 4):
             return False
         return (
             last in (across, ROW)

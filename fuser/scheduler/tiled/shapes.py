@@ -294,6 +294,8 @@ def registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
         live += shape.columns // 4  # the last step's weights, while their product runs
     if problem.has_fragments and not problem.is_for_warps:
         live += shape.depth // 4
+    if shape.mma.is_exact:
+        live += 24  # the pieces of fragments
     if problem.has_runs(shape.mma) and DEPTH not in fixed:
         live += formats.run_columns(shape.columns) // 2
     if any(ROW in x.dims and x.source.dtype.itemsize == 4 for x in problem.stageable.values()):

@@ -30,7 +30,8 @@ _UNDER_MMAS = 3  # multiply-adds that an overlapped prologue's instruction displ
 _FEEDING = 2.5  # threads that work on the columns' factors also move them
 _REGISTERS = 65536
 _LINE_BYTES = 128  # of the cache
-_EXACT = 4  # three products, and parting the fragments
+_EXACT = 7  # three products, each of which waits for the one before
+_PARTING = 7  # instructions
 _RUNS, _RUNS_ALONE = 1.08, 1.6  # only another warpgroup's MMAs hide the adding of a run's sums
 _SHUFFLE = 5  # as long as so many instructions, with the operation that follows it
 
@@ -260,6 +261,8 @@ class Counter:
             readers = recipe.groups[0] if operand.in_registers and free != ROW else 1
             feeding = _FEEDING if structure.streams and free != ROW else 1
             instructions += self.prologues[number] * elements * readers * feeding
+            if recipe.mma.is_exact:  # each warp that reads an element parts it
+                instructions += _PARTING * elements * recipe.groups[1 if free == ROW else 0]
             if load.instruction is None:
                 waited += self.source_bytes[number] * elements
             elif load.instruction is LoadStoreOp.CpAsync and is_waiting:
