@@ -14,6 +14,12 @@ from typing import Any, NoReturn
 import torch
 
 from fuser.errors import DefinitionError, InputError
+from fuser.ir.algebra.gradients.joints import (
+    Joint,
+    differentiated,
+    unscheduled,
+    with_early_gradients,
+)
 from fuser.ir.algebra.gradients.passes import (
     Backward,
     Saved,
@@ -21,12 +27,6 @@ from fuser.ir.algebra.gradients.passes import (
     forward_of,
     saved_extents,
     unpadded,
-)
-from fuser.ir.algebra.gradients.reverse import (
-    Joint,
-    differentiated,
-    unscheduled,
-    with_early_gradients,
 )
 from fuser.ir.algebra.gradients.scattering import add_in_fixed_point
 from fuser.ir.graph.operations import is_scalar

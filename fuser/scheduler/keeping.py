@@ -15,8 +15,8 @@ import networkx
 import torch
 
 from fuser.arch.costs import Costs
+from fuser.ir.algebra.gradients.joints import Joint
 from fuser.ir.algebra.gradients.passes import Saved, saved_extents, unpadded
-from fuser.ir.algebra.gradients.reverse import Joint
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.operations import Pointwise, Segment, Span, function_of
 from fuser.ir.graph.order import Order
@@ -126,8 +126,16 @@ class _Cut:
             return 4 * _LAUNCH_BYTES + terms * (
                 _BYTES_FOR_A_MULTIPLY_ADD if is_product(tensor) else 2
             )
-        moved = 2 * tensor.dtype.itemsize if self._passes_through_memory(tensor) else 0
+        is_stored = self._passes_through_memory(tensor) and not self._is_unpacked(tensor)
+        moved = 2 * tensor.dtype.itemsize if is_stored else 0
         return 0 if is_alias(tensor) else 1 + terms * (_BYTES_FOR_AN_OPERATION + moved)
+
+    def _is_unpacked(self, tensor: Node) -> bool:
+        """From smaller inputs, as a quantised weight is. To keep it would undo that saving."""
+        sources = Order([tensor]).order
+        given = sum(self.elements(x) * x.dtype.itemsize for x in sources if x.is_input)
+        is_larger = given < self.elements(tensor) * tensor.dtype.itemsize
+        return is_larger and not any(map(is_reduction, sources))
 
     def _passes_through_memory(self, tensor: Node) -> bool:
         """In the forward pass, whether or not it is kept."""

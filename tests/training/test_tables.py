@@ -74,3 +74,15 @@ def test_deterministic_algorithms_add_in_any_order_alike():
     assert torch.equal(*found)
     expected = torch.zeros_like(table).double().index_add(0, tokens, seed.double())
     torch.testing.assert_close(found[0], expected.float(), rtol=1e-6, atol=0)
+
+
+def test_a_row_s_sum_of_a_product_is_added_once():
+    """Several threads hold each, as the fragments of the product did."""
+    x, weight = support.random(48, 64), support.random(24, 64)
+    gains = support.random(3, dtype=torch.float32)
+
+    def layer(x, weight, gains):
+        row = torch.arange(x.shape[0], device=x.device) % 3
+        return (x @ weight.T) * gains[row][:, None]
+
+    assert_table_s_gradient(layer, gains, x, weight)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, reduce
 
 import torch
@@ -32,6 +32,7 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.codegen.traversal import substitute
 from fuser.errors import ScheduleError
+from fuser.ir.graph.axes import Digits, Gap
 from fuser.ir.graph.enums import ParallelType
 from fuser.ir.graph.operations import Scatter
 from fuser.ir.graph.records import Node
@@ -70,6 +71,7 @@ def scatter_statement(elements: Elements, tensor: Node, runs: Expr) -> tuple[lis
         [runs, in_range(elements.arguments.space(tensor), nest.index, range(tensor.ndim))]
     )
     value = functions.convert(elements.operand(tensor, operation.uses[0], nest.index), tensor.dtype)
+    exists = all_of([exists, *_first_copies(elements, tensor)])
     value = select(exists, value, Constant(0, tensor.dtype))
     positions = tuple(elements.operand(tensor, use, nest.index) for use in operation.positions)
 
@@ -83,6 +85,17 @@ def scatter_statement(elements: Elements, tensor: Node, runs: Expr) -> tuple[lis
     additions = tuple(_addition(elements, tensor, *group) for group in groups.items())
     once = elements.arguments.names.loop(2)  # as an unrolled nest, it gets a copy without tests
     return nest.loops[:outer], (For(once, ZERO, ONE, additions, unroll=True),)
+
+
+def _first_copies(elements: Elements, tensor: Node) -> Iterator[Expr]:
+    """A fragment may hold an element several times. A store can repeat itself, but a sum cannot."""
+    nest, space = elements.nests.of[tensor], elements.arguments.space(tensor)
+    for number, axis in enumerate(tensor.axes):
+        value = nest.loop(number).value
+        for digit in reversed(axis.digits) if isinstance(axis, Digits) else ():
+            if isinstance(digit, Gap):
+                yield less(value % digit.size, 1)
+            value //= space.extent(digit)
 
 
 def _loops_to_keep(elements: Elements, tensor: Node) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
 
 from fuser.errors import DefinitionError
@@ -72,13 +72,15 @@ def forms_of(graph: Graph) -> list[Graph]:
     return list(forms.values())
 
 
-def simplified(graph: Graph, passing: Passing = Passing.Slices) -> Graph:
+def simplified(
+    graph: Graph, passing: Passing = Passing.Slices, without: Collection[Rewrite] = ()
+) -> Graph:
     """The graph itself if nothing changes, and else a rewritten copy with the same inputs."""
     if any(0 in tensor.shape for tensor in graph.live.order):  # an empty slice need lie nowhere
         return graph
     twin = graph.copy()
     try:
-        for rewrite in _rewrites(passing):
+        for rewrite in (x for x in _rewrites(passing) if x not in without):
             before = twin.live
             models = rewrite(twin) or {}
             if twin.live is not before:

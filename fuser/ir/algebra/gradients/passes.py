@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 
 import torch
 
-from fuser.ir.algebra.gradients.reverse import Joint
+from fuser.ir.algebra.gradients.joints import Joint
 from fuser.ir.algebra.reindexing.positions import extents_of
 from fuser.ir.graph.arguments import add_extent, add_input, add_output
 from fuser.ir.graph.arithmetic import pointwise

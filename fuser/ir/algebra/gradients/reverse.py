@@ -14,31 +14,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.algebra.exponents import log2_of_base
-from fuser.ir.algebra.folds import named
 from fuser.ir.algebra.gradients.indexing import INVERSES, filled, is_of_scores, of_gather, summed
 from fuser.ir.algebra.gradients.normalising import Normalised
+from fuser.ir.algebra.gradients.products import as_multiplied, masks_of_batch, of_factor
 from fuser.ir.algebra.gradients.responses import cancelling_shifts, real_dims
-from fuser.ir.algebra.gradients.terms import Mask, Term, Value, applied, as_factor, tensor
+from fuser.ir.algebra.gradients.terms import Term, applied, as_factor, tensor
 from fuser.ir.algebra.linearity import DIVISIONS, SCALINGS, is_linear_in
 from fuser.ir.algebra.rearranging import arranged, composed, looked_through, rearranges
 from fuser.ir.algebra.reindexing.positions import extents_of
-from fuser.ir.algebra.rounding import make_repeatable
-from fuser.ir.algebra.simplifying import simplified
 from fuser.ir.graph.arguments import add_input
 from fuser.ir.graph.arithmetic import pointwise
-from fuser.ir.graph.dtypes import FLOAT_TYPES, HALF_TYPES
-from fuser.ir.graph.editing import hand_over
 from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.operations import (
-    Alias,
-    Copy,
-    Detached,
     Gather,
     Joined,
     Pointwise,
@@ -50,106 +43,13 @@ from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reductions import reduction
 from fuser.ir.graph.reshaping import broadcast_of, view_of
-from fuser.ir.graph.sameness import varying_dims
 from fuser.ir.graph.segments import is_joined, ragged_of, segments_of
-from fuser.ir.graph.sources import constant
 from fuser.ir.index.expr import ONE, Expr
 
 Frame = tuple[Expr, ...]  # the extents of a reader
 
 
-@dataclass(frozen=True)
-class Joint:
-    """Both passes in one graph. Its inputs end in the seeds, and its outputs are the forward's."""
-
-    graph: Graph
-    seeds: dict[int, Node]  # the gradient of each floating output, by its place
-    wanted: tuple[int, ...]  # the places of the inputs whose gradients were asked for
-    gradients: dict[int, Node]  # by those places, unless they are 0
-    recomputed: frozenset[Node]  # these, and all that follows from them, cannot be saved
-    saved: frozenset[Node]  # these cannot be recomputed, as their last bits matter
-
-
-def differentiated(graph: Graph, wanted: Collection[int]) -> Joint:
-    """With respect to the inputs at these places. The graph itself is left as it is."""
-    return _Walk(_prepared(graph), wanted).joint()
-
-
-def with_early_gradients(joint: Joint) -> Joint | None:
-    """The gradient of one number only scales the others, so the forward pass can make those.
-
-    None if there is more than one number, or if float16 needs that scale to keep its range.
-    """
-    seed, *others = joint.seeds.values()
-    scaled = Order(joint.gradients.values()).reached_from([seed])
-    rounded = scaled.difference(joint.gradients.values(), [seed])
-    if others or real_dims(seed) or any(each.dtype is torch.float16 for each in rounded):
-        return None
-    graph, gradients, saved = joint.graph.copy(), {}, set[Node]()
-    seed = graph.by_name[seed.name]
-    hand_over(seed, constant(graph, 1.0, seed.dtype, extents_of(seed)))
-    for place, gradient in joint.gradients.items():
-        gradients[place] = result = graph.by_name[gradient.name]
-        unscaled, scale = result.producers[0], view_of(seed, [])
-        match unscaled.operation:  # a mean's divisor waits for all rows, so it joins the seed
-            case Pointwise((Use(whole), Use(Node(ndim=0) as factor)), "mul"):
-                unscaled, scale = whole, tensor("mul", scale, factor)
-        unscaled = named(
-            pointwise("cast", unscaled, dtype=torch.float32), f"unscaled_{result.name}"
-        )
-        graph.redefine(result, Pointwise((tensor("mul", unscaled, scale).as_operand(),), "cast"))
-        saved.add(unscaled)
-    seeds = dict.fromkeys(joint.seeds, seed)
-    return Joint(graph, seeds, joint.wanted, gradients, frozenset(), frozenset(saved))
-
-
-def unscheduled(graph: Graph) -> Graph:
-    """The maths of a graph as it was before its first primitive."""
-    if graph.unscheduled is None or not graph.calls:
-        return graph
-    written = graph.unscheduled.copy()
-    if late := [x.name for x in (*graph.inputs, *graph.outputs) if x.name not in written.by_name]:
-        raise DefinitionError(
-            f"{late[0]} was defined after scheduling began, so the fusion has no gradient. Define "
-            "all its tensors first."
-        )
-    written.set_outputs(written.by_name[output.name] for output in graph.outputs)
-    return written
-
-
-def _prepared(graph: Graph) -> Graph:
-    """A simplified copy. Each output is rounded by a cast, and so can stand in for that value."""
-    graph = graph.copy()
-    for each in list(graph.live.order):
-        if isinstance(each.operation, Detached) and each.dtype.is_floating_point:
-            graph.redefine(each, Pointwise(each.operation.operands, "detach"))
-    graph = simplified(graph)
-    for each in list(graph.live.order):  # so that what is stored is the rounded value
-        source = each.producers[0] if function_of(each) == "cast" and each.producers else each
-        if (
-            each.dtype is torch.float32
-            and source.dtype in HALF_TYPES
-            and function_of(source) == "cast"
-        ):
-            readers = [x for x in each.consumers if function_of(x) not in ("", "product")]
-            hand_over(each, source, readers if source.shape == each.shape else [])
-
-    def rounded(output: Node) -> Node:
-        root = output
-        while isinstance(root.operation, Alias) or is_joined(root):
-            root = root.producers[0]
-        if output.dtype not in HALF_TYPES or root.is_input or function_of(root) == "cast":
-            return output
-        return pointwise("cast", output, dtype=output.dtype)
-
-    for each in graph.outputs:
-        if type(each.operation) is Copy and each.dtype.is_floating_point:
-            graph.redefine(each, Pointwise(each.operation.operands, "cast"))
-    graph.set_outputs(map(rounded, graph.outputs))
-    return graph
-
-
-class _Walk:
+class Walk:
     def __init__(self, graph: Graph, wanted: Collection[int]) -> None:
         self.graph, self.wanted = graph, {place: graph.inputs[place] for place in wanted}
         self.constants = cancelling_shifts(graph)
@@ -174,7 +74,8 @@ class _Walk:
                 found.add(each)
         return found
 
-    def joint(self) -> Joint:
+    def run(self) -> tuple[dict[int, Node], dict[int, Node]]:
+        """Gives the new inputs by their outputs' places, and the gradients by their inputs'."""
         graph, seeds = self.graph, {}
         for place, output in enumerate(graph.outputs):
             if output.dtype.is_floating_point:
@@ -187,13 +88,7 @@ class _Walk:
                 self._pass_on(each, self.terms[each])
             for frame, term in self.unsummed.get(each, {}).items():
                 self._pass_on_unsummed(each, term, frame)
-        gradients = {p: self._result(x) for p, x in self.wanted.items() if x in self.terms}
-        for each in self.forward.repeated:
-            make_repeatable(each)
-        for each in (x for x in self.order if function_of(x) == "detach"):
-            graph.redefine(each, Alias(each.operation.operands, "detach"))
-        recomputed, saved = frozenset(self.forward.recomputed), frozenset(self.saved)
-        return Joint(graph, seeds, tuple(self.wanted), gradients, recomputed, saved)
+        return seeds, {p: self._result(x) for p, x in self.wanted.items() if x in self.terms}
 
     def _read_from_output(self, output: Node) -> None:
         """What an output only reshapes need not be saved a second time."""
@@ -259,8 +154,9 @@ class _Walk:
 
     def _summed(self, term: Term, extents: Sequence[Expr], dims: Sequence[int]) -> Term:
         kept = [dim for dim, extent in enumerate(extents) if dim not in dims and extent != ONE]
-        ends = term.inner and self._linear_ends(term.inner[0], kept, False)
-        if not (term.inner and ends):
+        source, number = term.inner or (None, 0.0)
+        is_small = source is not None and not (source in self.forward.wide or log2_of_base(source))
+        if not (ends := source and self._linear_ends(source, kept, is_small)):
             return term.with_core(summed(term.masked_core(), extents, dims))
         parts = []
         for end, places in ends:
@@ -268,16 +164,15 @@ class _Walk:
             total = summed(part.masked_core(), own, set(range(end.ndim)).difference(places))
             order = [places[kept.index(d)] if d in kept else None for d in range(len(extents))]
             parts.append(part.with_core(arranged(total.as_operand(), order)))
-        return sum(parts[1:], parts[0]) * term.inner[1]
+        return sum(parts[1:], parts[0]) * number
 
     def _linear_ends(
-        self, source: Node, kept: Sequence[int], is_reduced: bool
+        self, source: Node, kept: Sequence[int], is_small: bool
     ) -> list[tuple[Node, Sequence[int]]] | None:
         """The last tensors that take up all of it linearly, each with where `kept` lies in it.
 
         None if that would still be a pass over the exponentials.
         """
-        is_small = is_reduced or source not in self.forward.wide
         here = [(source, kept)] if is_small else None
         readers = [(x, use) for x, use in self.readers.get(source, ()) if x in self.terms]
         if source in self.given or not readers or (is_small and len(readers) > 1):
@@ -338,7 +233,7 @@ class _Walk:
     def _of_reduction(self, each: Node, operation: Reduce, term: Term) -> None:
         extents = [dimension.extent for dimension in each.space.dimensions]
         flags = [dim not in each.visible_dims() for dim in range(len(extents))]
-        late = self._masks_of_batch(each, term)
+        late = masks_of_batch(each, term)
         term = replace(term, masks=tuple(mask for mask in term.masks if mask not in late))
         core, first = broadcast_of(term.masked_core(), flags), operation.uses[0]
         if operation.function == "sum":
@@ -349,22 +244,8 @@ class _Walk:
             for use, other in (operation.uses, operation.uses[::-1]):
                 if use.tensor in self.varying:
                     whole = replace(term.with_core(core), masks=tuple(late.values()))
-                    self._of_factor(each, whole, looked_through(use), other)
-
-    def _masks_of_batch(self, product: Node, term: Term) -> dict[Mask, Mask]:
-        """Those that hide whole matrices can follow the next products. Each in all dimensions."""
-        if function_of(product) != "product":
-            return {}
-        batch, visible = (
-            set.intersection(*map(varying_dims, product.operation.uses)),
-            product.visible_dims(),
-        )
-        rank, found = len(product.space.dimensions), {}
-        for test, side in term.masks:
-            use = Use(test, tuple(visible[product.ndim - test.ndim :]))
-            if varying_dims(use) <= batch:
-                found[test, side] = arranged(use, range(rank)), side
-        return found
+                    partner = as_multiplied(each, other, self.forward.operand(each, other))
+                    self._give(use, *of_factor(each, whole, looked_through(use), partner), each)
 
     def _among_ties(self, top: Node, term: Term, flags: Sequence[bool]) -> Term:
         """The maximum is taken again, from the very values that are compared with it."""
@@ -380,58 +261,3 @@ class _Walk:
         is_top = tensor("eq", values, broadcast_of(again, flags))
         count = summed(tensor("where", is_top, 1.0, 0.0), extents_of(values), dims)
         return (term / count).masked(is_top, True)
-
-    def _of_factor(self, product: Node, term: Term, use: Use, other: Use) -> None:
-        extents = [dimension.extent for dimension in product.space.dimensions]
-        partner = self._factor(product, other)
-        dims = [dim for dim, extent in enumerate(extents) if dim not in use.dims and extent != ONE]
-        is_matrix_product = bool(dims) and set(dims) <= set(real_dims(partner))
-        if not is_matrix_product:
-            self._give(use, term * partner, extents, product)
-            return
-        gradient = term.core
-        if gradient.dtype is not partner.dtype:
-            source = looked_through(gradient.as_operand())
-            rounded = pointwise("cast", source.tensor, dtype=partner.dtype)
-            gradient = arranged(Use(rounded, source.dims), range(len(extents)))
-        gradient = filled(gradient, extents, product.visible_dims())
-        # Batches that share the factor are summed afterwards, unless they are just more rows.
-        are_rows = use.tensor.ndim <= 2 and _are_alike(gradient, set(dims))
-        later = [] if are_rows else dims[:-1]
-        order = [*later, *(dim for dim in use.dims if dim is not None)]
-        layout = [*order, *(dim for dim in dims if dim not in later)]
-        if len(use.tensor.shape) > 2:  # which keeps its batch, where that has extent 1 too
-            layout = [*(d for d in range(len(extents)) if d not in layout), *layout]
-        factors = [arranged(x.as_operand(), layout) for x in (gradient, partner)]
-        if order and order[-2:-1] and order[-2] not in real_dims(gradient):
-            factors.reverse()
-        depth = [place for place, dim in enumerate(layout) if dim in dims and dim not in later]
-        total = reduction("product", factors, depth, torch.float32)
-        visible = [dim for place, dim in enumerate(layout) if place not in depth]
-        core = arranged(Use(total, tuple(visible)), range(len(extents)))
-        remaining = [ONE if d in dims and d not in later else x for d, x in enumerate(extents)]
-        self._give(use, replace(term.with_core(core), masks=term.masks), remaining, product)
-
-    def _factor(self, product: Node, use: Use) -> Node:
-        """As the product has rounded it, or else in a type that a gradient can be rounded to."""
-        value: Value = self.forward.operand(product, use)
-        dtype = use.tensor.dtype if use.tensor.dtype in FLOAT_TYPES else torch.bfloat16
-        if not isinstance(value, Node):
-            value = constant(self.graph, value, dtype)
-        source = looked_through(value.as_operand(len(product.space.dimensions) - value.ndim))
-        root = source.tensor
-        root = root if root.dtype is dtype else pointwise("cast", root, dtype=dtype)
-        return arranged(Use(root, source.dims), range(len(product.space.dimensions)))
-
-
-def _are_alike(gradient: Node, dims: set[int]) -> bool:
-    """Whether all that it is pointwise in has every one of these dimensions, or none."""
-    pending, seen = [gradient.as_operand()], set()
-    while pending:
-        use = looked_through(pending.pop())
-        if 0 < len(dims & varying_dims(use)) < len(dims):
-            return False
-        if isinstance(use.tensor.operation, Pointwise) and (use.tensor, use.dims) not in seen:
-            seen.add((use.tensor, use.dims))
-            pending += [composed(x, use.dims) for x in use.tensor.operation.uses]
-    return True

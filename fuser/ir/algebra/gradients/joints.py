@@ -1,0 +1,136 @@
+"""Both passes in one graph, before it is cut: what differentiation takes and what it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+from fuser.errors import DefinitionError
+from fuser.ir.algebra.folds import named
+from fuser.ir.algebra.gradients.responses import real_dims
+from fuser.ir.algebra.gradients.reverse import Walk
+from fuser.ir.algebra.gradients.terms import tensor
+from fuser.ir.algebra.reindexing.positions import extents_of
+from fuser.ir.algebra.rounding import make_repeatable
+from fuser.ir.algebra.scales import move_scales
+from fuser.ir.algebra.simplifying import simplified
+from fuser.ir.graph.arithmetic import pointwise
+from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.editing import hand_over
+from fuser.ir.graph.operations import (
+    Alias,
+    Copy,
+    Detached,
+    Pointwise,
+    function_of,
+)
+from fuser.ir.graph.order import Order
+from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.reshaping import view_of
+from fuser.ir.graph.segments import is_joined
+from fuser.ir.graph.sources import constant
+
+
+@dataclass(frozen=True)
+class Joint:
+    """Both passes in one graph. Its inputs end in the seeds, and its outputs are the forward's."""
+
+    graph: Graph
+    seeds: dict[int, Node]  # the gradient of each floating output, by its place
+    wanted: tuple[int, ...]  # the places of the inputs whose gradients were asked for
+    gradients: dict[int, Node]  # by those places, unless they are 0
+    recomputed: frozenset[Node]  # these, and all that follows from them, cannot be saved
+    saved: frozenset[Node]  # these cannot be recomputed, as their last bits matter
+
+
+def differentiated(graph: Graph, wanted: Collection[int]) -> Joint:
+    """With respect to the inputs at these places. The graph itself is left as it is."""
+    graph = _prepared(graph)
+    walk = Walk(graph, wanted)
+    seeds, gradients = walk.run()
+    for each in walk.forward.repeated:
+        make_repeatable(each)
+    for each in [x for x in graph.live.order if function_of(x) == "detach"]:
+        graph.redefine(each, Alias(each.operation.operands, "detach"))
+    recomputed, saved = frozenset(walk.forward.recomputed), frozenset(walk.saved)
+    return Joint(graph, seeds, tuple(wanted), gradients, recomputed, saved)
+
+
+def with_early_gradients(joint: Joint) -> Joint | None:
+    """The gradient of one number only scales the others, so the forward pass can make those.
+
+    None if there is more than one number, if float16 needs that scale to keep its range, or if
+    something has to be saved.
+    """
+    seed, *others = joint.seeds.values()
+    scaled = Order(joint.gradients.values()).reached_from([seed])
+    rounded = scaled.difference(joint.gradients.values(), [seed])
+    needs_scale = any(each.dtype is torch.float16 for each in rounded)
+    if others or real_dims(seed) or needs_scale or joint.saved:
+        return None
+    graph, gradients, saved = joint.graph.copy(), {}, set[Node]()
+    seed = graph.by_name[seed.name]
+    hand_over(seed, constant(graph, 1.0, seed.dtype, extents_of(seed)))
+    for place, gradient in joint.gradients.items():
+        gradients[place] = result = graph.by_name[gradient.name]
+        unscaled, scale = result.producers[0], view_of(seed, [])
+        match unscaled.operation:  # a mean's divisor waits for all rows, so it joins the seed
+            case Pointwise((Use(whole), Use(Node(ndim=0) as factor)), "mul"):
+                unscaled, scale = whole, tensor("mul", scale, factor)
+        unscaled = named(
+            pointwise("cast", unscaled, dtype=torch.float32), f"unscaled_{result.name}"
+        )
+        graph.redefine(result, Pointwise((tensor("mul", unscaled, scale).as_operand(),), "cast"))
+        saved.add(unscaled)
+    seeds = dict.fromkeys(joint.seeds, seed)
+    return Joint(graph, seeds, joint.wanted, gradients, frozenset(), frozenset(saved))
+
+
+def unscheduled(graph: Graph) -> Graph:
+    """The maths of a graph as it was before its first primitive."""
+    if graph.unscheduled is None or not graph.calls:
+        return graph
+    written = graph.unscheduled.copy()
+    if late := [x.name for x in (*graph.inputs, *graph.outputs) if x.name not in written.by_name]:
+        raise DefinitionError(
+            f"{late[0]} was defined after scheduling began, so the fusion has no gradient. Define "
+            "all its tensors first."
+        )
+    written.set_outputs(written.by_name[output.name] for output in graph.outputs)
+    return written
+
+
+def _prepared(graph: Graph) -> Graph:
+    """A simplified copy. Each output is rounded by a cast, and so can stand in for that value."""
+    graph = graph.copy()
+    for each in list(graph.live.order):
+        if isinstance(each.operation, Detached) and each.dtype.is_floating_point:
+            graph.redefine(each, Pointwise(each.operation.operands, "detach"))
+    graph = simplified(graph, without=[move_scales])
+    for wide in [x for x in graph.live.order if _widens_a_rounding(x)]:  # which then is not stored
+        readers = [x for x in wide.consumers if function_of(x) not in ("", "product")]
+        hand_over(wide, wide.producers[0], readers)
+
+    def rounded(output: Node) -> Node:
+        root = output
+        while isinstance(root.operation, Alias) or is_joined(root):
+            root = root.producers[0]
+        if output.dtype not in HALF_TYPES or root.is_input or function_of(root) == "cast":
+            return output
+        return pointwise("cast", output, dtype=output.dtype)
+
+    for each in graph.outputs:
+        if type(each.operation) is Copy and each.dtype.is_floating_point:
+            graph.redefine(each, Pointwise(each.operation.operands, "cast"))
+    graph.set_outputs(map(rounded, graph.outputs))
+    return graph
+
+
+def _widens_a_rounding(cast: Node) -> bool:
+    sources = cast.producers if function_of(cast) == "cast" and cast.dtype is torch.float32 else []
+    return any(
+        function_of(x) == "cast" and x.dtype in HALF_TYPES and x.shape == cast.shape
+        for x in sources
+    )
