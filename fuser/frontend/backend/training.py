@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,6 @@ from torch._subclasses import FakeTensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fuser.arch.costs import costs_of
 from fuser.errors import DefinitionError, FuserError
 from fuser.frontend.backend.factors import Untranslatable
 from fuser.frontend.backend.options import Options
@@ -21,13 +21,12 @@ from fuser.frontend.backend.rehearsing import hint, rehearsing, without_data
 from fuser.frontend.backend.selection import refusal
 from fuser.frontend.backend.spans import PRODUCTS, Span, example, formulas_of, name_of
 from fuser.frontend.fuse import fuse
-from fuser.runtime.executors import executor_for
+from fuser.language import ops
+from fuser.language.handles import Fusion
 from fuser.runtime.operators import in_order, program_for
-from fuser.runtime.program import Program, run_directly
-from fuser.scheduler.cost import least_time
+from fuser.runtime.program import Program, compile, run_directly
 
 _PASSES = 4  # of Inductor's own kernels over the large tensor, forward and backward
-_LIBRARY_PRODUCT = 1.1  # its time, over the least that any could take
 _WORTH_OF_MEMORY = 1.1  # so much longer may fuser take, as it keeps no large tensor
 
 
@@ -119,15 +118,21 @@ def _launches(
 def _inductors_time(span: Span) -> float:
     """A library's product for each result and each gradient, and kernels between them."""
     inner = example(span.nodes[0])
-    executor, elements = executor_for(inner.device), math.prod(map(hint, inner.shape))
-    target = executor.default_target()
+    *batch, rows, columns = 1, *map(hint, inner.shape)
     us = memory_time(_PASSES * bytes_of(inner), inner.device)
     for node in (x for x in span.nodes if name_of(x) in PRODUCTS):
         factors = [x for x in map(example, node.all_input_nodes) if isinstance(x, torch.Tensor)]
         factors = factors[:2] if name_of(node) == "linear" else factors[-2:]
         depth = hint((factors[0] if node is span.nodes[0] else example(node)).shape[-1])
-        each = least_time(
-            elements * depth, bytes_of(inner), costs_of(target), executor.processors(target)
-        )
-        us += each * _LIBRARY_PRODUCT * (1 + sum(x.requires_grad for x in factors))
+        shapes = ((math.prod(batch), length, depth) for length in (rows, columns))
+        operands = [torch.empty(x, dtype=example(node).dtype, device="meta") for x in shapes]
+        each = estimate_of_call(_plain_product(operands[0].dtype), operands).us
+        us += each * (1 + sum(x.requires_grad for x in factors))
     return us * _WORTH_OF_MEMORY
+
+
+@functools.cache
+def _plain_product(dtype: torch.dtype) -> Program:
+    fusion = Fusion()
+    fusion.output(ops.cast(ops.linear(*(fusion.input([None] * 3, dtype) for _ in "ab")), dtype))
+    return compile(fusion)
