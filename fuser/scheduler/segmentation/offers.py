@@ -271,11 +271,12 @@ class Offers:
         """Leave to the products' kernels what follows them, up to where the fewest bytes cross."""
         nodes, sources = self.nodes, self.nodes.sources(members)
         given = dict.fromkeys(filter(is_product, sources))
-        count = len(given)
+        count, products = len(given), nodes.bits(given)
+        earlier = {source for source in sources if not nodes.above[source] & products}
         for node in reversed(members) if given else ():
             reads = nodes.reads[node]
             is_after = any(source in given and source.shape == node.shape for source in reads)
-            is_ready = all(s in given or s not in members or s in nodes.cones for s in reads)
+            is_ready = all(s in given or s in nodes.cones or s in earlier for s in reads)
             if is_after and is_ready and not is_reduction(node) and not nodes.reshapes[node]:
                 given[node] = None
         epilogue = list(given)[count:]
