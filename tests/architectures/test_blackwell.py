@@ -19,6 +19,7 @@ from architectures.steps import matmul_fusion, multiply
 
 import fuser
 from fuser import LoadStoreOp, MemoryType, MmaLayout, MmaMacro, MmaOptions, ParallelType, ops
+from fuser.scheduler import schedule_attention
 
 ARCH, MMA = "sm_100a", "tcgen05.mma.cta_group::1.kind::f16"
 TALL, SHORT = MmaMacro.Blackwell_128_64_16, MmaMacro.Blackwell_64_64_16
@@ -255,6 +256,27 @@ def test_a_prologue_that_is_not_zero_past_the_end(launched):
         lambda a, b: ops.matmul(a + 1, ops.cast(b, torch.float16) - 2), [a, b], launched
     )
     support.assert_exact(result, (a.float() + 1) @ (b.float() - 2))
+
+
+PROLOGUES = {  # the layer on x and y, what its first factor is, and how they lie
+    "two sources": (lambda x, y: ops.relu(x) * y, lambda x, y: x.relu() * y, lambda t: t),
+    "transposed": (lambda x, y: x + y + 1, lambda x, y: x + y + 1, lambda t: t.T.contiguous().T),
+    "bytes": (lambda x, y: ops.cast(x, torch.float16), lambda x, y: x, lambda t: t.to(torch.int8)),
+}
+
+
+@pytest.mark.parametrize("name", PROLOGUES)
+def test_a_prologue_goes_from_tma_through_registers_to_tensor_memory(name):
+    prologue, expected, stored = PROLOGUES[name]
+    inputs = x, y, w = stored(integers(136, 208)), stored(integers(136, 208)), integers(40, 208)
+    with fuser.Fusion() as fusion:
+        a, b, c = (fusion.input([None, None], each.dtype) for each in inputs)
+        fusion.output(ops.linear(prologue(a, b), c))
+    schedule_attention(fusion, *inputs, arch=ARCH)
+    with fuser.record() as launched:
+        result = fuser.compile(fusion, arch=ARCH)(*inputs)
+    support.assert_exact(result, expected(x.float(), y.float()) @ w.float().T)
+    assert "_ts_" in launched[0].cuda.partition("Role: issuer")[2]
 
 
 def test_a_row_reduction_of_a_product(launched):

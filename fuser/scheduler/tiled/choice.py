@@ -67,7 +67,7 @@ def orientations_of(
     """
     found, by_warps = [], []
     for dims in [only] if only else _rows_and_columns(graph, call):
-        sides = (ROW,) if has_fragment_prologues(call.target) else ()
+        sides = (ROW,) if has_fragment_prologues(call.target, first_products(graph)) else ()
         if structure := _structure(graph, dims, call, sides):
             problem = Problem(structure, call)
             by_warps += _decoded_by_warps(graph, problem)
@@ -113,7 +113,7 @@ def _may_gain_by_swapping(problem: Problem) -> bool:
         and (x.prologue or (formats.must_be_k_major(x) and not load.instruction))
         for x, load in pairs
     )
-    gains_fragments = has_prologue and has_fragment_prologues(problem.target)
+    gains_fragments = has_prologue and ROW in structure.in_registers
     if structure.streams:
         return False
     is_bare = not (problem.tile_bytes or problem.has_wide_results or structure.partials)
@@ -335,6 +335,8 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
     loads, all_tma = problem.loads(has_tma=True), problem.all_by_tma(has_tma=True)
     stays = [DEPTH in fixed and structure.stays(operand) for operand in structure.operands]
     tile = {ROW: shape.rows, COLUMN: shape.columns, DEPTH: shape.depth, WIDTH: 0} | fixed
+    if not all(x.box_in(tile) for x in structure.operands if x.unit_dim is not None):
+        return None
     stores = problem.stores_by_tma(tile, has_tma=True)
     patch = swizzle_for(tile[structure.across]) * shape.rows
     room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * 2
@@ -342,8 +344,7 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
     stages = min(6 if all_tma else 2, (room - resident) // streamed)
     if stages < 2:
         return None
-    sizes = shape.columns, tile[WIDTH], shape.groups[0]
-    has_two = all_tma and tensor_memory.has_room(structure, *sizes, accumulators=2)
+    has_two = all_tma and tensor_memory.has_room(structure, tile, accumulators=2)
     return Tiled(
         shape.mma,
         structure.dims,
@@ -358,5 +359,7 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
         ),
         stores_by_tma=stores,
         specializes=all_tma,
+        prologue_in_registers=structure.in_registers,
+        raw_inputs=structure.raw_inputs,
         accumulators=2 if has_two else 1,
     )

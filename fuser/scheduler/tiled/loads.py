@@ -20,6 +20,7 @@ from fuser.scheduler.tiled.labels import Labels
 from fuser.scheduler.tiled.moves import outer_count, put_in_order, put_last, vectorize_copy
 from fuser.scheduler.tiled.recipe import Load
 from fuser.scheduler.tiled.structure import DEPTH, ROW, WIDTH, Operand
+from fuser.scheduler.tiled.tensor_memory import LaneTiling
 from fuser.scheduler.tiled.tiling import Tiling, swizzle_for
 
 
@@ -51,6 +52,8 @@ def add_routes(tiling: Tiling) -> list[Route]:
             held = primitives.cache_after(operand.in_registers[0])
             tiling.labels[held] = tiling.labels[operand.in_registers[0]]
             operand.in_registers.insert(0, held)
+        if operand.in_registers and isinstance(tiling, LaneTiling):
+            operand.aliases.append(tiling.add_factor(operand))
     return routes
 
 
@@ -84,6 +87,7 @@ def _add_route(tiling: Tiling, operand: Operand, load: Load) -> Route:
         ldmatrix = LoadStoreOp.LdMatrix if load.is_k_major else LoadStoreOp.LdMatrixTranspose
         row = formats.mma_for(tiling.recipe.mma, operand.products[0])
         fits = operand.itemsize == row.element_bytes and row.has_ldmatrix(load.is_k_major)
+        fits = fits and not row.sums_in_tensor_memory
         op = ldmatrix if fits and operand.unit_dim is None and not row.is_in_pairs else None
         fragments = primitives.cache_after(tile, op, name=f"{name}_fragments")
     return Route(operand, load, tile, fragments, stays, is_read_whole)
@@ -122,6 +126,9 @@ def schedule_route(tiling: Tiling, route: Route, depths: dict[Node, int]) -> Non
 
 
 def _lay_out(tiling: Tiling, tensor: Node, operand: Operand) -> None:
+    if isinstance(tiling, LaneTiling):
+        tiling.lay_out_factor(tensor, operand)
+        return
     free = operand.sides[0]
     put_last(tensor, tiling.labels.get(tensor, operand.labels), operand.sides)
     role = mma.Operand.A if free == ROW else mma.Operand.B

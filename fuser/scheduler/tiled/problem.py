@@ -37,8 +37,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def has_fragment_prologues(target: Target) -> bool:
-    return target.has_ldmatrix and not target.has_tensor_memory
+def has_fragment_prologues(target: Target, products: Iterable[Node]) -> bool:
+    """Tensor memory takes only 16-bit factors from registers."""
+    are_halves = all(formats.format_of(product) in HALF_TYPES for product in products)
+    return target.has_ldmatrix and (are_halves or not target.has_tensor_memory)
 
 
 class Problem:

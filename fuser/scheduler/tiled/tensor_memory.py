@@ -2,7 +2,7 @@
 
     loader warp     TMA  -> rings in shared memory
     issuer warp     first products -> one or two accumulators
-    four warps      load a row; the rest of the fusion; store
+    four warps      prologues, into tensor memory; load a row; the rest of the fusion; store
     second issuer   second products, whose left operand has gone back into tensor memory
 
 A kernel that streams may have two tiles of rows, each with its own four warps and its issuers, so
@@ -23,12 +23,13 @@ from fuser.ir.graph.operations import Reduce, function_of
 from fuser.ir.graph.records import Node
 from fuser.ir.primitives.fragments import MmaOptions
 from fuser.scheduler.kinds import is_reduction, only_rearranges
-from fuser.scheduler.tiled.moves import outer_count, put_in_order
-from fuser.scheduler.tiled.structure import COLUMN, WIDTH, Structure
+from fuser.scheduler.tiled.moves import outer_count, put_in_order, put_last
+from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand, Structure
 from fuser.scheduler.tiled.tiling import Tiling
 
 ROWS = 128
 _CHUNK = 32  # the columns that a thread loads at once
+_FACTOR_STAGES = 2  # so that a prologue runs under the MMAs of the step before
 _LONGEST_ROW = 128  # the floats that a thread can keep, beside what it needs to work on them
 _SHORT_WORK = 12  # operations on each element; a masked softmax and its two products have so many
 
@@ -42,7 +43,8 @@ def column_tiles(structure: Structure, fixed: dict[str, int], groups: int) -> It
     rows_kept = count + (0 if COLUMN in fixed else _spare_rows(structure))
     for columns in [fixed[COLUMN]] if COLUMN in fixed else (256, 128, 64, 32):
         fits = not structure.streams or columns * rows_kept <= _LONGEST_ROW
-        if fits and has_room(structure, columns, width, groups, accumulators=1):
+        tile = {ROW: groups * ROWS, COLUMN: columns, DEPTH: fixed.get(DEPTH, 64), WIDTH: width}
+        if fits and has_room(structure, tile, accumulators=1):
             yield columns
 
 
@@ -63,13 +65,16 @@ def _spare_rows(structure: Structure) -> int:
     return min(reads, 2) or int(len(work) > _SHORT_WORK)
 
 
-def has_room(
-    structure: Structure, columns: int, width: int, groups: int, accumulators: int
-) -> bool:
-    first = max(columns, 32) * accumulators
-    second = max(width, 32) + math.ceil(columns / 64) * 32
+def has_room(structure: Structure, tile: dict[str, int], accumulators: int) -> bool:
+    def factor(depth: int) -> int:
+        return math.ceil(depth / 64) * 32
+
+    first = max(tile[COLUMN], 32) * accumulators
+    second = max(tile[WIDTH], 32) + factor(tile[COLUMN])
+    prologues = sum(bool(x.in_registers) and x.is_factor for x in structure.operands)
     each = len(structure.firsts) * first + len(structure.seconds) * second
-    return groups * each <= TENSOR_MEMORY_COLUMNS
+    each += prologues * factor(tile[DEPTH]) * (1 if structure.streams else _FACTOR_STAGES)
+    return tile[ROW] // ROWS * each <= TENSOR_MEMORY_COLUMNS
 
 
 class LaneTiling(Tiling):
@@ -114,6 +119,22 @@ class LaneTiling(Tiling):
         primitives.parallelize(tensor, row, ParallelType.TIDx)
         return outer + len(leading)
 
+    def add_factor(self, operand: Operand) -> Node:
+        """A prologue's result goes to tensor memory, a whole step of it at once."""
+        result = operand.in_registers[0]
+        factor = primitives.cache_after(result, name=f"{result.name}_tile")
+        primitives.set_memory_type(factor, MemoryType.Tensor)
+        if self.recipe.specializes and not self.structure.streams:
+            primitives.circular_buffer(factor, _FACTOR_STAGES)
+        self.labels[factor] = self.labels[result]
+        return factor
+
+    def lay_out_factor(self, tensor: Node, operand: Operand) -> None:
+        put_last(tensor, self.labels.get(tensor, operand.labels), operand.sides)
+        warp, row = primitives.split(tensor, -2, ROWS // 4)
+        primitives.parallelize(tensor, warp, ParallelType.TIDy)
+        primitives.parallelize(tensor, row, ParallelType.TIDx)
+
     def add_patch(self, output: Node) -> Node:
         return primitives.cache_before(output, LoadStoreOp.Tma, name=f"{output.name}_patch")
 
@@ -134,3 +155,9 @@ class LaneTiling(Tiling):
             primitives.parallelize(tensor, -1, ParallelType.Vectorize)
         for tensor in factors:
             self.positions[tensor] = outer_count(tensor)
+        for operand in (x for x in self.structure.operands if x.in_registers and x.is_factor):
+            (factor,) = operand.in_registers[0].consumers
+            self.lay_out_factor(factor, operand)
+            primitives.reorder(factor, {-4: -2})  # the instructions' steps join their depth
+            primitives.parallelize(factor, -2, ParallelType.Serial)
+            primitives.parallelize(factor, primitives.merge(factor, -2), ParallelType.Vectorize)
