@@ -182,15 +182,8 @@ class Mask:
         return self.graph
 
     def plainly_read(self) -> list[Node]:
-        """The sources that change within a step, in the conditions that all must hold."""
-        tests = [self.tests[mask] for mask in self.loaded]
-        read = (
-            source
-            for part in (x for test in tests for x in test.conjuncts)
-            for source in (
-                part.operands if function_of(part.tensor) in (*_COMPARISONS, "not") else [part]
-            )
-        )
+        """The sources that change within a step."""
+        read = (part for mask in self.loaded for part in self.tests[mask].loads)
         changing = (x.tensor for x in read if self._samples(x).get(self.walked, 1) > 1)
         return [*dict.fromkeys(x for x in changing if is_source(x) and x in self.formulas)]
 

@@ -87,6 +87,7 @@ class Elements:
         self.fills: dict[Node, dict[int, float]] = {}  # padding other than 0, by dimension
         self.hides_nothing: dict[Node, Expr] = {}  # in this step, of each mask that has lists
         self.overwrites: dict[Node, Expr] = {}  # where a piece starts its accumulated output
+        self.in_partial_tiles: set[Node] = set()  # the tests in such masks' conditions
         self._formulas: dict[Element, Expr] = {}
         for tensor in residence.order:
             if tensor.dtype is torch.bfloat16 and not target.has_bfloat16:
@@ -235,9 +236,22 @@ class Elements:
         return fill
 
     def operand(self, tensor: Node, operand: Use | Number, index: Sequence[Expr]) -> Value:
-        if isinstance(operand, Use):
-            return self.read(operand.tensor, self.operand_index(tensor, operand, index), tensor)
-        return Constant(operand, promoted([operand]))
+        if not isinstance(operand, Use):
+            return Constant(operand, promoted([operand]))
+        if tensor in self.in_partial_tiles and operand.tensor in self.residence.formulas:
+            # Not as a condition, which a full tile would have to pass too.
+            value = Index(self._within_ends(tensor, operand, index), operand.tensor.dtype)
+            return (
+                Apply("bool({})", (Index(value.value),), torch.bool)
+                if value.dtype is torch.bool
+                else value
+            )
+        return self.read(operand.tensor, self.operand_index(tensor, operand, index), tensor)
+
+    def _within_ends(self, tensor: Node, formula: Use, index: Sequence[Expr]) -> Expr:
+        extents = [self.arguments.space(tensor).extent(Dim(dim)) for dim in range(tensor.ndim)]
+        value = self.formula(formula.tensor, self.operand_index(tensor, formula, index))
+        return without_ends(value, index, extents)
 
     def compute(self, tensor: Node, index: Sequence[Expr]) -> Value:
         """The element of a tensor that is no reduction, from its operands."""
@@ -267,9 +281,7 @@ class Elements:
             return Apply(
                 template, (condition(is_full), self.operand(mask, test, index)), torch.bool
             )
-        extents = [self.arguments.space(mask).extent(Dim(dim)) for dim in range(mask.ndim)]
-        holds = self.formula(test.tensor, self.operand_index(mask, test, index))
-        holds = without_ends(holds, index, extents)
+        holds = self._within_ends(mask, test, index)
         return condition(maximum(is_full, negation(holds) if hiding.where_true else holds))
 
     @cached_property

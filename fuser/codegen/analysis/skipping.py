@@ -49,6 +49,8 @@ from fuser.ir.index.expr import (
 from fuser.ir.index.intervals import Interval, Intervals, hull, solve
 from fuser.ir.index.segments import Drawn, Edge
 
+_TESTS = ("and", "or", "lt", "le", "gt", "ge", "eq", "ne")  # no padding is known to pass these
+
 
 def skip_hidden_tiles(elements: Elements) -> None:
     nests = elements.nests
@@ -171,6 +173,8 @@ def _visit_listed(elements: Elements, loop: Loop, mask: Node, lists: Lists) -> b
     listed = entry(loop.trip.expr + 1, less(loop.trip.expr, trips))
     loop.trips, loop.visited = trips, minimum(listed // 2, loop.extent - 1)
     elements.hides_nothing[mask] = less(0, listed % 2)
+    tests = mask.graph.live.leading_to(mask.producers[:1])
+    elements.in_partial_tiles |= {test for test in tests if function_of(test) in _TESTS}
     for hint, value in (("listed_steps", trips), ("entry", listed), ("visited", loop.visited)):
         arguments.names.suggest(hint, value)
     return True

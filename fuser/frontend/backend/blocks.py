@@ -2,35 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from fuser.language import ops
-from fuser.language.handles import Fusion
-from fuser.runtime.program import Program, compile
-
 PARTIAL, FULL = 1, 2  # in the table; a block that no list has is 0
 
 
-@functools.cache
-def table_program(lists: int) -> Program:
-    """From the counts and the indices of the partial blocks, and perhaps those of the full.
-
-    The last argument is the number of blocks in a row.
-    """
-    fusion = Fusion("block_table")
-    given = [fusion.input([None] * rank, torch.int32) for _ in range(lists) for rank in (3, 4)]
-    fusion.extent("columns")
-    column, states = ops.iota(fusion["columns"], 0), []
-    for counts, indices, state in zip(given[::2], given[1::2], (PARTIAL, FULL), strict=False):
-        in_use = ops.where(ops.iota(indices, -1) < counts[..., None], indices, -1)
-        is_listed = ops.max(ops.eq(in_use[..., None, :], column[:, None]), -1)
-        states.append(ops.where(is_listed, state, 0))
-    fusion.output(ops.cast(functools.reduce(ops.maximum, states), torch.int8))
-    return compile(fusion)
+def table_of(lists: Sequence[torch.Tensor], columns: int) -> torch.Tensor:
+    """From the counts and the indices of the partial blocks, and perhaps those of the full."""
+    table = lists[0].new_zeros(*lists[0].shape, columns + 1, dtype=torch.int32)
+    for counts, indices, state in zip(lists[::2], lists[1::2], (PARTIAL, FULL), strict=False):
+        in_use = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+        places = torch.where(in_use & (indices >= 0), indices.clamp_max(columns), columns)
+        table = table.scatter(-1, places.long(), state)
+    return table[..., :columns]
 
 
 def within_blocks(
@@ -57,14 +44,5 @@ class Sparsity(NamedTuple):
 
 def sparsity_of(lists: Sequence[torch.Tensor], columns: int) -> Sparsity:
     """Of lists that hold data. It only informs a choice, while the graph is compiled."""
-    pairs = zip(lists[::2], lists[1::2], strict=True)
-    partial, *full = (_as_dense(counts.cpu(), indices.cpu(), columns) for counts, indices in pairs)
-    listed = partial | full[0] if full else partial
-    return Sparsity(*(x.float().mean().item() for x in (listed, partial)))
-
-
-def _as_dense(counts: torch.Tensor, indices: torch.Tensor, columns: int) -> torch.Tensor:
-    in_use = torch.arange(indices.shape[-1], device="cpu") < counts[..., None]
-    places = torch.where(in_use, indices.clamp(0, columns), columns).long()
-    dense = places.new_zeros(*counts.shape, columns + 1, dtype=torch.bool)
-    return dense.scatter(-1, places, True)[..., :columns]
+    table = table_of([x.cpu() for x in lists], columns)
+    return Sparsity(*(x.float().mean().item() for x in (table > 0, table == PARTIAL)))

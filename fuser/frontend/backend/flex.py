@@ -17,7 +17,7 @@ from fuser.frontend.attention import attention
 from fuser.frontend.attention.arguments import forms_of, line_up
 from fuser.frontend.attention.definition import Attention, program_of
 from fuser.frontend.attention.options import Settings, check_operands, checked_options
-from fuser.frontend.backend.blocks import Sparsity, sparsity_of, table_program, within_blocks
+from fuser.frontend.backend.blocks import Sparsity, sparsity_of, table_of, within_blocks
 from fuser.frontend.backend.factors import Untranslatable
 from fuser.frontend.backend.options import Options
 from fuser.frontend.backend.pricing import Price, bytes_of, estimate_of_call, memory_time
@@ -80,8 +80,7 @@ class _Rewrite(NamedTuple):
         device = call.query.device
         mask_mod = _bound(call.block_mask[-1], call.mask_captures, device)
         if self.has_blocks:
-            table = table_program(len(call.lists) // 2)(*call.lists, call.columns)
-            mask_mod = within_blocks(mask_mod, table, *call.block)
+            mask_mod = within_blocks(mask_mod, table_of(call.lists, call.columns), *call.block)
         return {
             "score_mod": _bound(call.score_mod, call.score_captures, device),
             "mask_mod": mask_mod,
@@ -136,14 +135,12 @@ def _replacement(node: fx.Node, inputs: dict[fx.Node, Any], options: Options) ->
         traced = [_traced(operands, keywords | change) for change in ({}, {"mask_mod": None})]
     with rehearsing(out.device):
         masked, dense = (launch() for launch in traced)
-        tables = [] if is_whole else [_table_launch(call)]
         if not options.emulates:
             lists = [] if is_whole else [inputs.get(x) for x in nodes.lists]
-            price = _price(call, out, _sparsity(lists, hint(call.columns)), masked, dense, tables)
+            price = _price(call, out, _sparsity(lists, hint(call.columns)), masked, dense, lists)
             if price.gain <= 0:
                 raise Untranslatable(price)
-        for program, arguments in (*tables, masked):
-            run_directly(program, arguments)
+        run_directly(*masked)
 
     def flex_attention(*arguments: Any) -> tuple[Any, ...]:
         return rewrite.attend(*arguments)
@@ -204,10 +201,6 @@ def _traced(operands: Sequence[torch.Tensor], keywords: dict[str, Any]) -> Calla
     return launch
 
 
-def _table_launch(call: _Call) -> Launch:
-    return table_program(len(call.lists) // 2), [*map(without_data, call.lists), hint(call.columns)]
-
-
 # ---- Its price ----
 
 
@@ -224,19 +217,19 @@ def _price(
     sparsity: Sparsity,
     masked: Launch,
     dense: Launch,
-    tables: list[Launch],
+    lists: list[Any],
 ) -> Price:
     """Both as shares of fuser's time without a mask. FlexAttention visits just the listed blocks.
 
     fuser visits all of them, unless its plan surveys the mask.
     """
     whole, plan = estimate_of_call(*dense).us, estimate_of_call(*masked)
-    ours = sum(estimate_of_call(*table).us for table in tables)
+    ours = sum(memory_time(bytes_of(x), out.device) for x in lists)  # of making the table
     if plan.surveys_mask:
         share = sparsity.listed + sparsity.partial * (_READ_TILE - 1)
         ours += sum(plan.launches[:-1]) + whole * share
     else:
-        ours += whole * _READ_TILE if tables else whole
+        ours += whole * _READ_TILE if lists else whole
     if not out.is_contiguous():
         ours += memory_time(2 * bytes_of(out), out.device)
     moving = memory_time(sum(map(bytes_of, (*call[:3], out))), out.device)

@@ -21,7 +21,7 @@ from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.sameness import Axes
 from fuser.ir.graph.sources import constant, constant_value
 from fuser.ir.index.expr import ONE
-from fuser.scheduler.kinds import only_rearranges
+from fuser.scheduler.kinds import is_source, only_rearranges
 from fuser.scheduler.tiled.structure import COLUMN, ROW, Structure, first_products
 
 _BLOCKS_SEEN = 0.25  # as a plan expects of a table of blocks
@@ -130,12 +130,9 @@ class Part:
     @cached_property
     def loads(self) -> dict[Part, None]:
         """The parts of it that read memory."""
-        return {self: None} if self.table else {x: None for y in self.operands for x in y.loads}
-
-    @property
-    def conjuncts(self) -> list[Part]:
-        is_both = function_of(self.tensor) == "and" and self.tensor.dtype is torch.bool
-        return [x for part in self.operands for x in part.conjuncts] if is_both else [self]
+        if self.table or is_source(self.tensor):
+            return {self: None}
+        return {load: None for part in self.operands for load in part.loads}
 
     def at(self, positions: Mapping[int, Node], stand_ins: Mapping[Part, Node]) -> Node:
         """Defined anew at these indices, as they were before any split dealt them out.
