@@ -384,6 +384,7 @@ class Tensor(Operators):
         self,
         order: Sequence[int] | None = None,
         swizzle: int = 0,
+        padding: int = 0,
         box: Sequence[int] = (),
         in_pairs: bool = False,
     ) -> None:
@@ -391,11 +392,13 @@ class Tensor(Operators):
 
         A swizzle of 32, 64 or 128 cuts rows into panels of that many bytes and permutes their
         16-byte pieces as TMA and the tensor cores do. 16 makes panels and permutes nothing.
+        Without one, `padding` leaves so many bytes after each row.
+
         A TMA tile of a gather, such as q[n, k // 2], may hold just the aligned `box` of the input
         that it reads, given by a length for each dimension of the input. `in_pairs` orders each
         row as a HopperInPairs MMA reads B.
         """
-        primitives.set_storage(self._node, order, swizzle, box, in_pairs)
+        primitives.set_storage(self._node, order, swizzle, padding, box, in_pairs)
 
     def swizzle(self, kind: Swizzle, x: int, y: int) -> None:
         """Store the element at (x, y) at (x, x ^ y). The loops stay as they are."""

@@ -113,7 +113,8 @@ def draw_banks(canvas: Canvas, loops: Loops, tensor: Node) -> None:
     except ScheduleError as error:
         canvas.note(shortened(str(error), 300))
         return
-    offset = storage.tile_offsets(digits, [*map(expr, sizes)], panel, itemsize)[0] * itemsize
+    room = storage.padded(tensor, sizes, itemsize)
+    offset = storage.tile_offsets(digits, [*map(expr, room)], panel, itemsize)[0] * itemsize
     addresses = [
         [offset.substitute(example).evaluate({"row": r, "column": c}) for c in range(columns)[:128]]
         for r in range(min(rows, 16))

@@ -70,15 +70,16 @@ def _through_registers(source):
     return staged, staged.cache_after()
 
 
-def with_cp_async():
-    fusion, tiles = matmul_fusion(), MatMulTileOptions()
+def with_cp_async(tiles=None, padding=0):
+    fusion, tiles = matmul_fusion(), tiles or MatMulTileOptions()
     a, b, c = pick(fusion, "a b c")
     a_tile, b_tile = a.cache_after(LoadStoreOp.CpAsync), b.cache_after(LoadStoreOp.CpAsync)
     product = Product(c, a_tile, b_tile, tiles)
     tile_for_blocks(c, tiles)
     _finish(product, c, [a_tile, b_tile])
-    copy_in_vectors(tiles, a_tile)
-    copy_in_vectors(tiles, b_tile)
+    for tile in (a_tile, b_tile):
+        copy_in_vectors(tiles, tile)
+        tile.set_storage(padding=padding)
     return fusion
 
 
@@ -202,12 +203,16 @@ def schedule_chain(fusion):
     return fusion
 
 
-def attention_fusion(queries, keys, head):
+def attention_fusion(queries, keys, head, is_masked=False):
     """out = softmax(q k^T) v^T, with the softmax written out."""
     fusion = fuser.Fusion()
     q, k = fusion.input([queries, head], HALF, "q"), fusion.input([keys, head], HALF, "k")
     v = fusion.input([head, keys], HALF, "v")
     scores = multiply(q, k)[0].named("scores")
+    if is_masked:
+        mask = fusion.input([queries, keys], HALF, "mask")
+        bias = ((1 - mask).named("hidden") * -10000.0).named("bias")
+        scores = (scores + bias).named("biased")
     top = ops.max(scores, [1]).named("top")
     centred = (scores - ops.broadcast(top, [False, True]).named("top_wide")).named("centred")
     weights = ops.exp(centred).named("weights")
@@ -258,6 +263,12 @@ def schedule_attention_by_rows(fusion):
     top_wide.compute_at(weights, -2)
     row.compute_at(top_of_lane, 4)
     _spread_columns(row)
+    if len(fusion.inputs) > 3:
+        hidden, bias, biased = pick(fusion, "hidden bias biased")
+        top_of_lane.propagate(-1, [biased, bias, hidden])
+        for tensor in (bias, hidden):
+            tensor.inline_at(-1)
+        bind(biased, TIDx=-2)
     _spread_rows_and_columns(rounded)
     total_wide.compute_at(rounded, -2)
     rounded.set_memory_type(MemoryType.Shared)

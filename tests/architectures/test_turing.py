@@ -1,6 +1,12 @@
 """sm_75: mma.sync.m16n8k8, fed by ldmatrix."""
 
-from architectures.harness import ALL_LAYOUTS, check_matmul
+from architectures.harness import (
+    ALL_LAYOUTS,
+    check_large_loads,
+    check_matmul,
+    cuda_of,
+    fetches_ahead,
+)
 from architectures.steps import by_schedule_matmul, one_instruction
 
 from fuser import MmaLayout, MmaMacro
@@ -23,10 +29,14 @@ def test_turing_matmul(layout):
 
 @ALL_LAYOUTS
 def test_turing_matmul_large_load(layout):
-    check_matmul(by_schedule_matmul(WIDE_MACRO, layout), ARCH, layout, SIZE, INSTRUCTIONS)
+    fusion = by_schedule_matmul(WIDE_MACRO, layout)
+    check_matmul(fusion, ARCH, layout, SIZE, INSTRUCTIONS)
+    check_large_loads(by_schedule_matmul(MACRO, layout), fusion, ARCH, layout)
 
 
 def test_turing_matmul_double_buffers_without_cp_async():
     options = {"double_buffer_smem_write": True, "double_buffer_smem_read": True}
     fusion = by_schedule_matmul(MACRO, MmaLayout.TT, **options)
     check_matmul(fusion, ARCH, MmaLayout.TT, (136, 72, 104), INSTRUCTIONS)
+    cuda = cuda_of(fusion, ARCH, MmaLayout.TT)
+    assert fetches_ahead(cuda) and cuda.count("// 2 stages of") == 2 and "cp.async" not in cuda

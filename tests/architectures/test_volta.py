@@ -1,7 +1,7 @@
 """sm_70: mma.sync.m8n8k4, fed by plain vector loads."""
 
 from architectures import volta_schedules
-from architectures.harness import ALL_LAYOUTS, check_matmul
+from architectures.harness import ALL_LAYOUTS, check_matmul, cuda_of, fetches_ahead
 from architectures.steps import by_schedule_matmul, one_instruction
 
 from fuser import MmaLayout, MmaMacro
@@ -31,6 +31,8 @@ def test_volta_matmul(layout):
 def test_volta_matmul_register_double_buffer(layout):
     fusion = by_schedule_matmul(MACRO, layout, double_buffer_smem_read=True)
     check_matmul(fusion, ARCH, layout, SIZE, [MMA[layout]])
+    assert fetches_ahead(cuda_of(fusion, ARCH, layout))
+    assert not fetches_ahead(cuda_of(by_schedule_matmul(MACRO, layout), ARCH, layout))
 
 
 def test_volta_matmul_tn_cross_warp():

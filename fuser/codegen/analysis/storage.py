@@ -22,6 +22,7 @@ from fuser.ir.graph.records import Node
 from fuser.ir.graph.storage import (
     covered_extent,
     fixed_axes,
+    padded,
     panel_width,
     shared_axes,
     stored_digits,
@@ -105,9 +106,10 @@ class TileHome(Home):
 
     def _allocate(self, dtype: torch.dtype, is_private: bool) -> Buffer:
         tensor, arguments = self.tensor, self.nests.arguments
-        is_swizzled = tensor.swizzles or tensor.storage.swizzle
+        is_swizzled = tensor.swizzles or tensor.storage.swizzle or tensor.storage.padding
         if is_swizzled and tensor.memory is not MemoryType.Shared:
-            raise ScheduleError(f"{tensor.name} is swizzled, so it must be in Shared memory.")
+            how = "padded" if tensor.storage.padding else "swizzled"
+            raise ScheduleError(f"{tensor.name} is {how}, so it must be in Shared memory.")
         size = product_of(self.covered)
         if not is_private:
             return self._on_chip(dtype, max(128, 8 * tensor.storage.swizzle))
@@ -128,6 +130,7 @@ class TileHome(Home):
         tensor, arguments, stages = self.tensor, self.nests.arguments, self.tensor.stages
         sizes = [max(arguments.constant(extent, or_bound=True), 1) for extent in self.covered]
         self.panel = panel_width(tensor, sizes, dtype.itemsize)
+        sizes = padded(tensor, sizes, dtype.itemsize)
         self.capacities, self.size = [*map(expr, sizes)], expr(math.prod(sizes))
         unit = alignment // dtype.itemsize if stages > 1 else 1
         size, name = -(-math.prod(sizes) // unit) * unit, arguments.names.fresh(tensor.name)

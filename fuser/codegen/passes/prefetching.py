@@ -20,6 +20,7 @@ from fuser.codegen.kernel_ir import (
     Landed,
     Queue,
     Statement,
+    Store,
     guard,
 )
 from fuser.codegen.names import Names
@@ -89,11 +90,13 @@ def _filling(loop: For, buffer: Buffer) -> list[Statement] | None:
             made |= {*writes(statement), *(b for b in reads(statement) if b in declares)}
     others = tuple(s for s in loop.body if not any(s is c for c in chosen))
     helpers = [] if buffer.is_ring else [b for b in declares if b in made and b is not buffer]
+    updates = tuple(s for s in walk(tuple(chosen)) if isinstance(s, Store | Multiply))
     scratch = {s.buffer for s in walk(tuple(chosen)) if isinstance(s, Declare)}
     if (
         any(b.memory is not MemoryType.Local or b.stages > 1 or b in reads(others) for b in helpers)
         or not (buffer.is_ring or made <= {buffer, *helpers, *scratch})
-        or set(reads(tuple(chosen))) & {buffer, *writes(others)}
+        or set(reads(tuple(chosen))) & set(writes(others))
+        or buffer in reads(updates)
     ):
         return None
     return [*(declares[b] for b in helpers), *chosen]

@@ -89,6 +89,11 @@ def panel_width(tensor: Node, sizes: Sequence[int], itemsize: int) -> int:
     return panel
 
 
+def padded(tensor: Node, sizes: Sequence[int], itemsize: int) -> list[int]:
+    """The room along each stored axis."""
+    return [*sizes[:-1], *(last + tensor.storage.padding // itemsize for last in sizes[-1:])]
+
+
 def stored_digits(
     tensor: Node, space: Space, stored: Sequence[Axis], index: Sequence[Expr]
 ) -> list[Expr]:

@@ -12,6 +12,7 @@ from fuser.ir.primitives.loops import check_transformable
 from fuser.ir.primitives.recording import Loop, axis_of, check_count, check_list, primitive
 
 MAX_STAGES = 32
+MAX_PADDING = 128  # bytes, which is once round the banks
 
 
 @primitive()
@@ -31,6 +32,7 @@ def set_storage(
     tensor: Node,
     order: Sequence[int] | None = None,
     swizzle: int = 0,
+    padding: int = 0,
     box: Sequence[int] = (),
     in_pairs: bool = False,
 ) -> None:
@@ -45,9 +47,15 @@ def set_storage(
         )
     if swizzle not in (0, 16, 32, 64, 128):
         raise ScheduleError(f"A swizzle is 0, 16, 32, 64 or 128 bytes, not {swizzle!r}.")
+    check_count(padding, "A row's padding", low=0, high=MAX_PADDING)
+    if padding and (swizzle or box or padding % tensor.dtype.itemsize):
+        raise ScheduleError(
+            f"The rows of {tensor.name} can be padded only by whole elements, and only if it has "
+            "no swizzle and no box."
+        )
     visible = tensor.visible_dims()
     dims = tuple(visible[dim] for dim in order) if order else None
-    tensor.storage = Storage(dims, swizzle, bool(in_pairs), tuple(box))
+    tensor.storage = Storage(dims, swizzle, padding, bool(in_pairs), tuple(box))
 
 
 @primitive()

@@ -47,6 +47,7 @@ from fuser.scheduler.tiled.wide import wide_recipes
 from fuser.scheduler.tiled.work import Counter
 
 _MOST_PAIRS = 4  # of dimensions that are tried as rows and columns
+_MOST_RAW_STAGES = 6
 _RESERVED_BYTES = 512  # of shared memory, for barriers
 _structures: WeakKeyDictionary[Graph, dict[Hashable, Structure | None]] = WeakKeyDictionary()
 
@@ -251,6 +252,8 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     loads, all_tma = problem.loads(by_warpgroups), problem.all_by_tma(by_warpgroups)
     walks_depth = not streams or (all_tma and DEPTH not in fixed and not structure.seconds)
     most = _most_stages(loads, all_tma, walks_depth)
+    if problem.has_raw_tiles:  # more only delay the first, behind which all decoding waits
+        most = min(most, _MOST_RAW_STAGES)
 
     stores = problem.stores_by_tma(tile, by_warpgroups)
     patch = swizzle_for(tile[structure.across]) * 64 * shape.groups[0] * shape.teams

@@ -26,7 +26,7 @@ from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
 _MOST_RESIDENT = 32
 _DECODING = ("cast", "where", "and", "shift_left", "shift_right", "sub", "lt", "ge")
 _BUSY_WARPS = 8
-_UNDER_MMAS = 3  # multiply-adds that an overlapped prologue's instruction displaces
+_UNDER_OWN_MMAS, _UNDER_OTHERS_MMAS = 6, 12  # multiply-adds lost to an instruction that decodes
 _FEEDING = 2.5  # threads that work on the columns' factors also move them
 _REGISTERS = 65536
 _LINE_BYTES = 128  # of the cache
@@ -268,8 +268,9 @@ class Counter:
             elif load.instruction is LoadStoreOp.CpAsync and is_waiting:
                 waited += elements / 2  # the MMAs wait at each step's barrier
         multiply_adds = recipe.rows * recipe.columns * summed
-        if recipe.overlaps and self.problem.has_raw_tiles:
-            multiply_adds, instructions = multiply_adds + _UNDER_MMAS * instructions, 0
+        if self.problem.has_raw_tiles and recipe.groups[0] > 1:
+            displaced = _UNDER_OWN_MMAS if recipe.overlaps else _UNDER_OTHERS_MMAS
+            multiply_adds, instructions = multiply_adds + displaced * instructions, 0
         return replace(
             work,
             multiply_adds=multiply_adds,
