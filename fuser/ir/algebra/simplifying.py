@@ -11,6 +11,7 @@ from fuser.ir.algebra.joining import join_last
 from fuser.ir.algebra.maxima import reuse_maxima
 from fuser.ir.algebra.merging import Numbering, merge_equals
 from fuser.ir.algebra.pieces import work_on_pieces
+from fuser.ir.algebra.reindexing.diagonals import gather_diagonals_first
 from fuser.ir.algebra.reindexing.gathers import lift_gathers
 from fuser.ir.algebra.reindexing.indices import drop_expansions, simplify_indices
 from fuser.ir.algebra.reindexing.prefixes import keep_prefixes
@@ -47,6 +48,7 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
         simplify_indices,  # of which some were behind views
         find_products,
         move_scales,
+        gather_diagonals_first,
         lift_gathers,
         # What could not move is a cut, and so a good place for the rest to move to.
         partial(lift_views, passing=passing, keeps_cuts=True),

@@ -60,6 +60,8 @@ class Nodes:
             self.copied.add(tensor)  # so that no padding is stored
             self.cones[tensor] = {tensor}
             return
+        if type(tensor.operation) is Gather and tensor.dtype.is_floating_point:
+            computed = [x for x in computed if x is not roots[0]]  # a table lies in memory anyway
         if not is_reduction(tensor) and all(root in self.cones for root in computed):
             cone = {tensor}.union(*(self.cones[root] for root in computed))
             is_cheap = not any(t.dtype.is_floating_point for t in cone)

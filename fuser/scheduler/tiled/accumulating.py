@@ -13,7 +13,7 @@ from itertools import pairwise
 
 from fuser.ir import primitives
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
-from fuser.ir.graph.operations import function_of, is_scatter
+from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Node
 from fuser.scheduler.kinds import only_rearranges
 from fuser.scheduler.tiled.labels import COLUMN, ROW, WIDTH
@@ -103,7 +103,6 @@ def order_statements(
         middle += [_computed(passed[0].producers[0]), *passed]
     else:
         middle = [*passed, *factors, *early]
-    middle += filter(is_scatter, structure.graph.outputs)  # which frees the factor's registers
     ahead = [
         x
         for x in staged

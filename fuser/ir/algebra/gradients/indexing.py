@@ -8,13 +8,9 @@ from typing import Any
 import torch
 
 from fuser.ir.algebra.gradients.responses import real_dims
-from fuser.ir.algebra.gradients.scattering import (
-    diagonal_of,
-    is_of_difference,
-    on_diagonals,
-    scattered,
-)
+from fuser.ir.algebra.gradients.scattering import scattered
 from fuser.ir.algebra.rearranging import arranged, composed, looked_through
+from fuser.ir.algebra.reindexing.diagonals import diagonal_of, is_of_difference, on_diagonals
 from fuser.ir.algebra.reindexing.positions import extents_of
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.functions import FUNCTIONS
@@ -149,12 +145,12 @@ def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, U
             is_first = position == ZERO  # as in an expansion
             others[place] = constant(graph, 0, torch.int32).as_operand() if is_first else index
     varying = set[int]().union(*map(varying_dims, others.values()))
-    free, rank = sorted(varying.difference(dims)), gradient.ndim
     kept = {dim for place, dim in enumerate(dims) if place in offsets or own[place] != ONE}
+    free, rank = sorted(varying - kept), gradient.ndim
     is_few = 0 < (product_of(extents[dim] for dim in free).value or 0) <= _MOST_COMPARED
-    # Summing a batch first would store all the scores.
     is_of_pairs = not is_few and free[-2:] == [rank - 2, rank - 1]
     if is_of_pairs and all(is_of_difference(x, *free[-2:]) for x in others.values()):
+        # Each diagonal is summed first, at an index so plain that neighbours can be added on chip.
         rest = [dim for dim in range(rank - 2) if dim in kept | varying]
         positions = [counting(graph, extents[dim], dim, rank) for dim in rest]
         positions.append(diagonal_of(graph, *free[-2:], extents))
@@ -163,7 +159,7 @@ def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, U
         sums = arranged(Use(sums, (*rest, rank - 1)), range(rank))
         moved = {place: on_diagonals(x, *free[-2:], extents) for place, x in others.items()}
         return _added(sums, extents_of(sums), table, indices | moved)
-    if not is_of_pairs:
+    if not is_of_pairs:  # for which a sum over the batch would store all the scores
         gradient = summed(gradient, extents, set(range(rank)) - kept - varying)
     if not is_few:
         positions = [
@@ -174,7 +170,7 @@ def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, U
         ]
         return scattered(filled(gradient, extents, None if is_of_pairs else ()), positions, own)
     sizes = [extents[dims[p] or 0] if p in offsets else extent for p, extent in enumerate(own)]
-    result = _by_comparing(gradient, dims, others, own)
+    result = _by_comparing(gradient, dims, others, own, free)
     for place, offset in offsets.items():
         if offset == ZERO and proves_less(own[place], sizes[place]):  # a slice can move up
             result = part_of(filled(result, sizes, [place]), place, ZERO, own[place])
@@ -185,7 +181,11 @@ def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, U
 
 
 def _by_comparing(
-    gradient: Node, dims: list[int | None], indices: dict[int, Use], own: Sequence[Expr]
+    gradient: Node,
+    dims: list[int | None],
+    indices: dict[int, Use],
+    own: Sequence[Expr],
+    free: list[int],
 ) -> Node:
     """Each element of the table adds up the gradients whose indices equal its own."""
     graph, count = gradient.graph, gradient.ndim
@@ -195,7 +195,7 @@ def _by_comparing(
         dims[place], wanted = dim, arranged(index, range(rank))
         is_read = pointwise("eq", counting(graph, own[place], dim, rank), wanted)
         gradient = pointwise("where", is_read, gradient, 0.0)
-    gradient = summed(gradient, extents_of(gradient), set(range(count)).difference(dims))
+    gradient = summed(gradient, extents_of(gradient), free)
     return arranged(gradient.as_operand(), dims)
 
 

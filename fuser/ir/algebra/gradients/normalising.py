@@ -205,14 +205,14 @@ class Normalised:
         self.hidden[exponential] = tuple(masks)
         is_empty = tensor("eq", peak, -math.inf)
         peak, log_sum = (tensor("where", is_empty, 0.0, x) for x in (peak, log_sum))
-        if has_room_for_branch := is_of_scores(raw) and _is_plain_product(raw):
+        if is_tiled := is_of_scores(raw):
             # A moderate peak joins the log of the sum. Heads of only such rows subtract none.
             offset = tensor("mul", peak, rate)
             is_folded = tensor("le", tensor("abs", offset), _GREATEST_FOLDED)
             log_sum = tensor("where", is_folded, tensor("add", log_sum, offset), log_sum)
             peak = tensor("where", is_folded, 0.0, peak)
         centred = tensor("sub", raw, named(peak, "peak"))
-        if has_room_for_branch and (rows := real_dims(peak)):
+        if is_tiled and (rows := real_dims(peak)):
             kept = tensor("where", tensor("eq", peak, 0.0), 0.0, 1.0)
             count = named(reduction("sum", [kept], rows[-1:], torch.float32), "peaks")
             self.recomputed.add(kept)
@@ -255,13 +255,3 @@ def _visible_operand(mask: Node) -> Use | None:
     _, then, otherwise = mask.operation.operands
     inner = then if otherwise == -math.inf else otherwise if then == -math.inf else None
     return inner if isinstance(inner, Use) and inner.tensor.shape == mask.shape else None
-
-
-def _is_plain_product(scores: Node) -> bool:
-    """Whether they need no registers beyond a product's, so that a branch has some to take."""
-    for _ in range(_DEEPEST):
-        sources = [x for x in scores.producers if x.ndim]
-        if len(sources) != 1 or not isinstance(scores.operation, Pointwise):
-            break
-        scores = looked_through(sources[0].as_operand()).tensor
-    return function_of(scores) == "product"
