@@ -10,7 +10,6 @@ from __future__ import annotations
 from functools import lru_cache
 
 from fuser.arch import tma
-from fuser.arch.mma import Issuer
 from fuser.ir.graph.operations import Gather
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.sameness import is_real
@@ -26,7 +25,7 @@ _USUAL_SIDE = 128  # a source is raw if tiles of up to this size each read one b
 
 def raw_inputs(graph: Graph, call: Call) -> RawInputs:
     """Those that are gathered from, and that TMA can load."""
-    if call.target.mmas[-1].issuer is not Issuer.Warpgroup:
+    if not call.target.mmas[-1].is_asynchronous:
         return ()
     gathers = (tensor for tensor in graph.live.order if type(tensor.operation) is Gather)
     tables, found = graph.live.leading_to(gather.producers[0] for gather in gathers), []
