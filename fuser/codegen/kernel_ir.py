@@ -97,6 +97,10 @@ class Index(Value):
     dtype: torch.dtype = torch.int32
 
 
+class Shortcut(Index):
+    """A condition of a whole tile, which is worth a branch as it spares each element some work."""
+
+
 @dataclass(frozen=True)
 class Load(Value):
     buffer: Buffer

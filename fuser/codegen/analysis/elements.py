@@ -17,7 +17,17 @@ from fuser.codegen.analysis.residence import Residence
 from fuser.codegen.analysis.segments import Cuts
 from fuser.codegen.analysis.storage import GlobalHome, Home, Place, TileHome, in_range, within
 from fuser.codegen.analysis.tensor_storage import TensorHome
-from fuser.codegen.kernel_ir import Address, Apply, Constant, Index, Load, Value, condition, select
+from fuser.codegen.kernel_ir import (
+    Address,
+    Apply,
+    Constant,
+    Index,
+    Load,
+    Shortcut,
+    Value,
+    condition,
+    select,
+)
 from fuser.errors import ScheduleError
 from fuser.ir.algebra.rounding import tolerating_coarse_tanh
 from fuser.ir.graph.arithmetic import promoted
@@ -278,11 +288,11 @@ class Elements:
         test, is_full = hiding.test, self.hides_nothing[mask]
         if test.tensor not in self.residence.formulas:
             template = "({} | !{})" if hiding.where_true else "({} | {})"
-            return Apply(
-                template, (condition(is_full), self.operand(mask, test, index)), torch.bool
-            )
+            operands = Shortcut(is_full, torch.bool), self.operand(mask, test, index)
+            return Apply(template, operands, torch.bool)
         holds = self._within_ends(mask, test, index)
-        return condition(maximum(is_full, negation(holds) if hiding.where_true else holds))
+        holds = negation(holds) if hiding.where_true else holds
+        return Shortcut(maximum(is_full, holds), torch.bool)
 
     @cached_property
     def _coarse(self) -> set[Node]:

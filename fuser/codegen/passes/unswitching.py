@@ -14,6 +14,7 @@ from fuser.codegen.kernel_ir import (
     Index,
     Load,
     Select,
+    Shortcut,
     Statement,
     Store,
     condition,
@@ -70,7 +71,8 @@ def _without_tests(nest: Statement, inner: frozenset[Var]) -> Statement:
             return condition(all_of(test for test in conjuncts(node.value) if test not in always))
         return fold(map_children(node, passed))
 
-    if all(test.variables.isdisjoint(inner) for test in always):
+    has_shortcut = any(isinstance(part, Shortcut) for part in walk(nest))
+    if not has_shortcut and all(test.variables.isdisjoint(inner) for test in always):
         return nest
     remark = "Where the whole tile passes, no element needs a test."
     return If(condition(all_of(always.values())), passed((nest,)), (nest,), remark=remark)

@@ -64,7 +64,7 @@ class Nodes:
             computed = [x for x in computed if x is not roots[0]]  # a table lies in memory anyway
         if not is_reduction(tensor) and all(root in self.cones for root in computed):
             cone = {tensor}.union(*(self.cones[root] for root in computed))
-            is_cheap = not any(t.dtype.is_floating_point for t in cone)
+            is_cheap = not any(t.dtype.is_floating_point and t.ndim for t in cone)
             if len(cone) <= (MOST_MEMBERS if is_cheap else MOST_RECOMPUTED):
                 self.cones[tensor] = cone
         if tensor in self.block_scales and tensor not in self.cones:  # its table is in memory
