@@ -84,143 +84,146 @@ INLINE void mma_m16n8k16_row_col_f16_f16(float& d0, float& d1, float& d2, float&
 }
 
 // Computes c from a, b. A size or stride ending in _byN is divided by N.
-extern "C" __global__ void __launch_bounds__(128)
+extern "C" __global__ void __launch_bounds__(256)
 fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
     const half* __restrict__ a, int b_stride0_by8, const half* __restrict__ b, int c_stride0_by8,
     half* __restrict__ c, u64 reciprocal, u64 reciprocal_2, u64 reciprocal_3) {
   const int thread = threadIdx.x;
   const int warp = uniform(thread >> 5);
   const int tx = thread & 31;
-  const int ty = warp & 1;
-  const int tz = warp >> 1;
+  const int ty = warp & 3;
+  const int tz = warp >> 2;
   const int bx = blockIdx.x;
   extern __shared__ __align__(1024) char shared[];
   const u32 shared_at = __cvta_generic_to_shared(shared);
-  const u32 a_tile_at = shared_at + 0;  // 4 stages of half[128][32], swizzled
-  const u32 b_tile_at = shared_at + 32768;  // 4 stages of half[128][32], swizzled
+  const u32 a_tile_at = shared_at + 0;  // 3 stages of half[128][64], swizzled
+  const u32 b_tile_at = shared_at + 49152;  // 3 stages of half[256][64], swizzled
 
   const auto band = quotient_by(bx, reciprocal);
   const auto upper = MAX(ceil_divide<128>(a_size0) & 15, 1);
-  const auto place_in_band = remainder_by(bx, ceil_divide<16>(b_size0_by8) * 16, reciprocal);
+  const auto place_in_band = remainder_by(bx, ceil_divide<32>(b_size0_by8) * 16, reciprocal);
   const auto remainder = remainder_by(place_in_band, upper, reciprocal_2);
   const auto band_row = (band * 16 + 15 < ceil_divide<128>(a_size0)) ? (bx & 15) : remainder;
   const auto quotient = quotient_by(place_in_band, reciprocal_2);
-  const auto remainder2 = remainder_by(bx >> 4, ceil_divide<16>(b_size0_by8), reciprocal_3);
+  const auto remainder2 = remainder_by(bx >> 4, ceil_divide<32>(b_size0_by8), reciprocal_3);
   const auto band_column = (band * 16 + 15 < ceil_divide<128>(a_size0)) ? remainder2 : quotient;
-  const auto dim1_tile = remainder_by(band_column, ceil_divide<16>(b_size0_by8), reciprocal_3);
+  const auto dim1_tile = remainder_by(band_column, ceil_divide<32>(b_size0_by8), reciprocal_3);
   float sums[128];
   UNROLL for (int i = 0; i < 128; ++i) sums[i] = 0.0f;
   // Fill the first stages.
-  UNROLL for (int stage = 0; stage < 3; ++stage) {
-    if (stage < ceil_divide<4>(a_size1_by8)) {
+  UNROLL for (int stage = 0; stage < 2; ++stage) {
+    if (stage < ceil_divide<8>(a_size1_by8)) {
       // Where the whole tile passes, no element needs a test.
-      if ((band_row * 128 + band * 2048 + ty * 8 + tz * 16 + 103 < a_size0) &
-          (stage * 4 + 3 < a_size1_by8)) {
+      if ((band_row * 128 + band * 2048 + ty * 4 + tz * 16 + 99 < a_size0) &
+          (stage * 8 + 7 < a_size1_by8)) {
         UNROLL for (int i = 0; i < 4; ++i) {
-          cp_async<16>(a_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
-              tz * 1024 + stage * 8192 + i * 2048,
+          cp_async<16>(a_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
+              ty * 512 + tz * 2048 + stage * 16384 + i * 4096,
               &a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
-                  (tx >> 2) * a_stride0_by8 * 8 + (tx & 3) * 8 + a_stride0_by8 * ty * 64 +
-                  a_stride0_by8 * tz * 128 + stage * 32 + i * a_stride0_by8 * 256], 1);
+                  (tx >> 3) * a_stride0_by8 * 8 + (tx & 7) * 8 + a_stride0_by8 * ty * 32 +
+                  a_stride0_by8 * tz * 128 + stage * 64 + i * a_stride0_by8 * 256], 1);
         }
       } else {
         UNROLL for (int i = 0; i < 4; ++i) {
-          cp_async<16>(a_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
-              tz * 1024 + stage * 8192 + i * 2048,
+          cp_async<16>(a_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
+              ty * 512 + tz * 2048 + stage * 16384 + i * 4096,
               &a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
-                  (tx >> 2) * a_stride0_by8 * 8 + (tx & 3) * 8 + a_stride0_by8 * ty * 64 +
-                  a_stride0_by8 * tz * 128 + stage * 32 + i * a_stride0_by8 * 256],
-              (band_row * 128 + band * 2048 + (tx >> 2) + ty * 8 + tz * 16 + i * 32 < a_size0) &
-              ((tx & 3) + stage * 4 < a_size1_by8));
+                  (tx >> 3) * a_stride0_by8 * 8 + (tx & 7) * 8 + a_stride0_by8 * ty * 32 +
+                  a_stride0_by8 * tz * 128 + stage * 64 + i * a_stride0_by8 * 256],
+              (band_row * 128 + band * 2048 + (tx >> 3) + ty * 4 + tz * 16 + i * 32 < a_size0) &
+              ((tx & 7) + stage * 8 < a_size1_by8));
         }
       }
     }
-    if (stage < ceil_divide<4>(a_size1_by8)) {
+    if (stage < ceil_divide<8>(a_size1_by8)) {
       // Where the whole tile passes, no element needs a test.
-      if ((dim1_tile * 16 + ty + tz * 2 + 12 < b_size0_by8) & (stage * 4 + 3 < a_size1_by8)) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-          cp_async<16>(b_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
-              tz * 1024 + stage * 8192 + i * 2048,
-              &b[dim1_tile * b_stride0_by8 * 1024 + (tx >> 2) * b_stride0_by8 * 8 + (tx & 3) * 8 +
-                  b_stride0_by8 * ty * 64 + b_stride0_by8 * tz * 128 + stage * 32 +
+      if ((dim1_tile * 64 + ty + tz * 4 + 56 < b_size0_by8 * 2) & (stage * 8 + 7 < a_size1_by8)) {
+        UNROLL for (int i = 0; i < 8; ++i) {
+          cp_async<16>(b_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
+              ty * 512 + tz * 2048 + stage * 32768 + i * 4096,
+              &b[dim1_tile * b_stride0_by8 * 2048 + (tx >> 3) * b_stride0_by8 * 8 + (tx & 7) * 8 +
+                  b_stride0_by8 * ty * 32 + b_stride0_by8 * tz * 128 + stage * 64 +
                   i * b_stride0_by8 * 256], 1);
         }
       } else {
-        UNROLL for (int i = 0; i < 4; ++i) {
-          cp_async<16>(b_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
-              tz * 1024 + stage * 8192 + i * 2048,
-              &b[dim1_tile * b_stride0_by8 * 1024 + (tx >> 2) * b_stride0_by8 * 8 + (tx & 3) * 8 +
-                  b_stride0_by8 * ty * 64 + b_stride0_by8 * tz * 128 + stage * 32 +
-                  i * b_stride0_by8 * 256], (dim1_tile * 16 + ty + tz * 2 + i * 4 < b_size0_by8) &
-              ((tx & 3) + stage * 4 < a_size1_by8));
+        UNROLL for (int i = 0; i < 8; ++i) {
+          cp_async<16>(b_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
+              ty * 512 + tz * 2048 + stage * 32768 + i * 4096,
+              &b[dim1_tile * b_stride0_by8 * 2048 + (tx >> 3) * b_stride0_by8 * 8 + (tx & 7) * 8 +
+                  b_stride0_by8 * ty * 32 + b_stride0_by8 * tz * 128 + stage * 64 +
+                  i * b_stride0_by8 * 256],
+              (dim1_tile * 64 + ty + tz * 4 + i * 8 < b_size0_by8 * 2) &
+              ((tx & 7) + stage * 8 < a_size1_by8));
         }
       }
     }
     cp_async_commit();
   }
-  ROLLED for (int step = 0; step < ceil_divide<4>(a_size1_by8); ++step) {
-    cp_async_wait<2>();
+  ROLLED for (int step = 0; step < ceil_divide<8>(a_size1_by8); ++step) {
+    const auto remainder3 = (int)(u32(step + 2) % 3);
+    const auto remainder4 = (int)(u32(step) % 3);
+    cp_async_wait<1>();
     __syncthreads();
-    if (step + 3 < ceil_divide<4>(a_size1_by8)) {
+    if (step + 2 < ceil_divide<8>(a_size1_by8)) {
       // Where the whole tile passes, no element needs a test.
-      if ((band_row * 128 + band * 2048 + ty * 8 + tz * 16 + 103 < a_size0) &
-          (step * 4 + 15 < a_size1_by8)) {
+      if ((band_row * 128 + band * 2048 + ty * 4 + tz * 16 + 99 < a_size0) &
+          (step * 8 + 23 < a_size1_by8)) {
         UNROLL for (int i = 0; i < 4; ++i) {
-          cp_async<16>(a_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
-              tz * 1024 + ((step + 3) & 3) * 8192 + i * 2048,
+          cp_async<16>(a_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
+              ty * 512 + tz * 2048 + remainder3 * 16384 + i * 4096,
               &a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
-                  (tx >> 2) * a_stride0_by8 * 8 + (tx & 3) * 8 + a_stride0_by8 * ty * 64 +
-                  a_stride0_by8 * tz * 128 + step * 32 + i * a_stride0_by8 * 256 + 96], 1);
+                  (tx >> 3) * a_stride0_by8 * 8 + (tx & 7) * 8 + a_stride0_by8 * ty * 32 +
+                  a_stride0_by8 * tz * 128 + step * 64 + i * a_stride0_by8 * 256 + 128], 1);
         }
       } else {
         UNROLL for (int i = 0; i < 4; ++i) {
-          cp_async<16>(a_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
-              tz * 1024 + ((step + 3) & 3) * 8192 + i * 2048,
+          cp_async<16>(a_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
+              ty * 512 + tz * 2048 + remainder3 * 16384 + i * 4096,
               &a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
-                  (tx >> 2) * a_stride0_by8 * 8 + (tx & 3) * 8 + a_stride0_by8 * ty * 64 +
-                  a_stride0_by8 * tz * 128 + step * 32 + i * a_stride0_by8 * 256 + 96],
-              (band_row * 128 + band * 2048 + (tx >> 2) + ty * 8 + tz * 16 + i * 32 < a_size0) &
-              ((tx & 3) + step * 4 + 12 < a_size1_by8));
+                  (tx >> 3) * a_stride0_by8 * 8 + (tx & 7) * 8 + a_stride0_by8 * ty * 32 +
+                  a_stride0_by8 * tz * 128 + step * 64 + i * a_stride0_by8 * 256 + 128],
+              (band_row * 128 + band * 2048 + (tx >> 3) + ty * 4 + tz * 16 + i * 32 < a_size0) &
+              ((tx & 7) + step * 8 + 16 < a_size1_by8));
         }
       }
     }
-    if (step + 3 < ceil_divide<4>(a_size1_by8)) {
+    if (step + 2 < ceil_divide<8>(a_size1_by8)) {
       // Where the whole tile passes, no element needs a test.
-      if ((dim1_tile * 16 + ty + tz * 2 + 12 < b_size0_by8) & (step * 4 + 15 < a_size1_by8)) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-          cp_async<16>(b_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
-              tz * 1024 + ((step + 3) & 3) * 8192 + i * 2048,
-              &b[dim1_tile * b_stride0_by8 * 1024 + (tx >> 2) * b_stride0_by8 * 8 + (tx & 3) * 8 +
-                  b_stride0_by8 * ty * 64 + b_stride0_by8 * tz * 128 + step * 32 +
-                  i * b_stride0_by8 * 256 + 96], 1);
+      if ((dim1_tile * 64 + ty + tz * 4 + 56 < b_size0_by8 * 2) & (step * 8 + 23 < a_size1_by8)) {
+        UNROLL for (int i = 0; i < 8; ++i) {
+          cp_async<16>(b_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
+              ty * 512 + tz * 2048 + remainder3 * 32768 + i * 4096,
+              &b[dim1_tile * b_stride0_by8 * 2048 + (tx >> 3) * b_stride0_by8 * 8 + (tx & 7) * 8 +
+                  b_stride0_by8 * ty * 32 + b_stride0_by8 * tz * 128 + step * 64 +
+                  i * b_stride0_by8 * 256 + 128], 1);
         }
       } else {
-        UNROLL for (int i = 0; i < 4; ++i) {
-          cp_async<16>(b_tile_at + (tx >> 2) * 64 + ((tx & 3) ^ (tx >> 3)) * 16 + ty * 512 +
-              tz * 1024 + ((step + 3) & 3) * 8192 + i * 2048,
-              &b[dim1_tile * b_stride0_by8 * 1024 + (tx >> 2) * b_stride0_by8 * 8 + (tx & 3) * 8 +
-                  b_stride0_by8 * ty * 64 + b_stride0_by8 * tz * 128 + step * 32 +
-                  i * b_stride0_by8 * 256 + 96],
-              (dim1_tile * 16 + ty + tz * 2 + i * 4 < b_size0_by8) &
-              ((tx & 3) + step * 4 + 12 < a_size1_by8));
+        UNROLL for (int i = 0; i < 8; ++i) {
+          cp_async<16>(b_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
+              ty * 512 + tz * 2048 + remainder3 * 32768 + i * 4096,
+              &b[dim1_tile * b_stride0_by8 * 2048 + (tx >> 3) * b_stride0_by8 * 8 + (tx & 7) * 8 +
+                  b_stride0_by8 * ty * 32 + b_stride0_by8 * tz * 128 + step * 64 +
+                  i * b_stride0_by8 * 256 + 128],
+              (dim1_tile * 64 + ty + tz * 4 + i * 8 < b_size0_by8 * 2) &
+              ((tx & 7) + step * 8 + 16 < a_size1_by8));
         }
       }
     }
     cp_async_commit();
-    UNROLL for (int i = 0; i < 2; ++i) {
+    UNROLL for (int i = 0; i < 4; ++i) {
       alignas(16) half a_fragments[32];
       UNROLL for (int j = 0; j < 4; ++j) {
         ldmatrix_x4((u32&)a_fragments[j * 8], (u32&)a_fragments[j * 8 + 2],
             (u32&)a_fragments[j * 8 + 4], (u32&)a_fragments[j * 8 + 6],
-            a_tile_at + ((tx >> 3) & 1) * 512 + (tx & 7) * 64 + tz * 4096 + (step & 3) * 8192 +
-            (((tx >> 4) + i * 2) ^ ((tx >> 1) & 3)) * 16 + j * 1024);
+            a_tile_at + ((tx >> 3) & 1) * 1024 + (tx & 7) * 128 + tz * 8192 + remainder4 * 16384 +
+            (((tx >> 4) + i * 2) ^ (tx & 7)) * 16 + j * 2048);
       }
       alignas(16) half b_fragments[32];
       UNROLL for (int j = 0; j < 4; ++j) {
         ldmatrix_x4((u32&)b_fragments[j * 8], (u32&)b_fragments[j * 8 + 2],
             (u32&)b_fragments[j * 8 + 4], (u32&)b_fragments[j * 8 + 6],
-            b_tile_at + (tx >> 4) * 512 + (tx & 7) * 64 + ty * 4096 + (step & 3) * 8192 +
-            ((((tx >> 3) & 1) + i * 2) ^ ((tx >> 1) & 3)) * 16 + j * 1024);
+            b_tile_at + (tx >> 4) * 1024 + (tx & 7) * 128 + ty * 8192 + remainder4 * 32768 +
+            ((((tx >> 3) & 1) + i * 2) ^ (tx & 7)) * 16 + j * 2048);
       }
       UNROLL for (int j = 0; j < 4; ++j) {
         UNROLL for (int k = 0; k < 4; ++k) {
@@ -239,7 +242,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
   }
   // Where the whole tile passes, no element needs a test.
   if ((band_row * 128 + band * 2048 + tz * 64 + 63 < a_size0) &
-      (dim1_tile * 16 + ty * 8 + 7 < b_size0_by8)) {
+      (dim1_tile * 32 + ty * 8 + 7 < b_size0_by8)) {
     UNROLL for (int i = 0; i < 4; ++i) {
       UNROLL for (int j = 0; j < 4; ++j) {
         alignas(16) half c_local[8];
@@ -248,7 +251,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
               to_half_pair(sums[i * 32 + j * 8 + k * 2], sums[i * 32 + j * 8 + k * 2 + 1]);
         }
         UNROLL for (int k = 0; k < 4; ++k) {
-          (u32&)c[band_row * c_stride0_by8 * 1024 + band * c_stride0_by8 * 16384 + dim1_tile * 128 +
+          (u32&)c[band_row * c_stride0_by8 * 1024 + band * c_stride0_by8 * 16384 + dim1_tile * 256 +
               (tx >> 2) * c_stride0_by8 * 8 + (tx & 3) * 2 + c_stride0_by8 * tz * 512 + ty * 64 +
               i * c_stride0_by8 * 128 + j * 16 + (k >> 1) * 8 + (k & 1) * c_stride0_by8 * 64] =
               (u32&)c_local[k * 2];
@@ -265,9 +268,9 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
         }
         UNROLL for (int k = 0; k < 4; ++k) {
           if ((band_row * 128 + band * 2048 + (tx >> 2) + tz * 64 + i * 16 + (k & 1) * 8 <
-                  a_size0) & (dim1_tile * 16 + ty * 8 + j * 2 + (k >> 1) < b_size0_by8)) {
+                  a_size0) & (dim1_tile * 32 + ty * 8 + j * 2 + (k >> 1) < b_size0_by8)) {
             (u32&)c[band_row * c_stride0_by8 * 1024 + band * c_stride0_by8 * 16384 +
-                dim1_tile * 128 + (tx >> 2) * c_stride0_by8 * 8 + (tx & 3) * 2 +
+                dim1_tile * 256 + (tx >> 2) * c_stride0_by8 * 8 + (tx & 3) * 2 +
                 c_stride0_by8 * tz * 512 + ty * 64 + i * c_stride0_by8 * 128 + j * 16 +
                 (k >> 1) * 8 + (k & 1) * c_stride0_by8 * 64] = (u32&)c_local[k * 2];
           }

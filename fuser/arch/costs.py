@@ -19,6 +19,7 @@ class Costs:
     # For each launch.
     launch: float = 1880.0
     fill: float = 308.0  # from a block's start until its first loads have landed
+    cluster_launch: float = 90.4  # for each doubling of a cluster
     merge: float = 5150.0  # a second kernel that joins parts, besides its bytes
     merged_byte: float = 3.75e-4  # for the whole GPU
     exchange: float = 2230.0  # of a tile's partial sums between blocks, under stream-K
@@ -27,7 +28,7 @@ class Costs:
     # For each tile.
     tile: float = 12.6  # from its last step to the next one's first
     rolling_tile: float = 1410.0  # the same, if work runs beside its products
-    cluster: float = 67.8
+    cluster: float = 48.2
     stored_byte: float = 0.0229
 
     # For each step.
@@ -39,9 +40,10 @@ class Costs:
         1.23e-3  # and more for one of the rows' operand, which each instruction reads anew
     )
     filled_byte: float = 6.27e-3  # that TMA writes to shared memory
-    missing_byte: float = 5.21e-3  # and more for one past the operand's end
-    loaded_byte: float = 1.70e-3  # from the L2 cache
+    missing_byte: float = 5.99e-3  # and more for one past the operand's end
+    loaded_byte: float = 2.45e-3  # from the L2 cache
     cache_latency: float = 429.0
+    ring_latency: float = 647.0  # from freeing a stage until it is full again
     wait: float = 89.3  # if the computing threads load anything for themselves
     waited_byte: float = 0.0174
     instruction: float = 4.09e-3  # of one thread
@@ -53,18 +55,19 @@ class Costs:
     l2_bytes: float = 4.57e7  # that blocks which run together may expect to find cached
     evicted: float = 0.283  # bytes written back for each of the first that pass through the cache
     reloaded: float = (
-        0.119  # bytes from memory for each that a block loads, as two may miss together
+        0.133  # bytes from memory for each that a block loads, as two may miss together
     )
 
     # How much longer...
     warp_level: float = 1.6  # mma.sync takes, where there is a better instruction
-    in_step: float = 1.04  # memory takes, if pairs of blocks wait for each other
-    loads_off_lines: float = 1.61  # loads take, if rows start on sectors but inside cache lines
-    loads_off_sectors: float = 2.43
-    stores_off_lines: float = 0.866
-    stores_off_sectors: float = 1.02
-    narrow_patches: float = 1.07
-    crowded_loads: float = 3.9  # and by how much more when all processors make them
+    in_step: float = 1.13  # memory takes, if pairs of blocks wait for each other
+    loads_off_lines: float = 1.31  # loads take, if rows start on sectors but inside cache lines
+    loads_off_sectors: float = 2.16
+    stores_off_lines: float = 0.781
+    stores_off_sectors: float = 1.31
+    narrow_patches: float = 0.17  # and stores by so much for each further piece of a line
+    two_slabs: float = 1.28  # stores take, of the tallest tiles
+    crowded_loads: float = 3.03  # and by how much more when all processors make them
     crowded_stores: float = 0.0377
     idle_pace: float = 0.868  # everything takes, when idle processors leave their power to the rest
 

@@ -67,7 +67,9 @@ class Work:
 
     loaded_rows: RowStart = RowStart.Line
     stored_rows: RowStart = RowStart.Line
-    has_narrow_patches: bool = False
+    patch_share: float = 1  # of a cache line, that a row of a patch fills
+    is_fed_by_a_ring: bool = False  # whose short steps wait for loads from memory
+    has_two_slabs: bool = False  # of 64 rows, for each warpgroup
     is_warp_level: bool = False  # on a target with a better instruction
     cluster: int = 1  # blocks
     groups: int = 2  # of four warps, which hide each other's instructions
@@ -90,6 +92,7 @@ def time(work: Work, costs: Costs, processors: int) -> float:
     computing = _computing(work, costs, waves, busy)
     moving = _moving(work, costs, processors, busy)
     starting = costs.launch + (work.launches - 1) * costs.merge + costs.fill
+    starting += costs.cluster_launch * math.log2(work.cluster)
     nanoseconds = starting + _slowest(computing, moving, sharpness=8)
     if work.exchanged_bytes:
         nanoseconds += costs.exchange + work.exchanged_bytes * costs.exchanged_byte
@@ -139,6 +142,8 @@ def _step(work: Work, costs: Costs, busy: float, missing_bytes: float) -> float:
     exposure = (costs.one_group, 1, costs.three_groups, costs.four_groups)[work.groups - 1]
     hidden = work.hidden_instructions * costs.instruction * exposure
     waiting = costs.cache_latency * work.loaded_bytes / work.bytes_in_flight / work.resident
+    if work.is_fed_by_a_ring:
+        waiting = _slowest(waiting, costs.ring_latency * work.shared_bytes / work.bytes_in_flight)
     filling = work.shared_bytes * costs.filled_byte + missing_bytes * costs.missing_byte
     step = (
         _slowest(multiplying, loading, filling, hidden, waiting)
@@ -155,7 +160,8 @@ def _epilogue(work: Work, costs: Costs, busy: float) -> float:
     misalignment = (1, costs.stores_off_lines, costs.stores_off_sectors)[work.stored_rows]
     storing = work.stored_bytes * costs.stored_byte * misalignment
     storing *= (1 + costs.crowded_stores * busy) / work.resident
-    storing *= costs.narrow_patches if work.has_narrow_patches else 1
+    storing *= 1 + costs.narrow_patches * (1 / work.patch_share - 1)
+    storing *= costs.two_slabs if work.has_two_slabs else 1
     return storing + work.epilogue_instructions * costs.instruction
 
 
@@ -164,7 +170,9 @@ def _moving(work: Work, costs: Costs, processors: int, busy: float) -> float:
     in_flight = work.bytes_in_flight * min(work.resident, math.ceil(work.tiles / processors))
     alone = max(costs.memory_byte_alone, costs.latency / in_flight)
     evicted = costs.evicted * min(work.memory_bytes, 2 * costs.l2_bytes)
-    shared_out = work.tiles * work.steps * work.shared_bytes * costs.reloaded
+    shared_out = (
+        work.tiles * work.steps * min(work.shared_bytes, work.loaded_bytes) * costs.reloaded
+    )
     together = (work.memory_bytes + evicted + shared_out) * costs.memory_byte
     together *= costs.in_step if work.cluster > 1 else 1
     return _slowest(together, work.memory_bytes * alone / (busy * processors))

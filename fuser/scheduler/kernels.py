@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -23,6 +24,7 @@ _WAVES = (1, 2, 3, 4, 6, 8)  # that a split may aim to fill
 _FEWEST_STEPS = 2  # of a part
 _AT_MOST_BUSY = 0.75
 _LITTLE_SCRATCH = 8 << 20  # a call that fills the GPU as it is takes no more for a split
+_FITTED = 1.01  # a usual tile wins a near tie, as it may be compiled already
 _NOTICEABLE_US = 0.5
 _MARGIN = 1.02  # by which a split or stream-K must win, as it takes memory
 
@@ -80,16 +82,20 @@ def _priced(
     costs, processors = costs_of(call.target), call.processors
     can_split = can_split and counter.structure.can_split
     widest = {x.rows: x.columns for x in sorted(recipes, key=lambda x: x.columns)}
+    best = math.inf
     for recipe in recipes:
         work = counter.work(recipe)
         # So that growing lengths do not compile a kernel for each width.
         is_narrow = counter.structure.streams and recipe.columns < widest[recipe.rows]
         handicap = costs.launch / 2000 if is_narrow else 0
         whole = time(work, costs, processors) * (_MARGIN if recipe.is_stream_k else 1) + handicap
+        whole *= _FITTED if recipe.is_fitted else 1
+        best = min(best, whole)
         yield Choice(graph, call, whole, recipe, work, 1, counter.runs(recipe, 1))
-        for parts in _splits(counter, recipe) if can_split and not recipe.is_stream_k else ():
+        is_splittable = can_split and not (recipe.is_stream_k or recipe.is_fitted)
+        for parts in _splits(counter, recipe) if is_splittable else ():
             scratch = counter.merged_bytes(parts)
-            to_gain = whole * (1 - _busy_share(work.tiles, processors))
+            to_gain = best - whole * _busy_share(work.tiles, processors)
             is_wasteful = work.tiles > processors and scratch > _LITTLE_SCRATCH
             is_in_vain = is_wasteful or merging_time(scratch, costs) >= to_gain
             if is_in_vain and not call.wanted.split:

@@ -65,7 +65,9 @@ def shared_axes(tensor: Node, fixed: Sequence[Axis]) -> list[Axis]:
     if order := tensor.storage.order:
         stored.sort(key=lambda term: max(order.index(d) for d in term.dims if d in order))
     if tensor.storage.swizzle:  # what one group of threads fills stays together
-        stored.sort(key=lambda term: tensor.parallel.get(term) is not ParallelType.TIDz)
+        is_patch = any(reader.is_output for reader in tensor.consumers)  # and one warp stores
+        for kind in (ParallelType.TIDy, ParallelType.TIDz) if is_patch else (ParallelType.TIDz,):
+            stored.sort(key=lambda term: tensor.parallel.get(term) is not kind)
     return stored
 
 

@@ -60,7 +60,9 @@ def _retiled(problem: Problem, recipe: Tiled) -> Tiled:
     tiled = replace(recipe, rows=rows, columns=columns, depth=depth, groups=groups, teams=1)
     _check_tile(problem, tiled)
     stores = problem.stores_by_tma(tiled.tile, any(recipe.stores_by_tma))
-    tiled = replace(tiled, stores_by_tma=stores, packing=None, staged=(), side_stages=0)
+    tiled = replace(
+        tiled, stores_by_tma=stores, plain_patch=0, packing=None, staged=(), side_stages=0
+    )
     before, after = (_stage_bytes(problem, x) for x in (recipe, tiled))
     most = _MOST_STAGES if recipe.specializes else stages_of(recipe)
     return _with_stages(tiled, min(max(stages_of(recipe) * before // after, 1), most))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from fuser.arch.mma import Issuer
+from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import ParallelType
 from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Graph
@@ -48,6 +50,8 @@ from fuser.scheduler.tiled.work import Counter
 
 _MOST_PAIRS = 4  # of dimensions that are tried as rows and columns
 _MOST_RAW_STAGES = 6
+_BUSY_WARPS = 8  # that a processor needs, for some to multiply while others wait
+_SYSTEM_BYTES = 1024  # of shared memory, that each further block costs
 _RESERVED_BYTES = 512  # of shared memory, for barriers
 _structures: WeakKeyDictionary[Graph, dict[Hashable, Structure | None]] = WeakKeyDictionary()
 
@@ -78,6 +82,7 @@ def orientations_of(
                 counter = Counter(problem)
                 found.append(Orientation([*recipes, *_by_stream_k(recipes, counter)], counter))
                 if len(found) == 2 or not _may_gain_by_swapping(problem):
+                    found += _swapped_to_fit(graph, problem) if len(found) == 1 and not only else ()
                     break
     in_the_background = [x for x in found if all(load.instruction for load in x.recipes[0].loads)]
     return [*(in_the_background or found), *by_warps]
@@ -105,7 +110,7 @@ def _by_stream_k(recipes: list[Tiled], counter: Counter) -> Iterator[Tiled]:
 
 
 def _may_gain_by_swapping(problem: Problem) -> bool:
-    """Only the columns can be few or finely cut, and only the rows' prologue works on fragments."""
+    """Only the columns can be few, and only the rows' prologue works on fragments."""
     structure = problem.structure
     has_few_rows = problem.sizes[ROW] <= FEW < problem.sizes[COLUMN]
     pairs = zip(structure.operands, problem.loads(has_tma=True), strict=True)
@@ -115,11 +120,20 @@ def _may_gain_by_swapping(problem: Problem) -> bool:
         for x, load in pairs
     )
     gains_fragments = has_prologue and ROW in structure.in_registers
-    if structure.streams:
-        return False
-    is_bare = not (problem.tile_bytes or problem.has_wide_results or structure.partials)
-    fits_better = is_bare and Issuer.Warpgroup in problem.mmas and has_few_waves(problem)
-    return has_few_rows or gains_fragments or fits_better or problem.is_transposed
+    return not structure.streams and (has_few_rows or gains_fragments or problem.is_transposed)
+
+
+def _swapped_to_fit(graph: Graph, usual: Problem) -> Iterator[Orientation]:
+    """Only the columns can be finely cut. Beside the operands, it must read and write no tile."""
+    structure = usual.structure
+    is_bare = not (usual.tile_bytes or usual.has_wide_results or structure.partials)
+    is_plain = is_bare and not structure.streams and Issuer.Warpgroup in usual.mmas
+    if not (is_plain and has_few_waves(usual)):
+        return
+    if swapped := _structure(graph, structure.dims[::-1], usual.call, structure.in_registers):
+        problem = Problem(swapped, usual.call)
+        if recipes := as_wanted(problem, _recipes(problem, only_fitted=True)):
+            yield Orientation(recipes, Counter(problem))
 
 
 def _structure(graph: Graph, dims: tuple[int, int], call: Call, sides: Sides) -> Structure | None:
@@ -153,10 +167,11 @@ def _rows_and_columns(graph: Graph, call: Call) -> list[tuple[int, int]]:
     return [dims for first, second in in_order for dims in ((first, second), (second, first))]
 
 
-def _recipes(problem: Problem) -> list[Tiled]:
+def _recipes(problem: Problem, only_fitted: bool = False) -> list[Tiled]:
     for fixed in _fixed_tiles(problem) if 0 not in problem.sizes.values() else ():
         for shapes in shapes_for(problem, fixed):
-            recipes = _with_packing(problem, _with_stages(problem, shapes, fixed))
+            wanted = [shape for shape in shapes if shape.is_fitted or not only_fitted]
+            recipes = _with_packing(problem, _with_stages(problem, wanted, fixed))
             if found := list(dict.fromkeys(recipes)):
                 wide = _with_packing(problem, wide_recipes(problem, found[0]))
                 return [*_without_needless_waits(found), *wide]
@@ -244,22 +259,37 @@ def _staged(problem: Problem, tile: dict[str, int], room: int) -> tuple[Staged, 
     return tuple(found)
 
 
+def _plain_patch(problem: Problem, shape: Shape) -> int:
+    """A swizzle's width must divide the tile's, and rows of 16 or 32 columns are slow to store."""
+    is_simple = not (problem.structure.streams or problem.is_transposed or problem.epilogue > 2)
+    is_half = all(output.dtype in HALF_TYPES for output in problem.structure.graph.outputs)
+    if not (is_simple and is_half and shape.teams == 1 and shape.columns % 64):
+        return 0
+    return next((n for n in (112, 96, 80, 48) if shape.columns % n == 0), 0) or (
+        shape.columns if shape.rows <= 128 and shape.columns > 64 else 0
+    )
+
+
 def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tiled | None:
     """The recipe with as many stages as shared memory holds, or None if too few do."""
     structure, streams = problem.structure, problem.structure.streams
     tile = {ROW: shape.rows, COLUMN: shape.columns, DEPTH: shape.depth, WIDTH: 0} | fixed
     by_warpgroups = shape.mma.issuer is Issuer.Warpgroup
-    loads, all_tma = problem.loads(by_warpgroups), problem.all_by_tma(by_warpgroups)
+    warps = math.prod(shape.groups) * (4 if by_warpgroups else 1)
+    has_tma = by_warpgroups or (problem.warps_take_tma and warps == _BUSY_WARPS)
+    loads, all_tma = problem.loads(has_tma), problem.all_by_tma(has_tma)
     walks_depth = not streams or (all_tma and DEPTH not in fixed and not structure.seconds)
     most = _most_stages(loads, all_tma, walks_depth)
     if problem.has_raw_tiles:  # more only delay the first, behind which all decoding waits
         most = min(most, _MOST_RAW_STAGES)
 
-    stores = problem.stores_by_tma(tile, by_warpgroups)
-    patch = swizzle_for(tile[structure.across]) * 64 * shape.groups[0] * shape.teams
+    stores = problem.stores_by_tma(tile, has_tma)
+    plain_patch = _plain_patch(problem, shape) if stores == (True,) else 0
+    patch = (2 * plain_patch or swizzle_for(tile[structure.across])) * 16 * warps * shape.teams
     # A team's epilogue can afford to wait, and several outputs take turns.
     has_one_patch = shape.teams > 1 or (sum(stores) > 1 and (not streams or shape.addition))
-    patch_stages = 1 if has_one_patch else 2
+    has_one_patch = has_one_patch or not by_warpgroups
+    patch_stages = 1 if has_one_patch or plain_patch > 64 else 2
     room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * patch_stages
     if shape.mma.has_quad_pairs:  # a second product's factor passes through shared memory
         room -= 2 * shape.rows * shape.columns * len(structure.seconds)
@@ -274,22 +304,23 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     stays = [DEPTH in fixed and structure.stays(operand) for operand in structure.operands]
     repeated = problem.repeated_factors(fixed) if by_warpgroups else {}
     resident, streamed = _tile_bytes(structure, tile, stays, repeated)
-    if pools_stages := problem.pools_stages(by_warpgroups):
+    if pools_stages := problem.pools_stages(has_tma):
         streamed //= len(structure.firsts)
     is_staged = all_tma and COLUMN not in fixed
     staged = _staged(problem, tile, (room - resident) // 2 - streamed) if is_staged else ()
     sides = problem.staged_bytes(staged, tile)
     streamed += sides
     stages = min(most, (room - resident) // streamed)
+    if not (by_warpgroups or streams) and warps == _BUSY_WARPS // 2 and stages > 2:
+        stages = max(min(stages, (room - _SYSTEM_BYTES) // 2 // streamed), 2)  # two blocks fit
     if stages < (2 if shape.rows > 64 or shape.columns > 32 else 1):
         return None
     has_spare = all_tma and streams and room - 2 * resident >= 2 * streamed
     if has_spare:  # so that the next tile's rows arrive during this one
         stages = min(most, (room - 2 * resident) // streamed)
 
-    has_slack = all_tma and not (
-        repeated or shape.addition
-    )  # in registers, to keep two things in flight
+    # In registers, to keep two things in flight.
+    has_slack = all_tma and by_warpgroups and not (repeated or shape.addition)
     hides_decoding = problem.has_raw_tiles and tile[COLUMN] > 128  # which is worth a copy
     is_deep = stages > 3 and (hides_decoding or not problem.has_fragments)
     is_small = 0 < tile[WIDTH] <= 64 and fixed.get(DEPTH, WIDEST) <= 64
@@ -297,6 +328,7 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     kept = 2 if has_spare else 1
     # Where a large side leaves room for few whole stages, the operands take the rest.
     of_operands = min(most, (room - kept * resident - stages * sides) // (streamed - sides))
+    of_operands = of_operands if all_tma else stages
     counts = [kept if stay else of_operands for stay in stays]
     if all_tma and structure.seconds and DEPTH not in fixed:
         counts = _stages_by_need(structure, tile, room - stages * streamed, stages)
@@ -326,7 +358,9 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
         chains=problem.chains,
         pools_stages=pools_stages,
         patch_stages=patch_stages,
+        plain_patch=plain_patch,
         cluster=shape.cluster,
+        is_fitted=shape.is_fitted,
         addition=shape.addition,
         staged=staged,
         side_stages=stages if staged else 0,

@@ -139,7 +139,8 @@ def _store_by_tma(
     primitives.parallelize(output, -1, ParallelType.Bulk)
     primitives.set_memory_type(patch, MemoryType.Shared)
     length = _ROWS_OF_A_WARP if is_transposed else tiling.patch_columns(across)
-    primitives.set_storage(patch, swizzle=output.dtype.itemsize * length)
+    if not tiling.recipe.plain_patch:
+        primitives.set_storage(patch, swizzle=output.dtype.itemsize * length)
     primitives.circular_buffer(patch, tiling.recipe.patch_stages)
     if output.dtype in HALF_TYPES:
         primitives.parallelize(patch, -1, ParallelType.Vectorize)

@@ -202,6 +202,14 @@ class Problem:
     def staged_bytes(self, staged: Iterable[Staged], tile: dict[str, int]) -> int:
         return sum(self.stageable[each].bytes_in(tile) for each in staged)
 
+    @cached_property
+    def warps_take_tma(self) -> bool:
+        """Whether it is a plain product on a target that has TMA, and no MMA that is fed by it."""
+        has_only_warps = self.target.has_tma and not self.target.mmas[-1].is_asynchronous
+        is_plain = not (self.structure.streams or self.has_fragments) and self.accumulators == 1
+        is_boxed = all(load.instruction is LoadStoreOp.Tma for load in self.loads(has_tma=True))
+        return has_only_warps and is_plain and is_boxed
+
     def loads(self, has_tma: bool) -> list[Load]:
         return self._loads[has_tma]
 
@@ -314,11 +322,12 @@ class Problem:
         is_narrow = output.dtype in (HALF_TYPES if last == ROW else NARROW_TYPES)
         if not is_narrow and not (takes_wide and output.dtype.itemsize == 4):
             return False
+        is_fine = output.dtype in HALF_TYPES and tile[across] > 32
         return (
             last in (across, ROW)
             and structure.has(output, last)
             and self.sizes[last] % tma.aligned_elements(output.dtype.itemsize) == 0
-            and tile[across] % (16 if last == ROW else 32) == 0
+            and tile[across] % (16 if last == ROW or is_fine else 32) == 0
             and len(structure.labels[output]) <= tma.MOST_DIMENSIONS
             and last not in self.ragged
         )

@@ -6,7 +6,7 @@ An axis is *owned* if its tiles go to different blocks, *whole* if one tile hold
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from fuser.arch.mma import Mma
@@ -78,6 +78,7 @@ class Tiled:
     specializes: bool = False
     overlaps: bool = False
     patch_stages: int = 2  # a patch is the 16 rows by up to 64 columns that a warp stores at once
+    plain_patch: int = 0  # the columns of one that is not swizzled, and so can have any number
     takes_turns: bool = False
     teams: int = 1
     cluster: tuple[str, ...] = ()  # each label doubles the blocks that work together along it
@@ -89,6 +90,7 @@ class Tiled:
     staged: tuple[Staged, ...] = ()
     side_stages: int = 0  # of each of those
     accumulators: int = 1  # of each first product in tensor memory; more need a warp that issues
+    is_fitted: bool = field(default=False, compare=False)  # to the waves of one call, as a whole
     slack: float = 8.0  # of the rolling maximum
 
     @cached_property

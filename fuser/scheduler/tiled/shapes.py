@@ -28,6 +28,7 @@ class Shape:
     teams: int = 1
     cluster: tuple[str, ...] = ()
     addition: Addition | None = None
+    is_fitted: bool = False
 
 
 def shapes_for(problem: Problem, fixed: dict[str, int]) -> Iterator[list[Shape]]:
@@ -49,7 +50,7 @@ def _has_room_for_runs(problem: Problem, shape: Shape) -> bool:
     sums = problem.accumulators * shape.rows * shape.columns
     if shape.mma.issuer is Issuer.Warp:
         needs_more = problem.has_runs(shape.mma) or shape.mma.is_exact
-        return not needs_more or sums <= _MOST_SUMS_OF_WARPS // 2
+        return not needs_more or 2 * sums <= _MOST_SUMS_OF_A_WARP * math.prod(shape.groups)
     if not problem.has_runs(shape.mma):
         return True
     groups, columns = shape.groups[0], formats.run_columns(shape.columns)
@@ -85,8 +86,15 @@ def _for_16_bits(problem: Problem, fixed: dict[str, int]) -> Iterator[list[Shape
 # ---- Plain products ----
 
 FEW = 32  # rows or columns, which leave most of a usual tile empty
-_WARP_TILES = [(128, 128), (128, 64), (64, 64), (32, 64)]
-_MOST_SUMS_OF_WARPS = 128 * 128
+# Rows, columns, depth, and the warps along the first two.
+_TILES_OF_4_WARPS = [(m, n, 32, (2, 2)) for m, n in ((128, 128), (128, 64), (64, 64), (32, 64))]
+_TILES_OF_8_WARPS = [
+    *((128, 256, depth, (2, 4)) for depth in (64, 32)),
+    *((256, 128, depth, (4, 2)) for depth in (64, 32)),
+    (128, 128, 64, (4, 2)),
+]
+_TILES_WITH_A_LOADER = [(128, 128, 32, (4, 2)), (64, 128, 64, (4, 2))]  # in 168 registers
+_MOST_SUMS_OF_A_WARP = 64 * 64
 _MOST_WITH_PIECES = 144  # registers of a thread
 _WARPGROUP_TILES = [  # rows, columns and warpgroups
     *((128, columns, 2) for columns in (256, 224, 192, 160, 128, 96)),
@@ -99,8 +107,13 @@ _TEAM_TILES = [(192, 128), (128, 96)]  # of one warpgroup, while another stores 
 
 
 def _for_warps(problem: Problem, mma: Mma) -> list[Shape]:
-    most = _MOST_SUMS_OF_WARPS // problem.accumulators
-    return [Shape(mma, m, n, 32, (2, 2)) for m, n in _WARP_TILES if m * n <= most]
+    tiles = list(_TILES_OF_4_WARPS)
+    if problem.warps_take_tma:
+        tiles = _TILES_WITH_A_LOADER + tiles[1:]
+    elif all(load.instruction for load in problem.loads(has_tma=False)):
+        tiles += [] if problem.has_fragments else _TILES_OF_8_WARPS
+    most, shapes = _MOST_SUMS_OF_A_WARP // problem.accumulators, [Shape(mma, *x) for x in tiles]
+    return [x for x in shapes if x.rows * x.columns <= most * math.prod(x.groups)]
 
 
 def _for_single_warps(problem: Problem) -> list[Shape]:
@@ -121,8 +134,10 @@ def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
     shapes = [Shape(mma, m, n, depth, (groups, 1)) for m, n, groups in _WARPGROUP_TILES]
     if problem.all_by_tma(has_tma=True):
         shapes += [paired for shape in shapes for paired in _in_pairs(problem, shape)]
-        for fit in fits_of(problem, partial(_holds, problem, mma)):
-            shapes.append(Shape(mma, fit.rows, fit.columns, depth, fit.groups, cluster=fit.cluster))
+        for _, m, n, groups, cluster in fits_of(problem, partial(_holds, problem, mma)):
+            # A loader takes as long for a step as the smallest tiles take to multiply it.
+            deep = 128 if m * n <= 64 * 96 and problem.sizes[DEPTH] >= 1024 else depth
+            shapes.append(Shape(mma, m, n, deep, groups, cluster=cluster, is_fitted=True))
         if problem.epilogue > 2 and not problem.has_fragments:
             shapes += [Shape(mma, m, n, 64, (1, 1), teams=2) for m, n in _TEAM_TILES]
     if problem.has_fragments:  # its fragments need registers too, and are worth many columns

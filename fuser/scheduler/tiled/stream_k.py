@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
+from fuser.arch.mma import Issuer
 from fuser.ir.graph.enums import ParallelType
 from fuser.ir.index.expr import expr
 from fuser.ir.index.shares import share_of
@@ -20,12 +21,14 @@ _LEAST_SAVING = 0.02
 def may_pay(problem: Problem, recipe: Tiled, tiles: int, steps: int) -> bool:
     is_plain = recipe.walked == DEPTH and len(set(problem.depths.values())) == 1
     is_plain = is_plain and not problem.ragged
-    can_share = recipe.teams == 1 and not (recipe.chains or recipe.mma.sums_in_tensor_memory)
+    can_share = recipe.teams == 1 and not recipe.chains and recipe.mma.issuer is Issuer.Warpgroup
     would_spill = recipe.rows > 64 * recipe.groups[0] and recipe.columns % 64
     if would_spill or not (is_plain and can_share and recipe.blocks is ParallelType.Persistent):
         return False
     if (is_wanted := problem.call.wanted.stream_k) is not None:
         return is_wanted
+    if recipe.is_fitted:
+        return False
     processors = problem.call.processors
     saved = steps - _share(tiles, steps, processors, recipe.cluster_size)
     return saved >= max(_FEWEST_SAVED_STEPS, _LEAST_SAVING * ceil_div(tiles, processors) * steps)

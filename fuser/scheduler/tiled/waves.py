@@ -26,7 +26,7 @@ _CLUSTERS = {  # and how many tiles are offered for each
     (ROW, COLUMN, COLUMN): 1,
 }
 _LEAST_WORK = 2**29  # multiply-adds; below this, the launch takes most of the time
-_MOST_WAVES = 0
+_MOST_WAVES = 8
 _NARROWEST = 48
 _EDGE = 48  # loading one row of an operand takes about as long as so many results
 

@@ -187,7 +187,9 @@ class Counter:
             epilogue_instructions=results * self.instructions[across] if parts == 1 else 0,
             loaded_rows=problem.loaded_rows,
             stored_rows=self._stored_rows(across),
-            has_narrow_patches=bool(tile[across] % 64),
+            patch_share=self._patch_share(recipe),
+            is_fed_by_a_ring=recipe.specializes and not streams,
+            has_two_slabs=recipe.specializes and not streams and recipe.rows == 256,
             is_warp_level=not recipe.mma.is_asynchronous
             and problem.target.mmas[-1].is_asynchronous,
             cluster=recipe.cluster_size,
@@ -256,7 +258,7 @@ class Counter:
             row_bytes += size if free == ROW else 0
             if load.instruction is LoadStoreOp.Tma and (free == ROW or not structure.streams):
                 empty, share = self._edge(recipe, free)
-                missing, edge_share = missing + size * empty, edge_share + share
+                missing, edge_share = missing + size * empty / sharers, edge_share + share
             loaded += size * self.source_bytes[number] / operand.itemsize / sharers
             readers = recipe.groups[0] if operand.in_registers and free != ROW else 1
             feeding = _FEEDING if structure.streams and free != ROW else 1
@@ -283,11 +285,15 @@ class Counter:
             instructions=instructions,
         )
 
+    def _patch_share(self, recipe: Tiled) -> float:
+        if not any(recipe.stores_by_tma):
+            return 1
+        columns = recipe.plain_patch or math.gcd(recipe.tile[self.structure.across], 64)
+        return min((16 if self.problem.is_transposed else columns) / 64, 1)
+
     def _stored_rows(self, across: str) -> RowStart:
         sizes = self.problem.sizes
-        if self.problem.is_transposed:  # a warp's 16 rows are one sector
-            return max(RowStart.Sector, RowStart.of(2 * sizes[ROW]))
-        return RowStart.of(2 * sizes.get(across, 0))
+        return RowStart.of(2 * sizes.get(ROW if self.problem.is_transposed else across, 0))
 
     def _edge(self, recipe: Tiled, label: str) -> tuple[float, float]:
         """How much of the last tile along an axis is empty, and what share of tiles are last."""

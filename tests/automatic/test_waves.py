@@ -1,0 +1,66 @@
+"""Tiles and clusters that are cut to a product's size."""
+
+import pytest
+import support
+import torch
+
+import fuser
+from fuser import ops
+from fuser.scheduler.tiled import ordering, shapes
+
+ROW, COLUMN = "row", "column"
+
+
+def linear(bias=False):
+    fusion = fuser.Fusion()
+    x, w = (fusion.input([None, None], torch.float16, name) for name in "xw")
+    product = ops.linear(x, w, fusion.input([None], torch.float16, "b") if bias else None)
+    fusion.output(ops.cast(product, torch.float16))
+    return fuser.compile(fusion, arch="sm_90a")
+
+
+def meta(m, n, k):
+    return [torch.empty(rows, k, dtype=torch.float16, device="meta") for rows in (m, n)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "cluster", "size"),
+    [
+        (80, (ROW, COLUMN), (136, 168)),
+        (48, (ROW, COLUMN, COLUMN), (72, 104)),
+        (96, (ROW, ROW), (200, 88)),
+        (176, (), (72, 184)),
+    ],
+)
+def test_any_fit_is_exact(monkeypatch, columns, cluster, size):
+    def only(problem, mma):
+        return [shapes.Shape(mma, 64, columns, 64, (1, 1), cluster=cluster)]
+
+    monkeypatch.setattr(shapes, "_for_warpgroups", only)
+    monkeypatch.setattr(ordering, "_passes_through", lambda *_: True)
+    x, w = (support.integers(rows, 72) for rows in size)
+    bias = support.integers(size[1])
+    with fuser.record() as launched:
+        support.assert_exact(linear(bias=True)(x, w, bias), x.float() @ w.float().T + bias)
+    assert ("multicast" in launched[0].ptx) == bool(cluster) and "cache_hint" in launched[0].ptx
+
+
+@pytest.mark.parametrize("size", [(3696, 392, 15672), (1776, 2112, 2944), (656, 2400, 6072)])
+def test_one_wave_is_nearly_full_and_spills_nothing(size):
+    program = linear()
+    (kernel,) = program.plan(*meta(*size)).kernels
+    rows, columns, _ = kernel.config.tile
+    assert size[0] * size[1] >= 0.7 * 132 * rows * columns and kernel.blocks <= 132
+    assert program.kernels(*meta(*size))[0].spill_bytes == 0
+
+
+@pytest.mark.parametrize(("size", "loads"), [((16, 14336, 4096), 1), ((4096, 4096, 4096), 0)])
+def test_only_a_large_operand_that_is_read_once_leaves_the_cache_first(size, loads):
+    assert linear().kernels(*meta(*size))[0].schedule.count("evict_first") == loads
+
+
+def test_only_a_load_by_tma_can_evict_first():
+    fusion = fuser.Fusion()
+    fusion.output(y := ops.relu(fusion.input([None], torch.float16)))
+    with pytest.raises(fuser.ScheduleError, match="needs a load by TMA"):
+        y.evict_first()
