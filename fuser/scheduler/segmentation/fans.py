@@ -38,19 +38,25 @@ def fans_of(nodes: Nodes, needed: Collection[Node], last: Node) -> Iterator[Fan]
         return
     after = nodes.bits(firsts)
     followers = [x for x in nodes.reads if live & nodes.bits([x]) and nodes.above[x] & after]
-    axes = Axes(nodes.contents(followers))
+    tile = {*firsts}  # and its sums; further on, rows and columns may meet as one axis
+    for node in followers:
+        if any(x in tile and (x in firsts or not is_reduction(x)) for x in nodes.reads[node]):
+            tile.add(node)
+    axes = Axes(nodes.contents({*tile, *siblings}))
     by_axis: dict[frozenset[int], list[Node]] = {}
     for sibling in siblings:
         by_axis.setdefault(frozenset(axes.reduced_by(sibling)), []).append(sibling)
+    sides = set().union(*by_axis)
+    plain = [x for x in tile if not is_product(x) and axes.reduced_by(x) & sides]
     for walked, kept in by_axis.items():
         others = [sibling for sibling in siblings if sibling not in kept]
         for added in [others, []] if 0 < len(others) <= len(kept) else [[]]:
             later = [*kept, *added]
             own = list(dict.fromkeys(first for product in later for first in feeding[product]))
             if last in later and len(later) > 1 and len(later) + len(own) <= MOST_PRODUCTS:
-                sums = {x for x in followers if not is_product(x) and axes.reduced_by(x) == walked}
+                sums = {x for x in plain if axes.reduced_by(x) == walked}
                 held = _held(nodes, followers, {*own, *kept, *sums})
-                yield _fan(nodes, needed, held, own, later)
+                yield _fan(nodes, needed, held | {*added}, [*later, *own], {*siblings, *plain})
 
 
 def oversized_scores(nodes: Nodes, call: Call) -> set[Node]:
@@ -80,17 +86,18 @@ def _held(nodes: Nodes, followers: list[Node], reductions: set[Node]) -> set[Nod
 
 
 def _fan(
-    nodes: Nodes, needed: Collection[Node], held: set[Node], firsts: list[Node], later: list[Node]
+    nodes: Nodes, needed: Collection[Node], held: set[Node], products: list[Node], sums: set[Node]
 ) -> Fan:
-    stored, finishing, after = [x for x in needed if x in held or x in later], [], nodes.bits(later)
+    """`sums` are all those of the scores, whichever kernel makes them."""
+    stored, finishing, after = [x for x in needed if x in held], [], nodes.bits(sums)
 
-    def is_finishing(node: Node, _: object) -> bool:
-        return not is_product(node) and bool(nodes.above[node] & after or node in nodes.cones)
+    def is_finishing(node: Node, _: object = None) -> bool:
+        is_sum = is_product(node) or node in sums
+        return not is_sum and bool(nodes.above[node] & after or node in nodes.cones)
 
-    for value in needed:
-        if value not in stored and not is_product(value) and nodes.above[value] & after:
-            members = nodes.upstream([value], is_finishing)
-            if sums := [source for source in nodes.sources(members) if source in later]:
-                stored += sums
-                finishing.append(frozenset(members))
-    return Fan([*later, *firsts], list(dict.fromkeys(stored)), finishing)
+    for value in (x for x in needed if x not in held and is_finishing(x)):
+        members = nodes.upstream([value], is_finishing)
+        if own := [source for source in nodes.sources(members) if source in held]:
+            stored += own
+            finishing.append(frozenset(members))
+    return Fan(products, list(dict.fromkeys(stored)), finishing)
