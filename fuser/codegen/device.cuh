@@ -374,6 +374,12 @@ INLINE void append_if(int* list, int* count, bool keeps, int entry) {
 // Tells the compiler that all lanes agree, which keeps what follows in uniform registers.
 INLINE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
+// A number below LIMIT, which NVRTC takes for a new one.
+template <u32 LIMIT> INLINE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x % LIMIT;
+}
+
 INLINE bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));

@@ -15,6 +15,7 @@ from fuser.codegen.interface import Lowered, Signature
 from fuser.codegen.kernel_ir import MAIN, Body
 from fuser.codegen.names import Names
 from fuser.codegen.passes import roles, tensor_memory
+from fuser.codegen.passes.forgetting import forget_addresses
 from fuser.codegen.passes.long_rows import shorten_long_rows
 from fuser.codegen.passes.overlapping import overlap
 from fuser.codegen.passes.pairing import round_in_pairs
@@ -68,6 +69,7 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     helpers = {role: _lower_role(body, nests, len(bodies) > 1) for role, body in bodies.items()}
     main = take_turns(helpers.pop(MAIN), nests)
     main = tensor_memory.finish_main(main, elements, rings, bool(helpers))
+    main = forget_addresses(main, nests)
     work = estimate_work(nests, main, helpers.values())
 
     body, threads = roles.side_by_side(main, helpers, elements)

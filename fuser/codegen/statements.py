@@ -332,8 +332,6 @@ def _loop(loop: Loop, body: Body) -> Body:
         return (For(variable, BLOCK, loop.extent, body, BLOCKS),)
     if loop.trips is not None:
         trip, body = loop.trip or variable, _with_value(body, variable, loop.visited)
-        if loop.is_backward:
-            body = _with_value(body, trip, loop.trips - 1 - trip.expr)
-        return (For(trip, ZERO, loop.trips, body),)
+        return (For(trip, ZERO, loop.trips, _with_value(body, trip, loop.trip_in_order)),)
     unroll = loop.kind is ParallelType.Unroll and loop.extent.value is not None
     return (For(variable, ZERO, loop.extent, body, unroll=unroll),)

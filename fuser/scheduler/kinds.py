@@ -70,6 +70,15 @@ def is_worth_a_vector(tensor: Node) -> bool:
     return is_data and rank_of(tensor) > 0 and is_source(tensor)
 
 
+def is_rarely_needed(tensor: Node) -> bool:
+    """Whether only the rare side of a branch reads it."""
+    uses = tensor.uses()
+    return bool(uses) and all(
+        function_of(reader) == "rarely" and use is reader.operation.operands[1]
+        for reader, use in uses
+    )
+
+
 def rank_of(tensor: Node) -> int:
     """Without broadcast and reduced dimensions."""
     return sum(dimension.kind is Kind.Iteration for dimension in tensor.visible())

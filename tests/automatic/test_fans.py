@@ -99,13 +99,13 @@ def test_any_such_fusion_has_the_same_bits_for_any_blocks(prefers_adding, monkey
     assert_close(runs[0], (p @ c.float(), (p.T @ d.float()).relu()), rtol=1e-2, atol=0.2)
 
 
-def backward_plan(arch, size=128, change=None, is_one_input=False):
+def backward_plan(arch, size=128, change=lambda s: ops.softmax(s, -1), is_one_input=False):
     fusion = fuser.Fusion()
     inputs = [fusion.input([None, None, size], BF16) for _ in range(1 if is_one_input else 3)]
     q, k, v = inputs * 3 if is_one_input else inputs
     s = ops.linear(q, k)
     s = ops.where(ops.iota(s, -1) <= ops.iota(s, -2), s, -math.inf)
-    fusion.output(ops.cast(ops.cast((change or ops.softmax)(s), BF16) @ v, BF16))
+    fusion.output(ops.cast(ops.cast(change(s), BF16) @ v, BF16))
     meta = (torch.empty(64, 4096, size, dtype=BF16, device="meta").requires_grad_() for _ in inputs)
     return fuser.compile(fusion, arch=arch).backward_plan(*meta)
 

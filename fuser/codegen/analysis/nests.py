@@ -31,8 +31,10 @@ from fuser.ir.graph.operations import Dealt, Final, Gather, Pieces, Slice, View
 from fuser.ir.graph.records import Node, Use
 from fuser.ir.graph.relations import depth, shared_loops
 from fuser.ir.index.conditions import guards_in
+from fuser.ir.index.data import chosen
 from fuser.ir.index.digits import join_digits
 from fuser.ir.index.expr import ONE, ZERO, Expr, Var, guarded, maximum, variable
+from fuser.ir.index.intervals import Interval
 
 Index = tuple[Expr, ...]
 UNKNOWN = variable("unknown", 2**31).expr  # the index of a dimension that a reader cannot see
@@ -50,7 +52,15 @@ class Loop:
     trips: Expr | None = None  # with `visited`, when only some of its values need a visit
     visited: Expr = ZERO  # the value on trip number `trip`
     trip: Var | None = None  # if that is not `variable`, as in a loop over a list
-    is_backward: bool = False  # it makes those trips from the last to the first
+    interval: Interval | None = None  # of those values, if they are one
+    is_backward: Expr = ZERO  # a condition, on which it makes its trips from the last to the first
+    turned: Expr = ZERO  # a Queue hands out so many of its first values in reverse
+
+    @property
+    def trip_in_order(self) -> Expr:
+        """Which of its trips comes at the count in its variable."""
+        count = self.trip.expr if self.trip else self.value
+        return chosen(self.is_backward, (self.trips or ZERO) - 1 - count, count)
 
     @property
     def is_printed(self) -> bool:

@@ -220,6 +220,7 @@ def _in_order(intervals: Intervals) -> Intervals:
 def _visit_only(loop: Loop, trip: Var, intervals: Intervals) -> None:
     (start, stop), *others = _in_order(intervals)
     loop.trips, loop.visited = maximum(stop - start, ZERO), start + trip.expr
+    loop.interval = None if others else Interval(start, stop)
     for later_start, later_stop in others:
         first, end = loop.trips, start + loop.trips
         resume = maximum(later_start, end)

@@ -5,11 +5,13 @@ Ordered additions give the same bits on every run. The tiles that add to the sam
 blocks have drawn, and the earliest unfinished one never waits. All walk their steps in one
 direction, and each has a counter that says how far it and those before it have come:
 
-    tile 0    3 2 1 0        for each step that it visits:
-    tile 1      3 2 1            wait until the tile before has passed that step
-    tile 2        3 2            add; wait until that has landed; count
+    tile 2    2 3            for each step that it visits:
+    tile 1    1 2 3              wait until the tile before has passed that step
+    tile 0    0 1 2 3            add; wait until that has landed; count
 
-A mask may hide any steps from any tile.
+A mask may hide any steps from any tile. Under a causal one, as here, no tile waits if the short
+ones come first. The work would then end unevenly, so the last band of tiles keeps the schedule's
+order, the longest first, and walks backwards: each starts where the one before it has just been.
 """
 
 from __future__ import annotations
@@ -41,9 +43,20 @@ from fuser.ir.graph.axes import Axis, Dim, Merge, Reversed, coarsen
 from fuser.ir.graph.enums import ParallelType
 from fuser.ir.graph.operations import Accumulated, Reduce
 from fuser.ir.graph.records import Node
-from fuser.ir.index.conditions import FALSE
+from fuser.ir.index.conditions import FALSE, TRUE, all_of, negation
+from fuser.ir.index.data import chosen
 from fuser.ir.index.digits import row_major
-from fuser.ir.index.expr import ZERO, Atom, Expr, less, map_atoms, proves_equal
+from fuser.ir.index.expr import (
+    ZERO,
+    Atom,
+    Expr,
+    less,
+    map_atoms,
+    maximum,
+    proves_equal,
+    proves_less,
+)
+from fuser.ir.index.intervals import Interval
 
 _PIECE = Dim(0)
 
@@ -62,49 +75,95 @@ class Chain:
                 "be a Queue, or be merged into one. Or pass ordered=False to accumulate."
             )
         is_reversed = sum(isinstance(term, Reversed) for term in path) % 2
-        count, piece = space.extent(_PIECE), nest.values[_PIECE]
-        self.place = count - 1 - piece if is_reversed else piece
-        others = [term for term in coarsen([axis]) if term != _PIECE]
-        number = row_major([nest.values[x] for x in others], [space.extent(x) for x in others])
-        counters = arguments.workspace(f"{output.name}_turns", torch.int32, tiles.extent, True)
-        self.start = Let(arguments.names.variable("chain", 2**31, 3), Index(number * count))
-        first = self.start.variable.expr
-        self.first, self.own = Address(counters, first), Address(counters, first + self.place)
-        self.ahead = arguments.names.variable("tiles_ahead", 2**31, 99)  # that may still add
-        self.passed = arguments.names.variable("steps_passed", 2**31, 99)  # by all of those
+        self.count, piece = space.extent(_PIECE), nest.values[_PIECE]
+        self.rank = self.count - 1 - piece if is_reversed else piece  # in the schedule's order
 
         # Turns are taken in the outermost loop in which each step has a sum of its own.
         self.tile_loops = nest.loops[: nest.loops.index(tiles) + 1]
         sums = nests.of[_partial_sums(output)]
         inner = [x for x in sums.loops[len(self.tile_loops) : sums.scope] if x.is_printed]
-        steps = inner[0] if inner and inner[0] in nest.loops else None
-        self.step_loops = nest.loops[: nest.loops.index(steps) + 1] if steps else self.tile_loops
-        self.steps = steps
-        if steps:  # so that under a causal mask, a tile starts where the one before has just been
-            steps.is_backward = not is_reversed
-        self.first_covers_all = count != ZERO and all(map(self._first_visits_all, nest.loops))
+        self.steps = steps = inner[0] if inner and inner[0] in nest.loops else Loop()
+        self.step_loops = nest.loops[: nest.loops.index(steps if steps.variable else tiles) + 1]
+        self.skips_elsewhere = any(x.trips is not None for x in nest.loops if x is not steps)
+        if self._shrinks() and isinstance(axis, Merge) and path[1] is axis.inner:
+            bands = maximum(space.extent(axis.outer) // axis.band - 1, ZERO)
+            tiles.turned = (
+                ZERO if nests.tile_space else bands * axis.band * space.extent(axis.inner)
+            )
+        self.is_turned = less(tiles.value, tiles.turned)
+        if steps.trips is not None:
+            steps.is_backward = self.is_turned if is_reversed else negation(self.is_turned)
+        self.place = chosen(self.is_turned, self.count - 1 - self.rank, self.rank)
 
-    def _first_visits_all(self, loop: Loop) -> bool:
-        def of_the_first(atom: Atom, parts: list[Expr]) -> Expr:
-            return ZERO if atom == self.place.atom else atom.rebuild(parts) if parts else atom.expr
-
-        return loop.trips is None or proves_equal(
-            map_atoms(loop.trips, lambda _: True, of_the_first), loop.extent
+        others = [term for term in coarsen([axis]) if term != _PIECE]
+        number = row_major([nest.values[x] for x in others], [space.extent(x) for x in others])
+        counters = arguments.workspace(
+            f"{output.name}_turns", torch.int32, space.extent(axis), True
         )
+        self.start = Let(arguments.names.variable("chain", 2**31, 3), Index(number * self.count))
+        first = self.start.variable.expr
+        self.first, self.own = Address(counters, first), Address(counters, first + self.place)
+        self.ahead = arguments.names.variable("tiles_ahead", 2**31, 99)  # that may still add
+        self.passed = arguments.names.variable("steps_passed", 2**31, 99)  # by all of those
+
+    def _at(self, rank: Expr, value: Expr) -> Expr:
+        """What it is for another tile of the chain."""
+
+        def moved(atom: Atom, parts: list[Expr]) -> Expr:
+            return rank if atom == self.rank.atom else atom.rebuild(parts) if parts else atom.expr
+
+        return map_atoms(value, lambda _: True, moved)
+
+    def _next_interval(self) -> Interval | None:
+        own = self.steps.interval
+        return own and Interval(*(self._at(self.rank + 1, end) for end in own))
+
+    def _shrinks(self) -> bool:
+        """Whether each tile's steps lie among those of the tile before, as under a causal mask."""
+        own, later = self.steps.interval, self._next_interval()
+        if not (own and later) or own == later:
+            return False
+        return proves_less(own.start, later.start + 1) and proves_less(later.stop, own.stop + 1)
+
+    @property
+    def comes_first(self) -> Expr | None:
+        """Whether no earlier tile adds to this step's elements. None if some may get nothing."""
+        steps, later = self.steps, self._next_interval()
+        covers = steps.trips is None or proves_equal(self._at(ZERO, steps.trips), steps.extent)
+        if not covers or self.skips_elsewhere or self.count == ZERO:
+            return None
+        is_shared = less(0, self.place)
+        if later:
+            is_inside = all_of([less(later.start, steps.value + 1), less(steps.value, later.stop)])
+            is_shared = all_of([is_shared, chosen(self.is_turned, is_inside, TRUE)])
+        return negation(is_shared)
 
     @property
     def position(self) -> Expr:
         """How many steps come before this one, hidden or not."""
-        if (steps := self.steps) is None or steps.trips is None:
-            return steps.value if steps else ZERO
-        return steps.extent - 1 - steps.value if steps.is_backward else steps.value
+        steps = self.steps
+        return chosen(steps.is_backward, steps.extent - 1 - steps.value, steps.value)
 
     def join(self) -> Body:
+        """A tile passes its first hidden steps at once, so that no later one waits for them."""
         starts = (self.ahead, Index(self.place)), (self.passed, Apply("0"))
-        return (*(Let(counter, value, is_counter=True) for counter, value in starts), self.start)
+        body = (*(Let(counter, value, is_counter=True) for counter, value in starts), self.start)
+        if not (steps := self.steps).variable or steps.trips is None:
+            return body
+        first = self.position.substitute({steps.variable: steps.visited})
+        for value in (steps.trip_in_order, ZERO):
+            first = first.substitute({steps.trip or steps.variable: value})
+        passing = (*self._await(first - 1), *self._publish("pass_turn", first))
+        return (
+            *body,
+            *guard(all_of([less(0, steps.trips), less(0, first)]), *passing, is_uniform=True),
+        )
 
     def await_turn(self) -> Body:
-        numbers = self.ahead.expr, self.passed.expr, self.position
+        return self._await(self.position)
+
+    def _await(self, position: Expr) -> Body:
+        numbers = self.ahead.expr, self.passed.expr, position
         return (Call("await_turn", (self.first, *map(Index, numbers))),)
 
     def pass_turn(self) -> Body:
@@ -144,8 +203,8 @@ def find_chains(elements: Elements, idle: set[Node]) -> dict[Node, Chain]:
         raise ScheduleError(f"{misused[0]} is complete only after the kernel, so none may read it.")
     chains = {t: Chain(nests, t) for t, x in outputs.items() if x.is_ordered and t not in idle}
     for output in outputs:
-        if output in chains and chains[output].first_covers_all:
-            elements.overwrites[output] = less(chains[output].place, 1)
+        if output in chains and (comes_first := chains[output].comes_first) is not None:
+            elements.overwrites[output] = comes_first
         else:
             nests.arguments.cleared.append(nests.arguments.globals[output].argument)
     return chains

@@ -39,6 +39,7 @@ from fuser.codegen.passes.segments import Segments, renamed
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import MemoryType, ParallelType
 from fuser.ir.graph.operations import Accumulated
+from fuser.ir.index.data import chosen
 from fuser.ir.index.expr import ONE, ZERO, less
 
 
@@ -64,6 +65,7 @@ class _Queue:
             )
         assert nests.persistent
         self.tile, self.waits, names = nests.persistent.variable, waits, rings.names
+        self.turned = nests.persistent.turned
         self.drawer = roles[0] if roles else MAIN
         self.segments, self.passed = segments, segments.worth_passing(body) if roles else {}
         size = 1 + len(self.passed)
@@ -85,7 +87,9 @@ class _Queue:
 
     def _loop(self, loop: For, role: str) -> Statement:
         head = self._by_one_thread() if self.drawer == MAIN else self._through_the_ring(role, loop)
-        body = (Let(loop.variable, Index(self.drawn.expr)), *renamed(loop.body, self.passed))
+        drawn = self.drawn.expr
+        tile = chosen(less(drawn, self.turned), self.turned - 1 - drawn, drawn)
+        body = (Let(loop.variable, Index(tile)), *renamed(loop.body, self.passed))
         return While(head, less(self.drawn.expr, loop.stop), body, loop.stop)
 
     def _by_one_thread(self) -> Body:

@@ -13,7 +13,6 @@ from itertools import pairwise
 
 from fuser.ir import primitives
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
-from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Node
 from fuser.scheduler.kinds import only_rearranges
 from fuser.scheduler.tiled.labels import COLUMN, ROW, WIDTH
@@ -75,9 +74,8 @@ class Accumulation:
         primitives.set_storage(tile, order, swizzle_for(tiling.sizes[COLUMN]))
         primitives.copy_with(tile, LoadStoreOp.StMatrix)
         vectorize_copy(tile)
-        if self.addition.lags:
-            primitives.circular_buffer(tile, 2)
-            primitives.overlap(self.product)
+        primitives.circular_buffer(tile, 2)
+        primitives.overlap(self.product)  # so that no warpgroup waits for another's factor
         (other,) = (route.tile for route in routes if self.product in route.operand.products)
         divided = tile if shared == COLUMN else other
         if divided.storage.swizzle > share:
@@ -103,26 +101,15 @@ def order_statements(
         middle += [_computed(passed[0].producers[0]), *passed]
     else:
         middle = [*passed, *factors, *early]
-    ahead = [
-        x
-        for x in staged
-        if is_eager
-        and factors
-        and tiling.recipe.addition.preloads
-        and _is_worth_loading_ahead(tiling, x, factors[0])
-    ][:1]
+    first_factor = (factors or [_computed(structure.factor_of(last))])[0]
+    # While the first products run, they leave shared memory little time for other reads.
+    needed = live.ancestors(first_factor) if is_eager else set()
+    ahead = [x for x in staged if x in needed and not structure.has(x, ROW)][:1]
     tiling.positions |= dict.fromkeys(ahead, _IN_A_STEP)
     chain = [*ahead, *firsts, structure.results[firsts[0]], *middle, *added, last, sums[0].patch]
     for earlier, later in pairwise(dict.fromkeys(chain)):
         if later not in live.ancestors(earlier):
             primitives.run_after(later, earlier)
-
-
-def _is_worth_loading_ahead(tiling: Tiling, cache: Node, factor: Node) -> bool:
-    """While the first products run, they leave shared memory little time for other reads."""
-    readers = {function_of(x) for reader in cache.consumers for x in reader.consumers}
-    is_needed = cache in cache.graph.live.ancestors(factor) and readers != {"rarely"}
-    return is_needed and not tiling.structure.has(cache, ROW)
 
 
 def _computed(factor: Node) -> Node:

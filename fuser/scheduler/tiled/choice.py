@@ -295,11 +295,7 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
         room -= 2 * shape.rows * shape.columns * len(structure.seconds)
     if shape.addition:  # so does an added product's, and its result
         result_bytes = 4 * tile[WIDTH] * shape.addition.stages
-        room -= (
-            (2 * shape.rows * (1 + shape.addition.lags) + result_bytes)
-            * shape.columns
-            * len(structure.added)
-        )
+        room -= (4 * shape.rows + result_bytes) * shape.columns * len(structure.added)
 
     stays = [DEPTH in fixed and structure.stays(operand) for operand in structure.operands]
     repeated = problem.repeated_factors(fixed) if by_warpgroups else {}

@@ -11,6 +11,7 @@ from fuser.ir.graph.records import Node
 from fuser.scheduler.kinds import (
     is_copy,
     is_product,
+    is_rarely_needed,
     is_reduction,
     is_source,
     is_worth_a_vector,
@@ -30,7 +31,8 @@ def cache_side_inputs(tiling: Tiling) -> dict[Node, Staged]:
     members = {*structure.followers, *structure.sides}
     has_room = room_for_column = _has_room_for_scales(tiling)
     by_name = {each.name: each for each in tiling.recipe.staged}
-    for tensor in [t for t in structure.graph.live.order if t in members and not is_reduction(t)]:
+    members -= {t for t in members if is_reduction(t) or is_rarely_needed(t)}
+    for tensor in [t for t in structure.graph.live.order if t in members]:
         for use in tensor.operation.uses:
             along = structure.along(tensor, use)
             is_of_row = ROW in along and COLUMN not in along and structure.has(tensor, COLUMN)

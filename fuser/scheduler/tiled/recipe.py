@@ -53,8 +53,6 @@ class Addition:
     shared: str  # the side that the warpgroups share out
     is_eager: bool  # a product may start while other factors are still in float32
     stages: int = 1  # of its result
-    lags: bool = True  # by a step, so that no warpgroup waits for another's factor
-    preloads: bool = True
 
 
 @dataclass(frozen=True)

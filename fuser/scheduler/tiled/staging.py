@@ -15,7 +15,13 @@ from fuser.arch import tma
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import is_real
-from fuser.scheduler.kinds import is_copy, is_reduction, is_source, only_rearranges
+from fuser.scheduler.kinds import (
+    is_copy,
+    is_rarely_needed,
+    is_reduction,
+    is_source,
+    only_rearranges,
+)
 from fuser.scheduler.tiled.labels import COLUMN, ROW, Labels
 from fuser.scheduler.tiled.structure import Structure
 
@@ -48,7 +54,11 @@ def side_reads(structure: Structure) -> Iterator[SideRead]:
         dims = _sides(stored, stored_labels)
         # Other integers and conditions are formulas, by which the lowering skips tiles.
         is_mask = is_copy(reader) or (source.dtype is torch.bool and ROW in dims)
-        if is_reduction(reader) or not (is_mask or source.dtype in (*HALF_TYPES, torch.float32)):
+        if (
+            is_reduction(reader)
+            or is_rarely_needed(reader)
+            or not (is_mask or source.dtype in (*HALF_TYPES, torch.float32))
+        ):
             continue
         if COLUMN in dims and dims.keys() == _sides(source, labels).keys():
             yield SideRead(source, reader, stored, dims)
