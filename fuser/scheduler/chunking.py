@@ -13,7 +13,10 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+import torch
+
 from fuser.ir.algebra.reaxing import Merge, reaxed
+from fuser.ir.algebra.rearranging import rearranges
 from fuser.ir.graph.arguments import add_extent, add_input
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.dtypes import HALF_TYPES
@@ -109,13 +112,13 @@ def _phases(nodes: Nodes, place: Place) -> tuple[Cut, Cut, Cut] | None:
     axes, axis = _axis_of(graph, place)
     large = graph.live.reached_from(x for x in nodes.products if axis in axes.of[x])
     along = [node for node in nodes.reads if axis in axes.of[node]]
-    sums = [node for node in along if node in large and axis in axes.reduced_by(node)]
+    sums = [_last_copy(x) for x in along if x in large and axis in axes.reduced_by(x)]
     late = graph.live.reached_from(reader for node in sums for reader in node.consumers)
     if axis is None or not late.isdisjoint(along):
         return None
-    ends = [node for node in along if node in large and (node.is_output or node in sums)]
+    ends = [*sums, *(node for node in along if node in large and node.is_output)]
     outside = {x for x in nodes.reads if axis not in axes.of[x] or axis in axes.reduced_by(x)}
-    body = nodes.closure(ends, outside.difference(sums))
+    body = nodes.closure(ends, outside - large)
     after = nodes.closure((x for x in graph.outputs if x in late), set(nodes.reads) - late)
     needed = {*map(Value, graph.outputs), *nodes.values_read(after)}
     stored = {value for value in needed if value.tensor in ends}
@@ -129,6 +132,21 @@ def _phases(nodes: Nodes, place: Place) -> tuple[Cut, Cut, Cut] | None:
         nodes.cut(body, stored, False),
         nodes.cut(after, results, False),
     )
+
+
+def _last_copy(total: Node) -> Node:
+    """Of the casts to float32 through which alone a sum is read."""
+    last = tensor = total
+    while len(tensor.consumers) == 1 and not tensor.is_output:
+        (tensor,) = tensor.consumers
+        if not _is_cast(tensor) or tensor.dtype is not torch.float32:
+            break
+        last = last if rearranges(tensor) else tensor
+    return last
+
+
+def _is_cast(tensor: Node) -> bool:
+    return function_of(tensor) == "cast" or rearranges(tensor)
 
 
 @dataclass(frozen=True)
@@ -236,7 +254,9 @@ def _passes(tensor: Node, axes: Axes, axis: int) -> bool:
 
 
 def _is_sum(output: Node) -> bool:
-    total = output.producers[0] if function_of(output) == "cast" else output
+    total = output
+    while _is_cast(total):
+        total = total.producers[0]
     return function_of(total) in ("sum", "product") and output.dtype not in HALF_TYPES
 
 
