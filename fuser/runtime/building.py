@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
+from fuser.ir.graph.operations import Copy
 from fuser.ir.graph.records import Graph
-from fuser.ir.graph.saving import graph_to_text
 from fuser.runtime import cache, nvrtc
 from fuser.runtime.launch import Launch
 from fuser.runtime.lowering import Source, Sources
@@ -31,14 +31,11 @@ class Built(NamedTuple):
 class Builder:
     """Not for several threads at once."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.sources = graph, Sources()
+    def __init__(self, graph: Graph, text: str) -> None:
+        """The `text` stands for the graph in the disk cache."""
+        self.graph, self.text, self.sources = graph, text, Sources()
         self.planner = None if graph.calls else Planner(graph)
         self._kept: set[tuple[str, ...]] = set()  # the kernels of plans that are on the disk
-
-    @cached_property
-    def text(self) -> str:
-        return graph_to_text(self.graph)
 
     def plan(self, call: Call, pins: Pins = ()) -> Plan:
         lower = partial(self.sources.of, target=call.target)
@@ -74,12 +71,22 @@ class Builder:
         names = tuple(source.name for source in found)
         if must_keep or names not in self._kept:
             self._kept.add(names)
-            steps = tuple(replace(step, recipe=None, work=None) for step in plan.steps)
+            steps = tuple(Step(_arguments_of(x.graph), None, x.arguments) for x in plan.steps)
             cache.keep(key, (replace(plan, steps=steps), names))
         return _built(plan, found, call, built_for)
 
     def _sources_of(self, plan: Plan, call: Call) -> list[Source]:
         return [self.sources.of(step, call.target) for step in plan.steps if step.has_work]
+
+
+def _arguments_of(graph: Graph) -> Graph:
+    """Their names and kinds are all that a launch needs, and much quicker to read."""
+    bare = Graph()
+    for tensor in graph.inputs:
+        bare.inputs.append(bare.add(tensor.operation, [], tensor.dtype, tensor.name))
+        bare.inputs[-1].is_input = True
+    bare.set_outputs([bare.add(Copy(()), [], x.dtype, x.name) for x in graph.outputs])
+    return bare
 
 
 def _built(plan: Plan, sources: Sequence[Source], call: Call, built_for: str) -> Built:

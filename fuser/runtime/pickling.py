@@ -29,10 +29,10 @@ class Definition(NamedTuple):
     autotune: bool
     plan: str = ""  # as a file holds it
 
-    def as_text(self) -> str:
+    def as_text(self, of_graph: str) -> str:
         """One short line, since a printed torch graph shows it. The name is only for the reader."""
         name = identifier(self.graph.name or "_".join(main_operations(self.graph)))
-        whole = f"{graph_to_text(self.graph)}\n{self.plan}"
+        whole = f"{of_graph}\n{self.plan}"
         packed = base64.b64encode(zlib.compress(whole.encode())).decode()
         return f"{name}:{self.arch or ''}:{'autotune' if self.autotune else ''}:{packed}"
 

@@ -25,6 +25,7 @@ from fuser.ir.algebra.precision import has_float32_products
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.ir.graph.operations import Copy, Reduce, is_extent, is_scalar
 from fuser.ir.graph.records import Graph
+from fuser.ir.graph.saving import graph_to_text
 from fuser.language.handles import Fusion, graph_of
 from fuser.runtime import destinations, limits, nvrtc, plan_files
 from fuser.runtime.arguments import allows_tf32, bind, check_scalar, holds_no_data
@@ -90,8 +91,8 @@ class Program:
     def __init__(self, definition: Definition) -> None:
         graph, arch, autotune, plan = self._definition = definition
         self._graph, self._target = graph, None if arch is None else target_named(arch)
-        self._text = definition.as_text()  # now, since Dynamo can only read it
-        self._builder = Builder(graph)
+        self._builder = Builder(graph, graph_to_text(graph))
+        self._text = definition.as_text(self._builder.text)  # now, since Dynamo can only read it
         self._tuner = Tuner(self._builder) if autotune else None
         self._pins = tuple(filter(None, plan_files.from_text(plan, "It").pins)) if plan else ()
         self._integers = [

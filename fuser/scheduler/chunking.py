@@ -15,8 +15,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fuser.ir.algebra.reaxing import Merge, reaxed
 from fuser.ir.algebra.rearranging import rearranges
+from fuser.ir.algebra.reaxing import Merge, reaxed
 from fuser.ir.graph.arguments import add_extent, add_input
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.dtypes import HALF_TYPES

@@ -40,6 +40,20 @@ with patch("fuser.runtime.lowering.lower", None):
 """)
 
 
+def test_attention_built_for_an_absent_gpu_serves_a_new_process(folder):
+    q = meta(2, 4, 256, 64)
+    with fuser.building_for("A100"):
+        fuser.attention(q, q, q, is_causal=True)
+    run_python("""
+import fuser, support
+fuser.runtime.building.Builder.plan = fuser.runtime.nvrtc.Release.compile = None
+q = support.meta(2, 4, 256, 64)
+with fuser.building_for("A100") as built:
+    fuser.attention(q, q, q, is_causal=True)
+assert built
+""")
+
+
 def test_an_entry_under_another_name_is_a_miss(folder):
     x = integers(4, 8)
     fuser.compile(scaled_sum())(x, x, 2.0)

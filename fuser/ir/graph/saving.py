@@ -10,6 +10,7 @@ recursion, and a shared term is written once:
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import sys
 from enum import Enum
@@ -23,6 +24,7 @@ from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import Atom, Expr
 
 _FORMAT = 1  # raise it when a record keeps its fields but changes its meaning
+_PLAIN = (int, str, type(None), float)
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
 _DERIVED = ("graph", "_live", "_readers", "_respaced")  # attributes that follow from the others
 
@@ -32,7 +34,7 @@ Term = Expr | Atom | Axis
 def graph_to_text(graph: Graph) -> str:
     """The same in every process, as the disk cache knows a graph by it."""
     writer = _Writer(graph := graph.copy())
-    graph._mentions = dict(sorted(graph._mentions.items(), key=lambda pair: pair[0].name))
+    graph._mentions = {x: graph._mentions[x] for x in sorted(graph._mentions, key=_in_order)}
     nodes = [writer.attributes(node) for node in graph.by_name.values()]
     whole = {"format": _FORMAT, "graph": writer.attributes(graph), "nodes": nodes}
     return json.dumps(whole | {"terms": writer.terms})
@@ -73,6 +75,7 @@ def _name_of(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
+@functools.cache
 def _kind_named(name: str) -> Any:
     module, _, own = name.rpartition(".")
     kind = getattr(sys.modules[module], own) if module.startswith("fuser.") else None
@@ -81,8 +84,14 @@ def _kind_named(name: str) -> Any:
     return kind
 
 
+@functools.cache
 def _field_names(kind: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
+
+
+def _in_order(member: Any) -> str:
+    """Of a set. A symbol's repr has its address."""
+    return getattr(member, "name", None) or repr(member)
 
 
 def _check_names(found: Any, expected: Any) -> None:
@@ -100,10 +109,10 @@ class _Writer:
         return {name: self.write(x) for name, x in vars(owner).items() if name not in _DERIVED}
 
     def write(self, value: Any) -> Any:
-        if value is None or isinstance(value, int | float | str):
+        if isinstance(value, _PLAIN):
             return value
         if type(value) in _COLLECTIONS.values():
-            items = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+            items = sorted(value, key=_in_order) if isinstance(value, set | frozenset) else value
             return [type(value).__name__, *map(self.write, items)]
         if isinstance(value, dict):
             return ["dict", *map(self.write, value.items())]
@@ -120,7 +129,7 @@ class _Writer:
         return self.record(value)
 
     def record(self, value: Any) -> list[Any]:
-        fields = {name: self.write(getattr(value, name)) for name in _field_names(value)}
+        fields = {name: self.write(getattr(value, name)) for name in _field_names(type(value))}
         return ["record", _name_of(type(value)), fields]
 
     def place_of(self, term: Term) -> int:
@@ -148,6 +157,8 @@ class _Reader:
         return graph
 
     def read(self, value: Any) -> Any:
+        if type(value) is not list:
+            return value
         match value:
             case ["node", place]:
                 return self.nodes[place]
