@@ -14,6 +14,7 @@ from fuser.benchmark import (
     attention,
     fields,
     formats,
+    gradients,
     growth,
     layer,
     layers,
@@ -54,6 +55,7 @@ GROUPS = {
     "ragged": "Packed sequences and grouped products",
     "serving": "Paged and latent attention, gathered rows",
     "training": "Attention, forward and backward",
+    "gradients": "Written layers, forward and backward",
     "ampere": "Attention, Ampere's instructions",
     "layer": "A Llama-8B-sized layer",
     "bandwidth": "Pointwise operations and norms",
@@ -184,6 +186,7 @@ ROWS: dict[str, Row] = {
         )
         for shape in [(4, 16, 4096, 128), (4, 32, 4096, 64)]
     },
+    **{f"gradients/{name}": contest for name, contest in gradients.CONTESTS.items()},
     "loss/transformer": training.small_transformer,
     "layer/llama": partial(layer.llama, tokens=8192, is_soft_capped=False),
     "layer/llama-step": steps.llama,

@@ -8,7 +8,7 @@ import pytest
 import support
 import torch
 
-from fuser.benchmark import attention, products, ragged, rows, torch_ops
+from fuser.benchmark import attention, gradients, products, ragged, rows, torch_ops
 from fuser.benchmark.contest import Contest, as_tuple, worst_error
 from fuser.benchmark.setting import Setting
 from fuser.benchmark.timing import kernel_times, race
@@ -65,8 +65,9 @@ def times(calls):
         lambda: rows.WRITTEN["layers/both-logsumexps"].at(m=24, n=40, k=32).contest(SETTING),
         lambda: ragged.packed(SETTING, 2, 20, heads=1),
         lambda: ragged.experts(SETTING, 3, 8, 2, 16, 32),
+        lambda: gradients.sigmoid_attention(SETTING, (1, 1, 24, 32)),
     ],
-    ids=["swiglu", "rms-norm", "window", "two results", "packed", "experts"],
+    ids=["swiglu", "rms-norm", "window", "two results", "packed", "experts", "gradients"],
 )
 def test_small_contests_are_right(contest):
     result = contest().check()

@@ -130,3 +130,19 @@ def test_inductor_gives_eager_s_bits():
     operands = *leaves(), leaves()[0], leaves()[0]
     compiled = torch.compile(model, fullgraph=True)
     assert_same(*(with_gradients(f, *operands) for f in (compiled, model)))
+
+
+@pytest.mark.gpu
+def test_a_training_step_replays_in_a_cuda_graph():
+    def step(x, weight):
+        x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        out = gated(layer(x, weight, is_causal=True))
+        return [out.detach(), *torch.autograd.grad(out, (x, weight), out.detach())]
+
+    gated, operands, graph = fuser.fuse(torch.nn.functional.silu), leaves(), torch.cuda.CUDAGraph()
+    step(*operands)
+    with torch.cuda.graph(graph):
+        found = step(*operands)
+    operands[0].detach().neg_()
+    graph.replay()
+    assert_same(found, step(*operands))
