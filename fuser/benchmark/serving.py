@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -16,7 +17,7 @@ from fuser.benchmark.setting import Setting
 
 def _cache(
     setting: Setting, batch: int, keys: int, page_size: int, *row: int
-) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+) -> tuple[torch.Tensor, dict[str, Any]]:
     """A pool, and the options that give each sequence shuffled pages of it."""
     pool = setting.randn(batch * keys // page_size, page_size, *row)
     table = torch.randperm(len(pool), device=pool.device).int().view(batch, -1)

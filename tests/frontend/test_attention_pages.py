@@ -60,7 +60,25 @@ def test_an_entry_in_use_that_is_out_of_range_reads_zeros(page_size):
     check("sm_90a", q, k, v, table, used)
 
 
-@pytest.mark.parametrize("page_size", [1, 16])
+def test_a_table_of_no_pages_gives_zeros():
+    q, k, v, table, used = paged(QUICK, [5, 9], 4)
+    options = {"page_table": table[:, :0], "kv_lengths": used, "enable_gqa": True}
+    assert not fuser.attention(q, k, v, arch=QUICK, **options).any()
+
+
+@pytest.mark.gpu
+def test_gradients_reach_the_pools():
+    *operands, table, used = paged(None, [100, 7], 8, queries=3)
+    q, k, v = (x.requires_grad_() for x in operands)
+    options = {"kv_lengths": used, "enable_gqa": True}
+    out = fuser.attention(q, k, v, page_table=table, **options)
+    p, _ = probabilities(q, gathered(k, table), **options)
+    exact, grad = p @ gathered(v, table).repeat_interleave(2, 1).double(), torch.randn_like(out)
+    found, expected = (torch.autograd.grad(x, operands, grad.to(x)) for x in (out, exact))
+    torch.testing.assert_close(found, expected, atol=2e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("page_size", [1, 16] if support.HAS_GPU else [16])
 def test_every_option_applies(page_size):
     q, k, v, table, used = paged("sm_90a", [90, 35], page_size, queries=20)
     options = everything("sm_90a", 2, 4, 20, table.shape[1] * page_size)

@@ -12,6 +12,7 @@ from fuser.frontend.attention.arguments import Form, Forms, LinedUp, line_up
 from fuser.frontend.attention.definition import Attention, program_of
 from fuser.frontend.attention.options import Options, Tensors
 from fuser.frontend.attention.packed import Packed
+from fuser.frontend.attention.pages import POOLS
 from fuser.frontend.batches import Shape, View
 from fuser.runtime.program import run_directly
 from fuser.scheduler.call import dense_strides
@@ -47,6 +48,8 @@ def attend_for_autograd(tensors: Tensors, options: Options, is_traced: bool = Fa
         if name == "attn_mask" and not x.requires_grad:  # so its repeats need no gradients
             tensors[name] = x = x[tuple(slice(None if step else 1) for step in x.stride())]
         shape = (*x.shape[:-1], int(x.shape[-1])) if name in _FACTORS else tuple(x.shape)
+        if name in POOLS and "page_table" in tensors and x.ndim == 4:
+            shape = (shape[0], int(shape[1]), *shape[2:])
         strides = tuple(dense_strides(shape))
         forms.append(Form(name, x.dtype, shape, strides, x.device, is_traced or x.requires_grad))
     call = (line_up.__wrapped__ if is_traced else line_up)(tuple(forms), options)

@@ -128,7 +128,8 @@ def _whole(name: str, view: View, scores: Shape, groups: int) -> View:
         **dict.fromkeys(SCALES, ((*scores[:-3], scores[-3] // groups), 2)),
     }[name]
     _check_broadcast(name, view.shape, shape)
-    return view.followed_by(View((1,) * lacking, (0,) * lacking)).expanded(scores)
+    whole = (*scores[:-2], 1, 1) if lacking else scores  # even if there are no queries or keys
+    return view.followed_by(View((1,) * lacking, (0,) * lacking)).expanded(whole)
 
 
 def _check_broadcast(name: str, shape: Shape, whole: Shape) -> None:
