@@ -203,6 +203,8 @@ def _with_stages(problem: Problem, shapes: list[Shape], fixed: dict[str, int]) -
     for shape in shapes:
         if not (has_room_for_pieces(problem, shape) and has_room_for_gathers(problem, shape)):
             continue
+        if ROW in problem.ragged and shape.rows > 128 and not problem.structure.streams:
+            continue  # the last tile of each segment wastes more than a taller one gains
         fit = _in_tensor_memory if shape.mma.sums_in_tensor_memory else _in_registers
         if recipe := fit(problem, shape, fixed):
             owned = problem.owned(fixed)

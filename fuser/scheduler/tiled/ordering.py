@@ -16,6 +16,7 @@ from fuser.scheduler.tiled.trends import has_own_lengths, last_rows_see_most
 SHARING_PARTS = 8  # of a split run together, so that they find their common rows in the cache
 _L2_BYTES = 16 << 20  # what the blocks that run together may expect to find cached
 _BAND_ROWS = 2048
+_LONG_SEGMENT = 4  # times the mean length; the long ones are most of the work
 _LARGE_OPERAND = 8 << 20  # bytes; a smaller one may as well stay, for a later kernel
 
 
@@ -46,6 +47,7 @@ def _in_order(problem: Problem, recipe: Tiled) -> Tiled:
             blocks = ParallelType.Queue
         return replace(recipe, blocks=blocks, band=band)
     streamed = problem.sizes[COLUMN] * (recipe.depth + recipe.width) * 2
+    streamed *= _LONG_SEGMENT if COLUMN in problem.ragged else 1
     band = 1 << max(min(_L2_BYTES // streamed, 64), 1).bit_length() - 1
     blocks = ParallelType.Queue if is_persistent and not recipe.cluster else blocks
     is_rising = structure.is_masked and last_rows_see_most(structure)
@@ -79,6 +81,8 @@ def _passes_through(problem: Problem, recipe: Tiled, operand: Operand) -> bool:
     if structure.streams:
         is_alone = is_of_batch and sizes[ROW] <= recipe.rows and WIDTH not in recipe.owned
         return is_alone and side != ROW
+    if problem.ragged and sizes[ROW] > recipe.rows // 2:  # a segment's tiles may be a wave apart
+        return False
     other = COLUMN if side == ROW else ROW
     if sizes[other] > min(sizes[side], sizes[DEPTH]):  # then it is not what fills the cache
         return False
