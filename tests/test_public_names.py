@@ -65,7 +65,8 @@ PUBLIC = {
     "PlannedKernel": "blocks config estimated_us name",
     "Config": "cluster groups split stages stream_k tile vector",
     "Fused": "backward_plan kernels plan",
-    "Kernel": "arch built_for cubin cuda log name ptx registers schedule shared_bytes spill_bytes",
+    "Kernel": "arch built_for cubin cuda in_workspace log name ptx registers schedule shared_bytes "
+    "spill_bytes",
     "MmaBuilder": "accumulator_tv build configure_mma layout ld_matrix operand",
     "MmaMacro": "family name shape value",
     "MmaOptions": "layout macro operand",

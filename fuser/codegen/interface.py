@@ -107,6 +107,7 @@ class Workspace:
     size: Expr  # in bytes; may use the variable "blocks", the number of blocks launched
     zeroed: bool
     is_left_zeroed: bool = False  # so a later launch can have it as it is
+    holds: str = ""  # the name of a Local tensor that is too large for a thread
 
 
 Parameter = Pointer | Scalar | Integer | TensorMap | Workspace

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fuser.codegen.interface import Lowered
+from fuser.codegen.interface import Lowered, Workspace
 from fuser.errors import CompileError
 from fuser.runtime import nvrtc
 from fuser.runtime.listing import kernel_listing
@@ -52,14 +52,24 @@ class Kernel:
         """What each thread stores to local memory for want of registers."""
         return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.log)))
 
+    @property
+    def in_workspace(self) -> list[str]:
+        """The names of the Local tensors that are too large for a thread, so in global memory."""
+        return [x.holds for x in self._lowered.parameters if isinstance(x, Workspace) and x.holds]
+
+    def _slow_places(self) -> list[str]:
+        return [f"{name} in global memory" for name in self.in_workspace]
+
     def __repr__(self) -> str:
-        return f"<Kernel {self.name} for {self.arch} in blocks of {self._lowered.threads}>"
+        facts = [f"{self.arch} in blocks of {self._lowered.threads}", *self._slow_places()]
+        return f"<Kernel {self.name} for {', '.join(facts)}>"
 
     def _repr_html_(self) -> str:
         threads = self._lowered.threads
         facts = [
             "1 thread" if threads == 1 else f"{threads} threads",
             f"{self.shared_bytes} bytes of shared memory",
+            *self._slow_places(),
         ]
         try:
             facts += [f"{self.registers} registers", f"{self.spill_bytes} bytes spilled"]

@@ -308,7 +308,7 @@ REFUSALS = [
         "c.configure_mma(macro); c.apply_mma_swizzle(fuser.MmaOptions(macro))",
     ),
     ("must arrive by TMA, and have a role", by_tma(op=LoadStoreOp.CpAsync), "c_local.overlap()"),
-    ("Teams are single warpgroups", by_tma(), "c_local.take_turns(2)"),
+    ("Teams share the tiles of a loop", by_tma(), "c_local.take_turns(2)"),
     (
         "A Queue serves single blocks",
         by_tma(loader="loader", blocks=ParallelType.Queue),

@@ -178,9 +178,10 @@ class Arguments:
         size: Expr,
         zeroed: bool = False,
         is_left_zeroed: bool = False,
+        holds: str = "",
     ) -> Buffer:
         buffer = Buffer(self.names.fresh(label), dtype, MemoryType.Global, label=label)
-        meaning = interface.Workspace(size * dtype.itemsize, zeroed, is_left_zeroed)
+        meaning = interface.Workspace(size * dtype.itemsize, zeroed, is_left_zeroed, holds)
         self.parameters[buffer.name] = f"{C_TYPES[dtype]}*", meaning
         self.wide.add(buffer)
         return buffer

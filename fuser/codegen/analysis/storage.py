@@ -120,7 +120,7 @@ class TileHome(Home):
         self.capacities, self.size = self.covered, size
         self.base = (BLOCK * self.nests.threads + thread_number(self.nests)) * size
         buffer = arguments.workspace(
-            f"{tensor.name}_spill", dtype, size * self.nests.threads * BLOCKS
+            f"{tensor.name}_spill", dtype, size * self.nests.threads * BLOCKS, holds=tensor.name
         )
         buffer.alignment = dtype.itemsize
         return buffer

@@ -179,6 +179,7 @@ def _matrix_copy(
     count, (tx,) = vector.limit.constant // packed, lane.variables
     extents = 8, 4, count, packed
     g, t, j, h = (variable(f"{n}#", e).expr for n, e in zip("gtjh", extents, strict=True))
+    j = j if count > 1 else ZERO
 
     def offset(of_lane: Expr, element: Expr) -> Expr:
         return shared.offset.substitute({tx: of_lane, vector: element})

@@ -102,6 +102,11 @@ class Tile:
                 f"{self.macro.name} sums into the registers of four warps, so {tensor.name} must "
                 f"be Local and TIDy must be 4, not {self.nests.block[1]}. Bind warpgroups to TIDz."
             )
+        if self.mma.issuer is Issuer.Warpgroup and tensor.stages > 1:
+            raise ScheduleError(
+                f"{self.macro.name} needs {tensor.name} in fixed registers, so it cannot have "
+                f"{tensor.stages} stages. To multiply during an epilogue, use take_turns(teams=2)."
+            )
         moving = frozenset().union(*(loop.value.variables for loop in inside))
         repeats = conjuncts(counts_once(self.nests, tensor))
         self.runs = all_of([self.nest.guard, *(c for c in repeats if not c.variables & moving)])

@@ -22,12 +22,13 @@ from fuser.codegen.kernel_ir import (
     For,
     If,
     Index,
+    Queue,
     Statement,
     Work,
     condition,
 )
 from fuser.codegen.passes.rings import Rings, copies_rows, warps_of
-from fuser.codegen.traversal import reads, substitute, walk, writes
+from fuser.codegen.traversal import calls, reads, substitute, walk, writes
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import MemoryType, ParallelType
 from fuser.ir.graph.naming import identifier
@@ -38,6 +39,7 @@ _WARPGROUP = 128
 _HELPER_REGISTERS = 24
 _COPIER_REGISTERS = 56  # it keeps the addresses of its rows
 _MOST_REGISTERS = 240
+_BESIDE_SUMS = 26  # registers that ptxas asks for around a wgmma
 
 
 def _of_role(body: Body, role: str) -> Body:
@@ -74,6 +76,7 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
     """The roles as branches, and the number of threads. Helpers give up their registers."""
     threads = elements.nests.threads * elements.nests.teams
     if not helpers:
+        _check_widest_product(main, threads)
         return main, threads
     first = threads // 32
     warps = {role: warps_of(role, elements.nests) for role in helpers}
@@ -95,8 +98,20 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
         branches = (Call(f"shrink_registers<{few}>"), *branches)
     if total > MAX_THREADS:
         raise ScheduleError(f"With its roles the block has {total} threads; {MAX_THREADS} fit.")
+    _check_widest_product(main, total)
     remark = "These warps compute, and each of the others has a role."
     return (If(condition(less(WARP, first)), main, branches, remark=remark),), total
+
+
+def _check_widest_product(main: Body, threads: int) -> None:
+    """ptxas wants each instruction to fit the registers at launch, before helpers give any up."""
+    sums = max((x.cost // 8 for x in calls(main) if x.queue is Queue.Wgmma), default=0)
+    each = REGISTERS_PER_PROCESSOR // threads // 8 * 8
+    if sums + _BESIDE_SUMS > each:
+        raise ScheduleError(
+            f"An MMA of {2 * sums} columns needs {sums + _BESIDE_SUMS} registers a thread, but "
+            f"{threads} threads start with {each} each. Use fewer warpgroups or a narrower macro."
+        )
 
 
 def _share_registers(threads: int, helping: int, least: int) -> tuple[int, int]:
@@ -127,11 +142,15 @@ def deal_tiles(body: Body, rings: Rings) -> Body:
     tiles = nests.persistent and nests.persistent.variable
     loops = [s for s in body if isinstance(s, For) and s.variable == tiles]
     loads_itself = any(isinstance(part, Advance) and part.writes for part in walk(body))
-    if not loops or loads_itself or not rings.taken or nests.threads != _WARPGROUP:
+    if nests.threads != _WARPGROUP:
         raise ScheduleError(
-            "Teams are single warpgroups that share a persistent loop, and all their TMA loads "
-            "need a role of their own. Use ParallelType.Persistent and specialize."
+            f"Teams are single warpgroups, but this tile takes {nests.threads} threads. Bind no "
+            "axis to TIDz, or call take_turns() without teams for the warpgroups of one tile."
         )
+    if not loops:
+        raise ScheduleError("Teams share the tiles of a loop. Use ParallelType.Persistent.")
+    if loads_itself or not rings.taken:
+        raise ScheduleError("All the TMA loads of teams need a role of their own. Use specialize.")
     turn = rings.counter("turn")
     skips = tuple(Advance(*each) for each in _advances(loops[0].body, rings.taken).items())
     mine = If(
