@@ -85,6 +85,7 @@ class Mma:
     is_exact: bool = False  # it parts each float32 into two TF32s, and makes three products
     # Its 8-bit A lies as sums do, which puts each 16 of the depth in another order.
     is_in_pairs: bool = False
+    blocks: int = 1  # whose macros one instruction computes. Each of them holds a share of B.
     is_asynchronous: bool = False  # it runs in the background, and is waited for
     # A warp makes four products of 8 x 8. No ldmatrix fits them, and their sums are not laid out
     # as a next product's A.
@@ -208,6 +209,17 @@ def _blackwell(depth: int, formats: tuple[torch.dtype, ...], kind: str) -> Mma:
     )
 
 
+def _of_two_blocks(mma: Mma) -> Mma:
+    macros = tuple(shape for shape in mma.macros if shape[0] == 128)
+    ptx, memories = mma.ptx.replace("group::1", "group::2"), {**mma.memories, _A: (_SHARED,)}
+    return replace(mma, family="BlackwellPair", ptx=ptx, macros=macros, memories=memories, blocks=2)
+
+
+_BLACKWELL = (
+    _blackwell(8, (torch.float32,), "tf32"),
+    _blackwell(32, _FLOAT8_TYPES, "f8f6f4"),
+    _blackwell(16, _HALF_TYPES, "f16"),
+)
 _TF32 = _of_a_warp("Ampere", 8, (torch.float32,), _A_TF32_IN_PAIRS, _B_8x8)
 _TURING = _of_a_warp("Turing", 8, (torch.float16,), _A_16x8, _B_8x8)
 _IN_PAIRS = (
@@ -226,9 +238,8 @@ MMAS = (
     _hopper(8, (torch.float32,), _A_TF32),
     replace(_hopper(32, (*_FLOAT8_TYPES, torch.int8), _A_16x32), longest_run=128),
     _hopper(16, _HALF_TYPES, _A_16x16),
-    _blackwell(8, (torch.float32,), "tf32"),
-    _blackwell(32, _FLOAT8_TYPES, "f8f6f4"),
-    _blackwell(16, _HALF_TYPES, "f16"),
+    *map(_of_two_blocks, _BLACKWELL),
+    *_BLACKWELL,
 )
 
 

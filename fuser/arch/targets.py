@@ -85,6 +85,7 @@ class Target:
 
 _AMPERE = ("Volta", "Turing", "Exact", "Ampere")
 _WARP_LEVEL = ("Volta", "Turing", "Exact", "AdaInPairs", "Ada", "Ampere")
+_BLACKWELL = (*_WARP_LEVEL, "BlackwellPair", "Blackwell")
 TARGETS = {
     target.name: target
     for target in (
@@ -94,9 +95,9 @@ TARGETS = {
         Target("sm_86", 86, 99 * KIB, 84, _AMPERE),
         Target("sm_89", 89, 99 * KIB, 128, _WARP_LEVEL),
         Target("sm_90a", 90, 227 * KIB, 132, (*_WARP_LEVEL, "HopperInPairs", "Hopper")),
-        Target("sm_100a", 100, 227 * KIB, 148, (*_WARP_LEVEL, "Blackwell")),
-        Target("sm_103a", 103, 227 * KIB, 148, (*_WARP_LEVEL, "Blackwell")),
-        Target("sm_110a", 110, 227 * KIB, 20, (*_WARP_LEVEL, "Blackwell")),
+        Target("sm_100a", 100, 227 * KIB, 148, _BLACKWELL),
+        Target("sm_103a", 103, 227 * KIB, 148, _BLACKWELL),
+        Target("sm_110a", 110, 227 * KIB, 20, _BLACKWELL),
         Target("sm_120", 120, 99 * KIB, 170, _WARP_LEVEL),
     )
 }

@@ -521,6 +521,11 @@ INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
+// It orders all that the blocks have done, too.
+INLINE void leave_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
 INLINE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -602,6 +607,14 @@ template <int BLOCKS> INLINE void barrier_release_in_cluster(u32 barrier) {
   __syncwarp();
 }
 
+// An address in the cluster has its block's rank from bit 24.
+INLINE void barrier_release_in_first_of_pair(u32 barrier) {
+  __syncwarp();
+  if (elect_one())
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
+                 ::"r"(barrier & ~(1 << 24)) : "memory");
+}
+
 // The spin is inside the asm, or the address would be computed again on every try.
 INLINE void barrier_wait(u32 barrier, u32 parity) {
   asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
@@ -676,16 +689,16 @@ INLINE void tcgen05_fence_after() {
 }
 
 // Writes the first column's address to shared memory, and lets the next block allocate.
-template <int COLUMNS> INLINE void tcgen05_allocate(u32 at) {
+template <int COLUMNS, int BLOCKS> INLINE void tcgen05_allocate(u32 at) {
   __syncwarp();
-  asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;"
-               ::"r"(at), "n"(COLUMNS) : "memory");
-  asm volatile("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;");
+  asm volatile("tcgen05.alloc.cta_group::%2.sync.aligned.shared::cta.b32 [%0], %1;"
+               ::"r"(at), "n"(COLUMNS), "n"(BLOCKS) : "memory");
+  asm volatile("tcgen05.relinquish_alloc_permit.cta_group::%0.sync.aligned;" ::"n"(BLOCKS));
 }
 
-template <int COLUMNS> INLINE void tcgen05_free(u32 first) {
-  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;"
-               ::"r"(first), "n"(COLUMNS) : "memory");
+template <int COLUMNS, int BLOCKS> INLINE void tcgen05_free(u32 first) {
+  asm volatile("tcgen05.dealloc.cta_group::%2.sync.aligned.b32 %0, %1;"
+               ::"r"(first), "n"(COLUMNS), "n"(BLOCKS) : "memory");
 }
 
 // One arrival, once all the MMAs that this warp has issued are complete.
@@ -693,6 +706,15 @@ INLINE void tcgen05_arrive(u32 barrier) {
   if (elect_one())
     asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];"
                  ::"r"(barrier) : "memory");
+}
+
+// The same from the first block of a pair, in each of a group of TOLD blocks.
+template <int CLUSTER, int TOLD> INLINE void tcgen05_arrive_for_pair(u32 barrier) {
+  const u32 rank = blockIdx.x % CLUSTER;
+  const unsigned short ranks = ((1 << TOLD) - 1) << rank / TOLD * TOLD;
+  if (rank % 2 == 0 && elect_one())
+    asm volatile("tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster"
+                 ".multicast::cluster.b64 [%0], %1;" ::"r"(barrier), "h"(ranks) : "memory");
 }
 
 // Until at most PENDING commits are incomplete. Commit n arrives on barrier n % GROUPS.

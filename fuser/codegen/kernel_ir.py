@@ -46,6 +46,7 @@ class Buffer:
     arriving_bytes: int = 0  # what TMA delivers into one stage
     is_copied_by_role: bool = False  # with cp.async, by threads that each arrive on its barrier
     is_multicast: bool = False  # every block of the cluster receives what each one loads
+    is_of_pair: bool = False  # an MMA that one block issues for two reads or writes it
     overhang: Overhang | None = None
     is_loaded_early: bool = False  # registers, that each iteration fills for the next
     is_ring: bool = False  # mbarriers order its writes and reads

@@ -92,10 +92,14 @@ class TensorMemory(Unit):
                 return first
         raise misuse(f"no {count} columns are free, so the allocation would block")
 
-    def free(self, block: int, warp: int, first: int, count: int) -> None:
+    def free(self, group: range, warp: int, first: int, count: int) -> None:
+        """A pair frees its columns together, so each block must know that both are done."""
+        block = warp // self.machine.launch.block_warps
         state, columns = self.blocks[block], slice(first, first + count)
         if state.allocations.pop(first, None) != count:
             raise misuse(f"{count} columns at {first:#x} are freed, but were not allocated so")
+        for other in group:
+            self._require_read(Region(other, np.arange(LANES), columns), warp)
         self.write(Region(block, np.arange(LANES), columns), warp, Kind.THREAD, self.garbage)
         state.allocated[columns], state.written[:, columns] = False, 0
 
@@ -134,8 +138,7 @@ class TensorMemory(Unit):
         if pipeline:
             times = times * ((writers != agent) | (state.pipeline[cells] != pipeline))
         self._require_seen(warp, writers, times)
-        for reader, read in state.read_by.items():
-            self._require_seen(warp, np.array([reader]), read[cells].max(keepdims=True)[0])
+        self._require_read(region, warp)
         state.words[region.lanes, region.columns] = words
         state.written[cells], state.writer[cells] = self.machine.ordering.now, agent
         state.pipeline[cells] = pipeline
@@ -156,6 +159,11 @@ class TensorMemory(Unit):
 
     def _agent(self, kind: Kind, warp: int) -> int:
         return int(self.machine.ordering.agents(kind, np.array(warp)))
+
+    def _require_read(self, region: Region, warp: int) -> None:
+        for reader, read in self.blocks[region.block].read_by.items():
+            last = read[region.bands, region.columns].max(keepdims=True)[0]
+            self._require_seen(warp, np.array([reader]), last)
 
     def _require_seen(self, warp: int, agents: Array, times: Array) -> None:
         ordering, waived = self.machine.ordering, self.machine.waived

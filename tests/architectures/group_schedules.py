@@ -49,7 +49,7 @@ def issue_as(product, macro):
     bind(product, Unroll=-4)
     product.configure_mma(macro)
     product.apply_mma_swizzle(MmaOptions(macro))
-    if macro.family == "Blackwell":
+    if macro.family.startswith("Blackwell"):
         product.set_memory_type(MemoryType.Tensor)
 
 
@@ -89,6 +89,11 @@ def tiled_matmul(
     for axis, size in ((0, rows), (2, columns), (4, 128 // dtype.itemsize)):
         total.split(axis, size)
     arrange(total, "MmNnKk", "MNKmnk")
+    is_pair = macro.family == "BlackwellPair"
+    if is_pair:
+        total.split(0, 2)
+        total.reorder({1: 2})
+        bind(total, Cluster=2)
     total.merge(0)
     total.axis(0).parallelize(blocks)
     total.propagate(-1, parallel=True)
@@ -96,6 +101,9 @@ def tiled_matmul(
     for tensor in (held, c):
         tensor.apply_mma_swizzle(MmaOptions(macro))
     bind(c, Vectorize=-1)
+    if is_pair:  # each block holds half of B's columns
+        tiles[1].split(-2, columns // 2)
+        bind(tiles[1], Pair=-3)
     for tile, names in zip(tiles, DIMENSIONS[layout][1:], strict=True):
         if names[0] == "k":
             arrange(tile, "xk", "kx")
@@ -105,9 +113,9 @@ def tiled_matmul(
             load_together(tile)
             tile.circular_buffer(stages)
     for tensor in (held, total):
-        tensor.inline_at(1)
+        tensor.inline_at(1 + is_pair)
     for tensor in (a_wide, b_wide, *a_wide.producers, *b_wide.producers, *tiles):
-        tensor.inline_at(2)
+        tensor.inline_at(3 if is_pair and tensor not in tiles[1:] else 2)
     total.circular_buffer(accumulators)
     if issuer:
         total.specialize(issuer)

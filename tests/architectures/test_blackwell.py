@@ -67,7 +67,7 @@ def test_the_main_threads_issue_behind_tma():
 @pytest.mark.parametrize(("macro", "blocks"), [(TALL, "Persistent"), (SHORT, "Queue")])
 def test_an_issuing_warp_fills_two_accumulators(macro, blocks):
     fusion = tiled_matmul(macro, MmaLayout.NT, accumulators=2, blocks=ParallelType[blocks], **ROLES)
-    check_exact_matmul(fusion, ARCH, MmaLayout.NT, [MMA, "tcgen05_allocate<128>"])
+    check_exact_matmul(fusion, ARCH, MmaLayout.NT, [MMA, "tcgen05_allocate<128, 1>"])
 
 
 @pytest.mark.parametrize(("macro", "memory"), [(SHORT, "Tensor"), (TALL, "Shared")])
@@ -194,7 +194,7 @@ def test_an_issuing_warp_does_not_lag():
 
 
 def test_warpgroups_do_not_take_turns():
-    refused(changed(tiled_matmul(TALL), "c_local", "take_turns"), "neither a Cluster nor")
+    refused(changed(tiled_matmul(TALL), "c_local", "take_turns"), "no take_turns with it")
 
 
 # ---- Scheduled automatically ----
@@ -213,13 +213,13 @@ def test_automatic_matmul(layout, launched):
     (kernel,) = launched
     for text in ("specialize('loader')", "specialize('issuer')", "Persistent"):
         assert text in kernel.schedule
-    assert MMA in kernel.cuda and "tma_store" in kernel.cuda
+    assert "tcgen05.mma" in kernel.cuda and "tma_store" in kernel.cuda
 
 
 def test_a_large_matmul_fills_tensor_memory_with_two_accumulators():
     big = support.meta(8192, 8192)
     (kernel,) = fuser.compile(matmul_fusion(), arch=ARCH).kernels(big, big)
-    assert "tcgen05_mma_128x256" in kernel.cuda and "tcgen05_allocate<512>" in kernel.cuda
+    assert "tcgen05_mma_256x256" in kernel.cuda and "tcgen05_allocate<512, 2>" in kernel.cuda
     assert kernel.spill_bytes == 0
 
 
@@ -235,7 +235,7 @@ def run_as_one_kernel(define, inputs, launched):
         fusion.output(define(*(fusion.input([None] * x.ndim, x.dtype) for x in inputs)))
     result = fuser.compile(fusion, arch=ARCH)(*inputs)
     (kernel,) = launched
-    assert MMA in kernel.cuda
+    assert "tcgen05.mma" in kernel.cuda
     return result
 
 

@@ -85,15 +85,42 @@ def swizzled(a, b, c, SWIZZLE: gl.constexpr, LOAD_SHAPE: gl.constexpr):
     gl.store(c + rows * 64 + columns, total)
 
 
-def write(kernel, tag, capability, types, **constants):
+@gluon.jit
+def share(pointer, ROWS: gl.constexpr, COLUMNS: gl.constexpr, BLOCKS: gl.constexpr):
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0], BLOCKS)
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+    columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, layout))[None, :]
+    tile = gl.load(pointer + rows * COLUMNS + columns)
+    in_panels: gl.constexpr = gl.NVMMASharedLayout(64, 16, cga_layout=BLOCKS)
+    return gl.allocate_shared_memory(gl.float16, [ROWS, COLUMNS], in_panels, tile)
+
+
+@gluon.jit
+def paired(a, b, c):
+    """c = a b for 256 x 64 x 32. Each of two blocks has half of a's rows and of b's columns."""
+    left, right = share(a, 256, 32, [[1, 0]]), share(b, 32, 64, [[0, 1]])
+    hopper.fence_async_shared()
+    in_columns: gl.constexpr = blackwell.TensorMemoryLayout([128, 64], 1, [[1, 0]], two_ctas=True)
+    accumulator = blackwell.allocate_tensor_memory(gl.float32, [256, 64], in_columns)
+    done = hopper.mbarrier.allocate_mbarrier()
+    hopper.mbarrier.init(done, 1)
+    blackwell.tcgen05_mma(left, right, accumulator, use_acc=False, mbarriers=[done])
+    hopper.mbarrier.wait(done, 0)
+    layout: gl.constexpr = accumulator.get_reg_layout()
+    rows = gl.arange(0, 256, gl.SliceLayout(1, layout))[:, None]
+    columns = gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
+    gl.store(c + rows * 64 + columns, accumulator.load(layout))
+
+
+def write(kernel, tag, capability, types, blocks=1, **constants):
     names = kernel.arg_names
     signature = dict(zip(names, types + ["constexpr"] * len(constants), strict=True))
     aligned = {(i,): [["tt.divisibility", 16]] for i, type_ in enumerate(types) if type_[0] == "*"}
-    source = GluonASTSource if kernel is swizzled else ASTSource
+    source = GluonASTSource if kernel in (swizzled, paired) else ASTSource
     compiled = triton.compile(
         source(kernel, signature, constants, aligned),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": 4, "num_stages": 2},
+        options={"num_warps": 4, "num_stages": 2, "num_ctas": blocks},
     )
     facts = compiled.metadata
     launch = {
@@ -125,6 +152,7 @@ def main():
         write(swizzled, swizzle, 100, [half, half, single], SWIZZLE=swizzle, LOAD_SHAPE=shape)
     for capability, rows in {80: 64, 90: 64, 100: 128}.items():
         write(chained, "relu", capability, [half, half, half, single, "i32"], M=rows, N=32, K=32)
+    write(paired, "m256", 100, [half, half, single], blocks=2)
     write_mapped(90, "k16", 64, 32, 16)
     write_mapped(100, "m64", 64, 32, 32)
     write_mapped(100, "roles", 128, 32, 64, roles=True)

@@ -55,12 +55,24 @@ TO_THE_ISSUERS = {
     },
     r"barrier_wait\(sums_rolled_full_at.*": HANDED_OVER,
 }
+IN_PAIRS = {
+    r"sync_cluster\(\)": f"{RACE}|{MISUSE}",
+    r"leave_cluster\(\)": f"{WAIT}|race|Missing tcgen05 fence|exited",
+    r"barrier_release_in_first_of_pair\(.*": STUCK,
+    r"barrier_release_in_cluster<.*": STUCK,
+    r"tcgen05_arrive_for_pair<.*": STUCK,
+    **{
+        rf"barrier_wait\({ring}_at.*": HANDED_OVER
+        for ring in ("a_tile_full", "a_tile_empty", "c_full", "c_empty")
+    },
+}
 DELETIONS = {
     ("matmul", "sm_70"): BLOCK_BARRIER,
     ("matmul", "sm_75"): BLOCK_BARRIER,
     ("matmul", "sm_80"): CP_ASYNC,
     ("matmul", "sm_90a"): RINGS | TMA_STORE | WGMMA,
     ("matmul", "sm_100a"): RINGS | TMA_STORE | TCGEN05,
+    ("two_pairs", "sm_100a"): IN_PAIRS,
     ("attention", "sm_70"): BLOCK_BARRIER,
     ("attention", "sm_75"): BLOCK_BARRIER,
     ("attention", "sm_80"): CP_ASYNC,
@@ -75,6 +87,16 @@ def matmul(arch):
     tiles, depth = (7, 576) if arch.endswith("a") else (1, 192)
     a, b = (support.integers(tiles, *shape, device="cpu") for shape in ((40, depth), (depth, 64)))
     support.assert_exact(fuser.matmul(a, b, arch=arch), a.float() @ b.float())
+
+
+def two_pairs(arch):
+    fusion = fuser.Fusion()
+    a, b = (fusion.input([None, None], torch.float16, name) for name in "ab")
+    fusion.output(ops.cast(ops.linear(a, b).named("c"), torch.float16))
+    a, b = (support.integers(rows, 72, device="cpu") for rows in (136, 264))
+    plan = fuser.compile(fusion, arch=arch).plan(a, b)
+    plan = plan.with_kernel(0, tile=(128, 32, 64), cluster=4, stages=2)
+    support.assert_exact(fuser.compile(fusion, plan=plan)(a, b), a.float() @ b.float().T)
 
 
 def attention(arch, size=64):

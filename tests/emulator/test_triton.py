@@ -40,6 +40,13 @@ def test_both_majors_in_every_swizzle(path):
     np.testing.assert_array_equal(c, product(a, b))
 
 
+@fixtures("paired")
+def test_two_blocks_share_one_product(path):
+    a, b, c = integers(256, 32), integers(32, 64), np.zeros((256, 64), np.float32)
+    run_fixture(path, a, b, c, grid=2)
+    np.testing.assert_array_equal(c, product(a, b))
+
+
 @fixtures("chained")
 def test_a_product_feeds_the_next(path):
     rows = facts_of(path)["M"]

@@ -15,7 +15,7 @@ from networkx.utils import UnionFind
 
 from fuser.arch.targets import MAX_THREADS
 from fuser.codegen.analysis.arguments import Arguments
-from fuser.codegen.analysis.residence import Residence
+from fuser.codegen.analysis.residence import Residence, is_tma
 from fuser.codegen.analysis.tile_spaces import RAGGED_TYPES, TileSpace, tile_space_of
 from fuser.errors import ScheduleError
 from fuser.ir.graph.axes import Axis, Dim, Merge, Space, coarsen, complement
@@ -170,6 +170,10 @@ class Nests:
         return self.sizes[ParallelType.Cluster].constant
 
     @property
+    def place_in_pair(self) -> Expr:
+        return self.hardware[ParallelType.Cluster] % 2
+
+    @property
     def teams(self) -> int:
         """How many copies of the threads a block has, each taking its own tiles."""
         return max((tensor.teams for tensor in self.tensors), default=1)
@@ -280,7 +284,7 @@ class Nests:
 
     def _check_kinds(self, tensor: Node, nest: Nest) -> None:
         kinds = [nest.loop(number).kind for number in range(len(tensor.axes))]
-        for kind in (*_HARDWARE_NAMES, *PERSISTENT_TYPES):
+        for kind in (*_HARDWARE_NAMES, *PERSISTENT_TYPES, ParallelType.Pair):
             if kinds.count(kind) > 1:
                 raise ScheduleError(f"{tensor} has two axes that are {kind.name}.")
         if any(loop.kind in INSTRUCTION_TYPES for loop in nest.loops[: nest.scope]) or any(
@@ -301,6 +305,14 @@ class Nests:
                 named.add(loop)
                 if loop.kind in _HARDWARE_NAMES:
                     loop.value = self.hardware[loop.kind]
+                elif loop.kind is ParallelType.Pair:
+                    is_load = is_tma(tensor) and not tensor.is_output
+                    if self.cluster % 2 or loop.extent.value != 2 or not is_load:
+                        raise ScheduleError(
+                            f"The Pair axis of {tensor} must cut a TMA load in two, and needs a "
+                            "Cluster of an even number of blocks."
+                        )
+                    loop.value = self.place_in_pair
                 elif loop.extent != ONE or loop.kind in PERSISTENT_TYPES:
                     hint = _hint(tensor, tensor.axes[number], loop)
                     loop.variable = self.arguments.names.loop(loop.extent, hint, 3 + place)

@@ -175,12 +175,12 @@ class Tile:
 
     def _shared(self, use: Use, along: str) -> SharedOperand | None:
         """The operand's description, or None if it is not in shared memory."""
-        x = variable("tile_x#", self.macro.shape["mn".index(along)])
+        shares = self.mma.blocks if along == "n" else 1
+        x = variable("tile_x#", self.macro.shape["mn".index(along)] // shares)
+        own = x.expr + self.nests.place_in_pair % shares * x.limit
         k = variable("tile_k#", self.macro.shape[2])
         depth = offsets_of(DEPTH_IN_PAIRS, k.expr)["k"] if self.mma.is_in_pairs else k.expr
-        index = self.elements.operand_index(
-            self.tensor, use, self.index({along: x.expr, "k": depth})
-        )
+        index = self.elements.operand_index(self.tensor, use, self.index({along: own, "k": depth}))
         holder = self.elements.resolve(use.tensor, index)[0]
         if holder.memory is not MemoryType.Shared:
             return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from fuser.codegen.analysis.nests import data_index
 from fuser.codegen.analysis.tensor_storage import TensorHome, address_of
 from fuser.codegen.call_kinds import Multiply
 from fuser.codegen.instructions.assembly import definition
@@ -21,9 +22,9 @@ from fuser.codegen.kernel_ir import (
 )
 from fuser.errors import ScheduleError
 from fuser.ir.graph.dtypes import HALF_TYPES
-from fuser.ir.graph.enums import THREAD_TYPES
+from fuser.ir.graph.enums import THREAD_TYPES, ParallelType
 from fuser.ir.index.conditions import TRUE, all_of
-from fuser.ir.index.expr import ZERO, proves_equal, variable
+from fuser.ir.index.expr import ZERO, Expr, expr, less, proves_equal, variable
 
 _FLOAT32_SUMS = 1
 _TYPE_CODES = {  # each within its kind
@@ -57,7 +58,8 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
     in_lanes = [] if a else [_operand_in_tensor_memory(tile)]
     shared = [a, b] if a else [b]
     sources = f"ss_{a.major}{b.major}" if a else f"ts_k{b.major}"
-    name = f"tcgen05_mma_{rows}x{columns}_{tile.types}_{sources}"
+    leads = _first_of_pair(tile, a, b) if tile.mma.blocks > 1 else TRUE
+    name = f"tcgen05_mma_{rows * tile.mma.blocks}x{columns}_{tile.types}_{sources}"
     ptx, bits = tile.mma.spelled(tile.macro.shape, tile.formats), _instruction_bits(tile, a, b)
     text = definition(
         name,
@@ -81,8 +83,29 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
         definition=text,
         cost=8 * rows * columns // (32 if tensor.role else tile.nests.threads),
     )
-    issues = all_of([tile.runs, TRUE if tensor.role else IN_FIRST_WARP])
+    issues = all_of([tile.runs, leads, TRUE if tensor.role else IN_FIRST_WARP])
     return guard(issues, If(ELECTED, (call,))), starts_itself
+
+
+def _first_of_pair(tile: Tile, a: SharedOperand | None, b: SharedOperand) -> Expr:
+    """Whether this is the block that issues for both, which must agree on all but their A."""
+    nests, tensor = tile.nests, tile.tensor
+    of_b = tile.elements.operand_index(tensor, tile.b, tile.index())
+    common = [*data_index(tile.b.tensor.space, of_b), tile.runs, b.start, a.start if a else ZERO]
+    common += [x for loop in tile.nest.loops for x in (loop.trips or ZERO, loop.visited)]
+    ranks = [
+        dict.fromkeys(nests.variables_of(ParallelType.Cluster), expr(rank))
+        for rank in range(nests.cluster)
+    ]
+    values = [[x.substitute(rank) for x in common] for rank in ranks]
+    if not (a and tensor.role) or values[::2] != values[1::2]:
+        raise ScheduleError(
+            f"{tile.macro.name} multiplies for two neighbours in a cluster. So {tensor.name} needs "
+            "a role, A in Shared memory, and a Cluster axis along which they have the same B."
+        )
+    for buffer in (a.buffer, b.buffer, tile.elements.homes[tensor].buffer):
+        buffer.is_of_pair = True
+    return less(nests.place_in_pair, 1)
 
 
 def _instruction_bits(tile: Tile, a: SharedOperand | None, b: SharedOperand) -> int:
@@ -95,7 +118,7 @@ def _instruction_bits(tile: Tile, a: SharedOperand | None, b: SharedOperand) -> 
         15: 1 if a and not a.is_k_major else 0,
         16: 0 if b.is_k_major else 1,
         17: columns // 8,
-        24: rows // 16,
+        24: rows * tile.mma.blocks // 16,
     }
     return sum(value << bit for bit, value in by_lowest_bit.items())
 

@@ -305,7 +305,10 @@ class Ring:
         self.among_readers = _barrier_among(reader, nests)
         self.is_leader = in_first_warp(handover.writer, rings.nests)
         self.is_copied = any(buffer.is_copied_by_role for buffer in buffers)
-        self.blocks = rings.nests.cluster if any(b.is_multicast for b in buffers) else 1
+        self.blocks = nests.cluster if any(b.is_multicast or b.is_of_pair for b in buffers) else 1
+        # One block multiplies for a pair, so the other tells it when its own operands are there.
+        self.is_relayed = reader != MAIN and any(buffer.is_of_pair for buffer in buffers)
+        self.is_second = nests.place_in_pair
         for buffer in buffers:
             buffer.is_ring = True
         hosts = [rings.pools.setdefault(pool, self) for pool in self.pools]
@@ -330,10 +333,11 @@ class Ring:
         writers += 0 if all(buffer.is_copied_by_role for buffer in self.buffers) else 1
         if self.buffers[0].is_handed_over:
             writers = rings.nests.threads // 32 // self.groups
+        relays, readers = (1 - self.is_second, readers // 2) if self.is_relayed else (ZERO, readers)
         each = self.names.loop(self.stages * self.groups, "stage")
         rings.setup += repeat(
             each,
-            Call("barrier_init", (Address(self.fulls, each.expr), Index(ZERO + writers))),
+            Call("barrier_init", (Address(self.fulls, each.expr), Index(relays + writers))),
             Call("barrier_init", (Address(self.empties, each.expr), Index(ZERO + readers))),
         )
         if self.blocks > 1:  # a block must outlive the other blocks' arrivals on its barriers
@@ -392,7 +396,9 @@ class Ring:
         needs_fence = any(b.is_read_asynchronously and not b.arriving_bytes for b in self.buffers)
         fence = (BarrierWait("fence_async_proxy"),) if needs_fence and not self.is_fenced else ()
         clearing = (s for b in self.buffers if b.overhang for s in self._zero(b, b.overhang))
-        return (wait, *fence, *clearing)
+        relay = Call("barrier_release_in_first_of_pair", (self.full(self.taken),))
+        relaying = guard(less(0, self.is_second), relay) if self.is_relayed else ()
+        return (wait, *fence, *clearing, *relaying)
 
     def _zero(self, buffer: Buffer, overhang: Overhang) -> Body:
         """On the rare tile that runs past a length known only on the device, clear the excess."""

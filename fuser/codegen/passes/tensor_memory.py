@@ -21,6 +21,7 @@ import torch
 
 from fuser.arch.targets import TENSOR_MEMORY_COLUMNS
 from fuser.codegen.analysis.elements import Elements
+from fuser.codegen.analysis.nests import Nests
 from fuser.codegen.analysis.tensor_storage import columns_of
 from fuser.codegen.call_kinds import Commit, Multiply, Wait, commit
 from fuser.codegen.instructions.tensor_copies import misplaced
@@ -40,6 +41,7 @@ from fuser.codegen.kernel_ir import (
     Release,
     Statement,
     Store,
+    Value,
     Work,
     guard,
 )
@@ -60,7 +62,7 @@ from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Node
-from fuser.ir.index.expr import ONE, ZERO, variable
+from fuser.ir.index.expr import ONE, ZERO, less, variable
 
 _GROUPS = 4  # commits of the main role that may be in flight
 _BEFORE, _AFTER = Call("tcgen05_fence_before"), Call("tcgen05_fence_after")
@@ -80,10 +82,11 @@ def hand_over(body: Body, elements: Elements, rings: Rings) -> Body:
     for tensor, home in elements.homes.items():
         if tensor.memory is not MemoryType.Tensor:
             continue
-        if rings.nests.cluster > 1 or any(other.takes_turns for other in rings.nests.tensors):
+        is_clustered = rings.nests.cluster > 1 and not home.buffer.is_of_pair
+        if is_clustered or any(other.takes_turns for other in rings.nests.tensors):
             raise ScheduleError(
                 f"{tensor.name} is in Tensor memory, which serves one block's threads as a whole. "
-                "Use neither a Cluster nor take_turns with it."
+                "Use no take_turns with it, and a Cluster only if all MMAs are BlackwellPair."
             )
         if tensor.role:
             roles[home.buffer] = tensor.role
@@ -100,7 +103,7 @@ def hand_over(body: Body, elements: Elements, rings: Rings) -> Body:
                 statements = _as_ring(statements, buffer, roles[buffer], rings)
             elif buffer in factors:
                 statements = _hand_factor_over(statements, buffer, roles[factors[buffer]], rings)
-        return tuple(_released_by_commit(s, roles.values()) for s in statements)
+        return tuple(_released_by_commit(s, roles.values(), rings.nests) for s in statements)
 
     return map_bodies(body, in_body) if roles else body
 
@@ -126,13 +129,21 @@ def _factors(body: Body, accumulator: Buffer, product: Node) -> list[Buffer]:
     return factors
 
 
-def _released_by_commit(statement: Statement, issuers: Collection[str]) -> Statement:
+def _released_by_commit(statement: Statement, issuers: Collection[str], nests: Nests) -> Statement:
     """An issuer is done with an operand's stage only when its MMAs are."""
     match statement:
         case Work((Release(buffers, (Call() as arrive, *rest)),), role) if role in issuers:
-            when_done = Call("tcgen05_arrive", arrive.arguments)
+            when_done = _when_done(arrive.arguments[0], nests, tells_all=True)
             return Work((Release(buffers, (when_done, *rest)),), role)
     return statement
+
+
+def _when_done(barrier: Value, nests: Nests, tells_all: bool = False) -> Call:
+    """The first block of a pair arrives in both, or in all that may load for either."""
+    if nests.cluster == 1:
+        return Call("tcgen05_arrive", (barrier,))
+    told = nests.cluster if tells_all else 2
+    return Call(f"tcgen05_arrive_for_pair<{nests.cluster}, {told}>", (barrier,))
 
 
 def _as_ring(body: Body, buffer: Buffer, role: str, rings: Rings) -> Body:
@@ -172,13 +183,13 @@ def _between(
     writer, reader = roles
     is_by_groups = issues_by_group(writer or reader, rings.nests)
     ring = Ring(rings, Handover(buffer.stages, *roles, is_by_groups=is_by_groups), (buffer,))
-    full = (ring.full(ring.filled),)
-    publish = [Call("tcgen05_arrive", full)] if writer else [_BEFORE, Call("barrier_release", full)]
+    nests, full = rings.nests, ring.full(ring.filled)
+    publish = [_when_done(full, nests)] if writer else [_BEFORE, Call("barrier_release", (full,))]
     slots = dict.fromkeys(buffer.write_slot.variables, ring.filled.expr % ring.stages)
     slots |= dict.fromkeys(buffer.read_slot.variables, ring.taken.expr % ring.stages)
     body = (
         *body[: writers[0]],
-        Work((ring.wait_empty(), _AFTER), writer),
+        Work((*guard(less(nests.place_in_pair, 1), ring.wait_empty()), _AFTER), writer),
         *body[writers[0] : writers[-1] + 1],
         Work((*publish, Advance(ring.filled)), writer),
         *body[writers[-1] + 1 : readers[0]],
@@ -235,12 +246,15 @@ def allocate(body: Body, elements: Elements) -> Body:
         return body
     slot = Buffer(elements.arguments.names.fresh("columns"), torch.int32, MemoryType.Shared, 1)
     count, first = _allocation(buffers), Load(slot, ZERO)
-    take = guard(IN_FIRST_WARP, Call(f"tcgen05_allocate<{count}>", (Address(slot, ZERO),)))
-    free = guard(IN_FIRST_WARP, Call(f"tcgen05_free<{count}>", (first,)))
+    blocks = min(elements.nests.cluster, 2)
+    take = guard(
+        IN_FIRST_WARP, Call(f"tcgen05_allocate<{count}, {blocks}>", (Address(slot, ZERO),))
+    )
+    free = guard(IN_FIRST_WARP, Call(f"tcgen05_free<{count}, {blocks}>", (first,)))
     starts, column = [], 0
     for buffer in buffers:
         start = variable(elements.arguments.names.address(buffer), 2**31)
         starts.append(Let(start, Apply(f"{{}} + {column}", (first,))))
         column += columns_of(buffer)
-    together = _BEFORE, Call("__syncthreads"), _AFTER
-    return (*take, *together, *starts, *body, *together, *free)
+    begin, end = Call("__syncthreads"), Call("__syncthreads" if blocks == 1 else "leave_cluster")
+    return (*take, _BEFORE, begin, _AFTER, *starts, *body, _BEFORE, end, _AFTER, *free)

@@ -51,13 +51,14 @@ def read_operands(
     type_: str,
     k_major: bool,
     version: int = 0,
+    beside: int = 0,
 ) -> Array:
-    """Each issuer's operand, as numbers [issuer, M or N, K]."""
+    """Each issuer's operand as numbers [issuer, M or N, K], in its block or one `beside` it."""
     places = []
     for descriptor, thread in zip(descriptors, who.threads.tolist(), strict=True):
         lowest, span, offsets = _pieces(descriptor, rows, k_major, version)
         block = thread // machine.block_threads
-        address = block % machine.cluster_size << RANK_SHIFT | lowest
+        address = block % machine.cluster_size + beside << RANK_SHIFT | lowest
         places.append(machine.shared.locate_range(block, address, span, 16) + offsets)
     pieces = machine.shared.load(np.concatenate(places), 16, who.repeated(2 * rows))
     numbers = widen(pieces.view(DTYPES[type_]), type_)

@@ -1,4 +1,4 @@
-"""Blackwell's tensor cores, for one block at a time (`cta_group::1`) and 16-bit inputs."""
+"""Blackwell's tensor cores, for one block or for a pair of neighbours in a cluster."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -41,9 +41,21 @@ def _each_warp(machine: Machine, *operands: Array) -> Iterator[tuple[int, ...]]:
     return zip(machine.active.warps.tolist(), *firsts, strict=True)
 
 
-@decodes("tcgen05.alloc.cta_group::1.sync.aligned")
+def _group_size(op: Operation) -> int:
+    return int(op.need("cta_group::1", "cta_group::2")[-1])
+
+
+def _group(machine: Machine, warp: int, size: int) -> range:
+    """The blocks that a warp's instruction works for."""
+    if machine.cluster_size % size:
+        raise misuse("cta_group::2 needs a cluster of an even number of blocks", 32 * warp)
+    first = warp // machine.launch.block_warps // size * size
+    return range(first, first + size)
+
+
+@decodes("tcgen05.alloc")
 def _allocate(op: Operation) -> Run:
-    op.need("b32")
+    _group_size(op), op.need("sync"), op.need("aligned"), op.need("b32")
     space, op.step.together = take_space(op), Together.WARP
     address, counts = op.address(op.operands[0]), op.picked(op.operands[1], "u32")
 
@@ -56,20 +68,23 @@ def _allocate(op: Operation) -> Run:
     return run
 
 
-@decodes("tcgen05.dealloc.cta_group::1.sync.aligned.b32")
+@decodes("tcgen05.dealloc")
 def _free(op: Operation) -> Run:
+    size = _group_size(op)
+    op.need("sync"), op.need("aligned"), op.need("b32")
     address, counts = (op.picked(operand, "u32") for operand in op.operands)
     op.step.together = Together.WARP
 
     def run(machine: Machine) -> None:
         for warp, first, count in _each_warp(machine, address(machine), counts(machine)):
-            machine.unit(TensorMemory).free(warp // machine.launch.block_warps, warp, first, count)
+            machine.unit(TensorMemory).free(_group(machine, warp, size), warp, first, count)
 
     return run
 
 
-@decodes("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned")
+@decodes("tcgen05.relinquish_alloc_permit")
 def _relinquish(op: Operation) -> Run:
+    _group_size(op), op.need("sync"), op.need("aligned")
     op.step.together = Together.WARP
 
     def run(machine: Machine) -> None:
@@ -167,7 +182,8 @@ _FACTORS = {
 class _Product:
     """What an instruction descriptor says."""
 
-    m: int
+    blocks: int
+    m: int  # of each block
     n: int
     types: tuple[str, str]
     negated: bool
@@ -175,19 +191,21 @@ class _Product:
     b_k_major: bool
 
     @staticmethod
-    def decode(bits: int, kind: str) -> "_Product":
-        m, n = (bits >> 24 & 31) << 4, (bits >> 17 & 63) << 3
+    def decode(bits: int, kind: str, blocks: int) -> "_Product":
+        m, n = (bits >> 24 & 31) * 16 // blocks, (bits >> 17 & 63) * 8
+        has_shape = m in _ROW_LANES if blocks == 1 else m == 128 and n % 16 == 0
         a, b = (_FACTORS[kind].get(bits >> lowest & 7, "") for lowest in (7, 10))
         others = bits & ~(31 << 24 | 63 << 17 | 15 << 13 | 63 << 7)
         is_paired = a and b and (kind == "kind::f16" if bits >> 15 & 3 else True)
         is_paired = is_paired and (a == b or kind == "kind::f8f6f4")
-        if others != 1 << 4 or not is_paired or m not in _ROW_LANES or not 8 <= n <= 256:
+        if others != 1 << 4 or not is_paired or not has_shape or not 8 <= n <= 256:
             raise Fault(
                 f"Bad instruction descriptor {bits:#010x}: the emulator needs a dense product of "
-                "one kind into float32, K-major unless of 16 bits, with M 64 or 128 and N to 256"
+                "one kind into float32, K-major unless of 16 bits, with N to 256 and M 64 or 128, "
+                "or 256 for a pair"
             )
         negated = bool((bits >> 13 ^ bits >> 14) & 1)
-        return _Product(m, n, (a, b), negated, not bits >> 15 & 1, not bits >> 16 & 1)
+        return _Product(blocks, m, n, (a, b), negated, not bits >> 15 & 1, not bits >> 16 & 1)
 
 
 def _multiply_once(
@@ -203,32 +221,37 @@ def _multiply_once(
     memory, warp = machine.unit(TensorMemory), thread >> 5
     who, lanes = machine.accessor(Kind.TCGEN05_MMA, np.array([thread])), _ROW_LANES[product.m]
 
-    def from_shared(descriptor: int, rows: int, type_: str, k_major: bool) -> Array:
+    group = [x - thread // machine.block_threads for x in _group(machine, warp, product.blocks)]
+
+    def from_shared(beside: int, descriptor: int, rows: int, type_: str, k_major: bool) -> Array:
         [operand] = read_operands(
-            machine, [descriptor], who, rows, type_, k_major, _DESCRIPTOR_VERSION
+            machine, [descriptor], who, rows, type_, k_major, _DESCRIPTOR_VERSION, beside
         )
         return operand
 
-    if a_shared:
-        left = from_shared(a, product.m, product.types[0], product.a_k_major)
-    elif not product.a_k_major or a >> 16 != d >> 16:
-        raise misuse("A must be K-major, and start at the same lane as D", thread)
-    else:
-        pairs = memory.read(memory.region(thread, a, lanes, 8), warp, Kind.TCGEN05_MMA)
-        left = widen(pairs.view(DTYPES[product.types[0]]), product.types[0])
-    right = from_shared(b, product.n, product.types[1], product.b_k_major).T
-    accumulator = memory.region(thread, d, lanes, product.n)
-    before = memory.peek(accumulator) if keeps else np.zeros((product.m, product.n), np.uint32)
-    left = -left if product.negated else left
-    result = multiply_add(left, right, before.view(np.float32), product.types)
-    pipeline = (product.m + product.n // 8) << 16 | d >> 20 << 9 | accumulator.columns.start
-    memory.write(accumulator, warp, Kind.TCGEN05_MMA, result.view(np.uint32), pipeline)
+    share = b, product.n // product.blocks, product.types[1], product.b_k_major
+    right = np.concatenate([from_shared(beside, *share) for beside in group]).T
+    for beside in group:
+        there = thread + beside * machine.block_threads
+        if a_shared:
+            left = from_shared(beside, a, product.m, product.types[0], product.a_k_major)
+        elif not product.a_k_major or a >> 16 != d >> 16:
+            raise misuse("A must be K-major, and start at the same lane as D", thread)
+        else:
+            pairs = memory.read(memory.region(there, a, lanes, 8), warp, Kind.TCGEN05_MMA)
+            left = widen(pairs.view(DTYPES[product.types[0]]), product.types[0])
+        accumulator = memory.region(there, d, lanes, product.n)
+        before = memory.peek(accumulator) if keeps else np.zeros((product.m, product.n), np.uint32)
+        left = -left if product.negated else left
+        result = multiply_add(left, right, before.view(np.float32), product.types)
+        pipeline = (product.m + product.n // 8) << 16 | d >> 20 << 9 | accumulator.columns.start
+        memory.write(accumulator, warp, Kind.TCGEN05_MMA, result.view(np.uint32), pipeline)
     memory.last_mma[thread] = machine.ordering.tick()
 
 
-@decodes("tcgen05.mma.cta_group::1")
+@decodes("tcgen05.mma")
 def _multiply(op: Operation) -> Run:
-    kind = op.need(*_FACTORS)
+    blocks, kind = _group_size(op), op.need(*_FACTORS)
     op.ignore("collector::a")
     d, a, b, bits, *lane_masks, keep = op.operands
     if any(each[0] != "{" for each in lane_masks):
@@ -251,13 +274,15 @@ def _multiply(op: Operation) -> Run:
             raise Fault("Unknown instruction: a tcgen05.mma with disabled output lanes")
         values = [read(machine).tolist() for read in operands]
         for thread, d, a, b, bits, keeps in zip(active.threads.tolist(), *values, strict=True):
-            _multiply_once(machine, thread, d, a, b, _Product.decode(bits, kind), keeps, a_shared)
+            product = _Product.decode(bits, kind, blocks)
+            _multiply_once(machine, thread, d, a, b, product, keeps, a_shared)
 
     return run
 
 
-@decodes("tcgen05.commit.cta_group::1.mbarrier::arrive::one")
+@decodes("tcgen05.commit")
 def _commit(op: Operation) -> Run:
+    _group_size(op), op.need("mbarrier::arrive::one")
     places = barrier_places(op, op.operands[0])
     receivers = op.picked(op.operands[1], "b16") if op.take("multicast::cluster") else None
 

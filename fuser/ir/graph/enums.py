@@ -21,6 +21,7 @@ class ParallelType(Enum):
     Cluster = auto()  # over the blocks of a cluster, which share the TMA loads they have in common
     Queue = auto()  # as Persistent, but a block takes its next value from an atomic counter
     StreamK = auto()  # as Persistent, but all blocks share the steps of a ragged last wave
+    Pair = auto()  # over two neighbours in a cluster, which each hold half of an MMA's B
 
 
 THREAD_TYPES = (ParallelType.TIDx, ParallelType.TIDy, ParallelType.TIDz)

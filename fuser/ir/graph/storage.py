@@ -55,7 +55,7 @@ def fixed_axes(tensor: Node, kinds: Sequence[ParallelType], position: int) -> li
         axis
         for number, (axis, kind) in enumerate(zip(tensor.axes, kinds, strict=True))
         if (is_private if kind in THREAD_TYPES else number < position)
-        or kind in GRID_TYPES + PERSISTENT_TYPES
+        or kind in (*GRID_TYPES, *PERSISTENT_TYPES, ParallelType.Pair)
     ]
 
 

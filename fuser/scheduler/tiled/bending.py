@@ -41,7 +41,8 @@ def as_wanted(problem: Problem, recipes: list[Tiled]) -> list[Tiled]:
     if wanted.cluster:
         same = [x for x in recipes if x.cluster_size == wanted.cluster]
         labels = (ROW, COLUMN, COLUMN)[: wanted.cluster.bit_length() - 1]
-        recipes = same or [replace(x, cluster=labels) for x in recipes]
+        able = [x for x in recipes if x.mma.blocks > 1 and labels] or recipes
+        recipes = same or [replace(x, cluster=labels) for x in able]
     if wanted.stages:
         same = [x for x in recipes if stages_of(x) == wanted.stages]
         recipes = same or [_with_stages(x, wanted.stages) for x in recipes]
@@ -103,7 +104,7 @@ def _check_tile(problem: Problem, recipe: Tiled) -> None:
 
 
 def _stage_bytes(problem: Problem, recipe: Tiled) -> int:
-    return sum(operand.bytes_in(recipe.tile) for operand in problem.structure.operands)
+    return sum(operand.bytes_in(recipe.held) for operand in problem.structure.operands)
 
 
 def _with_stages(recipe: Tiled, stages: int) -> Tiled:

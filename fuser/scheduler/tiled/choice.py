@@ -375,7 +375,8 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
     stores = problem.stores_by_tma(tile, has_tma=True)
     patch = swizzle_for(tile[structure.across]) * shape.rows
     room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * 2
-    resident, streamed = _tile_bytes(structure, tile, stays)
+    held = tile | {COLUMN: shape.columns // shape.mma.blocks}
+    resident, streamed = _tile_bytes(structure, held, stays)
     stages = min(6 if all_tma else 2, (room - resident) // streamed)
     if stages < 2:
         return None
@@ -397,4 +398,5 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
         prologue_in_registers=structure.in_registers,
         raw_inputs=structure.raw_inputs,
         accumulators=2 if has_two else 1,
+        cluster=shape.cluster,
     )

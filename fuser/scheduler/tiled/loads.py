@@ -189,7 +189,7 @@ def _store_as_box(tiling: Tiling, tile: Node, labels: Labels, box: Sequence[str]
     if len(box) > 1:
         last = [labels.index(label) for label in box]
         order = [dim for dim in range(tile.ndim) if dim not in last] + last
-        swizzle = swizzle_for(tiling.sizes[box[-1]], tile.dtype.itemsize)
+        swizzle = swizzle_for(tiling.recipe.held[box[-1]], tile.dtype.itemsize)
         primitives.set_storage(tile, order, swizzle)
     put_last(tile, labels, box)
 
@@ -219,6 +219,10 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
             primitives.merge(tile, -2)
         _copy_together(tiling, route)
         return
+    if tiling.recipe.held[free] < tiling.sizes[free]:
+        half, _ = primitives.split(tile, box.index(free) - len(box), tiling.recipe.held[free])
+        primitives.parallelize(tile, half, ParallelType.Pair)
+        put_in_order(tile, [half], len(tile.axes) - len(box) - 1)
     for axis in tile.axes[-len(box) :]:
         primitives.parallelize(tile, axis, ParallelType.Bulk)
     if load.evicts_first:

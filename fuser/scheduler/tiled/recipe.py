@@ -96,6 +96,11 @@ class Tiled:
         return {ROW: self.rows, COLUMN: self.columns, DEPTH: self.depth, WIDTH: self.width}
 
     @cached_property
+    def held(self) -> dict[str, int]:
+        """The part of the operands' tiles that one block holds."""
+        return self.tile | {COLUMN: self.columns // self.mma.blocks}
+
+    @cached_property
     def spans(self) -> dict[str, int]:
         """How far a tile reaches along each axis that it cuts."""
         if not (packing := self.packing):

@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fuser.arch.mma import Issuer, Mma
+from fuser.ir.graph.enums import LoadStoreOp
 from fuser.scheduler.cost import RowStart
 from fuser.scheduler.tiled import formats, tensor_memory
 from fuser.scheduler.tiled.problem import Problem
@@ -66,11 +67,15 @@ def _for_16_bits(problem: Problem, fixed: dict[str, int]) -> Iterator[list[Shape
     if (mma := problem.mmas.get(Issuer.Thread)) and not problem.structure.added:
         structure, depth = problem.structure, fixed.get(DEPTH, 64)
         may_have_two = structure.seconds and problem.all_by_tma(has_tma=True)
-        yield [
+        shapes = [
             Shape(mma, groups * tensor_memory.ROWS, columns, depth, (groups, 1))
             for groups in ((2, 1) if may_have_two else (1,))
             for columns in tensor_memory.column_tiles(structure, fixed, groups)
         ]
+        if shapes and not (structure.streams or problem.has_fragments):
+            pairs = [paired for shape in shapes for paired in _for_two_blocks(problem, shape)]
+            shapes += [*pairs, *_for_few(problem, shapes)]
+        yield shapes
     if not (in_registers := problem.mmas.get(Issuer.Warpgroup) or problem.mmas.get(Issuer.Warp)):
         return
     if problem.structure.added:
@@ -104,6 +109,27 @@ _WARPGROUP_TILES = [  # rows, columns and warpgroups
     (128, 64, 2),
 ]
 _TEAM_TILES = [(192, 128), (128, 96)]  # of one warpgroup, while another stores its own
+
+
+def _for_two_blocks(problem: Problem, shape: Shape) -> Iterator[Shape]:
+    """One MMA spans the rows of two blocks, and two such pairs may share the loads of those."""
+    pair = next(x for x in problem.target.mmas if x.blocks > 1 and x.formats == shape.mma.formats)
+    is_plain = all(x.instruction is LoadStoreOp.Tma for x in problem.loads(has_tma=True))
+    is_alike = all(formats.mma_for(pair, product) is pair for product in problem.structure.firsts)
+    if is_plain and is_alike and problem.sizes[ROW] > shape.rows:
+        yield replace(shape, mma=pair, cluster=(ROW,))
+        if problem.sizes[COLUMN] > shape.columns:
+            yield replace(shape, mma=pair, cluster=(ROW, COLUMN))
+
+
+def _for_few(problem: Problem, shapes: list[Shape]) -> list[Shape]:
+    """Half the lanes of tensor memory hold few rows, or make twice the tiles of few columns."""
+    rows, columns = problem.sizes[ROW], problem.sizes[COLUMN]
+    if problem.structure.partials or (rows > 2 * FEW and columns > FEW):
+        return []
+    if columns <= FEW:
+        shapes = [replace(shapes[0], columns=16 if columns <= 16 else FEW)]
+    return [replace(shape, rows=tensor_memory.ROWS // 2, depth=128) for shape in shapes]
 
 
 def _for_warps(problem: Problem, mma: Mma) -> list[Shape]:

@@ -104,7 +104,7 @@ class LaneTiling(Tiling):
     def lay_out(self, tensor: Node, across: str, in_patches: bool) -> int:
         (rows, columns), outer = self.cut(tensor, across)
         *group, rows = self._by_group(tensor, rows)
-        warp, row = primitives.split(tensor, rows, ROWS // 4)
+        warp, row = primitives.split(tensor, rows, min(self.recipe.rows, ROWS) // 4)
         leading = [*group, warp]
         if in_patches:
             patch, columns = primitives.split(tensor, columns, self.patch_columns(across))
@@ -113,6 +113,10 @@ class LaneTiling(Tiling):
         is_kept = across == COLUMN and self.structure.seconds and not in_patches
         chunk = math.gcd(self.sizes[across], _LONGEST_ROW if is_kept else _CHUNK)
         step, columns = primitives.split(tensor, columns, chunk)
+        if self.recipe.rows < ROWS:  # two threads share a row
+            half, columns = primitives.split(tensor, columns, chunk // 2)
+            put_in_order(tensor, [half, row], len(tensor.axes) - 2)
+            row = primitives.merge(tensor, -2)
         others = [a for a in tensor.axes[outer:] if a not in (*leading, step, row, columns)]
         put_in_order(tensor, [*leading, step, *others, row, columns], outer)
         primitives.parallelize(tensor, warp, ParallelType.TIDy)

@@ -85,7 +85,7 @@ class Tiling:
             outer[label], rank = primitives.split(tensor, outer[label], recipe.together(label))
             ranks.append(rank)
         if len(ranks) > 1:
-            put_in_order(tensor, ranks)
+            put_in_order(tensor, ranks[::-1] if recipe.mma.blocks > 1 else ranks)  # pairs by rows
             ranks = [primitives.merge(tensor, 0)]
         tiles = [outer.pop(label) for label in self.structure.owned]
         loops = [*ranks, *(outer[label] for label in (COLUMN, WIDTH, DEPTH) if label in outer)]
@@ -113,7 +113,8 @@ class Tiling:
         mma = formats.mma_for(self.recipe.mma, product)
         most = self.sizes[across] // (sharers or self.groups_across)
         most = formats.run_columns(most) if formats.longest_run(mma, product) else most
-        return macro_named(mma.family, *max(shape for shape in mma.macros if shape[1] <= most))
+        fitting = (x for x in mma.macros if x[0] <= self.recipe.rows and x[1] <= most)
+        return macro_named(mma.family, *max(fitting))
 
     def among_groups(
         self,

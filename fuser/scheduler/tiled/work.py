@@ -253,7 +253,8 @@ class Counter:
             free, repeats = operand.sides[0], tiles.get(operand.products[0], 1)
             elements = math.prod(tile[side] for side in operand.sides) * repeats
             sharers = recipe.cluster_size // recipe.together(free) if free != WIDTH else 1
-            size = operand.bytes_in(tile) * repeats
+            sharers //= tile[free] // recipe.held[free]
+            size = operand.bytes_in(recipe.held) * repeats
             shared += size
             row_bytes += size if free == ROW else 0
             if load.instruction is LoadStoreOp.Tma and (free == ROW or not structure.streams):
@@ -310,7 +311,7 @@ class Counter:
     def _stage_bytes(self, recipe: Tiled) -> list[tuple[int, int]]:
         """Each operand's tile, and how many of them it has."""
         pairs = zip(self.structure.operands, recipe.loads, strict=True)
-        return [(x.bytes_in(recipe.tile), load.stages) for x, load in pairs]
+        return [(x.bytes_in(recipe.held), load.stages) for x, load in pairs]
 
     def _bytes_in_flight(self, recipe: Tiled) -> float:
         return sum(size * max(stages - 1, 1) for size, stages in self._stage_bytes(recipe))
