@@ -25,6 +25,7 @@ from fuser.ir.algebra.gradients.passes import (
     Saved,
     backward_of,
     forward_of,
+    put_in_computing_order,
     saved_extents,
     unpadded,
 )
@@ -95,7 +96,7 @@ class Passes:
     saved: Saved
     forward: Runner
     compile: Callable[[Graph], Runner]
-    ahead: int  # how many of the user's outputs the forward program gives before the saved values
+    places: list[int]  # among the forward's results: of the saved values, and then of the outputs
     _backwards: dict[Hashable, tuple[Backward, Runner | None]] = field(default_factory=dict)
 
     def backward(self, seeded: tuple[int, ...] | None = None) -> tuple[Backward, Any]:
@@ -184,11 +185,10 @@ class Training:
         if (
             key := (wanted, torch.are_deterministic_algorithms_enabled(), *saved.items())
         ) not in self._passes:
-            graph, ahead = forward_of(joint, saved), len(joint.graph.outputs) * (joint is early)
-            if ahead:  # the planner follows this order
-                graph.set_outputs([*graph.outputs[-ahead:], *graph.outputs[:-ahead]])
+            graph = forward_of(joint, saved)
+            places = put_in_computing_order(graph, len(saved))
             forward = self.compile(_in_order(graph)) if saved else self.as_is
-            self._passes[key] = Passes(joint, saved, forward, self.compile, ahead)
+            self._passes[key] = Passes(joint, saved, forward, self.compile, places)
         return self._passes[key]
 
 
@@ -218,7 +218,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, passes: Passes, *inputs: Any) -> Any:
         results = as_tuple(passes.forward(*inputs))
-        results = results[passes.ahead :] + results[: passes.ahead]
+        results = tuple([results[place] for place in passes.places])
         row = (*inputs, *results)
         kept = [row[place] for place in passes.kept]
         # An empty result leads back to every input, even to those that are not kept themselves.

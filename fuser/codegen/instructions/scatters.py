@@ -132,7 +132,7 @@ def _addition(
         tests += (
             [Apply(f"({holders:#x}u >> {{}} & 1)", (Index(lane),), torch.bool)] if steps else []
         )
-    known, offset = ZERO, []
+    known, offset = ZERO, list[Value]()
     for position, extent, stride in zip(positions, extents, table.strides, strict=True):
         if isinstance(position, Index):
             tests.append(

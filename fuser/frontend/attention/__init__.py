@@ -106,9 +106,9 @@ def attention(
     # Checking a call also traces its mods and draws its seed, which no later call may skip.
     is_repeatable = is_plain and score_mod is None and mask_mod is None
     identity = _identity(tensors, settings) if is_repeatable else None
-    if identity and (forward := _checked.get(identity)):
+    if identity and (known := _checked.get(identity)):
         try:
-            return forward(tensors)
+            return known(tensors)
         except InputError:
             pass  # a mistake that may be better worded below
 

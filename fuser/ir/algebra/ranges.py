@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import torch
 
-from fuser.ir.algebra.linearity import DIVISIONS, SCALINGS, bound_of
+from fuser.ir.algebra.linearity import DIVISIONS, SCALINGS, bound_of, is_positive
 from fuser.ir.algebra.separating import Separation
 from fuser.ir.graph.dtypes import FLOAT8_TYPES, NARROW_TYPES
 from fuser.ir.graph.operations import Alias, function_of
@@ -149,6 +149,8 @@ def _in_a_row_of(score: float, term: Node, separation: Separation) -> float | No
             return float(x)
         if x.tensor not in known:
             known[x.tensor] = computed(x.tensor, depth + 1) if depth < _DEEPEST else None
+            if known[x.tensor] is None and not x.tensor.ndim and is_positive(x):
+                known[x.tensor] = 1.5 + score  # unless it cancels, the two rows then differ
         return known[x.tensor]
 
     def computed(tensor: Node, depth: int) -> float | None:

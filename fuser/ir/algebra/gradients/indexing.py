@@ -153,11 +153,11 @@ def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, U
         # Each diagonal is summed first, at an index so plain that neighbours can be added on chip.
         rest = [dim for dim in range(rank - 2) if dim in kept | varying]
         positions = [counting(graph, extents[dim], dim, rank) for dim in rest]
-        positions.append(diagonal_of(graph, *free[-2:], extents))
+        positions.append(diagonal_of(graph, rank - 2, rank - 1, extents))
         short = [*extents[:-2], ONE, extents[-2] + extents[-1]]
         sums = scattered(filled(gradient, extents), positions, [short[d] for d in (*rest, -1)])
         sums = arranged(Use(sums, (*rest, rank - 1)), range(rank))
-        moved = {place: on_diagonals(x, *free[-2:], extents) for place, x in others.items()}
+        moved = {place: on_diagonals(x, rank - 2, rank - 1, extents) for place, x in others.items()}
         return _added(sums, extents_of(sums), table, indices | moved)
     if not is_of_pairs:  # for which a sum over the batch would store all the scores
         gradient = summed(gradient, extents, set(range(rank)) - kept - varying)
@@ -175,8 +175,8 @@ def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, U
         if offset == ZERO and proves_less(own[place], sizes[place]):  # a slice can move up
             result = part_of(filled(result, sizes, [place]), place, ZERO, own[place])
             continue
-        position = pointwise("sub", counting(graph, own[place]), _operand(graph, offset))
-        result = gathered(filled(result, sizes, [place]), {place: position}, place)
+        source = pointwise("sub", counting(graph, own[place]), _operand(graph, offset))
+        result = gathered(filled(result, sizes, [place]), {place: source}, place)
     return result
 
 

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -38,6 +39,16 @@ _GREATEST_FOLDED = 2.0**8  # beside this exponent, the log of a sum keeps 15 bit
 _DEEPEST = 12  # operations between an exponential and its row's sum
 
 Rows = tuple[int, ...]
+
+
+class _Peak(NamedTuple):
+    """Of an exponential whose scores are `raw` times a positive `scale`."""
+
+    exponent: Exponent
+    raw: Node
+    scale: Value
+    of_raw: Node  # the maxima
+    of_scores: Node
 
 
 class Normalised:
@@ -124,19 +135,21 @@ class Normalised:
                     self.degrees[member] = Response(Way.Scales, 1.0, rows, total)
                 self._additions.update(x for x in found if function_of(x) == "add")
 
-    def _find_peaks(self) -> dict[Node, tuple[Exponent, Node, Node, Value]]:
-        """For each exponential whose scores have a maximum: that, the raw scores and a scale."""
-        found = {}
+    def _find_peaks(self) -> dict[Node, _Peak]:
+        found: dict[Node, _Peak] = {}
         for top in [t for t in self.graph.live.order if function_of(t) == "max"]:
             separation = separate(top)
             exponents = separation.exponents if separation else {}
             exponents = {e: x for e, x in exponents.items() if e in self.degrees and e not in found}
-            if separation and exponents:
-                raw, scale = without_scale(scores := separation.scores)
-                if raw not in (scores, *scores.producers):  # so that one fold gives both maxima
-                    factor = scale.as_operand() if isinstance(scale, Node) else scale
-                    become(scores, Pointwise((raw.as_operand(), factor), "mul"))
-                found |= {e: (x, top, raw, scale) for e, x in exponents.items()}
+            if not (separation and exponents):
+                continue
+            (raw, scale), peak = without_scale(scores := separation.scores), top
+            if raw is not scores:  # the raw scores' maximum becomes the only one
+                peak = reduction("max", [raw], [separation.dim], raw.dtype)
+                factor = scale.as_operand() if isinstance(scale, Node) else scale
+                for scaled, source in ((scores, raw), (top, peak)):
+                    become(scaled, Pointwise((source.as_operand(), factor), "rounded_mul"))
+            found |= {e: _Peak(x, raw, scale, peak, top) for e, x in exponents.items()}
         return found
 
     # ---- Values ----
@@ -175,21 +188,16 @@ class Normalised:
         base = log2_of_base(exponential)
         assert base is not None
         log_sum = tensor("log2", self._divisor(exponential))
-        exponent, top, raw, scale = self.peaks.get(exponential) or (None,) * 4
-        if exponent is None or exponent.dim in self.degrees[exponential].rows:
+        found = self.peaks.get(exponential)
+        if found is None or found.exponent.dim in self.degrees[exponential].rows:
             self.repeated.append(power := exponential.producers[0])
             weights = tensor("exp2", tensor("sub", tensor("mul", power, base), log_sum))
         else:
-            assert top is not None and raw is not None and scale is not None
+            exponent, raw, scale, *maxima = found
             flags = [dim == exponent.dim for dim in range(raw.ndim)]
-            peak = (
-                top
-                if raw is exponent.scores
-                else reduction("max", [raw], [exponent.dim], raw.dtype)
-            )
-            at_peak = tensor("mul", exponent.at(broadcast_of(top, flags)), base)
-            rate, log_sum = rate_of(exponent, scale), tensor("sub", log_sum, at_peak)
-            weights = self._from_peak(exponential, raw, broadcast_of(peak, flags), rate, log_sum)
+            peak, top = (broadcast_of(maximum, flags) for maximum in maxima)
+            log_sum = tensor("sub", log_sum, tensor("mul", exponent.at(top), base))
+            weights = self._from_peak(exponential, raw, peak, rate_of(exponent, scale), log_sum)
         self.recomputed.add(weights)
         return named(weights, "probabilities")
 

@@ -70,7 +70,7 @@ def _in_copy(graph: Graph, ragged: Ragged) -> Ragged:
 
 
 def forward_of(joint: Joint, saved: Saved) -> Graph:
-    """Its outputs are the saved values and then the user's, as it computes them in that order."""
+    """Its outputs are the saved values, and then the user's."""
     graph, flat = joint.graph.copy(), unpadded(joint)
     del graph.inputs[_inputs_of(joint) :]
     graph.name = graph.name or "_".join(main_operations(graph))
@@ -82,6 +82,21 @@ def forward_of(joint: Joint, saved: Saved) -> Graph:
     graph.set_outputs([*graph.outputs[count:], *graph.outputs[:count]])
     graph.symbols = {s: x for s, x in graph.symbols.items() if x[0] < len(graph.inputs)}
     return _tidied(graph)
+
+
+def put_in_computing_order(forward: Graph, count: int) -> list[int]:
+    """The planner follows the outputs' order. What the user's do not need comes after those.
+
+    The first so many are saved values. Gives the new place of each output.
+    """
+    outputs, needed = forward.outputs, Order(forward.outputs[count:])
+
+    def is_extra(output: Node) -> bool:
+        source = output.producers[0] if function_of(output) == "cast" else output
+        return output not in needed and source not in needed
+
+    forward.set_outputs(sorted(outputs, key=is_extra))
+    return list(map(forward.outputs.index, outputs))
 
 
 def backward_of(
@@ -104,11 +119,11 @@ def backward_of(
     absent = [twin_of[seed] for place, seed in joint.seeds.items() if place not in seeded]
     zeros = _drop_zeros(graph, list(results.values()), absent)
     results = {place: result for place, result in results.items() if result not in zeros}
-    for place in joint.wanted if takes_all else ():
-        source = graph.inputs[place]
-        results[place] = results.pop(place, None) or constant(
-            graph, 0.0, source.dtype, extents_of(source)
-        )
+    if takes_all:
+        sources = {place: graph.inputs[place] for place in joint.wanted}
+        results = {
+            n: constant(graph, 0.0, x.dtype, extents_of(x)) for n, x in sources.items()
+        } | results
     for output in graph.outputs:
         output.memory = MemoryType.Local
     graph.set_outputs(results.values())
