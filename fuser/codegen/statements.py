@@ -158,10 +158,10 @@ class _Builder:
             )
             self.last[tensor] = start
         elif isinstance(operation, Listing):
-            before, in_each_round, after = list_tiles(elements, tensor, operation)
-            self._add(tensor, scope, before)
-            self._add(tensor, nest.loops, in_each_round)
-            self._add(tensor, scope, after)
+            listed = list_tiles(elements, tensor, operation)
+            self._add(tensor, scope, listed.before)
+            self._add(tensor, nest.loops, listed.in_each_round)
+            self._add(tensor, scope, listed.after)
         elif tensor in self.idle and self.idle >= {*tensor.consumers}:
             self._add(tensor, scope, ())
         elif isinstance(operation, Reduce):

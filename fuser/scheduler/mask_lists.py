@@ -15,7 +15,6 @@ the dimensions that the mask has, so heads that share it share their work.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from functools import cache, reduce
 
 import torch
@@ -40,6 +39,7 @@ from fuser.scheduler.tiled.structure import first_products
 
 _CONNECTIVES = ("and", "or", "not")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_INDEX_TYPES = (torch.int32, torch.int64)
 _LANES = 32
 
 Tile = tuple[int, ...]  # its size along each dimension of the scores
@@ -61,7 +61,7 @@ class Mask:
         self.tests = {
             m: x for m, x in tests.items() if m in self.loaded or x.tensor in self.formulas
         }
-        self.unbounded = [*dict.fromkeys(self._unbounded(self.tests.values()))]
+        self.unbounded = self._unbounded()
         self._counter = cache(lambda *place: tensor_of(counting(graph, *place)))
         self._along_both = cache(lambda tile, sample: tile * 0 + sample)
 
@@ -78,31 +78,35 @@ class Mask:
     def _is_coarse(self, part: Part) -> bool:
         return math.prod(self._samples(part).values()) <= max(self.tile)
 
-    def _unbounded(self, parts: Iterable[Part]) -> Iterable[Part]:
-        """Those in them whose extremes must be found."""
-        for part in (x for x in parts if not self._is_bounded(x)):
-            tensor, function = part.tensor, function_of(part.tensor)
-            compares_ranges = function in _COMPARISONS and all(
-                x.tensor.dtype in (torch.int32, torch.int64)
-                and (self._is_coarse(x) or self._is_bounded(x))
-                for x in part.operands
-            )
-            joins = tensor.dtype is torch.bool and (
-                function in _CONNECTIVES or only_rearranges(tensor)
-            )
-            is_apart = (joins or compares_ranges) and not self._is_coarse(part)
-            yield from self._unbounded(part.operands) if is_apart else [part]
+    def _can_be_bounded_by_operands(self, part: Part) -> bool:
+        """Arithmetic on two ranges could wrap, so only comparisons and logic will do."""
+        if function_of(part.tensor) in _COMPARISONS:
+            are_integers = all(x.tensor.dtype in _INDEX_TYPES for x in part.operands)
+            are_cheap = all(self._is_coarse(x) or self._is_bounded(x) for x in part.operands)
+            return are_integers and are_cheap
+        is_logic = function_of(part.tensor) in _CONNECTIVES or only_rearranges(part.tensor)
+        return is_logic and part.tensor.dtype is torch.bool
+
+    def _unbounded(self) -> list[Part]:
+        """The parts whose extremes must be found."""
+        parts, found = list(dict.fromkeys(self.tests.values())), []
+        for part in (x for x in parts if not self._is_bounded(x)):  # which grow
+            if self._is_coarse(part) or not self._can_be_bounded_by_operands(part):
+                found.append(part)
+            else:
+                parts += [x for x in dict.fromkeys(part.operands) if x not in parts]
+        return found
 
     def _place(self, part: Part, dim: int) -> int:
         """Where its tables count the tiles. Parts of one side share a shape, and so a kernel."""
         return self.walked if [*self._samples(part)] == [dim] else dim
 
+    def _extent(self, dim: int) -> Tensor:
+        return tensor_of(extent_value(self.graph, self.extents[dim]))
+
     def _at(self, part: Part, positions: dict[int, Tensor], stand_ins: dict[Part, Node]) -> Tensor:
         if self.is_split and (j := positions.get(self.walked)) is not None:
-            run, parts = (
-                self.tile[self.walked],
-                tensor_of(extent_value(self.graph, self.extents[0])),
-            )
+            run, parts = self.tile[self.walked], self._extent(0)
             positions = positions | {self.walked: (j // run * parts + positions[0]) * run + j % run}
         return tensor_of(part.at({dim: node_of(x) for dim, x in positions.items()}, stand_ins))
 
@@ -122,7 +126,7 @@ class Mask:
             )
             number = counter(tiles, self._place(part, dim), rank)
             sample = counter(expr(max(self.tile) if is_one_sided else count), place, rank)
-            size, end = self.tile[dim], tensor_of(extent_value(self.graph, self.extents[dim]))
+            size, end = self.tile[dim], self._extent(dim)
             # Twice, as a kernel's addresses share no work with its values.
             positions[dim], position = (number * size + sample * (size // count) for _ in range(2))
             exists = exists & (position < end) & (self._along_both(number, sample) < count)

@@ -42,7 +42,7 @@ def survey_of(graph: Graph, dims: tuple[int, int], tile: Tile, repeated: Repeate
     copied, extremes = frozenset(x.name for x in first.plainly_read()), first.finding_extremes()
     listing, name = mask().listing(extremes.outputs), graph.name or "_".join(main_operations(graph))
     extremes.name, listing.name = f"{name}_survey", f"{name}_lists"
-    plain, copying = (mask().visiting(*listing.outputs, copies=x) for x in (False, True))
+    plain, copying = (mask().visiting(listing.outputs[0], copies=x) for x in (False, True))
     return Survey(extremes, listing, plain, copying, copied)
 
 

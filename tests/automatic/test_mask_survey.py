@@ -122,6 +122,17 @@ def test_a_short_call_is_not_surveyed():
     assert len(plan_under(in_one_document, document, document, length=256).kernels) == 1
 
 
+@pytest.mark.parametrize(("depth", "launches"), [(40, 3), (200, 1)])
+def test_a_long_condition_is_surveyed_quickly_or_not_at_all(depth, launches):
+    def mask_of(h, i, j, document):
+        visible = document[i] == document[j]
+        for step in range(depth // 2):
+            visible = visible & (visible | (j > step))
+        return visible
+
+    assert len(plan_under(mask_of, torch.empty(8192, dtype=torch.int32)).kernels) == launches
+
+
 def test_tiles_keep_within_the_blocks_of_a_table():
     plan = plan_under(in_blocks_of(128), torch.empty(32, 64, 64, dtype=torch.bool), size=64)
     assert [x.config.tile for x in plan.kernels] == [None, (128, 128, 64)]

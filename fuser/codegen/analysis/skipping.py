@@ -139,27 +139,17 @@ def _before_copies(tensor: Node) -> Node:
 
 def _visit_listed(elements: Elements, loop: Loop, mask: Node, lists: Lists) -> bool:
     """Whether this is the loop that the lists are for. No entry leads outside its extent."""
-    nest, arguments, table = (
-        elements.nests.of[mask],
-        elements.arguments,
-        mask.graph.inputs[lists.input],
-    )
+    nest, arguments = elements.nests.of[mask], elements.arguments
     owned = [index // size for index, size in zip(nest.index, lists.tile, strict=False)]
     if len(nest.index) != len(lists.tile) or not proves_equal(owned.pop(lists.dim), loop.value):
         return False
-    home, outer = (
-        GlobalHome(table, arguments),
-        _outer_variables(elements.nests, mask, nest.loops.index(loop)),
-    )
+    home = GlobalHome(mask.graph.inputs[lists.input], arguments)
+    outer = _outer_variables(elements.nests, mask, nest.loops.index(loop))
 
     def entry(number: Expr, exists: Expr) -> Expr:
         place = home.place([*(rewrite(x, Guarded) for x in owned), number])
-        valid = all_of([place.valid, exists])
-        return (
-            ZERO
-            if valid == ZERO
-            else maximum(Fetch(home.buffer.name, place.offset, valid, INT32).expr, ZERO)
-        )
+        fetch = Fetch(home.buffer.name, place.offset, all_of([place.valid, exists]), INT32)
+        return ZERO if fetch.valid == ZERO else maximum(fetch.expr, ZERO)
 
     trips = minimum(entry(ZERO, TRUE), loop.extent)
     if any(v.depth and v not in outer for v in trips.variables):

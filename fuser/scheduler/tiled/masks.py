@@ -17,6 +17,7 @@ from fuser.ir.algebra.constants import Known, follow
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.gathering import gathered
 from fuser.ir.graph.operations import Dealt, Gather, Iota, Pointwise, Reduce, function_of, hiding_of
+from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.sameness import Axes
 from fuser.ir.graph.sources import constant, constant_value
@@ -25,6 +26,7 @@ from fuser.scheduler.kinds import is_source, only_rearranges
 from fuser.scheduler.tiled.structure import COLUMN, ROW, Structure, first_products
 
 _BLOCKS_SEEN = 0.25  # as a plan expects of a table of blocks
+_DEEPEST = 100  # operations in a row, of a condition that is surveyed
 
 Repeated = frozenset[tuple[str, int]]  # the inputs' expanded dimensions
 
@@ -49,20 +51,32 @@ def hiding_masks(graph: Graph, dims: tuple[int, int]) -> list[Node]:
 
     along = [axes.of[scores][dim] for dim in scores.visible_dims()]
     masks = ((tensor, hiding_of(tensor)) for tensor in followers if [*axes.of[tensor]] == along)
-    return [mask for mask, hiding in masks if hiding and hides(mask, hiding.filler)]
+    return [
+        mask
+        for mask, hiding in masks
+        if hiding and hiding.test.tensor not in axes.of and _is_shallow(mask)
+        if hides(mask, hiding.filler)
+    ]
+
+
+def _is_shallow(mask: Node) -> bool:
+    """Whether its parts can be studied by recursion."""
+    depths: dict[Node, int] = {}
+    for tensor in Order(mask.producers[:1]).order:
+        depths[tensor] = 1 + max(map(depths.__getitem__, tensor.producers), default=0)
+    return max(depths.values()) <= _DEEPEST
 
 
 def overreach(structure: Structure, spans: Mapping[str, int]) -> float:
     """How many times as many scores these tiles visit as tiles within a mask's blocks would."""
     blocks = 1.0  # that a tile touches
-    for mask in structure.masks:
+    for mask in filter(_is_shallow, structure.masks):
         for load in Part.test_of(mask).loads:
             grain = {structure.labels[mask][dim]: size for dim, size in load.grain.items()}
             sides = [(spans[side], grain.get(side, 1)) for side in (ROW, COLUMN)]
             if all(size > 1 for _, size in sides):
-                blocks = max(
-                    blocks, math.prod((n - math.gcd(n, size)) / size + 1 for n, size in sides)
-                )
+                touched = ((span - math.gcd(span, size)) / size + 1 for span, size in sides)
+                blocks = max(blocks, math.prod(touched))
     return (1 - (1 - _BLOCKS_SEEN) ** blocks) / _BLOCKS_SEEN
 
 
@@ -153,7 +167,7 @@ class Part:
                     indices[dim] = next(operands) if place is None else indices[dim]
                 return gathered(part.table.tensor, dict(enumerate(indices)))
             if isinstance(operation, Iota):
-                return zero if (dim := part.dims[operation.dim]) is None else positions[dim]
+                return zero if (own := part.dims[operation.dim]) is None else positions[own]
             if not isinstance(operation, Pointwise):
                 return next(operands)
             if (value := constant_value(tensor)) is not None:
