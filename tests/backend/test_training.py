@@ -56,10 +56,16 @@ def test_a_linear_layer_trains_with_its_loss():
     assert compiled.took("cross_entropy, with its backward") == 1
 
 
-def test_sdpa_trains_with_dropout():
-    compiled = Compiled(
-        lambda x: functional.scaled_dot_product_attention(x * 0, x, x, dropout_p=0.5)
-    )
+@pytest.mark.parametrize(
+    "dropping",
+    [
+        lambda x: functional.scaled_dot_product_attention(x * 0, x, x, dropout_p=0.5),
+        lambda x: functional.dropout((x * 0 @ x.mT).softmax(-1), 0.5) @ x,
+    ],
+    ids=["sdpa", "written out"],
+)
+def test_both_passes_drop_the_same_scores(dropping):
+    compiled = Compiled(dropping, options={"emulate": True})
     ones = torch.ones_like(support.random(1, 1, 64, 16)).requires_grad_()
     out = compiled(ones)
     out.sum().backward()

@@ -251,17 +251,24 @@ class Attention:
 
     @functools.cached_property
     def kept(self) -> Tensor:
-        """A function of the score's place, whatever the schedule.
-
-        One thread holds scores that are 8 rows and 8 columns apart, so those four share a draw.
-        """
         head = ops.cast(self.b, torch.int64)
         for axis in self.head_axes:
             head = head * ops.size(self.qk, axis) + ops.iota(self.qk, axis)
-        (i, below), (j, beside) = ((x // 16 * 8 + x % 8, x // 8 % 2) for x in (self.i, self.j))
-        seed, quarter = self.given["seed"] + head, below * 2 + beside
-        draw = ops.pointwise("draw", seed, i, j, quarter, dtype=torch.int32)
-        return (draw >= ops.cast(self.given["dropout_p"] * 2**16 + 0.5, torch.int32)).named("kept")
+        return is_kept(self.given["seed"] + head, self.i, self.j, self.given["dropout_p"]).named(
+            "kept"
+        )
+
+
+def is_kept(seed: Tensor, i: Tensor, j: Tensor, chance: Tensor | float) -> Tensor:
+    """By dropout, as a function of a score's place. Each matrix of scores has its own seed.
+
+    One thread holds scores that are 8 rows and 8 columns apart, so those four share a draw.
+    """
+    (row, below), (column, beside) = ((x // 16 * 8 + x % 8, x // 8 % 2) for x in (i, j))
+    draw = ops.pointwise("draw", seed, row, column, below * 2 + beside, dtype=torch.int32)
+    least = chance * 2**16 + 0.5
+    least = ops.cast(least, torch.int32) if isinstance(least, Tensor) else int(least)
+    return draw >= least
 
 
 def _kernel_name(layout: str, variant: Variant) -> str:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from fuser.frontend.attention.definition import is_kept
 from fuser.frontend.backend.factors import Untranslatable
 from fuser.language import ops
 
@@ -39,22 +40,28 @@ def _has_effects(node: fx.Node) -> bool:
     return is_marked or bool(node.kwargs.get("inplace") or node.kwargs.get("out"))
 
 
+def tensors_in(node: fx.Node) -> list[fx.Node]:
+    return [x for x in node.all_input_nodes if isinstance(example(x), torch.Tensor)]
+
+
 def formulas_of(graph: fx.Graph) -> set[fx.Node]:
-    """The tensors that are made from sizes alone, as a causal mask is."""
+    """The tensors that are made from sizes alone, as a causal mask is. None, if one is changed."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        tensors = {x for x in node.all_input_nodes if isinstance(example(x), torch.Tensor)}
-        if (
-            _has_effects(node)
-            and node.args
-            and found.issuperset(node.all_input_nodes[:1])
-            and tensors
-        ):
+        tensors = tensors_in(node)
+        if tensors and tensors[0] in found and _has_effects(node):
             return set()
         is_made = found.issuperset(tensors) if tensors else name_of(node) in _FACTORIES
-        if is_made and name_of(node) and isinstance(example(node), torch.Tensor):
+        if is_made and isinstance(example(node), torch.Tensor) and not _chance_to_drop(node):
             found.add(node)
     return found
+
+
+def _chance_to_drop(node: fx.Node) -> Any:
+    if name_of(node) != "dropout":
+        return 0
+    given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+    return given.get("p", 0.5) if given.get("training", given.get("train", True)) else 0
 
 
 class Span(NamedTuple):
@@ -65,78 +72,77 @@ class Span(NamedTuple):
     def after(first: fx.Node) -> Span | None:
         """None unless only its last node is needed elsewhere, and all can move down to that."""
         nodes, node = [first], first.next
-        while name_of(nodes[-1]) not in (*PRODUCTS, *_LOSSES) or len(nodes) == 1:
-            is_inside = any(x in nodes for x in node.all_input_nodes)
-            if (
-                node.op == "output"
-                or len(nodes) > _MOST_NODES
-                or (_has_effects(node) and not is_inside)
-            ):
+        while len(nodes) == 1 or name_of(nodes[-1]) not in (*PRODUCTS, *_LOSSES):
+            if any(x in nodes for x in node.all_input_nodes) and node.op != "output":
+                nodes.append(node)
+            elif node.op == "output" or len(nodes) > _MOST_NODES or _has_effects(node):
                 return None
-            nodes += [node] if is_inside else []
             node = node.next
         if any(user not in nodes for node in nodes[:-1] for user in node.users):
             return None
         if name_of(nodes[-1]) in _LOSSES:
             return Span("cross_entropy", nodes)
-        operands = [example(x) for x in first.all_input_nodes]
-        widens = all(
-            example(first).ndim > 2 < x.ndim for x in operands if isinstance(x, torch.Tensor)
-        )
-        is_pair = name_of(first) in _BATCHED and name_of(nodes[-1]) in _BATCHED
-        return Span("attention", nodes) if is_pair and widens and len(nodes) > 2 else None
+        is_pair = {name_of(first), name_of(nodes[-1])} <= {*_BATCHED} and len(nodes) > 2
+        has_weights = any(example(x).ndim < 3 for x in tensors_in(first)[-2:])
+        return Span("attention", nodes) if is_pair and not has_weights else None
+
+    @property
+    def dropouts(self) -> list[fx.Node]:
+        return list(filter(_chance_to_drop, self.nodes))
 
     def as_function(self, repeated: set[fx.Node]) -> tuple[Callable[..., Any], list[fx.Node]]:
-        """With the nodes that give its arguments. It computes the `repeated` for itself."""
-        own, given, pending = set(self.nodes), dict[fx.Node, None](), list(self.nodes)
+        """It takes these nodes and a seed for each dropout, and computes the `repeated` itself."""
+        own, given, pending = set(self.nodes), set[fx.Node](), list(self.nodes)
         while pending:
             for node in (x for x in pending.pop().all_input_nodes if x not in own):
                 if node in repeated or _is_made_of_sizes(node):
                     own.add(node)
                     pending.append(node)
                 else:
-                    given[node] = None
+                    given.add(node)
         tensors = sorted(x for x in given if isinstance(example(x), torch.Tensor))
-        places = {node: _place_of(example(node), tensors) for node in given if node not in tensors}
-        steps, last = sorted(own), self.nodes[-1]
-        calls = [_Call(x.op == "call_method", x.target, x.args, x.kwargs, x) for x in steps]
-        dtypes = {x: example(x).dtype for x in steps if name_of(x) in PRODUCTS}
-        stored = self.nodes[0] if self.what == "cross_entropy" else None  # as logits may be
+        places = {node: _place_of(example(node), tensors) for node in given.difference(tensors)}
+        first, last, dropouts = self.nodes[0], self.nodes[-1], self.dropouts
+        steps = {node: _step_of(node) for node in sorted(own)}
 
         def function(*arguments: Any) -> Any:
-            values = dict(zip(tensors, arguments, strict=True))
+            values = dict(zip([*tensors, *dropouts], arguments, strict=True))
             values |= {node: arguments[number].size(dim) for node, (number, dim) in places.items()}
-            for call in calls:
-                result = call.on(values, dtypes.get(call.node))
-                values[call.node] = (
-                    ops.cast(result, dtypes[stored]) if call.node is stored else result
-                )
+            for node, step in steps.items():
+                values[node] = step(values)
+                if node is first and self.what == "cross_entropy":  # so they are stored in 16 bits
+                    values[node] = ops.cast(values[node], example(node).dtype)
             return values[last].to(example(last).dtype)
 
         function.__name__ = self.what
         return function, tensors
 
 
-class _Call(NamedTuple):
-    """A node as it was, before the graph lost it."""
+def _step_of(node: fx.Node) -> Callable[[dict[fx.Node, Any]], Any]:
+    """What the node computes from the values of others, even once the graph has lost it."""
+    target, given, chance = node.target, (node.args, node.kwargs), _chance_to_drop(node)
+    factors = tensors_in(node) if name_of(node) in PRODUCTS else []
+    if not (isinstance(chance, int | float) and chance < 1):
+        raise Untranslatable("its dropout drops everything, or has a symbolic chance")
 
-    is_method: bool
-    target: Any
-    args: Any
-    kwargs: Any
-    node: fx.Node
+    def step(values: dict[fx.Node, Any]) -> Any:
+        as_autocast = {x: values[x].to(example(node).dtype) for x in factors}
+        args, kwargs = fx.map_arg(given, (values | as_autocast).__getitem__)
+        if chance:
+            return _dropped(args[0] if args else kwargs["input"], chance, seed=values[node])
+        if isinstance(target, str):
+            return getattr(args[0], target)(*args[1:], **kwargs)
+        return target(*args, **kwargs)
 
-    def on(self, values: dict[fx.Node, Any], dtype: torch.dtype | None) -> Any:
-        """A product's operands take its type, as under autocast."""
+    return step
 
-        def value_of(node: fx.Node) -> Any:
-            is_cast = dtype and isinstance(example(node), torch.Tensor)
-            return values[node].to(dtype) if is_cast else values[node]
 
-        args, kwargs = fx.map_arg((self.args, self.kwargs), value_of)
-        if self.is_method:
-            return getattr(args[0], self.target)(*args[1:], **kwargs)
-        return self.target(*args, **kwargs)
+def _dropped(x: Any, chance: float, seed: Any) -> Any:
+    matrix: Any = 0
+    for dim in range(x.ndim - 2):
+        matrix = matrix * ops.size(x, dim) + ops.cast(ops.iota(x, dim), torch.int64)
+    kept = is_kept(seed + matrix, ops.iota(x, -2), ops.iota(x, -1), chance)
+    return torch.where(kept, x / (1 - chance), 0.0)
 
 
 def _is_made_of_sizes(node: fx.Node) -> bool:

@@ -19,7 +19,7 @@ from fuser.frontend.backend.options import Options
 from fuser.frontend.backend.pricing import Price, bytes_of, estimate_of_call, memory_time
 from fuser.frontend.backend.rehearsing import hint, rehearsing, without_data
 from fuser.frontend.backend.selection import refusal
-from fuser.frontend.backend.spans import PRODUCTS, Span, example, formulas_of, name_of
+from fuser.frontend.backend.spans import PRODUCTS, Span, example, formulas_of, name_of, tensors_in
 from fuser.frontend.fuse import fuse
 from fuser.language import ops
 from fuser.language.handles import Fusion
@@ -34,7 +34,7 @@ def rewrite_spans(module: fx.GraphModule, options: Options) -> None:
     """In the graph and those inside it."""
     for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
         formulas = formulas_of(part.graph)
-        for first in [node for node in part.graph.nodes if name_of(node) in PRODUCTS]:
+        for first in (node for node in list(part.graph.nodes) if name_of(node) in PRODUCTS):
             inner = example(first)
             is_trained = type(inner) is FakeTensor and inner.requires_grad and not first._erased
             if is_trained and not refusal(inner, options) and (span := Span.after(first)):
@@ -60,7 +60,15 @@ def _take(span: Span, formulas: set[fx.Node], options: Options) -> None:
         raise Untranslatable("an operand is of a subclass, or on another device")
     if any(hint(size) is None for x in examples for size in x.shape):
         raise Untranslatable("a size depends on data")
-    launches = _launches(fused, examples)
+    if (seeds := len(span.dropouts)) and options.setting("fallback_random"):
+        raise Untranslatable("fallback_random=True asks for the dropout of eager PyTorch")
+
+    def seeded(*tensors: torch.Tensor) -> torch.Tensor:
+        return fused(
+            *tensors, *[torch.randint(2**62, (), device=result.device) for _ in range(seeds)]
+        )
+
+    launches = _launches(seeded, examples)
     with rehearsing(result.device):
         ours = sum(estimate_of_call(*launch).us for launch in launches)
         if not options.emulates and (price := Price(ours, _inductors_time(span))).gain <= 0:
@@ -71,12 +79,8 @@ def _take(span: Span, formulas: set[fx.Node], options: Options) -> None:
 
     def in_fuser(*tensors: torch.Tensor) -> torch.Tensor:
         """Later views may rely on the result's order in memory."""
-        return (
-            fused(*tensors)
-            .permute(order)
-            .contiguous()
-            .permute([*map(order.index, range(len(order)))])
-        )
+        stored = seeded(*tensors).permute(order).contiguous()
+        return stored.permute([*map(order.index, range(len(order)))])
 
     last.op, last.target, last.args, last.kwargs = "call_function", in_fuser, tuple(operands), {}
     for node in reversed(span.nodes[:-1]):
@@ -121,7 +125,7 @@ def _inductors_time(span: Span) -> float:
     *batch, rows, columns = 1, *map(hint, inner.shape)
     us = memory_time(_PASSES * bytes_of(inner), inner.device)
     for node in (x for x in span.nodes if name_of(x) in PRODUCTS):
-        factors = [x for x in map(example, node.all_input_nodes) if isinstance(x, torch.Tensor)]
+        factors = list(map(example, tensors_in(node)))
         factors = factors[:2] if name_of(node) == "linear" else factors[-2:]
         depth = hint((factors[0] if node is span.nodes[0] else example(node)).shape[-1])
         shapes = ((math.prod(batch), length, depth) for length in (rows, columns))
