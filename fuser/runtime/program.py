@@ -120,7 +120,12 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         return load_program, (self._text,)
 
-    def _run(self, inputs: Sequence[Any], outs: Sequence[torch.Tensor] = ()) -> Any:
+    def _run(
+        self,
+        inputs: Sequence[Any],
+        outs: Sequence[torch.Tensor] = (),
+        keep: Callable[[Prepared], None] | None = None,
+    ) -> Any:
         if divert := diversion.get():
             return divert(self, inputs)
         if requires_gradient(inputs):
@@ -167,6 +172,8 @@ class Program:
         if outs:
             destinations.check_apart(self._graph, outs, inputs)
             torch.autograd.graph.increment_version(outs)
+        if keep and not (prepared.from_environment or self._follows_precision):
+            keep(prepared)
         return prepared.run(buffers, outs)
 
     def _run_without_data(self, inputs: Sequence[Any], outs: Sequence[torch.Tensor]) -> Any:
@@ -264,6 +271,31 @@ def _fitted(built: Built, call: Call) -> Built:
         if launch.lowered.is_persistent:
             launch.fit(call.processors)
     return built
+
+
+def runner_for_one_form(program: Program) -> Callable[[Sequence[Any]], Any]:
+    """`run_directly`, for a caller that has seen to it that only addresses differ between calls."""
+    known: dict[Hashable, Prepared] = {}
+
+    def run(inputs: Sequence[Any]) -> Any:
+        buffers, alignments = [], []
+        try:
+            for x in inputs:
+                if type(x) in _PLAIN_TENSORS and not x.is_neg():
+                    x = x.data_ptr()
+                    alignments.append(x % 16 if x else None)
+                elif type(x) not in (int, float):
+                    return program._run(inputs)
+                buffers.append(x)
+        except RuntimeError:  # a tensor without an address
+            bind(program._graph, inputs)
+            raise
+        prepared = known.get(key := tuple(alignments))
+        if prepared is None or diversion.get() or requires_gradient(inputs):
+            return program._run(inputs, keep=partial(known.__setitem__, key))
+        return prepared.run(buffers, ())
+
+    return run
 
 
 def load_program(text: str) -> Program:

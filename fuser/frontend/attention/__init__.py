@@ -136,14 +136,14 @@ reachable(attention)
 
 
 def _identity(tensors: Tensors, settings: tuple[object, ...]) -> Hashable:
-    """All that the checks read, but for what the program checks again, such as mixed devices.
+    """All that the checks read.
 
     The settings count as text: 1 == 1.0 == True, but the checks tell them apart.
     """
     try:
-        facts = [repr(settings), torch.is_grad_enabled(), tensors["query"].get_device(), *tensors]
+        facts = [repr(settings), torch.is_grad_enabled(), *tensors]
         for x in tensors.values():
-            facts += type(x), x.dtype, x.shape, x.stride(), x.requires_grad
+            facts += type(x), x.dtype, x.shape, x.stride(), x.device, x.requires_grad
     except (AttributeError, TypeError, RuntimeError):  # not a dense tensor
         return None
     return tuple(facts)
