@@ -36,8 +36,8 @@ def packed(setting: Setting, sequences: int, total: int, heads: int = 16) -> Con
         return torch.ops.aten._flash_attention_forward(q, k, v, *lengths, 0.0, True, False)[0]
 
     def alone(rows: slice) -> torch.Tensor:
-        one = (x[rows].transpose(0, 1).float() for x in (q, k, v))
-        return functional.scaled_dot_product_attention(*one, is_causal=True).transpose(0, 1)
+        a, b, c = (x[rows].transpose(0, 1).float() for x in (q, k, v))
+        return functional.scaled_dot_product_attention(a, b, c, is_causal=True).transpose(0, 1)
 
     options: dict[str, Any] = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "is_causal": True}
     return Contest(

@@ -78,7 +78,8 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     distance = second.data_ptr() - first.data_ptr()
     if not (-second.nbytes() < distance < first.nbytes() and a.numel() and b.numel()):
         return False
-    return numpy.may_share_memory(_addresses(a), _addresses(b), max_work=_MOST_WORK)
+    most_work: Any = _MOST_WORK  # numpy's stubs know only its two special values
+    return numpy.may_share_memory(_addresses(a), _addresses(b), max_work=most_work)
 
 
 def _addresses(x: torch.Tensor) -> numpy.ndarray:

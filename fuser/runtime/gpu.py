@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from cuda.bindings import driver
-from torch._C._dynamo.guards import _empty_strided_cuda
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from fuser.arch import tma
 from fuser.arch.targets import KIB, Target, best_target

@@ -79,10 +79,9 @@ def from_text(text: str | bytes, source: str) -> Record:
             )
         entries = _field(whole, "kernels", list)
         kernels = tuple(map(_kernel, entries))
-        facts = (
-            _field(whole, *x) for x in (("fusion", str), ("arch", str), ("scratch_bytes", int))
-        )
-        return Record(*facts, kernels, tuple(map(_pin, entries, kernels)))
+        fusion, arch = _field(whole, "fusion", str), _field(whole, "arch", str)
+        pins = tuple(map(_pin, entries, kernels))
+        return Record(fusion, arch, _field(whole, "scratch_bytes", int), kernels, pins)
     except InputError:
         raise
     except (FuserError, RecursionError, TypeError, ValueError) as error:

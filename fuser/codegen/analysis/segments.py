@@ -15,16 +15,16 @@ class Cuts(NamedTuple):
     pointer: str
     first: Expr
     stride: Expr
-    count: Expr
+    number: Expr
     total: Expr
 
     def start(self, segment: Expr) -> Expr:
-        before = minimum(segment, self.count)
+        before = minimum(segment, self.number)
         if before == ZERO:
             return ZERO
         return Edge(self.total + 1, self.pointer, self.first, self.stride, before).expr
 
     def length(self, segment: Expr) -> Expr:
-        last = chosen(less(segment, self.count + 1), self.total, ZERO)
-        end = chosen(less(segment, self.count), self.start(segment + 1), last)
+        last = chosen(less(segment, self.number + 1), self.total, ZERO)
+        end = chosen(less(segment, self.number), self.start(segment + 1), last)
         return maximum(end - self.start(segment), ZERO)

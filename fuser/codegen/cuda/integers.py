@@ -251,8 +251,8 @@ class Integers:
             case Xor(left, right):
                 return f"({self.operand(left)} ^ {self.operand(right)})"
             case Chosen(test, then, otherwise):
-                first, second = _alike(self.summand, then, otherwise)
-                return f"({self.summand(test)} ? {first} : {second})"
+                either = " : ".join(_alike(self.summand, then, otherwise))
+                return f"({self.summand(test)} ? {either})"
             case Wrapped(value, of_type):
                 return f"({self.in_type(value, of_type)})"
             case Sealed(value):

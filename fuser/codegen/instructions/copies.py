@@ -124,8 +124,8 @@ def _vector_copy(vector: Var, source: Place, target: Place, runs: Expr, is_async
     target = replace(target, valid=all_of([runs, target.valid]))
     is_of_bytes = source.buffer.memory is _L and (size, count, source.valid) == (1, 16, TRUE)
     if is_of_bytes and _is_vector(target, vector, 16) and not _is_vector(source, vector, 4):
-        start = _at(target, {vector: ZERO})
-        return guard(start.valid, Store(start.buffer, start.offset, _picked(source, vector), 16))
+        head = _at(target, {vector: ZERO})
+        return guard(head.valid, Store(head.buffer, head.offset, _picked(source, vector), 16))
     widths = [n for n in (16, 8, 4, 2) if n * size <= 16 and count and not count % n]
     width = next((n for n in widths if all(_is_vector(x, vector, n) for x in (source, target))), 1)
     group, start = _groups(vector, width)

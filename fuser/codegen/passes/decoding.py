@@ -162,8 +162,8 @@ class Decoder:
                     return byte._replace(shift=shift)
             case Select(test, x, y):
                 a, b = self._field(x, bits), self._field(y, bits)
-                source, shift = Select(test, a.source, b.source), Select(test, a.shift, b.shift)
-                return _Field(source, shift, a.is_byte and b.is_byte)
+                source = Select(test, a.source, b.source)
+                return _Field(source, Select(test, a.shift, b.shift), a.is_byte and b.is_byte)
         if is_byte := value.dtype.itemsize == 1 and bits <= 8:
             value = functions.convert(value, torch.uint8)
         return _Field(functions.convert(value, torch.int32), Constant(0, torch.int32), is_byte)

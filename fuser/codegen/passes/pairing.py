@@ -96,11 +96,11 @@ class _Pair:
     def ahead_of(self, word: Value) -> Body:
         kept = [store for store in self.kept if store.buffer in reads(word)]
         work: Body = tuple(kept)
+        own = declared(self.work)
         for statement in reversed(self.work):
-            is_own = isinstance(statement, Declare | Store) and statement.buffer in declared(
-                self.work
-            )
-            if not is_own or {statement.buffer} & {*reads(work), *writes(work)}:
+            needed = {*reads(work), *writes(work)}
+            buffer = statement.buffer if isinstance(statement, Declare | Store) else None
+            if buffer not in own or buffer in needed:
                 work = statement, *work
         trips = repeat(self.half, *substitute(work, self.trip)) if kept else ()
         return *(Declare(store.buffer) for store in kept), *trips

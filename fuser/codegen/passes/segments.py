@@ -66,7 +66,7 @@ class Segments:
         length = self.names.variable("rows", cuts.total.high + 1)
         tiles = Index(self.space.tiles_of(length.expr))
         counting = Apply(f"[=](int {length.name}) {{{{ return {{}}; }}}}", (tiles,))
-        numbers = map(Index, (cuts.first, cuts.stride, cuts.count, cuts.total))
+        numbers = map(Index, (cuts.first, cuts.stride, cuts.number, cuts.total))
         return (Call(f"SegmentWalk {self.walk}", (Apply(cuts.pointer), *numbers, counting)),)
 
     def _in_loop(self, loop: Statement) -> Statement:

@@ -64,7 +64,8 @@ def _as_input(name: str, front: View, matrix: View) -> tuple[View, Pattern]:
 
 def set_apart_sequences(views: dict[str, View]) -> dict[str, View]:
     """View the packed operands as [H, total, D], and take out those with an entry per sequence."""
-    apart = {name: views.pop(name) for name in ("cu_seqlens_q", "cu_seqlens_k") if name in views}
+    offsets: list[str] = ["cu_seqlens_q", "cu_seqlens_k"]
+    apart = {name: views.pop(name) for name in offsets if name in views}
     first, second = apart["cu_seqlens_q"].shape, [*apart.values()][-1].shape
     if first != second or len(first) != 1 or first == (0,):
         raise InputError(

@@ -142,7 +142,7 @@ def _dropped(x: Any, chance: float, seed: Any) -> Any:
     for dim in range(x.ndim - 2):
         matrix = matrix * ops.size(x, dim) + ops.cast(ops.iota(x, dim), torch.int64)
     kept = is_kept(seed + matrix, ops.iota(x, -2), ops.iota(x, -1), chance)
-    return torch.where(kept, x / (1 - chance), 0.0)
+    return ops.where(kept, x / (1 - chance), 0.0)
 
 
 def _is_made_of_sizes(node: fx.Node) -> bool:

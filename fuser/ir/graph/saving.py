@@ -129,8 +129,9 @@ class _Writer:
         return self.record(value)
 
     def record(self, value: Any) -> list[Any]:
-        fields = {name: self.write(getattr(value, name)) for name in _field_names(type(value))}
-        return ["record", _name_of(type(value)), fields]
+        kind: type = type(value)
+        fields = {name: self.write(getattr(value, name)) for name in _field_names(kind)}
+        return ["record", _name_of(kind), fields]
 
     def place_of(self, term: Term) -> int:
         if term not in self.term_places:

@@ -70,7 +70,8 @@ def orientations_of(
 
     If the threads must wait for their own loads in only one, it is left out.
     """
-    found, by_warps = [], []
+    found: list[Orientation] = []
+    by_warps: list[Orientation] = []
     for dims in [only] if only else _rows_and_columns(graph, call):
         sides = (ROW,) if has_fragment_prologues(call.target, first_products(graph)) else ()
         if structure := _structure(graph, dims, call, sides):

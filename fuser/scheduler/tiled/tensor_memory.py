@@ -78,7 +78,16 @@ def has_room(structure: Structure, tile: dict[str, int], accumulators: int) -> b
 
 
 class LaneTiling(Tiling):
-    def make_mma(self, product: Node, tile: list[Axis], outer: int, across: str) -> None:
+    def make_mma(
+        self,
+        product: Node,
+        tile: list[Axis],
+        outer: int,
+        across: str,
+        down: str = ROW,
+        sharers: int = 0,
+    ) -> None:
+        assert (down, sharers) == (ROW, 0), "only warpgroups' own MMAs accumulate in memory"
         macro, (rows, columns, depth) = self.macro(across, product), tile
         step, depth = primitives.split(product, depth, macro.shape[2])
         *group, rows = self._by_group(product, rows)
