@@ -109,18 +109,20 @@ def slice_of(t: Node, dim: int, start: Bound, stop: Bound, step: int) -> Node:
         )
     extent = t.visible()[dim].extent
 
-    def clamped(given: int | Expr) -> Expr:
+    def position(given: int | Expr, is_end: bool) -> Expr:
+        """A start past the end leaves nothing to read, so it needs no limit."""
         bound = t.graph.resolve(expr(given))
-        is_negative = less(bound, 0)
-        from_end, from_start = maximum(extent + bound, ZERO), minimum(bound, extent)
+        is_negative, from_end = less(bound, 0), maximum(extent + bound, ZERO)
+        from_start = minimum(bound, extent) if is_end or extent.value is not None else bound
         return is_negative * from_end + (1 - is_negative) * from_start
 
-    first, end = clamped(start or 0), extent if stop is None else clamped(stop)
+    first = position(start or 0, is_end=False)
+    end = extent if stop is None else position(stop, is_end=True)
     return part_of(t, dim, first, ceil_divide(maximum(end - first, ZERO), step), step)
 
 
 def part_of(t: Node, dim: int, first: Expr, count: Expr, step: int = 1) -> Node:
-    """A slice that is known to lie inside the tensor."""
+    """A slice that is known to lie inside the tensor, or to be empty."""
     dimensions = list(t.visible())
     dimensions[dim] = dimension_of(t.graph.resolve(count))
     use = Use(t, tuple(None if place == dim else place for place in range(t.ndim)))
