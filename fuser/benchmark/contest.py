@@ -29,6 +29,7 @@ class Contest:
     traffic: int = 0  # in bytes; if given, a plain copy that moves as many also competes
     timer: Callable[[Calls], dict[str, float]] = race
     as_tensor: Callable[[Any], Any] = lambda result: result  # to check it
+    shows_errors: bool = False  # of every contender, where they compete in accuracy too
 
     @functools.cached_property
     def _reference(self) -> Any:
@@ -47,6 +48,9 @@ class Contest:
         if (checked := self.check()).has_failed:
             return checked
         peers, notes = self.working_peers()
+        if self.shows_errors:
+            errors = (f"{name} {self._error(x):.1e}" for name, x in (self.ours | peers).items())
+            notes.append(f"errors: {', '.join(errors)}")
         if self.traffic:
             source, target = torch.ones(2, self.traffic // 2, dtype=torch.uint8, device="cuda")
             peers["copy"] = lambda: target.copy_(source)

@@ -1,21 +1,25 @@
-"""Contests of products in FP8, int8 and float32."""
+"""Contests in FP8, int8, float32 and 4-bit weights."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
+from torch.nn import functional
 
 import fuser
+from fuser import ops
 from fuser.benchmark.contest import Contest
 from fuser.benchmark.setting import Setting
 
 _BLOCK = 128
+_FP8, _GREATEST = torch.float8_e4m3fn, 448
 
 
 def scaled(setting: Setting, m: int, n: int, k: int, by: str) -> Contest:
-    a, b = (setting.randn(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
+    a, b = (setting.randn(rows, k).to(_FP8) for rows in (m, n))
     b, steps = b.T, k // _BLOCK
     shapes = {
         "tensor": [(1, 1), (1, 1)],
@@ -65,8 +69,82 @@ def float32(setting: Setting, size: int, precision: str, layout: str) -> Contest
     return Contest(
         {"fuser": partial(at_precision, partial(fuser.matmul, arch=setting.arch))},
         {"cuBLAS": partial(at_precision, torch.matmul)},
-        lambda: a @ b,
+        lambda: a.double() @ b.double(),
         flop=2 * size**3,
+        shows_errors=True,
+    )
+
+
+def _unpacked(packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    values = torch.stack([packed & 15, packed >> 4], -1).view(*scales.shape, -1)
+    return ((values.to(scales.dtype) - 8) * scales[..., None]).flatten(1)
+
+
+def four_bits(setting: Setting, m: int, n: int, k: int) -> Contest:
+    """The peer's weights were unpacked beforehand."""
+    x, scales = setting.randn(m, k), setting.randn(n, k // _BLOCK)
+    packed = torch.randint(256, (n, k // 2), dtype=torch.uint8, device=x.device)
+    weights = _unpacked(packed, scales)
+
+    @fuser.fuse(arch=setting.arch)
+    def layer(x: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        return functional.linear(x, _unpacked(packed, scales))
+
+    return Contest(
+        {"fuser": partial(layer, x, packed, scales)},
+        {"cuBLAS": partial(functional.linear, x, weights)},
+        lambda: functional.linear(x.float(), weights.float()),
+        flop=2 * m * n * k,
+    )
+
+
+def _attended(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """In float32, a head at a time. The heads that share their keys are the rows of one."""
+    rows = q.reshape(*k.shape[:2], -1, q.shape[-1])
+    heads = zip(*(x.flatten(0, 1) for x in (rows, k, v)), strict=True)
+    scale = q.shape[-1] ** -0.5
+    outs = [(a.float() @ b.float().T * scale).softmax(-1) @ c.float() for a, b, c in heads]
+    return torch.stack(outs).view(q.shape)
+
+
+def fp8_cache(setting: Setting, batch: int, keys: int) -> Contest:
+    q = setting.randn(batch, 32, 1, 128)
+    k, v = (setting.randn(batch, 8, keys, 128).to(_FP8) for _ in "kv")
+    attend = partial(fuser.attention, q, enable_gqa=True, arch=setting.arch)
+    return Contest(
+        {"fuser": partial(attend, k, v)},
+        {"fuser in 16 bits": partial(attend, k.to(q.dtype), v.to(q.dtype))},
+        partial(_attended, q, k, v),
+    )
+
+
+def fp8_attention(setting: Setting, heads: int, length: int) -> Contest:
+    """The values have a mean, or FP8's rounding of the weights would alone fail the check."""
+    shape, dtype = (1, heads, length, 128), setting.dtype
+    q, k, v = ((setting.randn(*shape) + mean).to(_FP8) for mean in (0, 0, 0.25))
+
+    @fuser.fuse(arch=setting.arch)
+    def attend(q: Any, k: Any, v: Any) -> Any:
+        weights = (ops.linear(q, k) * q.shape[-1] ** -0.5).softmax(-1)
+        return (ops.matmul((weights * _GREATEST).to(_FP8), v) / _GREATEST).to(dtype)
+
+    wide = (x.to(dtype) for x in (q, k, v))
+    return Contest(
+        {"fuser": partial(attend, q, k, v)},
+        {"fuser in 16 bits": partial(fuser.attention, *wide, arch=setting.arch)},
+        partial(_attended, q, k, v),
+        flop=4 * q.numel() * length,
+    )
+
+
+def float32_attention(setting: Setting, shape: tuple[int, int, int, int]) -> Contest:
+    q, k, v = (torch.randn(shape, device=setting.device) for _ in "qkv")
+    return Contest(
+        {"fuser": partial(fuser.attention, q, k, v, arch=setting.arch)},
+        {"torch": partial(functional.scaled_dot_product_attention, q, k, v)},
+        lambda: functional.scaled_dot_product_attention(q.double(), k.double(), v.double()),
+        flop=4 * q.numel() * shape[2],
+        shows_errors=True,
     )
 
 
@@ -83,5 +161,15 @@ ROWS: dict[str, Callable[[Setting], Contest]] = {
         )
         for precision in ("high", "highest")
         for layout in ("TN", "TT")
+    },
+    **{
+        f"formats/4-bit-{m}-rows": partial(four_bits, m=m, n=14336, k=4096)
+        for m in (1, 16, 128, 4096)
+    },
+    "formats/fp8-cache": partial(fp8_cache, batch=32, keys=8192),
+    "formats/fp8-attention": partial(fp8_attention, heads=16, length=16384),
+    **{
+        f"formats/float32-attention-{depth}": partial(float32_attention, shape=(2, 16, 2048, depth))
+        for depth in (64, 128)
     },
 }
