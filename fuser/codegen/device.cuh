@@ -260,6 +260,13 @@ INLINE auto widen(int x) {
   return y;
 }
 
+// NVRTC's time can grow exponentially with the depth of nested minima and maxima that it sees.
+template <class T> INLINE T unseen(T x) {
+  if constexpr (sizeof(T) == 8) asm("" : "+l"(x));
+  else asm("" : "+r"(x));
+  return x;
+}
+
 // These two give 0 for a divisor of 0. The least number divided by -1 wraps.
 template <class T> INLINE T integer_divide(T a, T b) {
   return b == 0 ? 0 : b == -1 ? T(-u64(a)) : floor_divide(a, b);

@@ -92,11 +92,17 @@ def test_long_runs_of_aliases_and_of_arithmetic_need_no_deep_stack():
         assert program.kernels(data)
 
 
-def test_slices_of_a_symbolic_extent():
+@pytest.mark.parametrize("part", [lambda n: slice(1, -1), lambda n: slice(n - 90, -1)])
+def test_slices_of_a_symbolic_extent(part):
     fusion = fuser.Fusion()
     x = fusion.input([None], torch.float32)
-    for _ in range(30):
-        x = ops.slice(x, 0, 1, -1)
+    for n in range(30):
+        x = x[part(n)]
     fusion.output(x)
-    data = support.random(100, dtype=torch.float32)
-    support.assert_exact(fuser.compile(fusion)(data), data[30:-30])
+    program = fuser.compile(fusion)
+    for length in (100, 45, 7):
+        expected = data = support.random(length, dtype=torch.float32)
+        for n in range(30):
+            expected = expected[part(n)]
+        support.assert_exact(program(data), expected)
+    assert len(program.kernels(support.random(100, dtype=torch.float32))[0].cuda) < 10_000

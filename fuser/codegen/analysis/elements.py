@@ -72,6 +72,13 @@ def _only_if(valid: Expr, value: Expr) -> Expr:
     return chosen(valid, value, ZERO)
 
 
+def _is_only_sliced_further(alias: Node) -> bool:
+    """The test of the last slice in a chain implies those of the others."""
+    chain = [tensor.operation for tensor in (alias, *alias.consumers)]
+    dims = {each.dim if isinstance(each, Slice) else None for each in chain}
+    return len(dims) == 1 and None not in dims and not alias.is_output
+
+
 def without_ends(whole: Expr, index: Sequence[Expr], extents: Sequence[Expr]) -> Expr:
     """A formula that is the same for the elements which exist.
 
@@ -120,7 +127,8 @@ class Elements:
         """One step from an alias or a copy to its operand: which element, and whether any."""
         operation, (use, *others) = alias.operation, alias.operation.uses
         found = list(self.operand_index(alias, use, index))
-        if not isinstance(operation, View | Slice | Gather) or isinstance(operation, Dealt):
+        can_end = isinstance(operation, View | Slice | Gather) and not isinstance(operation, Dealt)
+        if not can_end or _is_only_sliced_further(alias):
             return use.tensor, tuple(found), TRUE
         space = self.arguments.space(alias)
         made = [d for d in range(alias.ndim) if d not in use.dims and alias.shape[d] != 1]

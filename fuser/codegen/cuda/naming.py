@@ -13,6 +13,7 @@ from fuser.ir.index.expr import Atom, Expr, Guarded, Less, Maximum, Minimum, Var
 _LONGEST_TEXT = 240
 _MOST_MACROS = 3  # each expands its arguments twice
 _SHALLOW = 2  # the height of an atom that has only variables in it
+_DEEPEST_IN_VIEW = 12  # of NVRTC
 _UNSUGGESTED = {Minimum: "lower", Maximum: "upper", Fetch: "loaded"}
 
 
@@ -75,6 +76,8 @@ class Scope:
     def _define(self, atom: Atom) -> str:
         text, hint = self._text(atom), _UNSUGGESTED.get(type(atom), type(atom).__name__.lower())
         hint = "holds" if atom.expr.is_condition and not is_costly(atom) else hint
+        if isinstance(atom, Minimum | Maximum) and atom.height > _DEEPEST_IN_VIEW:
+            text = f"unseen({text})"
         return f"const auto {self._name(atom, self.names.suggestions.get(atom, hint))} = {text};"
 
     def _name(self, atom: Atom, hint: str) -> str:
