@@ -40,7 +40,7 @@ class Plan:
         replan: Callable[[Pins], Plan] | None = None,
     ) -> None:
         """A loaded plan has only its record."""
-        self._record, self._replan = record, replan
+        self._record, self._replan, self._hash = record, replan, hash(record)
         self._details = details or [
             [f"stores {', '.join(pin.stores)}"] if pin and pin.stores else [] for pin in record.pins
         ]
@@ -98,7 +98,7 @@ class Plan:
         return isinstance(other, Plan) and self._record == other._record
 
     def __hash__(self) -> int:
-        return hash(self._record)
+        return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self._record, self._details)

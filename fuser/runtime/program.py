@@ -11,7 +11,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import FakeTensor
@@ -47,10 +47,20 @@ from fuser.scheduler.plan import Buffer, one_kernel
 
 _REMEMBERED_CALLS = 256
 _EASY_EXTENT = 256
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 # While it is set, it gets each program and its inputs in place of a call.
 diversion: ContextVar[Callable[..., Any] | None] = ContextVar("diversion", default=None)
+
+
+class Run(NamedTuple):
+    prepared: Prepared
+    inputs: Sequence[Any]
+    results: Any
+
+
+# While it is set, it gains each call that launches.
+watched_runs: ContextVar[list[Run] | None] = ContextVar("watched_runs", default=None)
 
 
 def compile(
@@ -120,12 +130,7 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         return load_program, (self._text,)
 
-    def _run(
-        self,
-        inputs: Sequence[Any],
-        outs: Sequence[torch.Tensor] = (),
-        keep: Callable[[Prepared], None] | None = None,
-    ) -> Any:
+    def _run(self, inputs: Sequence[Any], outs: Sequence[torch.Tensor] = ()) -> Any:
         if divert := diversion.get():
             return divert(self, inputs)
         if requires_gradient(inputs):
@@ -134,7 +139,7 @@ class Program:
         buffers = []
         try:
             for x in inputs:
-                if type(x) in _PLAIN_TENSORS or (
+                if type(x) in PLAIN_TENSORS or (
                     isinstance(x, torch.Tensor) and not isinstance(x, FakeTensor)
                 ):
                     address = x.data_ptr()
@@ -157,7 +162,7 @@ class Program:
             form += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg()
         key = tuple(form)
         prepared = self._prepared.get(key)
-        if prepared is None or (prepared.from_environment and prepared.is_stale()):
+        if prepared is None or (prepared.assumptions and prepared.is_stale()):
             if (cast := autocast_inputs(self._graph, inputs)) is not inputs:
                 return self._run(cast, outs)
             if outs:
@@ -172,9 +177,10 @@ class Program:
         if outs:
             destinations.check_apart(self._graph, outs, inputs)
             torch.autograd.graph.increment_version(outs)
-        if keep and not (prepared.from_environment or self._follows_precision):
-            keep(prepared)
-        return prepared.run(buffers, outs)
+        results = prepared.run(buffers, outs)
+        if (runs := watched_runs.get()) is not None:
+            runs.append(Run(prepared, inputs, results))
+        return results
 
     def _run_without_data(self, inputs: Sequence[Any], outs: Sequence[torch.Tensor]) -> Any:
         if rehearsed_on.get():
@@ -262,7 +268,9 @@ class Program:
             compile_together(built.launches)
             prepared = Prepared(built, executor, has_outs=bool(outs))
             if not (self._target or device.type == "cuda"):
-                prepared.from_environment = executor.default_target()
+                prepared.assumptions.append((executor.default_target, executor.default_target()))
+            if self._follows_precision:
+                prepared.assumptions.append((allows_tf32, call.allows_tf32))
             return prepared
 
 
@@ -271,31 +279,6 @@ def _fitted(built: Built, call: Call) -> Built:
         if launch.lowered.is_persistent:
             launch.fit(call.processors)
     return built
-
-
-def runner_for_one_form(program: Program) -> Callable[[Sequence[Any]], Any]:
-    """`run_directly`, for a caller that has seen to it that only addresses differ between calls."""
-    known: dict[Hashable, Prepared] = {}
-
-    def run(inputs: Sequence[Any]) -> Any:
-        buffers, alignments = [], []
-        try:
-            for x in inputs:
-                if type(x) in _PLAIN_TENSORS and not x.is_neg():
-                    x = x.data_ptr()
-                    alignments.append(x % 16 if x else None)
-                elif type(x) not in (int, float):
-                    return program._run(inputs)
-                buffers.append(x)
-        except RuntimeError:  # a tensor without an address
-            bind(program._graph, inputs)
-            raise
-        prepared = known.get(key := tuple(alignments))
-        if prepared is None or diversion.get() or requires_gradient(inputs):
-            return program._run(inputs, keep=partial(known.__setitem__, key))
-        return prepared.run(buffers, ())
-
-    return run
 
 
 def load_program(text: str) -> Program:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fuser.arch.targets import Target
 from fuser.runtime.arguments import Shape
 from fuser.runtime.building import Built
-from fuser.runtime.emulation import Emulator
 from fuser.runtime.kernel import Kernel, recordings
 from fuser.runtime.launch import Executor, Launcher
 from fuser.scheduler.call import dense_strides
@@ -21,7 +20,7 @@ from fuser.scheduler.call import dense_strides
 class _Stage:
     """Buffers to allocate, a launch, and the buffers that nothing reads after it."""
 
-    born: list[tuple[int, Shape, Shape, torch.dtype]]  # each one's number, shape and strides
+    born: list[int]
     kernel: Kernel | None
     launcher: Launcher | None
     dead: list[int]
@@ -30,29 +29,33 @@ class _Stage:
 class Prepared:
     """All of a call that does not depend on addresses and scalars."""
 
-    __slots__ = ("count", "executor", "from_environment", "results", "stages")
-
     def __init__(
         self, built: Built, executor: Executor, has_outs: bool = False, is_trial: bool = False
     ) -> None:
         """The launches of a trial are not recorded."""
         plan, launches = built
-        self.executor, self.results, self.count = executor, plan.results, len(plan.buffers)
-        self.from_environment: Target | None = None  # the target, if FUSER_ARCH chose it
+        self.empty, self.results, self.count = executor.empty, plan.results, len(plan.buffers)
+        self.forms = {n: _form(x.shape, x.dtype) for n, x in enumerate(plan.buffers, plan.inputs)}
+        self.assumptions: list[tuple[Callable[[], object], object]] = []  # settings, as they were
         pairs = zip(launches, executor.prepare(launches), strict=True)
         stages = [_Stage([], None if is_trial else each.kernel, run, []) for each, run in pairs]
         self.stages = stages or [_Stage([], None, None, [])]
         users = plan.users([launch.step for launch in launches])
-        for number, buffer in enumerate(plan.buffers, plan.inputs):
+        for number in self.forms:
             uses = [self.stages[place] for place in users.get(number, ())] or self.stages
-            shape, strides = tuple(buffer.shape), tuple(dense_strides(buffer.shape))
             if not (has_outs and number in plan.results):
-                uses[0].born.append((number, shape, strides, buffer.dtype))
+                uses[0].born.append(number)
             if number not in plan.results:
                 uses[-1].dead.append(number)
 
     def is_stale(self) -> bool:
-        return self.from_environment is not Emulator().default_target()
+        return any(read() is not then for read, then in self.assumptions)
+
+    def returning(self, shapes: Sequence[Shape]) -> Prepared:
+        """The same launches, whose new results have these shapes."""
+        other, pairs = copy.copy(self), zip(self.results, shapes, strict=True)
+        other.forms = self.forms | {n: _form(shape, self.forms[n][2]) for n, shape in pairs}
+        return other
 
     def run(self, buffers: list[Any], outs: Sequence[torch.Tensor] = ()) -> Any:
         """`buffers` has each input's address, or its value if it is a number."""
@@ -61,8 +64,8 @@ class Prepared:
         for number, tensor in zip(self.results, outs, strict=True) if outs else ():
             tensors[number], buffers[number] = tensor, tensor.data_ptr()
         for stage in self.stages:
-            for number, shape, strides, dtype in stage.born:
-                tensors[number] = tensor = self.executor.empty(shape, strides, dtype)
+            for number in stage.born:
+                tensors[number] = tensor = self.empty(*self.forms[number])
                 buffers[number] = tensor.data_ptr()
             if stage.launcher:
                 stage.launcher(buffers)
@@ -74,3 +77,7 @@ class Prepared:
         if len(self.results) == 1:
             return tensors[self.results[0]]
         return tuple([tensors[number] for number in self.results])
+
+
+def _form(shape: Shape, dtype: torch.dtype) -> tuple[Shape, Shape, torch.dtype]:
+    return tuple(shape), tuple(dense_strides(shape)), dtype

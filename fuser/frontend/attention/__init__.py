@@ -10,15 +10,14 @@ An operand has one name all the way: its keyword, such as "query".
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from fuser.errors import InputError
 from fuser.frontend.attention.arguments import forms_of
-from fuser.frontend.attention.forward import Forward, attend_for_autograd, forward_for
+from fuser.frontend.attention.forward import attend_for_autograd, forward_for
 from fuser.frontend.attention.operators import through_operator
 from fuser.frontend.attention.options import (
     Settings,
@@ -34,11 +33,9 @@ from fuser.frontend.dispatch import (
     is_watched,
     needs_gradient,
 )
+from fuser.frontend.shortcuts import repeated
 from fuser.frontend.steering import reachable, steered
 from fuser.runtime.plans import Plan
-
-_REMEMBERED_CALLS = 1024
-_checked: dict[Hashable, Forward] = {}  # calls that have passed every check
 
 
 def attention(
@@ -98,20 +95,19 @@ def attention(
         dropout_p, is_causal, scale, enable_gqa, align, window, sink_tokens, softcap,
         score_mod, mask_mod, return_lse, arch,
     )  # fmt: skip
-
+    call = partial(_attend, tensors, settings)
     if out is not None or plan is not None or autotune:
-        named: dict[str, Any] = tensors | Settings(*settings)._asdict()
-        return steered(lambda: attention(**named), out, plan, autotune)
+        call = partial(steered, call, out, plan, autotune)
+    if not is_plain or score_mod is not None or mask_mod is not None:  # each call traces its mods
+        return call()
+    # The settings count as text: 1 == 1.0 == True, but the checks tell them apart.
+    return repeated(call, [repr(settings), plan, autotune, *tensors], [*tensors.values()], out)
 
-    # Checking a call also traces its mods and draws its seed, which no later call may skip.
-    is_repeatable = is_plain and score_mod is None and mask_mod is None
-    identity = _identity(tensors, settings) if is_repeatable else None
-    if identity and (known := _checked.get(identity)):
-        try:
-            return known(tensors)
-        except InputError:
-            pass  # a mistake that may be better worded below
 
+reachable(attention)
+
+
+def _attend(tensors: Tensors, settings: tuple[Any, ...]) -> Any:
     check_operands(tensors)
     if is_distributed(*tensors.values()):
         return _on_each_shard(tensors, Settings(*settings))
@@ -119,34 +115,10 @@ def attention(
     is_trained = needs_gradient(*tensors.values())
     if is_watched():
         results = through_operator(tensors, options)
-        return (results[0], results[1]) if return_lse else results[0]
-    forward: Forward = (
-        functools.partial(attend_for_autograd, options=options)
-        if is_trained
-        else forward_for(forms_of(tensors), options)
-    )
-    if identity and "seed" not in tensors:
-        if len(_checked) >= _REMEMBERED_CALLS:
-            _checked.clear()
-        _checked[identity] = forward
-    return forward(tensors)
-
-
-reachable(attention)
-
-
-def _identity(tensors: Tensors, settings: tuple[object, ...]) -> Hashable:
-    """All that the checks read.
-
-    The settings count as text: 1 == 1.0 == True, but the checks tell them apart.
-    """
-    try:
-        facts = [repr(settings), torch.is_grad_enabled(), *tensors]
-        for x in tensors.values():
-            facts += type(x), x.dtype, x.shape, x.stride(), x.device, x.requires_grad
-    except (AttributeError, TypeError, RuntimeError):  # not a dense tensor
-        return None
-    return tuple(facts)
+        return (results[0], results[1]) if options.returns_lse else results[0]
+    if is_trained:
+        return attend_for_autograd(tensors, options)
+    return forward_for(forms_of(tensors), options)(tensors)
 
 
 def _on_each_shard(tensors: Tensors, settings: Settings) -> Any:

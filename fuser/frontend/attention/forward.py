@@ -14,7 +14,7 @@ from fuser.frontend.attention.options import Options, Tensors
 from fuser.frontend.attention.packed import Packed
 from fuser.frontend.attention.pages import POOLS
 from fuser.frontend.batches import Shape, View
-from fuser.runtime.program import run_directly, runner_for_one_form
+from fuser.runtime.program import run_directly
 from fuser.scheduler.call import dense_strides
 from fuser.scheduler.tiled.problem import WIDEST
 
@@ -31,14 +31,11 @@ def forward_for(forms: Forms, options: Options) -> Forward:
     usual = latent = program_of(definition, call.variant)
     if _could_be_in_keys(call.views["value"], call.views["key"]):
         latent = program_of(definition, call.variant._replace(values_are_in_keys=True))
-    shapes, run_usual = _result_shapes(call), runner_for_one_form(usual)
+    shapes = _result_shapes(call)
 
     def forward(tensors: Tensors) -> Any:
         is_apart = latent is usual or tensors["value"].data_ptr() != tensors["key"].data_ptr()
-        arguments = [*call.arguments(tensors).values()]
-        if is_apart and not call.scalars:  # whose values the program must check
-            return _in_shapes(run_usual(arguments), shapes)
-        results = run_directly(usual if is_apart else latent, arguments)
+        results = run_directly(usual if is_apart else latent, [*call.arguments(tensors).values()])
         return _in_shapes(results, shapes)
 
     return forward

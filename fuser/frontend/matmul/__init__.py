@@ -20,13 +20,13 @@ from fuser.frontend.dispatch import (
     is_watched,
     needs_gradient,
 )
-from fuser.frontend.matmul.forward import matrix_programs, multiply, multiply_for_autograd
+from fuser.frontend.matmul.forward import multiply, multiply_for_autograd
 from fuser.frontend.matmul.operators import matmul_operator, scaled_operator
 from fuser.frontend.matmul.scaled import scaled_matmul
+from fuser.frontend.shortcuts import repeated
 from fuser.frontend.steering import reachable, steered
 from fuser.ir.graph.dtypes import FACTOR_TYPES, FLOAT8_TYPES, FLOAT_TYPES
 from fuser.runtime.plans import Plan
-from fuser.runtime.program import run_directly
 
 
 def matmul(
@@ -46,9 +46,28 @@ def matmul(
     Each operand is first multiplied by its float32 scale: one for the tensor, or for each of its
     rows, columns or blocks.
     """
+    call = partial(_multiply, a, b, scale_a, scale_b, out_dtype, arch)
     if out is not None or plan is not None or autotune:
-        call = partial(matmul, a, b, scale_a=scale_a, scale_b=scale_b, out_dtype=out_dtype)
-        return steered(partial(call, arch=arch), out, plan, autotune)
+        call = partial(steered, call, out, plan, autotune)
+    if not is_plain_eager():
+        return call()
+    tensors = [a, b]
+    if scale_a is not None or scale_b is not None:
+        tensors += [scale for scale in (scale_a, scale_b) if scale is not None]
+    return repeated(call, [matmul, scale_a is None, out_dtype, arch, plan, autotune], tensors, out)
+
+
+reachable(matmul)
+
+
+def _multiply(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor | None,
+    scale_b: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    arch: str | None,
+) -> torch.Tensor:
     if scale_a is not None or scale_b is not None:
         check_factors(a, b, arch)
         for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
@@ -56,17 +75,8 @@ def matmul(
                 check_tensor(name, scale, (torch.float32,))
         scaled = scaled_operator if is_watched() else scaled_matmul
         return scaled(a, b, result_type(a, out_dtype, True), arch, scale_a, scale_b)
-    if is_plain_eager():
-        try:  # two matrices need no views, and their program checks them
-            is_trained = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
-            if a.ndim == b.ndim == 2 and not is_trained:
-                result_dtype = out_dtype or result_type(a, None, False)
-                return run_directly(matrix_programs[a.dtype, b.dtype, result_dtype, arch], (a, b))
-        except (AttributeError, KeyError, TypeError, InputError):
-            pass  # a first call, or a mistake that is better worded below
-    else:
+    if not is_plain_eager():
         a, b = as_autocast(a), as_autocast(b)
-
     check_factors(a, b, arch)
     out_dtype = result_type(a, out_dtype, False)
     if is_distributed(a, b):
@@ -78,9 +88,6 @@ def matmul(
     if is_watched():
         return matmul_operator(a, b, out_dtype, arch)
     return (multiply_for_autograd if is_trained else multiply)(a, b, out_dtype, arch)
-
-
-reachable(matmul)
 
 
 def result_type(a: torch.Tensor, asked: torch.dtype | None, is_scaled: bool) -> torch.dtype:

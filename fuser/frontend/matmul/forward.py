@@ -24,9 +24,6 @@ from fuser.runtime.program import Program, compile
 
 _MOST_BATCHES = 3  # dimensions that TMA can take beside a matrix
 
-# By the operands' types, the result's, and the target: those that two matrices have used.
-matrix_programs: dict[tuple[torch.dtype, torch.dtype, torch.dtype, str | None], Program] = {}
-
 
 class _LinedUp(NamedTuple):
     """A program, and how to view its operands and result. None is "as it is"."""
@@ -43,8 +40,6 @@ def multiply(
     program, view_a, view_b, shape = _line_up(
         a.shape, a.stride(), b.shape, b.stride(), (a.dtype, b.dtype), out_dtype, arch
     )
-    if a.ndim == b.ndim == 2:
-        matrix_programs[a.dtype, b.dtype, out_dtype, arch] = program
     c = program(a.as_strided(*view_a) if view_a else a, b.as_strided(*view_b) if view_b else b)
     return c if shape is None else c.view(shape)
 
