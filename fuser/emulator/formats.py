@@ -10,7 +10,7 @@ Array = NDArray[Any]
 DTYPES: dict[str, np.dtype[Any]] = {
     **{f"{kind}{8 * size}": np.dtype(f"u{size}") for kind in "bu" for size in (1, 2, 4, 8)},
     **{f"s{8 * size}": np.dtype(f"i{size}") for size in (1, 2, 4, 8)},
-    **dict.fromkeys(("e4m3", "e5m2"), np.dtype("u1")),
+    **dict.fromkeys(("e4m3", "e5m2", "e2m1x2"), np.dtype("u1")),
     **dict.fromkeys(("f16", "bf16", "e4m3x2", "e5m2x2"), np.dtype("u2")),
     **dict.fromkeys(("f16x2", "bf16x2"), np.dtype("u4")),
     **dict.fromkeys(("f32", "tf32"), np.dtype("f4")),
@@ -36,7 +36,13 @@ def _e4m3_values() -> Array:
     return np.array([*sizes, *np.negative(sizes)], np.float32)
 
 
-_FLOAT_OF_BYTE = {"e4m3": _e4m3_values(), "e5m2": _FLOAT_OF_HALF[::256]}
+_E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
+_FLOAT_OF_BYTE = {
+    "e4m3": _e4m3_values(),
+    "e5m2": _FLOAT_OF_HALF[::256],
+    "ue4m3": np.tile(_e4m3_values()[:128], 2),  # its top bit is padding
+    "ue8m0": np.array([*np.ldexp(1.0, np.arange(-127, 128)), np.nan], np.float32),
+}
 _TF32_BITS = np.uint32(0xFFFFE000)
 
 
@@ -48,6 +54,8 @@ def widen(bits: Array, type_: str) -> Array:
         return (bits.astype(np.uint32) << 16).view(np.float32)
     if type_ == "tf32":  # its low bits are ignored
         return (bits.view(np.uint32) & _TF32_BITS).view(np.float32)
+    if type_ == "e2m1x2":  # twice as many, the low bits first
+        return _E2M1.take(np.stack([bits & 15, bits >> 4], -1)).reshape(*bits.shape[:-1], -1)
     return _FLOAT_OF_BYTE[type_].take(bits) if type_ in _FLOAT_OF_BYTE else bits
 
 

@@ -15,6 +15,7 @@ from fuser.emulator.machine import Machine, Unit
 from fuser.emulator.ordering import FINISHED, Kind
 
 LANES, COLUMNS = 128, 512
+COPYING = -1  # the pipeline of tcgen05.cp, which the same thread's MMAs follow without a wait
 _BAND = 16  # no instruction tells apart the lanes of a band, so they share a history
 
 _NAMES = {
@@ -122,8 +123,9 @@ class TensorMemory(Unit):
 
     def read(self, region: Region, warp: int, kind: Kind) -> Array:
         state, cells = self.blocks[region.block], (region.bands, region.columns)
-        self._require_seen(warp, state.writer[cells], state.written[cells])
-        agent = self._agent(kind, warp)
+        agent, writers = self._agent(kind, warp), state.writer[cells]
+        is_queued = (writers == agent) & (state.pipeline[cells] == COPYING)
+        self._require_seen(warp, writers, state.written[cells] * ~is_queued)
         if agent not in state.read_by:
             state.read_by[agent] = _cells()
         state.read_by[agent][cells] = self.machine.ordering.now
@@ -135,7 +137,7 @@ class TensorMemory(Unit):
         """MMAs of one `pipeline`, an accumulator and a shape, follow each other without a wait."""
         state, cells = self.blocks[region.block], (region.bands, region.columns)
         agent, writers, times = self._agent(kind, warp), state.writer[cells], state.written[cells]
-        if pipeline:
+        if pipeline > 0:
             times = times * ((writers != agent) | (state.pipeline[cells] != pipeline))
         self._require_seen(warp, writers, times)
         self._require_read(region, warp)

@@ -112,6 +112,37 @@ def paired(a, b, c):
     gl.store(c + rows * 64 + columns, accumulator.load(layout))
 
 
+@triton.jit
+def scales_of(pointer, ROWS: tl.constexpr, COUNT: tl.constexpr, IN_TILES: tl.constexpr):
+    """[ROWS, COUNT] as they lie, or from tiles of [32, 4, 4], which Triton moves by tcgen05.cp."""
+    if IN_TILES:
+        tiles = pointer.load([0, 0, 0, 0, 0]).reshape(ROWS // 128, COUNT // 4, 32, 4, 4)
+        scales = tiles.trans(0, 3, 2, 1, 4).reshape(ROWS, COUNT)
+    else:
+        scales = tl.load(pointer + tl.arange(0, ROWS)[:, None] * COUNT + tl.arange(0, COUNT))
+    return scales
+
+
+@triton.jit
+def scaled(
+    a,
+    b,
+    of_a,
+    of_b,
+    c,
+    N: tl.constexpr,
+    COUNT: tl.constexpr,
+    FORMAT: tl.constexpr,
+    IN_TILES: tl.constexpr,
+):
+    """c = (a of_a) (b of_b)ᵀ for 128 x N, with 128 bytes of depth in COUNT blocks."""
+    rows, columns = tl.arange(0, 128), tl.arange(0, N)
+    left, right = a.load([0, 0]), b.load([0, 0]).T
+    first, second = scales_of(of_a, 128, COUNT, IN_TILES), scales_of(of_b, N, COUNT, IN_TILES)
+    total = tl.dot_scaled(left, first, FORMAT, right, second, FORMAT)
+    tl.store(c + rows[:, None] * N + columns[None, :], total)
+
+
 def write(kernel, tag, capability, types, blocks=1, **constants):
     names = kernel.arg_names
     signature = dict(zip(names, types + ["constexpr"] * len(constants), strict=True))
@@ -145,6 +176,15 @@ def write_mapped(capability, tag, m, n, k, roles=False):
     write(mapped, tag, capability, types, M=m, N=n, K=k, ROLES=roles)
 
 
+def write_scaled(tag, n, count, format_, scale_type, in_tiles):
+    element = "fp8e4nv" if format_ == "e4m3" else "u8"
+    types = [f"tensordesc<{element}[{rows}, 128]>" for rows in (128, n)]
+    for rows in (128, n):
+        tiles = f"tensordesc<{scale_type}[1, {rows // 128}, {count // 4}, 2, 256]>"
+        types.append(tiles if in_tiles else f"*{scale_type}")
+    write(scaled, tag, 100, [*types, "*fp32"], N=n, COUNT=count, FORMAT=format_, IN_TILES=in_tiles)
+
+
 def main():
     half, single = "*fp16", "*fp32"
     for swizzle, shape in {0: "32x32b", 32: "16x64b", 64: "16x128b", 128: "16x256b"}.items():
@@ -156,6 +196,9 @@ def main():
     write_mapped(90, "k16", 64, 32, 16)
     write_mapped(100, "m64", 64, 32, 32)
     write_mapped(100, "roles", 128, 32, 64, roles=True)
+    write_scaled("mxfp8", 128, 4, "e4m3", "u8", in_tiles=True)
+    write_scaled("mxfp4", 128, 8, "e2m1", "u8", in_tiles=False)
+    write_scaled("nvfp4", 256, 16, "e2m1", "fp8e4nv", in_tiles=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from fuser.emulator.instructions import (  # noqa: F401
     mbarriers,
     mma,
     tcgen05,
+    tcgen05_mma,
     warp,
     wgmma,
 )
