@@ -89,13 +89,14 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
 def worst_error(actual: Any, expected: Any) -> float:
     """The greatest error in any result, relative to the greatest magnitude in its row.
 
-    A vector or a scalar is one row.
+    A vector, a column or a scalar is one row.
     """
     actual, expected = as_tuple(actual), as_tuple(expected)
     if [x.shape for x in actual] != [x.shape for x in expected]:
         return math.inf
-    errors = [
-        ((x.float() - right).abs_().amax(-1) / right.abs().amax(-1).clamp_min(1e-6)).max()
-        for x, right in zip(actual, expected, strict=True)
-    ]
+    errors = []
+    for pair in zip(actual, expected, strict=True):
+        x, right = (each.squeeze(-1) for each in pair)
+        greatest = right.abs().amax(-1).clamp_min(1e-6)
+        errors.append(((x.float() - right).abs_().amax(-1) / greatest).max())
     return torch.stack(errors).max().item()  # which, unlike Python's max, keeps a NaN
