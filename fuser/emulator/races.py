@@ -128,6 +128,8 @@ class RaceDetector:
         for kind, reads in history.reads.items():
             stamps = reads.take(cells, axis=0)
             unseen = stamps >> 5 > who.clocks[who.rows, 0, kind * warps : (kind + 1) * warps]
+            if (kind, who.kind) == (Kind.THREAD, Kind.BULK_LOAD) and not unseen.any():
+                self._check_fenced(stamps >> 5 > who.clocks[who.rows, FENCED, :warps])
             if not unseen.any():
                 continue
             if kind is Kind.THREAD:
@@ -138,6 +140,13 @@ class RaceDetector:
             if unseen.any():
                 _, access, warp = np.argwhere(unseen)[0].tolist()
                 self._report(who, access, "overwrites", kind * warps + warp, "reads")
+
+    def _check_fenced(self, unfenced: Array) -> None:
+        if unfenced.any() and "proxy-fence" not in self.waived:
+            raise Fault(
+                "Missing proxy fence: a bulk load overwrites shared memory that threads have read, "
+                "with no fence.proxy.async between them"
+            )
 
     def _report(self, who: Accessor, access: int, verb: str, agent: int, deed: str) -> None:
         ordering = self.ordering

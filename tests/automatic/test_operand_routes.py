@@ -214,3 +214,16 @@ def test_what_each_step_reads_beside_the_operands_has_a_tile(rows, columns, dept
     scores = x.float() @ w.float().mT * of_columns.abs() + pairs.T
     support.assert_exact(result, scores.amax(-1))
     assert max(tiles_by("Tma", kernel) for kernel in launched) == 4
+
+
+@pytest.mark.gpu
+def test_no_stage_is_refilled_while_reads_of_it_queue_behind_global_loads():
+    fusion = fuser.Fusion()
+    shapes = [64, 784, 768], [768], [64, 1, 768], [768], [192, 768], [64, 784, 192]
+    x, gain, scale, shift, w, skip = (fusion.input(shape, torch.float16) for shape in shapes)
+    fusion.output(skip + ops.linear(ops.cast(gain * x * scale + shift + x, torch.float16), w))
+    inputs = x, gain, scale, shift, w, skip = [support.integers(*shape) for shape in shapes]
+    expected = skip + (gain * x * scale + shift + x).double() @ w.double().T
+    program = fuser.compile(fusion)
+    for _ in range(50):
+        support.assert_exact(program(*inputs), expected)

@@ -71,6 +71,7 @@ DELETIONS = {
     ("matmul", "sm_75"): BLOCK_BARRIER,
     ("matmul", "sm_80"): CP_ASYNC,
     ("matmul", "sm_90a"): RINGS | TMA_STORE | WGMMA,
+    ("prologue", "sm_90a"): {r"fence_async_proxy\(\)": "a bulk load overwrites"},
     ("matmul", "sm_100a"): RINGS | TMA_STORE | TCGEN05,
     ("two_pairs", "sm_100a"): IN_PAIRS,
     ("attention", "sm_70"): BLOCK_BARRIER,
@@ -87,6 +88,15 @@ def matmul(arch):
     tiles, depth = (7, 576) if arch.endswith("a") else (1, 192)
     a, b = (support.integers(tiles, *shape, device="cpu") for shape in ((40, depth), (depth, 64)))
     support.assert_exact(fuser.matmul(a, b, arch=arch), a.float() @ b.float())
+
+
+def prologue(arch):
+    fusion = fuser.Fusion()
+    a, b = (fusion.input([None, None], torch.float16, name) for name in "ab")
+    fusion.output(ops.linear(ops.relu(a), b))
+    a, b = (support.integers(rows, 192, device="cpu") for rows in (128, 64))
+    plan = fuser.compile(fusion, arch=arch).plan(a, b).with_kernel(0, stages=2)
+    support.assert_exact(fuser.compile(fusion, plan=plan)(a, b), a.relu().float() @ b.float().T)
 
 
 def two_pairs(arch):

@@ -40,6 +40,7 @@ from fuser.codegen.kernel_ir import (
     Queue,
     Release,
     Statement,
+    Store,
     Work,
     guard,
 )
@@ -54,6 +55,7 @@ from fuser.codegen.traversal import (
     reads,
     repeat,
     substitute,
+    walk,
     writes,
 )
 from fuser.errors import ScheduleError
@@ -189,7 +191,8 @@ class Rings:
             hosts = (x for x in groups if x != inner and x.spans(inner))
             if host := next((x for x in hosts if all(map(_is_plain_box, groups[x]))), None):
                 groups[host] += groups.pop(inner)
-        rings = [Ring(self, handover, tuple(buffers)) for handover, buffers in groups.items()]
+        read = _read_by_threads(body) if groups else set()
+        rings = [Ring(self, handover, tuple(buffers), read) for handover, buffers in groups.items()]
         check_pools(body, [(x.buffers, x.handover.first_read, x.handover.last_read) for x in rings])
         return _with_rings(body, rings) if rings else body
 
@@ -268,6 +271,11 @@ def _row_by_row(copies: Statement) -> Body:
     return tuple(x for n in trips for x in substitute(copies.body, {copies.variable: ZERO + n}))
 
 
+def _read_by_threads(body: Body) -> set[Buffer]:
+    leaves = (x for x in walk(body) if isinstance(x, Call | Store) and not queues(x))
+    return {buffer for leaf in leaves for buffer in reads(leaf)}
+
+
 def _is_stored_by_tma(body: Body, buffer: Buffer) -> bool:
     return any(call.queue is Queue.TmaStore and buffer in call.reads for call in calls(body))
 
@@ -295,7 +303,13 @@ class Ring:
     taken: Var
     is_fenced = False  # by its writer
 
-    def __init__(self, rings: Rings, handover: Handover, buffers: tuple[Buffer, ...]) -> None:
+    def __init__(
+        self,
+        rings: Rings,
+        handover: Handover,
+        buffers: tuple[Buffer, ...],
+        read_by_threads: set[Buffer],
+    ) -> None:
         self.handover, self.buffers, self.stages = handover, buffers, handover.stages
         self.names, self.pools = rings.names, [buffer.pool for buffer in buffers if buffer.pool]
         nests, reader = rings.nests, handover.reader
@@ -309,6 +323,12 @@ class Ring:
         # One block multiplies for a pair, so the other tells it when its own operands are there.
         self.is_relayed = reader != MAIN and any(buffer.is_of_pair for buffer in buffers)
         self.is_second = nests.place_in_pair
+        # A thread's read may still be under way when it arrives, and TMA does not queue behind
+        # it. The fence between them is the writer's, unless other writers fill these stages too.
+        may_be_overtaken = any(b.arriving_bytes and b in read_by_threads for b in buffers)
+        fence: Body = (Call("fence_async_proxy"),) if may_be_overtaken else ()
+        is_shared = self.blocks > 1 or bool(self.pools)
+        self.before_release, self.before_refill = (fence, ()) if is_shared else ((), fence)
         for buffer in buffers:
             buffer.is_ring = True
         hosts = [rings.pools.setdefault(pool, self) for pool in self.pools]
@@ -376,7 +396,8 @@ class Ring:
             return Work((self.wait_empty(), *loads, *done), lags=lags)
         copies = tuple(x for x in loads if any(b.is_copied_by_role for b in writes(x)))
         expect = If(ELECTED, (Call("barrier_expect", (full, Index(ZERO + size))),))
-        boxes = (expect, *(load for load in loads if load not in copies)) if size else ()
+        tiles = (load for load in loads if load not in copies)
+        boxes = (*self.before_refill, expect, *tiles) if size else ()
         if copies:
             self.is_fenced = not queues(copies)  # the fence is dear, and a helper has time for it
             if self.is_fenced:
@@ -427,7 +448,8 @@ class Ring:
         name = (
             "barrier_release" if self.blocks == 1 else f"barrier_release_in_cluster<{self.blocks}>"
         )
-        return Release(self.buffers, (Call(name, (self.empty(self.taken),)), Advance(self.taken)))
+        arrive = Call(name, (self.empty(self.taken),))
+        return Release(self.buffers, (*self.before_release, arrive, Advance(self.taken)))
 
 
 def unlabelled(body: Body) -> Body:
