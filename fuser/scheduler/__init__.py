@@ -1,7 +1,8 @@
 """Recipes made of schedule primitives. docs/scheduling.md describes them."""
 
 from fuser.scheduler.attention import schedule_attention
-from fuser.scheduler.nvfuser.mma_builder import MmaBuilder
+from fuser.scheduler.nvfuser.matmul import schedule_matmul
+from fuser.scheduler.nvfuser.mma_builder import MatmulParams, MmaBuilder
 from fuser.scheduler.nvfuser.tiles import (
     GemmTile,
     MatMulTileOptions,
@@ -9,7 +10,6 @@ from fuser.scheduler.nvfuser.tiles import (
     schedule_warp_tile_with_no_reduction,
     schedule_warp_tile_with_reduction,
 )
-from fuser.scheduler.nvfuser.warp_matmul import MatmulParams, schedule_matmul
 
 __all__ = [
     "GemmTile",

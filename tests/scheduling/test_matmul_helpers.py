@@ -5,7 +5,15 @@ import re
 import pytest
 import support
 import torch
-from architectures.steps import matmul_fusion, pick
+from architectures.harness import bank_conflicts, run
+from architectures.steps import (
+    DIMENSIONS,
+    by_schedule_matmul,
+    matmul_fusion,
+    multiply,
+    operand_shapes,
+    pick,
+)
 from ir.notation import loops
 
 import fuser
@@ -82,12 +90,63 @@ def test_schedule_matmul_carries_a_prologue_and_an_epilogue():
     support.assert_exact(actual, ((x.float() + 1) @ y.float() + z).relu())
 
 
+RING = {"async_gmem_load_operands": True, "double_buffer_smem_write": True}
+EVERYTHING = RING | {"smem_double_buffer_stage": 3, "persistent": True, "use_smem_epilogue": True}
+FOUR_GROUPS = GemmTile(128, 128, 32), GemmTile(64, 64, 32)
+TWO_GROUPS = GemmTile(256, 128, 64), GemmTile(128, 128, 64)
+
+
+@pytest.mark.parametrize(
+    ("macro", "layout", "tiles", "options", "words"),
+    [
+        ("Hopper_64_24_16", "NT", None, {}, "wgmma"),
+        ("Hopper_64_256_16", "TN", None, EVERYTHING | {"cluster": 2}, "multicast stmatrix_x4"),
+        ("Hopper_64_32_16", "NN", FOUR_GROUPS, EVERYTHING, "wgmma_wait<1> tma_store"),
+        ("Blackwell_64_64_16", "TT", None, {}, "tcgen05.mma"),
+        ("Blackwell_128_64_16", "NT", TWO_GROUPS, EVERYTHING, "issuer tma_store"),
+        ("BlackwellPair_128_128_16", "TN", None, RING, "cta_group::2"),
+    ],
+)
+def test_schedule_matmul_takes_macros_that_read_shared_memory(macro, layout, tiles, options, words):
+    macro, layout = MmaMacro[macro], MmaLayout[layout]
+    fusion = fuser.Fusion()
+    a, b = (fusion.input([None, None], torch.float16) for _ in range(2))
+    bias = fusion.input([None], torch.float16)
+    product = multiply(a, b, layout)[0]
+    fusion.output(c := ops.cast(ops.relu(product + bias), torch.float16))
+    tiles = tiles and MatMulTileOptions(*tiles, GemmTile(*macro.shape))
+    schedule_matmul(c, a, b, MatmulParams(MmaBuilder(macro, tiles).layout(layout), **options))
+
+    m, n, k = (200, 136, 200) if options else (70, 35, 77)  # only TMA needs aligned rows
+    shapes = *operand_shapes(layout, m, n, k), [n]
+    x, y, z = inputs = [support.integers(*shape, device="cpu") for shape in shapes]
+    arch = "sm_90a" if macro.family == "Hopper" else "sm_100a"
+    sums = torch.einsum("{1},{2}->mn".format(*DIMENSIONS[layout]), x.float(), y.float())
+    support.assert_exact(run(fusion, arch, inputs, words.split()), (sums + z).relu())
+
+
+@pytest.mark.parametrize("layout", [MmaLayout.TN, MmaLayout.NT])
+def test_schedule_matmul_swizzles_its_tiles(layout):
+    assert bank_conflicts(by_schedule_matmul(MACRO, layout), "sm_80", layout, (128, 128, 32)) == 0
+
+
 def builder(macro=MACRO, **tiles):
     return MmaBuilder(macro, MatMulTileOptions(**tiles)).layout(MmaLayout.TN)
 
 
 def schedule(f, names="c a b", chosen=None, **options):
     schedule_matmul(*pick(f, names), MatmulParams(chosen or builder(), **options))
+
+
+def hopper():
+    return MmaBuilder(MmaMacro.Hopper_64_64_16).layout(MmaLayout.TN)
+
+
+def with_a_prologue(_):
+    f = fuser.Fusion()
+    a, b = (f.input([64, 64], torch.float16, name) for name in "ab")
+    f.output(ops.linear((a * 2).named("doubled"), b).named("c"))
+    schedule(f, chosen=hopper())
 
 
 def with_a_row_sum(f):
@@ -123,9 +182,15 @@ REFUSALS = {
     ),
     "MatmulParams takes an MmaBuilder": lambda f: MatmulParams(MACRO),
     "schedule_matmul takes a MatmulParams": lambda f: schedule_matmul(*pick(f, "c a b"), builder()),
-    "a Volta, Turing or Ampere macro, not Hopper_64_64_16": (
-        lambda f: schedule(f, chosen=builder(MmaMacro.Hopper_64_64_16))
+    "are for Hopper's and Blackwell's macros, not for Ampere_16_8_16": (
+        lambda f: schedule(f, persistent=True)
     ),
+    "A cluster's size must be an integer": lambda f: schedule(f, chosen=hopper(), cluster=0),
+    "double_buffer_smem_read has nothing to buffer": (
+        lambda f: schedule(f, chosen=hopper(), double_buffer_smem_read=True)
+    ),
+    "does not take B from registers": lambda f: hopper().operand(Operand.B).ld_matrix(),
+    "cannot compute doubled on the way": with_a_prologue,
     "computes a tile of (16, 16, 4), but instruction_tile is (16, 8, 16)": (
         lambda f: schedule(f, chosen=builder(MmaMacro.Volta_16_16_4))
     ),

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from fuser.errors import ScheduleError
-from fuser.ir.graph.axes import Axis, Part, Space, complement
+from fuser.ir.graph.axes import Axis, Merge, Part, Space, complement
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import (
     GRID_TYPES,
@@ -67,7 +67,9 @@ def shared_axes(tensor: Node, fixed: Sequence[Axis]) -> list[Axis]:
     if tensor.storage.swizzle:  # what one group of threads fills stays together
         is_patch = any(reader.is_output for reader in tensor.consumers)  # and one warp stores
         for kind in (ParallelType.TIDy, ParallelType.TIDz) if is_patch else (ParallelType.TIDz,):
-            stored.sort(key=lambda term: tensor.parallel.get(term) is not kind)
+            bound = [axis for axis, each in tensor.parallel.items() if each is kind]
+            bound += [side for axis in bound if isinstance(axis, Merge) for side in axis.sources]
+            stored.sort(key=lambda term: term not in bound)
     return stored
 
 

@@ -1,19 +1,22 @@
 """A product's block, warp and instruction tiles, and the helpers that cut axes into them.
 
 Mwo counts the warps along M, Mw the instruction tiles of one warp, and Mi is the instruction's
-extent; likewise for N and K.
+extent; likewise for N and K. For Hopper's and Blackwell's macros, a warp here is a warpgroup.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fuser.arch.mma import Issuer, Macro, mma_of
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import ParallelType
-from fuser.language.handles import Tensor, node_of
+from fuser.language.handles import Tensor, node_of, tensor_of
 
 WARP_SIZE = 32
+PANEL_BYTES = 128  # the widest swizzle
 
 
 class GemmTile(NamedTuple):
@@ -29,6 +32,15 @@ class MatMulTileOptions:
     cta_tile: GemmTile = GemmTile(128, 128, 32)  # noqa: RUF009
     warp_tile: GemmTile = GemmTile(64, 64, 32)  # noqa: RUF009
     instruction_tile: GemmTile = GemmTile(16, 8, 16)  # noqa: RUF009
+
+
+def default_tiles(macro: Macro) -> MatMulTileOptions:
+    mma, instruction = mma_of(macro), GemmTile(*macro.shape)
+    if mma.issuer is Issuer.Warp:
+        return MatMulTileOptions(instruction_tile=instruction)
+    group = instruction._replace(k=PANEL_BYTES // mma.element_bytes)
+    block = group._replace(m=2 * group.m) if mma.issuer is Issuer.Warpgroup else group
+    return MatMulTileOptions(block, group, instruction)
 
 
 def count_warps(tiles: MatMulTileOptions) -> GemmTile:
@@ -47,6 +59,25 @@ def count_warps(tiles: MatMulTileOptions) -> GemmTile:
                 "m, n and k."
             )
     return GemmTile(*(a // b for a, b in zip(tiles.cta_tile, tiles.warp_tile, strict=True)))
+
+
+def split_into_block_tiles(accumulator: Tensor, tiles: MatMulTileOptions) -> None:
+    """[M N K] becomes [Mo No Ko M N K]."""
+    for axis, extent in reversed(list(enumerate(tiles.cta_tile))):
+        accumulator.split(axis, extent)
+    accumulator.reorder({2: 1, 4: 2})
+
+
+def widest_swizzle(tile: Tensor) -> int:
+    """Of a tile whose last axis runs along its rows."""
+    return math.gcd((tile.axis(-1).extent or 0) * tile.dtype.itemsize, PANEL_BYTES)
+
+
+def epilogue_of(accumulator: Tensor) -> list[Tensor]:
+    """The tensors that it does not need, without the inputs. Producers come first."""
+    live = node_of(accumulator).graph.live
+    before = live.leading_to([node_of(accumulator)])
+    return [tensor_of(t) for t in live.order if t not in before and not t.is_input]
 
 
 def _check_ends_in(tensor: Tensor, extents: tuple[int, ...]) -> None:
