@@ -11,7 +11,7 @@ from fuser.errors import FuserError, InputError
 from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Graph, Use
 from fuser.scheduler.config import Config
-from fuser.scheduler.pins import Pin
+from fuser.scheduler.pins import Phase, Pin
 
 _FORMAT, _VERSION = "fuser plan", 1
 
@@ -63,6 +63,7 @@ def _entry(kernel: PlannedKernel, pin: Pin | None) -> dict[str, Any]:
     if pin:
         cut = {"reads": pin.reads, "stores": pin.stores, "tensor_cores": pin.is_tiled}
         is_in_pieces = pin.config.split != kernel.config.split
+        cut |= {"chunks": asdict(pin.phase)} if pin.phase else {}
         entry["cut"] = cut | ({"in_pieces": True} if is_in_pieces else {})
     return entry
 
@@ -110,4 +111,8 @@ def _pin(entry: dict[str, Any], kernel: PlannedKernel) -> Pin | None:
     if not all(isinstance(name, str) for name in (*reads, *stores)):
         raise ValueError("a tensor's name is no str.")
     config = replace(kernel.config, split=None) if cut.get("in_pieces") else kernel.config
-    return Pin(reads, stores, _field(cut, "tensor_cores", bool), config)
+    chunks = _field(cut, "chunks", dict, type(None))
+    phase = chunks and Phase(
+        _field(chunks, "product", str), _field(chunks, "dim", int), _field(chunks, "part", str)
+    )
+    return Pin(reads, stores, _field(cut, "tensor_cores", bool), config, phase or None)

@@ -56,8 +56,10 @@ class Plan:
         if config == kernel.config:
             return self
         if pin is None:
-            why = "is repeated over chunks" if kernel.estimated_us else "is scheduled by hand"
-            why = "follows from the kernel that it serves" if any(pins) else why
+            why = (
+                "is in a plan with empty results" if kernel.estimated_us else "is scheduled by hand"
+            )
+            why = "follows from the kernel that it serves or repeats" if any(pins) else why
             raise ScheduleError(f"{kernel.name} {why}, so its config cannot be changed.")
         if self._replan is None:  # compiling it will tell
             kernels = list(self.kernels)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -38,6 +39,7 @@ from fuser.ir.graph.sameness import Axes
 from fuser.ir.index.expr import Expr
 from fuser.scheduler.call import Call, extent_layout, layout_of
 from fuser.scheduler.linking import Linker, Parts
+from fuser.scheduler.pins import Phase
 from fuser.scheduler.plan import Argument, Buffer, Plan, buffer_for
 from fuser.scheduler.reusing import scratch_bytes
 from fuser.scheduler.segmentation.nodes import Cut, Nodes
@@ -49,7 +51,8 @@ _TILE = 256  # a long chunk is a multiple of it
 _SLOWEST = 1.15  # times the plan without chunks
 _CHUNKABLE = (Input, Iota, Pointwise, Reduce, Copy, Alias, Gather)  # and none of their subclasses
 
-PlanOf = Callable[[Graph, Call], Plan]
+PlanOf = Callable[[Phase, Graph, Call], Plan]
+PlanOfPart = Callable[[str, Graph, Call], Plan]
 Place = tuple[str, int]  # a product's name, and one of its dimensions
 
 
@@ -74,31 +77,42 @@ class Chunker:
     def _plans(self, call: Call, plan_of: PlanOf) -> Iterator[Plan]:
         product = max(self.nodes.products, key=call.elements, default=None)
         for place in [(product.name, dim) for dim in product.visible_dims()] if product else ():
-            if place not in self.phases:
-                self.phases[place] = _phases(self.nodes, place)
-            if phases := self.phases[place]:
-                try:
-                    yield self._along(place, phases, call, plan_of)
-                except _Unfit:
-                    continue
+            if plan := self.along(place, call, plan_of):
+                yield plan
 
-    def _along(self, place: Place, phases: tuple[Cut, ...], call: Call, plan_of: PlanOf) -> Plan:
+    def along(self, place: Place, call: Call, plan_of: PlanOf) -> Plan | None:
+        if place not in self.phases:
+            is_known = any(
+                x.name == place[0] and place[1] in x.visible_dims() for x in self.nodes.products
+            )
+            self.phases[place] = _phases(self.nodes, place) if is_known else None
+        if (phases := self.phases[place]) is None:
+            return None
+
+        def part(name: str, graph: Graph, own: Call) -> Plan:
+            plan = plan_of(phase := Phase(*place, name), graph, own)
+            steps = (replace(x, pin=x.pin and replace(x.pin, phase=phase)) for x in plan.steps)
+            return replace(plan, steps=tuple(steps))
+
         def repeated(segment: Graph, own: Call) -> Plan:
             if (segment, place) not in self.bodies:
                 segment.name = self.parts.graph.name
                 self.bodies[segment, place] = _body_of(segment, place)
             if (body := self.bodies[segment, place]) is None:
                 raise _Unfit
-            return body.repeated(own, plan_of)
+            return body.repeated(own, part)
 
-        linker, reason = (
-            Linker(self.parts, call),
-            "the plan is repeated over chunks, to save memory",
-        )
-        for cut, kernels in zip(phases, (plan_of, repeated, plan_of), strict=True):
-            if cut.outputs:
-                linker.add(cut, kernels, plan_of, lambda _: reason)
-        return linker.plan().pinned(None)
+        linker, before = Linker(self.parts, call), partial(part, "before")
+        reason = "the plan is repeated over chunks, to save memory"
+        try:
+            for cut, kernels in zip(
+                phases, (before, repeated, partial(part, "after")), strict=True
+            ):
+                if cut.outputs:
+                    linker.add(cut, kernels, before, lambda _: reason)
+        except _Unfit:
+            return None
+        return linker.plan()
 
 
 def _axis_of(graph: Graph, place: Place) -> tuple[Axes, int | None]:
@@ -160,7 +174,7 @@ class _Body:
     first: Graph
     later: Graph  # also takes each sum so far, whose place its new one takes
 
-    def repeated(self, call: Call, plan_of: PlanOf) -> Plan:
+    def repeated(self, call: Call, plan_of: PlanOfPart) -> Plan:
         length = call.size(self.segment, self.extent)
         size = self._size(call, length, plan_of)
         buffers, steps = [buffer_for(x, call) for x in self.segment.outputs], []
@@ -172,19 +186,24 @@ class _Body:
 
         for start in range(0, length, size):
             graph, own, arguments = self._chunk(call, start, min(size, length - start))
-            steps += plan_of(graph, own).steps_on(arguments, allocate)
+            part = "first" if not start else "later" if start + size <= length else "last"
+            plan = plan_of(part, graph, own)
+            is_repeat = part == "later" and start > size
+            steps += (plan.pinned(None) if is_repeat else plan).steps_on(arguments, allocate)
         return Plan(len(call.inputs), tuple(buffers), tuple(steps), results)
 
-    def _size(self, call: Call, length: int, plan_of: PlanOf) -> int:
+    def _size(self, call: Call, length: int, plan_of: PlanOfPart) -> int:
         """Of the fewest, about equal chunks whose temporaries are small enough."""
         size, count = length, 1
-        while (scratch := scratch_bytes(plan_of(*self._chunk(call, 0, size)[:2]))) > MOST_SCRATCH:
+        while True:
+            graph, own, _ = self._chunk(call, 0, size)
+            if (scratch := scratch_bytes(plan_of("first", graph, own))) <= MOST_SCRATCH:
+                return size
             count = max(-(-length * scratch // (size * MOST_SCRATCH)), count + 1 + count // 8)
             if count > min(length, _MOST_CHUNKS):
                 raise _Unfit
             unit = _TILE if length >= _TILE * count else 1
             size = -(-length // (count * unit)) * unit
-        return size
 
     def _chunk(self, call: Call, start: int, size: int) -> tuple[Graph, Call, list[Argument]]:
         segment, count = self.segment, len(call.inputs)

@@ -11,6 +11,15 @@ from fuser.scheduler.segmentation.segments import Value
 
 
 @dataclass(frozen=True)
+class Phase:
+    """Where a kernel stands in a plan that is repeated over chunks of one axis of a product."""
+
+    product: str
+    dim: int
+    part: str  # "before", "first", "later", "last" if that is shorter, or "after"
+
+
+@dataclass(frozen=True)
 class Pin:
     """One cut's kernel. The launches that copy its operands or join its parts follow from it."""
 
@@ -18,6 +27,7 @@ class Pin:
     stores: tuple[str, ...]  # none if it is the whole fusion
     is_tiled: bool
     config: Config
+    phase: Phase | None = None
 
 
 def pin_of(nodes: Nodes, cut: Cut, config: Config) -> Pin:

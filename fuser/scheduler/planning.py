@@ -66,6 +66,8 @@ class Planner:
         self.restacking = cache(restacking_of)
         self.size_classes = cache(SizeClasses)
         self.outline = lru_cache(_REMEMBERED_CLASSES)(self._outline)
+        self.priced = lru_cache(_REMEMBERED_CLASSES)(self._priced)
+        self.names_to_split = cache(names_to_split)
         self.split = cache(_split_in_two)
         self.survey = cache(mask_survey.survey_of)
 
@@ -89,14 +91,21 @@ class Planner:
     def _outline(self, graph: Graph, call: Call) -> Outline | None:
         return Attempt(self, lambda step: None, []).outliner(graph, call).quickest()
 
+    def _priced(self, graph: Graph, call: Call, dims: tuple[int, int] | None) -> list[Choice]:
+        choices = tiled_choices(graph, call, dims)
+        if not dims and (partials := self.partials(graph)):
+            choices += partial_choices(graph, partials, call)
+        return sorted(choices, key=lambda choice: choice.us)
+
     def plan(self, call: Call, lower: Lower = lambda step: None) -> Plan:
-        plan = self._in_one_go(self.form_for(call), call, lower)
+        plan = self.in_one_go(self.form_for(call), call, lower)
         if scratch_bytes(plan) <= chunking.MOST_SCRATCH:
             return plan
-        plan_of = cache(partial(self._in_one_go, lower=lower))
-        return self.chunker(self.parts(self.form_for(call))).smaller(plan, call, plan_of)
+        plan_of = cache(partial(self.in_one_go, lower=lower))
+        chunker = self.chunker(self.parts(self.form_for(call)))
+        return chunker.smaller(plan, call, lambda _, graph, own: plan_of(graph, own))
 
-    def _in_one_go(self, graph: Graph, call: Call, lower: Lower) -> Plan:
+    def in_one_go(self, graph: Graph, call: Call, lower: Lower) -> Plan:
         refused: list[Refusal] = []
         while True:
             try:
@@ -182,11 +191,10 @@ class Attempt:
             choices + others, key=lambda x: x.us * (AS_IT_STANDS if x.graph is graph else 1)
         )
 
-    def _tiled(self, graph: Graph, call: Call) -> list[Choice]:
-        choices = tiled_choices(graph, call)
-        if partials := self.planner.partials(graph):
-            choices += partial_choices(graph, partials, call)
-        return sorted(choices, key=lambda choice: choice.us)
+    def _tiled(self, graph: Graph, call: Call, dims: tuple[int, int] | None = None) -> list[Choice]:
+        rounded = self.planner.size_classes(graph).in_whole_steps(call)
+        choices = self.planner.priced(graph, rounded, dims)
+        return choices if rounded == call else [replace(x, call=call) for x in choices]
 
     def _is_open(self, choice: Choice) -> bool:
         """A refusal is seldom of one tile alone, so a second closes all of its kind."""
@@ -241,15 +249,13 @@ class Attempt:
 
     def _in_parts(self, whole: Choice, recipe: tiled.Tiled) -> Plan:
         graph, call, count = whole.graph, whole.call, whole.parts
-        names, run = names_to_split(graph, recipe.dims), recipe.run
+        names, run = self.planner.names_to_split(graph, recipe.dims), recipe.run
         parts, first, second = self.planner.split(graph, names, run)
         name = graph.name or "_".join(main_operations(graph))
 
         def partial_results(segment: Graph, own: Call) -> Plan:
             segment.name, dims = f"{name}_split", (recipe.dims[0] + 1, recipe.dims[1] + 1)
-            alike = tiled_choices(
-                segment, replace(own, wanted=replace(whole.config, split=1)), dims
-            )
+            alike = self._tiled(segment, replace(own, wanted=replace(whole.config, split=1)), dims)
             choices = (x for x in alike if recipe.has_tiles_of(x.recipe))
             if (choice := next(choices, None)) is None:
                 raise ScheduleError(f"The parts of {name} do not fit its tiles.")

@@ -12,7 +12,7 @@ from fuser.ir.graph.records import Graph
 from fuser.scheduler.call import Call
 from fuser.scheduler.config import FREE, unmet
 from fuser.scheduler.kernels import Choice
-from fuser.scheduler.pins import Pin, cuts_of
+from fuser.scheduler.pins import Phase, Pin, cuts_of
 from fuser.scheduler.plan import Plan
 from fuser.scheduler.planning import Attempt, Lower, Planner, Refusal
 from fuser.scheduler.reusing import overwriting
@@ -31,16 +31,19 @@ def pinned_plan(planner: Planner, call: Call, pins: Sequence[Pin], lower: Lower)
         except ScheduleError as error:
             errors.append(error)
     if found := [plan for plan in plans if plan]:
-        return overwriting(min(found, key=lambda plan: plan.us))
-    if errors:
-        raise errors[0]
+        return min(found, key=lambda plan: plan.us)
+    raise errors[0] if errors else _no_cuts(pins)
+
+
+def _no_cuts(pins: Sequence[Pin]) -> ScheduleError:
     names = ", ".join(name for pin in pins for name in pin.stores)
-    raise ScheduleError(f"The plan stores {names}, which do not cut this fusion into kernels.")
+    return ScheduleError(f"The plan stores {names}, which do not cut this fusion into kernels.")
 
 
 def other_cuts(planner: Planner, call: Call, own: Plan, lower: Lower) -> Iterator[Sequence[Pin]]:
     """The best of each form, and the best without each of its kernels."""
-    for form in planner.forms_for(call):
+    is_chunked = own.pins[0].phase is not None  # to save memory, which no race would show
+    for form in () if is_chunked else planner.forms_for(call):
         attempt = Attempt(planner, lower, [])
         for outline in attempt.outliner(form, call).rivals():
             if outline.us <= _WORTH_RACING * own.us:
@@ -69,10 +72,24 @@ class _Pinned(Attempt):
 
     def following(self, graph: Graph, call: Call, pins: Sequence[Pin]) -> Plan | None:
         """None if the pins do not name this form's tensors."""
+        if (phase := pins[0].phase) is None:
+            return self._in_one_go(graph, call, pins)
+
+        def part(phase: Phase, segment: Graph, own: Call) -> Plan:
+            if not (its := [pin for pin in pins if pin.phase == phase]):
+                return self.planner.in_one_go(segment, own, self.lower)
+            if (plan := self._in_one_go(segment, own, its)) is None:
+                raise _no_cuts(its)
+            return plan
+
+        chunker = self.planner.chunker(self.planner.parts(graph))
+        return chunker.along((phase.product, phase.dim), call, part)
+
+    def _in_one_go(self, graph: Graph, call: Call, pins: Sequence[Pin]) -> Plan | None:
         outliner, first = self.outliner(graph, call), pins[0]
         is_whole = len(pins) == 1 and not first.stores
         if is_whole and outliner.whole and outliner.whole.is_tiled == first.is_tiled:
-            return self._as_pinned(graph, call, first)
+            return overwriting(self._as_pinned(graph, call, first))
         nodes = outliner.linker.parts.nodes
         outputs = map(Value, nodes.graph.outputs)
         cuts = (
@@ -85,7 +102,7 @@ class _Pinned(Attempt):
         def kernel(segment: Graph, own: Call, _: bool) -> Plan:
             return self._as_pinned(segment, own, next(pending))
 
-        return self.linked(outliner, cuts, kernel, lambda _: "the plan says so")
+        return overwriting(self.linked(outliner, cuts, kernel, lambda _: "the plan says so"))
 
     def _as_pinned(self, graph: Graph, call: Call, pin: Pin) -> Plan:
         wanted = pin.config

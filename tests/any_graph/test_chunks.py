@@ -21,12 +21,18 @@ def gradients(o, x, w, shift):
     return o.matmul(d, w), o.matmul(o.permute(d, [1, 0]), x), o.sum(y, [0, 1]) + o.size(x, 0)
 
 
-def test_any_number_of_rows_takes_about_a_gibibyte():
+def test_any_number_of_rows_takes_about_a_gibibyte_in_a_plan_that_can_be_changed(tmp_path):
     for rows in (8192, 100_001):
         inputs = meta(rows, 4096), meta(128256, 4096), meta(rows)
-        plan = fuser.compile(define(gradients, inputs), arch="sm_90a").plan(*inputs)
+        fusion = define(gradients, inputs)
+        plan = fuser.compile(fusion, arch="sm_90a").plan(*inputs)
         assert plan.scratch_bytes < 1.1 * 2**30
         assert len({kernel.name for kernel in plan.kernels}) < 12
+    place = next(n for n, kernel in enumerate(plan.kernels) if kernel.config.tile)
+    plan.with_kernel(place, stages=2).save(tmp_path / "plan.json")
+    program = fuser.compile(fusion, plan=fuser.Plan.load(tmp_path / "plan.json"))
+    before, after = ([x.config for x in each.kernels] for each in (plan, program.plan(*inputs)))
+    assert after.pop(place).stages == 2 != before.pop(place).stages and after == before
 
 
 def test_chunks_give_the_same_results(monkeypatch):

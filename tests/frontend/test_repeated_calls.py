@@ -47,3 +47,14 @@ def test_a_repeated_call_follows_the_precision_and_scales_passed_by_value():
     q = support.integers(1, 1, 16, 64)
     once, twice = (fuser.attention(q, q, q, value_scale=scale) for scale in (1.0, 2.0))
     torch.testing.assert_close(twice, 2 * once)
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+def test_keys_that_grow_are_not_priced_at_each_step(batch, monkeypatch):
+    def plan(length):
+        q, keys = support.meta(batch, 32, 1, 128), support.meta(batch, 8, length, 128)
+        return fuser.attention.plan(q, keys, keys, enable_gqa=True)
+
+    first = plan(4097)
+    monkeypatch.setattr("fuser.scheduler.planning.tiled_choices", None)
+    assert plan(4150).kernels[0].config == first.kernels[0].config
