@@ -12,6 +12,7 @@ its copies have landed. Buffers in the same pools use one ring, one after the ot
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -308,7 +309,7 @@ class Ring:
         rings: Rings,
         handover: Handover,
         buffers: tuple[Buffer, ...],
-        read_by_threads: set[Buffer],
+        read_by_threads: Collection[Buffer] = (),
     ) -> None:
         self.handover, self.buffers, self.stages = handover, buffers, handover.stages
         self.names, self.pools = rings.names, [buffer.pool for buffer in buffers if buffer.pool]
