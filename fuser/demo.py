@@ -52,9 +52,9 @@ def _show(kernel: fuser.Kernel, title: str, folder: Path) -> None:
     schedule, cuda = folder / f"{kernel.name}.py", folder / f"{kernel.name}.cu"
     schedule.write_text(kernel.schedule)
     cuda.write_text(kernel.cuda)
-    calls = kernel.schedule.partition("def schedule(fusion):\n")[2].splitlines()
-    start = textwrap.dedent("\n".join(calls[:_SCHEDULE_LINES]))
-    _section(f"{title} was scheduled by {len(calls)} calls of primitives, starting with", start)
+    lines = kernel.schedule.partition("def schedule(fusion):\n")[2].splitlines()
+    start = textwrap.dedent("\n".join(lines[:_SCHEDULE_LINES]))
+    _section(f"{title} was scheduled by {len(lines)} lines of primitives, starting with", start)
     _section(
         f"{title}, for {kernel.arch}",
         f"{kernel.registers} registers a thread, {kernel.shared_bytes} bytes of shared memory\n"

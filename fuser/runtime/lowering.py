@@ -12,7 +12,7 @@ from fuser.codegen.interface import Lowered, NeedsExactExtents, Signature
 from fuser.codegen.lower import lower
 from fuser.errors import InputError, ScheduleError
 from fuser.ir.graph.saving import graph_to_text
-from fuser.ir.primitives.recording import schedule_text
+from fuser.ir.primitives.script import schedule_text
 from fuser.runtime import cache, limits
 from fuser.runtime.kernel import Kernel
 from fuser.runtime.signature import signature_of

@@ -37,7 +37,7 @@ def integers(*shape, dtype=HALF):
 
 def tiles_by(instruction, kernel):
     lines = kernel.schedule.splitlines()
-    return sum(f"cache_after(op=fuser.LoadStoreOp.{instruction}" in line for line in lines)
+    return sum(f"cache_after(op=LoadStoreOp.{instruction}" in line for line in lines)
 
 
 def assert_all_arrive_in_the_background(kernel, arch, tiles):
@@ -196,7 +196,7 @@ def test_a_result_and_its_transpose_both_leave_by_tma(arch, rows):
     (y, transposed), kernel = in_one_kernel(define, arch, x, w)
     support.assert_exact(y, x.float() @ w.float().T)
     support.assert_exact(transposed, y.mT)
-    assert kernel.schedule.count("cache_before(op=fuser.LoadStoreOp.Tma") == 2
+    assert kernel.schedule.count("cache_before(op=LoadStoreOp.Tma") == 2
     assert ("stmatrix_x4_trans" in kernel.cuda) == (arch == "sm_90a")
 
 

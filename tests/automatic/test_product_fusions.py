@@ -79,7 +79,7 @@ def test_swiglu_loads_the_shared_operand_once(arch):
     y, kernel = in_one_kernel(define, arch, x, gate, up)
     expected = F.silu(x.double() @ gate.double().T) * (x.double() @ up.double().T)
     torch.testing.assert_close(y.double(), expected, atol=2e-3, rtol=1e-4)
-    assert kernel.schedule.count("_tile'].set_memory_type") == 3
+    assert kernel.schedule.count("_tile.set_memory_type") == 3
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -8,7 +8,7 @@ from ir.notation import loops
 import fuser
 from fuser import MemoryType, MmaLayout, MmaMacro, MmaOptions, Operand, ParallelType, ops
 from fuser.ir.index.expr import expr
-from fuser.ir.primitives.recording import schedule_text
+from fuser.ir.primitives.script import schedule_text
 from fuser.language.handles import graph_of, node_of
 
 

@@ -8,7 +8,7 @@ import torch
 
 import fuser
 from fuser import MemoryType, MmaMacro, MmaOptions, Operand, ParallelType, Swizzle, ops
-from fuser.ir.primitives.recording import schedule_text
+from fuser.ir.primitives.script import schedule_text
 from fuser.language.handles import graph_of
 
 AMPERE = MmaOptions(MmaMacro.Ampere_16_8_16)

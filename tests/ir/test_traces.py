@@ -2,8 +2,8 @@
 
 from architectures import ampere_schedules, volta_schedules
 from ir.notation import loops
+from scheduling.random_schedules import SCHEDULING_NAMES
 
-import fuser
 from fuser.language.handles import graph_of
 
 
@@ -14,8 +14,8 @@ class Replay:
         self.fusion, self.calls = fusion, iter(graph_of(schedule(fusion.copy())).calls)
 
     def through(self, last):
-        for call in self.calls:
-            exec(call, {"fusion": self.fusion, "fuser": fuser})
+        for call in map(str, self.calls):
+            exec(call, SCHEDULING_NAMES | {"fusion": self.fusion})
             if call.replace("fusion['", "").replace("']", "") == last:
                 return
         assert last is None, f"the schedule has no call {last}"

@@ -11,7 +11,7 @@ import torch
 
 import fuser
 from fuser import LoadStoreOp, MemoryType, ParallelType, Swizzle, ops
-from fuser.ir.primitives.recording import schedule_text
+from fuser.ir.primitives.script import IMPORTABLE, schedule_text
 from fuser.language.handles import graph_of, node_of, tensor_of
 
 
@@ -97,12 +97,15 @@ MATHS = {
 }
 
 
+SCHEDULING_NAMES = {name: getattr(fuser, name) for name in IMPORTABLE}
+
+
 @dataclass
 class Case:
     """An unscheduled fusion, primitives to try on it, and what it must then compute."""
 
     fusion: fuser.Fusion
-    calls: list[str]
+    calls: list
     inputs: list[torch.Tensor]
     expected: tuple[torch.Tensor, ...]
     arch: str = "sm_80"
@@ -112,7 +115,7 @@ class Case:
         fusion = self.fusion.copy()
         for call in self.calls:
             with contextlib.suppress(fuser.ScheduleError, fuser.DefinitionError):
-                exec(call, {"fusion": fusion, "fuser": fuser})
+                exec(str(call), SCHEDULING_NAMES | {"fusion": fusion})
         return fusion
 
     def is_right_or_refused(self):

@@ -50,7 +50,7 @@ def _slip(rng, calls):
 
 
 def _with_slips(rng, scheduled):
-    calls = list(graph_of(scheduled).calls)
+    calls = list(map(str, graph_of(scheduled).calls))
     for _ in range(rng.choice([0, 1, 1, 1, 2])):
         _slip(rng, calls)
     return calls

@@ -10,7 +10,7 @@ from architectures.steps import by_schedule_matmul, matmul_fusion
 
 import fuser
 from fuser import MmaLayout, MmaMacro, ops
-from fuser.ir.primitives.recording import schedule_text
+from fuser.ir.primitives.script import schedule_text
 from fuser.language.handles import graph_of
 from fuser.scheduler import schedule_attention
 
@@ -84,3 +84,33 @@ def layer_norm():
 def test_an_automatic_schedule_replays(define, arch):
     fusion, shapes = define()
     assert_replays(fusion, fusion.copy(), arch, shapes)
+
+
+def test_a_schedule_names_each_size_once_so_that_it_can_be_edited():
+    fusion, shapes = gelu_of_a_product()
+    program, large = fuser.compile(fusion, arch="sm_90a"), [support.meta(*x) for x in shapes]
+    plan = program.plan(*large).with_kernel(0, tile=(128, 256, 64), stages=4, groups=2, cluster=1)
+    pinned = fuser.compile(fusion, arch="sm_90a", plan=plan)
+    text = pinned.kernels(*large)[0].schedule
+    assert text.count("256") == 2 and max(map(len, text.splitlines())) <= 100
+    edits = {"256": "128", "tile_k = 64": "tile_k = 128", "stages = 4": "stages = 2"}
+    for old, new in edits.items():
+        assert old in text
+        text = text.replace(old, new)
+    exec(text, names := {})
+    names["schedule"](fusion)
+    x, w = (
+        support.integers(*s, device=support.device_for("sm_90a")) for s in [(136, 200), (200, 136)]
+    )
+    with fuser.record() as launched:
+        actual = fuser.compile(fusion, arch="sm_90a")(x, w)
+    assert "2 stages of half[128][128]" in launched[0].cuda
+    torch.testing.assert_close(actual, torch.nn.functional.gelu(x.float() @ w.float()).half())
+
+
+@pytest.mark.parametrize("name", ["fusion", "for", "tile_m", "macro", "MemoryType", "a'\n) # é"])
+def test_a_tensor_of_any_name_replays(name):
+    fusion = fuser.Fusion()
+    x = fusion.input([None, None], torch.float16, name)
+    fusion.output(ops.linear(x, fusion.input([None, None], torch.float16)).named(f"{name} "))
+    assert_replays(fusion, fusion.copy(), "sm_80", [(64, 32), (64, 32)])

@@ -17,6 +17,7 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.graph.axes import Axis, Dim, Dimension, Kind, Space, axis_name
+from fuser.ir.graph.calls import Call
 from fuser.ir.graph.enums import MemoryType, ParallelType
 from fuser.ir.graph.layouts import Fragment, Storage, XorSwizzle
 from fuser.ir.graph.order import Order
@@ -193,7 +194,7 @@ class Graph:
         self.bindings: dict[Var, Expr] = {}  # symbols found equal to something else
         self.constraints: list[tuple[Expr, Expr, str]] = []  # equalities left to the call
         self.limits: dict[Var, int] = {}  # upper bounds that the schedule relies on
-        self.calls: list[str] = []  # the primitives applied, as Python
+        self.calls: list[Call] = []  # of the primitives applied
         self.unscheduled: Graph | None = None  # as it was before the first of them
         self._numbers: dict[str, int] = {}  # the last that each label was given to make it free
         self._live: Order[Node] | None = None

@@ -23,7 +23,7 @@ from fuser.ir.graph.axes import Axis
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import Atom, Expr
 
-_FORMAT = 1  # raise it when a record keeps its fields but changes its meaning
+_FORMAT = 2  # raise it when a record keeps its fields but changes its meaning
 _PLAIN = (int, str, type(None), float)
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
 _DERIVED = ("graph", "_live", "_readers", "_respaced")  # attributes that follow from the others

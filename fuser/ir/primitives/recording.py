@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
-from enum import Enum
 from typing import Any, TypeVar, cast
 
 from fuser.errors import ScheduleError
 from fuser.ir.graph.axes import Axis
-from fuser.ir.graph.records import Graph, Node
+from fuser.ir.graph.calls import Call, Named
+from fuser.ir.graph.records import Node
 from fuser.ir.index.expr import MAX_EXTENT
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -33,13 +32,14 @@ def primitive(may_fail_midway: bool = False) -> Callable[[Function], Function]:
                     if isinstance(x, Node) and graph.by_name.get(x.name) is not x:
                         raise ScheduleError(f"{x.name} is not a tensor of this fusion.")
             given = {p.name: x for p, x in zip(parameters, arguments, strict=False)} | keywords
-            text = _call_text(tensor, function.__name__, parameters, given)
+            written, name, before = _written(tensor, parameters, given), tensor.name, tensor.axes
             if not graph.calls:
                 graph.unscheduled = None
                 graph.unscheduled = graph.copy()
             with graph.all_or_nothing() if may_fail_midway else nullcontext():
                 result = function(tensor, *arguments, **keywords)
-            graph.calls.append(text)
+            made = result.name if isinstance(result, Node) else None
+            graph.calls.append(Call(name, function.__name__, written, made, before, tensor.axes))
             return result
 
         return cast(Function, call)
@@ -47,42 +47,29 @@ def primitive(may_fail_midway: bool = False) -> Callable[[Function], Function]:
     return decorate
 
 
-def _call_text(
-    tensor: Node, name: str, parameters: list[inspect.Parameter], given: dict[str, Any]
-) -> str:
-    shown = []
+def _written(
+    tensor: Node, parameters: list[inspect.Parameter], given: dict[str, Any]
+) -> tuple[tuple[str, Any], ...]:
+    """The arguments without the defaults, as values that belong to no graph."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, Node):
+            return Named(value.name)
+        if isinstance(value, Axis):
+            return tensor.axes.index(axis_of(tensor, value))
+        if isinstance(value, list | tuple | range):
+            return [*map(plain, value)]
+        return dict(value) if isinstance(value, dict) else value
+
+    written = []
     for parameter in parameters:
         value = given.get(parameter.name, parameter.default)
+        value = bool(value) if isinstance(parameter.default, bool) else value
         if parameter.default is parameter.empty:
-            shown.append(_as_python(value, tensor))
+            written.append(("", plain(value)))
         elif type(value) is not type(parameter.default) or value != parameter.default:
-            shown.append(f"{parameter.name}={_as_python(value, tensor)}")
-    subject = _as_python(tensor, tensor)
-    if name == "parallelize":  # a method of the axis
-        subject += f".axis({tensor.axes.index(axis_of(tensor, given['axis']))})"
-        del shown[0]
-    return f"{subject}.{name}({', '.join(shown)})"
-
-
-def _as_python(value: object, subject: Node) -> str:
-    if isinstance(value, Node):
-        return f"fusion[{value.name!r}]"
-    if isinstance(value, Axis):
-        return str(subject.axes.index(axis_of(subject, value)))
-    if isinstance(value, Enum):
-        return f"fuser.{type(value).__name__}.{value.name}"
-    if dataclasses.is_dataclass(value):
-        fields = (getattr(value, field.name) for field in dataclasses.fields(value))
-        return f"fuser.{type(value).__name__}({', '.join(_as_python(x, subject) for x in fields)})"
-    if isinstance(value, list | tuple | range):
-        return f"[{', '.join(_as_python(x, subject) for x in value)}]"
-    return repr(value)
-
-
-def schedule_text(graph: Graph) -> str:
-    """The calls so far, as Python that defines `schedule(fusion)`."""
-    lines = "".join(f"    {call}\n" for call in graph.calls or ["pass"])
-    return f"import fuser\n\n\ndef schedule(fusion):\n{lines}"
+            written.append((parameter.name, plain(value)))
+    return tuple(written)
 
 
 def axis_of(tensor: Node, loop: Loop) -> Axis:
