@@ -17,7 +17,7 @@ from fuser.frontend.dispatch import is_watched
 from fuser.language.handles import Fusion, fusion_of
 from fuser.runtime.arguments import result_shapes
 from fuser.runtime.destinations import check_apart, copied_into
-from fuser.runtime.plans import Plan
+from fuser.runtime.plans import Plan, record_of
 from fuser.runtime.program import Program, compile, definition_of, diversion
 from fuser.runtime.training import as_tuple
 
@@ -87,10 +87,14 @@ def steered(call: Callable[[], Any], out: Any, plan: Plan | None, autotune: bool
     return tuple(results) if len(results) > 1 else results[0]
 
 
-@functools.lru_cache(maxsize=256)
 def _following(program: Program, plan: Plan | None, autotune: bool) -> Program:
-    if plan is None and not autotune:
-        return program
+    if plan is not None:
+        record_of(plan)  # which refuses anything else
+    return program if plan is None and not autotune else _again(program, plan, bool(autotune))
+
+
+@functools.lru_cache(maxsize=256)
+def _again(program: Program, plan: Plan | None, autotune: bool) -> Program:
     graph, arch, *_ = definition_of(program)
     return compile(fusion_of(graph), arch=arch, autotune=autotune, plan=plan)
 

@@ -41,7 +41,7 @@ class Builder:
         lower = partial(self.sources.of, target=call.target)
         if self.planner is None:
             return one_kernel(self.graph, call, None)
-        if pins:
+        if pins and not any(0 in layout.shape for layout in call.inputs):  # no tile would fit
             return pinned_plan(self.planner, call, pins, lower)
         return self.planner.plan(call, lower)
 

@@ -8,11 +8,10 @@ from contextvars import ContextVar
 
 import torch
 
-from fuser.arch.targets import GPUS, Target, best_target
+from fuser.arch.targets import GPUS
 from fuser.errors import InputError
-from fuser.runtime import nvrtc
 from fuser.runtime.emulation import Emulator
-from fuser.runtime.gpu import gpu_numbered
+from fuser.runtime.gpu import Card, gpu_numbered
 from fuser.runtime.kernel import Kernel
 from fuser.runtime.launch import Executor, Launch, Launcher
 
@@ -45,31 +44,20 @@ def _rehearsing(executor: Executor) -> Iterator[None]:
 @contextmanager
 def building_for(gpu: str, *, processors: int | None = None) -> Iterator[list[Kernel]]:
     """Calls on meta tensors in the block fill the disk cache for that GPU. Gives their kernels."""
-    if gpu not in GPUS:
+    if not isinstance(gpu, str) or gpu not in GPUS:
         raise InputError(f"{gpu!r} is not a GPU that fuser knows. Choose from: {', '.join(GPUS)}.")
     if processors is not None and (type(processors) is not int or processors < 1):
         raise InputError(f"processors must be a positive int, not {processors!r}.")
     capability, usual = GPUS[gpu]
-    absent = AbsentGpu(capability, processors or usual)
+    absent = AbsentGpu(gpu, capability, processors or usual)
     with _rehearsing(absent):
         yield absent.built
 
 
-class AbsentGpu(Emulator):
-    def __init__(self, capability: int, processors: int) -> None:
-        self.capability, self.count = capability, processors
+class AbsentGpu(Card, Emulator):
+    def __init__(self, name: str, capability: int, processors: int) -> None:
+        super().__init__(name, capability, processors)
         self.built: list[Kernel] = []
-
-    def default_target(self) -> Target:
-        target = best_target(self.capability)
-        assert target
-        return target
-
-    def processors(self, target: Target) -> int:
-        return self.count
-
-    def built_for(self, target: Target) -> str:
-        return nvrtc.best_cubin(self.capability)
 
     def prepare(self, launches: Sequence[Launch]) -> list[Launcher]:
         for kernel in (launch.kernel for launch in launches):

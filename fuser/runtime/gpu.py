@@ -40,11 +40,38 @@ def _checked(returned: tuple[Any, ...], action: str) -> Any:
     return returned[-1]
 
 
-class Gpu:
+class Card:
+    """What to build for a GPU, which need not be here."""
+
+    def __init__(self, name: str, capability: int, processors: int) -> None:
+        self.name, self.capability, self.processor_count = name, capability, processors
+
+    def default_target(self) -> Target:
+        if not (target := best_target(self.capability)):
+            raise InputError(
+                f"The {self.name} has no tensor cores: fuser needs sm_70 or later. "
+                "CPU tensors run on the emulator."
+            )
+        return target
+
+    def processors(self, target: Target) -> int:
+        return self.processor_count
+
+    def built_for(self, target: Target) -> str:
+        own = self.default_target()
+        if not target.runs_on(self.capability):
+            raise InputError(
+                f"The {self.name} lacks instructions of arch={target.name!r}. Use "
+                f"arch={own.name!r}, or pass CPU tensors to run on the emulator."
+            )
+        return nvrtc.best_cubin(self.capability)
+
+
+class Gpu(Card):
     def __init__(self, index: int) -> None:
         self.index, self.device = index, torch.device("cuda", index)
-        self.properties = torch.cuda.get_device_properties(index)
-        self.capability = 10 * self.properties.major + self.properties.minor
+        card = torch.cuda.get_device_properties(index)
+        super().__init__(card.name, 10 * card.major + card.minor, card.multi_processor_count)
         self._loaded: dict[tuple[bytes, int], Any] = {}
         self.counters = Counters()  # of the primary context
 
@@ -70,26 +97,6 @@ class Gpu:
             yield
         finally:
             driver.cuCtxPopCurrent()
-
-    def default_target(self) -> Target:
-        if not (target := best_target(self.capability)):
-            raise InputError(
-                f"The {self.properties.name} has no tensor cores: fuser needs sm_70 or later. "
-                "CPU tensors run on the emulator."
-            )
-        return target
-
-    def processors(self, target: Target) -> int:
-        return self.properties.multi_processor_count
-
-    def built_for(self, target: Target) -> str:
-        own = self.default_target()
-        if not target.runs_on(self.capability):
-            raise InputError(
-                f"The {self.properties.name} lacks instructions of arch={target.name!r}. Use "
-                f"arch={own.name!r}, or pass CPU tensors to run on the emulator."
-            )
-        return nvrtc.best_cubin(self.capability)
 
     def prepare(self, launches: Sequence[Launch]) -> list[Launcher]:
         with self.current():
@@ -130,7 +137,7 @@ class Gpu:
             if kernel.shared_bytes > room:
                 raise InputError(
                     f"{kernel.name}, made for {kernel.arch}, needs {kernel.shared_bytes} bytes of "
-                    f"shared memory, and the {self.properties.name} has {room}. Use "
+                    f"shared memory, and the {self.name} has {room}. Use "
                     f"arch={self.default_target().name!r}."
                 )
             action = f"load {kernel.name}"
@@ -159,7 +166,7 @@ class _Packed:
                 function, lowered.threads, lowered.shared_bytes
             )
             blocks = _checked(resident, f"place {lowered.name}")
-            launch.fit(blocks * gpu.properties.multi_processor_count)
+            launch.fit(blocks * gpu.processor_count)
         self.gpu, self.primary, self.launch = gpu, int(gpu.primary_context), launch
         self.in_any_context = driver.CUfunction(int(loaded))
         self.configuration, self.stream = _configuration(launch), 0

@@ -13,6 +13,7 @@ import re
 import shlex
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,8 +84,11 @@ def _how_to_install(major: int) -> str:
     return f"Install NVRTC {major}, as the extra tensor-fuser[cu{major}] does, with:\n    {command}"
 
 
+_release_at = functools.cache(Release)
+
+
 @functools.cache
-def releases() -> list[Release]:
+def libraries() -> list[str]:
     """First torch's own, whose cubins the driver is sure to load, and then the extras'."""
     try:
         first = str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
@@ -94,11 +98,16 @@ def releases() -> list[Release]:
     wheels = importlib.util.find_spec("nvidia")
     folders = (wheels and wheels.submodule_search_locations) or ()
     others = (str(path) for each in folders for path in Path(each).glob("*/lib/libnvrtc.so.1?"))
-    return [*map(Release, dict.fromkeys([first, *others]))]
+    return [*dict.fromkeys([first, *others])]
+
+
+def releases() -> Iterator[Release]:
+    """Each is loaded only when it is reached."""
+    return map(_release_at, libraries())
 
 
 def version() -> tuple[int, int]:
-    return releases()[0].version
+    return next(releases()).version
 
 
 def _release_for(arch: str) -> Release | None:
@@ -118,7 +127,9 @@ def best_cubin(capability: int) -> str:
 @functools.lru_cache(maxsize=256)
 def build(source: str, name: str, arch: str) -> Binary:
     if not (release := _release_for(arch)):
-        raise CompileError(f"NVRTC {releases()[0]} cannot build a cubin for {arch}. {_way(arch)}")
+        raise CompileError(
+            f"NVRTC {next(releases())} cannot build a cubin for {arch}. {_way(arch)}"
+        )
     options = [f"-arch={arch}", "-std=c++17", "-lineinfo", "--ptxas-options=-v"]
     if release.version >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache starts CUDA, and its hits have no log

@@ -10,7 +10,7 @@ from typing import Any
 from fuser.errors import FuserError, InputError
 from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Graph, Use
-from fuser.scheduler.config import Config
+from fuser.scheduler.config import FREE, Config, changed
 from fuser.scheduler.pins import Phase, Pin
 
 _FORMAT, _VERSION = "fuser plan", 1
@@ -92,13 +92,15 @@ def from_text(text: str | bytes, source: str) -> Record:
 def _field(entry: Any, name: str, *kinds: type) -> Any:
     if not isinstance(entry, dict) or type(entry.get(name)) not in kinds:
         raise ValueError(f"{name!r} is missing, or is no {kinds[0].__name__}.")
+    if isinstance(entry.get(name), int | float) and not 0 <= entry[name] < 2**63:
+        raise ValueError(f"{name!r} is out of range.")
     return entry.get(name)
 
 
 def _kernel(entry: Any) -> PlannedKernel:
     return PlannedKernel(
         _field(entry, "name", str),
-        Config(**_field(entry, "config", dict)),
+        changed(FREE, _field(entry, "config", dict)),
         _field(entry, "blocks", int),
         _field(entry, "estimated_us", float, int, type(None)),
     )

@@ -76,7 +76,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As JSON. An earlier file stays whole until the new one is."""
-        target = Path(path).resolve()
+        target = _as_path(path).resolve()
         draft = target.with_name(f".{uuid.uuid4().hex}")
         try:
             draft.write_text(to_text(self._record))
@@ -88,7 +88,7 @@ class Plan:
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Plan:
         try:
-            with open(path, "rb") as file:
+            with _as_path(path).open("rb") as file:
                 text = file.read(_MOST_FILE_BYTES + 1)
         except OSError as error:
             raise InputError(f"Cannot read the plan {path}: {error.strerror}.") from error
@@ -135,8 +135,18 @@ class Plan:
         return plan_picture(self._heading(), rows)
 
 
-def record_of(plan: Plan) -> Record:
+def record_of(plan: object) -> Record:
+    if not isinstance(plan, Plan):
+        raise InputError(
+            f"plan must be a Plan, not {type(plan).__name__}. Read a file with fuser.Plan.load."
+        )
     return plan._record
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise InputError(f"A plan's file is given by its path, not by {path!r}.")
+    return Path(path)
 
 
 def _loosened(config: Config, given: dict[str, Any]) -> Iterator[Config]:

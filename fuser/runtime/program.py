@@ -81,13 +81,12 @@ def compile(
 
 
 def _following(definition: Definition, plan: Plan) -> Definition:
-    if not isinstance(plan, Plan):
-        raise InputError(
-            f"plan must be a Plan, not {type(plan).__name__}. Read a file with fuser.Plan.load."
-        )
     record = record_of(plan)
     if record.fusion != plan_files.digest_of(definition.graph):
-        raise InputError("The plan is for another fusion. Make one for this with program.plan.")
+        raise InputError(
+            "The plan is for another fusion. "
+            "Its operations, types and ranks must be the same; make one with `.plan(...)`."
+        )
     if definition.arch not in (None, record.arch):
         raise InputError(f"The plan is for {record.arch}, not for arch={definition.arch!r}.")
     if definition.autotune:

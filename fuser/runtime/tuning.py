@@ -27,7 +27,7 @@ class Tuner:
 
     def winner(self, call: Call, gpu: Gpu, buffers: Sequence[Any] | None) -> Pins:
         """Of the call's class. Without the inputs' `buffers`, only one that is known already."""
-        key = "winner", self.builder.text, gpu.properties.name, call.target.name, _class_of(call)
+        key = "winner", self.builder.text, gpu.name, call.target.name, _class_of(call)
         winner = self.winners[key] if key in self.winners else cache.recall(key)
         if winner is None and buffers is not None and not gpu.is_capturing():
             winner = _Race(self.builder, call, gpu, buffers).run()

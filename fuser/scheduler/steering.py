@@ -36,7 +36,7 @@ def pinned_plan(planner: Planner, call: Call, pins: Sequence[Pin], lower: Lower)
 
 
 def _no_cuts(pins: Sequence[Pin]) -> ScheduleError:
-    names = ", ".join(name for pin in pins for name in pin.stores)
+    names = ", ".join(name for pin in pins for name in pin.stores) or "nothing"
     return ScheduleError(f"The plan stores {names}, which do not cut this fusion into kernels.")
 
 
@@ -124,6 +124,10 @@ class _Pinned(Attempt):
         name = unmet(pin.config, nearest)[0]
         if not pin.is_tiled and name not in ("split", "vector"):
             return f"It does not use tensor cores, so {name} does not apply."
+        if pin.is_tiled and name == "vector":
+            return "It uses tensor cores, so vector does not apply."
+        if pin.config.stream_k and (pin.config.split or 1) > 1:
+            name = "stream_k"
         return f"{_LIMITS[name]} The nearest is {nearest}."
 
 
@@ -132,7 +136,7 @@ _LIMITS = {
     "stages": "Its operands cannot be loaded that far ahead.",
     "split": f"A reduction that nothing in the kernel waits for has up to {MOST_PARTS} parts.",
     "groups": "The groups must divide the tile among them.",
-    "cluster": "Blocks can share only the operands that TMA loads.",
-    "vector": "Without tensor cores, a thread moves a power of two of elements, up to 16 bytes.",
+    "cluster": "A cluster has 1, 2, 4 or 8 blocks, which share operands that TMA loads.",
+    "vector": "A thread moves a power of two of elements, up to 16 bytes.",
     "stream_k": "Stream-K takes a plain product on Hopper, whose tiles are not split.",
 }

@@ -20,7 +20,7 @@ def without_nvrtc(monkeypatch):
         raise pathfinder.DynamicLibNotFoundError(name)
 
     monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", missing)
-    monkeypatch.setattr(nvrtc, "releases", nvrtc.releases.__wrapped__)
+    monkeypatch.setattr(nvrtc, "libraries", nvrtc.libraries.__wrapped__)
     monkeypatch.setattr(nvrtc, "build", nvrtc.build.__wrapped__)
 
 

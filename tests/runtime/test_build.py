@@ -93,8 +93,8 @@ def test_every_extra_admits_what_a_cuda_build_of_torch_pins(pins):
 def test_without_nvrtc_12_volta_is_still_emulated(monkeypatch):
     if nvrtc.version() < (13, 0):
         pytest.skip("the main NVRTC builds sm_70")
-    first = nvrtc.releases()[:1]
-    monkeypatch.setattr(nvrtc, "releases", lambda: first)
+    first = nvrtc.libraries()[:1]
+    monkeypatch.setattr(nvrtc, "libraries", lambda: first)
     monkeypatch.setattr(nvrtc, "build", build)
     program = fuser.compile(matmul(), arch="sm_70")
     a, b = integers(16, 8, device="cpu"), integers(8, 16, device="cpu")
@@ -125,7 +125,7 @@ def test_the_oldest_nvrtc_keeps_wgmmas_in_flight(monkeypatch):
     old = [release for release in nvrtc.releases() if release.version < (12, 9)]
     if not old:
         pytest.skip("needs NVRTC 12.6 or 12.8")
-    monkeypatch.setattr(nvrtc, "releases", lambda: old)
+    monkeypatch.setattr(nvrtc, "releases", lambda: iter(old))
     monkeypatch.setattr(nvrtc, "build", build)
     program = fuser.compile(matmul(), arch="sm_90a")
     (kernel,) = program.kernels(meta(4096, 4096), meta(4096, 4096))

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,20 @@ def test_a_changed_plan_runs_at_other_extents(arch, fields):
     assert_exact(program(a, b), a.float() @ b.float())
 
 
+def test_a_plan_serves_empty_operands():
+    program = fuser.compile(matmul(), plan=fuser.compile(matmul(), arch="sm_80").plan(*LARGE))
+    assert program(integers(0, 16), integers(16, 8)).shape == (0, 8)
+    assert not program(integers(4, 0), integers(0, 8)).any()
+
+
+def test_what_is_no_plan_or_no_path_is_refused():
+    for call in (partial(fuser.matmul, *LARGE), partial(fuser.fuse, torch.relu)):
+        with pytest.raises(fuser.InputError, match="plan must be a Plan, not list"):
+            call(plan=[])
+    with pytest.raises(fuser.InputError, match="by its path, not by 0"):
+        fuser.Plan.load(0)
+
+
 def test_other_fields_stay_and_none_frees_one():
     plan = fuser.compile(matmul(), arch="sm_90a").plan(*LARGE)
     fewer = plan.with_kernel(0, stages=2)
@@ -79,6 +94,8 @@ IMPOSSIBLE = [
     ({"tile": (64, 512, 64)}, "512 columns, and an MMA at most 256"),
     ({"tile": (128, 128)}, r"A tile is \(rows, columns, depth\)"),
     ({"split": 1000}, "up to 256 parts"),
+    ({"cluster": 3}, "1, 2, 4 or 8 blocks"),
+    ({"vector": 4}, "uses tensor cores, so vector does not apply"),
     ({"stages": 0}, "stages takes integers from 1"),
     ({"stagse": 2}, "no field stagse"),
 ]
@@ -140,6 +157,7 @@ BAD_FILES = {
     "newer": (lambda: edited(version=2), "format version 2, and this fuser reads up to 1"),
     "deep": (lambda: "[" * 100_000, "damaged"),
     "types": (lambda: edited(kernels=[{"name": 3}]), "damaged: 'name'"),
+    "range": (lambda: edited(scratch_bytes=10**400), "'scratch_bytes' is out of range"),
     "config": (lambda: edited().replace('"stages": 2', '"stages": "2"'), "damaged: stages"),
 }
 

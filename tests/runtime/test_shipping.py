@@ -25,10 +25,12 @@ def folder(tmp_path, monkeypatch):
 
 def test_a_new_process_neither_plans_nor_lowers_nor_compiles(folder):
     fuser.compile(matmul())(integers(40, 64), integers(64, 24))
+    with fuser.building_for("A100"):
+        fuser.attention(*[meta(2, 4, 256, 64)] * 3, is_causal=True)
     run_python("""
 from unittest.mock import patch
 import fuser, programs
-from support import assert_exact, integers
+from support import assert_exact, integers, meta
 def call(rows):
     a, b = integers(rows, 64), integers(64, 24)
     assert_exact(fuser.compile(programs.matmul())(a, b), a.float() @ b.float())
@@ -37,17 +39,8 @@ with patch("fuser.runtime.lowering.lower", None):
     with patch("fuser.scheduler.planning.Planner.plan", None):
         call(40)
     call(48)  # another length of its class is only planned
-""")
-
-
-def test_attention_built_for_an_absent_gpu_serves_a_new_process(folder):
-    q = meta(2, 4, 256, 64)
-    with fuser.building_for("A100"):
-        fuser.attention(q, q, q, is_causal=True)
-    run_python("""
-import fuser, support
-fuser.runtime.building.Builder.plan = fuser.runtime.nvrtc.Release.compile = None
-q = support.meta(2, 4, 256, 64)
+fuser.runtime.building.Builder.plan = None
+q = meta(2, 4, 256, 64)
 with fuser.building_for("A100") as built:
     fuser.attention(q, q, q, is_causal=True)
 assert built
@@ -85,6 +78,8 @@ def test_building_for_a_named_gpu(folder):
         assert program.plan(*inputs).kernels[0].blocks <= 114
     with pytest.raises(fuser.InputError, match=r"'H900' is not a GPU .* H100"):
         fuser.building_for("H900").__enter__()
+    with fuser.building_for("A100"), pytest.raises(fuser.InputError, match="A100 lacks instruct"):
+        fuser.compile(matmul(), arch="sm_90a")(*inputs)
 
 
 def deep_product():

@@ -23,8 +23,10 @@ from fuser.frontend.fuse.eager import Traces
 from fuser.frontend.fuse.forms import results_of
 from fuser.frontend.fuse.graphs import call_in_graph, is_symbolic
 from fuser.frontend.fuse.tracing import Source, is_tracing, parameter_names
+from fuser.runtime.descriptions import Description
 from fuser.runtime.kernel import Kernel
-from fuser.runtime.plans import Plan
+from fuser.runtime.plans import Plan, record_of
+from fuser.runtime.program import Program
 
 _DESCRIPTIONS = ("__wrapped__", "__name__", "__qualname__", "__code__")
 
@@ -39,6 +41,8 @@ def fuse(
     """Decorates a function of torch tensors, so that it runs as one fusion. See docs/fuse.md."""
     if arch is not None:
         target_named(arch)
+    if plan is not None:
+        record_of(plan)
     if function is None:
         return functools.partial(fuse, arch=arch, autotune=autotune, plan=plan)
     if not callable(function):
@@ -88,18 +92,23 @@ class Fused:
 
     def plan(self, /, *arguments: Any, **keywords: Any) -> Plan:
         """What a call would do. It needs no GPU and no NVRTC, and meta tensors will do."""
-        entry, values = self._traces.find(self._owners + arguments, keywords)
-        return entry.program.plan(*[values[place] for place in entry.inputs])
+        return self._ask(Program.plan, arguments, keywords)
 
     def backward_plan(self, /, *arguments: Any, **keywords: Any) -> Plan:
         """That of the backward pass, for the arguments that require a gradient."""
-        entry, values = self._traces.find(self._owners + arguments, keywords)
-        return entry.program.backward_plan(*[values[place] for place in entry.inputs])
+        return self._ask(Program.backward_plan, arguments, keywords)
 
     def kernels(self, /, *arguments: Any, **keywords: Any) -> list[Kernel]:
         """The kernels of a call, built for `arch` and not run. Meta tensors will do."""
+        return self._ask(Program.kernels, arguments, keywords)
+
+    def launches(self, /, *arguments: Any, **keywords: Any) -> list[Description]:
+        """How to launch each of those kernels for these arguments, without fuser."""
+        return self._ask(Program.launches, arguments, keywords)
+
+    def _ask(self, method: Callable[..., Any], arguments: tuple, keywords: dict[str, Any]) -> Any:
         entry, values = self._traces.find(self._owners + arguments, keywords)
-        return entry.program.kernels(*[values[place] for place in entry.inputs])
+        return method(entry.program, *[values[place] for place in entry.inputs])
 
     def __getattr__(self, name: str) -> Any:
         """It describes itself as its function does, to help() and to torch.export."""
