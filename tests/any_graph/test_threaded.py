@@ -1,6 +1,7 @@
 """Pointwise operations, reductions and normalisations, each as one kernel."""
 
 import pytest
+import support
 import torch
 from graphs import check, define
 from support import HAS_GPU, assert_exact, integers, meta, random
@@ -197,3 +198,20 @@ def test_two_long_rows_are_not_both_kept_in_registers():
     inputs = meta(2048, 32000, dtype=f32), meta(2048, 32000, dtype=f32)
     program = fuser.compile(define(function, inputs, symbolic=False), arch="sm_90a")
     assert not any(kernel.spill_bytes for kernel in program.kernels(*inputs))
+
+
+@pytest.mark.parametrize("length", [17, 150, 257, 516])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x + y[0] * x[:, :1],
+        lambda x, y: x + y,
+        lambda x, y: x - x.amax(-1, keepdim=True),
+        lambda x, y: (x * y).sum(0),
+    ],
+)
+def test_rows_that_no_vector_divides_are_dealt_out_to_neighbouring_lanes(function, length):
+    x, y = support.integers(67, length), support.integers(length, 67).T
+    fused = fuser.fuse(function)
+    support.assert_exact(fused(x, y), function(x, y))
+    assert length % fused.plan(x, y).kernels[0].config.vector == 0

@@ -18,7 +18,7 @@ from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.analysis.residence import Residence, is_tma
 from fuser.codegen.analysis.tile_spaces import RAGGED_TYPES, TileSpace, tile_space_of
 from fuser.errors import ScheduleError
-from fuser.ir.graph.axes import Axis, Dim, Merge, Space, coarsen, complement
+from fuser.ir.graph.axes import Axis, Dim, Merge, Reversed, Space, coarsen, complement
 from fuser.ir.graph.enums import (
     BLOCK_TYPES,
     GRID_TYPES,
@@ -151,6 +151,7 @@ class Nests:
         self.tile_space: TileSpace | None = None
         self._share_loops()
         self._choose_kinds_and_extents(residence)
+        self.counts_down = self._has_reversed_blocks()
         self._name_loops()
         for tensor in self.tensors:
             self._find_index(tensor)
@@ -296,6 +297,17 @@ class Nests:
                 "further out."
             )
 
+    def _has_reversed_blocks(self) -> bool:
+        """Then `bx` counts from the grid's end, so that the reversal shows in no index."""
+        kind = ParallelType.BIDx
+        forms = {
+            isinstance(axis, Reversed) and nest.loop(number).extent == self.sizes[kind]
+            for tensor, nest in self.of.items()
+            for number, axis in enumerate(tensor.axes)
+            if nest.loop(number).kind is kind
+        }
+        return forms == {True} and self.cluster == 1
+
     def _name_loops(self) -> None:
         named: set[Loop] = set()
         for tensor, nest in self.of.items():
@@ -303,7 +315,9 @@ class Nests:
                 if place is None or (loop := nest.loops[place]) in named:
                     continue
                 named.add(loop)
-                if loop.kind in _HARDWARE_NAMES:
+                if loop.kind is ParallelType.BIDx and self.counts_down:
+                    loop.value = loop.extent - 1 - self.hardware[loop.kind]
+                elif loop.kind in _HARDWARE_NAMES:
                     loop.value = self.hardware[loop.kind]
                 elif loop.kind is ParallelType.Pair:
                     is_load = is_tma(tensor) and not tensor.is_output

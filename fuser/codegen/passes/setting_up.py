@@ -60,7 +60,8 @@ def define_indices(body: Body, nests: Nests) -> Body:
     (x, y, z), cluster = nests.block, nests.cluster
     row = WARP // (x // 32) if x % 32 == 0 and not nests.threads % 32 else THREAD // x
     by_cluster = f" / {cluster}" if cluster > 1 else ""
-    grid = (f"blockIdx.x{by_cluster}", "blockIdx.y", "blockIdx.z")
+    first = "gridDim.x - 1 - blockIdx.x" if nests.counts_down else f"blockIdx.x{by_cluster}"
+    grid = (first, "blockIdx.y", "blockIdx.z")
     threads = THREAD % x, row % y, row // y % z if nests.teams > 1 else row // y
     meanings: list[tuple[Expr, Value]] = [
         (THREAD, Apply("threadIdx.x")),

@@ -18,7 +18,7 @@ from fuser.scheduler.kinds import is_product
 from fuser.scheduler.threaded.frames import MAX_TENSORS, Frame
 from fuser.scheduler.threaded.steps import SECTOR_LANES, Threaded, stage
 
-_THREADS = 256
+_THREADS, _WARP = 256, 32
 _ROW_THREADS = 512  # the most for one row; each may then have 128 registers
 _ROW_SHARE = 32  # the elements of a row that a thread should hold
 _HELD_ELEMENTS = 64  # and the most that it can
@@ -64,16 +64,14 @@ class _Problem:
         second, size = others[0] if others else (fastest, 0)
         is_transposed = 8 * size >= most and min(self.sizes[fastest], self.sizes[second]) >= 64
         if not self.reduced:
-            threads = _THREADS // SECTOR_LANES if is_transposed else _THREADS
-            across = second if is_transposed else None
-            yield Threaded(fastest, self._vector(fastest), threads, across=across)
+            yield self._pointwise(fastest, second if is_transposed else None)
         elif is_transposed and (fastest in self.reduced) != (second in self.reduced):
             along, across = (fastest, second) if fastest in self.reduced else (second, fastest)
             yield from self._along_rows(along, across)
         elif fastest in self.reduced:
             yield from self._along_rows(fastest)
         else:
-            yield from self._across_rows(fastest, self._vector(fastest))
+            yield from self._across_rows(fastest)
 
     def as_wanted(self, recipes: list[Threaded]) -> list[Threaded]:
         """Only a row that is read once can be split."""
@@ -84,11 +82,18 @@ class _Problem:
         alike = [recipe for recipe in recipes if recipe.reduced_blocks == split]
         return alike or [replace(recipe, reduced_blocks=split) for recipe in recipes]
 
+    def _pointwise(self, fastest: int, across: int | None) -> Threaded:
+        vector, spread = self._vector(fastest)
+        threads = _THREADS if across is None else _THREADS // SECTOR_LANES
+        is_long = self.sizes[fastest] >= _WARP * vector * spread // 2
+        lanes = _WARP if spread > 1 and is_long and across is None else 1
+        return Threaded(fastest, vector, threads, unroll=spread, across=across, lanes=lanes)
+
     def _along_rows(self, fastest: int, across: int | None = None) -> Iterator[Threaded]:
         """Threads take neighbouring vectors of one row, and a sector's worth of rows `across`."""
-        wanted, vector = _power_of_two(self.longest), self._vector(fastest)
+        wanted, (vector, spread) = _power_of_two(self.longest), self._vector(fastest)
         least_rows = 1 if across is None else SECTOR_LANES
-        lanes = max(wanted * self.held // _ROW_SHARE, min(wanted // vector, 32), 1)
+        lanes = max(wanted * self.held // _ROW_SHARE, min(wanted // vector // spread, 32), 1)
         lanes = min(_power_of_two(lanes), _ROW_THREADS // least_rows)
         kept_threads, step = max(_THREADS // 2 // lanes, least_rows), lanes * vector
         recipe = Threaded(fastest, vector, kept_threads, lanes, across=across)
@@ -96,22 +101,24 @@ class _Problem:
         if self.rereads and can_bound and self.longest * self.held <= lanes * _HELD_ELEMENTS:
             yield replace(recipe, unroll=-(-self.longest // step), bounds=self.classes)
         else:
-            yield from self._in_steps(recipe, self.rows, step)
+            yield from self._in_steps(recipe, self.rows, step, spread)
 
-    def _across_rows(self, fastest: int, vector: int) -> Iterator[Threaded]:
+    def _across_rows(self, fastest: int) -> Iterator[Threaded]:
         """Neighbouring threads take neighbouring rows. Few rows get more threads each."""
+        vector, spread = self._vector(fastest)
         vectors = -(-self.rows // vector)
         if self.row <= 32 or vectors >= 2 * _THREADS * self.call.processors:
-            yield from self._in_steps(Threaded(fastest, vector, _THREADS // 2), vectors, 1)
+            yield from self._in_steps(Threaded(fastest, vector, _THREADS // 2), vectors, 1, spread)
         for width, kept_threads in ((vector, 32 if vectors > 4 else 4), (1, 32), (1, 8)):
             lanes = min(_THREADS // kept_threads, _power_of_two(self.longest))
             recipe = Threaded(fastest, width, kept_threads, lanes)
-            yield from self._in_steps(recipe, -(-self.rows // width), lanes)
+            yield from self._in_steps(recipe, -(-self.rows // width), lanes, spread)
 
-    def _in_steps(self, recipe: Threaded, rows: int, step: int) -> Iterator[Threaded]:
-        recipe = replace(recipe, unroll=min(-(-self.longest // step), _MOST_UNROLLED))
+    def _in_steps(self, recipe: Threaded, rows: int, step: int, spread: int) -> Iterator[Threaded]:
+        most = _MOST_UNROLLED * min(spread, _MOST_UNROLLED)
+        recipe = replace(recipe, unroll=min(-(-self.longest // step), most))
         if not self.rereads:
-            blocks = self._blocks_for_a_row(-(-rows // recipe.kept_threads), step)
+            blocks = self._blocks_for_a_row(-(-rows // recipe.kept_threads), step * spread)
             yield replace(recipe, reduced_blocks=blocks)
         yield recipe
 
@@ -124,12 +131,19 @@ class _Problem:
             blocks *= 4
         return blocks
 
-    def _vector(self, fastest: int) -> int:
+    def _vector(self, fastest: int) -> tuple[int, int]:
+        """The elements in one, and how many of those stand for a full one.
+
+        A vector that does not divide its row would move element by element, and a warp's stores
+        would each touch many sectors. So a thread then takes narrower ones, a warp's width apart.
+        """
         along = [copy for copy in self.copies if fastest in self.frame.spans(copy)]
         narrowest = min(copy.dtype.itemsize for copy in along)
-        fixed = self.frame.dimensions[fastest].extent.value
-        most = min(self.call.wanted.vector or 8, VECTOR_BYTES // narrowest)
-        return min(_power_of_two(most), 8, 8 if fixed is None else _power_of_two(fixed))
+        extent = self.frame.dimensions[fastest].extent
+        full = min(VECTOR_BYTES // narrowest, 8, _power_of_two(extent.value or 8))
+        dividing = math.gcd(self.call.size(self.graph, extent), full)
+        vector = min(_power_of_two(self.call.wanted.vector or dividing), full)
+        return vector, full // vector
 
     def _traffic(self) -> Counter[int]:
         """For each dimension of the frame, the bytes that move with their neighbours along it."""
@@ -149,13 +163,15 @@ class _Problem:
         threads = recipe.kept_threads * recipe.reduced_threads
         threads *= 1 if recipe.across is None or self.reduced else SECTOR_LANES
         rows_of_a_thread = 1 if recipe.fastest in self.reduced else recipe.vector
+        rows_of_a_thread *= 1 if self.reduced else recipe.unroll
         rows_of_a_block = threads // recipe.reduced_threads * rows_of_a_thread
         blocks = -(-self.rows // rows_of_a_block) * recipe.reduced_blocks
         passes = frame.passes if recipe.bounds is None else 1
         loads = [copy for copy in self.copies if not copy.is_output]
         loaded = sum(copy.dtype.itemsize for copy in loads if recipe.fastest in frame.spans(copy))
         widening = 2 * len(loads) if any(map(is_product, frame.reductions)) else len(loads)
-        addressing = _ADDRESSING * max(len(loads), len(frame.reductions)) / recipe.vector
+        together = max(recipe.vector, min(recipe.unroll, _MOST_UNROLLED))  # that share an address
+        addressing = _ADDRESSING * max(len(loads), len(frame.reductions)) / together
         of_a_block = elements / max(blocks, 1)
         return Work(
             tiles=blocks,

@@ -38,6 +38,7 @@ class Threaded:
     unroll: int = 1  # steps whose loads are in flight together
     bounds: tuple[int, ...] | None = None  # on the reduced extents, if rows stay in registers
     across: int | None = None  # a dimension that is adjacent in a transposed input
+    lanes: int = 1  # of the kept threads, whose unrolled steps stay in one row and share its index
 
     def apply(self, graph: Graph) -> None:
         staged = stage(graph)
@@ -101,6 +102,11 @@ class Threaded:
         if has_own_lanes:
             split(self.fastest, self.kept_threads, "kept threads")
             split(self.across, SECTOR_LANES, "across")
+        elif self.lanes > 1:
+            split(self.fastest, self.lanes, "across")
+        has_lanes = "across" in loops
+        if has_lanes and self.unroll > 1:
+            split(self.fastest, self.unroll, "unrolled")
         dims = sorted(range(len(frame.dimensions)), key=self._nearness)
         segments, along = _segments(frame)
         dims = sorted((dim for dim in dims if dim != segments), key=lambda dim: dim != along)
@@ -116,19 +122,21 @@ class Threaded:
                 primitives.merge(tensor, place)
             loops[place : place + len(group)] = [name]
         if "kept blocks" in loops and self.kept_threads > 1 and not has_own_lanes:
-            split("kept blocks", self.kept_threads, "kept threads")
+            split("kept blocks", self.kept_threads // self.lanes, "kept threads")
+            if self.unroll > 1 and not (reduced or has_lanes):
+                split("kept blocks", self.unroll, "unrolled")
         if segments is not None:  # each has its own number of blocks
             reorder(sorted(loops, key=lambda loop: loop != segments))
             primitives.merge(tensor, 0)
             loops.remove(segments)
         if self.reduced_threads > 1:
             split("steps", self.reduced_threads, "reduced threads")
-        if self.unroll > 1:
+        if self.unroll > 1 and reduced:
             split("steps", self.unroll, "unrolled")
         if self.reduced_blocks > 1:
             split("steps", self.reduced_blocks, "reduced blocks", inner=False)
         x_is_reduced = self.fastest in reduced and self.reduced_threads > 1 and self.across is None
-        x_is_kept = not (x_is_reduced or has_own_lanes)
+        x_is_kept = not (x_is_reduced or has_lanes)
         kinds = {
             "kept blocks": ParallelType.BIDx,
             "kept threads": ParallelType.TIDx if x_is_kept else ParallelType.TIDy,
