@@ -39,7 +39,7 @@ class SizeClasses:
 
         def rounded(size: int) -> int:
             top = -(-size // _STEP) * _STEP
-            return top - math.gcd(size, 16) % 16 if size in finely_strided else top
+            return top - math.gcd(size, _STEP) % _STEP if size in finely_strided else top
 
         inputs = []
         for layout, is_reduced, dtype in zip(

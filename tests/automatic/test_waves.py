@@ -64,3 +64,9 @@ def test_only_a_load_by_tma_can_evict_first():
     fusion.output(y := ops.relu(fusion.input([None], torch.float16)))
     with pytest.raises(fuser.ScheduleError, match="needs a load by TMA"):
         y.evict_first()
+
+
+def test_rows_that_start_inside_cache_lines_are_priced_so():
+    program = linear()
+    ragged, whole = (program.plan(*meta(288, 13712, k)).kernels[0] for k in (528, 576))
+    assert ragged.estimated_us != whole.estimated_us
