@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
@@ -75,11 +74,6 @@ def plain(
         partial(_expected, operands, mask_mod=_causal if is_causal else None),
         flop=4 * math.prod(shape) * shape[2] / (1 + is_causal),
     )
-
-
-def with_ampere_instructions(setting: Setting, shape: tuple[int, ...], is_causal: bool) -> Contest:
-    ampere = dataclasses.replace(setting, arch="sm_80")
-    return plain(ampere, shape, is_causal, peers=("FlashAttention-2",))
 
 
 def on_the_host(setting: Setting) -> Contest:

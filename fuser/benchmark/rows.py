@@ -23,6 +23,7 @@ from fuser.benchmark import (
     serving,
     sparse,
     spellings,
+    stand_in,
     steps,
     training,
     unseen,
@@ -56,7 +57,7 @@ GROUPS = {
     "serving": "Paged and latent attention, gathered rows",
     "training": "Attention, forward and backward",
     "gradients": "Written layers, forward and backward",
-    "ampere": "Attention, Ampere's instructions",
+    "stand-in": "Other targets' schedules on this GPU, as a stand-in",
     "layer": "A Llama-8B-sized layer",
     "bandwidth": "Pointwise operations and norms",
     "host": "The host's time for a warm call",
@@ -68,7 +69,7 @@ GROUPS = {
 }
 PEERLESS_GROUPS = ("memory", "loss", "compile", "growth")  # their rows measure as they are built
 SOLITARY_GROUPS = (*PEERLESS_GROUPS, "autotuned")  # even their first calls are timed
-MAIN_GROUPS = ("matmul", "fusion", "attention", "ampere", "decode", "bandwidth", "host")
+MAIN_GROUPS = ("matmul", "fusion", "attention", "stand-in", "decode", "bandwidth", "host")
 
 _MATMULS = [
     *((size, size, size, "TN") for size in (1024, 2048, 8192)),
@@ -152,7 +153,7 @@ ROWS: dict[str, Row] = {
         for name, each in spellings.LAYERS.items()
     },
     **_attentions("attention", attention.plain, _ATTENTIONS),
-    **_attentions("ampere", attention.with_ampere_instructions, [(4, 16, 4096, 128)]),
+    **stand_in.ROWS,
     **{
         f"variant/{name}": partial(attention.variant, name=name, shape=(2, 16, 8192, 128))
         for name in attention.VARIANTS

@@ -20,6 +20,7 @@ from fuser.codegen.passes.long_rows import shorten_long_rows
 from fuser.codegen.passes.overlapping import overlap
 from fuser.codegen.passes.pairing import round_in_pairs
 from fuser.codegen.passes.prefetching import prefetch
+from fuser.codegen.passes.reusing import hand_on_pools
 from fuser.codegen.passes.rings import Rings
 from fuser.codegen.passes.segments import Segments
 from fuser.codegen.passes.setting_up import define_indices, set_up
@@ -84,6 +85,7 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
 def _lower_role(body: Body, nests: Nests, has_helpers: bool) -> Body:
     body = prefetch(body, nests.arguments.names)
     body = overlap(body)
+    body = hand_on_pools(body)
     body = unroll_register_loops(body)
     body = renew_register_operands(body)
     lanes = (ParallelType.TIDx,) if nests.block[0] % 32 == 0 else THREAD_TYPES

@@ -54,6 +54,7 @@ class Work:
     # In each step.
     multiply_adds: float = 0
     shared_bytes: float = 0
+    fragment_bytes: float = 0  # that all warps read of those, for mma.sync
     row_bytes: float = 0  # of the operand that each instruction reads anew
     loaded_bytes: float = 0
     missing_bytes: float = 0  # of such a tile, which TMA is slow to fill with zeros
@@ -144,7 +145,8 @@ def _step(work: Work, costs: Costs, busy: float, missing_bytes: float) -> float:
     waiting = costs.cache_latency * work.loaded_bytes / work.bytes_in_flight / work.resident
     if work.is_fed_by_a_ring:
         waiting = _slowest(waiting, costs.ring_latency * work.shared_bytes / work.bytes_in_flight)
-    filling = work.shared_bytes * costs.filled_byte + missing_bytes * costs.missing_byte
+    filling = max(work.shared_bytes, work.fragment_bytes) * costs.filled_byte
+    filling += missing_bytes * costs.missing_byte
     step = (
         _slowest(multiplying, loading, filling, hidden, waiting)
         + work.instructions * costs.instruction

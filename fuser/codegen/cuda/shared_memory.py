@@ -18,12 +18,14 @@ def lay_out_shared(accesses: list[Access], elements: Elements) -> tuple[list[str
     lines, end = ["  extern __shared__ __align__(1024) char shared[];"], 0
     if addressed.intersection(buffers):
         lines.append("  const u32 shared_at = __cvta_generic_to_shared(shared);")
-    pools: dict[str, int] = {}
+    pools: dict[tuple[str, bool], int] = {}
     for buffer in sorted(buffers, key=lambda buffer: -buffer.alignment):
         start = -(-end // buffer.alignment) * buffer.alignment
-        if buffer.pool and buffer.is_ring:
-            start = pools.setdefault(buffer.pool, start)
-        size = -(-buffer.bytes // 16) * 16  # NVRTC may widen a load to the whole vector
+        size = buffer.bytes
+        if buffer.pool:
+            start = pools.setdefault(pool := (buffer.pool, buffer.is_ring), start)
+            size = max(b.bytes for b in buffers if (b.pool, b.is_ring) == pool)
+        size = -(-size // 16) * 16  # NVRTC may widen a load to the whole vector
         end, kind, at = max(end, start + size), C_TYPES[buffer.dtype], f"{start}"
         if (teams := elements.nests.teams) > 1 and not buffer.is_ring:
             size = -(-size // buffer.alignment) * buffer.alignment

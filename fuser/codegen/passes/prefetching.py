@@ -3,6 +3,9 @@
 for i:                  fill 0; fill 1
     fill i       ->     for i:
     use i                   landed i; fill i + 2; use i
+
+If `use` is a loop with two stages of registers, its last trip moves behind the next barrier, where
+it runs while the next step's first registers are loaded.
 """
 
 from __future__ import annotations
@@ -190,9 +193,33 @@ def _prefetch_in(loop: For, names: Names) -> Body:
     shared = tuple(b for b in fills if b.memory is MemoryType.Shared and not b.is_ring)
     landed = (Landed(shared, pending),) if shared else ()
     slots = {v: _trip(loop) % b.stages for b in fills for v in b.read_slot.variables}
-    body = (*landed, *chain(*tops), *commit, *substitute(rest, slots), *chain(*bottoms))
+    kept, opening, rest, last = _across_barrier(loop, rest) if landed else ((), (), rest, ())
+    opening, rest = substitute(opening, slots), substitute(rest, slots)
+    body = (*landed, *opening, *chain(*tops), *commit, *rest, *chain(*bottoms))
     return (
         *(s for s in hoisted if not s.buffer.is_ring),  # or the next loop out would fill it too
         *(repeat(early, *prologue, *commit, remark="Fill the first stages.") if lead else ()),
+        *kept,
         replace(loop, body=body),
+        *last,
     )
+
+
+def _across_barrier(loop: For, work: Body) -> tuple[Body, Body, Body, Body]:
+    """What goes before the loop, just behind its barrier, in the rest of it, and after it."""
+    declares = tuple(s for s in work if isinstance(s, Declare))
+    buffers, as_it_is = set(declared(work)), ((), (), work, ())
+    *fills, inner = [s for s in work if not isinstance(s, Declare)] or [None]
+    is_staged = all(b.memory is MemoryType.Local and b.stages == 2 for b in buffers)
+    if not (is_staged and fills and all(isinstance(s, Fill) for s in fills)):
+        return as_it_is
+    if not (isinstance(inner, For) and inner.unroll and inner.stop.is_multiple_of(2)):
+        return as_it_is
+    used = tuple(s for s in inner.body if not isinstance(s, Fill))
+    last = substitute(used, {inner.variable: inner.stop - 1})
+    if loop.variable in variables(last) or not set(reads(last)) <= {*buffers, *writes(last)}:
+        return as_it_is
+    late = guard(less(loop.start, loop.variable.expr), *last, is_uniform=True)
+    fewer = replace(inner.variable, limit=inner.stop - 1)
+    others = repeat(fewer, *substitute(inner.body, {inner.variable: fewer.expr}))
+    return declares, (*fills, *late), others, guard(less(loop.start, loop.stop), *last)

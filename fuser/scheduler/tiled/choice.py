@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from fuser.arch.mma import Issuer
 from fuser.ir.graph.dtypes import HALF_TYPES
-from fuser.ir.graph.enums import ParallelType
+from fuser.ir.graph.enums import LoadStoreOp, ParallelType
 from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Graph
 from fuser.ir.graph.sameness import varying_dims
@@ -29,6 +29,7 @@ from fuser.scheduler.tiled.shapes import (
     Shape,
     has_room_for_gathers,
     has_room_for_pieces,
+    registers,
     shapes_for,
 )
 from fuser.scheduler.tiled.structure import (
@@ -46,12 +47,12 @@ from fuser.scheduler.tiled.structure import (
 from fuser.scheduler.tiled.tiling import swizzle_for
 from fuser.scheduler.tiled.waves import has_few_waves
 from fuser.scheduler.tiled.wide import wide_recipes
-from fuser.scheduler.tiled.work import Counter
+from fuser.scheduler.tiled.work import SYSTEM_BYTES, Counter
 
 _MOST_PAIRS = 4  # of dimensions that are tried as rows and columns
 _MOST_RAW_STAGES = 6
+_MOST_BESIDE_PATCHES = 144  # registers for tiles
 _BUSY_WARPS = 8  # that a processor needs, for some to multiply while others wait
-_SYSTEM_BYTES = 1024  # of shared memory, that each further block costs
 _RESERVED_BYTES = 512  # of shared memory, for barriers
 _structures: WeakKeyDictionary[Graph, dict[Hashable, Structure | None]] = WeakKeyDictionary()
 
@@ -273,6 +274,32 @@ def _plain_patch(problem: Problem, shape: Shape) -> int:
     )
 
 
+def _stored_by_warps(problem: Problem, shape: Shape, tile: dict[str, int]) -> tuple[int, ...]:
+    """A fragment's rows are half a sector long. Patches take the first two operands' memory."""
+    structure = problem.structure
+    if shape.mma.has_quad_pairs or problem.is_for_warps or shape.groups == (1, 1):
+        return ()
+    is_crowded = structure.streams and registers(problem, shape, tile) > _MOST_BESIDE_PATCHES
+    if is_crowded or (structure.streams and not structure.seconds):  # which stores in each step
+        return ()
+    pairs = zip(structure.graph.outputs, problem.stores_by_tma(tile, has_tma=True), strict=True)
+    return tuple(
+        number
+        for number, (output, has_patches) in enumerate(pairs)
+        if has_patches
+        and output.dtype in HALF_TYPES
+        and structure.labels[output][-1] == structure.across
+    )[:2]
+
+
+def _loads_fragments_ahead(problem: Problem, shape: Shape, loads: list[Load]) -> bool:
+    """Where all warps meet at a barrier in each step, and have registers to spare."""
+    is_plain = not (problem.structure.streams or problem.has_fragments or shape.mma.is_exact)
+    is_copied = all(load.instruction is LoadStoreOp.CpAsync for load in loads)
+    is_alone = len(problem.structure.firsts) == 1 and not problem.has_runs(shape.mma)
+    return shape.mma.issuer is Issuer.Warp and is_plain and is_copied and is_alone
+
+
 def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tiled | None:
     """The recipe with as many stages as shared memory holds, or None if too few do."""
     structure, streams = problem.structure, problem.structure.streams
@@ -311,7 +338,7 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     streamed += sides
     stages = min(most, (room - resident) // streamed)
     if not (by_warpgroups or streams) and warps == _BUSY_WARPS // 2 and stages > 2:
-        stages = max(min(stages, (room - _SYSTEM_BYTES) // 2 // streamed), 2)  # two blocks fit
+        stages = max(min(stages, (room - SYSTEM_BYTES) // 2 // streamed), 2)  # two blocks fit
     if stages < (2 if shape.rows > 64 or shape.columns > 32 else 1):
         return None
     has_spare = all_tma and streams and room - 2 * resident >= 2 * streamed
@@ -344,6 +371,8 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
             for number, (load, count) in enumerate(zip(loads, counts, strict=True))
         ),
         stores_by_tma=stores,
+        stores_by_warps=() if has_tma else _stored_by_warps(problem, shape, tile),
+        fragment_stages=2 if _loads_fragments_ahead(problem, shape, loads) else 1,
         specializes=all_tma,
         overlaps=has_slack and COLUMN not in fixed and (bool(structure.seconds) or is_deep),
         takes_turns=has_slack and (shape.teams > 1 or (streams and DEPTH in fixed and not waits)),

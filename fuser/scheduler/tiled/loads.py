@@ -113,6 +113,8 @@ def schedule_route(tiling: Tiling, route: Route, depths: dict[Node, int]) -> Non
         _lay_out(tiling, fragments, operand)
         if operand.unit_dim is None:
             vectorize_copy(fragments)
+        if tiling.recipe.fragment_stages > 1:
+            primitives.circular_buffer(fragments, tiling.recipe.fragment_stages)
     if operand.in_registers and operand.is_factor:
         result = operand.in_registers[0]  # which has all the axes, where a source may lack a batch
         _lay_out(tiling, result, operand)

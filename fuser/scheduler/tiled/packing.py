@@ -65,4 +65,4 @@ def packed(problem: Problem, recipe: Tiled, label: str) -> Tiled | None:
         return None
     # A warp's 16 rows are no longer one box.
     stores = (False,) * len(recipe.stores_by_tma)
-    return replace(recipe, packing=Packing(label, count), stores_by_tma=stores)
+    return replace(recipe, packing=Packing(label, count), stores_by_tma=stores, stores_by_warps=())

@@ -68,7 +68,7 @@ def _has_room_for_scales(tiling: Tiling) -> bool:
 def spread(tiling: Tiling, patches: dict[Node, Node]) -> None:
     """Lay out each product's result, and give what is connected to it the same axes.
 
-    `patches` has the copy in shared memory of each output that TMA stores.
+    `patches` has the copy in shared memory of each output that is stored in patches.
     """
     structure, graph, labels = tiling.structure, tiling.structure.graph, tiling.labels
     labels |= {patch: labels[output] for output, patch in patches.items()}
@@ -92,7 +92,7 @@ def spread(tiling: Tiling, patches: dict[Node, Node]) -> None:
         pending = [tensor for tensor in pending if tensor not in done]
         for output, patch in patches.items():
             if patch in done:
-                _store_by_tma(tiling, output, patch, across, outside_patch)
+                _store_patches(tiling, output, patch, across, outside_patch)
     for tensor in chained:
         tiling.positions.setdefault(tensor, _position(tiling, tensor))
     for tensor in dict.fromkeys([*chained, *graph.outputs]):
@@ -130,15 +130,20 @@ def _position(tiling: Tiling, tensor: Node) -> int:
     return len(tensor.axes) - is_rounded  # two at a time
 
 
-def _store_by_tma(
+def _store_patches(
     tiling: Tiling, output: Node, patch: Node, across: str, outside_patch: int
 ) -> None:
     """Each warp stages and stores its own patches, so warps never wait for each other."""
     primitives.propagate(patch, outside_patch, [output], parallel=True)
     is_transposed = tiling.labels[output][-1] == ROW
     put_last(output, tiling.labels[output], (across, ROW) if is_transposed else (ROW, across))
-    primitives.parallelize(output, -2, ParallelType.Bulk)
-    primitives.parallelize(output, -1, ParallelType.Bulk)
+    if tiling.recipe.stores_by_warps:
+        rounds, vector = primitives.split(output, primitives.merge(output, -2), 8)
+        primitives.parallelize(output, primitives.split(output, rounds, 32)[1], ParallelType.TIDx)
+        primitives.parallelize(output, vector, ParallelType.Vectorize)
+    else:
+        primitives.parallelize(output, -2, ParallelType.Bulk)
+        primitives.parallelize(output, -1, ParallelType.Bulk)
     primitives.set_memory_type(patch, MemoryType.Shared)
     length = _ROWS_OF_A_WARP if is_transposed else tiling.patch_columns(across)
     if not tiling.recipe.plain_patch:

@@ -65,6 +65,7 @@ class Problem:
             zip(structure.graph.inputs, call.inputs, strict=True)
         )
         self.mmas = formats.best_mmas(self.target, structure)
+        self.has_only_warps = not self.target.mmas[-1].is_asynchronous
         self.has_prologue = any(operand.in_registers for operand in structure.operands)
         self.has_raw_tiles = any(x.unit_dim is not None for x in structure.operands)
         self.is_for_warps = any(x.in_registers and x.sides[0] != ROW for x in structure.operands)
@@ -204,11 +205,13 @@ class Problem:
 
     @cached_property
     def warps_take_tma(self) -> bool:
-        """Whether it is a plain product on a target that has TMA, and no MMA that is fed by it."""
-        has_only_warps = self.target.has_tma and not self.target.mmas[-1].is_asynchronous
-        is_plain = not (self.structure.streams or self.has_fragments) and self.accumulators == 1
+        """Whether TMA can feed mma.sync. Beside a loader, a thread has only 168 registers."""
+        structure = self.structure
+        is_narrow = len(structure.seconds) == 1 and self.sizes[WIDTH] <= WIDEST // 2
+        is_light = (is_narrow or not structure.streams) and self.accumulators == 1
         is_boxed = all(load.instruction is LoadStoreOp.Tma for load in self.loads(has_tma=True))
-        return has_only_warps and is_plain and is_boxed
+        has_tma = self.target.has_tma and self.has_only_warps
+        return has_tma and is_light and is_boxed and not self.has_fragments
 
     def loads(self, has_tma: bool) -> list[Load]:
         return self._loads[has_tma]

@@ -66,6 +66,7 @@ class Tiled:
     groups: tuple[int, int]  # of threads, along rows and along columns: warps, or warpgroups
     loads: tuple[Load, ...]
     stores_by_tma: tuple[bool, ...]
+    stores_by_warps: tuple[int, ...] = ()  # these outputs' patches leave in vectors of 16 bytes
     owned: tuple[str, ...] = (ROW, COLUMN)
     bounded: tuple[str, ...] = ()  # the labels whose whole extent fits one tile
     packing: Packing | None = None
@@ -80,6 +81,7 @@ class Tiled:
     takes_turns: bool = False
     teams: int = 1
     cluster: tuple[str, ...] = ()  # each label doubles the blocks that work together along it
+    fragment_stages: int = 1  # with two, a warp loads its next fragments under these MMAs
     rows_in_registers: bool = False  # an operand that stays is read from shared memory once
     prologue_in_registers: tuple[str, ...] = ()  # along these sides
     raw_inputs: RawInputs = ()  # of which its gathers' tiles hold only a box

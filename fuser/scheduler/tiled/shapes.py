@@ -262,7 +262,12 @@ _ADDITIONS = [  # the best first
 
 def _streaming(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Shape]:
     heights, depth = _HEIGHTS[mma.issuer], fixed.get(DEPTH, 64)
-    for height in [*heights, _Height(16, 1, 180)] if problem.is_for_warps else heights:
+    offered = heights
+    if problem.is_for_warps:
+        offered = [*heights, _Height(16, 1, 180)]
+    elif problem.has_only_warps:  # for when shared memory holds only one block
+        offered = [*heights, _Height(128, 8, 180)]
+    for height in offered:
         is_last_resort = height is heights[-1] and COLUMN in fixed  # which may spill
         for columns in [fixed[COLUMN]] if COLUMN in fixed else _widths(problem, mma, height, fixed):
             shape = Shape(mma, height.rows, columns, depth, (height.groups, 1))

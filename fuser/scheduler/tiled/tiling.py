@@ -236,7 +236,8 @@ class Tiling:
     def patch_columns(self, across: str) -> int:
         stored = zip(self.structure.graph.outputs, self.recipe.stores_by_tma, strict=True)
         sizes = (t.dtype.itemsize for t, is_so in stored if is_so)
-        return self.recipe.plain_patch or swizzle_for(self.sizes[across]) // max(2, *sizes)
+        share = self.sizes[across] // (1 if self.has_warpgroups else self.recipe.groups[1])
+        return self.recipe.plain_patch or swizzle_for(share) // max([2, *sizes])
 
     def add_patch(self, output: Node) -> Node:
         patch = primitives.cache_before(output, LoadStoreOp.Tma, name=f"{output.name}_patch")

@@ -23,6 +23,7 @@ from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.stream_k import with_shared_steps
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
 
+SYSTEM_BYTES = 1024  # of shared memory, that each further block costs
 _MOST_RESIDENT = 32
 _DECODING = ("cast", "where", "and", "shift_left", "shift_right", "sub", "lt", "ge")
 _BUSY_WARPS = 8
@@ -190,8 +191,7 @@ class Counter:
             patch_share=self._patch_share(recipe),
             is_fed_by_a_ring=recipe.specializes and not streams,
             has_two_slabs=recipe.specializes and not streams and recipe.rows == 256,
-            is_warp_level=not recipe.mma.is_asynchronous
-            and problem.target.mmas[-1].is_asynchronous,
+            is_warp_level=not (recipe.mma.is_asynchronous or problem.has_only_warps),
             cluster=recipe.cluster_size,
             groups=math.prod(recipe.groups) if streams and recipe.mma.is_asynchronous else 2,
             teams=recipe.teams,
@@ -209,6 +209,8 @@ class Counter:
             idle = max(_BUSY_WARPS / (running * recipe.groups[0]), 1)
             between, work = (between + work.instructions) * idle, replace(work, instructions=0)
         is_hidden = DEPTH in recipe.bounded and recipe.groups[1] == 1
+        if problem.has_only_warps and not problem.is_for_warps:
+            is_hidden &= work.resident * recipe.groups[0] >= _BUSY_WARPS
         # Warpgroups with the same rows have narrow instructions, which wait for reading those.
         rows_again = (
             2 * recipe.rows * recipe.depth * recipe.groups[1] if recipe.groups[1] > 1 else 0
@@ -244,7 +246,7 @@ class Counter:
         summed = sum(_slowness(recipe, p) * count * recipe.depth for p, count in tiles.items())
         summed += sum(_slowness(recipe, p) * recipe.width for p in structure.later)
         is_waiting = recipe.mma.is_asynchronous and not recipe.specializes
-        shared = row_bytes = missing = edge_share = loaded = waited = instructions = 0.0
+        shared = fragments = row_bytes = missing = edge_share = loaded = waited = instructions = 0.0
         for number, (operand, load) in enumerate(
             zip(structure.operands, recipe.loads, strict=True)
         ):
@@ -256,6 +258,7 @@ class Counter:
             sharers //= tile[free] // recipe.held[free]
             size = operand.bytes_in(recipe.held) * repeats
             shared += size
+            fragments += size * recipe.groups[1 if free == ROW else 0]
             row_bytes += size if free == ROW else 0
             if load.instruction is LoadStoreOp.Tma and (free == ROW or not structure.streams):
                 empty, share = self._edge(recipe, free)
@@ -278,6 +281,7 @@ class Counter:
             work,
             multiply_adds=multiply_adds,
             shared_bytes=shared,
+            fragment_bytes=fragments if self.problem.has_only_warps else 0,
             row_bytes=row_bytes,
             missing_bytes=missing,
             edge_share=edge_share,
@@ -322,8 +326,9 @@ class Counter:
         warps = math.prod(recipe.groups) * (1 if recipe.mma.issuer is Issuer.Warp else 4)
         sums = recipe.rows * (recipe.columns * len(self.structure.firsts) + recipe.width)
         shared = sum(size * stages for size, stages in self._stage_bytes(recipe))
+        by_memory = (self.problem.target.shared_bytes + SYSTEM_BYTES) // (shared + SYSTEM_BYTES)
         by_registers = _REGISTERS // (sums + 64 * 32 * warps)
-        return max(1, min(_MOST_RESIDENT, self.problem.target.shared_bytes // shared, by_registers))
+        return max(1, min(_MOST_RESIDENT, by_memory, by_registers))
 
     def _memory_bytes(self, recipe: Tiled, parts: int) -> float:
         problem = self.problem
