@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import networkx
 
@@ -203,16 +204,22 @@ class _Builder:
             self._add(tensor, scope, start, *self._sources(use.tensor))
         elif not starts_itself:
             self._add(tensor, scope, sums.fill(elements, tensor, operation.identity))
+        with_run = None  # a rescale that is part of the instruction which adds a run
         if (use := operation.rescale) and tensor not in self.idle:
             steps = self._step_loops(use.tensor)
-            rescale = sums.rescale(elements, tensor, use, steps)
-            self._add(tensor, steps, rescale, *self._sources(use.tensor))
-        if run:  # its sums are needed at once, so it cannot be late
+            if run and run.is_one_in(steps):
+                with_run = use
+            else:
+                rescale = sums.rescale(elements, tensor, use, steps)
+                self._add(tensor, steps, rescale, *self._sources(use.tensor))
+        if run:
             scales = [item for use in operation.scales for item in self._sources(use.tensor)]
             self._add(tensor, run.steps, tuple(run.in_each_step), *scales)
-            self._add(tensor, run.outer, run.begin())
-            self._add(tensor, nest.loops, body, *self._operands(tensor))
-            self._add(tensor, run.outer, run.end())
+            # Scales are loaded in their own step, so their product cannot be late.
+            work = tuple if operation.scales else partial(self._work, tensor)
+            self._add(tensor, run.outer, work(run.begin()))
+            self._add(tensor, nest.loops, work(body), *self._operands(tensor))
+            self._add(tensor, run.outer, work(run.end(with_run)))
         else:
             self._add(tensor, nest.loops, self._work(tensor, body), *self._operands(tensor))
         if combine := reductions.across_threads(elements, tensor):

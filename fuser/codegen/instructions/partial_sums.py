@@ -99,13 +99,14 @@ class Run:
         self.buffer = self._registers("partial", sums_type(_format(self.operation)), size)
         # The loops down to the one over steps. Those inside it are unrolled.
         space = elements.arguments.space(tensor)
-        summing = (nest.loop(n) for n, axis in enumerate(tensor.axes) if space.reduces(axis))
+        summing = [nest.loop(n) for n, axis in enumerate(tensor.axes) if space.reduces(axis)]
         rolled = [
             outer.index(x) + 1
             for x in summing
             if x in outer and x.is_printed and x.kind is ParallelType.Serial
         ]
         self.steps, self.has_steps = outer[: max(rolled, default=len(outer))], bool(rolled)
+        self._summing = {x for x in summing if x.is_printed and x in outer}
         self.in_each_step: list[Statement] = []
         self.in_each_run: list[Statement] = []
         self.scales = [self._scale(use) for use in self.operation.scales]
@@ -164,10 +165,17 @@ class Run:
         zeros = over(self.variables, (zero,)) if self.needs_zeros else ()
         return (Declare(self.buffer), *self.in_each_run, *zeros)
 
-    def end(self) -> Body:
+    def is_one_in(self, steps: list[Loop]) -> bool:
+        """Whether each sum has exactly one run in each step of these loops."""
+        return self._summing <= {*steps} and {x for x in steps if x.is_printed} <= {*self.outer}
+
+    def end(self, rescale: Use | None) -> Body:
         whole, partial = self.sum, self.place(self.sum)
         term = functions.convert(Load(partial.buffer, partial.offset), whole.buffer.dtype)
         if self.scales:
             term = multiplied([term, multiplied(self.scales)])
-        added = combine(self.tensor, Load(whole.buffer, whole.offset), term)
+        before: Value = Load(whole.buffer, whole.offset)
+        if rescale:
+            before = multiplied([before, self.elements.operand(self.tensor, rescale, self.index)])
+        added = combine(self.tensor, before, term)
         return over(self.variables, guard(self.valid, Store(whole.buffer, whole.offset, added)))

@@ -101,13 +101,14 @@ def _overlap_in(loop: For) -> Body:
     free, held = _free_and_held(work, needed, made)
     mmas = {Queue.Wgmma, Queue.Tcgen05}
     behind_mmas = max((n + 1 for n, s in enumerate(free) if mmas & queues(s)), default=0)
-    issue = tuple(s for s in late if not _is_release(s))
-    releases = tuple(s for s in late if _is_release(s))
-
     variable = loop.variable
+    behind = substitute(late, {variable: variable.expr - loop.step})
+    issued = max((n + 1 for n, s in enumerate(behind) if mmas & queues(s)), default=len(behind))
+    issue = [s for s in behind[:issued] if not _is_release(s)]
+    awaiting = (*filter(_is_release, behind[:issued]), *behind[issued:])
+
     local = [s for s in declares if s.buffer not in needed]
-    behind = substitute(issue, {variable: variable.expr - loop.step})
-    steady = (*local, *free[:behind_mmas], *behind, *free[behind_mmas:], *releases, *held)
+    steady = (*local, *free[:behind_mmas], *issue, *free[behind_mmas:], *awaiting, *held)
     kept = tuple(s for s in declares if s.buffer in needed)
     return _peeled(loop, kept, (*local, *work), steady, late)
 

@@ -80,7 +80,7 @@ def _declared_late(body: Body) -> Body:
     waiting = {buffer for buffer in declared(body) if buffer.memory is MemoryType.Local}
     result: list[Statement] = []
     for statement in body:
-        if isinstance(statement, Declare) and statement.buffer in waiting:
+        if isinstance(statement, Declare) and statement.buffer.memory is MemoryType.Local:
             continue
         used = (
             (part.buffer for part in walk(statement) if isinstance(part, Access)) if waiting else ()

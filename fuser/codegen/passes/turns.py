@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fuser.codegen.analysis.nests import Nests
 from fuser.codegen.call_kinds import COMMIT_WGMMA, WGMMA_FENCE, BarrierWait, Pin
-from fuser.codegen.kernel_ir import TEAM, Body, Call, If, Index, Queue, Statement, guard
+from fuser.codegen.kernel_ir import TEAM, Body, Call, Declare, If, Index, Queue, Statement, guard
 from fuser.codegen.traversal import calls, map_bodies, map_statements, queues, variables
 from fuser.ir.graph.enums import ParallelType
 from fuser.ir.index.conditions import equal
@@ -66,9 +66,8 @@ def _bursts(body: Body) -> list[_Span]:
     bursts: list[_Span] = []
     for fence in fences:
         group = _Span(fence, body.index(COMMIT_WGMMA, fence))
-        if bursts and all(
-            isinstance(between, Pin | BarrierWait) for between in body[bursts[-1].last + 1 : fence]
-        ):
+        between = body[bursts[-1].last + 1 : fence] if bursts else ()
+        if bursts and all(isinstance(x, Pin | BarrierWait | Declare) for x in between):
             group = _Span(bursts.pop().first, group.last)
         bursts.append(group)
     return bursts

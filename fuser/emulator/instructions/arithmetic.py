@@ -104,9 +104,17 @@ def _arithmetic(op: Operation) -> Run:
     return op.elementwise(_ON_INTEGERS[op.name], type_, *types)
 
 
+def _of_sizes(function: Function, a: Array, b: Array) -> Array:
+    """With the sign of their product."""
+    size = function(np.abs(a), np.abs(b))
+    return np.where(np.signbit(a) ^ np.signbit(b), -size, size)
+
+
 def _float_function(op: Operation, type_: str) -> Function:
     element = type_.removesuffix("x2")
     exact = (_KEEPING_NAN if op.name in _KEEPING_NAN and op.take("NaN") else _ON_FLOATS)[op.name]
+    if op.take("xorsign") and op.take("abs"):
+        exact = functools.partial(_of_sizes, exact)
     rounding = op.take("rn", "rz", "rm", "rp") or "rn"
     op.take("approx", "full")
     flushes = op.take("ftz") and element in ("f32", "bf16")
