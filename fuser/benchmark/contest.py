@@ -30,6 +30,7 @@ class Contest:
     timer: Callable[[Calls], dict[str, float]] = race
     as_tensor: Callable[[Any], Any] = lambda result: result  # to check it
     shows_errors: bool = False  # of every contender, where they compete in accuracy too
+    shows_peaks: bool = False  # and in memory
 
     @functools.cached_property
     def _reference(self) -> Any:
@@ -51,6 +52,9 @@ class Contest:
         if self.shows_errors:
             errors = (f"{name} {self._error(x):.1e}" for name, x in (self.ours | peers).items())
             notes.append(f"errors: {', '.join(errors)}")
+        if self.shows_peaks:
+            peaks = (f"{name} {_peak_gib(x):.2f}" for name, x in (self.ours | peers).items())
+            notes.append(f"peak GiB: {', '.join(peaks)}")
         if self.traffic:
             source, target = torch.ones(2, self.traffic // 2, dtype=torch.uint8, device="cuda")
             peers["copy"] = lambda: target.copy_(source)
@@ -80,6 +84,14 @@ class Contest:
             else:
                 notes.append(f"{name}: off by {error:.3g}")
         return peers, notes
+
+
+def _peak_gib(call: Callable[[], Any]) -> float:
+    """With its results, and without its arguments."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**30
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:

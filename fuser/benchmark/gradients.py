@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -108,7 +109,8 @@ def cross_entropy(
     ours = partial(fuser.linear_cross_entropy, target=target, reduction=reduction)
     seed = torch.ones([tokens] if reduction == "none" else [], device=setting.device)
     tensors = setting.randn(tokens, size), setting.randn(classes, size) / size**0.5, seed
-    return _contest(ours, {"torch.compile": torch.compile(plain)}, plain, tensors)
+    contest = _contest(ours, {"torch.compile": torch.compile(plain)}, plain, tensors)
+    return replace(contest, shows_peaks=True)
 
 
 CONTESTS: dict[str, Callable[[Setting], Contest]] = {

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from fuser.benchmark.contest import Contest
-from fuser.benchmark.results import Result
 from fuser.benchmark.setting import Setting
+from fuser.benchmark.timing import race
 
 LLAMA = {
     "num_hidden_layers": 4,
@@ -29,14 +28,6 @@ def _step(loss_of: Callable[[], torch.Tensor], weights: Sequence[torch.Tensor]) 
     loss = loss_of()
     gradients = torch.autograd.grad(loss, weights)
     return loss.detach().view(1), next(x for x in gradients if x.ndim == 1).float()
-
-
-def _peak(call: Callable[[], Any]) -> float:
-    """In GiB, besides the weights."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call()
-    return (torch.cuda.max_memory_allocated() - before) / 2**30
 
 
 def llama_contest(setting: Setting, sizes: dict[str, int], tokens: tuple[int, int]) -> Contest:
@@ -57,11 +48,10 @@ def llama_contest(setting: Setting, sizes: dict[str, int], tokens: tuple[int, in
         {"fuser": partial(_step, ours, weights)},
         {"torch.compile": partial(_step, torch.compile(loss_of, dynamic=False), weights)},
         partial(_step, loss_of, weights),
+        timer=partial(race, in_graphs=False),  # the host is far ahead of so long a step
+        shows_peaks=True,
     )
 
 
-def llama(setting: Setting) -> Result:
-    contest = llama_contest(setting, LLAMA, (2, 4096))
-    result, calls = contest.run(), contest.ours | contest.peers
-    peaks = [f"{name} peaks at {_peak(call):.1f} GiB" for name, call in calls.items()]
-    return replace(result, note="; ".join(filter(None, [result.note, *peaks])))
+def llama(setting: Setting) -> Contest:
+    return llama_contest(setting, LLAMA, (2, 4096))

@@ -16,14 +16,14 @@ _FLUSHES_FOR_A_HEAD_START = 40
 _PAUSE_SECONDS = 0.02  # so that no contender inherits the clocks of a chip that another has heated
 
 
-def race(calls: Calls, rounds: int = 4) -> dict[str, float]:
+def race(calls: Calls, rounds: int = 4, in_graphs: bool = True) -> dict[str, float]:
     """The median time of each call, replayed from a CUDA graph with a cold L2, in turns."""
-    graphs = {name: _captured(call) for name, call in calls.items()}
+    replays = {name: _captured(x).replay if in_graphs else x for name, x in calls.items()}
     flush = _larger_than_l2()
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
-        for name, graph in graphs.items():
-            samples[name] += _round(graph, flush)
+        for name, replay in replays.items():
+            samples[name] += _round(replay, flush)
             time.sleep(_PAUSE_SECONDS)
     return {name: statistics.median(times) for name, times in samples.items()}
 
@@ -94,7 +94,7 @@ def _captured(call: Callable[[], object]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _round(graph: torch.cuda.CUDAGraph, flush: torch.Tensor) -> list[float]:
+def _round(replay: Callable[[], object], flush: torch.Tensor) -> list[float]:
     spans = [
         (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True))
         for _ in range(_REPLAYS_IN_A_ROUND)
@@ -102,7 +102,7 @@ def _round(graph: torch.cuda.CUDAGraph, flush: torch.Tensor) -> list[float]:
     for start, end in spans:
         flush.zero_()
         start.record()
-        graph.replay()
+        replay()
         end.record()
     torch.cuda.synchronize()
     return [start.elapsed_time(end) * 1e3 for start, end in spans]
