@@ -25,6 +25,10 @@ using e4m3 = unsigned char;
 
 using e5m2 = unsigned char;
 
+using e8m0 = unsigned char;
+
+using e2m1x2 = unsigned char;
+
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 // For a power of two.
@@ -103,6 +107,26 @@ INLINE float from_e4m3(e4m3 x) {
 #else
   return (x & 0x7f) == 0x7f ? NOT_A_NUMBER : from_half((x & 0x80) << 8 | (x & 0x7f) << 7) * 256.0f;
 #endif
+}
+
+INLINE float from_e8m0(e8m0 x) {
+  return x == 0xff ? NOT_A_NUMBER : __uint_as_float(MAX(u32(x) << 23, 0x400000u));
+}
+
+// As in torch, the sign is dropped, and a mantissa of a half or more rounds up.
+INLINE e8m0 to_e8m0(float x) {
+  const u32 size = __float_as_uint(x) & 0x7fffffff;
+  return size == 0x400000 ? 0 : MIN(size + 0x400000 >> 23, 0xffu);
+}
+
+INLINE e4m3 float4_to_e4m3(int pair, int which) {
+  const u32 code = pair >> 4 * which;
+  return __byte_perm(0x3c383000, 0x4c484440, code & 7) | (code & 8) << 4;
+}
+
+INLINE float multiply_float4_pairs(e2m1x2 a, e2m1x2 b) {
+  const auto part = [](int pair, int which) { return from_e4m3(float4_to_e4m3(pair, which)); };
+  return part(a, 0) * part(b, 0) + part(a, 1) * part(b, 1);
 }
 
 INLINE float from_small(int x) { return __int_as_float(x + 0x4b400000) - 0x1.8p23f; }
@@ -562,6 +586,12 @@ template <int BYTES> INLINE void cp_async(u32 to, const void* from, bool valid) 
                  ::"r"(to), "l"(from), "r"(valid ? BYTES : 0), "n"(BYTES) : "memory");
 }
 
+// The first few bytes of a word, and zeros behind them.
+INLINE void cp_async_front(u32 to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
 INLINE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING> INLINE void cp_async_wait() {
@@ -706,6 +736,13 @@ template <int COLUMNS, int BLOCKS> INLINE void tcgen05_allocate(u32 at) {
 template <int COLUMNS, int BLOCKS> INLINE void tcgen05_free(u32 first) {
   asm volatile("tcgen05.dealloc.cta_group::%2.sync.aligned.b32 %0, %1;"
                ::"r"(first), "n"(COLUMNS), "n"(BLOCKS) : "memory");
+}
+
+// Each 512 bytes of scales go to four columns, in every quarter of the lanes.
+template <int BYTES, int BLOCKS> INLINE void tcgen05_copy_scales(u32 to, u64 from) {
+  UNROLL for (int i = 0; i < BYTES / 512; ++i)
+    asm volatile("tcgen05.cp.cta_group::%2.32x128b.warpx4 [%0], %1;"
+                 ::"r"(to + 4 * i), "l"(from + 32 * i), "n"(BLOCKS) : "memory");
 }
 
 // One arrival, once all the MMAs that this warp has issued are complete.

@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fuser.codegen.analysis.nests import Nests
-from fuser.codegen.call_kinds import BarrierWait
+from fuser.codegen.call_kinds import COMMIT_CP_ASYNC, BarrierWait, wait
 from fuser.codegen.instructions.assembly import definition
 from fuser.codegen.instructions.tma import FULL_BARRIER
 from fuser.codegen.kernel_ir import (
@@ -326,7 +326,9 @@ class Ring:
         self.is_second = nests.place_in_pair
         # A thread's read may still be under way when it arrives, and TMA does not queue behind
         # it. The fence between them is the writer's, unless other writers fill these stages too.
-        may_be_overtaken = any(b.arriving_bytes and b in read_by_threads for b in buffers)
+        may_be_overtaken = reader == MAIN and any(
+            b.arriving_bytes and b in read_by_threads for b in buffers
+        )
         fence: Body = (Call("fence_async_proxy"),) if may_be_overtaken else ()
         is_shared = self.blocks > 1 or bool(self.pools)
         self.before_release, self.before_refill = (fence, ()) if is_shared else ((), fence)
@@ -400,8 +402,10 @@ class Ring:
         tiles = (load for load in loads if load not in copies)
         boxes = (*self.before_refill, expect, *tiles) if size else ()
         if copies:
-            self.is_fenced = not queues(copies)  # the fence is dear, and a helper has time for it
+            # The fence is dear, and a helper that waits for its loads has time for it.
+            self.is_fenced = not all(map(queues, copies))
             if self.is_fenced:
+                copies += (COMMIT_CP_ASYNC, wait(Queue.CpAsync, 0)) if queues(copies) else ()
                 copies += Call("fence_async_proxy"), Call("barrier_arrive", (full,))
             else:
                 arrive = Call("barrier_arrive_when_copied", (full,), definition=_ARRIVE_WHEN_COPIED)
@@ -413,14 +417,14 @@ class Ring:
 
     def wait_full(self) -> Body:
         parity = Index(self.taken.expr // self.stages % 2)
-        wait = BarrierWait("barrier_wait", (self.full(self.taken), parity))
+        waiting = BarrierWait("barrier_wait", (self.full(self.taken), parity))
         # Tensor cores do not see what threads wrote until this, so it is part of the wait.
         needs_fence = any(b.is_read_asynchronously and not b.arriving_bytes for b in self.buffers)
         fence = (BarrierWait("fence_async_proxy"),) if needs_fence and not self.is_fenced else ()
         clearing = (s for b in self.buffers if b.overhang for s in self._zero(b, b.overhang))
         relay = Call("barrier_release_in_first_of_pair", (self.full(self.taken),))
         relaying = guard(less(0, self.is_second), relay) if self.is_relayed else ()
-        return (wait, *fence, *clearing, *relaying)
+        return (waiting, *fence, *clearing, *relaying)
 
     def _zero(self, buffer: Buffer, overhang: Overhang) -> Body:
         """On the rare tile that runs past a length known only on the device, clear the excess."""
