@@ -64,7 +64,7 @@ PUBLIC = {
     "Plan": "kernels saved_bytes scratch_bytes load save with_kernel",
     "PlannedKernel": "blocks config estimated_us name",
     "Config": "cluster groups split stages stream_k tile vector",
-    "Fused": "backward_plan kernels plan",
+    "Fused": "backward_plan kernels launches plan",
     "Kernel": "arch built_for cubin cuda in_workspace log name ptx registers schedule shared_bytes "
     "spill_bytes",
     "MmaBuilder": "accumulator_tv build configure_mma layout ld_matrix operand",
