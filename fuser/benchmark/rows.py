@@ -12,6 +12,7 @@ import torch
 import fuser
 from fuser.benchmark import (
     attention,
+    by_hand,
     fields,
     formats,
     gradients,
@@ -42,6 +43,7 @@ GROUPS = {
     "random": "Matmul, random shapes",
     "fresh": "Matmul, other random shapes",
     "autotuned": "Matmul, autotuned",
+    "hand": "A Hopper matmul by hand, step by step",
     "fusion": "Fusions around matmuls",
     "formats": "FP8, int8 and float32",
     "prologue": "Work in front of a matmul",
@@ -134,6 +136,7 @@ ROWS: dict[str, Row] = {
     **_matmuls("random", _random_matmuls(30, seed=0)),
     **_matmuls("fresh", _random_matmuls(16, seed=104729)),
     **_matmuls("autotuned", _MATMULS, autotune=True),
+    **by_hand.ROWS,
     "fusion/bias-gelu": partial(products.bias_gelu, m=8192, n=4096, k=1024),
     "fusion/swiglu": partial(products.swiglu, m=8192, n=4096, k=1024),
     "fusion/chain": partial(products.chain, m=262144, width=128, middle=256),
