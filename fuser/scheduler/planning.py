@@ -45,6 +45,7 @@ from fuser.scheduler.segmentation.nodes import Cut
 from fuser.scheduler.segmentation.segments import Value
 from fuser.scheduler.size_classes import SizeClasses
 from fuser.scheduler.tiled.structure import names_to_split
+from fuser.scheduler.widening import without_padding_copies
 
 _MOST_REFUSALS = 2  # of one fusion's tiled recipes, before all of them are given up
 _REMEMBERED_CLASSES = 256
@@ -110,7 +111,7 @@ class Planner:
         while True:
             try:
                 if plan := Attempt(self, lower, refused).plan(graph, call):
-                    return overwriting(plan)
+                    return overwriting(without_padding_copies(plan, lower))
             except Refusal as refusal:
                 refused.append(refusal)
             else:

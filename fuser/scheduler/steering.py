@@ -17,6 +17,7 @@ from fuser.scheduler.plan import Plan
 from fuser.scheduler.planning import Attempt, Lower, Planner, Refusal
 from fuser.scheduler.reusing import overwriting
 from fuser.scheduler.segmentation.segments import Value
+from fuser.scheduler.widening import without_padding_copies
 
 _MOST_TRIES = 3  # of the kernels that have one config
 _RIVAL_CONFIGS = 6
@@ -102,7 +103,8 @@ class _Pinned(Attempt):
         def kernel(segment: Graph, own: Call, _: bool) -> Plan:
             return self._as_pinned(segment, own, next(pending))
 
-        return overwriting(self.linked(outliner, cuts, kernel, lambda _: "the plan says so"))
+        plan = self.linked(outliner, cuts, kernel, lambda _: "the plan says so")
+        return overwriting(without_padding_copies(plan, self.lower))
 
     def _as_pinned(self, graph: Graph, call: Call, pin: Pin) -> Plan:
         wanted = pin.config

@@ -101,3 +101,33 @@ def test_a_scale_on_the_queries_and_a_gate_on_the_output(arch):
     expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double())
     torch.testing.assert_close(out.double(), expected * gate.double().sigmoid(), atol=1e-3, rtol=0)
     assert (".overlap()" in kernel.schedule) == (arch == "sm_90a")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("columns", [201, 70])
+def test_rows_that_are_not_aligned_leave_through_patches(dtype, columns):
+    fusion = fuser.Fusion()
+    a, b = (fusion.input([None, 64], torch.float16) for _ in "ab")
+    fusion.output(ops.cast(ops.linear(a, b), dtype))
+    program, a, b = fuser.compile(fusion), support.integers(150, 64), support.integers(columns, 64)
+    support.assert_exact(program(a, b), a.float() @ b.float().T)
+    large = fuser.compile(fusion, arch="sm_90a").kernels(
+        *(support.meta(n, 64) for n in (8192, 9001))
+    )
+    assert "_patch" in large[0].cuda
+
+
+def test_a_temporary_is_stored_with_the_padding_that_tma_needs(monkeypatch, free_launches):
+    monkeypatch.setattr("fuser.scheduler.operands.LARGE_PRODUCT", 0)
+    fusion = fuser.Fusion()
+    x, w = fusion.input([2, 70, 75], torch.float16), fusion.input([75, 72], torch.float16)
+    hidden = ops.cast(x - ops.max(x, 1, keepdim=True), torch.float16)
+    fusion.output(ops.matmul(hidden, w))
+    fusion.output(ops.matmul(ops.permute(hidden, [0, 2, 1]), hidden))
+    program, x, w = fuser.compile(fusion), support.integers(2, 70, 75), support.integers(75, 72)
+    hidden = (x - x.amax(1, keepdim=True)).float()
+    for actual, expected in zip(
+        program(x, w), (hidden @ w.float(), hidden.mT @ hidden), strict=True
+    ):
+        support.assert_exact(actual, expected)
+    assert "TMA needs" not in str(program.plan(x, w))

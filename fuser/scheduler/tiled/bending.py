@@ -61,6 +61,8 @@ def _retiled(problem: Problem, recipe: Tiled) -> Tiled:
     tiled = replace(recipe, rows=rows, columns=columns, depth=depth, groups=groups, teams=1)
     _check_tile(problem, tiled)
     stores = problem.stores_by_tma(tiled.tile, any(recipe.stores_by_tma))
+    if recipe.mma.issuer is Issuer.Warpgroup and recipe.stores_by_warps:
+        tiled = replace(tiled, stores_by_warps=problem.stores_by_lanes(tiled.tile))
     tiled = replace(
         tiled, stores_by_tma=stores, plain_patch=0, packing=None, staged=(), side_stages=0
     )

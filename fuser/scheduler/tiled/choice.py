@@ -274,7 +274,9 @@ def _plain_patch(problem: Problem, shape: Shape) -> int:
     )
 
 
-def _stored_by_warps(problem: Problem, shape: Shape, tile: dict[str, int]) -> tuple[int, ...]:
+def _stored_by_warps(
+    problem: Problem, shape: Shape, tile: dict[str, int]
+) -> tuple[tuple[int, int], ...]:
     """A fragment's rows are half a sector long. Patches take the first two operands' memory."""
     structure = problem.structure
     if shape.mma.has_quad_pairs or problem.is_for_warps or shape.groups == (1, 1):
@@ -284,7 +286,7 @@ def _stored_by_warps(problem: Problem, shape: Shape, tile: dict[str, int]) -> tu
         return ()
     pairs = zip(structure.graph.outputs, problem.stores_by_tma(tile, has_tma=True), strict=True)
     return tuple(
-        number
+        (number, 8)
         for number, (output, has_patches) in enumerate(pairs)
         if has_patches
         and output.dtype in HALF_TYPES
@@ -314,6 +316,10 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
         most = min(most, _MOST_RAW_STAGES)
 
     stores = problem.stores_by_tma(tile, has_tma)
+    if has_tma:
+        by_warps = problem.stores_by_lanes(tile) if by_warpgroups and not shape.addition else ()
+    else:
+        by_warps = _stored_by_warps(problem, shape, tile)
     plain_patch = _plain_patch(problem, shape) if stores == (True,) else 0
     patch = (2 * plain_patch or swizzle_for(tile[structure.across])) * 16 * warps * shape.teams
     # A team's epilogue can afford to wait, and several outputs take turns.
@@ -321,6 +327,7 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     has_one_patch = has_one_patch or not by_warpgroups
     patch_stages = 1 if has_one_patch or plain_patch > 64 else 2
     room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * patch_stages
+    room -= len(by_warps) * patch if has_tma else 0
     if shape.mma.has_quad_pairs:  # a second product's factor passes through shared memory
         room -= 2 * shape.rows * shape.columns * len(structure.seconds)
     if shape.addition:  # so does an added product's, and its result
@@ -371,7 +378,7 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
             for number, (load, count) in enumerate(zip(loads, counts, strict=True))
         ),
         stores_by_tma=stores,
-        stores_by_warps=() if has_tma else _stored_by_warps(problem, shape, tile),
+        stores_by_warps=by_warps,
         fragment_stages=2 if _loads_fragments_ahead(problem, shape, loads) else 1,
         specializes=all_tma,
         overlaps=has_slack and COLUMN not in fixed and (bool(structure.seconds) or is_deep),

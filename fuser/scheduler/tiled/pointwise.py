@@ -137,8 +137,8 @@ def _store_patches(
     primitives.propagate(patch, outside_patch, [output], parallel=True)
     is_transposed = tiling.labels[output][-1] == ROW
     put_last(output, tiling.labels[output], (across, ROW) if is_transposed else (ROW, across))
-    if tiling.recipe.stores_by_warps:
-        rounds, vector = primitives.split(output, primitives.merge(output, -2), 8)
+    if width := dict(tiling.recipe.stores_by_warps).get(output.graph.outputs.index(output)):
+        rounds, vector = primitives.split(output, primitives.merge(output, -2), width)
         primitives.parallelize(output, primitives.split(output, rounds, 32)[1], ParallelType.TIDx)
         primitives.parallelize(output, vector, ParallelType.Vectorize)
     else:
@@ -148,7 +148,7 @@ def _store_patches(
     length = _ROWS_OF_A_WARP if is_transposed else tiling.patch_columns(across)
     if not tiling.recipe.plain_patch:
         primitives.set_storage(patch, swizzle=output.dtype.itemsize * length)
-    primitives.circular_buffer(patch, tiling.recipe.patch_stages)
+    primitives.circular_buffer(patch, 1 if width else tiling.recipe.patch_stages)
     if output.dtype in HALF_TYPES:
         primitives.parallelize(patch, -1, ParallelType.Vectorize)
     else:

@@ -311,7 +311,27 @@ class Problem:
         )
 
     def stores_by_tma(self, tile: dict[str, int], has_tma: bool) -> tuple[bool, ...]:
-        return tuple(has_tma and self._has_patches(t, tile) for t in self.structure.graph.outputs)
+        outputs = self.structure.graph.outputs
+        return tuple(has_tma and self._has_patches(t, tile) and self.is_aligned(t) for t in outputs)
+
+    def stores_by_lanes(self, tile: dict[str, int]) -> tuple[tuple[int, int], ...]:
+        """The outputs with patches whose rows are not aligned, and the vectors that divide them.
+
+        From a fragment, each of a warp's stores would fill a small part of many sectors.
+        """
+        return tuple(
+            (number, math.gcd(self.sizes[self.structure.across], 8))
+            for number, output in enumerate(self.structure.graph.outputs)
+            if self._has_patches(output, tile)
+            and not self.is_aligned(output)
+            and self.structure.labels[output][-1] != ROW
+            and output.dtype.itemsize > 1
+        )
+
+    def is_aligned(self, output: Node) -> bool:
+        """Whether its rows are whole vectors of 16 bytes."""
+        length = self.sizes.get(str(self.structure.labels[output][-1]), 0)
+        return length % tma.aligned_elements(output.dtype.itemsize) == 0
 
     def _has_patches(self, output: Node, tile: dict[str, int]) -> bool:
         structure, across = self.structure, self.structure.across
@@ -329,7 +349,6 @@ class Problem:
         return (
             last in (across, ROW)
             and structure.has(output, last)
-            and self.sizes[last] % tma.aligned_elements(output.dtype.itemsize) == 0
             and tile[across] % (16 if last == ROW or is_fine else 32) == 0
             and len(structure.labels[output]) <= tma.MOST_DIMENSIONS
             and last not in self.ragged

@@ -66,7 +66,7 @@ class Tiled:
     groups: tuple[int, int]  # of threads, along rows and along columns: warps, or warpgroups
     loads: tuple[Load, ...]
     stores_by_tma: tuple[bool, ...]
-    stores_by_warps: tuple[int, ...] = ()  # these outputs' patches leave in vectors of 16 bytes
+    stores_by_warps: tuple[tuple[int, int], ...] = ()  # an output's number, and its patch's vector
     owned: tuple[str, ...] = (ROW, COLUMN)
     bounded: tuple[str, ...] = ()  # the labels whose whole extent fits one tile
     packing: Packing | None = None
@@ -134,6 +134,9 @@ class Tiled:
     @property
     def is_stream_k(self) -> bool:
         return self.blocks is ParallelType.StreamK
+
+    def has_patches(self, output: int) -> bool:
+        return self.stores_by_tma[output] or output in dict(self.stores_by_warps)
 
     def has_tiles_of(self, other: object) -> bool:
         names = "mma", "tile", "groups", "teams", "cluster", "is_stream_k"

@@ -36,9 +36,8 @@ def apply(recipe: Tiled, graph: Graph) -> None:
     staged = pointwise.cache_side_inputs(tiling)
     stored = zip(graph.outputs, recipe.stores_by_tma, strict=True)
     patches = {output: tiling.add_patch(output) for output, by_tma in stored if by_tma}
-    for number in recipe.stores_by_warps:
-        output = graph.outputs[number]
-        patches[output] = primitives.cache_before(output, name=f"{output.name}_patch")
+    by_warps = [graph.outputs[number] for number, _ in recipe.stores_by_warps]
+    patches |= {output: tiling.add_patch(output, by_tma=False) for output in by_warps}
     sums = [Accumulation(tiling, t, x) for t in structure.added if (x := recipe.addition)]
 
     depths = {product: tiling.tile_product(product) for product in structure.results}
@@ -47,8 +46,8 @@ def apply(recipe: Tiled, graph: Graph) -> None:
         loads.schedule_route(tiling, route, depths)
     factors = tiling.pass_factors()
     pointwise.spread(tiling, patches)
-    for number, route in zip(recipe.stores_by_warps, routes, strict=False):
-        for tensor in (route.tile, patches[graph.outputs[number]]):
+    for output, route in zip(by_warps, () if tiling.has_warpgroups else routes, strict=False):
+        for tensor in (route.tile, patches[output]):
             primitives.circular_buffer(tensor, tensor.stages, route.tile.name)
     tiling.finish(factors)
     for each in sums:

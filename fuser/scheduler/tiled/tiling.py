@@ -234,14 +234,15 @@ class Tiling:
         return outer + len(leading)
 
     def patch_columns(self, across: str) -> int:
-        stored = zip(self.structure.graph.outputs, self.recipe.stores_by_tma, strict=True)
-        sizes = (t.dtype.itemsize for t, is_so in stored if is_so)
+        outputs = enumerate(self.structure.graph.outputs)
+        sizes = (t.dtype.itemsize for number, t in outputs if self.recipe.has_patches(number))
         share = self.sizes[across] // (1 if self.has_warpgroups else self.recipe.groups[1])
         return self.recipe.plain_patch or swizzle_for(share) // max([2, *sizes])
 
-    def add_patch(self, output: Node) -> Node:
-        patch = primitives.cache_before(output, LoadStoreOp.Tma, name=f"{output.name}_patch")
-        if output.dtype in HALF_TYPES:
+    def add_patch(self, output: Node, by_tma: bool = True) -> Node:
+        store = LoadStoreOp.Tma if by_tma else None
+        patch = primitives.cache_before(output, store, name=f"{output.name}_patch")
+        if output.dtype in HALF_TYPES and (by_tma or self.has_warpgroups):
             primitives.copy_with(patch, LoadStoreOp.StMatrix)
         return patch
 

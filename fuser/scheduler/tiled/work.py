@@ -31,6 +31,7 @@ _UNDER_OWN_MMAS, _UNDER_OTHERS_MMAS = 6, 12  # multiply-adds lost to an instruct
 _FEEDING = 2.5  # threads that work on the columns' factors also move them
 _REGISTERS = 65536
 _LINE_BYTES = 128  # of the cache
+_BY_LANES, _SCATTERED = 2, 8  # how much slower a row that is not aligned is stored
 _EXACT = 7  # three products, each of which waits for the one before
 _PARTING = 7  # instructions
 _RUNS, _RUNS_ALONE = 1.08, 1.6  # only another warpgroup's MMAs hide the adding of a run's sums
@@ -61,7 +62,6 @@ class Counter:
         structure, graph = problem.structure, problem.structure.graph
         members = *(structure.followers - structure.of_sums), *structure.sides
         work = [tensor for tensor in members if not is_product(tensor)]
-        stored = [output for output in graph.outputs if output not in structure.of_sums]
         across = {
             label: [t for t in work if structure.has(t, label) and structure.has(t, ROW)]
             for label in (COLUMN, WIDTH)
@@ -69,10 +69,6 @@ class Counter:
         self.instructions = {label: instructions_of(tensors) for label, tensors in across.items()}
         self.side_bytes = {
             label: self._read_by(tensors, {ROW, label}) for label, tensors in across.items()
-        }
-        self.output_bytes = {
-            label: sum(t.dtype.itemsize for t in stored if structure.has(t, label))
-            for label in (COLUMN, WIDTH)
         }
         self.prologues = [self._prologue(x) if x.is_factor else 0 for x in structure.operands]
         self.source_bytes = [
@@ -173,7 +169,7 @@ class Counter:
         across = structure.across
         stored = 4 * len(structure.seconds if streams else structure.firsts)
         if parts == 1:
-            stored = self.output_bytes[across] + self.side_bytes[across]
+            stored = self._output_bytes(recipe, across) + self.side_bytes[across]
         results = recipe.rows * tile[across]
         work = Work(
             tiles=self.tiles(recipe) * parts,
@@ -223,8 +219,18 @@ class Counter:
             instructions=work.instructions + (0 if is_hidden else between),
             loaded_bytes=work.loaded_bytes
             + added
-            + area * (self.side_bytes[COLUMN] + self.output_bytes[COLUMN]),
+            + area * (self.side_bytes[COLUMN] + self._output_bytes(recipe, COLUMN)),
         )
+
+    def _output_bytes(self, recipe: Tiled, label: str) -> float:
+        """For each element of a tile, counting parts of sectors as they cost."""
+        total = 0
+        for number, output in enumerate(self.structure.graph.outputs):
+            if output not in self.structure.of_sums and self.structure.has(output, label):
+                in_parts = _BY_LANES if recipe.has_patches(number) else _SCATTERED
+                is_whole = self.problem.is_aligned(output) or self.problem.sizes[label] < 16
+                total += output.dtype.itemsize * (1 if is_whole else in_parts)
+        return total
 
     def _with_pieces(self, work: Work, recipe: Tiled) -> Work:
         shares = list(self._shares(recipe))
