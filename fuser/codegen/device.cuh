@@ -233,12 +233,27 @@ INLINE float tf32_head(float x) {
   return fabsf(x) < INF ? __uint_as_float(bits & 0xffffe000) : copysignf(1.0f, x);
 }
 
+// The same in half the instructions, for one MMA's sum. An infinity's head is the greatest TF32,
+// and a small number's tail is so small that eight times their product is finite.
+INLINE float quick_tf32_head(float x) {
+#if __CUDA_ARCH__ >= 860
+  const auto clamp = [](float x, float most) {
+    asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(most));
+    return x;
+  };
+  const float raised = __fmaf_rn(clamp(x, 256.0f), 0x1.6ap-12f, x);  // by about half a place
+  return __uint_as_float(__float_as_uint(clamp(raised, 0x1.ffcp127f)) & 0xffffe000);
+#else
+  return tf32_head(x);
+#endif
+}
+
 // Tensor cores cut their sums off, so these start from 0, with the small terms.
 template <auto MMA>
 INLINE void multiply_exactly(float& d0, float& d1, float& d2, float& d3,
                              float a0, float a1, float a2, float a3, float b0, float b1) {
-  const auto head = [](float x) { return __float_as_uint(tf32_head(x)); };
-  const auto tail = [](float x) { return __float_as_uint(x - tf32_head(x)); };
+  const auto head = [](float x) { return __float_as_uint(quick_tf32_head(x)); };
+  const auto tail = [](float x) { return __float_as_uint(x - quick_tf32_head(x)); };
   float s0 = 0.0f, s1 = 0.0f, s2 = 0.0f, s3 = 0.0f;
   MMA(s0, s1, s2, s3, tail(a0), tail(a1), tail(a2), tail(a3), head(b0), head(b1));
   MMA(s0, s1, s2, s3, head(a0), head(a1), head(a2), head(a3), tail(b0), tail(b1));
