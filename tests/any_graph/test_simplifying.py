@@ -9,7 +9,7 @@ from support import assert_exact, integers, meta, random
 
 import fuser
 from fuser import ops
-from fuser.ir.algebra.simplifying import simplified
+from fuser.ir.algebra.simplifying import forms_of, simplified
 from fuser.ir.graph.operations import Gather, View, function_of
 from fuser.language.handles import fusion_of, graph_of
 from fuser.scheduler.kinds import root_of
@@ -256,3 +256,25 @@ def test_a_long_chain_needs_no_recursion():
 
     graph = rewritten(chain, meta(5000))
     assert {t.shape for t in graph.live.order if function_of(t)} <= {(2500,), (1250, 2)}
+
+
+@pytest.mark.parametrize("order", [[1, 0, 2], [2, 1, 0], [1, 2, 0]])
+def test_a_product_that_meets_its_transpose_may_be_made_twice(order):
+    def symmetric(o, pairs, w, bias):
+        logits = o.relu(o.linear(pairs, w, bias))
+        return logits - 2 * o.permute(logits, order)
+
+    inputs = integers(24, 24, 16), integers(24, 16), integers(24)
+    usual, mirrored = forms_of(graph_of(define(symmetric, inputs, False)))
+    assert (len(products(usual)), len(products(mirrored))) == (1, 2)
+    expected = symmetric(TORCH, *(x.double() for x in inputs))
+    assert_exact(fuser.compile(fusion_of(mirrored))(*inputs), expected)
+
+
+def test_symmetric_logits_are_not_stored():
+    def symmetric(o, pairs, w):
+        logits = o.linear(pairs, w)
+        return o.cast(o.softmax(logits + o.permute(logits, [1, 0, 2]), -1), HALF)
+
+    inputs = meta(500, 500, 96), meta(48, 96)
+    assert not fuser.compile(define(symmetric, inputs, True)).plan(*inputs).scratch_bytes

@@ -14,6 +14,7 @@ from fuser.ir.algebra.pieces import work_on_pieces
 from fuser.ir.algebra.reindexing.diagonals import gather_diagonals_first
 from fuser.ir.algebra.reindexing.gathers import lift_gathers
 from fuser.ir.algebra.reindexing.indices import drop_expansions, simplify_indices
+from fuser.ir.algebra.reindexing.mirrors import multiply_for_each_order
 from fuser.ir.algebra.reindexing.prefixes import keep_prefixes
 from fuser.ir.algebra.reindexing.repeats import split_repeated_batches
 from fuser.ir.algebra.reindexing.storing import (
@@ -70,7 +71,8 @@ def forms_of(graph: Graph) -> list[Graph]:
     numbering, forms = Numbering(), dict[Hashable, Graph]()
     for passing in passings_in(graph):
         form = simplified(graph, passing)
-        forms.setdefault(numbering.summary(form), form)
+        for each in (form, _rewritten(form, [multiply_for_each_order])):
+            forms.setdefault(numbering.summary(each), each)
     return list(forms.values())
 
 
@@ -78,11 +80,15 @@ def simplified(
     graph: Graph, passing: Passing = Passing.Slices, without: Collection[Rewrite] = ()
 ) -> Graph:
     """The graph itself if nothing changes, and else a rewritten copy with the same inputs."""
+    return _rewritten(graph, [x for x in _rewrites(passing) if x not in without])
+
+
+def _rewritten(graph: Graph, rewrites: list[Rewrite]) -> Graph:
     if any(0 in tensor.shape for tensor in graph.live.order):  # an empty slice need lie nowhere
         return graph
     twin = graph.copy()
     try:
-        for rewrite in (x for x in _rewrites(passing) if x not in without):
+        for rewrite in rewrites:
             before = twin.live
             models = rewrite(twin) or {}
             if twin.live is not before:
