@@ -14,6 +14,7 @@ import torch
 
 from fuser.benchmark.results import Result
 from fuser.benchmark.timing import Calls, kernel_times, race
+from fuser.runtime.kernel import record
 
 TOLERANCE = 0.03  # of a row's greatest magnitude; a few roundings to bfloat16 stay below it
 
@@ -46,9 +47,13 @@ class Contest:
         return Result(error=max(errors.values()))
 
     def run(self, with_kernels: bool = False) -> Result:
-        if (checked := self.check()).has_failed:
+        with record() as launched:
+            checked = self.check()
+        if checked.has_failed:
             return checked
         peers, notes = self.working_peers()
+        spilling = (kernel for kernel in dict.fromkeys(launched) if kernel.spill_bytes)
+        notes += [f"{kernel.name} spills {kernel.spill_bytes} bytes" for kernel in spilling]
         if self.shows_errors:
             errors = (f"{name} {self._error(x):.1e}" for name, x in (self.ours | peers).items())
             notes.append(f"errors: {', '.join(errors)}")

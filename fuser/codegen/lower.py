@@ -19,8 +19,8 @@ from fuser.codegen.passes.forgetting import forget_addresses
 from fuser.codegen.passes.long_rows import shorten_long_rows
 from fuser.codegen.passes.overlapping import overlap
 from fuser.codegen.passes.pairing import round_in_pairs
+from fuser.codegen.passes.pools import hand_on_pools
 from fuser.codegen.passes.prefetching import prefetch
-from fuser.codegen.passes.reusing import hand_on_pools
 from fuser.codegen.passes.rings import Rings
 from fuser.codegen.passes.segments import Segments
 from fuser.codegen.passes.setting_up import define_indices, set_up

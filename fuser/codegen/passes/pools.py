@@ -1,12 +1,13 @@
-"""What tiles must have in common to take the same stages of one ring, one after the other."""
+"""Buffers of one pool have one address. They take a ring's stages, or the memory, in turn."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fuser.codegen.kernel_ir import MAIN, Body, Buffer, Work
+from fuser.codegen.kernel_ir import MAIN, Body, Buffer, Landed, Statement, Work
 from fuser.codegen.traversal import declared, reads, walk, writes
 from fuser.errors import ScheduleError
+from fuser.ir.graph.enums import MemoryType
 
 
 def check_sharing(
@@ -44,3 +45,27 @@ def check_pools(body: Body, spans: Sequence[tuple[Sequence[Buffer], int, int]]) 
                     f"{buffer.label} and {others[0].label} are in one pool, but are in use at "
                     "once. Give each a loop of its own, or a pool of its own."
                 )
+
+
+def hand_on_pools(body: Body) -> Body:
+    """Put a barrier between the buffers of a pool that are no rings, and so take turns once."""
+    owners: dict[str, Buffer] = {}
+    result: list[Statement] = []
+    for place, statement in enumerate(body):
+        done = []
+        for buffer in filter(_is_pooled, writes(statement)):
+            if (owner := owners.setdefault(buffer.pool, buffer)) is buffer:
+                continue
+            if owner in (*reads(body[place:]), *writes(body[place:])):
+                raise ScheduleError(
+                    f"{buffer.label} and {owner.label} are in one pool, but are in use at once or "
+                    "in one loop. Give each a pool of its own."
+                )
+            owners[buffer.pool] = buffer
+            done.append(owner)
+        result += [Landed(tuple(done)), statement] if done else [statement]
+    return tuple(result)
+
+
+def _is_pooled(buffer: Buffer) -> bool:
+    return bool(buffer.pool) and buffer.memory is MemoryType.Shared and not buffer.is_ring

@@ -23,7 +23,7 @@ from fuser.ir.graph.sameness import Axes
 from fuser.ir.graph.sources import constant, constant_value
 from fuser.ir.index.expr import ONE
 from fuser.scheduler.kinds import is_source, only_rearranges
-from fuser.scheduler.tiled.structure import COLUMN, ROW, Structure, first_products
+from fuser.scheduler.tiled.structure import COLUMN, ROW, Structure, first_products, followers_of
 
 _BLOCKS_SEEN = 0.25  # as a plan expects of a table of blocks
 _DEEPEST = 100  # operations in a row, of a condition that is surveyed
@@ -33,8 +33,7 @@ Repeated = frozenset[tuple[str, int]]  # the inputs' expanded dimensions
 
 def hiding_masks(graph: Graph, dims: tuple[int, int]) -> list[Node]:
     """Each `where` over the scores whose constant leaves all sums along these dimensions alone."""
-    live, scores = graph.live, first_products(graph)[0]
-    followers = sorted(live.reached_from(first_products(graph)), key=live.place.__getitem__)
+    scores, followers = first_products(graph)[0], followers_of(graph)
     axes = Axes(followers)
     sides = {axes.of[scores][dim] for dim in dims}
     sums = [tensor.operation for tensor in followers if axes.reduced_by(tensor) & sides]

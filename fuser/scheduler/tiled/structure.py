@@ -48,6 +48,11 @@ def first_products(graph: Graph) -> list[Node]:
     return [product for product in products if product not in later]
 
 
+def followers_of(graph: Graph) -> list[Node]:
+    """The first products and all that depends on them, in order."""
+    return sorted(graph.live.reached_from(first_products(graph)), key=graph.live.place.__getitem__)
+
+
 def roll_maxima(graph: Graph, tile: int, slack: float) -> None:
     """Roll each maximum of the scores that can be rolled. No loop walks what a second gives."""
     live, firsts = graph.live, first_products(graph)
@@ -60,8 +65,7 @@ def roll_maxima(graph: Graph, tile: int, slack: float) -> None:
 
 def accumulate_sums(graph: Graph, dims: tuple[int, int], rows: int) -> None:
     """Add the products that sum the rows to memory, if at least as many sum the columns."""
-    firsts, live = first_products(graph), graph.live
-    followers = sorted(live.reached_from(firsts), key=live.place.__getitem__)
+    firsts, followers = first_products(graph), followers_of(graph)
     later, axes = [t for t in followers if is_product(t) and t not in firsts], Axes(followers)
     row, column = (axes.of[firsts[0]][dim] for dim in dims)
     down, along = ([t for t in later if axes.reduced_by(t) == {x}] for x in (row, column))
@@ -74,12 +78,9 @@ def accumulate_sums(graph: Graph, dims: tuple[int, int], rows: int) -> None:
 
 def names_to_split(graph: Graph, dims: tuple[int, int]) -> tuple[str, ...]:
     """The reductions along the columns, or without any the first products."""
-    firsts, live = first_products(graph), graph.live
-    followers = sorted(live.reached_from(firsts), key=live.place.__getitem__)
+    firsts, followers = first_products(graph), followers_of(graph)
     axes = Axes(followers)
-    sums = [
-        tensor for tensor in followers if axes.of[firsts[0]][dims[1]] in axes.reduced_by(tensor)
-    ]
+    sums = [t for t in followers if axes.of[firsts[0]][dims[1]] in axes.reduced_by(t)]
     return tuple(tensor.name for tensor in sums or firsts)
 
 
@@ -189,9 +190,6 @@ class Structure(Labelling):
             for product in self.products
             if label in self.labels[product]
         }
-
-    def depth_of(self, product: Node) -> Expr:
-        return product.space.dimensions[self.labels[product].index(DEPTH)].extent
 
     def reduced_by(self, tensor: Node) -> set[str | None]:
         pairs = zip(self.labels[tensor], tensor.space.dimensions, strict=True)
