@@ -18,7 +18,7 @@ from fuser.frontend.matmul.grouped import grouped_matmul
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType, Swizzle
 from fuser.ir.primitives.fragments import MmaOptions
 from fuser.language.handles import Fusion
-from fuser.runtime import operators as _program_operators  # noqa: F401  (likewise)
+from fuser.runtime import operators as _operators  # noqa: F401  (it defines fuser::program)
 from fuser.runtime.executors import building_for
 from fuser.runtime.kernel import Kernel, record
 from fuser.runtime.plans import Plan

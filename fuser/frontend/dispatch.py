@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fuser.errors import InputError
-from fuser.runtime.tracers import dispatch_modes, is_jit_tracing
+from fuser.runtime.dispatch import is_watched, refuse_tangents
 
 _CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -19,11 +19,6 @@ _CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
 def is_plain_eager() -> bool:
     """Whether no mode is on that could change a call."""
     return not (is_watched() or _is_any_autocast_enabled() or forward_ad._current_level >= 0)
-
-
-def is_watched() -> bool:
-    """Tracers and dispatch modes see operators. Of a launch they would see only an empty result."""
-    return is_dynamo_compiling() or dispatch_modes() > 0 or is_jit_tracing()
 
 
 def as_autocast(x: Any) -> Any:
@@ -42,10 +37,8 @@ def is_distributed(*tensors: torch.Tensor) -> bool:
 
 def needs_gradient(*tensors: torch.Tensor) -> bool:
     """Refuses the ways to take one that fuser lacks."""
-    if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    ):
-        raise InputError("fuser has no forward-mode derivatives. Use backward or autograd.grad.")
+    if forward_ad._current_level >= 0:
+        refuse_tangents(tensors)
     if not is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
         raise InputError(
             "fuser does not work under vmap or torch.func. Pass the batch as a leading dimension, "

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from fuser.errors import InputError
-from fuser.frontend.dispatch import is_watched
 from fuser.language.handles import Fusion, fusion_of
 from fuser.runtime.arguments import result_shapes
-from fuser.runtime.destinations import check_apart, copied_into
+from fuser.runtime.destinations import check_apart, copied_into, outs_like
+from fuser.runtime.dispatch import is_watched
 from fuser.runtime.plans import Plan, record_of
 from fuser.runtime.program import Program, compile, definition_of, diversion
 from fuser.runtime.training import as_tuple
@@ -76,7 +76,7 @@ def steered(call: Callable[[], Any], out: Any, plan: Plan | None, autotune: bool
     if out is None:
         results = [x.view(y.shape) for x, y in zip(as_tuple(program(*inputs)), seen, strict=True)]
     else:
-        results = _checked(out, seen)
+        results = list(outs_like(out, seen))
         places = [_viewed(x, y.shape) for x, y in zip(results, own, strict=True)]
         if any(x.data_ptr() != y.data_ptr() for x, y in zip(results, places, strict=True)):
             check_apart(definition_of(program).graph, results, inputs)
@@ -97,19 +97,6 @@ def _following(program: Program, plan: Plan | None, autotune: bool) -> Program:
 def _again(program: Program, plan: Plan | None, autotune: bool) -> Program:
     graph, arch, *_ = definition_of(program)
     return compile(fusion_of(graph), arch=arch, autotune=autotune, plan=plan)
-
-
-def _checked(out: Any, seen: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    outs = list(out) if isinstance(out, tuple | list) else [out]
-    if len(outs) != len(seen) or not all(isinstance(x, torch.Tensor) for x in outs):
-        raise InputError(f"out must be {'a pair of tensors' if len(seen) > 1 else 'a tensor'}.")
-    for given, wanted in zip(outs, seen, strict=True):
-        if (given.shape, given.dtype) != (wanted.shape, wanted.dtype):
-            raise InputError(
-                f"out must be {wanted.dtype} of shape {list(wanted.shape)}, not {given.dtype} of "
-                f"shape {list(given.shape)}."
-            )
-    return outs
 
 
 def _viewed(out: torch.Tensor, shape: torch.Size) -> torch.Tensor:

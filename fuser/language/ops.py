@@ -50,17 +50,17 @@ def pointwise(
     return tensor_of(arithmetic.pointwise(function, *operands_of(operands, function), dtype=dtype))
 
 
-def _check_tensors(operation: str, *operands: object) -> None:
-    nodes_of(operands, operation)
-
-
 def _check_list(operation: str, what: str, value: object) -> None:
     if not isinstance(value, list | tuple):
         raise DefinitionError(f"{operation} takes a list of {what}, not {value!r}.")
 
 
+def is_floating(x: object) -> bool:
+    return isinstance(x, float) or (isinstance(x, Tensor) and x.dtype.is_floating_point)
+
+
 def dims_of(t: Tensor, axes: int | Sequence[int], operation: str) -> list[int]:
-    _check_tensors(operation, t)
+    nodes_of([t], operation)
     listed = list(axes) if isinstance(axes, Sequence) else [axes]
     for axis in listed:
         if type(axis) is not int or not -t.ndim <= axis < t.ndim:
@@ -93,9 +93,9 @@ def _shorthand(expand: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
 def broadcast(t: Tensor, flags: Sequence[bool]) -> Tensor:
     """Add a dimension of extent 1 wherever a flag is True."""
-    _check_tensors("broadcast", t)
+    (node,) = nodes_of([t], "broadcast")
     _check_list("broadcast", "flags", flags)
-    return tensor_of(broadcast_of(t._node, flags))
+    return tensor_of(broadcast_of(node, flags))
 
 
 def permute(t: Tensor, dims: Sequence[int]) -> Tensor:
@@ -108,9 +108,9 @@ def permute(t: Tensor, dims: Sequence[int]) -> Tensor:
 
 def view(t: Tensor, shape: Sequence[int | Expr]) -> Tensor:
     """The same elements in another shape, given as integers, entries of `.shape` and one -1."""
-    _check_tensors("view", t)
+    (node,) = nodes_of([t], "view")
     _check_list("view", "extents", shape)
-    return tensor_of(view_of(t._node, [unwrapped(extent) for extent in shape]))
+    return tensor_of(view_of(node, [unwrapped(extent) for extent in shape]))
 
 
 def slice(t: Tensor, axis: int, start: Bound = None, stop: Bound = None, step: int = 1) -> Tensor:
@@ -372,10 +372,7 @@ def where(condition: Tensor, a: Tensor | Number, b: Tensor | Number) -> Tensor:
 
 def uniform(seed: Tensor | int, counter: Tensor) -> Tensor:
     """A float32 in [0, 1) that is a function of two integers, and looks random (Philox)."""
-    if any(
-        isinstance(x, float) or (isinstance(x, Tensor) and x.dtype.is_floating_point)
-        for x in (seed, counter)
-    ):
+    if is_floating(seed) or is_floating(counter):
         raise DefinitionError("The seed and the counter of uniform must be integers.")
     operands_of((seed, counter), "uniform")
     # Neighbours take the two words of one result, so a thread that holds both computes it once.

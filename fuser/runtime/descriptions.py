@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +41,7 @@ class _Describer:
 
     def description(self) -> Description:
         launch, lowered = self.launch, self.launch.lowered
-        parameters = tuple(self._parameters())
+        parameters = tuple(map(self._parameter, lowered.parameters, itertools.count()))
         for number in lowered.cleared:
             self.zeroed.append(self._address(number) | {"bytes": launch.bytes_of(number)})
         return Description(
@@ -55,11 +55,7 @@ class _Describer:
             tuple(self.zeroed),
         )
 
-    def _parameters(self) -> Iterator[dict[str, Any]]:
-        for number, parameter in enumerate(self.launch.lowered.parameters):
-            yield self._parameter(parameter, f"workspace {self.place}.{number}")
-
-    def _parameter(self, parameter: Parameter, own_name: str) -> dict[str, Any]:
+    def _parameter(self, parameter: Parameter, place: int) -> dict[str, Any]:
         launch = self.launch
         match parameter:
             case Pointer():
@@ -71,6 +67,7 @@ class _Describer:
                 number = launch.step.arguments[parameter.argument].buffer
                 return {"kind": _C_TYPES[type(launch.number(parameter))], "input": number}
             case Workspace():
+                own_name = f"workspace {self.place}.{place}"
                 size = self.workspace[own_name] = max(parameter.size.evaluate(launch.values), 4)
                 address = {"buffer": own_name, "offset": 0}
                 self.zeroed += [address | {"bytes": size}] if parameter.zeroed else []

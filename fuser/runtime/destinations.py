@@ -19,12 +19,27 @@ from fuser.scheduler.call import Layout
 _MOST_WORK = 10_000  # candidate solutions, before two tensors count as overlapping
 
 
-def as_outs(graph: Graph, out: Any, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+def _tensors(out: Any, count: int) -> tuple[torch.Tensor, ...]:
     outs = tuple(out) if isinstance(out, tuple | list) else (out,)
-    count = len(graph.outputs)
     if len(outs) != count or not all(isinstance(x, torch.Tensor) for x in outs):
         wanted = "a tensor" if count == 1 else f"{count} tensors, one for each output"
         raise InputError(f"out must be {wanted}.")
+    return outs
+
+
+def outs_like(out: Any, results: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    outs = _tensors(out, len(results))
+    for given, wanted in zip(outs, results, strict=True):
+        if given.shape != wanted.shape or given.dtype != wanted.dtype:
+            raise InputError(
+                f"out must be {wanted.dtype} of shape {list(wanted.shape)}, not {given.dtype} of "
+                f"shape {list(given.shape)}."
+            )
+    return outs
+
+
+def as_outs(graph: Graph, out: Any, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+    outs = _tensors(out, len(graph.outputs))
     if torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in (*inputs, *outs)):
         raise InputError(
             "A call with out= has no gradient, but one of its tensors requires one. Leave out= "
@@ -95,9 +110,7 @@ def _addresses(x: torch.Tensor) -> numpy.ndarray:
 
 def copied_into(out: Any, results: Any) -> Any:
     """In a traced graph, whose compiler may remove the copies."""
-    outs = tuple(out) if isinstance(out, tuple | list) else (out,)
+    outs = outs_like(out, as_tuple(results))
     for target, result in zip(outs, as_tuple(results), strict=True):
-        if target.shape != result.shape or target.dtype != result.dtype:
-            raise InputError(f"out must be {result.dtype} of shape {list(result.shape)}.")
         target.copy_(result)
     return outs if isinstance(results, tuple) else outs[0]

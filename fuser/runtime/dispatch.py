@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from fuser.errors import InputError
 from fuser.ir.graph.dtypes import FLOAT_TYPES
 from fuser.ir.graph.records import Graph
 
 TENSOR, INTEGER, REAL = "t", "i", "r"  # what an argument is, in the operator's `kinds`
+
+# A torch without TorchScript's tracer lacks the name, and is never tracing.
+is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
+dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+
+
+def is_watched() -> bool:
+    """Tracers and dispatch modes see operators. Of a launch they would see only an empty result."""
+    return is_dynamo_compiling() or dispatch_modes() > 0 or is_jit_tracing()
 
 
 def call_operator(definition: str, inputs: Sequence[Any]) -> Any:

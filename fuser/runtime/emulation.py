@@ -88,9 +88,7 @@ def _run(launch: Launch, buffers: Sequence[Any]) -> None:
             memory.append(emulator.Allocation(tensor.name, address, size, is_set, not is_input))
             elements = math.prod(launch.step.arguments[number].layout.shape)
             is_dense = size == elements * tensor.dtype.itemsize
-            if is_dense and not (
-                is_input or is_overwritten
-            ):  # or an unwritten element could be right by chance
+            if is_dense and not (is_input or is_overwritten):  # so that none is right by chance
                 ctypes.memset(address, 0 if is_set else 0xFF, size)
     for parameter in lowered.parameters:
         match parameter:

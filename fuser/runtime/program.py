@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 from fuser.arch.targets import target_named, target_with
 from fuser.codegen.interface import NeedsExactExtents
@@ -31,7 +30,7 @@ from fuser.runtime import destinations, limits, nvrtc, plan_files
 from fuser.runtime.arguments import allows_tf32, bind, check_scalar, holds_no_data
 from fuser.runtime.building import Builder, Built, Pins, compile_together
 from fuser.runtime.descriptions import Description, described
-from fuser.runtime.dispatch import autocast_inputs, call_operator, refuse_tangents
+from fuser.runtime.dispatch import autocast_inputs, call_operator, is_watched, refuse_tangents
 from fuser.runtime.executors import executor_for, rehearsed_on
 from fuser.runtime.gpu import Gpu
 from fuser.runtime.kernel import Kernel
@@ -39,7 +38,6 @@ from fuser.runtime.lowering import remember
 from fuser.runtime.pickling import Definition
 from fuser.runtime.plans import Plan, plan_from, record_of
 from fuser.runtime.stages import Prepared
-from fuser.runtime.tracers import dispatch_modes, is_jit_tracing
 from fuser.runtime.training import Training, requires_gradient
 from fuser.runtime.tuning import Tuner
 from fuser.scheduler.call import Call
@@ -117,14 +115,14 @@ class Program:
         self._training = Training(graph, self, is_fixed, partial(_like, definition))
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
-        if is_dynamo_compiling() or is_jit_tracing() or dispatch_modes():
+        if is_watched():
             results = call_operator(self._text, inputs)
             return results if out is None else destinations.copied_into(out, results)
         if forward_ad._current_level >= 0:
             refuse_tangents(inputs)
-        if out is None:
-            return self._run(inputs)
-        return self._run(inputs, destinations.as_outs(self._graph, out, inputs))
+        return self._run(
+            inputs, () if out is None else destinations.as_outs(self._graph, out, inputs)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_program, (self._text,)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from programs import by_hand, matmul, scaled_sum
 from support import assert_exact, integers
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fuser
 from fuser import ops
@@ -79,6 +80,8 @@ def test_under_torch_compile():
     program, x, out = fuser.compile(scaled_sum()), integers(6, 16), integers(6, 16)
     torch.compile(lambda: program(x, x, 2.0, out=out), backend="aot_eager", fullgraph=True)()
     assert_exact(out, 3 * x)
+    with pytest.raises(fuser.InputError, match="out must be a tensor"):
+        make_fx(lambda: program(x, x, 2.0, out=(out, out)))()
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 1, 0)], ids=str)

@@ -55,6 +55,12 @@ def test_a_changed_plan_runs_at_other_extents(arch, fields):
     assert_exact(program(a, b), a.float() @ b.float())
 
 
+def test_more_stages_go_to_the_keys_and_values_and_not_to_the_queries():
+    q = meta(2, 8, 2048, 128)
+    plan = fuser.attention.plan(q, q, q, arch="sm_90a")
+    assert plan.with_kernel(0, tile=(128, 64, 128), stages=4).kernels[0].config.stages == 4
+
+
 def test_a_plan_serves_empty_operands():
     program = fuser.compile(matmul(), plan=fuser.compile(matmul(), arch="sm_80").plan(*LARGE))
     assert program(integers(0, 16), integers(16, 8)).shape == (0, 8)

@@ -26,15 +26,10 @@ from fuser.frontend.attention.options import (
     checked_options,
     scales_of,
 )
-from fuser.frontend.dispatch import (
-    as_autocast,
-    is_distributed,
-    is_plain_eager,
-    is_watched,
-    needs_gradient,
-)
+from fuser.frontend.dispatch import as_autocast, is_distributed, is_plain_eager, needs_gradient
 from fuser.frontend.shortcuts import repeated
 from fuser.frontend.steering import reachable, steered
+from fuser.runtime.dispatch import is_watched
 from fuser.runtime.plans import Plan
 
 

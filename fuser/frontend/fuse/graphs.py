@@ -21,8 +21,7 @@ from fuser.frontend.dispatch import run_by_dynamo
 from fuser.frontend.fuse.forms import Form, Step, form_of, perform, results_of, static_shape_of
 from fuser.frontend.fuse.surroundings import are_unchanged
 from fuser.frontend.fuse.tracing import Source, trace
-from fuser.runtime.dispatch import call_operator
-from fuser.runtime.tracers import dispatch_modes, is_jit_tracing
+from fuser.runtime.dispatch import call_operator, dispatch_modes, is_jit_tracing
 
 _serials = itertools.count()
 _sources: WeakValueDictionary[str, Source] = WeakValueDictionary()

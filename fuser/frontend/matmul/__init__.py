@@ -13,19 +13,14 @@ import torch
 from fuser.arch.targets import target_named
 from fuser.errors import InputError
 from fuser.frontend.checks import check_tensor
-from fuser.frontend.dispatch import (
-    as_autocast,
-    is_distributed,
-    is_plain_eager,
-    is_watched,
-    needs_gradient,
-)
+from fuser.frontend.dispatch import as_autocast, is_distributed, is_plain_eager, needs_gradient
 from fuser.frontend.matmul.forward import multiply, multiply_for_autograd
 from fuser.frontend.matmul.operators import matmul_operator, scaled_operator
 from fuser.frontend.matmul.scaled import scaled_matmul
 from fuser.frontend.shortcuts import repeated
 from fuser.frontend.steering import reachable, steered
 from fuser.ir.graph.dtypes import FACTOR_TYPES, FLOAT8_TYPES, FLOAT_TYPES
+from fuser.runtime.dispatch import is_watched
 from fuser.runtime.plans import Plan
 
 

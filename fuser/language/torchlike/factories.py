@@ -29,10 +29,7 @@ _LONGEST_LIST = 256  # each entry costs the kernel a selection
 
 
 def _type_of(*numbers: Any) -> torch.dtype:
-    if any(
-        isinstance(x, float) or (isinstance(x, Tensor) and x.dtype.is_floating_point)
-        for x in numbers
-    ):
+    if any(map(ops.is_floating, numbers)):
         return torch.float32
     return torch.bool if all(isinstance(x, bool) for x in numbers) else torch.int64
 

@@ -33,10 +33,6 @@ def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
     return lambda x: function(x)
 
 
-def _is_floating(x: object) -> bool:
-    return isinstance(x, float) or (isinstance(x, Tensor) and x.dtype.is_floating_point)
-
-
 def real(x: Tensor) -> Tensor:
     return x if x.dtype.is_floating_point else ops.cast(x, torch.float32)
 
@@ -55,7 +51,7 @@ def times(x: Any, other: Any) -> Tensor:
     """Constant factors in a row become one, which a rolling softmax can put in its exponent."""
     if not isinstance(x, Tensor):
         x, other = other, x
-    if not (isinstance(x, Tensor) and _is_floating(x) and isinstance(other, int | float)):
+    if not (isinstance(x, Tensor) and ops.is_floating(x) and isinstance(other, int | float)):
         return ops.mul(x, other)
     match node_of(x).operation:
         case Pointwise((Use(inner), float(factor)), "mul") if inner.dtype is node_of(x).dtype:
@@ -82,7 +78,7 @@ def plus(x: Any, other: Any, alpha: Any = 1) -> Tensor:
 
 def _quotient(x: Any, other: Any) -> Tensor:
     if isinstance(other, int | float) and 1 / _SAFE_FACTOR < abs(other) < _SAFE_FACTOR:
-        return times(x, 1 / other) if _is_floating(x) else ops.div(x, other)
+        return times(x, 1 / other) if ops.is_floating(x) else ops.div(x, other)
     match node_of(other).operation if isinstance(other, Tensor) else None:
         case Pointwise((Use(power), 1), "add") if function_of(power) == "exp":
             if function_of(exponent := power.producers[0]) == "neg":  # a sigmoid is cheaper
@@ -98,7 +94,7 @@ def _div(x: Any, other: Any, rounding_mode: str | None = None) -> Tensor:
         return _quotient(x, other)
     if rounding_mode == "floor":
         return x // other
-    if _is_floating(x) or _is_floating(other):
+    if ops.is_floating(x) or ops.is_floating(other):
         return _trunc(ops.div(x, other))
     return (x - _fmod(x, other)) // other
 

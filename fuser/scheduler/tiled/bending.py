@@ -45,7 +45,7 @@ def as_wanted(problem: Problem, recipes: list[Tiled]) -> list[Tiled]:
         recipes = same or [replace(x, cluster=labels) for x in able]
     if wanted.stages:
         same = [x for x in recipes if stages_of(x) == wanted.stages]
-        recipes = same or [_with_stages(x, wanted.stages) for x in recipes]
+        recipes = same or [_with_stages(problem, x, wanted.stages) for x in recipes]
     return recipes
 
 
@@ -68,7 +68,7 @@ def _retiled(problem: Problem, recipe: Tiled) -> Tiled:
     )
     before, after = (_stage_bytes(problem, x) for x in (recipe, tiled))
     most = _MOST_STAGES if recipe.specializes else stages_of(recipe)
-    return _with_stages(tiled, min(max(stages_of(recipe) * before // after, 1), most))
+    return _with_stages(problem, tiled, min(max(stages_of(recipe) * before // after, 1), most))
 
 
 def _groups(recipe: Tiled, rows: int, count: int | None) -> tuple[int, int]:
@@ -109,12 +109,13 @@ def _stage_bytes(problem: Problem, recipe: Tiled) -> int:
     return sum(operand.bytes_in(recipe.held) for operand in problem.structure.operands)
 
 
-def _with_stages(recipe: Tiled, stages: int) -> Tiled:
-    """An operand that has fewer than the others, as one that stays has, gets no more."""
-    loads = (
-        replace(x, stages=stages if x.stages == stages_of(recipe) else min(x.stages, stages))
-        for x in recipe.loads
-    )
+def _with_stages(problem: Problem, recipe: Tiled, stages: int) -> Tiled:
+    """An operand that stays for a whole loop, or has fewer than the others, gets no more."""
+    loads, most = [], stages_of(recipe)
+    for operand, load in zip(problem.structure.operands, recipe.loads, strict=True):
+        stays = recipe.walked not in operand.sides and DEPTH in recipe.bounded
+        grows = load.stages == most and not stays
+        loads.append(replace(load, stages=stages if grows else min(load.stages, stages)))
     return replace(
         recipe,
         loads=tuple(loads),
