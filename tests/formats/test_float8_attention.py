@@ -98,6 +98,23 @@ def test_both_products_in_fp8_are_one_kernel(arch, keys_are_adjacent):
     assert len(fuser.fuse(lambda *x: in_fp8(*x), arch=arch).plan(*large).kernels) == 1
 
 
+def test_the_second_product_runs_under_the_next_steps_softmax():
+    def causal(q, k, v):
+        scores = ops.linear(q, k) * 0.125
+        is_hidden = ops.iota(scores, 0) + 280 < ops.iota(scores, 1)
+        weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
+        return ops.matmul((weights * 448).to(E4M3), v) / 448
+
+    q, (k, v) = normal(20, 64), normal(2, 400, 64)
+    plan = fuser.fuse(causal, arch="sm_90a").plan(q, k, v)
+    plan = plan.with_kernel(0, tile=(128, 128, 64), groups=2, split=1)
+    with fuser.record() as launched:
+        out = fuser.fuse(causal, arch="sm_90a", plan=plan)(q, k, v)
+    is_seen = torch.ones(20, 400, dtype=torch.bool, device=q.device).tril(280)
+    expected = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_seen)
+    assert "wgmma_wait<1>" in launched[0].cuda and error(out, expected) < 0.03
+
+
 def test_weights_that_would_saturate_do_so():
     q, k, v = normal(16, 32), normal(300, 32), normal(300, 32)
     out = fuser.fuse(lambda *x: in_fp8(*x, top=1e5), arch="sm_90a")(q, k, v)

@@ -348,3 +348,12 @@ def registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
         live += 8  # one fragment of it
     slabs = shape.rows // shape.groups[0] // (64 if by_warpgroups else 16)
     return live * slabs
+
+
+def has_room_for_a_late_run(problem: Problem, shape: Shape, tile: dict[str, int]) -> bool:
+    """The sums of an FP8 second product's run are then live beside the next step's scores."""
+    structure = problem.structure
+    in_runs = (formats.is_in_runs(x) or problem.depths[x] > 128 for x in structure.firsts)
+    scores = (len(structure.firsts) + any(in_runs)) * shape.columns // 2
+    live = scores + len(structure.seconds) * (tile[WIDTH] + shape.columns // 8)
+    return live <= next(x.registers for x in _HEIGHTS[Issuer.Warpgroup] if x.rows == shape.rows)

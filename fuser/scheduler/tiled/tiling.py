@@ -195,7 +195,8 @@ class Tiling:
         is_awaited = product in self.structure.firsts and (
             self.structure.seconds or DEPTH in recipe.bounded
         )
-        if recipe.overlaps and not (is_awaited or run):
+        is_added_at_once = run and not formats.is_in_pairs(product)
+        if recipe.overlaps and not (is_awaited or is_added_at_once):
             primitives.overlap(product)
         if recipe.takes_turns:
             primitives.take_turns(product, recipe.teams)
