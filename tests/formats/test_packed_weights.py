@@ -91,13 +91,13 @@ def test_every_spelling_gives_the_weights_as_written(unpack, holder, bits):
 
 
 @pytest.mark.parametrize(("unpack", "holder", "bits"), SPELLINGS)
-@pytest.mark.parametrize("rows", [16, 128])
-def test_unpacked_weights_reach_no_memory(unpack, holder, bits, rows):
+@pytest.mark.parametrize(("arch", "rows"), [("sm_90a", 16), ("sm_90a", 128), ("sm_80", 16)])
+def test_unpacked_weights_reach_no_memory(unpack, holder, bits, arch, rows):
     x, s = meta(rows, 4096, dtype=BFLOAT), meta(14336, 32, dtype=BFLOAT)
     q = meta(14336, 4096 * bits // 8 // holder.itemsize, dtype=holder)
-    layer = fuser.fuse(lambda x, q, s: F.linear(x, unpack(q, s)), arch="sm_90a")
+    layer = fuser.fuse(lambda x, q, s: F.linear(x, unpack(q, s)), arch=arch)
     (kernel,) = layer.plan(x, q, s).kernels
-    assert kernel.config.stages > 2  # so the loader brings them
+    assert kernel.config.stages > 2  # so they arrive as they are stored
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
@@ -106,14 +106,15 @@ def test_a_ragged_depth_with_unaligned_scales(arch):
     check_each_weight(stacked, q, s, depth=352, dtype=torch.float16, arch=arch, rows=40)
 
 
-def test_zero_points_that_are_packed_along_the_columns():
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_zero_points_that_are_packed_along_the_columns(arch):
     def unpack(q, zeros, s):
         values = fields(q, 4).mT.reshape(s.shape[0], -1, s.shape[1])
         centred = values - (fields(zeros, 4).flatten(1)[:, None] + 1)
         return (centred.to(BFLOAT) * s[:, None]).flatten(0, 1).mT
 
     q, zeros = packed(32, 96, dtype=torch.int32), packed(4, 12, dtype=torch.int32)
-    check_each_weight(unpack, q, zeros, torch.randn(4, 96).to(BFLOAT), depth=256)
+    check_each_weight(unpack, q, zeros, torch.randn(4, 96).to(BFLOAT), depth=256, arch=arch)
 
 
 def test_float32_scales_and_zero_points_are_not_rounded():
@@ -135,7 +136,8 @@ def test_every_byte_is_decoded_exactly(holder, dtype):
     assert_exact(fuser.fuse(lambda q, s: q.to(dtype) * s)(every, s), every.to(dtype) * s)
 
 
-def test_a_hand_schedule_keeps_only_the_box_that_a_gather_reads():
+@pytest.mark.parametrize("load", [fuser.LoadStoreOp.Tma, fuser.LoadStoreOp.CpAsync])
+def test_a_hand_schedule_keeps_only_the_box_that_a_gather_reads(load):
     def unpacking(box):
         fusion = fuser.Fusion()
         q = fusion.input([8, 64], torch.uint8)
@@ -143,7 +145,7 @@ def test_a_hand_schedule_keeps_only_the_box_that_a_gather_reads():
         twice = q[:, k // 2]
         out = ops.cast(twice, torch.float32)
         fusion.output(out)
-        tile = twice.cache_after(fuser.LoadStoreOp.Tma)
+        tile = twice.cache_after(load)
         tile.set_memory_type(fuser.MemoryType.Shared)
         tile.set_storage(box=box)
         for axis in (0, 1):

@@ -25,19 +25,20 @@ from fuser.ir.index.conditions import TRUE, all_of, conjuncts
 from fuser.ir.index.expr import ONE, ZERO, Expr, Var, expr, less
 
 Resolve = Callable[[Node, Sequence[Expr]], tuple[Node, Index, Expr]]
+_LOADS = LoadStoreOp.Tma, LoadStoreOp.CpAsync
 
 
 class RawHome(TileHome):
     def __init__(self, tensor: Node, nests: Nests, resolve: Resolve) -> None:
         operation, self.lengths, self.resolve = tensor.operation, tensor.storage.box, resolve
-        is_loaded = isinstance(operation, Copy) and operation.instruction is LoadStoreOp.Tma
+        is_loaded = isinstance(operation, Copy) and operation.instruction in _LOADS
         self.whole = (
             resolve(tensor.producers[0], nests.of[tensor].index)[0] if is_loaded else tensor
         )
         if not (self.whole.is_input and self.whole.ndim == len(self.lengths)):
             raise ScheduleError(
-                f"{tensor.name} stores a box, so it must be a TMA load of an input that has "
-                f"{len(self.lengths)} dimensions."
+                f"{tensor.name} stores a box, so it must be a TMA or CpAsync load of an input "
+                f"that has {len(self.lengths)} dimensions."
             )
         strides = nests.arguments.globals[self.whole].strides
         self.order = sorted(range(len(strides)), key=lambda dim: strides[dim] == ONE)
@@ -50,7 +51,7 @@ class RawHome(TileHome):
     def place(self, index: Sequence[Expr], slot: Expr = ZERO) -> Place:
         _, positions, exists = self.resolve(self.tensor.producers[0], index)
         space = self.nests.arguments.space(self.whole)
-        zeroed = {less(x, space.extent(Dim(dim))) for dim, x in enumerate(positions)}  # by TMA
+        zeroed = {less(x, space.extent(Dim(dim))) for dim, x in enumerate(positions)}  # as it loads
         valid = all_of(test for test in conjuncts(exists) if test not in zeroed)
         digits = [x % length for x, length in zip(positions, self.lengths, strict=True)]
         return replace(self._in_box(digits, slot), valid=valid)
@@ -73,4 +74,4 @@ class RawHome(TileHome):
             )
         index = tuple(start + digit for start, digit in zip(corner, digits, strict=True))
         place = self._in_box(digits, self.buffer.write_slot)
-        return index, [side for side in along if side.limit != ONE], place
+        return index, [along[dim] for dim in self.order if along[dim].limit != ONE], place

@@ -6,10 +6,12 @@ narrowed until it can, so unaligned input is slower and never wrong.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from fuser.codegen.analysis.elements import Elements
-from fuser.codegen.analysis.storage import Place
+from fuser.codegen.analysis.raw_tiles import RawHome
+from fuser.codegen.analysis.storage import Place, thread_number
 from fuser.codegen.instructions import tensor_copies
 from fuser.codegen.instructions.assembly import definition, words
 from fuser.codegen.instructions.tma import tma_statement
@@ -34,7 +36,7 @@ from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.operations import Accumulated, Alias, Copy
 from fuser.ir.graph.records import Node
 from fuser.ir.index.conditions import TRUE, all_of
-from fuser.ir.index.expr import ZERO, Expr, Var, proves_equal, variable
+from fuser.ir.index.expr import ZERO, Expr, Var, less, proves_equal, variable
 
 _G, _S, _L = MemoryType.Global, MemoryType.Shared, MemoryType.Local
 _ROUTES = {  # the first compute capability that has it, and from where to where it copies
@@ -59,6 +61,8 @@ def copy_statement(elements: Elements, tensor: Node, runs: Expr) -> Body | None:
         return tensor_copies.copy_statement(elements, tensor, source, target)
     if source and instruction is LoadStoreOp.Tma:
         return tma_statement(elements, tensor, runs)
+    if isinstance(home := elements.homes[tensor], RawHome):
+        return _box_copy(elements, home)
     if isinstance(operation, Accumulated):
         return None
     last = nest.loops[-1] if nest.loops else None
@@ -141,6 +145,27 @@ def _vector_copy(vector: Var, source: Place, target: Place, runs: Expr, is_async
         value = select(source.valid, Load(source.buffer, source.offset, width), zeros)
         statement = Store(target.buffer, target.offset, value, width)
     return repeat(group, *guard(target.valid, statement), unroll=count is not None)
+
+
+def _box_copy(elements: Elements, home: RawHome) -> Body:
+    """All threads together do what TMA would, 16 bytes at a time."""
+    tensor, nests, names = home.tensor, elements.nests, elements.arguments.names
+    loops = [x for x in home.nest.loops if x.variable and not x.is_printed]
+    if tensor.role or any(x.kind is not ParallelType.Bulk for x in loops):
+        raise ScheduleError(f"All threads copy the box of {tensor}: give it Bulk axes and no role.")
+    _, positions, _ = home.resolve(tensor.producers[0], home.nest.index)
+    index, sides, target = home.box(positions, [x.variable for x in loops if x.variable])
+    lengths = [side.limit.constant for side in sides]
+    width = math.gcd(16 // tensor.dtype.itemsize, lengths[-1] if sides else 1)
+    count = math.prod(lengths) // width
+    piece, vector = names.loop(-(-count // nests.threads), "piece"), names.loop(width)
+    number = piece.expr * nests.threads + thread_number(nests)
+    at, rest = {}, number * width + vector.expr
+    for side in reversed(sides):
+        at[side], rest = rest % side.limit, rest // side.limit
+    source = elements.homes[home.whole].place([position.substitute(at) for position in index])
+    runs = all_of([home.nest.guard, less(number, count)])
+    return repeat(piece, *_vector_copy(vector, source, _at(target, at), runs, is_async=True))
 
 
 def _picked(source: Place, vector: Var) -> Value:

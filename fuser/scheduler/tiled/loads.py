@@ -202,7 +202,7 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
     slow, fast = (free, summed) if load.is_k_major else (summed, free)
     box = [*tiling.sides_of(slow), fast]
     _store_as_box(tiling, tile, labels, box)
-    if load.instruction is LoadStoreOp.Tma and (raw := route.operand.box_in(tiling.sizes)):
+    if raw := route.operand.box_in(tiling.sizes):
         row = raw[route.operand.unit_dim or 0]
         swizzle = min(row * tile.dtype.itemsize, 128) if math.prod(raw) >= 8 * row else 0
         primitives.set_storage(tile, swizzle=swizzle, box=raw)
@@ -216,7 +216,7 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
         else:
             _turn(tiling, route)
         return
-    if load.instruction is not LoadStoreOp.Tma:
+    if not raw and load.instruction is not LoadStoreOp.Tma:
         for _ in box[1:]:
             primitives.merge(tile, -2)
         _copy_together(tiling, route)

@@ -238,8 +238,8 @@ class Problem:
     def _load(self, operand: Operand, has_tma: bool) -> Load:
         free, summed = (operand.labels.index(label) for label in operand.sides)
         is_k_major, instruction = summed > free, None
-        if has_tma and operand.unit_dim is not None:
-            return Load(LoadStoreOp.Tma, is_k_major, 1)
+        if operand.unit_dim is not None:
+            return Load(LoadStoreOp.Tma if has_tma else LoadStoreOp.CpAsync, is_k_major, 1)
         if (source := self._source(operand)) is not None:
             strides = self.strides_of(source)
             across, along = (strides[place] or math.inf for place in (free, summed))

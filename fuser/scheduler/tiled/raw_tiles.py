@@ -24,8 +24,8 @@ _USUAL_SIDE = 128  # a source is raw if tiles of up to this size each read one b
 
 
 def raw_inputs(graph: Graph, call: Call) -> RawInputs:
-    """Those that are gathered from, and that TMA can load."""
-    if not call.target.mmas[-1].is_asynchronous:
+    """Those that are gathered from, and that are aligned as TMA needs."""
+    if not call.target.has_cp_async:
         return ()
     gathers = (tensor for tensor in graph.live.order if type(tensor.operation) is Gather)
     tables, found = graph.live.leading_to(gather.producers[0] for gather in gathers), []

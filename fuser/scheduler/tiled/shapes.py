@@ -99,6 +99,10 @@ _TILES_OF_8_WARPS = [
     (128, 128, 64, (4, 2)),
 ]
 _TILES_WITH_A_LOADER = [(128, 128, 32, (4, 2)), (64, 128, 64, (4, 2))]  # in 168 registers
+_TILES_THAT_DECODE = [  # each row in only one warp
+    *((64, columns, 128, (4, 1)) for columns in (16, 32, 64)),
+    *((128, columns, 64, (4, 1)) for columns in (32, 64, 128)),
+]
 _MOST_SUMS_OF_A_WARP = 64 * 64
 _MOST_WITH_PIECES = 144  # registers of a thread
 _WARPGROUP_TILES = [  # rows, columns and warpgroups
@@ -134,7 +138,9 @@ def _for_few(problem: Problem, shapes: list[Shape]) -> list[Shape]:
 
 def _for_warps(problem: Problem, mma: Mma) -> list[Shape]:
     tiles = list(_TILES_OF_4_WARPS)
-    if problem.warps_take_tma:
+    if problem.has_raw_tiles:
+        tiles = _TILES_THAT_DECODE
+    elif problem.warps_take_tma:
         tiles = _TILES_WITH_A_LOADER + tiles[1:]
     elif all(load.instruction for load in problem.loads(has_tma=False)):
         tiles += [] if problem.has_fragments else _TILES_OF_8_WARPS

@@ -280,7 +280,7 @@ class Counter:
             elif load.instruction is LoadStoreOp.CpAsync and is_waiting:
                 waited += elements / 2  # the MMAs wait at each step's barrier
         multiply_adds = recipe.rows * recipe.columns * summed
-        if self.problem.has_raw_tiles and recipe.groups[0] > 1:
+        if self.problem.has_raw_tiles and recipe.mma.is_asynchronous and recipe.groups[0] > 1:
             displaced = _UNDER_OWN_MMAS if recipe.overlaps else _UNDER_OTHERS_MMAS
             multiply_adds, instructions = multiply_adds + displaced * instructions, 0
         return replace(
