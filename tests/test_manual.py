@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import fuser
+from fuser.benchmark import by_hand
 from fuser.ir import primitives
 
 ROOT = Path(__file__).parents[1]
@@ -37,6 +38,9 @@ def test_the_code_runs_as_shown(page, monkeypatch, tmp_path):
         outcome = doctest.DocTestRunner(verbose=False).run(session, clear_globs=False)
         assert outcome.attempted and not outcome.failed
         names = session.globs
+    if page.name == "hopper.md":  # whose last step is what the benchmark times
+        timed = by_hand.STEPS["6-cluster"]()
+        assert names["check"](names["finished"]).cuda == names["check"](timed).cuda
 
 
 def prose_of(page):
@@ -60,15 +64,16 @@ def test_relative_links_lead_somewhere():
     assert broken == []
 
 
-def undocumented(page, names):
-    text = (ROOT / "docs" / page).read_text()
+def undocumented(names, *pages):
+    text = "".join((ROOT / "docs" / page).read_text() for page in pages)
     return [name for name in names if not re.search(rf"`([\w()]+\.)?{name}[`(]", text)]
 
 
 def test_every_operation_is_described():
-    assert undocumented("operations.md", fuser.ops.__all__) == []
+    assert undocumented(fuser.ops.__all__, "operations.md") == []
 
 
 def test_every_primitive_and_helper_is_described():
     assert "compute_at" in primitives.__all__
-    assert undocumented("scheduling.md", [*primitives.__all__, *fuser.scheduler.__all__]) == []
+    names = [*primitives.__all__, *fuser.scheduler.__all__]
+    assert undocumented(names, "scheduling.md", "tensor-cores.md") == []

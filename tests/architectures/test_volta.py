@@ -38,6 +38,8 @@ def test_volta_matmul_register_double_buffer(layout):
 def test_volta_matmul_tn_cross_warp():
     fusion = volta_schedules.split_k_across_warps()
     check_matmul(fusion, ARCH, MmaLayout.TN, (120, 264, 120), [MMA[MmaLayout.TN]])
+    cuda = cuda_of(fusion, ARCH, MmaLayout.TN)
+    assert "__syncthreads" in cuda[cuda.rindex("mma_m8n8k4") :] and "blockIdx.z" not in cuda
 
 
 def test_volta_matmul_tn_cross_cta():

@@ -21,6 +21,8 @@ from fuser.scheduler import (
     schedule_matmul,
 )
 
+_WARP_MACROS = ["Volta_16_16_4", *(f"{x}_16_{n}_16" for x in ("Turing", "Ampere") for n in (8, 16))]
+_GROUP_MACROS = {"Hopper_64": "sm_90a", "Blackwell_64": "sm_100a", "Blackwell_128": "sm_100a"}
 _ALIKE = [
     ["TIDx", "TIDy", "TIDz", "BIDx", "Unroll", "Serial"],
     ["Persistent", "Queue", "BIDx"],
@@ -66,7 +68,7 @@ def _operands(rng, layout, most=9):
 def matmul_case(rng):
     """schedule_matmul, with random tiles and options."""
     layout = rng.choice(list(MmaLayout))
-    macro = rng.choice([m for m in MmaMacro if m.family in ("Volta", "Turing", "Ampere")])
+    macro = MmaMacro[rng.choice(_WARP_MACROS)]
     warp = GemmTile(*(max(size, 8) * rng.choice([1, 1, 2, 3]) for size in macro.shape))
     block = GemmTile(warp.m * rng.choice([1, 2]), warp.n * rng.choice([1, 2]), warp.k)
     builder = MmaBuilder(macro, MatMulTileOptions(block, warp, GemmTile(*macro.shape)))
@@ -76,6 +78,18 @@ def matmul_case(rng):
     scheduled = matmul_fusion(layout)
     schedule_matmul(*pick(scheduled, "c a b"), params)
     return Case(matmul_fusion(layout), _with_slips(rng, scheduled), *_operands(rng, layout))
+
+
+def group_matmul_case(rng):
+    """schedule_matmul with a macro that reads shared memory."""
+    layout, (family, arch) = rng.choice(list(MmaLayout)), rng.choice([*_GROUP_MACROS.items()])
+    builder = MmaBuilder(MmaMacro[f"{family}_{rng.choice([16, 48, 64])}_16"]).layout(layout)
+    flags = "async_gmem_load_operands double_buffer_smem_write persistent use_smem_epilogue"
+    params = MatmulParams(builder, **{flag: rng.random() < 0.6 for flag in flags.split()})
+    scheduled = matmul_fusion(layout)
+    schedule_matmul(*pick(scheduled, "c a b"), params)
+    calls = _with_slips(rng, scheduled)
+    return Case(matmul_fusion(layout), calls, *_operands(rng, layout, most=18), arch)
 
 
 def hand_written_case(rng):

@@ -6,7 +6,7 @@ import random
 
 import pytest
 from scheduling.random_schedules import random_case, rolling_case
-from scheduling.slips import automatic_case, hand_written_case, matmul_case
+from scheduling.slips import automatic_case, group_matmul_case, hand_written_case, matmul_case
 
 from fuser.runtime import emulation
 
@@ -16,7 +16,8 @@ EXAMPLES = int(os.environ.get("FUSER_TEST_EXAMPLES", "60"))
 SHARES = {
     random_case: 1,
     rolling_case: 0.15,
-    matmul_case: 0.15,
+    matmul_case: 0.1,
+    group_matmul_case: 0.1,
     hand_written_case: 0.08,
     automatic_case: 0.12,
 }
