@@ -17,6 +17,13 @@ class AddAt(Call):
     """An atomic addition to global memory, which whole warps reach together."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class LoadBox(Call):
+    """A TMA load. Its arguments start with the destination, the map and so many coordinates."""
+
+    rank: int
+
+
 @dataclass(frozen=True)
 class Pin(Call):
     """Keeps the compiler from moving arithmetic on some registers across a fence or a wait."""

@@ -408,6 +408,12 @@ INLINE int philox_quarter(long long seed, u32 row, u32 column, int quarter) {
 
 template <class T> INLINE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 
+INLINE bool bit_of(u32 word, int place) { return word & 1u << place; }
+
+INLINE int with_bit(u32 word, int place, bool x) {
+  return x ? word | 1u << place : word & ~(1u << place);
+}
+
 INLINE bool any_lane(bool x) { return __any_sync(~0u, x); }
 
 // The lanes that keep their entries add them to the warp's list, in their order.

@@ -15,6 +15,7 @@ from fuser.codegen.interface import Lowered, Signature
 from fuser.codegen.kernel_ir import MAIN, Body
 from fuser.codegen.names import Names
 from fuser.codegen.passes import roles, tensor_memory
+from fuser.codegen.passes.flags import pack_flags
 from fuser.codegen.passes.forgetting import forget_addresses
 from fuser.codegen.passes.long_rows import shorten_long_rows
 from fuser.codegen.passes.overlapping import overlap
@@ -31,6 +32,7 @@ from fuser.codegen.passes.tile_queue import draw_tiles
 from fuser.codegen.passes.turns import take_turns
 from fuser.codegen.passes.unrolling import unroll_register_loops
 from fuser.codegen.passes.unswitching import unswitch
+from fuser.codegen.passes.warming import warm_the_cache
 from fuser.codegen.statements import build_statements
 from fuser.codegen.work import estimate_work
 from fuser.errors import ScheduleError
@@ -86,7 +88,9 @@ def _lower_role(body: Body, nests: Nests, has_helpers: bool) -> Body:
     body = prefetch(body, nests.arguments.names)
     body = overlap(body)
     body = hand_on_pools(body)
+    body = warm_the_cache(body)
     body = unroll_register_loops(body)
+    body = pack_flags(body)
     body = renew_register_operands(body)
     lanes = (ParallelType.TIDx,) if nests.block[0] % 32 == 0 else THREAD_TYPES
     body = unswitch(body, nests.variables_of(*lanes), nests.threads % 32 == 0)

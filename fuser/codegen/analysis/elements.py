@@ -13,9 +13,17 @@ from fuser.codegen.analysis import functions
 from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.analysis.nests import Nests, data_index, dealt_index, operand_index
 from fuser.codegen.analysis.raw_tiles import RawHome
-from fuser.codegen.analysis.residence import Residence
+from fuser.codegen.analysis.residence import Residence, is_tma
 from fuser.codegen.analysis.segments import Cuts
-from fuser.codegen.analysis.storage import GlobalHome, Home, Place, TileHome, in_range, within
+from fuser.codegen.analysis.storage import (
+    GlobalHome,
+    Home,
+    Place,
+    TileHome,
+    equalise_stages,
+    in_range,
+    within,
+)
 from fuser.codegen.analysis.tensor_storage import TensorHome
 from fuser.codegen.kernel_ir import (
     Address,
@@ -119,6 +127,7 @@ class Elements:
                 self.homes[tensor] = TensorHome(tensor, residence.dtypes[tensor], nests)
             elif tensor not in residence.free and not tensor.is_input:
                 self.homes[tensor] = TileHome(tensor, residence.dtypes[tensor], nests)
+        equalise_stages([home.buffer for tensor, home in self.homes.items() if is_tma(tensor)])
 
     def operand_index(self, tensor: Node, use: Use, index: Sequence[Expr]) -> tuple[Expr, ...]:
         return operand_index(self.arguments, tensor, use, index)

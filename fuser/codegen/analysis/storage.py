@@ -218,6 +218,14 @@ class TileHome(Home):
         return f"{subject} from another iteration of a loop that they share. Inline further out."
 
 
+def equalise_stages(buffers: Sequence[Buffer]) -> None:
+    """All buffers of a pool get stages as large as its largest."""
+    for buffer in (x for x in buffers if x.pool):
+        pool = [x for x in buffers if x.pool == buffer.pool]
+        unit, most = max(x.alignment for x in pool), max(x.size * x.dtype.itemsize for x in pool)
+        buffer.alignment, buffer.size = unit, -(-most // unit) * unit // buffer.dtype.itemsize
+
+
 def _is_plain_merge(term: Axis) -> bool:
     """Past the end of its outer side there is only padding."""
     return isinstance(term, Merge) and term.band == ONE

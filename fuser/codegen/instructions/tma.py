@@ -18,6 +18,7 @@ from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Nest, Nests
 from fuser.codegen.analysis.raw_tiles import RawHome
 from fuser.codegen.analysis.storage import Place
+from fuser.codegen.call_kinds import LoadBox
 from fuser.codegen.instructions import clipping
 from fuser.codegen.instructions.accumulation import add_or_overwrite
 from fuser.codegen.instructions.assembly import definition
@@ -406,7 +407,15 @@ def _load(rank: int, receivers: _Receivers, evicts_first: bool, target: Target) 
         name, opcode, operands = f"{name}_once", f"{opcode}.L2::cache_hint", f"{operands}, $"
         inputs.append(f'"l"({tma.EVICT_FIRST:#x}ull)')
     text = definition(name, [*parameters, "u32 barrier"], f"{opcode} {operands};", [], inputs)
-    return Call(name, tuple(arguments), definition=text)
+    return LoadBox(name, tuple(arguments), definition=text, rank=rank)
+
+
+def into_cache(load: LoadBox) -> Call:
+    """Asks for the same box to be brought as far as L2."""
+    (parameters, box), name = _operands(load.rank), f"tma_prefetch_{load.rank}d"
+    ptx = f"cp.async.bulk.prefetch.tensor.{load.rank}d.L2.global [$, ${load.rank}];"
+    text = definition(name, parameters[1:], ptx, [], box)
+    return Call(name, load.arguments[1 : 2 + load.rank], definition=text)
 
 
 def _store(rank: int, adds: bool) -> Call:

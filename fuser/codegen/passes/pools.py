@@ -14,16 +14,16 @@ def check_sharing(
     guests: Sequence[Buffer], hosts: Sequence[Buffer], roles: set[tuple[str, str]]
 ) -> None:
     """`roles` has the writer and the reader of each."""
-
-    def form(buffers: Sequence[Buffer]) -> list[tuple[str, int, int, bool]]:
-        return sorted((b.pool, b.bytes, b.stages, b.is_multicast) for b in buffers)
-
     (writer, reader), *others = roles
     has_one_loader = not others and writer != MAIN and reader == MAIN
-    if form(guests) != form(hosts) or not all(b.pool for b in guests) or not has_one_loader:
+    pools = {(host.pool, host.stages) for host in hosts if host.pool}
+    fits = pools.issuperset((guest.pool, guest.stages) for guest in guests)
+    is_released = any(x.is_multicast for x in hosts) or not any(x.is_multicast for x in guests)
+    if not (has_one_loader and fits and is_released):
         raise ScheduleError(
-            f"{guests[0].label} cannot take the stages of {hosts[0].label}: the tiles that are "
-            "read together need the same pools, sizes and stages, and one loader role."
+            f"{guests[0].label} cannot take the stages of {hosts[0].label}: tiles that are read "
+            "together need pools and stages of the first such tiles, and one loader role. They "
+            "can be multicast only if those are."
         )
 
 

@@ -341,7 +341,7 @@ class Ring:
         roles = {(x.handover.writer, x.handover.reader) for x in (self, host)}
         check_sharing(buffers, host.buffers, roles)
         self.fulls, self.empties = host.fulls, host.empties
-        self.filled, self.taken = host.filled, host.taken
+        self.filled, self.taken, self.blocks = host.filled, host.taken, host.blocks
 
     def _add_barriers(self, rings: Rings) -> None:
         name = self.buffers[0].name

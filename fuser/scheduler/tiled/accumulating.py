@@ -106,7 +106,12 @@ def order_statements(
     needed = live.ancestors(first_factor) if is_eager else set()
     ahead = [x for x in staged if x in needed and not structure.has(x, ROW)][:1]
     tiling.positions |= dict.fromkeys(ahead, _IN_A_STEP)
-    chain = [*ahead, *firsts, structure.results[firsts[0]], *middle, *added, last, sums[0].patch]
+    # What several need but no product does, as dropout's draws, is made while the first ones run.
+    held = {x for x, position in tiling.positions.items() if position == _IN_A_STEP}
+    of_scores = (x for x in structure.sides if structure.has(x, ROW) and structure.has(x, COLUMN))
+    meanwhile = [x for x in of_scores if len(x.consumers) > 1 and x in held]
+    start = [*ahead, *firsts, *meanwhile, structure.results[firsts[0]]]
+    chain = [*start, *middle, *added, last, sums[0].patch]
     for earlier, later in pairwise(dict.fromkeys(chain)):
         if later not in live.ancestors(earlier):
             primitives.run_after(later, earlier)

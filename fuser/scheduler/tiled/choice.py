@@ -20,6 +20,7 @@ from fuser.scheduler.call import Call
 from fuser.scheduler.kinds import is_source
 from fuser.scheduler.tiled import formats, packing, stream_k, tensor_memory
 from fuser.scheduler.tiled.bending import as_wanted, has_tile
+from fuser.scheduler.tiled.epilogues import with_staged_patches
 from fuser.scheduler.tiled.ordering import ordered
 from fuser.scheduler.tiled.problem import WIDEST, Problem, has_fragment_prologues
 from fuser.scheduler.tiled.raw_tiles import raw_inputs
@@ -83,7 +84,8 @@ def orientations_of(
                 break
             if recipes := as_wanted(problem, _recipes(problem)):
                 counter = Counter(problem)
-                found.append(Orientation([*recipes, *_by_stream_k(recipes, counter)], counter))
+                whole = [with_staged_patches(problem, recipe) for recipe in recipes]
+                found.append(Orientation([*whole, *_by_stream_k(recipes, counter)], counter))
                 if len(found) == 2 or not _may_gain_by_swapping(problem):
                     found += _swapped_to_fit(graph, problem) if len(found) == 1 and not only else ()
                     break
@@ -340,7 +342,7 @@ def _in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tile
     resident, streamed = _tile_bytes(structure, tile, stays, repeated)
     if pools_stages := problem.pools_stages(has_tma):
         streamed //= len(structure.firsts)
-    is_staged = all_tma and COLUMN not in fixed
+    is_staged = all_tma and streams and COLUMN not in fixed
     staged = _staged(problem, tile, (room - resident) // 2 - streamed) if is_staged else ()
     sides = problem.staged_bytes(staged, tile)
     streamed += sides

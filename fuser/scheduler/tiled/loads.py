@@ -18,8 +18,8 @@ from fuser.scheduler.kinds import is_copy, is_reduction, is_worth_a_vector
 from fuser.scheduler.tiled import formats
 from fuser.scheduler.tiled.labels import Labels
 from fuser.scheduler.tiled.moves import outer_count, put_in_order, put_last, vectorize_copy
-from fuser.scheduler.tiled.recipe import Load
-from fuser.scheduler.tiled.structure import DEPTH, ROW, WIDTH, Operand
+from fuser.scheduler.tiled.recipe import Load, Staged
+from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
 from fuser.scheduler.tiled.tensor_memory import LaneTiling
 from fuser.scheduler.tiled.tiling import Tiling, swizzle_for
 
@@ -170,16 +170,19 @@ def _tile_loops(tiling: Tiling, route: Route, tensor: Node) -> int:
     return (2 if ROW in tiling.recipe.cluster else 1) if route.stays else outer_count(tensor)
 
 
-def stage(tiling: Tiling, cache: Node, box: Sequence[str]) -> None:
+def stage(tiling: Tiling, cache: Node, staged: Staged) -> None:
     """Let the loader bring a tile of what the cache reads, once the cache is laid out."""
-    source, outer = cache.producers[0], outer_count(cache)
+    source, outer, box = cache.producers[0], outer_count(cache), staged.box
+    sizes = tiling.recipe.held
+    if staged.pool:  # inside the loop over patches
+        outer, sizes = outer + 1, sizes | {COLUMN: tiling.patch_columns(COLUMN)}
     tile = primitives.cache_after(source, LoadStoreOp.Tma, name=f"{source.name}_tile")
     primitives.set_memory_type(tile, MemoryType.Shared)
     primitives.propagate(cache, outer, [tile])
-    _store_as_box(tiling, tile, tiling.labels[cache], box)
+    _store_as_box(tile, tiling.labels[cache], box, sizes)
     for axis in tile.axes[-len(box) :]:
         primitives.parallelize(tile, axis, ParallelType.Bulk)
-    primitives.circular_buffer(tile, tiling.recipe.side_stages)
+    primitives.circular_buffer(tile, tiling.recipe.side_stages, staged.pool)
     primitives.specialize(tile, "loader")
     if ROW in box and tile.dtype.itemsize == 2:
         op = LoadStoreOp.LdMatrixTranspose if box[-1] == ROW else LoadStoreOp.LdMatrix
@@ -187,11 +190,11 @@ def stage(tiling: Tiling, cache: Node, box: Sequence[str]) -> None:
     tiling.positions |= {tile: outer, cache: len(cache.axes) - 1}
 
 
-def _store_as_box(tiling: Tiling, tile: Node, labels: Labels, box: Sequence[str]) -> None:
+def _store_as_box(tile: Node, labels: Labels, box: Sequence[str], sizes: dict[str, int]) -> None:
     if len(box) > 1:
         last = [labels.index(label) for label in box]
         order = [dim for dim in range(tile.ndim) if dim not in last] + last
-        swizzle = swizzle_for(tiling.recipe.held[box[-1]], tile.dtype.itemsize)
+        swizzle = swizzle_for(sizes[box[-1]], tile.dtype.itemsize)
         primitives.set_storage(tile, order, swizzle)
     put_last(tile, labels, box)
 
@@ -201,13 +204,14 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
     free, summed = route.operand.sides
     slow, fast = (free, summed) if load.is_k_major else (summed, free)
     box = [*tiling.sides_of(slow), fast]
-    _store_as_box(tiling, tile, labels, box)
+    _store_as_box(tile, labels, box, tiling.recipe.held)
     if raw := route.operand.box_in(tiling.sizes):
         row = raw[route.operand.unit_dim or 0]
         swizzle = min(row * tile.dtype.itemsize, 128) if math.prod(raw) >= 8 * row else 0
         primitives.set_storage(tile, swizzle=swizzle, box=raw)
     if load.stages > 1:
-        primitives.circular_buffer(tile, load.stages, free if tiling.recipe.pools_stages else "")
+        is_pooled = tiling.recipe.pools_stages or tiling.recipe.stages_patches
+        primitives.circular_buffer(tile, load.stages, free if is_pooled else "")
     if tiling.has_warpgroups and formats.is_in_pairs(route.operand.products[0]):
         primitives.set_storage(tile, tile.storage.order, tile.storage.swizzle, in_pairs=True)
     if load.is_gathered and tiling.recipe.gathers:

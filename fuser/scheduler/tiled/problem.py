@@ -186,9 +186,9 @@ class Problem:
 
     @cached_property
     def stageable(self) -> dict[Staged, SideRead]:
-        """What each step reads beside the operands, if the loader could bring it."""
+        """What the pointwise work reads beside the operands, if the loader could bring it."""
         found = {}
-        if self.structure.streams and self.all_by_tma(has_tma=True):
+        if self.all_by_tma(has_tma=True):
             reads = filter(self._can_stage, side_reads(self.structure))
             for read in sorted(reads, key=lambda read: len(read.dims)):  # the small ones first
                 strides = self.strides_of(read.stored)

@@ -31,10 +31,11 @@ class Load:
 
 @dataclass(frozen=True)
 class Staged:
-    """A source of the pointwise work that arrives by TMA, in each step."""
+    """A source of the pointwise work that arrives by TMA, in each step or for each patch."""
 
     name: str
     box: tuple[str, ...]  # its tile's sides, the one of stride 1 last
+    pool: str = ""  # in an epilogue: the side of the operand whose stages it takes over
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,11 @@ class Tiled:
     def gathers(self) -> bool:
         """Whether its loader is a whole warpgroup, which copies some operand with cp.async."""
         return self.specializes and any(load.is_gathered for load in self.loads)
+
+    @property
+    def stages_patches(self) -> bool:
+        """Whether sources of the epilogue follow the operands through their stages."""
+        return any(each.pool for each in self.staged)
 
     @property
     def is_stream_k(self) -> bool:

@@ -53,7 +53,7 @@ def apply(recipe: Tiled, graph: Graph) -> None:
     for each in sums:
         each.finish(routes)
     for cache, source in staged.items():
-        loads.stage(tiling, cache, source.box)
+        loads.stage(tiling, cache, source)
     if recipe.addition:
         order_statements(tiling, sums, staged, recipe.addition.is_eager)
 

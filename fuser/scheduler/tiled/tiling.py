@@ -13,7 +13,7 @@ from fuser.ir.algebra.partials import Level, Levels
 from fuser.ir.graph.axes import Axis, Dim, split
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
-from fuser.ir.graph.records import Node
+from fuser.ir.graph.records import Graph, Node
 from fuser.ir.primitives.fragments import MmaOptions
 from fuser.scheduler.kinds import only_rearranges
 from fuser.scheduler.tiled import formats
@@ -25,6 +25,12 @@ from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Structure
 def swizzle_for(row_elements: int, itemsize: int = 2) -> int:
     """The widest panel, in bytes, that divides a row."""
     return next(width for width in (128, 64, 32, 16) if itemsize * row_elements % width == 0)
+
+
+def patch_columns(recipe: Tiled, graph: Graph, across: str) -> int:
+    sizes = (t.dtype.itemsize for n, t in enumerate(graph.outputs) if recipe.has_patches(n))
+    share = recipe.tile[across] // (recipe.groups[1] if recipe.mma.issuer is Issuer.Warp else 1)
+    return recipe.plain_patch or swizzle_for(share) // max([2, *sizes])
 
 
 def levels_of(recipe: Tiled) -> Levels:
@@ -216,7 +222,7 @@ class Tiling:
             leading = [group, warp, slab]
         if in_patches:
             patch, columns = primitives.split(tensor, columns, self.patch_columns(across))
-            leading.append(patch)
+            leading.insert(0 if self.recipe.stages_patches else len(leading), patch)
         is_factor = across == COLUMN and any(map(formats.is_in_pairs, self.structure.seconds))
         macro = (
             macro_named("AdaInPairs", 16, 16, 32) if is_factor else macro_named("Ampere", 16, 16)
@@ -235,10 +241,7 @@ class Tiling:
         return outer + len(leading)
 
     def patch_columns(self, across: str) -> int:
-        outputs = enumerate(self.structure.graph.outputs)
-        sizes = (t.dtype.itemsize for number, t in outputs if self.recipe.has_patches(number))
-        share = self.sizes[across] // (1 if self.has_warpgroups else self.recipe.groups[1])
-        return self.recipe.plain_patch or swizzle_for(share) // max([2, *sizes])
+        return patch_columns(self.recipe, self.structure.graph, across)
 
     def add_patch(self, output: Node, by_tma: bool = True) -> Node:
         store = LoadStoreOp.Tma if by_tma else None
