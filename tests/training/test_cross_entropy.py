@@ -42,6 +42,15 @@ def test_the_loss_and_its_gradients_are_torch_s(dtype, options, monkeypatch):
         assert (found - expected).norm() <= torch.finfo(dtype).eps * expected.norm()
 
 
+@pytest.mark.parametrize("most_kept", [0, 2**30], ids=["early", "late"])
+def test_a_mean_over_no_tokens_has_gradients_of_zero(most_kept, monkeypatch):
+    monkeypatch.setattr("fuser.scheduler.keeping._MOST_FOR_A_LOSS", most_kept)
+    x, weight, target = operands(8 if most_kept else 10, torch.bfloat16)
+    loss = fuser.linear_cross_entropy(x, weight, torch.full_like(target, -100))
+    assert math.isnan(loss.detach())
+    assert not any(gradient.any() for gradient in torch.autograd.grad(loss, (x, weight)))
+
+
 def test_a_target_out_of_range_gives_nan():
     x, weight, target = (each.detach() for each in operands(8, torch.bfloat16))
     target[1, 0] = 72

@@ -75,14 +75,15 @@ def with_early_gradients(joint: Joint) -> Joint | None:
     hand_over(seed, constant(graph, 1.0, seed.dtype, extents_of(seed)))
     for place, gradient in joint.gradients.items():
         gradients[place] = result = graph.by_name[gradient.name]
-        unscaled, scale = result.producers[0], view_of(seed, [])
+        unscaled, scale, scaling = result.producers[0], view_of(seed, []), "mul"
         match unscaled.operation:  # a mean's divisor waits for all rows, so it joins the seed
-            case Pointwise((Use(whole), Use(Node(ndim=0) as factor)), "mul"):
+            case Pointwise((Use(whole), Use(Node(ndim=0) as factor)), "mul" | "mul_unless_zero"):
+                scaling = function_of(unscaled)
                 unscaled, scale = whole, tensor("mul", scale, factor)
         unscaled = named(
             pointwise("cast", unscaled, dtype=torch.float32), f"unscaled_{result.name}"
         )
-        graph.redefine(result, Pointwise((tensor("mul", unscaled, scale).as_operand(),), "cast"))
+        graph.redefine(result, Pointwise((tensor(scaling, unscaled, scale).as_operand(),), "cast"))
         saved.add(unscaled)
     seeds = dict.fromkeys(joint.seeds, seed)
     return Joint(graph, seeds, joint.wanted, gradients, frozenset(), frozenset(saved))

@@ -165,6 +165,8 @@ class Term:
         for function, scalar in self.scalars:
             factor = computed(function, factor, scalar)
         is_negation = not isinstance(factor, Node) and factor == -1
-        core = tensor("neg", self.core) if is_negation else tensor("mul", self.core, factor)
+        # What a mask hid stays 0 beside a divisor of 0, as in a mean over no rows.
+        scaling = "mul_unless_zero" if "div" in dict(self.scalars) else "mul"
+        core = tensor("neg", self.core) if is_negation else tensor(scaling, self.core, factor)
         is_finite = not isinstance(factor, Node) and math.isfinite(factor)
         return Term(core, masks=self.masks, met=self.met if is_finite else ()).masked_core()
