@@ -18,8 +18,8 @@ from fuser.frontend.backend import pricing, selection
 from fuser.frontend.backend.options import checked_options
 
 
-def report_of(function, *shapes):
-    """As on an H100, except that no kernel is built."""
+def decided(function, *shapes):
+    """The graph and the report, as on an H100, except that no kernel is built."""
     with FakeTensorMode():
         inputs = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
     trace = partial(make_fx, decomposition_table=backend._decompositions(), tracing_mode="fake")
@@ -28,7 +28,11 @@ def report_of(function, *shapes):
     report = []
     with mock.patch.multiple(selection, refusal=lambda *_: None, _rehearse=lambda *_: None):
         selection.take_segments(graph, checked_options(None, {"report": report.append}))
-    return report
+    return graph, report
+
+
+def report_of(function, *shapes):
+    return decided(function, *shapes)[1]
 
 
 def taken(function, *shapes):
@@ -123,3 +127,13 @@ def test_equal_layers_are_planned_once():
         return pricing._planned.cache_info().misses - before
 
     assert plans(12, 1088) == plans(3, 1152)
+
+
+def test_an_activation_s_slope_joins_the_product_that_it_multiplies():
+    def backward(grad, down, gate, up):
+        silu, hidden = functional.silu(gate), grad @ down
+        return hidden * silu, torch.ops.aten.silu_backward(hidden * up, gate)
+
+    graph, _ = decided(backward, (8192, 2048), (2048, 8192), *[(8192, 8192)] * 2)
+    calls = {str(node.target) for node in graph.nodes if node.op == "call_function"}
+    assert calls == {"fuser.segment.default", "<built-in function getitem>"}

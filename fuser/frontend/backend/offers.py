@@ -18,6 +18,7 @@ from fuser.frontend.backend.regions import (
     has_several_results,
     is_copy_or_mask,
     is_mask_or_formula,
+    is_side_work_of,
     kind_of,
     value_of,
 )
@@ -49,7 +50,7 @@ def siblings(node: fx.Node) -> Iterator[Offer]:
         if is_sibling and set(grown([node], _POINTWISE)) & set(grown([other], _POINTWISE)):
             other.replace_input_with(_left(other), _left(node))
             both = _ended([node, other], grown([node, other], _POINTWISE))
-            yield Offer("two products with one epilogue", Region(both, is_mask_or_formula), 2)
+            yield Offer("two products with one epilogue", Region(both, is_side_work_of(both)), 2)
             return
 
 
@@ -64,7 +65,7 @@ def epilogue(node: fx.Node) -> Iterator[Offer]:
         return
     for nodes in _endings([node], (_POINTWISE, _REDUCING)):
         if len(nodes) > 1:
-            yield Offer("a product with an epilogue", Region(nodes, is_mask_or_formula))
+            yield Offer("a product with an epilogue", Region(nodes, is_side_work_of(nodes)))
     if _has(Kind.Reduction, pair := _pair(node)):
         yield from _with_endings("two products around a reduction", pair)
 

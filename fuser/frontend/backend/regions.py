@@ -80,12 +80,12 @@ def kind_of(node: fx.Node) -> Kind | None:
     return node.meta["fuser_kind"]
 
 
-def following(node: fx.Node) -> Iterator[fx.Node]:
+def following(node: fx.Node, backwards: bool = False) -> Iterator[fx.Node]:
     """The next nodes, up to one that changes a tensor in place: nothing moves across that."""
     for _ in range(_REACH):
-        node = node.next
+        node = node.prev if backwards else node.next
         schema = getattr(node.target, "_schema", None)
-        if node.op == "output" or (schema and schema.is_mutable):
+        if node.op in ("root", "output") or (schema and schema.is_mutable):
             return
         yield node
 
@@ -143,6 +143,18 @@ def base_of(node: fx.Node) -> fx.Node:
 def is_mask_or_formula(node: fx.Node) -> bool:
     base = base_of(node)
     return kind_of(base) is not None and (_is_formula(base) or _is_mask(base))
+
+
+def is_side_work_of(nodes: Collection[fx.Node]) -> Callable[[fx.Node], bool]:
+    """Masks, and pointwise work that only this epilogue reads, as an activation's slope is.
+
+    Inductor would otherwise have to store it, in a kernel of its own.
+    """
+    own = {node for node in nodes if kind_of(node) not in ANCHORS}
+    for node in following(max(nodes), backwards=True):
+        if kind_of(node) in (Kind.Pointwise, Kind.View) and own.issuperset(node.users):
+            own.add(node)
+    return lambda node: node in own or is_mask_or_formula(node)
 
 
 def is_copy_or_mask(node: fx.Node) -> bool:
