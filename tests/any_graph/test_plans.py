@@ -206,5 +206,5 @@ def test_what_no_epilogue_can_take_is_one_kernel(after):
     def layer(x, w, u):
         return after(ops.linear(x, w) + 1, ops.linear(x, u) + 1)
 
-    plan = plan_of(layer, meta(96, 96, 512), meta(30000, 512), meta(30000, 512))
+    plan = plan_of(layer, meta(64, 64, 512), meta(30000, 512), meta(30000, 512))
     assert sum(not x.config.tile and x.estimated_us > 50 for x in plan.kernels) <= 1

@@ -21,13 +21,13 @@ def half_types(arch):
 @pytest.fixture
 def refusals(monkeypatch):
     """Why each choice of the planner's that had to be taken back was refused."""
-    found, create = [], planning._Refusal.__init__
+    found, create = [], planning.Refusal.__init__
 
     def record(self, choice, error):
         found.append(str(error))
         create(self, choice, error)
 
-    monkeypatch.setattr(planning._Refusal, "__init__", record)
+    monkeypatch.setattr(planning.Refusal, "__init__", record)
     return found
 
 

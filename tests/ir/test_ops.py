@@ -261,7 +261,12 @@ def test_uniform_is_a_uniform_function_of_seed_and_counter():
 
 def test_no_operation_is_left_out():
     tested = {*UNARY, *BINARY, *WITH_NUMBERS, *REDUCTIONS, *NORMALISATIONS, *SHAPES, *PRODUCTS}
-    assert set(ops.__all__) - tested - set(PLACES) == {
+    with_their_own = {
         "cast",
         "uniform",
-    }  # which have tests of their own
+        "grouped_matmul",
+        "segments",
+        "segment_lengths",
+        "unsegment",
+    }
+    assert set(ops.__all__) - tested - set(PLACES) == with_their_own

@@ -12,8 +12,21 @@ ALWAYS = 2**31
 
 def constant_run(use: Use, dim: int) -> int:
     """A power of two: along its user's `dim`, the operand changes only at multiples of that."""
-    if dim not in varying_dims(use):
-        return ALWAYS
+    run, pending, seen = ALWAYS, [(use, dim)], set[tuple[Use, int]]()
+    while pending and run > 1:
+        use, dim = step = pending.pop()
+        if step in seen or dim not in varying_dims(use):
+            continue
+        seen.add(step)
+        if own := _own_run(use, dim):
+            run = min(run, own)
+        else:
+            pending += [(operand, use.dims.index(dim)) for operand in use.tensor.operation.uses]
+    return run
+
+
+def _own_run(use: Use, dim: int) -> int | None:
+    """None if it is the least of its operands'."""
     tensor, operation, own = use.tensor, use.tensor.operation, use.dims.index(dim)
     match function_of(tensor), operation.operands:
         case "floor_divide", (Use() as index, int(divisor)) if _counts(index):
@@ -24,9 +37,7 @@ def constant_run(use: Use, dim: int) -> int:
         return _through_view(operation, own)
     is_plain = rearranges(tensor) or isinstance(operation, Pointwise) or type(operation) is Gather
     is_across_window = isinstance(operation, Window) and own in operation.uses[0].dims
-    if not (is_plain or is_across_window):
-        return 1
-    return min((constant_run(x, own) for x in operation.uses), default=ALWAYS)
+    return None if is_plain or is_across_window else 1
 
 
 def _counts(index: Use) -> bool:

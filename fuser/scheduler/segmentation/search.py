@@ -6,6 +6,7 @@ import heapq
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cache
 
 from fuser.arch.costs import costs_of
 from fuser.ir.graph.records import Node
@@ -46,7 +47,7 @@ def cheapest_cuts(nodes: Nodes, call: Call, price: Price, to_beat: float) -> lis
 
 class _Search:
     def __init__(self, nodes: Nodes, call: Call, price: Price, to_beat: float) -> None:
-        self.nodes, self.call, self.price, self.to_beat = nodes, call, price, to_beat
+        self.nodes, self.call, self.price, self.to_beat = nodes, call, cache(price), to_beat
         self.costs = costs_of(call.target)
         self.multiply_adds = {  # as so many of 16 bits
             product: math.prod(call.usual_sizes(product))
@@ -120,7 +121,7 @@ class _Search:
 
     def _after(self, path: _Path, step: _Step) -> _Path | None:
         cut = self.nodes.cut(step.offer.members, step.stored, step.offer.is_tiled)
-        if (us := self.price(cut)) is None:
+        if not step.stored or (us := self.price(cut)) is None:
             return None
         us += path.us + step.penalty + _TIE_US * len(step.offer.members)
         us += self.costs.launch / 1000 if path.cuts else 0  # which the host pays too
