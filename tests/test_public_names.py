@@ -83,5 +83,5 @@ def test_these_are_all_the_public_names():
 @pytest.mark.parametrize("owner", PUBLIC)
 def test_the_manual_mentions_each(owner):
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    quoted = " ".join(re.findall(r"`[^`\n]+`", manual))
+    quoted = " ".join(re.findall(r"`[^`]+`", re.sub(r"(?s)```.*?```", "", manual)))
     assert set(PUBLIC[owner].split()) - {"value"} <= set(re.findall(r"\w+", quoted))
