@@ -53,6 +53,7 @@ def test_ends_are_clamped_and_compile_nothing(values):
         grouped_matmul(a, b, ends_of([1, 2, 3, 4], "sm_90a"), arch="sm_90a")
         assert_exact(grouped_matmul(a, b, ends, arch="sm_90a"), grouped(a, b, ends))
     assert launched[0] is launched[1]
+    assert grouped_matmul.kernels(a, b, ends, arch="sm_90a")[0].cuda == launched[0].cuda
 
 
 def test_more_groups_than_a_warp_has_lanes():
@@ -138,6 +139,19 @@ def test_reductions_and_pointwise_work_on_segments():
     assert_close(found, torch.cat([part - part.mean(0) for part in parts]), equal_nan=True)
     for rows, part in zip(padded, parts, strict=True):
         assert_exact(rows, torch.cat([part, x.new_zeros(21 - len(part), 8)]))
+
+
+def test_segments_can_be_sliced_and_gathered():
+    @fuser.fuse
+    def ends(x, cuts):
+        rows, lengths = ops.segments(x, cuts), ops.segment_lengths(x, cuts)
+        last = rows[torch.arange(len(cuts) + 1, device=x.device), lengths[:, 0, 0] - 1]
+        return rows[:, 0] - last, (rows * rows[:, :1]).sum(1)
+
+    x, cuts = integers(21, 8).float(), ends_of([4, 5, 15])
+    parts = x.tensor_split(cuts.tolist())
+    expected = [(part[0] - part[-1], (part * part[0]).sum(0)) for part in parts]
+    assert_close(ends(x, cuts), tuple(map(torch.stack, zip(*expected, strict=True))))
 
 
 @pytest.mark.parametrize("blocks", [ParallelType.BIDx, ParallelType.Persistent])

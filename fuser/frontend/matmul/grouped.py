@@ -10,6 +10,7 @@ from fuser.errors import InputError
 from fuser.frontend.checks import check_tensor
 from fuser.frontend.dispatch import as_autocast, run_by_dynamo
 from fuser.frontend.matmul import check_factors, result_type
+from fuser.frontend.steering import reachable
 from fuser.language import ops
 from fuser.language.handles import Fusion
 from fuser.runtime.dispatch import call_operator
@@ -40,6 +41,9 @@ def grouped_matmul(
     if torch.compiler.is_dynamo_compiling():
         return call_operator(_definition(types, arch), (a, b, ends))
     return _program(types, arch)(a, b, ends)
+
+
+reachable(grouped_matmul)
 
 
 @run_by_dynamo

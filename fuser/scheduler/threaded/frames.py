@@ -16,7 +16,7 @@ from functools import cached_property
 from networkx.utils import UnionFind
 
 from fuser.ir.graph.axes import Dimension, Kind
-from fuser.ir.graph.operations import Alias, Gather
+from fuser.ir.graph.operations import Alias, Gather, Segment
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import Axes
 from fuser.scheduler.kinds import is_index, is_reduction, rank_of, reindexes, root_of
@@ -94,8 +94,9 @@ def frame_of(
     reductions = list(filter(is_reduction, computed))
     if len(computed) > MAX_TENSORS or len(reductions) > MAX_REDUCTIONS:
         return None
+    computed = _without_tables(computed, outputs)
     inside = set(computed)
-    if any(reindexes(tensor) and not inside.isdisjoint(tensor.producers) for tensor in computed):
+    if any(reindexes(t) and not inside.isdisjoint(_computed_first(t)) for t in computed):
         return None
     loaded = _loaded(computed)
     axes = Axes(computed, sources=loaded)
@@ -116,6 +117,21 @@ def frame_of(
         return None
     # A smaller output would be written many times, or never if the frame is empty.
     return frame if all(frame.spans(t) in (kept, kept | reduced) for t in outputs) else None
+
+
+def _computed_first(tensor: Node) -> Sequence[Node]:
+    """Its producers, but for segments that it slices or gathers: it reads those where they lie."""
+    if reindexes(tensor) and isinstance(root_of(tensor.producers[0]).operation, Segment):
+        return tensor.producers[1:]
+    return tensor.producers
+
+
+def _without_tables(computed: Sequence[Node], outputs: Collection[Node]) -> list[Node]:
+    needed = set(outputs)
+    for tensor in reversed(computed):
+        if tensor in needed or not isinstance(root_of(tensor).operation, Segment):
+            needed.update([tensor, *_computed_first(tensor)])
+    return [tensor for tensor in computed if tensor in needed]
 
 
 def _loaded(computed: Sequence[Node]) -> list[Node]:

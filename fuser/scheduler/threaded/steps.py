@@ -214,6 +214,7 @@ def stage(graph: Graph) -> tuple[Frame, list[Node]] | None:
     computed = [tensor for tensor in order if root_of(tensor) not in sources]
     if (frame := frame_of(computed, graph.outputs)) is None:
         return None
+    computed = list(frame.computed)
     copies, plain = list(graph.outputs), {tensor for tensor in computed if not reindexes(tensor)}
     for source, consumers in [(source, source.consumers) for source in frame.loaded]:
         readers = [tensor for tensor in consumers if tensor in plain]
