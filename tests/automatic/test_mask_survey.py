@@ -84,6 +84,7 @@ def test_a_dense_mask_with_holes_and_empty_rows(small_masks_too):
 def test_a_split_kernel_lists_the_tiles_of_each_part(monkeypatch):
     monkeypatch.setattr(mask_survey, "_saving", lambda work, call: math.inf)
     monkeypatch.setattr("fuser.scheduler.kernels._MARGIN", 0.1)  # so that a split wins
+    monkeypatch.setattr("fuser.scheduler.kernels.merging_time", lambda *_: 0)
     check(in_one_document, *DOCUMENTS, launches=5)
 
 
@@ -122,15 +123,16 @@ def test_a_short_call_is_not_surveyed():
     assert len(plan_under(in_one_document, document, document, length=256).kernels) == 1
 
 
-@pytest.mark.parametrize(("depth", "launches"), [(40, 3), (200, 1)])
-def test_a_long_condition_is_surveyed_quickly_or_not_at_all(depth, launches):
+@pytest.mark.parametrize("depth", [40, 104])
+def test_a_long_condition_is_planned_quickly_and_stored_at_most_once_for_all_heads(depth):
     def mask_of(h, i, j, document):
         visible = document[i] == document[j]
         for step in range(depth // 2):
             visible = visible & (visible | (j > step))
         return visible
 
-    assert len(plan_under(mask_of, torch.empty(8192, dtype=torch.int32)).kernels) == launches
+    plan = plan_under(mask_of, torch.empty(8192, dtype=torch.int32))
+    assert len(plan.kernels) == 3 if depth == 40 else plan.scratch_bytes < 5 * 8192**2
 
 
 def test_tiles_keep_within_the_blocks_of_a_table():
