@@ -144,3 +144,16 @@ def everything(arch, batch, heads, queries, keys):
         "mask_mod": lambda b, h, i, j: (documents[j] != 1) | (i % 2 == 0),
         "kv_lengths": torch.linspace(keys - 3, keys // 3, batch, device=device).int(),
     }
+
+
+def of_sequence(options, b, rows, columns):
+    """The options of a packed call, for one of its sequences alone."""
+    own = dict(options)
+    for name, option in options.items():
+        if name in ("kv_lengths", "alibi_slopes"):
+            own[name] = option[b : b + 1]
+        elif name == "attn_mask":
+            own[name] = option[..., rows, columns]
+        elif name.endswith("_mod"):
+            own[name] = lambda *x, f=option: f(*x[:-4], x[-4] + b, *x[-3:])
+    return own

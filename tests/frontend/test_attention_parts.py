@@ -15,6 +15,7 @@ from attention_reference import (
     check,
     everything,
     main_targets_or,
+    of_sequence,
     operands,
     probabilities,
     ramp,
@@ -49,14 +50,8 @@ def check_packed(arch, queries, keys, q, k, v, **options):
     assert out.is_contiguous()
     assert lse.shape == q.shape[1:3]
     for b in range(len(queries)):
-        rows, columns, own = slice(*cu_q[b : b + 2]), slice(*cu_k[b : b + 2]), dict(options)
-        for name, option in options.items():
-            if name in ("kv_lengths", "alibi_slopes"):
-                own[name] = option[b : b + 1]
-            elif name == "attn_mask":
-                own[name] = option[..., rows, columns]
-            elif name.endswith("_mod"):
-                own[name] = lambda *x, f=option, b=b: f(*x[:-4], x[-4] + b, *x[-3:])
+        rows, columns = slice(*cu_q[b : b + 2]), slice(*cu_k[b : b + 2])
+        own = of_sequence(options, b, rows, columns)
         p, expected = probabilities(q[:, :, rows], k[:, :, columns], **own)
         values = v[:, :, columns].repeat_interleave(q.shape[1] // v.shape[1], 1)
         assert_near_product(out[rows].transpose(0, 1), p[0], values[0])
@@ -106,6 +101,26 @@ def test_packed_with_every_option(arch):
     q, k, v = operands(arch, sum(queries), sum(keys), leading=(1, 4))
     options = everything(arch, 2, 4, sum(queries), sum(keys))
     check_packed(arch, queries, keys, q, k[:, :2], v[:, :2], **options)
+
+
+@pytest.mark.gpu
+@main_targets
+def test_packed_sequences_split_their_keys(arch):
+    q, k, v = operands(arch, 3, 20100, leading=(1, 2))
+    options = {"is_causal": True, "align": "bottom_right"}
+    first, *_ = check_packed(arch, [1, 0, 2], [20000, 30, 70], q, k[:, :1], v[:, :1], **options)
+    assert "fuser_attention_packed_causal_split(" in first
+
+
+def test_offsets_that_fall_or_overshoot_are_clamped():
+    q, k, v = packed(*ramp(QUICK, 6, 9))
+    cu_q, cu_k = (
+        q.new_tensor(values, dtype=torch.int32)
+        for values in ([-(2**31), 2, 1, 2**31 - 1], [-7, 3, 0, 2**31 - 1])
+    )
+    options = {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k, "return_lse": True}
+    out, _ = fuser.attention(q, k, v, arch=QUICK, **options)
+    assert_rows(out[:, 0], [2, 2, 6.5, 6.5, 6.5, 6.5])
 
 
 def test_packed_dropout_differs_between_sequences():

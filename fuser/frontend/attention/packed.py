@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from fuser.frontend.attention.definition import Attention
+from fuser.frontend.attention.shapes import SCALES
 from fuser.ir.graph.segments import ragged_of
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
@@ -42,6 +43,8 @@ class Packed(Attention):
         self.conditions.append(self.j < self.keys.named("keys"))
         if "alibi_slopes" in given:
             given["alibi_slopes"] = ops.gather(given["alibi_slopes"], [self.b, self.h])
+        for name in (x for x in SCALES if x in given and given[x].ndim == 2):
+            given[name] = ops.gather(given[name], [self.b, ops.iota(self.qk, 1)])
 
     def find_keys(self) -> list[Tensor]:
         """Gives the start and the length of each segment's keys, as a mask has them."""

@@ -79,11 +79,14 @@ def set_apart_sequences(views: dict[str, View]) -> dict[str, View]:
                 f"{views[name].shape}."
             )
         views[name] = views[name].permuted(1, 0, 2)
-    sequences, heads = first[0] - 1, max(views[name].shape[0] for name in _MAIN)
-    for name, shape in (("kv_lengths", (sequences,)), ("alibi_slopes", (sequences, heads))):
-        if (view := views.pop(name, None)) is not None:
-            _check_broadcast(name, view.shape, shape)
-            apart[name] = view.expanded(shape)
+    heads, *shared = (views[name].shape[0] for name in _MAIN)
+    heads, key_heads = max(heads, *shared), max(shared) if max(shared) > 1 else heads
+    rows: dict[str, Shape] = {"kv_lengths": (), "alibi_slopes": (heads,)}
+    rows |= {x: (key_heads,) for x in SCALES if x in views and len(views[x].shape) == 2}
+    for name in (name for name in rows if name in views):
+        view, shape = views.pop(name), (first[0] - 1, *rows[name])
+        _check_broadcast(name, view.shape, shape)
+        apart[name] = view.expanded(shape)
     return apart
 
 
