@@ -1,11 +1,12 @@
 """Keys and values in pools of pages."""
 
+import itertools
 import math
 
 import pytest
 import support
 import torch
-from attention_reference import QUICK, assert_near_product, everything, probabilities
+from attention_reference import QUICK, assert_near_product, everything, of_sequence, probabilities
 
 import fuser
 
@@ -92,28 +93,47 @@ def test_keys_are_split_and_pools_have_any_strides(free_launches):
     assert [x.name.split("_")[-1] for x in launched] == ["split", "join"]
 
 
+def check_mixed(queries, q, k, v, table, used, scales=None, **options):
+    """`q` has one sequence, and is cut into these lengths. Its other rows are in none."""
+    offsets = table.new_tensor([0, *itertools.accumulate(queries)])
+    options = {"enable_gqa": True, **options, "kv_lengths": used}
+    given = {"cu_seqlens_q": offsets, "page_table": table, "arch": "sm_90a", **options}
+    keys, values = gathered(k, table), gathered(v, table)
+    if scales is not None:
+        given |= {"key_scale": scales, "value_scale": scales}
+        keys, values = (x * scales[..., None, None] for x in (keys, values))
+    with fuser.record() as launched:
+        out = fuser.attention(q[0].transpose(0, 1), k, v, **given).transpose(0, 1)[None]
+    values = values.repeat_interleave(q.shape[1] // v.shape[2], 1)
+    for b, rows in enumerate(itertools.starmap(slice, itertools.pairwise(offsets.tolist()))):
+        own = of_sequence(options, b, rows, slice(None))
+        p, _ = probabilities(q[:1, :, rows], keys[b, None], **own)
+        assert_near_product(out[:, :, rows], p, values[b, None])
+    assert not out[:, :, sum(queries) :].any()
+    return launched
+
+
 @pytest.mark.parametrize("page_size", [1, 16] if support.HAS_GPU else [16])
-def test_a_batch_mixes_prefill_and_decoding(page_size):
-    q, k, v, table, used = paged("sm_90a", [70, 9, 130], page_size, queries=40)
-    rows = [q[0], q[1, :, :0], q[2, :, :1]]
-    offsets = torch.tensor([0, 40, 40, 41], dtype=torch.int32, device=q.device)
-    options = {"is_causal": True, "align": "bottom_right", "enable_gqa": True}
-    packed = torch.cat([*rows, q[1, :, :2]], 1).transpose(0, 1)  # the last two are in no sequence
-    out = fuser.attention(
-        packed,
-        k,
-        v,
-        cu_seqlens_q=offsets,
-        page_table=table,
-        kv_lengths=used,
-        arch="sm_90a",
-        **options,
-    )
-    keys, values = gathered(k, table), gathered(v, table).repeat_interleave(2, 1)
-    for b, own in enumerate(out[:41].transpose(0, 1).split([40, 0, 1], 1)):
-        p, _ = probabilities(rows[b][None], keys[b, None], kv_lengths=used[b, None], **options)
-        assert_near_product(own[None], p, values[b, None])
-    assert not out[41:].any()
+def test_a_batch_mixes_prefill_and_decoding_with_every_option(page_size):
+    q, k, v, table, used = paged("sm_90a", [70, 9, 130], page_size, queries=43)
+    options = everything("sm_90a", 3, 4, 43, table.shape[1] * page_size)
+    check_mixed([40, 0, 1], q, k, v, table, used, torch.rand(3, 2).to(q.device) + 0.5, **options)
+
+
+@pytest.mark.gpu
+def test_a_mixed_batch_splits_latent_keys():
+    q, k, _, table, used = paged("sm_90a", [30000, 20], 64, queries=3, heads=(64, 1), size=576)
+    options = {"is_causal": True, "align": "bottom_right"}
+    first, *_ = check_mixed([1, 2], q, k, k[..., :512], table, used, **options)
+    assert first.name.endswith("split") and "paged_value" not in first.cuda
+
+
+def test_a_few_packed_sequences_are_split_until_they_fill_the_processors():
+    q, pool = support.meta(2, 32, 128), support.meta(4096, 16, 8, 128)
+    table, offsets = (support.meta(*shape, dtype=torch.int32) for shape in [(2, 2048), (3,)])
+    options = {"page_table": table, "cu_seqlens_q": offsets, "enable_gqa": True}
+    split = fuser.attention.plan(q, pool, pool, arch="sm_90a", **options).kernels[0].config.split
+    assert 2 * 8 * split >= 128
 
 
 @pytest.mark.parametrize("page_size", [1, 16] if support.HAS_GPU else [16])

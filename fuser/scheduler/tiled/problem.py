@@ -57,6 +57,11 @@ class Problem:
             self.sizes |= {
                 x: n for x, n in zip(labels, usual, strict=True) if x in self.ragged and x
             }
+        if label := structure.segments:
+            # Offsets leave the first and the last segment empty, and too few tiles cost more
+            # than too many.
+            used = self.sizes[label] = max(self.sizes[label] - 2, 1)
+            self.sizes |= {x: ceil_div(self.longest[x], used) for x in self.ragged if x}
         self.depths = {
             p: call.usual_sizes(p)[structure.labels[p].index(DEPTH)] for p in structure.firsts
         }
