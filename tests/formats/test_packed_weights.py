@@ -44,6 +44,10 @@ def gathered(q, s):
     return (((q[:, k // 2].int() >> k % 2 * 4) & 15) - 8) * s[:, k // (len(k) // s.shape[1])]
 
 
+def divided(q, s):
+    return scaled(torch.stack([q % 16, q // 16], -1), s)
+
+
 def signed(q, s):
     values = torch.stack([q << 4 >> 4, q >> 4], -1).flatten(1)
     return values * s.repeat_interleave(values.shape[1] // s.shape[1], 1)
@@ -63,6 +67,7 @@ SPELLINGS = [  # with the type that holds the weights, and their bits
     (low_half_first_in_groups, torch.uint8, 4),
     (shifted, torch.int32, 4),
     (gathered, torch.uint8, 4),
+    (divided, torch.uint8, 4),
     (signed, torch.int8, 4),
     (two_bits, torch.uint8, 2),
     (eight_bits, torch.int8, 8),
@@ -115,6 +120,22 @@ def test_zero_points_that_are_packed_along_the_columns(arch):
 
     q, zeros = packed(32, 96, dtype=torch.int32), packed(4, 12, dtype=torch.int32)
     check_each_weight(unpack, q, zeros, torch.randn(4, 96).to(BFLOAT), depth=256, arch=arch)
+
+
+def test_weights_and_zero_points_whose_fields_are_interleaved():
+    def in_order(words):
+        return fields(words, 4).view(len(words), -1, 2, 4).mT.flatten(1)
+
+    def unpack(q, zeros, s):
+        centred = in_order(q) - in_order(zeros).repeat_interleave(128, 0)
+        return (centred * s.repeat_interleave(128, 0)).mT
+
+    words = (meta(rows, 1792, dtype=torch.int32) for rows in (4096, 32))
+    large = meta(16, 4096, dtype=BFLOAT), *words, meta(32, 14336, dtype=BFLOAT)
+    layer = fuser.fuse(lambda x, *w: F.linear(x, unpack(*w)), arch="sm_90a")
+    assert [kernel.config.stages > 2 for kernel in layer.plan(*large).kernels] == [True]
+    q, zeros = packed(128, 8, dtype=torch.int32), packed(1, 8, dtype=torch.int32)
+    check_each_weight(unpack, q, zeros, torch.randn(1, 64).to(BFLOAT), depth=128)
 
 
 def test_float32_scales_and_zero_points_are_not_rounded():

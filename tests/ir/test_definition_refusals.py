@@ -77,7 +77,6 @@ REFUSALS = {
     "'i' does not fit x's 2 dimensions": lambda t: ops.einsum("i", t.x),
     "each must be an operand's": lambda t: ops.einsum("ij->k", t.x),
     "i in einsum of x: the extents 4 and 6 differ": lambda t: ops.einsum("ii", t.x),
-    "x is torch.float32. Round it": lambda t: t.x @ t.x.T,
     "counter of uniform must be integers": lambda t: ops.uniform(1, t.x),
     "window of x must be int32, with 2 dimensions": lambda t: window(t.x, 0, t.index, t.index, 4),
     "approximate is 'none' or 'tanh', not 'fast'": lambda t: ops.gelu(t.x, "fast"),

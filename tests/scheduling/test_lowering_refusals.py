@@ -225,8 +225,8 @@ REFUSALS = [
     ),
     (
         "LdMatrix needs 32 threads along TIDx, and a vectorized last axis",
-        pointwise,
-        "y.set_memory_type(Shared); y.cache_after(LdMatrix)",
+        lambda: pointwise(dtype=torch.float16),
+        "c = x.cache_after(); c.set_memory_type(Shared); c.cache_after(LdMatrix)",
     ),
     (
         "LdMatrix moves rounded 16-bit values",

@@ -25,7 +25,8 @@ from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
 
 SYSTEM_BYTES = 1024  # of shared memory, that each further block costs
 _MOST_RESIDENT = 32
-_DECODING = ("cast", "where", "and", "shift_left", "shift_right", "sub", "lt", "ge")
+_PICKING_BITS = ("and", "shift_left", "shift_right", "floor_divide", "remainder")
+_DECODING = (*_PICKING_BITS, "cast", "where", "sub", "lt", "ge")
 _BUSY_WARPS = 8
 _UNDER_OWN_MMAS, _UNDER_OTHERS_MMAS = 6, 12  # multiply-adds lost to an instruction that decodes
 _FEEDING = 2.5  # threads that work on the columns' factors also move them

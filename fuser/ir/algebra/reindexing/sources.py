@@ -7,6 +7,7 @@ from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.sameness import varying_dims
 
 _MOST_REPEATED = 24  # pointwise operations on inputs that cost less than a trip through memory
+_MOST_WITH_INDICES = 96  # and with the arithmetic on indices alone, most of which folds away
 
 
 class Sources:
@@ -19,6 +20,7 @@ class Sources:
         # Few pointwise operations make these from what is given, and from sums and maxima.
         self.cheap: dict[Node, frozenset[Node]] = {}
         self.after_product: set[Node] = set()  # products, and what is pointwise in one
+        self._indices: set[Node] = set()  # integers that no input goes into
         for tensor in graph.live.order:
             is_view = isinstance(tensor.operation, View | Slice)
             if keeps_cuts and is_view and tensor.producers[0] not in self.cheap:
@@ -33,6 +35,8 @@ class Sources:
             self.given.add(tensor)
         if tensor in self.given or (isinstance(operation, Alias) and producers[0] in self.in_place):
             self.in_place.add(tensor)
+        if not (is_stored or tensor.dtype.is_floating_point) and self._indices >= {*producers}:
+            self._indices.add(tensor)
         if is_product(tensor):
             self.after_product.add(tensor)
         elif tensor in self.given or isinstance(operation, Reduce):
@@ -40,7 +44,7 @@ class Sources:
         elif all(producer in self.cheap for producer in producers):
             own = frozenset([tensor] if producers and not is_alias else [])
             work = own.union(*(self.cheap[producer] for producer in producers))
-            if len(work) <= _MOST_REPEATED:
+            if len(work - self._indices) <= _MOST_REPEATED and len(work) <= _MOST_WITH_INDICES:
                 self.cheap[tensor] = work
         elif not self.after_product.isdisjoint(producers):
             self.after_product.add(tensor)
