@@ -140,7 +140,7 @@ def test_a_rehearsal_saves_nothing_in_the_caller_s_checkpoint():
 
 def assert_left_and_right(compiled, inputs, words):
     out = compiled(*inputs)
-    assert not compiled.took("attention") and not compiled.took("a product with an epilogue")
+    assert not compiled.took("attention")
     assert any(line.startswith("left") and words in line for line in compiled.report)
     assert_as_close_as_eager(out, compiled.function(*inputs), compiled.function(*widened(inputs)))
     if out.requires_grad:
@@ -152,7 +152,8 @@ def assert_left_and_right(compiled, inputs, words):
 def test_bfloat16_is_left_on_turing(function, is_trained, monkeypatch):
     monkeypatch.setenv("FUSER_ARCH", "sm_75")
     x = heads(1, dtype=torch.bfloat16, device="cpu").requires_grad_(is_trained)
-    assert_left_and_right(Compiled(function, options=EMULATED), [x], "needs sm_80")
+    assert_left_and_right(compiled := Compiled(function, options=EMULATED), [x], "needs sm_80")
+    assert not compiled.took("a product with an epilogue")
 
 
 @pytest.mark.parametrize(

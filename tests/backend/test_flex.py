@@ -89,7 +89,7 @@ def test_a_captured_size_may_change_without_another_compilation():
 @pytest.mark.parametrize(
     ("score_mod", "dtype", "words"),
     [
-        (None, torch.float32, "torch.float32"),
+        (None, torch.float64, "torch.float64"),
         (lambda s, b, h, i, j: torch.special.i0(s / 9), torch.float16, "the operation special_i0"),
     ],
 )

@@ -139,11 +139,11 @@ def test_torch_func(transform, function):
         transform(function)(half(4, 8, 8))
 
 
-def test_a_gradient_of_a_graph_that_was_traced_without_one():
+def test_a_graph_that_was_traced_without_gradients_has_them():
     x = half(4, 8).to("meta")
     traced = make_fx(lambda x: fuser.attention(x, x, x))(x)
-    with pytest.raises(fuser.InputError, match=r"traced without gradients. Trace it again"):
-        traced(x.requires_grad_()).sum().backward()
+    traced(x.requires_grad_()).sum().backward()
+    assert x.grad.shape == x.shape
 
 
 def test_shapes_are_checked_on_meta_tensors_too():
