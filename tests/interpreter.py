@@ -112,6 +112,8 @@ def _value(tensor, shape, values, sizes, working, rounded):
             return _widened(rounded(operand(use), tensor.dtype), working).expand(shape)
         case Pointwise(function="multiply_add", operands=(a, b, c)):
             return operand(a) * operand(b) + operand(c)
+        case Pointwise(function="mul_unless_zero", operands=(a, b)):
+            return torch.where(operand(a) == 0, 0.0, operand(a) * operand(b))
         case Pointwise(function=function):
             compute = getattr(torch, _OTHER_NAMES.get(function, function))
             result = compute(*map(operand, operation.operands))
