@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from packaging.requirements import Requirement
-from programs import matmul
+from programs import matmul, run_python
 from support import assert_exact, integers, meta
 
 import fuser
 from fuser import ops
-from fuser.runtime import cache, nvrtc
+from fuser.runtime import nvrtc
 
 SOURCE = 'extern "C" __global__ void one(int* out) { *out = 1; }'
 build = nvrtc.build.__wrapped__  # without the cache in memory
@@ -53,15 +53,19 @@ def test_unusable_folder_only_costs_time(folder, make):
 
 
 def test_16_processes_write_one_entry(folder):
-    script = f"""
-import runpy
-cache = runpy.run_path({cache.__file__!r})
-for _ in range(30):
-    cache["store"]("key", bytes(range(256)) * 999)
-    assert cache["load"]("key") == bytes(range(256)) * 999
-"""
-    writers = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(16)]
-    assert [writer.wait() for writer in writers] == [0] * 16
+    run_python("""
+import multiprocessing
+from fuser.runtime import cache
+def write():
+    for _ in range(30):
+        cache.store("key", bytes(range(256)) * 999)
+        assert cache.load("key") == bytes(range(256)) * 999
+writers = [multiprocessing.get_context("fork").Process(target=write) for _ in range(16)]
+for step in ("start", "join"):
+    for writer in writers:
+        getattr(writer, step)()
+assert [writer.exitcode for writer in writers] == [0] * 16
+""")
     assert len(os.listdir(folder)) == 1
 
 
