@@ -47,7 +47,7 @@ PUBLIC = {
         exp2 expm1 floor fused_multiply_sum gather ge gelu grouped_matmul gt iota isnan
         layer_norm le linear log log1p log2 logsumexp lt matmul max maximum mean min minimum mul
         ne neg permute pow reciprocal relu rms_norm rsqrt segment_lengths segments sigmoid silu
-        sin size slice softmax sqrt stack sub sum tanh uniform unsegment view where""",
+        sin size slice softmax sqrt stack sub sum tanh uniform unpack unsegment view where""",
     "scheduler": """
         GemmTile MatMulTileOptions MatmulParams MmaBuilder schedule_attention
         schedule_contiguous_vector_load schedule_matmul schedule_warp_tile_with_no_reduction
@@ -56,9 +56,9 @@ PUBLIC = {
     "Tensor": """
         accumulate apply_mma_swizzle axes axis bound cache_after cache_before circular_buffer
         compute_at configure_mma consumers copy_with double_buffer dtype duplicate
-        evict_first fusion hoist_scale inline_at is_input is_output merge name named ndim
-        overlap producers propagate reorder reverse rfactor roll run_after set_memory_type
-        set_storage shape specialize split start_from swizzle take_turns visit""",
+        evict_first fusion hoist_scale hold_scales inline_at is_input is_output merge name named
+        ndim overlap producers propagate reorder reverse rfactor roll run_after set_memory_type
+        set_storage shape specialize split start_from swizzle take_scales take_turns visit""",
     "LoopAxis": "extent is_broadcast is_reduction number parallel_type parallelize tensor",
     "Program": "backward_plan kernels plan launches",
     "Plan": "kernels saved_bytes scratch_bytes load save with_kernel",

@@ -23,6 +23,7 @@ Formats = tuple[torch.dtype, torch.dtype]  # of A and of B
 PTX_TYPES = {  # of factors
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e5m2: "e5m2",
+    torch.float4_e2m1fn_x2: "e2m1",
     torch.int8: "s8",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
@@ -85,6 +86,8 @@ class Mma:
     is_exact: bool = False  # it parts each float32 into two TF32s, and makes three products
     # Its 8-bit A lies as sums do, which puts each 16 of the depth in another order.
     is_in_pairs: bool = False
+    scale_format: torch.dtype | None = None  # if it scales each factor, by blocks along the depth
+    scale_block: int = 0  # in elements, of which each pair of FP4 is one
     blocks: int = 1  # whose macros one instruction computes. Each of them holds a share of B.
     is_asynchronous: bool = False  # it runs in the background, and is waited for
     # A warp makes four products of 8 x 8. No ldmatrix fits them, and their sums are not laid out
@@ -119,6 +122,7 @@ _A, _B, _C = Operand.A, Operand.B, Operand.Accumulator
 _LOCAL, _SHARED, _TENSOR = MemoryType.Local, MemoryType.Shared, MemoryType.Tensor
 _HALF_TYPES = torch.float16, torch.bfloat16
 _FLOAT8_TYPES = torch.float8_e4m3fn, torch.float8_e5m2
+_FLOAT4 = (torch.float4_e2m1fn_x2,)
 _IN_REGISTERS = dict.fromkeys(Operand, (_LOCAL,))
 _TYPES = "{sums}.{a}.{b}.{sums}"
 
@@ -209,13 +213,31 @@ def _blackwell(depth: int, formats: tuple[torch.dtype, ...], kind: str) -> Mma:
     )
 
 
+def _scaled(
+    name: str, formats: tuple[torch.dtype, ...], kind: str, scales: torch.dtype, block: int
+) -> Mma:
+    """`block` counts numbers."""
+    plain = _blackwell(32, formats, f"{kind}.block_scale.block{block}")
+    return replace(
+        plain,
+        family=f"Blackwell{name}",
+        macros=tuple(shape for shape in plain.macros if shape[0] == 128),
+        scale_format=scales,
+        scale_block=block // 2 if formats == _FLOAT4 else block,
+    )
+
+
 def _of_two_blocks(mma: Mma) -> Mma:
     macros = tuple(shape for shape in mma.macros if shape[0] == 128)
     ptx, memories = mma.ptx.replace("group::1", "group::2"), {**mma.memories, _A: (_SHARED,)}
-    return replace(mma, family="BlackwellPair", ptx=ptx, macros=macros, memories=memories, blocks=2)
+    family = f"{mma.family}Pair"
+    return replace(mma, family=family, ptx=ptx, macros=macros, memories=memories, blocks=2)
 
 
 _BLACKWELL = (
+    _scaled("Mxfp8", _FLOAT8_TYPES, "mxf8f6f4", torch.float8_e8m0fnu, 32),
+    _scaled("Mxfp4", _FLOAT4, "mxf4", torch.float8_e8m0fnu, 32),
+    _scaled("Nvfp4", _FLOAT4, "mxf4nvf4", torch.float8_e4m3fn, 16),
     _blackwell(8, (torch.float32,), "tf32"),
     _blackwell(32, _FLOAT8_TYPES, "f8f6f4"),
     _blackwell(16, _HALF_TYPES, "f16"),

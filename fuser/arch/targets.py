@@ -26,8 +26,9 @@ class Target:
 
     @property
     def mmas(self) -> list[Mma]:
-        """The best last."""
-        return [mma for family in self.families for mma in MMAS if mma.family == family]
+        """The best last. PTX has named the blocks of scales since 8.8."""
+        rows = (mma for family in self.families for mma in MMAS if mma.family == family)
+        return [mma for mma in rows if self.nvrtc >= (12, 9) or not mma.scale_block]
 
     @property
     def has_tensor_memory(self) -> bool:
@@ -85,7 +86,7 @@ class Target:
 
 _AMPERE = ("Volta", "Turing", "Exact", "Ampere")
 _WARP_LEVEL = ("Volta", "Turing", "Exact", "AdaInPairs", "Ada", "Ampere")
-_BLACKWELL = (*_WARP_LEVEL, "BlackwellPair", "Blackwell")
+_BLACKWELL = (*_WARP_LEVEL, *dict.fromkeys(x.family for x in MMAS if x.sums_in_tensor_memory))
 TARGETS = {
     target.name: target
     for target in (

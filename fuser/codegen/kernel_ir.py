@@ -306,6 +306,8 @@ ELECTED = Apply("elect_one()", (), torch.bool)  # true in one lane of the warp, 
 C_TYPES = {
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e5m2: "e5m2",
+    torch.float8_e8m0fnu: "e8m0",
+    torch.float4_e2m1fn_x2: "e2m1x2",
     torch.float16: "half",
     torch.bfloat16: "bfloat",
     torch.float32: "float",

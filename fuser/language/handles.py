@@ -371,6 +371,10 @@ class Tensor(Operators):
         """Apply a row's scale, such as RMSNorm's, after this sum. Returns the sum without it."""
         return tensor_of(primitives.hoist_scale(self._node))
 
+    def take_scales(self) -> Tensor:
+        """Return this product as one of four operands: two narrow factors, then their scales."""
+        return tensor_of(primitives.take_scales(self._node))
+
     def start_from(self, addend: Tensor) -> None:
         """Start this product's sums from a tensor that would have been added to them later."""
         primitives.start_from(self._node, _unwrapped(addend))
@@ -399,6 +403,11 @@ class Tensor(Operators):
         row as a HopperInPairs MMA reads B.
         """
         primitives.set_storage(self._node, order, swizzle, padding, box, in_pairs)
+
+    def hold_scales(self, block: int) -> None:
+        """Make a shared tile keep one element of each `block` along its last axis, which then
+        counts the blocks, in the order in which a Blackwell MMA reads its scales."""
+        primitives.hold_scales(self._node, block)
 
     def swizzle(self, kind: Swizzle, x: int, y: int) -> None:
         """Store the element at (x, y) at (x, x ^ y). The loops stay as they are."""

@@ -19,7 +19,7 @@ from fuser.ir.graph.arithmetic import common_dimensions
 from fuser.ir.graph.axes import dimension_of
 from fuser.ir.graph.dtypes import FLOAT_TYPES, check_dtype
 from fuser.ir.graph.extents import equate
-from fuser.ir.graph.gathering import concatenation, gathered
+from fuser.ir.graph.gathering import concatenation, gathered, unpacking_of
 from fuser.ir.graph.naming import as_shorthand, notable
 from fuser.ir.graph.operations import Detached, Window
 from fuser.ir.graph.records import Node, Number, Use
@@ -364,6 +364,12 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
 def cast(t: Tensor, dtype: torch.dtype) -> Tensor:
     check_dtype(dtype)
     return pointwise("cast", t, dtype=dtype)
+
+
+def unpack(t: Tensor, axis: int = -1) -> Tensor:
+    """The numbers in a float4_e2m1fn_x2 as float8_e4m3fn: twice as many, the low bits first."""
+    dim = dims_of(t, axis, "unpack")[0]
+    return tensor_of(unpacking_of(t._node, dim))
 
 
 def where(condition: Tensor, a: Tensor | Number, b: Tensor | Number) -> Tensor:

@@ -28,6 +28,7 @@ from fuser.codegen.analysis.tensor_storage import TensorHome
 from fuser.codegen.kernel_ir import (
     Address,
     Apply,
+    Buffer,
     Constant,
     Index,
     Load,
@@ -113,6 +114,7 @@ class Elements:
         self.hides_nothing: dict[Node, Expr] = {}  # in this step, of each mask that has lists
         self.overwrites: dict[Node, Expr] = {}  # where a piece starts its accumulated output
         self.in_partial_tiles: set[Node] = set()  # the tests in such masks' conditions
+        self.scale_columns: dict[Buffer, Buffer] = {}  # in tensor memory, by their shared tiles
         self._formulas: dict[Element, Expr] = {}
         for tensor in residence.order:
             if tensor.dtype is torch.bfloat16 and not target.has_bfloat16:

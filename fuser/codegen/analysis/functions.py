@@ -9,7 +9,7 @@ import torch
 
 from fuser.codegen.kernel_ir import C_TYPES, Apply, Constant, Index, Select, Value
 from fuser.ir.graph.arithmetic import promoted
-from fuser.ir.graph.dtypes import HALF_TYPES, NARROW_TYPES
+from fuser.ir.graph.dtypes import E8M0, FLOAT4_PAIR, HALF_TYPES, NARROW_TYPES
 from fuser.ir.graph.functions import FUNCTIONS, Result, Types
 from fuser.ir.graph.numbers import range_of
 from fuser.ir.graph.operations import Pointwise
@@ -18,6 +18,8 @@ from fuser.ir.index.conditions import equal, negation
 from fuser.ir.index.data import exactly, is_within, wrapped
 from fuser.ir.index.expr import ZERO, Expr
 
+_ON_BITS = {"uniform": torch.int64, "draw": torch.int64, "unpack": torch.int32}
+_HELD_AS_BITS = (*NARROW_TYPES, E8M0)
 # C leaves a float beyond the integers undefined. These saturate, as torch does on a GPU.
 _TRUNCATIONS = {
     torch.int64: "__float2ll_rz({})",
@@ -38,7 +40,7 @@ def common_type(tensor: Node) -> torch.dtype:
     if FUNCTIONS[operation.function].result is Result.Boolean or operation.function == "rank":
         common = promoted([x.tensor if isinstance(x, Use) else x for x in operation.operands])
         return torch.int32 if common is torch.int16 else common  # of int8 and uint8
-    return torch.int64 if operation.function in ("uniform", "draw") else tensor.dtype
+    return _ON_BITS.get(operation.function, tensor.dtype)
 
 
 def _has_no_bits(number: float) -> bool:
@@ -48,14 +50,16 @@ def _has_no_bits(number: float) -> bool:
 def convert(value: Value, dtype: torch.dtype) -> Value:
     if value.dtype is dtype:
         return value
-    if isinstance(value, Constant) and (dtype not in NARROW_TYPES or _has_no_bits(value.value)):
+    if isinstance(value, Constant) and (dtype not in _HELD_AS_BITS or _has_no_bits(value.value)):
         number = value.value
         if dtype.is_floating_point or not isinstance(number, float):
             return Constant(float(number) if dtype.is_floating_point else number, dtype)
-    if value.dtype in NARROW_TYPES:
+    if value.dtype is FLOAT4_PAIR:  # only to be unpacked
+        return Apply("int({})", (value,), dtype)
+    if value.dtype in _HELD_AS_BITS:
         widened = Apply(f"from_{C_TYPES[value.dtype]}({{}})", (value,), torch.float32, "cast")
         return convert(widened, dtype)
-    if dtype in NARROW_TYPES:
+    if dtype in _HELD_AS_BITS:
         return rounded(convert(value, torch.float32), dtype)
     if dtype is torch.int64 and Types.of(value.dtype) is Types.Integers:
         return (

@@ -53,6 +53,7 @@ class Loop:
     visited: Expr = ZERO  # the value on trip number `trip`
     trip: Var | None = None  # if that is not `variable`, as in a loop over a list
     interval: Interval | None = None  # of those values, if they are one
+    first: Expr | None = None  # of those values, if it is sure to visit one
     is_backward: Expr = ZERO  # a condition, on which it makes its trips from the last to the first
     turned: Expr = ZERO  # a Queue hands out so many of its first values in reverse
 

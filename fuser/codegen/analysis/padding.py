@@ -12,6 +12,7 @@ from fuser.codegen.analysis.elements import Elements
 from fuser.errors import ScheduleError
 from fuser.ir.algebra.constants import Known, follow
 from fuser.ir.graph.axes import Dim
+from fuser.ir.graph.dtypes import E8M0
 from fuser.ir.graph.operations import Alias, Copy, Pointwise, Reduce
 from fuser.ir.graph.records import Node, Number, Use
 from fuser.ir.index.conditions import FALSE
@@ -75,6 +76,8 @@ class Padding:
             return self._known.get((use.tensor, own))
 
         operation = tensor.operation
+        if tensor.dtype is E8M0:  # which has no zero
+            return None
         if tensor.is_input or dim in self.masked.get(tensor, ()):
             return 0.0
         if isinstance(operation, Alias) and dim not in operation.uses[0].dims:

@@ -13,11 +13,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fuser.codegen.analysis.elements import Elements
-from fuser.codegen.analysis.nests import Loop, Nests
+from fuser.codegen.analysis.nests import Loop, Nest, Nests
 from fuser.codegen.analysis.storage import GlobalHome
 from fuser.errors import ScheduleError
 from fuser.ir.algebra.constants import Known, follow
-from fuser.ir.graph.enums import GRID_TYPES, ParallelType
+from fuser.ir.graph.enums import GRID_TYPES, MemoryType, ParallelType
 from fuser.ir.graph.operations import (
     Accumulated,
     Carried,
@@ -35,6 +35,7 @@ from fuser.ir.index.bounds import extreme
 from fuser.ir.index.conditions import TRUE, all_of, conjuncts, negation
 from fuser.ir.index.data import INT32, Fetch, chosen
 from fuser.ir.index.expr import (
+    ONE,
     ZERO,
     Expr,
     Guarded,
@@ -85,6 +86,8 @@ def skip_hidden_tiles(elements: Elements) -> None:
         intervals = solve(visible, loop.variable, loop.extent)
         if intervals != (Interval(ZERO, loop.extent),):
             _visit_only(loop, loop.variable, intervals)
+            if any(_starts_its_own_sums(x, nests.of[x], loop) for x in tensors):
+                _visit_at_least_one(loop, loop.variable, hull(intervals))
             nests.arguments.names.suggest("first_visible", intervals[0].start)
             nests.arguments.names.suggest("visible_steps", loop.trips or ZERO)
     for test in unvisited:
@@ -216,3 +219,19 @@ def _visit_only(loop: Loop, trip: Var, intervals: Intervals) -> None:
         resume = maximum(later_start, end)
         loop.trips = first + maximum(later_stop - resume, ZERO)
         loop.visited += chosen(less(trip.expr, first), ZERO, resume - end)
+
+
+def _starts_its_own_sums(tensor: Node, nest: Nest, loop: Loop) -> bool:
+    """Whether it is a first product whose issuer runs ahead of those who could clear its sums."""
+    if not (
+        tensor.role and tensor.memory is MemoryType.Tensor and loop in nest.loops[nest.scope :]
+    ):
+        return False
+    earlier = tensor.graph.live.ancestors(tensor) - {tensor}
+    return all(function_of(x) != "product" for x in earlier)
+
+
+def _visit_at_least_one(loop: Loop, trip: Var, interval: Interval) -> None:
+    loop.first = start = minimum(interval.start, loop.extent - 1)
+    loop.trips, loop.visited = maximum(interval.stop - start, ONE), start + trip.expr
+    loop.interval = Interval(start, start + loop.trips)

@@ -24,6 +24,7 @@ from fuser.ir.graph.storage import (
     fixed_axes,
     padded,
     panel_width,
+    scale_offset,
     shared_axes,
     stored_digits,
     tile_offsets,
@@ -154,6 +155,8 @@ class TileHome(Home):
         offset, plain = tile_offsets(
             digits, self.capacities, self.panel, self.buffer.dtype.itemsize
         )
+        if self.tensor.storage.is_of_scales:
+            offset = plain = scale_offset(digits[0], digits[1], self.capacities[0])
         start = self.base + slot * self.buffer.size
         return Place(self.buffer, start + offset, valid, start + plain)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.raw_tiles import RawHome
@@ -35,8 +36,8 @@ from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.operations import Accumulated, Alias, Copy
 from fuser.ir.graph.records import Node
-from fuser.ir.index.conditions import TRUE, all_of
-from fuser.ir.index.expr import ZERO, Expr, Var, less, proves_equal, variable
+from fuser.ir.index.conditions import TRUE, all_of, conjuncts
+from fuser.ir.index.expr import ZERO, Expr, Less, Var, less, proves_equal, total, variable
 
 _G, _S, _L = MemoryType.Global, MemoryType.Shared, MemoryType.Local
 _ROUTES = {  # the first compute capability that has it, and from where to where it copies
@@ -77,8 +78,12 @@ def copy_statement(elements: Elements, tensor: Node, runs: Expr) -> Body | None:
     is_padded_with_nonzeros = source.valid != TRUE and elements.fills.get(tensor)
     if is_in_another_instruction or is_padded_with_nonzeros:
         return None
+    if vector and instruction and (word := _front_of_word(vector, source, target, runs)):
+        target.buffer.is_copied_by_role = bool(tensor.role)
+        return word
     body = _vector_copy(vector or variable("only#", 1), source, target, runs, bool(instruction))
     is_stored = tensor.memory is _S and tensor.producers[0].role == tensor.role
+    is_stored = is_stored or tensor.storage.is_of_scales  # byte by byte, if they are not aligned
     target.buffer.is_copied_by_role = bool(tensor.role and (queues(body) or is_stored))
     return body
 
@@ -166,6 +171,27 @@ def _box_copy(elements: Elements, home: RawHome) -> Body:
     source = elements.homes[home.whole].place([position.substitute(at) for position in index])
     runs = all_of([home.nest.guard, less(number, count)])
     return repeat(piece, *_vector_copy(vector, source, _at(target, at), runs, is_async=True))
+
+
+def _front_of_word(vector: Var, source: Place, target: Place, runs: Expr) -> Body | None:
+    """cp.async of four bytes, the last few of which may not exist."""
+    target, first = replace(target, valid=all_of([runs, target.valid])), {vector: ZERO}
+    is_word = (vector.limit.value, source.buffer.dtype.itemsize) == (4, 1)
+    if not (
+        is_word and all(_is_vector(x, vector, 4) for x in (replace(source, valid=TRUE), target))
+    ):
+        return None
+    for test in (x.atom for x in conjuncts(source.valid) if vector in x.variables):
+        excess = test.left - test.right if isinstance(test, Less) else ZERO
+        steps = [excess.substitute({vector: ZERO + n}) for n in range(4)]
+        if excess == ZERO or any((b - a).low < 0 for a, b in pairwise(steps)):
+            return None
+    count = total(source.valid.substitute({vector: ZERO + n}) for n in range(4))
+    addresses = (Address(x.buffer, x.offset.substitute(first)) for x in (target, source))
+    call = Call(
+        "cp_async_front", (*addresses, Index(count)), writes=(target.buffer,), queue=Queue.CpAsync
+    )
+    return guard(target.valid.substitute(first), call)
 
 
 def _picked(source: Place, vector: Var) -> Value:

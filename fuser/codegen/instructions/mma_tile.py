@@ -204,7 +204,9 @@ class Tile:
             return self.run.continues, False
         loops = [nest.loop(n) for n, axis in enumerate(tensor.axes) if tensor.space.reduces(axis)]
         serial = [loop for loop in loops if loop.is_printed]
-        may_not_run = any(loop.trips is not None or loop.extent.low < 1 for loop in serial)
+        may_not_run = any(
+            (x.trips is not None and x.first is None) or x.extent.low < 1 for x in serial
+        )
         is_rolled = any(loop.kind is not ParallelType.Unroll for loop in serial)
         would_serialise = is_rolled and self.elements.target.serialises_unset_sums
         # Unset sums count as live all round an outer loop, beside what is made of them there.
@@ -217,4 +219,4 @@ class Tile:
         is_set = self.operation.rescale or self.operation.start
         if is_set or may_not_run or needs_zeros or self.runs != TRUE:
             return TRUE, False
-        return less(0, total(loop.value for loop in serial)), True
+        return less(0, total(loop.value - (loop.first or ZERO) for loop in serial)), True

@@ -33,6 +33,7 @@ from fuser.codegen.kernel_ir import (
 from fuser.codegen.traversal import repeat, substitute
 from fuser.errors import ScheduleError
 from fuser.ir.graph.axes import Axis
+from fuser.ir.graph.dtypes import FLOAT4_PAIR
 from fuser.ir.graph.enums import GRID_TYPES, THREAD_TYPES, MemoryType
 from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Node, Use
@@ -88,10 +89,11 @@ def accumulate(elements: Elements, padding: Padding, tensor: Node) -> Body:
         accumulator_of(elements, tensor).place(nest.index),
     )
     dtype = place.buffer.dtype
-    term = multiplied(
-        functions.convert(elements.operand(tensor, use, nest.index), dtype)
-        for use in (*operation.terms, *operation.scales)
-    )
+    uses = *operation.terms, *operation.scales
+    factors = [elements.operand(tensor, use, nest.index) for use in uses]
+    if factors[0].dtype is FLOAT4_PAIR:
+        factors[:2] = [Apply("multiply_float4_pairs({}, {})", tuple(factors[:2]), dtype)]
+    term = multiplied(functions.convert(factor, dtype) for factor in factors)
     unpadded = [
         dim
         for dim in reduced_dims(tensor)

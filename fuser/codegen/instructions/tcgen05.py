@@ -8,6 +8,7 @@ from fuser.codegen.analysis.nests import data_index
 from fuser.codegen.analysis.tensor_storage import TensorHome, address_of
 from fuser.codegen.call_kinds import Multiply
 from fuser.codegen.instructions.assembly import definition
+from fuser.codegen.instructions.block_scales import Scales, scales_of
 from fuser.codegen.instructions.descriptors import SharedOperand
 from fuser.codegen.instructions.mma_tile import Tile
 from fuser.codegen.kernel_ir import (
@@ -16,12 +17,13 @@ from fuser.codegen.kernel_ir import (
     Address,
     Body,
     If,
+    Index,
     Queue,
     condition,
     guard,
 )
 from fuser.errors import ScheduleError
-from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.dtypes import E8M0, HALF_TYPES
 from fuser.ir.graph.enums import THREAD_TYPES, ParallelType
 from fuser.ir.index.conditions import TRUE, all_of
 from fuser.ir.index.expr import ZERO, Expr, expr, less, proves_equal, variable
@@ -30,6 +32,7 @@ _FLOAT32_SUMS = 1
 _TYPE_CODES = {  # each within its kind
     torch.float8_e4m3fn: 0,
     torch.float8_e5m2: 1,
+    torch.float4_e2m1fn_x2: 1,
     torch.float16: 0,
     torch.bfloat16: 1,
     torch.float32: 2,
@@ -58,15 +61,23 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
     in_lanes = [] if a else [_operand_in_tensor_memory(tile)]
     shared = [a, b] if a else [b]
     sources = f"ss_{a.major}{b.major}" if a else f"ts_k{b.major}"
-    leads = _first_of_pair(tile, a, b) if tile.mma.blocks > 1 else TRUE
+    scales = scales_of(tile)
+    leads = _first_of_pair(tile, a, b, scales) if tile.mma.blocks > 1 else TRUE
     name = f"tcgen05_mma_{rows * tile.mma.blocks}x{columns}_{tile.types}_{sources}"
+    name += f"_block{tile.mma.scale_block}" if scales else ""
     ptx, bits = tile.mma.spelled(tile.macro.shape, tile.formats), _instruction_bits(tile, a, b)
+    ptx += f" [$], {'$' if a else '[$]'}, $, $, {'[$], ' * len(scales)}p;"
+    of_factors = ["of_a", "of_b"][: len(scales)]
+    parameters = ["u32 d", f"{'u64' if a else 'u32'} a", "u64 b", *(f"u32 {x}" for x in of_factors)]
+    picks = " | byte_of_a << 29 | byte_of_b << 4" if scales else ""
+    inputs = ['"r"(d)', '"l"(a)' if a else '"r"(a)', '"l"(b)', f'"r"({bits:#010x}{picks})']
+    inputs += [f'"r"({x})' for x in of_factors]
     text = definition(
         name,
-        ["u32 d", f"{'u64' if a else 'u32'} a", "u64 b", "int continues"],
-        f"{{ .reg .pred p; setp.ne.u32 p, %4, 0; {ptx} [$], {'$' if a else '[$]'}, $, $, p; }}",
+        [*parameters, *(f"int byte_{x}" for x in of_factors), "int continues"],
+        f"{{ .reg .pred p; setp.ne.u32 p, %{len(inputs)}, 0; {ptx} }}",
         [],
-        ['"r"(d)', '"l"(a)' if a else '"r"(a)', '"l"(b)', f'"r"({bits:#010x})', '"r"(continues)'],
+        [*inputs, '"r"(continues)'],
     )
     continues, starts_itself = tile.continues()
     call = Multiply(
@@ -75,23 +86,29 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
             address_of(home.buffer, ZERO, first.offset),
             *in_lanes,
             *map(tile.descriptor, shared),
+            *(x.columns for x in scales),
+            *(Index(x.byte) for x in scales),
             condition(continues),
         ),
-        reads=(*(x.buffer for x in in_lanes), *(x.buffer for x in shared)),
+        reads=tuple(x.buffer for x in (*in_lanes, *shared, *scales)),
         writes=(home.buffer,),
         queue=None if tensor.role else Queue.Tcgen05,  # a role's rings order its work
         definition=text,
         cost=8 * rows * columns // (32 if tensor.role else tile.nests.threads),
     )
+    copies = (part for x in scales for part in x.copy(tile, call.queue))
     issues = all_of([tile.runs, leads, TRUE if tensor.role else IN_FIRST_WARP])
-    return guard(issues, If(ELECTED, (call,))), starts_itself
+    return guard(issues, If(ELECTED, (*copies, call))), starts_itself
 
 
-def _first_of_pair(tile: Tile, a: SharedOperand | None, b: SharedOperand) -> Expr:
+def _first_of_pair(
+    tile: Tile, a: SharedOperand | None, b: SharedOperand, scales: list[Scales]
+) -> Expr:
     """Whether this is the block that issues for both, which must agree on all but their A."""
     nests, tensor = tile.nests, tile.tensor
     of_b = tile.elements.operand_index(tensor, tile.b, tile.index())
     common = [*data_index(tile.b.tensor.space, of_b), tile.runs, b.start, a.start if a else ZERO]
+    common += [x.start for x in scales]
     common += [x for loop in tile.nest.loops for x in (loop.trips or ZERO, loop.visited)]
     ranks = [
         dict.fromkeys(nests.variables_of(ParallelType.Cluster), expr(rank))
@@ -103,7 +120,12 @@ def _first_of_pair(tile: Tile, a: SharedOperand | None, b: SharedOperand) -> Exp
             f"{tile.macro.name} multiplies for two neighbours in a cluster. So {tensor.name} needs "
             "a role, A in Shared memory, and a Cluster axis along which they have the same B."
         )
-    for buffer in (a.buffer, b.buffer, tile.elements.homes[tensor].buffer):
+    for buffer in (
+        a.buffer,
+        b.buffer,
+        tile.elements.homes[tensor].buffer,
+        *(x.buffer for x in scales),
+    ):
         buffer.is_of_pair = True
     return less(nests.place_in_pair, 1)
 
@@ -112,12 +134,13 @@ def _instruction_bits(tile: Tile, a: SharedOperand | None, b: SharedOperand) -> 
     """The ISA's instruction descriptor."""
     rows, columns, _ = tile.macro.shape
     by_lowest_bit = {
-        4: _FLOAT32_SUMS,
+        4: 0 if tile.mma.scale_block else _FLOAT32_SUMS,
         7: _TYPE_CODES[tile.formats[0]],
         10: _TYPE_CODES[tile.formats[1]],
         15: 1 if a and not a.is_k_major else 0,
         16: 0 if b.is_k_major else 1,
         17: columns // 8,
+        23: int(tile.mma.scale_format is E8M0),
         24: rows * tile.mma.blocks // 16,
     }
     return sum(value << bit for bit, value in by_lowest_bit.items())

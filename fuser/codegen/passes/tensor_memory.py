@@ -69,7 +69,8 @@ _BEFORE, _AFTER = Call("tcgen05_fence_before"), Call("tcgen05_fence_after")
 
 
 def _buffers(elements: Elements) -> list[Buffer]:
-    return [h.buffer for h in elements.homes.values() if h.buffer.memory is MemoryType.Tensor]
+    buffers = *(home.buffer for home in elements.homes.values()), *elements.scale_columns.values()
+    return [buffer for buffer in buffers if buffer.memory is MemoryType.Tensor]
 
 
 def hand_over(body: Body, elements: Elements, rings: Rings) -> Body:

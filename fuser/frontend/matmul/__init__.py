@@ -19,7 +19,7 @@ from fuser.frontend.matmul.operators import matmul_operator, scaled_operator
 from fuser.frontend.matmul.scaled import scaled_matmul
 from fuser.frontend.shortcuts import repeated
 from fuser.frontend.steering import reachable, steered
-from fuser.ir.graph.dtypes import FACTOR_TYPES, FLOAT8_TYPES, FLOAT_TYPES
+from fuser.ir.graph.dtypes import E8M0, FACTOR_TYPES, FLOAT4_PAIR, FLOAT8_TYPES, FLOAT_TYPES
 from fuser.runtime.dispatch import is_watched
 from fuser.runtime.plans import Plan
 
@@ -38,7 +38,7 @@ def matmul(
 ) -> torch.Tensor:
     """`torch.matmul`, summed in float32 (int32 for int8) and rounded once to `out_dtype`.
 
-    Each operand is first multiplied by its float32 scale: one for the tensor, or for each of its
+    Each operand is first multiplied by its scale: one for the tensor, or for each of its
     rows, columns or blocks.
     """
     call = partial(_multiply, a, b, scale_a, scale_b, out_dtype, arch)
@@ -63,11 +63,11 @@ def _multiply(
     out_dtype: torch.dtype | None,
     arch: str | None,
 ) -> torch.Tensor:
-    if scale_a is not None or scale_b is not None:
+    if scale_a is not None or scale_b is not None or getattr(a, "dtype", None) is FLOAT4_PAIR:
         check_factors(a, b, arch)
         for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
             if scale is not None:
-                check_tensor(name, scale, (torch.float32,))
+                check_tensor(name, scale, (torch.float32, E8M0, torch.float8_e4m3fn))
         scaled = scaled_operator if is_watched() else scaled_matmul
         return scaled(a, b, result_type(a, out_dtype, True), arch, scale_a, scale_b)
     if not is_plain_eager():
@@ -96,7 +96,7 @@ def result_type(a: torch.Tensor, asked: torch.dtype | None, is_scaled: bool) -> 
 
 
 def check_factors(a: torch.Tensor, b: torch.Tensor, arch: str | None) -> None:
-    check_tensor("a", a, FACTOR_TYPES)
+    check_tensor("a", a, (*FACTOR_TYPES, FLOAT4_PAIR))
     check_tensor("b", b, FLOAT8_TYPES if a.dtype in FLOAT8_TYPES else (a.dtype,))
     if arch is not None:
         target_named(arch)

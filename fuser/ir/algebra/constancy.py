@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 from fuser.ir.algebra.rearranging import looked_through, rearranges
-from fuser.ir.graph.operations import Gather, Iota, Pointwise, View, Window, function_of
+from fuser.ir.graph.operations import (
+    Copy,
+    Dealt,
+    Gather,
+    Iota,
+    Pointwise,
+    View,
+    Window,
+    function_of,
+)
 from fuser.ir.graph.records import Use
 from fuser.ir.graph.sameness import varying_dims
 
@@ -35,7 +44,16 @@ def _own_run(use: Use, dim: int) -> int | None:
             return 1 << bits if 0 <= bits < 31 else 1
     if isinstance(operation, View):
         return _through_view(operation, own)
-    is_plain = rearranges(tensor) or isinstance(operation, Pointwise) or type(operation) is Gather
+    if isinstance(operation, Dealt):
+        (whole,) = operation.uses
+        if own == (dealt := whole.dims.index(None)) + 1:
+            return min(
+                constant_run(whole.tensor.as_operand(), dealt), operation.run & -operation.run
+            )
+        return constant_run(whole, own) if own else 1
+    is_plain = (
+        rearranges(tensor) or isinstance(operation, Pointwise | Copy) or type(operation) is Gather
+    )
     is_across_window = isinstance(operation, Window) and own in operation.uses[0].dims
     return None if is_plain or is_across_window else 1
 

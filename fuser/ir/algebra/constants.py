@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from fuser.ir.algebra.linearity import is_positive
+from fuser.ir.graph.dtypes import E8M0
 from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.operations import Alias, Copy, Pointwise
 from fuser.ir.graph.records import Node, Use
@@ -21,11 +22,13 @@ def follow(tensor: Node, known: Callable[[Use], Known], strict: bool) -> Known:
     operation = tensor.operation
     if isinstance(operation, Alias | Copy):
         return known(operation.uses[0])
-    if not isinstance(operation, Pointwise):
+    if not isinstance(operation, Pointwise) or any(x.dtype is E8M0 for x in tensor.producers):
         return None
     function, operands = operation.function, operation.operands
     values = [known(x) if isinstance(x, Use) else float(x) for x in operands]
     first, last = values[0], values[-1]
+    if function == "unpack":
+        return 0.0 if first == 0 else None
     row = FUNCTIONS[function]
     if row.selects:
         return last if values[1] == last else None

@@ -1,7 +1,8 @@
 """Products in the formats that a target's tensor cores have, as accurately as the call asks.
 
-A format that they lack is widened to float16, which holds it exactly. An exact float32 product is
-three of TF32: with a = head + tail, and b likewise,
+A format that they lack is widened to float16, which holds it exactly. Scales on short blocks that
+no MMA takes go into such factors too. An exact float32 product is three of TF32:
+with a = head + tail, and b likewise,
 
     a b  =  (tail head + head tail)  +  head head
 
@@ -14,9 +15,11 @@ from dataclasses import replace
 
 import torch
 
-from fuser.arch.mma import Issuer
+from fuser.arch.mma import MMAS, Issuer
 from fuser.arch.targets import Target
+from fuser.ir.algebra.float4 import of_pairs, take_place_of
 from fuser.ir.algebra.rearranging import arranged, looked_through
+from fuser.ir.algebra.scales import SHORTEST_RUN, has_scales_for
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.editing import become
 from fuser.ir.graph.operations import Gather, Pointwise, Reduce, function_of
@@ -36,6 +39,55 @@ def has_float32_products(graph: Graph) -> bool:
 
 def forms_in_formats(graph: Graph, target: Target, allows_tf32: bool) -> list[Graph]:
     """The graph itself, if it needs no change."""
+    graphs = [graph]
+    if any(map(_has_byte_scales, _products(graph))):
+        graphs = _with_byte_scales(graph, target)
+    return [form for each in graphs for form in _forms(each, target, allows_tf32)]
+
+
+def _has_byte_scales(product: Node) -> bool:
+    return {use.tensor.dtype.itemsize for use in _operation(product).scales} == {1}
+
+
+def _exact_type(product: Node, target: Target) -> torch.dtype | None:
+    """The 16-bit type that holds its factors times their scales, if those are on short blocks."""
+    operation = _operation(product)
+    if 0 < operation.run < SHORTEST_RUN:  # NVFP4
+        return torch.float16
+    is_mx = operation.run == SHORTEST_RUN and any(has_scales_for(x, product) for x in MMAS)
+    return torch.bfloat16 if is_mx and target.has_bfloat16 else None
+
+
+def _with_byte_scales(graph: Graph, target: Target) -> list[Graph]:
+    """With the scales left to the target's MMAs, if they take some, and with none."""
+    native, widened, found = graph.copy(), graph.copy(), False
+    for product in _products(native):
+        sums = of_pairs(product) or product
+        if any(has_scales_for(mma, sums) for mma in target.mmas):
+            found = True
+            if sums is not product:
+                take_place_of(product, sums)
+        else:
+            _scale_factors(product, target)
+    for product in _products(widened):
+        _scale_factors(product, target)
+    return [native, widened] if found else [widened]
+
+
+def _scale_factors(product: Node, target: Target) -> None:
+    operation, dims = _operation(product), range(len(product.space.dimensions))
+    if (dtype := _exact_type(product, target)) is None:
+        return
+    factors = []
+    for factor, scale in zip(operation.terms, operation.scales, strict=True):
+        own = sorted(varying_dims(factor))
+        scaled = pointwise("mul", *(arranged(looked_through(x), own) for x in (factor, scale)))
+        rounded = pointwise("cast", scaled, dtype=dtype)
+        factors.append(arranged(Use(rounded, tuple(own)), dims).as_operand())
+    product.graph.redefine(product, Reduce(tuple(factors), "product"))
+
+
+def _forms(graph: Graph, target: Target, allows_tf32: bool) -> list[Graph]:
     formats = {dtype for mma in target.mmas for dtype in mma.formats}
     lacking = {_format(x) for x in _products(graph) if _format(x).itemsize == 1} - formats
     rounds = allows_tf32 and has_float32_products(graph)

@@ -15,20 +15,22 @@ from typing import NamedTuple
 
 import torch
 
-from fuser.arch.mma import sums_type
+from fuser.arch.mma import Mma, sums_type
 from fuser.ir.algebra.constancy import ALWAYS, constant_run
 from fuser.ir.algebra.rearranging import arranged, cast_operand, composed, looked_through
 from fuser.ir.algebra.summing import is_rounded
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.axes import BROADCAST
-from fuser.ir.graph.dtypes import FLOAT8_TYPES, HALF_TYPES, promote_types
+from fuser.ir.graph.dtypes import E8M0, FLOAT8_TYPES, HALF_TYPES, promote_types
 from fuser.ir.graph.editing import become
 from fuser.ir.graph.operations import Alias, Gather, Pointwise, Reduce, function_of
 from fuser.ir.graph.records import Graph, Node, Number, Use
 from fuser.ir.graph.reductions import are_a_pair
 from fuser.ir.graph.sameness import varying_dims
 
-_SHORTEST_RUN = 32  # one instruction's depth
+SHORTEST_RUN = 32  # one instruction's depth
+_RUN_OF_NVFP4 = 16  # only an MMA that takes scales can keep these apart
+_SCALE_TYPES = E8M0, torch.float8_e4m3fn  # of such MMAs
 _RUN_LIKE_FLOAT32 = 128  # tensor cores cut so few sums off that they stay as good as float32's
 _DEEPEST_IN_INT32 = 2**16  # no sum of so many products of int8 wraps
 
@@ -41,19 +43,46 @@ class _Scale(NamedTuple):
 
 def move_scales(graph: Graph) -> None:
     for product in [t for t in graph.live.order if function_of(t) == "product"]:
-        depths = set(range(len(product.space.dimensions))).difference(product.visible_dims())
-        if len(depths) == 1 and len(product.operation.uses) == 2:
-            _move(product, depths.pop())
+        without_scales(product)
 
 
-def _move(product: Node, depth: int) -> None:
+def depth_of(product: Node) -> int | None:
+    """Its summed dimension, if it has just one."""
+    depths = set(range(len(product.space.dimensions))).difference(product.visible_dims())
+    return depths.pop() if len(depths) == 1 else None
+
+
+def has_scales_for(mma: Mma, product: Node) -> bool:
+    """Whether each factor has one scale, and the MMA takes their types and their blocks."""
+    operation = product.operation
+    assert isinstance(operation, Reduce)
+    if not mma.scale_block or len(operation.scales) != 2 or operation.run % mma.scale_block:
+        return False
+    depth = depth_of(product)
+    return depth is not None and all(
+        factor.tensor.dtype in mma.formats
+        and scale.tensor.dtype is mma.scale_format
+        and varying_dims(scale) == varying_dims(factor)
+        and constant_run(scale, depth) % mma.scale_block == 0
+        for factor, scale in zip(operation.terms, operation.scales, strict=True)
+    )
+
+
+def without_scales(product: Node) -> Node | None:
+    """The product of the narrow values, which this one is now made from."""
+    if (depth := depth_of(product)) is None or len(product.operation.uses) > 2:
+        return None
     (a, of_a), (b, of_b) = (_peeled(use, depth) for use in product.operation.uses)
     scales, dimensions = [*of_a, *of_b], product.space.dimensions
+    if any(x.run < SHORTEST_RUN for x in scales) and not (
+        _is_nvfp4(a, of_a) and _is_nvfp4(b, of_b)
+    ):
+        return None
     written, types = product.producers[0].dtype, (a.tensor.dtype, b.tensor.dtype)
     common = types[0] if are_a_pair(*types) else promote_types(*types)
     is_narrow = is_rounded(a.tensor) and is_rounded(b.tensor) and are_a_pair(common, common)
     if not (is_narrow and common.itemsize < written.itemsize and (scales or written.itemsize == 4)):
-        return
+        return None
     if common in FLOAT8_TYPES and not scales:  # who only widens wants more than FP8's short sums
         common = torch.float16
     if common in HALF_TYPES:
@@ -73,7 +102,7 @@ def _move(product: Node, depth: int) -> None:
     behind = [_behind(x, product) for x in scales if x.run == ALWAYS]
     if not behind:
         become(product, Pointwise((sums.as_operand(),), "cast"))
-        return
+        return sums
     # Together first, since one scale may be huge and the other tiny.
     number = math.prod(x for x in behind if not isinstance(x, Node))
     tensors = [x for x in behind if isinstance(x, Node)]
@@ -81,6 +110,12 @@ def _move(product: Node, depth: int) -> None:
     whole = reduce(partial(pointwise, "mul", dtype=torch.float32), terms)
     operand = whole.as_operand() if isinstance(whole, Node) else whole
     become(product, Pointwise((sums.as_operand(), operand), "mul"))
+    return sums
+
+
+def _is_nvfp4(factor: Use, scales: list[_Scale]) -> bool:
+    types = [x.by.tensor.dtype for x in scales if isinstance(x.by, Use) and x.run < ALWAYS]
+    return types == [torch.float8_e4m3fn] and function_of(_behind_views(factor.tensor)) == "unpack"
 
 
 def _cast(use: Use, dtype: torch.dtype) -> Use:
@@ -107,10 +142,10 @@ def _peeled(use: Use, depth: int) -> tuple[Use, list[_Scale]]:
     x, y = (composed(x, use.dims) if isinstance(x, Use) else x for x in tensor.operation.operands)
     for values, by in [(x, y), (y, x)] if function == "mul" else [(x, y)]:
         is_whole = isinstance(values, Use) and varying_dims(values) == varying_dims(use)
-        if is_whole and (scale := _as_scale(by, function == "div", depth)):
+        if is_whole and (scales := _as_scales(by, function == "div", depth)):
             assert isinstance(values, Use)
             core, earlier = _peeled(values, depth)
-            return core, [*earlier, scale]
+            return core, [*earlier, *scales]
     return use, []
 
 
@@ -147,16 +182,52 @@ def _unwidened(use: Use) -> Use:
     is_exact = use.tensor.dtype is torch.float32 or (
         narrow and use.tensor.dtype in HALF_TYPES and narrow.tensor.dtype.itemsize == 1
     )
-    return _unwidened(narrow) if narrow and is_exact else use
+    overflows = narrow and (narrow.tensor.dtype, use.tensor.dtype) == (E8M0, torch.float16)
+    return _unwidened(narrow) if narrow and is_exact and not overflows else use
 
 
-def _as_scale(by: Use | Number, divides: bool, depth: int) -> _Scale | None:
+def _as_scales(by: Use | Number, divides: bool, depth: int) -> list[_Scale]:
+    """None, unless all its factors can move."""
     if not isinstance(by, Use):
-        return _Scale(by, divides, ALWAYS) if by else None
+        return [_Scale(by, divides, ALWAYS)] if by else []
     by = looked_through(by)
     if depth not in varying_dims(by):
-        return _Scale(by, divides, ALWAYS)
+        return [_Scale(by, divides, ALWAYS)]
     by = _unwidened(by)
+    source = _behind_views(by.tensor)
+    if function_of(source) == "mul" and source.dtype is torch.float32:
+        parts = [_spread_like(by, x) for x in source.operation.operands]
+        first, second = ([] if x is None else _as_scales(x, divides, depth) for x in parts)
+        if first and second and ALWAYS in (first[-1].run, second[-1].run):
+            return first + second
+    if (narrow := cast_operand(source.as_operand())) and narrow.tensor.dtype in _SCALE_TYPES:
+        is_exact = source.dtype in (torch.float32, torch.bfloat16)
+        spread = _spread_like(by, narrow) if is_exact else None
+        by = looked_through(spread) if isinstance(spread, Use) else by
     run = min(constant_run(by, depth), ALWAYS // 2)
     is_read_in_place = isinstance(by.tensor.operation, Alias) and not divides
-    return _Scale(by, False, run) if is_read_in_place and run >= _SHORTEST_RUN else None
+    return [_Scale(by, False, run)] if is_read_in_place and run >= _RUN_OF_NVFP4 else []
+
+
+def _behind_views(tensor: Node) -> Node:
+    while isinstance(tensor.operation, Alias):
+        tensor = tensor.producers[0]
+    return tensor
+
+
+def _spread_like(view: Use, operand: Use | Number) -> Use | Number | None:
+    """The same view of an operand of what is viewed, if that has the same shape or one value."""
+    if not isinstance(operand, Use):
+        return operand
+    tensor, operation = view.tensor, view.tensor.operation
+    if not varying_dims(operand):
+        return Use(operand.tensor, (None,) * operand.tensor.ndim)
+    if not isinstance(operation, Alias):
+        is_whole = varying_dims(operand) == varying_dims(tensor.as_operand())
+        return Use(arranged(operand, range(tensor.ndim)), view.dims) if is_whole else None
+    table, *indices = operation.uses
+    if not isinstance(found := _spread_like(table, operand), Use):
+        return None
+    operation = replace(operation, operands=(found, *indices))
+    name = f"{found.tensor.name}_at"
+    return Use(tensor.graph.add(operation, tensor.visible(), found.tensor.dtype, name), view.dims)

@@ -9,7 +9,14 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.graph.axes import BROADCAST, Dimension, Kind
-from fuser.ir.graph.dtypes import FLOAT8_TYPES, HALF_TYPES, for_arithmetic, promote_types
+from fuser.ir.graph.dtypes import (
+    FLOAT4_PAIR,
+    FLOAT8_TYPES,
+    HALF_TYPES,
+    for_arithmetic,
+    packed_error,
+    promote_types,
+)
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.functions import FUNCTIONS, Result, Types
 from fuser.ir.graph.numbers import nearest, range_of
@@ -56,12 +63,14 @@ def promoted(operands: Sequence[Node | Number]) -> torch.dtype:
 def _one_float8_type(choices: Sequence[Node | Number]) -> torch.dtype | None:
     """A choice among values of one FP8 type, and 0, stays in that type."""
     types = {x.dtype if isinstance(x, Node) else None for x in choices if x != 0}
-    return types.pop() if len(types) == 1 and types <= {*FLOAT8_TYPES} else None
+    return types.pop() if len(types) == 1 and types <= {*FLOAT8_TYPES, FLOAT4_PAIR} else None
 
 
 def _common_type(function: str, operands: Sequence[Node | Number]) -> torch.dtype:
     """The type that the function works in."""
     row = FUNCTIONS[function]
+    if function == "unpack":  # it works on the bits
+        return torch.int32
     if row.selects and promoted(operands[:1]) is not torch.bool:
         raise DefinitionError("The condition of where must be boolean. Compare it with 0 first.")
     if row.selects and (kept := _one_float8_type(operands[1:])):
@@ -122,6 +131,8 @@ def pointwise(function: str, *operands: Node | Number, dtype: torch.dtype | None
     if function == "pow" and (product := _power_as_product(*operands)):
         return product
     common = _common_type(function, operands)
+    if dtype is FLOAT4_PAIR and common is not dtype:
+        raise packed_error("A cast")
     tensors = [x for x in operands if isinstance(x, Node)]
     dimensions = common_dimensions(tensors, function)
     converted = [_in_common_type(function, x, common) for x in operands]

@@ -270,6 +270,9 @@ FUNCTIONS: dict[str, Function] = {
     "not": Function("(~{})", c_on_booleans="(!{})", takes=Types.Bits, on_indices=negation),
     "shift_left": Function("shift_left({}, {})", takes=Types.Bits),
     "shift_right": Function("shift_right({}, {})", takes=Types.Bits),
+    "unpack": Function(  # the first or the second of a pair of FP4, as FP8
+        "float4_to_e4m3({}, {})", takes=Types.All, result=Result.Given, instructions=3,
+    ),
     "uniform": Function(
         "philox_uniform({}, {}, {})", takes=Types.Bits, result=Result.Given, instructions=20,
     ),

@@ -13,13 +13,13 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.graph.arithmetic import common_dimensions, pointwise
-from fuser.ir.graph.dtypes import promote_types
+from fuser.ir.graph.dtypes import FLOAT4_PAIR, promote_types
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.operations import Gather
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reshaping import broadcast_of
 from fuser.ir.graph.sources import counting, extent_value
-from fuser.ir.index.expr import ONE, ZERO, Expr
+from fuser.ir.index.expr import ONE, ZERO, Expr, expr
 
 
 def gathered(table: Node, indices: Mapping[int, Node], place: int = 0) -> Node:
@@ -47,6 +47,15 @@ def repetition_of(t: Node, dim: int, count: Expr) -> Node:
     if length == ONE:
         return gathered(t, {dim: pointwise("mul", position, 0)}, dim)
     return gathered(t, {dim: pointwise("floor_divide", position, _operand(graph, count))}, dim)
+
+
+def unpacking_of(pairs: Node, dim: int) -> Node:
+    """The two FP4 numbers of each element side by side, in a type that holds them all."""
+    if pairs.dtype is not FLOAT4_PAIR:
+        raise DefinitionError(f"unpack takes {FLOAT4_PAIR}, but {pairs.name} is {pairs.dtype}.")
+    twice = repetition_of(pairs, dim, expr(2))
+    place = counting(pairs.graph, twice.visible()[dim].extent, dim, pairs.ndim)
+    return pointwise("unpack", twice, pointwise("remainder", place, 2), dtype=torch.float8_e4m3fn)
 
 
 def expansion_of(t: Node, shape: Sequence[Expr]) -> Node:

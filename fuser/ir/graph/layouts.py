@@ -17,6 +17,7 @@ class Storage:
     padding: int = 0  # bytes after each row
     is_in_pairs: bool = False  # each 16 of a row are in the order 0 1 8 9 2 3 10 11 ...
     box: tuple[int, ...] = ()  # of the input that it gathers from, if it holds just that
+    is_of_scales: bool = False  # in the order of `scale_offset`
 
 
 @dataclass(frozen=True)

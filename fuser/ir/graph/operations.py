@@ -189,6 +189,8 @@ class Reduce(Operation):
 
     def longest_run(self, mma: Mma) -> int:
         """With this instruction, or 0 for any."""
+        if mma.scale_block:
+            return 0
         own = mma.longest_run if self.terms[0].tensor.dtype.is_floating_point else 0
         return min(filter(None, (self.run, own)), default=0)
 

@@ -26,6 +26,8 @@ from fuser.ir.graph.records import Node
 from fuser.ir.index.digits import row_major
 from fuser.ir.index.expr import Expr, product_of
 
+SCALE_CHUNK_BYTES = 512
+
 
 def storage_types(order: Sequence[Node]) -> dict[Node, torch.dtype]:
     """16 bits where the value is rounded already, or where every reader would round it."""
@@ -62,7 +64,9 @@ def fixed_axes(tensor: Node, kinds: Sequence[ParallelType], position: int) -> li
 def shared_axes(tensor: Node, fixed: Sequence[Axis]) -> list[Axis]:
     """What is left to store in a buffer that threads share, from slowest to fastest."""
     stored = complement([*fixed, *tensor.absent], len(tensor.space.dimensions))
-    if order := tensor.storage.order:
+    if tensor.storage.is_of_scales:
+        stored.sort(key=lambda term: term.dims == tensor.absent[0].dims)
+    elif order := tensor.storage.order:
         stored.sort(key=lambda term: max(order.index(d) for d in term.dims if d in order))
     if tensor.storage.swizzle:  # what one group of threads fills stays together
         is_patch = any(reader.is_output for reader in tensor.consumers)  # and one warp stores
@@ -95,6 +99,10 @@ def panel_width(tensor: Node, sizes: Sequence[int], itemsize: int) -> int:
 
 def padded(tensor: Node, sizes: Sequence[int], itemsize: int) -> list[int]:
     """The room along each stored axis."""
+    if tensor.storage.is_of_scales:
+        if len(sizes) != 2:
+            raise ScheduleError(f"{tensor} must hold the scales of one tile: rows by blocks.")
+        return [-(-size // unit) * unit for size, unit in zip(sizes, (128, 4), strict=True)]
     return [*sizes[:-1], *(last + tensor.storage.padding // itemsize for last in sizes[-1:])]
 
 
@@ -112,6 +120,12 @@ def stored_digits(
         last = digits.pop()
         digits.append(last // 16 * 16 + last // 2 % 4 * 4 + last // 8 % 2 * 2 + last % 2)
     return digits
+
+
+def scale_offset(row: Expr, block: Expr, rows: Expr) -> Expr:
+    """128 rows by 4 blocks lie together, as 32 lanes of tensor memory with a word in 4 columns."""
+    chunk = block // 4 * (rows // 128) + row // 128
+    return chunk * SCALE_CHUNK_BYTES + row % 32 * 16 + row // 32 % 4 * 4 + block % 4
 
 
 def tile_offsets(

@@ -16,8 +16,21 @@ from fuser.ir.primitives.instructions import (
     take_turns,
 )
 from fuser.ir.primitives.loops import bound, merge, parallelize, reorder, reverse, split, visit
-from fuser.ir.primitives.memory import circular_buffer, set_memory_type, set_storage, swizzle
-from fuser.ir.primitives.reductions import accumulate, hoist_scale, rfactor, roll, start_from
+from fuser.ir.primitives.memory import (
+    circular_buffer,
+    hold_scales,
+    set_memory_type,
+    set_storage,
+    swizzle,
+)
+from fuser.ir.primitives.reductions import (
+    accumulate,
+    hoist_scale,
+    rfactor,
+    roll,
+    start_from,
+    take_scales,
+)
 
 __all__ = [
     "accumulate",
@@ -32,6 +45,7 @@ __all__ = [
     "duplicate",
     "evict_first",
     "hoist_scale",
+    "hold_scales",
     "inline_at",
     "merge",
     "overlap",
@@ -48,6 +62,7 @@ __all__ = [
     "split",
     "start_from",
     "swizzle",
+    "take_scales",
     "take_turns",
     "visit",
 ]

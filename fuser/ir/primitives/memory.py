@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser.errors import ScheduleError
+from fuser.ir.algebra.constancy import constant_run
+from fuser.ir.graph.axes import Dim, Part, split
 from fuser.ir.graph.enums import MemoryType, Swizzle
 from fuser.ir.graph.layouts import Storage, XorSwizzle
+from fuser.ir.graph.operations import Copy
 from fuser.ir.graph.records import Node
 from fuser.ir.primitives.loops import check_transformable
 from fuser.ir.primitives.recording import Loop, axis_of, check_count, check_list, primitive
@@ -56,6 +59,31 @@ def set_storage(
     visible = tensor.visible_dims()
     dims = tuple(visible[dim] for dim in order) if order else None
     tensor.storage = Storage(dims, swizzle, padding, bool(in_pairs), tuple(box))
+
+
+@primitive()
+def hold_scales(tensor: Node, block: int) -> None:
+    check_count(block, "A block of scales")
+    last = tensor.axes[-1] if len(tensor.axes) > 1 else None
+    is_tile = (
+        tensor.memory is MemoryType.Shared and tensor.dtype.itemsize == 1 and not tensor.absent
+    )
+    if not (is_tile and isinstance(tensor.operation, Copy) and last and len(last.dims) == 1):
+        raise ScheduleError(
+            f"hold_scales needs a copy of 8-bit scales in Shared memory whose last axis runs "
+            f"along the depth, not {tensor}."
+        )
+    (dim,), tiles = last.dims, (x for x in last.history() if isinstance(x, Part))
+    is_aligned = all(
+        x.is_inner and x.factor_is_inner and x.factor.is_multiple_of(block) for x in tiles
+    )
+    is_plain = all(isinstance(x, Part | Dim) for x in last.history())
+    if constant_run(tensor.operation.uses[0], dim) % block or not (is_aligned and is_plain):
+        raise ScheduleError(f"{tensor} is not constant on each {block} of its last axis.")
+    check_transformable(tensor, [last], "hold_scales on")
+    blocks, inside = split(last, block)
+    tensor.set_axes((*tensor.axes[:-1], blocks))
+    tensor.absent, tensor.storage = (inside,), Storage(is_of_scales=True)
 
 
 @primitive()

@@ -7,8 +7,11 @@ from dataclasses import replace
 
 import torch
 
+from fuser.arch.mma import MMAS
 from fuser.errors import ScheduleError
 from fuser.ir.algebra import hoisting, rolling
+from fuser.ir.algebra.float4 import of_pairs, take_place_of
+from fuser.ir.algebra.scales import has_scales_for, without_scales
 from fuser.ir.graph.axes import Dimension, Kind, Merge, Space
 from fuser.ir.graph.editing import in_pieces, twin_of
 from fuser.ir.graph.operations import Accumulated, Copy, Reduce, function_of
@@ -88,6 +91,23 @@ def roll(tensor: Node, tile: int, slack: float = 0.0) -> list[Node]:
 def hoist_scale(tensor: Node) -> Node:
     _check_no_start(tensor, "hoist_scale")
     return hoisting.hoist_scale(tensor)
+
+
+@primitive(may_fail_midway=True)
+def take_scales(tensor: Node) -> Node:
+    is_free = function_of(tensor) == "product" and not any(
+        map(frozen_count, tensor.graph.live.order)
+    )
+    if is_free and (sums := without_scales(tensor)):
+        if pairs := of_pairs(sums):
+            take_place_of(sums, pairs)
+        if any(has_scales_for(mma, pairs or sums) for mma in MMAS):
+            tensor.graph.drop_unused(list(tensor.graph.by_name.values()))
+            return pairs or sums
+    raise ScheduleError(
+        f"No MMA takes the scales of {tensor.name}. It must be a product, not yet inlined, whose "
+        "factors are both MXFP8, both MXFP4 or both NVFP4."
+    )
 
 
 def _check_no_start(tensor: Node, name: str) -> None:

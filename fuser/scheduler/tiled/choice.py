@@ -18,7 +18,7 @@ from fuser.ir.graph.records import Graph
 from fuser.ir.graph.sameness import varying_dims
 from fuser.scheduler.call import Call
 from fuser.scheduler.kinds import is_source
-from fuser.scheduler.tiled import formats, packing, stream_k, tensor_memory
+from fuser.scheduler.tiled import block_scales, formats, packing, stream_k, tensor_memory
 from fuser.scheduler.tiled.bending import as_wanted, has_tile
 from fuser.scheduler.tiled.epilogues import with_staged_patches
 from fuser.scheduler.tiled.ordering import ordered
@@ -418,10 +418,17 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
     room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * 2
     held = tile | {COLUMN: shape.columns // shape.mma.blocks}
     resident, streamed = _tile_bytes(structure, held, stays)
-    stages = min(6 if all_tma else 2, (room - resident) // streamed)
+    scales = block_scales.stage_bytes(structure, shape.mma, tile)
+    if scales and (not all_tma or problem.has_prologue or structure.seconds):
+        return None
+    stages = min(6 if all_tma else 2, (room - resident) // (streamed + sum(scales)))
+    while stages >= 2 and not tensor_memory.has_room(
+        structure, tile, 1, [stages * x for x in scales]
+    ):
+        stages -= 1
     if stages < 2:
         return None
-    has_two = all_tma and tensor_memory.has_room(structure, tile, accumulators=2)
+    has_two = all_tma and tensor_memory.has_room(structure, tile, 2, [stages * x for x in scales])
     return Tiled(
         shape.mma,
         structure.dims,

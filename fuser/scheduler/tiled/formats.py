@@ -6,6 +6,7 @@ import torch
 
 from fuser.arch.mma import MMAS, Issuer, Mma
 from fuser.arch.targets import Target
+from fuser.ir.algebra.scales import has_scales_for
 from fuser.ir.graph.dtypes import FLOAT8_TYPES
 from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Node
@@ -26,6 +27,8 @@ def format_of(product: Node) -> torch.dtype:
 
 def _takes(mma: Mma, product: Node) -> bool:
     operation, dtype = _operation(product), format_of(product)
+    if mma.scale_block:
+        return has_scales_for(mma, product) and not is_in_pairs(product)
     must_be_exact = dtype is torch.float32 and not operation.takes_tf32
     has_runs = operation.run and mma.sums_in_tensor_memory
     is_of_format = dtype in mma.formats and mma.is_exact == must_be_exact

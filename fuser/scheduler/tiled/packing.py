@@ -61,6 +61,8 @@ def packed(problem: Problem, recipe: Tiled, label: str) -> Tiled | None:
 
     is_power_of_two = recipe.rows.bit_count() == 1
     count = min((1 << bit for bit in range(recipe.rows.bit_length() - 1)), key=tiles)
+    if recipe.mma.scale_block:
+        return None
     if ROW in recipe.cluster or not is_power_of_two or 3 * tiles(count) > 2 * tiles(1):
         return None
     # A warp's 16 rows are no longer one box.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fuser.arch.mma import Issuer, Mma
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.scheduler.cost import RowStart
-from fuser.scheduler.tiled import formats, tensor_memory
+from fuser.scheduler.tiled import block_scales, formats, tensor_memory
 from fuser.scheduler.tiled.problem import Problem
 from fuser.scheduler.tiled.recipe import Addition
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH
@@ -117,7 +117,8 @@ _TEAM_TILES = [(192, 128), (128, 96)]  # of one warpgroup, while another stores 
 
 def _for_two_blocks(problem: Problem, shape: Shape) -> Iterator[Shape]:
     """One MMA spans the rows of two blocks, and two such pairs may share the loads of those."""
-    pair = next(x for x in problem.target.mmas if x.blocks > 1 and x.formats == shape.mma.formats)
+    wanted = f"{shape.mma.family}Pair", shape.mma.formats
+    pair = next(x for x in problem.target.mmas if (x.family, x.formats) == wanted)
     is_plain = all(x.instruction is LoadStoreOp.Tma for x in problem.loads(has_tma=True))
     is_alike = all(formats.mma_for(pair, product) is pair for product in problem.structure.firsts)
     if is_plain and is_alike and problem.sizes[ROW] > shape.rows:
@@ -133,6 +134,8 @@ def _for_few(problem: Problem, shapes: list[Shape]) -> list[Shape]:
         return []
     if columns <= FEW:
         shapes = [replace(shapes[0], columns=16 if columns <= 16 else FEW)]
+    if block_scales.rows_of(problem.structure, shapes[0].mma):  # which have no 64 rows
+        return shapes if columns <= FEW else []
     return [replace(shape, rows=tensor_memory.ROWS // 2, depth=128) for shape in shapes]
 
 

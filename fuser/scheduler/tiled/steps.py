@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from fuser.ir import primitives
 from fuser.ir.graph.records import Graph
-from fuser.scheduler.tiled import loads, pointwise
+from fuser.scheduler.tiled import block_scales, loads, pointwise
 from fuser.scheduler.tiled.accumulating import Accumulation, order_statements
 from fuser.scheduler.tiled.chaining import chain_of
 from fuser.scheduler.tiled.recipe import Tiled
@@ -33,6 +33,7 @@ def apply(recipe: Tiled, graph: Graph) -> None:
 
     # All new tensors come first, as a cache cannot be added to what has been laid out.
     routes = loads.add_routes(tiling)
+    scales = block_scales.add_tiles(tiling)
     staged = pointwise.cache_side_inputs(tiling)
     stored = zip(graph.outputs, recipe.stores_by_tma, strict=True)
     patches = {output: tiling.add_patch(output) for output, by_tma in stored if by_tma}
@@ -44,6 +45,8 @@ def apply(recipe: Tiled, graph: Graph) -> None:
     depths |= {each.product: each.tile_product() for each in sums}
     for route in routes:
         loads.schedule_route(tiling, route, depths)
+    for tile in scales:
+        block_scales.schedule(tiling, tile, depths)
     factors = tiling.pass_factors()
     pointwise.spread(tiling, patches)
     for output, route in zip(by_warps, () if tiling.has_warpgroups else routes, strict=False):

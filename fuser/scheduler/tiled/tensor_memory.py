@@ -65,7 +65,9 @@ def _spare_rows(structure: Structure) -> int:
     return min(reads, 2) or int(len(work) > _SHORT_WORK)
 
 
-def has_room(structure: Structure, tile: dict[str, int], accumulators: int) -> bool:
+def has_room(
+    structure: Structure, tile: dict[str, int], accumulators: int, scale_bytes: Sequence[int] = ()
+) -> bool:
     def factor(depth: int) -> int:
         return math.ceil(depth / 64) * 32
 
@@ -74,7 +76,8 @@ def has_room(structure: Structure, tile: dict[str, int], accumulators: int) -> b
     prologues = sum(bool(x.in_registers) and x.is_factor for x in structure.operands)
     each = len(structure.firsts) * first + len(structure.seconds) * second
     each += prologues * factor(tile[DEPTH]) * (1 if structure.streams else _FACTOR_STAGES)
-    return tile[ROW] // ROWS * each <= TENSOR_MEMORY_COLUMNS
+    scales = sum(math.ceil(size / ROWS / 32) * 32 for size in scale_bytes)
+    return tile[ROW] // ROWS * each + scales <= TENSOR_MEMORY_COLUMNS
 
 
 class LaneTiling(Tiling):

@@ -10,7 +10,7 @@ import torch
 
 from fuser.arch import tma
 from fuser.ir import primitives
-from fuser.ir.graph.dtypes import NARROW_TYPES
+from fuser.ir.graph.dtypes import DTYPES
 from fuser.ir.graph.formulas import formulas_of
 from fuser.ir.graph.operations import Dealt, Gather, Pointwise, Reduce, Slice, View, Window
 from fuser.ir.graph.records import Node
@@ -21,7 +21,7 @@ from fuser.scheduler.tiled.boxes import stored_as
 from fuser.scheduler.tiled.labels import COLUMN, DEPTH, ROW, WIDTH, Labelling, Labels, require
 from fuser.scheduler.tiled.raw_tiles import RawInputs, box_of, unit_dims
 
-_TILE_TYPES = {*NARROW_TYPES, torch.float32, torch.int32, torch.int8, torch.uint8}
+_TILE_TYPES = {*DTYPES} - {torch.int64, torch.bool}
 _MOST_SOURCE_BYTES = 12  # for each element of a prologue; more would leave no room for stages
 
 

@@ -20,6 +20,7 @@ from fuser.ir.algebra.rearranging import (
     aligned,
     arranged,
     composed,
+    looked_through,
     note_equal_extents,
     remade,
 )
@@ -45,8 +46,9 @@ from fuser.ir.algebra.reindexing.reading import can_be_read, number_for, read_fr
 from fuser.ir.algebra.reindexing.sources import Sources, is_product, sides_of
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.axes import Kind, dimension_of
-from fuser.ir.graph.operations import Alias, Gather, Pointwise, Reduce, View
+from fuser.ir.graph.operations import Alias, Gather, Pointwise, Reduce, View, function_of
 from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.index.expr import ONE
 
 _MOST_READS = 16  # of one tensor
 _MOST_TERMS = 48  # in one read
@@ -272,6 +274,11 @@ def _replace(mover: Node, value: Use, dims: tuple[int | None, ...]) -> None:
     lengths = [
         e for e, dim in zip(extents_of(table.tensor), table.dims, strict=True) if dim is None
     ]
+    source = looked_through(table).tensor
+    is_unpacked = function_of(source) == "unpack" and type(source.producers[0].operation) is Gather
+    if is_unpacked and ONE not in lengths:  # its pairs are gathered, and so 0 out of range
+        graph.redefine(mover, alias_for(value))
+        return
     tests = []
     for use, length in zip(indices, lengths, strict=True):
         index = aligned(use, mover.ndim).tensor
