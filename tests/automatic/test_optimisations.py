@@ -74,7 +74,7 @@ def test_matmul_is_right_without(left_out):
     fusion = fuser.Fusion()
     a, b = (fusion.input([None, None], HALF) for _ in "ab")
     fusion.output(ops.cast(ops.linear(a, b), HALF))
-    a, b = (support.integers(n, 200, device="cpu") for n in (300, 136))
+    a, b = (support.integers(n, 136, device="cpu") for n in (264, 72))
     everything = dict(rows=64, columns=64, groups=(1, 1), overlaps=True, band=2)
     everything |= dict(takes_turns=True, teams=2, cluster=("row",))
     c = run(fusion, (a, b), everything, *MATMUL[left_out])
@@ -95,7 +95,7 @@ def test_causal_attention_is_right_without(left_out):
     s = ops.linear(q, k) * 0.25
     s = ops.where(ops.iota(s, 2) <= ops.iota(s, 1), s, -math.inf)
     fusion.output(ops.cast(ops.matmul(ops.cast(ops.softmax(s, -1), HALF), v), HALF))
-    q, k, v = (support.random(3, 170, 32, device="cpu") for _ in "qkv")
+    q, k, v = (support.random(3, 130, 32, device="cpu") for _ in "qkv")
     q *= 8  # so that a lazy maximum has to move
     everything = dict(rows=128, columns=32, groups=(2, 1), rows_in_registers=True, band=2)
     out = run(fusion, (q, k, v), everything, *ATTENTION[left_out])

@@ -158,7 +158,7 @@ def test_it_needs_a_product():
 
 
 @pytest.mark.parametrize(
-    ("size", "is_ragged"), [((1280, 3584, 16384), True), ((1536, 2816, 16384), False)]
+    ("size", "is_ragged"), [((1776, 664, 13936), True), ((1536, 2816, 16384), False)]
 )
 def test_the_planner_takes_it_for_a_ragged_wave(size, is_ragged):
     m, n, k = size
