@@ -16,7 +16,7 @@ import networkx
 from fuser.ir.graph.axes import Axis, Merge, Part, Reversed, axis_name
 from fuser.ir.graph.enums import GRID_TYPES, PERSISTENT_TYPES, THREAD_TYPES, ParallelType
 from fuser.ir.graph.extents import describe_extent
-from fuser.ir.graph.operations import Alias, Reduce
+from fuser.ir.graph.operations import Alias, macro_of
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.relations import depth, shared_loops
 from fuser.pictures.canvas import (
@@ -198,9 +198,8 @@ def _draw_statement(
     if is_focus:
         canvas.box(start, y - 9, x - start - 5, 18, "none", rx=4, stroke=ACCENT)
     x = canvas.text(x, y, f"= {operation_of(tensor, source, 56)}", bold=is_focus)
-    macro = tensor.operation.macro if isinstance(tensor.operation, Reduce) else None
     notes = [
-        macro and macro.name,
+        (macro := macro_of(tensor)) and macro.name,
         tensor.stages > 1 and f"{tensor.stages} stages",
         tensor.role and f"role {shortened(tensor.role)}",
         tensor.lags and "overlapped",

@@ -18,23 +18,20 @@ from fuser.codegen.kernel_ir import Buffer
 from fuser.errors import ScheduleError
 from fuser.ir.graph.axes import Dim
 from fuser.ir.graph.enums import LoadStoreOp
-from fuser.ir.graph.operations import Copy
+from fuser.ir.graph.operations import instruction_of
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.storage import tile_offsets
 from fuser.ir.index.conditions import TRUE, all_of, conjuncts
 from fuser.ir.index.expr import ONE, ZERO, Expr, Var, expr, less
 
 Resolve = Callable[[Node, Sequence[Expr]], tuple[Node, Index, Expr]]
-_LOADS = LoadStoreOp.Tma, LoadStoreOp.CpAsync
 
 
 class RawHome(TileHome):
     def __init__(self, tensor: Node, nests: Nests, resolve: Resolve) -> None:
-        operation, self.lengths, self.resolve = tensor.operation, tensor.storage.box, resolve
-        is_loaded = isinstance(operation, Copy) and operation.instruction in _LOADS
-        self.whole = (
-            resolve(tensor.producers[0], nests.of[tensor].index)[0] if is_loaded else tensor
-        )
+        self.lengths, self.resolve, self.whole = tensor.storage.box, resolve, tensor
+        if instruction_of(tensor) in (LoadStoreOp.Tma, LoadStoreOp.CpAsync):
+            self.whole, *_ = resolve(tensor.producers[0], nests.of[tensor].index)
         if not (self.whole.is_input and self.whole.ndim == len(self.lengths)):
             raise ScheduleError(
                 f"{tensor.name} stores a box, so it must be a TMA or CpAsync load of an input "

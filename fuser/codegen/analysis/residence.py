@@ -7,7 +7,7 @@ from fuser.errors import ScheduleError
 from fuser.ir.graph.editing import hand_over, make_copy_of_twin
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.formulas import formulas_of
-from fuser.ir.graph.operations import Alias, Copy, Gather, Reduce
+from fuser.ir.graph.operations import Alias, Gather, Reduce, instruction_of, macro_of
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.relations import depth, shared_loops
 from fuser.ir.graph.segments import unseen_padding
@@ -32,12 +32,12 @@ def stage_results(graph: Graph) -> None:
 
 
 def is_tma(tensor: Node) -> bool:
-    return isinstance(tensor.operation, Copy) and tensor.operation.instruction is LoadStoreOp.Tma
+    return instruction_of(tensor) is LoadStoreOp.Tma
 
 
 def _truncates(tensor: Node) -> bool:
     """Whether it is an MMA that reads float32 buffers itself, and ignores their low bits."""
-    macro = tensor.operation.macro if isinstance(tensor.operation, Reduce) else None
+    macro = macro_of(tensor)
     return bool(macro and mma_of(macro).is_asynchronous and mma_of(macro).element_bytes == 4)
 
 

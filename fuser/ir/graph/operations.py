@@ -242,6 +242,14 @@ def function_of(tensor: Node) -> str:
     return operation.function if isinstance(operation, Pointwise | Reduce) else ""
 
 
+def macro_of(tensor: Node) -> Macro | None:
+    return tensor.operation.macro if isinstance(tensor.operation, Reduce) else None
+
+
+def instruction_of(tensor: Node) -> LoadStoreOp | None:
+    return tensor.operation.instruction if isinstance(tensor.operation, Copy) else None
+
+
 class Hiding(NamedTuple):
     """What a `where` with one constant does: it hides its other operand behind that filler."""
 

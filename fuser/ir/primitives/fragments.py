@@ -17,7 +17,7 @@ from fuser.errors import ScheduleError
 from fuser.ir.graph.axes import Axis, Digits, Gap, split
 from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.layouts import Fragment
-from fuser.ir.graph.operations import Copy, Reduce
+from fuser.ir.graph.operations import function_of, instruction_of
 from fuser.ir.graph.records import Node
 from fuser.ir.index.expr import expr
 from fuser.ir.primitives.loops import check_transformable
@@ -116,10 +116,9 @@ def apply_mma_swizzle(tensor: Node, options: MmaOptions) -> None:
         axes, types = _accumulator_axes(dict(tile), options)
     else:
         axes, types = _operand_axes(dict(tile), options)
-        if isinstance(tensor.operation, Copy) and tensor.operation.instruction in MATRIX_COPIES:
+        if instruction_of(tensor) in MATRIX_COPIES:
             types[axes[-1]] = ParallelType.Vectorize
-    is_product = isinstance(tensor.operation, Reduce) and tensor.operation.function == "product"
-    if is_product and "k" in tile:
+    if function_of(tensor) == "product" and "k" in tile:
         types = dict.fromkeys(axes, ParallelType.Mma) | types
     tensor.set_axes((*tensor.axes[: -len(tile)], *axes))
     tensor.parallel |= types

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fuser.arch.mma import Macro, MmaLayout
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import LoadStoreOp
-from fuser.ir.graph.operations import Copy, Reduce
+from fuser.ir.graph.operations import Copy, Reduce, instruction_of, macro_of
 from fuser.ir.graph.records import Node
 from fuser.ir.primitives.recording import check_count, primitive
 
@@ -30,9 +30,7 @@ def copy_with(tensor: Node, op: LoadStoreOp) -> None:
 
 @primitive()
 def evict_first(tensor: Node) -> None:
-    operation = tensor.operation
-    is_by_tma = isinstance(operation, Copy) and operation.instruction is LoadStoreOp.Tma
-    if not is_by_tma or tensor.is_output:
+    if instruction_of(tensor) is not LoadStoreOp.Tma or tensor.is_output:
         raise ScheduleError(f"evict_first needs a load by TMA, and {tensor.name} is none.")
     tensor.evicts_first = True
 
@@ -46,7 +44,7 @@ def specialize(tensor: Node, role: str) -> None:
 
 @primitive()
 def overlap(tensor: Node) -> None:
-    if not _is_mma(tensor):
+    if not macro_of(tensor):
         raise ScheduleError(f"Only an MMA can be overlapped. Call configure_mma on {tensor.name}.")
     tensor.lags = True
     for each in tensor.graph.live.descendants(tensor) if tensor.space.unreduced else ():
@@ -65,10 +63,6 @@ def run_after(tensor: Node, earlier: Node) -> None:
 @primitive()
 def take_turns(tensor: Node, teams: int = 1) -> None:
     check_count(teams, "The number of teams", high=3)
-    if not _is_mma(tensor):
+    if not macro_of(tensor):
         raise ScheduleError(f"Only MMAs take turns. Call configure_mma on {tensor.name}.")
     tensor.takes_turns, tensor.teams = True, teams
-
-
-def _is_mma(tensor: Node) -> bool:
-    return isinstance(tensor.operation, Reduce) and tensor.operation.macro is not None

@@ -21,7 +21,7 @@ from fuser.ir.graph.axes import Dim, Kind, axis_name
 from fuser.ir.graph.calls import Call, Named, spelled
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.naming import identifier
-from fuser.ir.graph.operations import Copy, function_of
+from fuser.ir.graph.operations import function_of, instruction_of
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.sameness import Axes, varying_dims
 from fuser.ir.primitives.fragments import MmaOptions
@@ -101,7 +101,7 @@ class _Script:
     def paragraph(self, title: str | Named, calls: list[Call]) -> list[str]:
         self.lookups = []
         self.bound |= {call.result for call in calls if call.result}
-        lines = []
+        lines: list[str] = []
         spelled_calls = [(call, self._tidied(call).method(self._spell)) for call in calls]
         for (method, result), run in groupby(spelled_calls, lambda x: (x[1], x[0].result)):
             lines += self._statements([call for call, _ in run], method, result)
@@ -136,10 +136,9 @@ class _Script:
         name, tensor = self._variable(named, named.name), self.graph.by_name.get(named.name)
         if tensor is None:
             return f"Schedule {name}."
-        operation = tensor.operation
         facts = ["a product"] if function_of(tensor) == "product" else []
-        if isinstance(operation, Copy) and operation.instruction:
-            facts.append(f"copied by {operation.instruction.name}")
+        if instruction := instruction_of(tensor):
+            facts.append(f"copied by {instruction.name}")
         if tensor.memory is not MemoryType.Local:
             facts.append(f"in {tensor.memory.name.lower()} memory")
         return f"Schedule {', '.join([name, *facts])}."
