@@ -405,8 +405,12 @@ eq, ne, lt, le, gt, ge = map(_binary, ("eq", "ne", "lt", "le", "gt", "ge"))
 def clamp(
     t: Tensor, min: Tensor | Number | None = None, max: Tensor | Number | None = None
 ) -> Tensor:
-    t = t if min is None else maximum(t, min)
-    return t if max is None else minimum(t, max)
+    for choose, bound in ((maximum, min), (minimum, max)):
+        if isinstance(bound, Tensor) and is_floating(t):  # at a tie, all the gradient is t's
+            t = where(eq(t, bound), t, choose(t, bound))
+        elif bound is not None:
+            t = choose(t, bound)
+    return t
 
 
 # ---- Shorthands ----

@@ -3,9 +3,13 @@ import pickle
 import pytest
 import support
 import torch
+from interpreter import evaluate
+from torch.nn import functional
 
 import fuser
 from fuser import ops
+from fuser.language.handles import graph_of
+from fuser.language.torchlike import as_torch
 
 UNARY = "abs neg relu reciprocal exp exp2 expm1 tanh sigmoid erf sin cos floor ceil"
 OF_POSITIVES = "log log2 log1p sqrt rsqrt"
@@ -43,6 +47,32 @@ def test_every_rule_gives_the_slope_that_torch_does():
             result = function(torch, leaf, y) + 0 * leaf
         (expected,) = torch.autograd.grad(result, leaf, seed)
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, msg=name)
+
+
+AT_KINKS = {
+    "clamp by tensors": lambda x, y: x.clamp(y, y + 1) + x.clamp_min(y) + 2 * x.clamp_max(y),
+    "hardtanh": lambda x, y: functional.hardtanh(x) + functional.relu6(3 * y),
+    "hardswish": lambda x, y: functional.hardswish(1.5 * x) + functional.hardsigmoid(1.5 * y),
+    "elu": lambda x, y: functional.elu(x) + functional.leaky_relu(y) + functional.softplus(x),
+    "fmod": lambda x, y: torch.fmod(x, y + 0.25),
+    "logaddexp": torch.logaddexp,
+    "norms of 0": lambda x, y: (x * 0).norm(dim=1) + (y * 0).norm(3, dim=1) + (x * 0).std(1),
+    "normalize": lambda x, y: functional.normalize(x * 0) + functional.normalize(y),
+}
+
+
+@pytest.mark.parametrize("name", AT_KINKS)
+def test_torch_s_functions_have_its_slopes_at_their_kinks(name):
+    fusion, function = fuser.Fusion(), AT_KINKS[name]
+    with as_torch(fusion, shapes=()):
+        fusion.output(function(*(fusion.input([5, 5], torch.float32) for _ in "xy")))
+    steps = torch.arange(-2.0, 3.0, dtype=torch.float64)
+    inputs = [x.clone().requires_grad_() for x in torch.meshgrid(steps, steps, indexing="xy")]
+    forward, backward = map(graph_of, fuser.grad(fusion))
+    results = evaluate(forward, inputs, rounds=False)
+    seed = torch.randn_like(results[-1])
+    found = evaluate(backward, [*inputs, *results, seed], rounds=False)
+    torch.testing.assert_close(found, list(torch.autograd.grad(function(*inputs), inputs, seed)))
 
 
 def test_a_maximum_shares_among_ties():

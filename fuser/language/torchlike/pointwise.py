@@ -101,7 +101,7 @@ def _div(x: Any, other: Any, rounding_mode: str | None = None) -> Tensor:
 
 @translates("fmod")
 def _fmod(x: Any, other: Any) -> Tensor:
-    remainder = abs(x) % abs(other)
+    remainder = ops.where(x < 0, -x, x) % abs(other)  # abs would have no slope at 0
     return ops.where(x < 0, -remainder, remainder)
 
 
@@ -184,8 +184,8 @@ translate_all(
         "maximum": _binary("maximum"),
         "minimum": _binary("minimum"),
         "clamp clip": lambda x, min=None, max=None: ops.clamp(x, min, max),
-        "clamp_min": lambda x, min: ops.maximum(x, min),
-        "clamp_max": lambda x, max: ops.minimum(x, max),
+        "clamp_min": lambda x, min: ops.clamp(x, min),
+        "clamp_max": lambda x, max: ops.clamp(x, None, max),
         "where": lambda condition, x, other: ops.where(condition, x, other),
     }
 )
@@ -259,16 +259,21 @@ def _elu(x: Tensor, alpha: float = 1.0, scale: float = 1.0, input_scale: float =
     return scaled(ops.where(x > 0, x, scaled(ops.expm1(scaled(x, input_scale)), alpha)), scale)
 
 
+@translates("hardtanh")
+def _hardtanh(x: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    """Unlike clamp, it has no slope at its bounds."""
+    return ops.where(x >= max_val, max_val, ops.where(x <= min_val, min_val, x))
+
+
 @translates("hardsigmoid")
 def _hardsigmoid(x: Tensor) -> Tensor:
-    return ops.clamp(x + 3, 0, 6) / 6
+    return _hardtanh(x + 3, 0, 6) / 6
 
 
 translate_all(
     {
         "gelu": lambda x, approximate="none": ops.gelu(x, approximate),
-        "relu6": lambda x: ops.clamp(x, 0, 6),
-        "hardtanh": lambda x, min_val=-1.0, max_val=1.0: ops.clamp(x, min_val, max_val),
+        "relu6": lambda x: _hardtanh(x, 0, 6),
         "hardswish": lambda x: x * _hardsigmoid(x),
         "leaky_relu": lambda x, negative_slope=0.01: ops.where(x > 0, x, x * negative_slope),
         "log_sigmoid": lambda x: -_softplus(-x),

@@ -101,6 +101,11 @@ def var(
     return ops.div(squares, ops.relu(counted - correction))
 
 
+def _root(total: Tensor, p: float = 2.0) -> Tensor:
+    """As in torch, a norm or a deviation of 0 has a gradient of 0."""
+    return ops.where(ops.eq(total, 0.0), 0.0, ops.sqrt(total) if p == 2 else total ** (1 / p))
+
+
 @translates("norm")
 def norm(
     x: Tensor, p: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
@@ -110,12 +115,15 @@ def norm(
         raise DefinitionError(f"norm's p is a number or 'fro', not {p!r}.")
     p = 2.0 if p is None or isinstance(p, str) else float(p)
     if p == 2:
-        return ops.sqrt(sum(x * x, dim, keepdim))
+        return _root(sum(x * x, dim, keepdim))
     if math.isinf(p):
         return (amax if p > 0 else amin)(abs(x), dim, keepdim)
     if p == 0:
         return sum(ops.cast(truth(x), x.dtype), dim, keepdim)
-    return sum(abs(x), dim, keepdim) if p == 1 else sum(abs(x) ** p, dim, keepdim) ** (1 / p)
+    total = sum(abs(x) if p == 1 else abs(x) ** p, dim, keepdim)
+    if p < 0:
+        return total ** (1 / p)
+    return total if p == 1 else _root(total, p)
 
 
 @translates("linalg_vector_norm")
@@ -171,6 +179,6 @@ translate_all(
         "any": lambda x, dim=None, keepdim=False: amax(truth(x), dim, keepdim),
         "all": lambda x, dim=None, keepdim=False: amin(truth(x), dim, keepdim),
         "count_nonzero": lambda x, dim=None: sum(truth(x), dim),
-        "std": lambda *arguments, **keywords: ops.sqrt(var(*arguments, **keywords)),
+        "std": lambda *arguments, **keywords: _root(var(*arguments, **keywords)),
     }
 )
