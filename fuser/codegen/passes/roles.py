@@ -37,6 +37,7 @@ from fuser.ir.index.expr import ZERO, Expr, Var, less
 
 _WARPGROUP = 128
 _HELPER_REGISTERS = 24
+_WALKER_REGISTERS = 40  # it finds its own way through segments, where no sums are in registers
 _COPIER_REGISTERS = 56  # it keeps the addresses of its rows
 _MOST_REGISTERS = 240
 _BESIDE_SUMS = 26  # registers that ptxas asks for around a wgmma
@@ -91,9 +92,9 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
     helping = -(-(total - threads) // _WARPGROUP) * _WARPGROUP
     if elements.target.has_setmaxnreg and threads in (256, 384, 512) and helping <= 2 * _WARPGROUP:
         total, copies = threads + helping, any(copies_rows(x, elements.nests) for x in helpers)
-        many, few = _share_registers(
-            threads, helping, _COPIER_REGISTERS if copies else _HELPER_REGISTERS
-        )
+        walks = elements.nests.tile_space and elements.target.has_tensor_memory
+        least = _COPIER_REGISTERS if copies else _WALKER_REGISTERS if walks else _HELPER_REGISTERS
+        many, few = _share_registers(threads, helping, least)
         main = (Call(f"grow_registers<{many}>"), *main)
         branches = (Call(f"shrink_registers<{few}>"), *branches)
     if total > MAX_THREADS:

@@ -421,14 +421,16 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
     scales = block_scales.stage_bytes(structure, shape.mma, tile)
     if scales and (not all_tma or problem.has_prologue or structure.seconds):
         return None
-    stages = min(6 if all_tma else 2, (room - resident) // (streamed + sum(scales)))
-    while stages >= 2 and not tensor_memory.has_room(
-        structure, tile, 1, [stages * x for x in scales]
-    ):
-        stages -= 1
-    if stages < 2:
+    is_staged = all_tma and structure.streams and COLUMN not in fixed
+    staged = _staged(problem, tile, (room - resident) // 2 - streamed) if is_staged else ()
+    streamed += sum(scales) + problem.staged_bytes(staged, tile)
+    most = min(6 if all_tma else 2, (room - resident) // streamed)
+
+    def fits(accumulators: int, stages: int) -> bool:
+        return tensor_memory.has_room(structure, tile, accumulators, [stages * x for x in scales])
+
+    if (stages := next((n for n in range(most, 1, -1) if fits(1, n)), None)) is None:
         return None
-    has_two = all_tma and tensor_memory.has_room(structure, tile, 2, [stages * x for x in scales])
     return Tiled(
         shape.mma,
         structure.dims,
@@ -445,6 +447,8 @@ def _in_tensor_memory(problem: Problem, shape: Shape, fixed: dict[str, int]) -> 
         specializes=all_tma,
         prologue_in_registers=structure.in_registers,
         raw_inputs=structure.raw_inputs,
-        accumulators=2 if has_two else 1,
+        accumulators=2 if all_tma and fits(2, stages) else 1,
         cluster=shape.cluster,
+        staged=staged,
+        side_stages=stages if staged else 0,
     )

@@ -184,7 +184,7 @@ def stage(tiling: Tiling, cache: Node, staged: Staged) -> None:
         primitives.parallelize(tile, axis, ParallelType.Bulk)
     primitives.circular_buffer(tile, tiling.recipe.side_stages, staged.pool)
     primitives.specialize(tile, "loader")
-    if ROW in box and tile.dtype.itemsize == 2:
+    if ROW in box and tile.dtype.itemsize == 2 and not isinstance(tiling, LaneTiling):
         op = LoadStoreOp.LdMatrixTranspose if box[-1] == ROW else LoadStoreOp.LdMatrix
         primitives.copy_with(cache, op)
     tiling.positions |= {tile: outer, cache: len(cache.axes) - 1}
