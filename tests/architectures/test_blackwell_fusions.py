@@ -16,7 +16,7 @@ DEVICE = support.device_for(ARCH)
 def launched():
     with fuser.record() as kernels:
         yield kernels
-    products = [kernel for kernel in kernels if "mma" in kernel.cuda]
+    products = [kernel for kernel in kernels if "_mma" in kernel.cuda or "mma.sync" in kernel.cuda]
     assert products and all("Role: issuer" in kernel.cuda for kernel in products)
     assert not any(kernel.spill_bytes for kernel in kernels)
 
@@ -74,7 +74,9 @@ def test_two_passes_over_a_tile_each_load_it(launched):
     with fuser.Fusion() as fusion:
         a, b = (fusion.input([None, None], torch.float16) for _ in "ab")
         fusion.output(ops.logsumexp(ops.linear(a, b) / 8, [1]))
-    plan = fuser.compile(fusion, arch=ARCH).plan(x, w).with_kernel(0, tile=(128, 256, 64), split=3)
+    plan = fuser.compile(fusion, arch=ARCH).plan(
+        support.meta(4096, 4096), support.meta(2**17, 4096)
+    )
     expected = (x.double() @ w.double().T / 8).logsumexp(1)
     assert_near(fuser.compile(fusion, plan=plan)(x, w), expected, atol=1e-5)
     assert launched[0].cuda.count("tcgen05_ld_x32(&") == 2

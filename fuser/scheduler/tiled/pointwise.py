@@ -77,7 +77,10 @@ def spread(tiling: Tiling, patches: dict[Node, Node]) -> None:
     members -= {t for t in structure.sides if t.ndim and all(extent == 1 for extent in t.shape)}
     pending = [tensor for tensor in graph.live.order if tensor in members]
     chained = [tensor for tensor in pending if tensor.consumers or not tensor.is_output]
-    for product, reference in structure.results.items():
+    loads = [(x, y) for x in structure.results for y in x.consumers if is_copy(y)]
+    again = {load for _, load in loads}.difference(structure.results.values())
+    second_pass = graph.live.reached_from(again)
+    for product, reference in sorted(loads, key=lambda pair: pair[1] in again):
         if reference not in pending:
             continue
         across = COLUMN if product in structure.firsts else WIDTH
@@ -86,6 +89,7 @@ def spread(tiling: Tiling, patches: dict[Node, Node]) -> None:
         if in_patches and tiling.recipe.teams > 1:
             _columns_first(reference, outside_patch)
         eligible = [t for t in pending if across == WIDTH or not structure.has(t, WIDTH)]
+        eligible = [t for t in eligible if reference in again or t not in second_pass]
         group = connected(reference, eligible)
         primitives.propagate(reference, -1, group, parallel=True)
         done = {reference, *group}

@@ -32,6 +32,8 @@ def apply(recipe: Tiled, graph: Graph) -> None:
         primitives.start_from(product, start)
 
     # All new tensors come first, as a cache cannot be added to what has been laid out.
+    if isinstance(tiling, LaneTiling):
+        tiling.load_for_each_pass()
     routes = loads.add_routes(tiling)
     scales = block_scales.add_tiles(tiling)
     staged = pointwise.cache_side_inputs(tiling)

@@ -81,6 +81,23 @@ def has_room(
 
 
 class LaneTiling(Tiling):
+    def load_for_each_pass(self) -> None:
+        """A sum that waits for its tile's maximum loads the tile again, in place of keeping it."""
+        structure = self.structure
+        for result in structure.results.values() if structure.passes_twice else ():
+            chain = [result]
+            while len(readers := chain[-1].consumers) == 1 and not is_reduction(readers[0]):
+                chain += readers
+            late = [
+                x for x in readers if x in structure.graph.live.reached_from(structure.partials)
+            ]
+            if not (late := [x for x in late if x not in structure.partials]) or late == readers:
+                continue
+            for tensor in reversed(chain):
+                late = [primitives.duplicate(tensor, late)]
+                self.labels[late[0]] = self.labels[tensor]
+                structure.followers.update(late)
+
     def make_mma(
         self,
         product: Node,
@@ -167,7 +184,8 @@ class LaneTiling(Tiling):
         return passed
 
     def finish(self, factors: list[Node]) -> None:
-        for tensor in (*self.structure.results.values(), *factors):
+        loads = (load for product in self.structure.results for load in product.consumers)
+        for tensor in (*loads, *factors):
             primitives.parallelize(tensor, -1, ParallelType.Vectorize)
         for tensor in factors:
             self.positions[tensor] = outer_count(tensor)
