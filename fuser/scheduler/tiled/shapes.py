@@ -347,6 +347,8 @@ def registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
     live += len(structure.firsts) * shape.columns // 2
     if structure.seconds and by_warpgroups and not problem.repeated_factors(fixed):
         live += shape.columns // 4  # the last step's weights, while their product runs
+    if problem.tile_bytes and not structure.seconds:
+        live += shape.columns // 4  # a source of sums along the row, which several may read
     if problem.has_fragments and not problem.is_for_warps:
         live += shape.depth // 4
     if shape.mma.is_exact:
