@@ -46,9 +46,9 @@ from fuser.scheduler.segmentation.nodes import Cut, Nodes
 from fuser.scheduler.segmentation.segments import Value
 
 MOST_SCRATCH = 2**30 + 2**26
-_MOST_CHUNKS = 1024
+_MOST_CHUNKS = 2**14
 _TILE = 256  # a long chunk is a multiple of it
-_SLOWEST = 1.15  # times the plan without chunks
+_WORTH_OF_HALVING = 0.15  # the temporaries, as a share of the time without chunks
 _CHUNKABLE = (Input, Iota, Pointwise, Reduce, Copy, Alias, Gather)  # and none of their subclasses
 
 PlanOf = Callable[[Phase, Graph, Call], Plan]
@@ -69,10 +69,14 @@ class Chunker:
         self.bodies: dict[tuple[Graph, Place], _Body | None] = {}
 
     def smaller(self, whole: Plan, call: Call, plan_of: PlanOf) -> Plan:
-        """The quickest plan in chunks, if that is about as quick and takes much less memory."""
-        most_us, most_bytes = _SLOWEST * whole.us, scratch_bytes(whole) * 3 // 4
-        plans = [x for x in self._plans(call, plan_of) if scratch_bytes(x) <= most_bytes]
-        return min((x for x in plans if x.us <= most_us), key=lambda x: x.us, default=whole)
+        """The quickest plan in chunks, if the memory that it saves is worth its time."""
+
+        def pays(plan: Plan) -> bool:
+            saving = scratch_bytes(whole) / max(scratch_bytes(plan), MOST_SCRATCH // 2)
+            slowest = 1 + _WORTH_OF_HALVING * max(math.log2(saving), 1)
+            return saving >= 4 / 3 and plan.us <= slowest * whole.us
+
+        return min(filter(pays, self._plans(call, plan_of)), key=lambda x: x.us, default=whole)
 
     def _plans(self, call: Call, plan_of: PlanOf) -> Iterator[Plan]:
         product = max(self.nodes.products, key=call.elements, default=None)

@@ -41,25 +41,26 @@ _OF_THE_SIGN = {"relu", "abs", "gt", "ge", "lt", "le"}
 
 def values_to_keep(joint: Joint, sizes: Mapping[str, int]) -> Saved:
     """In the forward graph's order. `sizes` has the value of each symbol."""
-    return _Cut(joint, sizes, _MOST_GROWTH).cheapest()
+    cut = _Cut(joint, sizes)
+    most = _MOST_GROWTH * sum(map(cut.elements, cut.given))
+    return cut.cheapest(min(most, _MOST_FOR_A_LOSS // 2) if joint.is_of_a_loss else most)
 
 
 def keeps_too_much(joint: Joint, sizes: Mapping[str, int]) -> bool:
     """Whether the quickest cut takes more than the gradients in float32, or more than it should."""
-    cut = _Cut(joint, sizes, math.inf)
-    kept = sum(cut.elements(tensor) * dtype.itemsize for tensor, dtype in cut.cheapest().items())
+    cut = _Cut(joint, sizes)
+    kept = sum(cut.elements(x) * dtype.itemsize for x, dtype in cut.cheapest(math.inf).items())
     return kept > min(4 * sum(map(cut.elements, joint.gradients.values())), _MOST_FOR_A_LOSS)
 
 
 class _Cut:
-    def __init__(self, joint: Joint, sizes: Mapping[str, int], most_growth: float) -> None:
+    def __init__(self, joint: Joint, sizes: Mapping[str, int]) -> None:
         self.joint, self.sizes, graph = joint, sizes, joint.graph
         self.live = live = Order(joint.gradients.values())
         self.padded, self.flat = padded_dims(graph.tensors), unpadded(joint)
         self.given = {*graph.inputs, *graph.outputs}.difference(joint.seeds.values())
         self.seeded = live.reached_from(joint.seeds.values())
         self.backward = self.seeded | live.reached_from(joint.recomputed)
-        self.most_elements = most_growth * sum(map(self.elements, self.given))
         halves = (x for x in live.order if is_product(x) and x not in self.backward)
         self.coarse = live.reached_from(x for x in halves if _multiplies(x, torch.bfloat16))
         self.smooth = set[Node]()
@@ -67,11 +68,9 @@ class _Cut:
             if all(map(self._bears_errors, live.readers[tensor])):
                 self.smooth.add(tensor)
 
-    def cheapest(self) -> Saved:
-        network, forward = (
-            networkx.DiGraph(),
-            [t for t in self.live.order if t not in self.backward],
-        )
+    def cheapest(self, most_elements: float) -> Saved:
+        network = networkx.DiGraph()
+        forward = [tensor for tensor in self.live.order if tensor not in self.backward]
         network.add_nodes_from(["inputs", "gradients"])
 
         def connect(start: object, end: object, cost: float = math.inf) -> None:
@@ -81,7 +80,7 @@ class _Cut:
             if tensor in self.given:
                 continue
             connect("inputs", ("computed", tensor), self._cost_to_compute(tensor))
-            connect(("computed", tensor), tensor, self._cost_to_keep(tensor))
+            connect(("computed", tensor), tensor, self._cost_to_keep(tensor, most_elements))
             for reader in self.live.readers[tensor]:
                 connect(tensor, "gradients" if reader in self.backward else ("computed", reader))
         _, (before, after) = networkx.minimum_cut(network, "inputs", "gradients")
@@ -106,16 +105,12 @@ class _Cut:
             for x in usual_extents(tensor, self.padded.get(tensor, {}))
         ]
 
-    def _cost_to_keep(self, tensor: Node) -> float:
-        size = self.elements(tensor) * self._type_to_keep(tensor).itemsize
-        is_too_large = self.elements(tensor) > self.most_elements
-        if tensor not in self.joint.saved and (
-            is_alias(tensor)
-            or is_too_large
-            or not tensor.producers
-            or isinstance(tensor.operation, Segment | Span)
-        ):
+    def _cost_to_keep(self, tensor: Node, most_elements: float) -> float:
+        is_free = is_alias(tensor) or isinstance(tensor.operation, Segment | Span)
+        is_unfit = is_free or not tensor.producers or self.elements(tensor) > most_elements
+        if is_unfit and tensor not in self.joint.saved:
             return math.inf
+        size = self.elements(tensor) * self._type_to_keep(tensor).itemsize
         return _LAUNCH_BYTES + size * (1 if self._passes_through_memory(tensor) else 2)
 
     def _cost_to_compute(self, tensor: Node) -> float:

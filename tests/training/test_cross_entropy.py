@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import fuser
 from fuser.frontend.losses import cross_entropy
+from fuser.runtime.program import training_of
 
 
 def operands(tokens, dtype):
@@ -57,14 +58,28 @@ def test_a_target_out_of_range_gives_nan():
     assert math.isnan(fuser.linear_cross_entropy(x, weight, target))
 
 
-@pytest.mark.parametrize("tokens", [8192, 65536])
-def test_a_mean_keeps_its_gradients_and_no_logits(tokens):
-    x, weight = (
-        support.meta(n, 4096, dtype=torch.bfloat16).requires_grad_() for n in (tokens, 128256)
-    )
+def plans_of(tokens, dtype, bias=None, smoothing=0, cap=None):
+    """Of both passes of a mean, at the sizes of Llama 3 8B."""
+    x, weight = (support.meta(n, 4096, dtype=dtype).requires_grad_() for n in (tokens, 128256))
     target = support.meta(tokens, dtype=torch.int64)
-    plan = cross_entropy.backward_plan(x, target, weight, None, -100, "mean", 0, None)
-    assert plan.saved_bytes == 2 * (x.nbytes + weight.nbytes) + 4 and not plan.scratch_bytes
+    arguments = x, target, weight, bias, -100, "mean", smoothing, cap
+    entry, values = cross_entropy._traces.find(arguments, {})
+    inputs = [values[place] for place in entry.inputs]
+    forward = training_of(entry.program).passes(inputs).forward
+    return forward.plan(*inputs), entry.program.backward_plan(*inputs)
+
+
+def test_a_mean_keeps_its_gradients_and_no_logits():
+    bias = support.meta(128256, dtype=torch.bfloat16).requires_grad_()
+    forward, backward = plans_of(100_001, torch.bfloat16, bias, 0.1, 30.0)
+    assert forward.scratch_bytes < 1.1 * 2**30 and not backward.scratch_bytes
+    assert 0 < backward.saved_bytes - 4 * (4096 * (100_001 + 128256) + 128256) < 64
+
+
+def test_a_mean_in_float16_computes_its_logits_again():
+    forward, backward = plans_of(8192, torch.float16)
+    assert backward.saved_bytes < 2**20
+    assert max(forward.scratch_bytes, backward.scratch_bytes) < 1.1 * 2**30
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,13 @@ class Structure(Labelling):
             if function_of(tensor) == "where"
             and (test := tensor.operation.uses[0]).tensor in self.formulas
             and {ROW, COLUMN} <= self.along(tensor, test)
+            and not self._only_picks(tensor)
         ]
+
+    def _only_picks(self, where: Node) -> bool:
+        """As a loss picks its target's score, beside sums that need every tile."""
+        is_summed = all(x.reduces and not is_product(x) for x in where.consumers)
+        return is_summed and not self.graph.live.reached_from([where]).issuperset(self.column_sums)
 
     @property
     def has_scattered_stores(self) -> bool:

@@ -44,6 +44,11 @@ class Joint:
     recomputed: frozenset[Node]  # these, and all that follows from them, cannot be saved
     saved: frozenset[Node]  # these cannot be recomputed, as their last bits matter
 
+    @property
+    def is_of_a_loss(self) -> bool:
+        """Whether its only floating result is one number."""
+        return len(self.seeds) == 1 and not any(map(real_dims, self.seeds.values()))
+
 
 def differentiated(graph: Graph, wanted: Collection[int]) -> Joint:
     """With respect to the inputs at these places. The graph itself is left as it is."""
@@ -64,11 +69,11 @@ def with_early_gradients(joint: Joint) -> Joint | None:
     None if there is more than one number, if float16 needs that scale to keep its range, or if
     something has to be saved.
     """
-    seed, *others = joint.seeds.values()
+    seed, *_ = joint.seeds.values()
     scaled = Order(joint.gradients.values()).reached_from([seed])
     rounded = scaled.difference(joint.gradients.values(), [seed])
     needs_scale = any(each.dtype is torch.float16 for each in rounded)
-    if others or real_dims(seed) or needs_scale or joint.saved:
+    if not joint.is_of_a_loss or needs_scale or joint.saved:
         return None
     graph, gradients, saved = joint.graph.copy(), {}, set[Node]()
     seed = graph.by_name[seed.name]

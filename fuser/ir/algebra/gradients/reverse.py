@@ -30,6 +30,7 @@ from fuser.ir.algebra.rearranging import arranged, composed, looked_through, rea
 from fuser.ir.algebra.reindexing.positions import extents_of
 from fuser.ir.graph.arguments import add_input
 from fuser.ir.graph.arithmetic import pointwise
+from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.operations import (
     Gather,
@@ -219,6 +220,7 @@ class Walk:
         result, derivatives = as_factor(forward.value(each)), FUNCTIONS[function].derivatives
         if not derivatives:
             raise DefinitionError(f"{each.name} has no derivative. Pass it through ops.detach.")
+        term = self._as_its_product_takes_it(each, term)
         for place, (use, value) in enumerate(zip(operation.operands, values, strict=True)):
             if not isinstance(use, Use) or use.tensor not in self.varying:
                 continue
@@ -229,6 +231,18 @@ class Walk:
             elif part and function in SCALINGS and value == 1.0:
                 part = replace(part, inner=(each, -1.0 if function in DIVISIONS and place else 1.0))
             self._give(composed(use, range(len(frame) - each.ndim, len(frame))), part, frame, each)
+
+    def _as_its_product_takes_it(self, each: Node, term: Term) -> Term:
+        """A linear layer's bias sums the gradient as rounded, or that would be stored twice."""
+        roots = [looked_through(use).tensor for use in each.operation.uses]
+        products = [x for x in roots if function_of(x) == "product" and x in self.varying]
+        biases = [x for x in roots if len(real_dims(x)) == 1 and x in self.varying]
+        if function_of(each) != "add" or not (products and biases) or is_of_scores(each):
+            return term
+        dtype = products[0].producers[0].dtype
+        if dtype not in HALF_TYPES or len(self.readers[products[0]]) > 1:
+            return term
+        return term.with_core(pointwise("cast", term.masked_core(), dtype=dtype))
 
     def _of_reduction(self, each: Node, operation: Reduce, term: Term) -> None:
         extents = [dimension.extent for dimension in each.space.dimensions]
