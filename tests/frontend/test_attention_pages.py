@@ -128,6 +128,12 @@ def test_a_mixed_batch_splits_latent_keys():
     assert first.name.endswith("split") and "paged_value" not in first.cuda
 
 
+def test_meta_values_are_in_the_keys_only_if_they_are_a_view_of_them():
+    q, key, other = (support.meta(1, 2, 64, 320) for _ in range(3))
+    fusions = [fuser.attention.fusion(q, key, x[..., :256])[0] for x in (key, other)]
+    assert [bool(x.inputs[2].consumers) for x in fusions] == [False, True]
+
+
 def test_a_few_packed_sequences_are_split_until_they_fill_the_processors():
     q, pool = support.meta(2, 32, 128), support.meta(4096, 16, 8, 128)
     table, offsets = (support.meta(*shape, dtype=torch.int32) for shape in [(2, 2048), (3,)])

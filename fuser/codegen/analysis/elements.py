@@ -14,7 +14,6 @@ from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.analysis.nests import Nests, data_index, dealt_index, operand_index
 from fuser.codegen.analysis.raw_tiles import RawHome
 from fuser.codegen.analysis.residence import Residence, is_tma
-from fuser.codegen.analysis.segments import Cuts
 from fuser.codegen.analysis.storage import (
     GlobalHome,
     Home,
@@ -65,6 +64,7 @@ from fuser.ir.index.bounds import ROOMY
 from fuser.ir.index.conditions import TRUE, all_of, conjuncts, negation
 from fuser.ir.index.data import Fetch, Given, chosen, fits, is_data, reach, sealed
 from fuser.ir.index.expr import ONE, ZERO, Atom, Expr, expr, less, map_atoms, maximum, variable
+from fuser.ir.index.segments import Cuts
 
 Element = tuple[Node, tuple[Expr, ...]]
 

@@ -16,8 +16,7 @@ from typing import Any
 
 import torch
 
-from fuser.frontend.attention.arguments import forms_of
-from fuser.frontend.attention.forward import attend_for_autograd, forward_for
+from fuser.frontend.attention.forward import attend, attend_for_autograd
 from fuser.frontend.attention.operators import through_operator
 from fuser.frontend.attention.options import (
     Settings,
@@ -90,7 +89,7 @@ def attention(
         dropout_p, is_causal, scale, enable_gqa, align, window, sink_tokens, softcap,
         score_mod, mask_mod, return_lse, arch,
     )  # fmt: skip
-    call = partial(_attend, tensors, settings)
+    call = partial(_checked_call, tensors, settings)
     if out is not None or plan is not None or autotune:
         call = partial(steered, call, out, plan, autotune)
     if not is_plain or score_mod is not None or mask_mod is not None:  # each call traces its mods
@@ -102,7 +101,7 @@ def attention(
 reachable(attention)
 
 
-def _attend(tensors: Tensors, settings: tuple[Any, ...]) -> Any:
+def _checked_call(tensors: Tensors, settings: tuple[Any, ...]) -> Any:
     check_operands(tensors)
     if is_distributed(*tensors.values()):
         return _on_each_shard(tensors, Settings(*settings))
@@ -111,9 +110,7 @@ def _attend(tensors: Tensors, settings: tuple[Any, ...]) -> Any:
     if is_watched():
         results = through_operator(tensors, options)
         return (results[0], results[1]) if options.returns_lse else results[0]
-    if is_trained:
-        return attend_for_autograd(tensors, options)
-    return forward_for(forms_of(tensors), options)(tensors)
+    return (attend_for_autograd if is_trained else attend)(tensors, options)
 
 
 def _on_each_shard(tensors: Tensors, settings: Settings) -> Any:

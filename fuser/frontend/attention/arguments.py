@@ -8,16 +8,26 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from fuser.frontend.attention.definition import LEAST_FACTOR, Parameter, Variant
+from fuser.frontend.attention.definition import (
+    LEAST_FACTOR,
+    Attention,
+    Parameter,
+    Variant,
+    program_of,
+)
 from fuser.frontend.attention.options import Options, Tensors
+from fuser.frontend.attention.packed import Packed
 from fuser.frontend.attention.pages import POOLS, pattern_of_pool, set_apart_pools
 from fuser.frontend.attention.shapes import SCALES, arrange, set_apart_sequences
 from fuser.frontend.batches import Shape, View, with_rank
+from fuser.runtime.program import Program
+from fuser.runtime.training import as_tuple
+from fuser.scheduler.tiled.problem import WIDEST
 
 Arguments = dict[str, Any]  # in the order of the fusion's parameters
 
@@ -50,11 +60,35 @@ class LinedUp:
     scalars: tuple[str, ...]  # the tensors that it takes as numbers
     numbers: dict[str, float]  # from the options
     scores: Shape  # [..., H, Sq, Sk], as the caller sees them
-    device: torch.device
 
     @property
     def is_packed(self) -> bool:
         return "cu_seqlens_q" in self.views
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return program_of(Packed if self.is_packed else Attention, self.variant)
+
+    @functools.cached_property
+    def latent_program(self) -> Program:
+        return replace(self, variant=self.variant._replace(values_are_in_keys=True)).program
+
+    @functools.cached_property
+    def values_may_be_in_keys(self) -> bool:
+        """If both start at one address. Only a wide head's kernel then loads them together."""
+        key, value = self.views["key"], self.views["value"]
+        is_alike = value.strides == key.strides and value.shape[:-1] == key.shape[:-1]
+        return is_alike and value.shape[-1] <= key.shape[-1] and key.shape[-1] > WIDEST
+
+    def as_seen(self, results: Any) -> Any:
+        """The program's results in the caller's shapes."""
+        rows, size = self.scores[:-1], self.views["value"].shape[-1]
+        shapes = (*(rows[::-1] if self.is_packed else rows), size), rows
+        out, *lse = (
+            x if x.shape == shape else x.view(*shape)
+            for x, shape in zip(as_tuple(results), shapes, strict=False)
+        )
+        return (out, *lse) if lse else out
 
     def arguments(self, tensors: Tensors) -> Arguments:
         arguments: Arguments = {**tensors, **self.numbers}
@@ -113,7 +147,6 @@ def line_up(forms: Forms, options: Options) -> LinedUp:
         scalars=scalars,
         numbers={**reals, **counts},
         scores=arranged.scores,
-        device=forms[0].device,
     )
 
 

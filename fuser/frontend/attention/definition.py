@@ -67,11 +67,10 @@ class Softmax:
         if sink is not None:  # one of inf takes the whole row, where inf - inf would be NaN
             self.top = ops.detach(ops.minimum(ops.maximum(self.top, sink), _GREATEST_FLOAT))
         shift = ops.where(ops.eq(self.top, -math.inf), 0.0, self.top).named("row_shift")
-        self.weights = ops.exp(s - as_column(shift)).named("weights")
+        self.weights = ops.exp(s - shift[..., None]).named("weights")
         self.total = ops.sum(self.weights, -1).named("row_sum")
         if sink is not None:
-            self.sink_weight = ops.exp(ops.minimum(sink - shift, 0.0))
-            self.total = self.total + self.sink_weight
+            self.total = self.total + ops.exp(ops.minimum(sink - shift, 0.0))
         is_empty = ops.eq(self.total, 0.0)
         self.inverse = ops.where(is_empty, 0.0, ops.reciprocal(self.total)).named("inverse_sum")
 
@@ -114,7 +113,7 @@ class Attention:
         if not self.variant.returns_lse:  # an exact soft cap costs more than the softmax
             make_tanh_coarse(node_of(s))
         row = Softmax(self.masked(s), given.get("sink_logits"))
-        p = (row.weights * as_column(row.inverse)).named("probabilities")
+        p = (row.weights * row.inverse[..., None]).named("probabilities")
         if "seed" in given:
             p = ops.where(self.kept, p, 0.0).named("surviving")
         rounded = ops.cast(p, self.dtype).named("rounded")
@@ -160,10 +159,10 @@ class Attention:
         if "kv_lengths" in self.given:
             self.keys = ops.clamp(self.given["kv_lengths"], 0, self.keys).named("used_keys")
 
-    def take(self, name: str, axis: int, start: Tensor, length: Tensor, extent: Any = None) -> None:
+    def take(self, name: str, axis: int, start: Tensor, length: Tensor) -> None:
         """Narrow an operand to a window, unless it is absent or broadcast along the axis."""
         if (whole := self.given.get(name)) is not None and whole.shape[axis] != 1:
-            self.given[name] = ops.window(whole, axis, start, length, extent or whole.shape[axis])
+            self.given[name] = ops.window(whole, axis, start, length, whole.shape[axis])
 
     def widened(self, name: str) -> Tensor:
         given = self.given[name]
@@ -287,7 +286,3 @@ def _kernel_name(layout: str, variant: Variant) -> str:
     }
     chosen = [option for option, is_on in options.items() if is_on]
     return "_".join(filter(None, ["attention", layout, *chosen[:3]]))
-
-
-def as_column(row_values: Tensor) -> Tensor:
-    return ops.broadcast(row_values, [False] * row_values.ndim + [True])

@@ -14,7 +14,7 @@ import torch
 from torch.library import register_fake
 
 from fuser.frontend.attention.arguments import forms_of, line_up
-from fuser.frontend.attention.forward import attend_for_autograd, forward_for
+from fuser.frontend.attention.forward import attend, attend_for_autograd
 from fuser.frontend.attention.options import Options, Tensors
 from fuser.frontend.attention.pages import POOLS
 from fuser.frontend.attention.traces import parse
@@ -60,9 +60,7 @@ def _decoded(
 
 @define_operator("attention", f"({_CALL}) -> Tensor[]")
 def _forward(*call: Any) -> list[torch.Tensor]:
-    tensors, options = _decoded(*call)
-    results = forward_for(forms_of(tensors), options)(tensors)
-    return [as_own(x) for x in results] if isinstance(results, tuple) else [as_own(results)]
+    return [as_own(x) for x in as_tuple(attend(*_decoded(*call)))]
 
 
 @register_fake(_forward)

@@ -6,8 +6,10 @@ Neither is data: whatever the cuts hold, these lie between 0 and an extent.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from fuser.ir.index.expr import Bounded, Expr
+from fuser.ir.index.data import chosen
+from fuser.ir.index.expr import ZERO, Bounded, Expr, less, maximum, minimum
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,3 +49,24 @@ class Drawn(Bounded):
 
     def rebuild(self, arguments: list[Expr]) -> Expr:
         return replace(self, tile=arguments[0]).expr
+
+
+class Cuts(NamedTuple):
+    """Where they lie in memory, and the extent that they cut."""
+
+    pointer: str
+    first: Expr
+    stride: Expr
+    number: Expr
+    total: Expr
+
+    def start(self, segment: Expr) -> Expr:
+        before = minimum(segment, self.number)
+        if before == ZERO:
+            return ZERO
+        return Edge(self.total + 1, self.pointer, self.first, self.stride, before).expr
+
+    def length(self, segment: Expr) -> Expr:
+        last = chosen(less(segment, self.number + 1), self.total, ZERO)
+        end = chosen(less(segment, self.number), self.start(segment + 1), last)
+        return maximum(end - self.start(segment), ZERO)
