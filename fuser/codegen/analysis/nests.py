@@ -185,6 +185,11 @@ class Nests:
         """The number of the one that a block works on."""
         return self.persistent.value if self.persistent else self.hardware[ParallelType.BIDx]
 
+    def summing(self, tensor: Node) -> list[Loop]:
+        """The loops of its axes that reduce."""
+        nest, axes = self.of[tensor], enumerate(tensor.axes)
+        return [nest.loop(number) for number, axis in axes if tensor.space.reduces(axis)]
+
     def variables_of(self, *kinds: ParallelType) -> frozenset[Var]:
         return frozenset().union(*(self.hardware[kind].variables for kind in kinds))
 

@@ -61,17 +61,9 @@ class Arrival:
         self.is_last = Load(self.flag, ZERO)
 
     def arrive(self) -> Body:
-        name = self.elements.arguments.names.fresh("verdict")
-        verdict = Buffer(name, torch.bool, MemoryType.Shared, 1)
-        count = Address(self.counts, self.group), Index(self.members)
-        counted = Store(verdict, ZERO, Apply("arrives_last({}, {})", count, torch.bool))
-        return (
-            Call("__threadfence"),
-            Landed(),
-            *guard(less(self.thread, 1), counted),
-            Declare(self.flag),
-            Store(self.flag, ZERO, Load(verdict, ZERO)),
-        )
+        count = Address(self.counts, self.group)
+        asked = ask_count(self.elements, "arrives_last", count, self.members, self.flag)
+        return (Call("__threadfence"), Landed(), Declare(self.flag), *asked)
 
     def exchange(self, tensor: Node) -> tuple[Body, Body]:
         """What a block does with its part of a reduction before arriving, and after."""
@@ -101,6 +93,16 @@ class Arrival:
         return publish, (*fill(elements, tensor, tensor.operation.identity), gather)
 
 
+def ask_count(elements: Elements, question: str, count: Address, of: Expr, flag: Buffer) -> Body:
+    """One thread asks a count of so many blocks, and all learn the answer."""
+    verdict = Buffer(elements.arguments.names.fresh("verdict"), torch.bool, MemoryType.Shared, 1)
+    answer = Apply(f"{question}({{}}, {{}})", (count, Index(of)), torch.bool)
+    return (
+        *guard(less(thread_number(elements.nests), 1), Store(verdict, ZERO, answer)),
+        Store(flag, ZERO, Load(verdict, ZERO)),
+    )
+
+
 def find_arrivals(elements: Elements) -> dict[Node, Arrival]:
     """The arrival of each reduction across blocks, and of each output that depends on one."""
     nests, meeting = elements.nests, UnionFind()
@@ -126,8 +128,7 @@ def find_arrivals(elements: Elements) -> dict[Node, Arrival]:
 def _reduced_blocks(nests: Nests, tensor: Node) -> tuple[ParallelType, ...]:
     if not isinstance(tensor.operation, Reduce):
         return ()
-    nest, axes = nests.of[tensor], enumerate(tensor.axes)
-    summed = [nest.loop(number).kind for number, axis in axes if tensor.space.reduces(axis)]
+    summed = [loop.kind for loop in nests.summing(tensor)]
     if any(kind in PERSISTENT_TYPES for kind in summed):
         raise ScheduleError(f"{tensor} cannot reduce over a persistent axis. Bind it to BIDx.")
     return tuple(kind for kind in GRID_TYPES if kind in summed and nests.sizes[kind] != ONE)
@@ -146,10 +147,7 @@ def _check_readers_follow(nests: Nests, tensor: Node, kinds: Sequence[ParallelTy
             theirs.loop(n).kind in kinds and not reader.space.is_broadcast(axis)
             for n, axis in enumerate(reader.axes)
         )
-        sums_blocks = any(
-            theirs.loop(n).kind in GRID_TYPES and reader.space.reduces(axis)
-            for n, axis in enumerate(reader.axes)
-        )
+        sums_blocks = any(loop.kind in GRID_TYPES for loop in nests.summing(reader))
         if any(spread) or sums_blocks or not outer <= {*theirs.loops}:
             raise ScheduleError(
                 f"Only the last block to arrive has the sum {tensor.name}, so {reader} cannot be "

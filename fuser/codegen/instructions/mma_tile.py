@@ -202,8 +202,7 @@ class Tile:
         tensor, nest = self.tensor, self.nest
         if self.run:
             return self.run.continues, False
-        loops = [nest.loop(n) for n, axis in enumerate(tensor.axes) if tensor.space.reduces(axis)]
-        serial = [loop for loop in loops if loop.is_printed]
+        serial = [loop for loop in self.nests.summing(tensor) if loop.is_printed]
         may_not_run = any(
             (x.trips is not None and x.first is None) or x.extent.low < 1 for x in serial
         )

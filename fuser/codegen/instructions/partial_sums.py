@@ -55,8 +55,7 @@ def run_of(elements: Elements, tensor: Node, mma: Mma, corner: tuple[Expr, ...])
     assert isinstance(operation, Reduce) and operation.macro
     if not (longest := operation.longest_run(mma)):
         return None
-    summing = [nest.loop(n) for n, axis in enumerate(tensor.axes) if tensor.space.reduces(axis)]
-    printed = [loop for loop in summing if loop.is_printed]
+    printed = [loop for loop in elements.nests.summing(tensor) if loop.is_printed]
     start, step = corner[reduced_dims(tensor)[0]], operation.macro.shape[2]
     if mma.sums_in_tensor_memory or longest % step or not start.is_multiple_of(step):
         raise ScheduleError(
@@ -66,14 +65,10 @@ def run_of(elements: Elements, tensor: Node, mma: Mma, corner: tuple[Expr, ...])
     if not printed or not _is_run(printed[-1], start, step, longest):
         around = max((n + 1 for n, loop in enumerate(nest.loops) if loop.is_printed), default=0)
         return Run(elements, tensor, mma, nest.loops[: max(around, nest.scope)])
-    is_plain = len(operation.uses) == 2 and tensor.dtype is sums_type(_format(operation))
+    is_plain = len(operation.uses) == 2 and tensor.dtype is sums_type(tensor.producers[0].dtype)
     if is_plain and len(printed) == 1:
         return None
     return Run(elements, tensor, mma, nest.loops[: nest.loops.index(printed[-1])])
-
-
-def _format(operation: Reduce) -> torch.dtype:
-    return operation.terms[0].tensor.dtype
 
 
 def _is_run(loop: Loop, start: Expr, step: int, longest: int) -> bool:
@@ -88,7 +83,6 @@ class Run:
     def __init__(self, elements: Elements, tensor: Node, mma: Mma, outer: list[Loop]) -> None:
         assert isinstance(tensor.operation, Reduce)
         self.elements, self.tensor, self.operation = elements, tensor, tensor.operation
-        nest = elements.nests.of[tensor]
         self.outer = outer  # the loops around it
         self.needs_zeros = not mma.is_asynchronous  # as the others can overwrite their sums
         self.variables, self.index, valid = sweep(elements, tensor, outer)
@@ -96,17 +90,13 @@ class Run:
         self.valid = all_of([valid, self.sum.valid])
         self.first = self.sum.offset.substitute(dict.fromkeys(self.variables, ZERO))
         size = int((self.sum.offset - self.first).high) + 1
-        self.buffer = self._registers("partial", sums_type(_format(self.operation)), size)
+        self.buffer = self._registers("partial", sums_type(tensor.producers[0].dtype), size)
+        printed = [loop for loop in elements.nests.summing(tensor) if loop.is_printed]
+        self._summing = {loop for loop in printed if loop in outer}  # from one run to the next
+        self.continues = less(0, total(loop.value for loop in printed if loop not in outer))
         # The loops down to the one over steps. Those inside it are unrolled.
-        space = elements.arguments.space(tensor)
-        summing = [nest.loop(n) for n, axis in enumerate(tensor.axes) if space.reduces(axis)]
-        rolled = [
-            outer.index(x) + 1
-            for x in summing
-            if x in outer and x.is_printed and x.kind is ParallelType.Serial
-        ]
+        rolled = [outer.index(x) + 1 for x in self._summing if x.kind is ParallelType.Serial]
         self.steps, self.has_steps = outer[: max(rolled, default=len(outer))], bool(rolled)
-        self._summing = {x for x in summing if x.is_printed and x in outer}
         self.in_each_step: list[Statement] = []
         self.in_each_run: list[Statement] = []
         self.scales = [self._scale(use) for use in self.operation.scales]
@@ -153,12 +143,6 @@ class Run:
 
     def place(self, of_sum: Place) -> Place:
         return replace(of_sum, buffer=self.buffer, offset=of_sum.offset - self.first)
-
-    @property
-    def continues(self) -> Expr:
-        nest, space = self.elements.nests.of[self.tensor], self.tensor.space
-        loops = (nest.loop(n) for n, axis in enumerate(self.tensor.axes) if space.reduces(axis))
-        return less(0, total(x.value for x in loops if x.is_printed and x not in self.outer))
 
     def begin(self) -> Body:
         zero = Store(self.buffer, self.place(self.sum).offset, Constant(0, self.buffer.dtype))

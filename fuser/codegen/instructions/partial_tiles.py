@@ -16,6 +16,7 @@ import torch
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.storage import thread_number
 from fuser.codegen.call_kinds import Pin
+from fuser.codegen.instructions.grid_reductions import ask_count
 from fuser.codegen.instructions.reductions import accumulator_of, combine, fill
 from fuser.codegen.kernel_ir import (
     BLOCK,
@@ -27,7 +28,6 @@ from fuser.codegen.kernel_ir import (
     Declare,
     For,
     If,
-    Index,
     Landed,
     Load,
     Registers,
@@ -104,14 +104,8 @@ class PartialTile:
         return number * nests.cluster + nests.hardware[ParallelType.Cluster]
 
     def _ask(self, function: str) -> Body:
-        """One thread asks the tile's count, and all learn the answer."""
-        verdict = Buffer(self.names.fresh("verdict"), torch.bool, MemoryType.Shared, 1)
         count = Address(self.arrivals, self._of_this_rank(self.peers.tile))
-        answer = Apply(f"{function}({{}}, {{}})", (count, Index(self.peers.blocks)), torch.bool)
-        return (
-            *guard(less(self.thread, 1), Store(verdict, ZERO, answer)),
-            Store(self.flag, ZERO, Load(verdict, ZERO)),
-        )
+        return ask_count(self.elements, function, count, self.peers.blocks, self.flag)
 
     def _place(self, buffer: Buffer, block: Expr, vector: Expr) -> Expr:
         """From one part to the next, the tile or the block goes up, so their sum names it."""

@@ -159,11 +159,7 @@ def carry(elements: Elements, tensor: Node, steps: Sequence[Loop]) -> Body:
 
 def start(elements: Elements, tensor: Node, use: Use, scope: Sequence[Loop]) -> Body:
     """The compiler keeps both in the same registers, if nothing else reads the operand."""
-    nest, space = elements.nests.of[tensor], tensor.space
-    is_shared_out = any(
-        space.reduces(axis) and nest.loop(number).kind in THREAD_TYPES + GRID_TYPES
-        for number, axis in enumerate(tensor.axes)
-    )
+    is_shared_out = any(x.kind in THREAD_TYPES + GRID_TYPES for x in elements.nests.summing(tensor))
     if is_shared_out or tensor.memory is not MemoryType.Local:
         raise ScheduleError(
             f"{tensor.name} starts from {use.tensor.name}, so each of its sums must stay in one "

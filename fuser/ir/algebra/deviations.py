@@ -42,7 +42,7 @@ class Deviations:
 def find_deviations(sums: Sequence[Node]) -> Iterator[Deviations]:
     """Rewrite those whose centre is made from the sum of the same values."""
     for tensor in (tensor for tensor in sums if function_of(tensor) == "sum"):
-        dims = [d for d in range(len(tensor.space.dimensions)) if d not in tensor.visible_dims()]
+        dims = sorted(tensor.reduced_dims())
         for values, centre in _differences(tensor):
             if not all(is_constant_along(centre, dim) for dim in dims):
                 continue

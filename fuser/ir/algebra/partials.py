@@ -128,7 +128,7 @@ def _product_dims(
     places = {axes.of[products[0]][dim]: dim for dim in products[0].visible_dims()}
     found = {}
     for tensor in sums:
-        reduced = [d for d in range(len(tensor.space.dimensions)) if d not in tensor.visible_dims()]
+        reduced = sorted(tensor.reduced_dims())
         if any(axes.of[tensor][dim] not in places for dim in reduced):
             return None
         found[tensor] = {dim: places[axes.of[tensor][dim]] for dim in reduced}

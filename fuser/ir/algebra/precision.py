@@ -139,7 +139,7 @@ def _gains_by_pieces(product: Node) -> bool:
         return False
     uses = [*map(looked_through, _operation(product).terms)]
     a, b = map(varying_dims, uses)
-    depths = set(range(len(product.space.dimensions))).difference(product.visible_dims())
+    depths = product.reduced_dims()
     return (
         len(depths) == 1
         and not any(isinstance(use.tensor.operation, Gather) for use in uses)

@@ -48,7 +48,7 @@ def move_scales(graph: Graph) -> None:
 
 def depth_of(product: Node) -> int | None:
     """Its summed dimension, if it has just one."""
-    depths = set(range(len(product.space.dimensions))).difference(product.visible_dims())
+    depths = product.reduced_dims()
     return depths.pop() if len(depths) == 1 else None
 
 

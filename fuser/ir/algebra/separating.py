@@ -54,7 +54,7 @@ class Separation:
 def reduced_dim(top: Node) -> int | None:
     """Of a plain maximum over one dimension."""
     is_plain = function_of(top) == "max" and not (top.step or top.absent or top.space.unreduced)
-    reduced = set(range(len(top.space.dimensions))).difference(top.visible_dims())
+    reduced = top.reduced_dims()
     return reduced.pop() if is_plain and len(reduced) == 1 else None
 
 
@@ -123,7 +123,7 @@ def _link(
     waits = any(isinstance(x, Use) and x.tensor in late for x in others)
     is_of_row = all(is_constant_along(x, dims[dim]) for x in others)
     if isinstance(operation, Reduce):
-        reduced = set(range(len(tensor.space.dimensions))).difference(tensor.visible_dims())
-        return Link(through, dims, False) if reduced == {dims[dim]} and not waits else None
+        is_along_row = tensor.reduced_dims() == {dims[dim]}
+        return Link(through, dims, False) if is_along_row and not waits else None
     moves_factor = is_of_row and (function in SCALINGS or (function == "where" and waits))
     return Link(through, dims, moves_factor) if moves_factor or not waits else None

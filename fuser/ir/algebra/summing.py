@@ -29,7 +29,7 @@ def find_products(graph: Graph) -> None:
         if not (is_pair and is_rounded(a.tensor) and is_rounded(b.tensor)):
             continue
         dimensions, left, right = tensor.space.dimensions, varying_dims(a), varying_dims(b)
-        if not (_reduced(tensor) <= left & right and left - right and right - left):
+        if not (tensor.reduced_dims() <= left & right and left - right and right - left):
             continue
         operation = Reduce((aligned(a, len(dimensions)), aligned(b, len(dimensions))), "product")
         if tensor.dtype is torch.float32:
@@ -65,12 +65,12 @@ def reduce_columns_first(graph: Graph) -> None:
             )
             if rearranges(tensor) or isinstance(tensor.operation, Pointwise):
                 sides[tensor] = rows, columns
-            elif rows & _reduced(tensor) and columns & _reduced(tensor):
-                _reduce_first(tensor, columns & _reduced(tensor))
+            elif rows & tensor.reduced_dims() and columns & tensor.reduced_dims():
+                _reduce_first(tensor, columns & tensor.reduced_dims())
 
 
 def _reduce_first(tensor: Node, dims: set[int]) -> None:
-    dimensions, later = tensor.space.dimensions, _reduced(tensor) - dims
+    dimensions, later = tensor.space.dimensions, tensor.reduced_dims() - dims
     kinds = (Kind.Broadcast if d.extent.value == 1 else Kind.Iteration for d in dimensions)
     first = [
         replace(dimension, kind=kind) if dim in later else dimension
@@ -80,10 +80,6 @@ def _reduce_first(tensor: Node, dims: set[int]) -> None:
     inner.origin = tensor.origin
     rest = tuple(dimension for dim, dimension in enumerate(dimensions) if dim not in dims)
     _become(tensor, Reduce((inner.as_operand(),), function_of(tensor)), rest)
-
-
-def _reduced(tensor: Node) -> set[int]:
-    return set(range(len(tensor.space.dimensions))) - set(tensor.visible_dims())
 
 
 def _become(tensor: Node, operation: Reduce, dimensions: tuple[Dimension, ...]) -> None:

@@ -36,10 +36,8 @@ def read_fields_together(graph: Graph) -> None:
                 graph.redefine(moved, Gather((table, Use(position, index.dims)), "gather"))
         for product in filter(is_product, graph.live.order):
             is_factor = any(cat in sources.cheap.get(x, ()) for x in product.producers)
-            is_summed = (
-                _depth(product) and product.space.dimensions[_depth(product)].extent == whole
-            )
-            if is_factor and is_summed and length > _RUN and length % _RUN == 0:
+            summed = [product.space.dimensions[dim].extent for dim in product.reduced_dims()]
+            if is_factor and summed == [whole] and length > _RUN and length % _RUN == 0:
                 turns[product] = length, len(joined.pieces)
     for product, (length, count) in turns.items():
         _take_turns(product, length, count)
@@ -56,14 +54,8 @@ def _are_fields(joined: Joined, sources: Sources) -> bool:
     return any(not x.dtype.is_floating_point for x in set.intersection(*read))
 
 
-def _depth(product: Node) -> int:
-    """Its summed dimension, or 0 if it has several."""
-    summed = set(range(len(product.space.dimensions))) - set(product.visible_dims())
-    return summed.pop() if len(summed) == 1 else 0
-
-
 def _take_turns(product: Node, length: int, count: int) -> None:
-    depth, rank = _depth(product), len(product.space.dimensions)
+    (depth,), rank = product.reduced_dims(), len(product.space.dimensions)
     place = counting(product.graph, product.space.dimensions[depth].extent)
     run = pointwise("floor_divide", place, _RUN)
     piece = pointwise("mul", pointwise("remainder", run, count), length)

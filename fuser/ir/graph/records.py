@@ -113,6 +113,10 @@ class Node:
         """The logical dimensions that consumers see."""
         return list(self.space.visible_dims)
 
+    def reduced_dims(self) -> set[int]:
+        """The others."""
+        return set(range(len(self.space.dimensions))).difference(self.space.visible_dims)
+
     def visible(self) -> tuple[Dimension, ...]:
         return self.space.visible
 
