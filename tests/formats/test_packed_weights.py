@@ -105,6 +105,14 @@ def test_unpacked_weights_reach_no_memory(unpack, holder, bits, arch, rows):
     assert kernel.config.stages > 2  # so they arrive as they are stored
 
 
+def test_a_tile_that_only_fits_with_the_weights_as_rows_can_be_kept():
+    layer = fuser.fuse(lambda x, q, s: F.linear(x, stacked(q, s)), arch="sm_80")
+    x, s = meta(16, 4096, dtype=BFLOAT), meta(14336, 32, dtype=BFLOAT)
+    plan = layer.plan(x, meta(14336, 2048, dtype=torch.uint8), s)
+    config = plan.with_kernel(0, tile=(64, 16, 128), split=2).kernels[0].config
+    assert (config.tile, config.split) == ((64, 16, 128), 2)
+
+
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
 def test_a_ragged_depth_with_unaligned_scales(arch):
     q, s = packed(40, 176), torch.randn(40, 11).half()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from fuser.arch.mma import Issuer
+from fuser.errors import ScheduleError
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.enums import LoadStoreOp, ParallelType
 from fuser.ir.graph.operations import Reduce
@@ -75,6 +76,7 @@ def orientations_of(
     """
     found: list[Orientation] = []
     by_warps: list[Orientation] = []
+    refusals: list[ScheduleError] = []
     for dims in [only] if only else _rows_and_columns(graph, call):
         sides = (ROW,) if has_fragment_prologues(call.target, first_products(graph)) else ()
         if structure := _structure(graph, dims, call, sides):
@@ -82,13 +84,20 @@ def orientations_of(
             by_warps += _decoded_by_warps(graph, problem)
             if by_warps and call.wanted.tile:
                 break
-            if recipes := as_wanted(problem, _recipes(problem)):
+            try:
+                recipes = as_wanted(problem, _recipes(problem))
+            except ScheduleError as refusal:  # the other way round, it may have the wanted tile
+                refusals.append(refusal)
+                continue
+            if recipes:
                 counter = Counter(problem)
                 whole = [with_staged_patches(problem, recipe) for recipe in recipes]
                 found.append(Orientation([*whole, *_by_stream_k(recipes, counter)], counter))
                 if len(found) == 2 or not _may_gain_by_swapping(problem):
                     found += _swapped_to_fit(graph, problem) if len(found) == 1 and not only else ()
                     break
+    if refusals and not (found or by_warps):
+        raise refusals[0]
     in_the_background = [x for x in found if all(load.instruction for load in x.recipes[0].loads)]
     return [*(in_the_background or found), *by_warps]
 
