@@ -178,6 +178,22 @@ def test_a_hand_schedule(blocks, is_merged_last):
         assert program.plan(x, gains, cuts).kernels[0].blocks == (6 + 3 if is_merged_last else 24)
 
 
+def test_the_schedule_of_a_gathered_grouped_product_serves_by_hand():
+    fusion, types = fuser.Fusion(), (HALF, torch.int32, HALF, torch.int32)
+    inputs = [
+        meta(*shape, dtype=dtype)
+        for shape, dtype in zip([(4096, 512), (8192,), (8, 512, 1024), (7,)], types, strict=True)
+    ]
+    x, tokens, weights, cuts = (fusion.input([None] * t.ndim, t.dtype) for t in inputs)
+    products = ops.segments(x[tokens], cuts) @ weights
+    fusion.output(ops.unsegment(ops.cast(ops.silu(products), HALF), cuts))
+    (automatic,) = fuser.compile(fusion, arch="sm_90a").kernels(*inputs)
+    exec(automatic.schedule, names := {})
+    names["schedule"](fusion)
+    (by_hand,) = fuser.compile(fusion, arch="sm_90a").kernels(*inputs)
+    assert "SegmentWalk" in by_hand.cuda and by_hand.cuda == automatic.cuda
+
+
 def test_refusals():
     a, b = operands(5, 2)
     with pytest.raises(fuser.InputError, match=r"b \[G, K, N\] and ends \[G\], not .* \[3\]"):
