@@ -113,16 +113,16 @@ def test_an_expert_layer_with_ends_that_the_fusion_computes():
 
 def test_a_gather_and_a_gate_join_the_kernel_and_no_padding_is_stored():
     @fuser.fuse(arch="sm_90a")
-    def layer(x, tokens, gate, up, down, cuts):
+    def layer(x, tokens, gate, up, down, cuts, places):
         rows = ops.segments(x[tokens], cuts)
         hidden = ops.silu(rows @ gate) * (rows @ up)
-        return ops.unsegment(hidden.to(HALF) @ down, cuts).to(HALF)
+        return ops.unsegment(hidden.to(HALF) @ down, cuts).to(HALF)[places].sum(1)
 
     tokens, cuts = meta(32768, dtype=torch.int32), meta(127, dtype=torch.int32)
     weights = meta(128, 2048, 1536), meta(128, 2048, 1536), meta(128, 1536, 2048)
-    plan = layer.plan(meta(4096, 2048), tokens, *weights, cuts)
-    assert len(plan.kernels) == 2
-    assert plan.scratch_bytes == 32768 * 1536 * 2
+    plan = layer.plan(meta(4096, 2048), tokens, *weights, cuts, tokens.view(4096, 8))
+    assert len(plan.kernels) == 3
+    assert plan.scratch_bytes == 32768 * (1536 + 2048) * 2
 
 
 def test_reductions_and_pointwise_work_on_segments():

@@ -59,6 +59,8 @@ def _is_cast(tensor: Node) -> bool:
 
 def is_rounded(tensor: Node) -> bool:
     """Whether its type holds the value that it is computed with."""
+    while isinstance(tensor.operation, Alias) or is_joined(tensor):
+        tensor = tensor.producers[0]
     return tensor.dtype not in HALF_TYPES or tensor.is_input or _is_cast(tensor)
 
 
