@@ -6,6 +6,7 @@ import re
 import pytest
 import support
 import torch
+from formats import microscaling
 
 import fuser
 from emulator.harness import compile_ptx
@@ -66,6 +67,12 @@ IN_PAIRS = {
         for ring in ("a_tile_full", "a_tile_empty", "c_full", "c_empty")
     },
 }
+WITH_SCALES = {
+    r"barrier_arrive_when_copied\(.*": STUCK,
+    r"fence_async_proxy\(\)": "Missing proxy fence",
+    r"tcgen05_fence_after\(\)": "no fence::after_thread_sync",
+    **{rf"barrier_wait\(a_tile_{state}_at.*": HANDED_OVER for state in ("full", "empty")},
+}
 DELETIONS = {
     ("matmul", "sm_70"): BLOCK_BARRIER,
     ("matmul", "sm_75"): BLOCK_BARRIER,
@@ -74,6 +81,7 @@ DELETIONS = {
     ("prologue", "sm_90a"): {r"fence_async_proxy\(\)": "a bulk load overwrites"},
     ("matmul", "sm_100a"): RINGS | TMA_STORE | TCGEN05,
     ("two_pairs", "sm_100a"): IN_PAIRS,
+    ("block_scales", "sm_100a"): WITH_SCALES,
     ("attention", "sm_70"): BLOCK_BARRIER,
     ("attention", "sm_75"): BLOCK_BARRIER,
     ("attention", "sm_80"): CP_ASYNC,
@@ -107,6 +115,16 @@ def two_pairs(arch):
     plan = fuser.compile(fusion, arch=arch).plan(a, b)
     plan = plan.with_kernel(0, tile=(128, 32, 64), cluster=4, stages=2)
     support.assert_exact(fuser.compile(fusion, plan=plan)(a, b), a.float() @ b.float().T)
+
+
+def block_scales(arch):
+    (*a, x), (*b, y) = (microscaling.quantised("mxfp8", size, 384) for size in (136, 32))
+    fusion, inputs = fuser.Fusion(), dict(zip(("a", "of_a", "b", "of_b"), a + b, strict=True))
+    named = (fusion.input(list(each.shape), each.dtype, name) for name, each in inputs.items())
+    fusion.output(microscaling.linear(*named))
+    plan = fuser.compile(fusion, arch=arch).plan(*a, *b)
+    plan = plan.with_kernel(0, tile=(128, 32, 128), stages=2, cluster=2)
+    support.assert_exact(fuser.compile(fusion, plan=plan)(*a, *b), x @ y.T)
 
 
 def attention(arch, size=64):
