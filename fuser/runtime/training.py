@@ -182,9 +182,8 @@ class Training:
         if early and not self.is_fixed and keeps_too_much(joint, sizes):
             joint = early
         saved = {} if self.is_fixed else values_to_keep(joint, sizes)
-        if (
-            key := (wanted, torch.are_deterministic_algorithms_enabled(), *saved.items())
-        ) not in self._passes:
+        key = wanted, torch.are_deterministic_algorithms_enabled(), *saved.items()
+        if key not in self._passes:
             graph = forward_of(joint, saved)
             places = put_in_computing_order(graph, len(saved))
             forward = self.compile(_in_order(graph)) if saved else self.as_is

@@ -106,12 +106,11 @@ class Chunker:
                 raise _Unfit
             return body.repeated(own, part)
 
-        linker, before = Linker(self.parts, call), partial(part, "before")
+        linker = Linker(self.parts, call)
+        before, after = partial(part, "before"), partial(part, "after")
         reason = "the plan is repeated over chunks, to save memory"
         try:
-            for cut, kernels in zip(
-                phases, (before, repeated, partial(part, "after")), strict=True
-            ):
+            for cut, kernels in zip(phases, (before, repeated, after), strict=True):
                 if cut.outputs:
                     linker.add(cut, kernels, before, lambda _: reason)
         except _Unfit:

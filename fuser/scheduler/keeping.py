@@ -100,10 +100,8 @@ class _Cut:
         return math.prod(max(extent.evaluate(self.sizes), 1) for extent in extents)
 
     def _extents(self, tensor: Node) -> list[int]:
-        return [
-            max(x.evaluate(self.sizes), 1)
-            for x in usual_extents(tensor, self.padded.get(tensor, {}))
-        ]
+        extents = usual_extents(tensor, self.padded.get(tensor, {}))
+        return [max(extent.evaluate(self.sizes), 1) for extent in extents]
 
     def _cost_to_keep(self, tensor: Node, most_elements: float) -> float:
         is_free = is_alias(tensor) or isinstance(tensor.operation, Segment | Span)

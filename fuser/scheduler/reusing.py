@@ -36,12 +36,10 @@ def overwriting(plan: Plan) -> Plan:
         size = plan.buffers[output.buffer - plan.inputs].bytes
         for number, source in enumerate(inputs):
             uses = users.get(source.buffer, [])
-            is_dead = uses[-1:] == [place] and uses.count(place) == 1
-            if not is_dead or source.buffer in plan.results or size < _LEAST_BYTES:
-                continue
-            if plan.buffers[source.buffer - plan.inputs].bytes == size and _is_in_step(
-                step, number
-            ):
+            is_last = uses[-1:] == [place] and uses.count(place) == 1
+            is_dead = is_last and source.buffer not in plan.results
+            fits = is_dead and plan.buffers[source.buffer - plan.inputs].bytes == size
+            if fits and size >= _LEAST_BYTES and _is_in_step(step, number):
                 homes[output.buffer] = homes.get(source.buffer, source.buffer)
 
     def moved(argument: Argument) -> Argument:

@@ -115,7 +115,8 @@ def choice_for(is_listed):
     def decide(module, examples):
         options = checked_options(None, {"report": report.append})
         with mock.patch.multiple(flex, refusal=lambda *_: None, run_directly=lambda *_: None):
-            flex.rewrite_flex(module, examples, options)
+            inputs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)
+            flex.rewrite_flex(module.graph, dict(inputs), options)
         return lambda *inputs: [None]
 
     torch._dynamo.reset()

@@ -79,7 +79,7 @@ def choices_for(function, *inputs):
 
     def decide(module, examples):
         with mock.patch.multiple(training, refusal=lambda *_: None, run_directly=lambda *_: None):
-            training.rewrite_spans(module, checked_options(None, {"report": report.append}))
+            training.rewrite_spans(module.graph, checked_options(None, {"report": report.append}))
         return lambda *inputs: [None] * 2
 
     torch._dynamo.reset()
@@ -110,3 +110,13 @@ def changes_the_keys_meanwhile(q, k, v):
 @pytest.mark.parametrize("function", [returns_probabilities, changes_the_keys_meanwhile])
 def test_what_cannot_become_one_call_is_not_offered(function):
     assert not choices_for(function, *[large(1, 8, 1024, 64)] * 3)
+
+
+def test_a_span_that_changes_another_tensor_is_left():
+    def attend_and_note(q, k, v, seen):
+        p = (q @ k.mT).softmax(-1)
+        seen.add_(p.detach())
+        return p @ v
+
+    seen = torch.empty(1, 8, 1024, 1024, dtype=torch.bfloat16)
+    assert "took" not in choices_for(attend_and_note, *[large(1, 8, 1024, 64)] * 3, seen)

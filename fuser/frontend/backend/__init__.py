@@ -35,9 +35,12 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """What torch.compile calls. docs/torch-compile.md lists the options."""
     checked = checked_options(mode, options)
-    rewrite_spans(module, checked)
-    rewrite_sdpa(module, checked)
-    rewrite_flex(module, examples, checked)
+    inputs = dict(zip(module.graph.find_nodes(op="placeholder"), examples, strict=False))
+    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
+        rewrite_spans(part.graph, checked)
+        rewrite_sdpa(part.graph, checked)
+        rewrite_flex(part.graph, inputs, checked)
+        part.recompile()
     names = argument_names(module)
 
     def take(graph: fx.Graph) -> None:

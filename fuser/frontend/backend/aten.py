@@ -62,10 +62,8 @@ def by_name(target: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     }
 
 
-def kind_of(target: Any, arguments: dict[str, Any]) -> Kind | None:
-    """None if the call has no translation."""
-    if arguments.get("dropout_p"):
-        return None
+def kind_of(target: Any) -> Kind | None:
+    """None if it has no translation."""
     return Kind.Pointwise if _pointwise(target) else _OTHERS.get(name_of(target), (None,))[0]
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
-from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from fuser.errors import FuserError
@@ -21,7 +20,14 @@ from fuser.frontend.backend.blocks import Sparsity, sparsity_of, table_of, withi
 from fuser.frontend.backend.factors import Untranslatable
 from fuser.frontend.backend.options import Options
 from fuser.frontend.backend.pricing import Price, bytes_of, estimate_of_call, memory_time
-from fuser.frontend.backend.rehearsing import hint, rehearsing, without_data
+from fuser.frontend.backend.rehearsing import (
+    check_plain,
+    hint,
+    order_of,
+    rehearsing,
+    stored_in,
+    without_data,
+)
 from fuser.frontend.backend.selection import refusal
 from fuser.runtime.program import Program, run_directly
 
@@ -67,14 +73,13 @@ class _Rewrite(NamedTuple):
 
     has_blocks: bool
     returns_lse: bool
-    order: tuple[int, ...]  # of the result's dimensions in memory, on which later views rely
+    order: tuple[int, ...]  # of the result's dimensions in memory
 
     def attend(self, *arguments: Any) -> tuple[Any, ...]:
         call = _Call(*arguments)
         results = attention(call.query, call.key, call.value, **self.keywords(call))
         out, lse = results if self.returns_lse else (results, None)
-        out = out.permute(self.order).contiguous().permute([*map(self.order.index, range(4))])
-        return out, None if lse is None else lse / math.log(2), None
+        return stored_in(self.order, out), None if lse is None else lse / math.log(2), None
 
     def keywords(self, call: _Call) -> dict[str, Any]:
         device = call.query.device
@@ -102,20 +107,17 @@ def _bound(mod: fx.GraphModule, captures: Sequence[Any], device: torch.device) -
     return lambda *indices: mod.forward(*indices, *given[::-1])
 
 
-def rewrite_flex(module: fx.GraphModule, examples: Sequence[Any], options: Options) -> None:
-    """In the graph and those inside it."""
-    inputs = dict(zip(module.graph.find_nodes(op="placeholder"), examples, strict=False))
-    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
-        for node in part.graph.nodes:
-            if node.op == "call_function" and node.target is torch.ops.higher_order.flex_attention:
-                described = f"{node.name} {list(node.meta['example_value'][0].shape)}"
-                try:
-                    node.target = _replacement(node, inputs, options)
-                except (Untranslatable, FuserError) as reason:
-                    options.report(f"left {described}: {reason}")
-                else:
-                    options.report(f"took {described} as attention, with its mods")
-                    part.recompile()
+def rewrite_flex(graph: fx.Graph, inputs: dict[fx.Node, Any], options: Options) -> None:
+    """`inputs` has the real arguments of the outermost graph."""
+    for node in graph.nodes:
+        if node.op == "call_function" and node.target is torch.ops.higher_order.flex_attention:
+            described = f"{node.name} {list(node.meta['example_value'][0].shape)}"
+            try:
+                node.target = _replacement(node, inputs, options)
+            except (Untranslatable, FuserError) as reason:
+                options.report(f"left {described}: {reason}")
+            else:
+                options.report(f"took {described} as attention, with its mods")
 
 
 def _replacement(node: fx.Node, inputs: dict[fx.Node, Any], options: Options) -> Callable[..., Any]:
@@ -127,8 +129,7 @@ def _replacement(node: fx.Node, inputs: dict[fx.Node, Any], options: Options) ->
     is_whole = call.block == (_WHOLE, _WHOLE) and nodes.lists[0].target is torch.ones
     if not is_whole:
         _check_lists(call)
-    order = tuple(sorted(range(4), key=lambda dim: -hint(out.stride(dim))))
-    rewrite = _Rewrite(not is_whole, 1 in used, order)
+    rewrite = _Rewrite(not is_whole, 1 in used, order_of(out))
     with out.fake_mode, torch.no_grad():
         keywords = rewrite.keywords(call)
         operands = [x.to(out.dtype) for x in call[:3]]  # as autocast would have them
@@ -155,11 +156,7 @@ def _example(node: fx.Node) -> Any:
 
 
 def _obstacle(call: _Call, out: torch.Tensor, used: set[Any]) -> str | None:
-    tensors = [x for x in tree_leaves(tuple(call)) if isinstance(x, torch.Tensor)]
-    if any(type(x) is not FakeTensor for x in tensors):
-        return "an operand is of a subclass"
-    if any(hint(size) is None for x in tensors for size in x.shape):
-        return "a size depends on data"
+    check_plain(x for x in tree_leaves(tuple(call)) if isinstance(x, torch.Tensor))
     if out.requires_grad:
         return "it needs a gradient"
     if 2 in used:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from fuser.frontend.backend import aten, names
 from fuser.frontend.backend.aten import Kind
 from fuser.frontend.backend.factors import Untranslatable
-from fuser.frontend.backend.rehearsing import hint, without_data
+from fuser.frontend.backend.rehearsing import hint, order_of, without_data
 from fuser.frontend.backend.segment import Names, Place, Segment, Step
 from fuser.ir.graph.dtypes import DTYPES, FACTOR_TYPES, HALF_TYPES
 
@@ -39,7 +39,7 @@ def named_kind(node: fx.Node) -> Kind | None:
     if node.target is torch.ops.aten.slice.Tensor:
         whole, part = (str(value_of(x).shape) for x in (node.all_input_nodes[0], node))
         return Kind.View if part == whole else Kind.Piece
-    return aten.kind_of(node.target, {})
+    return aten.kind_of(node.target)
 
 
 def obstacle(node: fx.Node) -> str | None:
@@ -47,8 +47,8 @@ def obstacle(node: fx.Node) -> str | None:
     kind, value = named_kind(node), value_of(node)
     if kind is None or not isinstance(value, torch.Tensor):
         return "fuser has no such operation"
-    if not aten.kind_of(node.target, aten.by_name(node.target, node.args, node.kwargs)):
-        return "it has dropout or a rounding mode"
+    if aten.by_name(node.target, node.args, node.kwargs).get("dropout_p"):
+        return "it has dropout"
     if node.target is operator.getitem:
         is_known = kind_of(node.all_input_nodes[0]) and node.args[1] == 0
         return None if is_known else "fuser has no such operation"
@@ -235,7 +235,7 @@ class Region:
             (value.dtype, tuple(isinstance(size, torch.SymInt) for size in value.shape))
             for value in map(value_of, self.tensors)
         ]
-        outputs = [(places[node], _order(value_of(node))) for node in self.outputs]
+        outputs = [(places[node], order_of(value_of(node))) for node in self.outputs]
         saved = _saved_for_backward(nodes[0].graph) if rounds_saved else set()
         rounded = [
             places[n] for n in self.outputs if n in saved and value_of(n).dtype in HALF_TYPES
@@ -293,10 +293,6 @@ def _saved_for_backward(graph: fx.Graph) -> set[fx.Node]:
     output = graph.output_node()
     described = zip(tree_leaves(output.args), output.meta.get("desc") or (), strict=False)
     return {base_of(x) for x, role in described if type(role).__name__.startswith("SavedFor")}
-
-
-def _order(value: torch.Tensor) -> tuple[int, ...]:
-    return tuple(sorted(range(value.ndim), key=lambda dim: -hint(value.stride(dim))))
 
 
 def _erase_if_unused(node: fx.Node) -> None:

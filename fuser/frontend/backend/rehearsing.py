@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fuser.errors import FuserError
@@ -17,6 +18,23 @@ from fuser.runtime.executors import rehearsal
 def hint(size: Any) -> Any:
     """A size as it was when traced, or None if it depends on data."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def order_of(fake: torch.Tensor) -> tuple[int, ...]:
+    """Of its dimensions in memory, on which later views may rely."""
+    return tuple(sorted(range(fake.ndim), key=lambda dim: -hint(fake.stride(dim))))
+
+
+def stored_in(order: tuple[int, ...], x: torch.Tensor) -> torch.Tensor:
+    return x.permute(order).contiguous().permute([*map(order.index, range(x.ndim))])
+
+
+def check_plain(fakes: Iterable[torch.Tensor]) -> None:
+    for x in fakes:
+        if type(x) is not FakeTensor:
+            raise Untranslatable("an operand is of a subclass")
+        if None in map(hint, x.shape):
+            raise Untranslatable("a size depends on data")
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fuser.frontend.attention import attention
 from fuser.frontend.backend.factors import Untranslatable
 from fuser.frontend.backend.options import Options
-from fuser.frontend.backend.rehearsing import hint, rehearsing, without_data
+from fuser.frontend.backend.rehearsing import check_plain, rehearsing, without_data
 from fuser.frontend.backend.selection import refusal
 from fuser.frontend.dispatch import as_autocast
 
@@ -34,15 +34,10 @@ _OPERANDS = ("query", "key", "value")
 _POSITIONAL = (*_OPERANDS, "attn_mask", "dropout_p", "is_causal")
 
 
-def rewrite_sdpa(module: fx.GraphModule, options: Options) -> None:
-    """In the graph and those inside it."""
-    if options.objection:
-        return
-    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
-        for node in part.graph.nodes:
-            if node.op == "call_function" and node.target in _SPELLINGS:
-                _rewrite(node, options)
-        part.recompile()
+def rewrite_sdpa(graph: fx.Graph, options: Options) -> None:
+    for node in graph.nodes:
+        if node.op == "call_function" and node.target in _SPELLINGS and not options.objection:
+            _rewrite(node, options)
 
 
 def _rewrite(node: fx.Node, options: Options) -> None:
@@ -101,8 +96,7 @@ def _rehearse_training(call: dict[str, Any], result: torch.Tensor, options: Opti
     if call.get("dropout_p") and options.setting("fallback_random"):
         raise Untranslatable("fallback_random=True asks for the dropout of eager PyTorch")
     tensors = {name: x for name, x in call.items() if isinstance(x, torch.Tensor)}
-    if any(hint(size) is None for x in tensors.values() for size in x.shape):
-        raise Untranslatable("a size depends on data")
+    check_plain(tensors.values())
     apart = saved_tensors_hooks(lambda x: x, lambda x: x)  # from a checkpoint around the caller
     with rehearsing(result.device), torch.enable_grad(), apart, _WithRealKernels():
         dtypes = dict.fromkeys(_OPERANDS, result.dtype)  # as autocast would have them

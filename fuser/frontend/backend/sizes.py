@@ -9,6 +9,7 @@ from torch import fx
 
 from fuser.frontend.backend import aten
 from fuser.frontend.backend.regions import kind_of, value_of
+from fuser.frontend.backend.rehearsing import hint
 
 _FARTHEST = 40  # steps up the graph
 _GIVEN_SIZES = ("view", "reshape", "_unsafe_view", "expand")
@@ -33,7 +34,7 @@ def _as_given(tensor: Any, dim: Any) -> object:
         return None
     size = tensor.args[1][dim]
     is_known = isinstance(size, fx.Node) and isinstance(value_of(size), torch.SymInt)
-    return size if is_known and (value_of(size).node.hint or 0) > 0 else None
+    return size if is_known and (hint(value_of(size)) or 0) > 0 else None
 
 
 def _holder_before(tensor: Any, dim: Any) -> tuple[fx.Node, int] | None:

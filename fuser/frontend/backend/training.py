@@ -17,7 +17,14 @@ from fuser.errors import DefinitionError, FuserError
 from fuser.frontend.backend.factors import Untranslatable
 from fuser.frontend.backend.options import Options
 from fuser.frontend.backend.pricing import Price, bytes_of, estimate_of_call, memory_time
-from fuser.frontend.backend.rehearsing import hint, rehearsing, without_data
+from fuser.frontend.backend.rehearsing import (
+    check_plain,
+    hint,
+    order_of,
+    rehearsing,
+    stored_in,
+    without_data,
+)
 from fuser.frontend.backend.selection import refusal
 from fuser.frontend.backend.spans import PRODUCTS, Span, example, formulas_of, name_of, tensors_in
 from fuser.frontend.fuse import fuse
@@ -30,25 +37,22 @@ _PASSES = 4  # of Inductor's own kernels over the large tensor, forward and back
 _WORTH_OF_MEMORY = 1.1  # so much longer may fuser take, as it keeps no large tensor
 
 
-def rewrite_spans(module: fx.GraphModule, options: Options) -> None:
-    """In the graph and those inside it."""
-    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
-        formulas = formulas_of(part.graph)
-        for first in (node for node in list(part.graph.nodes) if name_of(node) in PRODUCTS):
-            inner = example(first)
-            is_trained = type(inner) is FakeTensor and inner.requires_grad and not first._erased
-            if is_trained and not refusal(inner, options) and (span := Span.after(first)):
-                described = f"{first.name} {list(inner.shape)}"
+def rewrite_spans(graph: fx.Graph, options: Options) -> None:
+    formulas = formulas_of(graph)
+    for first in (node for node in list(graph.nodes) if name_of(node) in PRODUCTS):
+        inner = example(first)
+        is_trained = type(inner) is FakeTensor and inner.requires_grad and not first._erased
+        if is_trained and not refusal(inner, options) and (span := Span.after(first)):
+            described = f"{first.name} {list(inner.shape)}"
+            try:
                 try:
-                    try:
-                        _take(span, formulas, options)
-                    except DefinitionError:  # perhaps of a mask, which Inductor can store
-                        _take(span, set(), options)
-                except (Untranslatable, FuserError) as reason:
-                    options.report(f"left {described} and its backward: {reason}")
-                else:
-                    options.report(f"took {described} as {span.what}, with its backward")
-        part.recompile()
+                    _take(span, formulas, options)
+                except DefinitionError:  # perhaps of a mask, which Inductor can store
+                    _take(span, set(), options)
+            except (Untranslatable, FuserError) as reason:
+                options.report(f"left {described} and its backward: {reason}")
+            else:
+                options.report(f"took {described} as {span.what}, with its backward")
 
 
 def _take(span: Span, formulas: set[fx.Node], options: Options) -> None:
@@ -56,10 +60,9 @@ def _take(span: Span, formulas: set[fx.Node], options: Options) -> None:
     function, operands = span.as_function(formulas)
     fused, examples, last = fuse(function), list(map(example, operands)), span.nodes[-1]
     result = example(last)
-    if any(type(x) is not FakeTensor or x.device != result.device for x in examples):
-        raise Untranslatable("an operand is of a subclass, or on another device")
-    if any(hint(size) is None for x in examples for size in x.shape):
-        raise Untranslatable("a size depends on data")
+    check_plain(examples)
+    if any(x.device != result.device for x in examples):
+        raise Untranslatable("an operand is on another device")
     if (seeds := len(span.dropouts)) and options.setting("fallback_random"):
         raise Untranslatable("fallback_random=True asks for the dropout of eager PyTorch")
 
@@ -75,12 +78,10 @@ def _take(span: Span, formulas: set[fx.Node], options: Options) -> None:
             raise Untranslatable(price)
         for launch in launches:
             run_directly(*launch)
-    order = sorted(range(result.ndim), key=lambda dim: -hint(result.stride(dim)))
+    order = order_of(result)
 
     def in_fuser(*tensors: torch.Tensor) -> torch.Tensor:
-        """Later views may rely on the result's order in memory."""
-        stored = seeded(*tensors).permute(order).contiguous()
-        return stored.permute([*map(order.index, range(len(order)))])
+        return stored_in(order, seeded(*tensors))
 
     last.op, last.target, last.args, last.kwargs = "call_function", in_fuser, tuple(operands), {}
     for node in reversed(span.nodes[:-1]):

@@ -19,13 +19,7 @@ from fuser.ir.algebra.simplifying import simplified
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.editing import hand_over
-from fuser.ir.graph.operations import (
-    Alias,
-    Copy,
-    Detached,
-    Pointwise,
-    function_of,
-)
+from fuser.ir.graph.operations import Alias, Copy, Detached, Pointwise, function_of
 from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reshaping import view_of

@@ -12,10 +12,7 @@ from fuser.ir.algebra.gradients.terms import Mask, Term, Value
 from fuser.ir.algebra.rearranging import arranged, composed, looked_through
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.dtypes import FLOAT_TYPES
-from fuser.ir.graph.operations import (
-    Pointwise,
-    function_of,
-)
+from fuser.ir.graph.operations import Pointwise, function_of
 from fuser.ir.graph.records import Node, Use
 from fuser.ir.graph.reductions import reduction
 from fuser.ir.graph.sameness import varying_dims

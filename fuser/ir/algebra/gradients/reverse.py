@@ -32,14 +32,7 @@ from fuser.ir.graph.arguments import add_input
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.functions import FUNCTIONS
-from fuser.ir.graph.operations import (
-    Gather,
-    Joined,
-    Pointwise,
-    Reduce,
-    View,
-    function_of,
-)
+from fuser.ir.graph.operations import Gather, Joined, Pointwise, Reduce, View, function_of
 from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reductions import reduction
