@@ -40,7 +40,6 @@ _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel
 _FLOAT_OF_BYTE = {
     "e4m3": _e4m3_values(),
     "e5m2": _FLOAT_OF_HALF[::256],
-    "ue4m3": np.tile(_e4m3_values()[:128], 2),  # its top bit is padding
     "ue8m0": np.array([*np.ldexp(1.0, np.arange(-127, 128)), np.nan], np.float32),
 }
 _TF32_BITS = np.uint32(0xFFFFE000)

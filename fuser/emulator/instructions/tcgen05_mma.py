@@ -28,7 +28,7 @@ _FACTORS = {
 _SCALES = {
     "kind::mxf8f6f4": {1: {1: "ue8m0"}},
     "kind::mxf4": {2: {1: "ue8m0"}},
-    "kind::mxf4nvf4": {2: {1: "ue8m0"}, 4: {0: "ue4m3", 1: "ue8m0"}},
+    "kind::mxf4nvf4": {2: {1: "ue8m0"}, 4: {0: "e4m3", 1: "ue8m0"}},
 }
 
 
@@ -98,6 +98,8 @@ def _multiply_once(
         if (quarters != quarters[0]).any():
             raise misuse("scales must be the same in each quarter of the lanes", thread)
         codes = quarters[0].T.copy().view(np.uint8).reshape(-1, 4)[: len(operand), chosen]
+        if product.scale_type == "e4m3" and (codes >> 7).any():
+            raise Fault("Negative scale: the MMA for NVFP4 takes scales without a sign", thread)
         factors = widen(codes, product.scale_type).astype(np.float64)
         return operand * factors.repeat(operand.shape[1] // factors.shape[1], 1)
 

@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fuser.errors import DefinitionError
-from fuser.ir.graph.dtypes import FLOAT8_TYPES, HALF_TYPES, promote_types
+from fuser.ir.graph.dtypes import promote_types
 from fuser.ir.graph.operations import is_scalar
 from fuser.ir.index.expr import Expr
 from fuser.language import ops
@@ -148,9 +148,9 @@ def shown(x: Tensor, dtype: torch.dtype) -> Tensor:
     node = node_of(x)
     if node.dtype is dtype or not (node.dtype.is_floating_point and dtype.is_floating_point):
         return tensor_of(node)
-    if dtype in FLOAT8_TYPES:  # which only a cast gives
+    if dtype.itemsize == 1:  # which only a cast gives
         return tensor_of(node)
-    if node.dtype in (*HALF_TYPES, *FLOAT8_TYPES):
+    if node.dtype.itemsize < 4:
         return ops.cast(x, dtype)
     return shown_as(node, dtype) if node.graph in TRACINGS else tensor_of(node)
 
