@@ -59,26 +59,9 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
         raise ScheduleError(f"The N of {tensor} must be neighbouring columns of one dimension.")
     a, b = tile.shared_operands()
     in_lanes = [] if a else [_operand_in_tensor_memory(tile)]
-    shared = [a, b] if a else [b]
-    sources = f"ss_{a.major}{b.major}" if a else f"ts_k{b.major}"
-    scales = scales_of(tile)
+    shared, scales = [a, b] if a else [b], scales_of(tile)
     leads = _first_of_pair(tile, a, b, scales) if tile.mma.blocks > 1 else TRUE
-    name = f"tcgen05_mma_{rows * tile.mma.blocks}x{columns}_{tile.types}_{sources}"
-    name += f"_block{tile.mma.scale_block}" if scales else ""
-    ptx, bits = tile.mma.spelled(tile.macro.shape, tile.formats), _instruction_bits(tile, a, b)
-    ptx += f" [$], {'$' if a else '[$]'}, $, $, {'[$], ' * len(scales)}p;"
-    of_factors = ["of_a", "of_b"][: len(scales)]
-    parameters = ["u32 d", f"{'u64' if a else 'u32'} a", "u64 b", *(f"u32 {x}" for x in of_factors)]
-    picks = " | byte_of_a << 29 | byte_of_b << 4" if scales else ""
-    inputs = ['"r"(d)', '"l"(a)' if a else '"r"(a)', '"l"(b)', f'"r"({bits:#010x}{picks})']
-    inputs += [f'"r"({x})' for x in of_factors]
-    text = definition(
-        name,
-        [*parameters, *(f"int byte_{x}" for x in of_factors), "int continues"],
-        f"{{ .reg .pred p; setp.ne.u32 p, %{len(inputs)}, 0; {ptx} }}",
-        [],
-        [*inputs, '"r"(continues)'],
-    )
+    name, text = _function(tile, a, b)
     continues, starts_itself = tile.continues()
     call = Multiply(
         name,
@@ -101,6 +84,24 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
     return guard(issues, If(ELECTED, (*copies, call))), starts_itself
 
 
+def _function(tile: Tile, a: SharedOperand | None, b: SharedOperand) -> tuple[str, str]:
+    """The name and the definition of what wraps the instruction."""
+    (rows, columns, _), mma = tile.macro.shape, tile.mma
+    sources = f"ss_{a.major}{b.major}" if a else f"ts_k{b.major}"
+    name = f"tcgen05_mma_{rows * mma.blocks}x{columns}_{tile.types}_{sources}"
+    ptx = f"{mma.spelled(tile.macro.shape, tile.formats)} [$], {'$' if a else '[$]'}, $, $"
+    parameters = ["u32 d", "u64 a" if a else "u32 a", "u64 b"]
+    bits, scales = f"{_instruction_bits(tile, a, b):#010x}", []
+    if mma.scale_block:
+        name, ptx = f"{name}_block{mma.scale_block}", f"{ptx}, [$], [$]"
+        parameters += ["u32 of_a", "u32 of_b", "int byte_of_a", "int byte_of_b"]
+        bits, scales = f"{bits} | byte_of_a << 29 | byte_of_b << 4", ['"r"(of_a)', '"r"(of_b)']
+    inputs = ['"r"(d)', '"l"(a)' if a else '"r"(a)', '"l"(b)', f'"r"({bits})', *scales]
+    ptx = f"{{ .reg .pred p; setp.ne.u32 p, %{len(inputs)}, 0; {ptx}, p; }}"
+    inputs.append('"r"(continues)')
+    return name, definition(name, [*parameters, "int continues"], ptx, [], inputs)
+
+
 def _first_of_pair(
     tile: Tile, a: SharedOperand | None, b: SharedOperand, scales: list[Scales]
 ) -> Expr:
@@ -120,13 +121,8 @@ def _first_of_pair(
             f"{tile.macro.name} multiplies for two neighbours in a cluster. So {tensor.name} needs "
             "a role, A in Shared memory, and a Cluster axis along which they have the same B."
         )
-    for buffer in (
-        a.buffer,
-        b.buffer,
-        tile.elements.homes[tensor].buffer,
-        *(x.buffer for x in scales),
-    ):
-        buffer.is_of_pair = True
+    for part in (a, b, tile.elements.homes[tensor], *scales):
+        part.buffer.is_of_pair = True
     return less(nests.place_in_pair, 1)
 
 
