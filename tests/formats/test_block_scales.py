@@ -167,6 +167,14 @@ def test_fp4_weights_beside_16_bit_rows():
     check(lambda x, *w: ops.linear(x, scaled(*w).bfloat16()), [x, w, of_w], expected, "sm_90a")
 
 
+def test_decoding_overlaps_its_mmas_at_any_depth():
+    inputs = meta(512, 8192, dtype=torch.bfloat16), meta(8192, 4096, dtype=FP4)
+    inputs += (meta(8192, 256, dtype=E8M0),)
+    fusion = fusion_of(lambda x, *w: ops.linear(x, scaled(*w).bfloat16()), inputs)
+    (kernel,) = fuser.compile(fusion, arch="sm_90a").kernels(*inputs)
+    assert "wgmma" in kernel.cuda and "serialized" not in kernel.log
+
+
 # ---- Scheduled by hand ----
 
 

@@ -14,17 +14,19 @@ from fuser.codegen.kernel_ir import (
     Address,
     Apply,
     Body,
+    Buffer,
     Call,
     For,
     Load,
     Queue,
     Registers,
     Statement,
+    Store,
     While,
     condition,
     guard,
 )
-from fuser.codegen.traversal import calls, map_statements, reads, writes
+from fuser.codegen.traversal import calls, map_statements, reads, walk, writes
 from fuser.ir.graph.enums import MemoryType, ParallelType
 
 
@@ -82,10 +84,19 @@ def renew_register_operands(body: Body) -> Body:
         if not isinstance(loop, For | While) or (isinstance(loop, For) and loop.unroll):
             return loop
         products = tuple(call for call in calls(loop) if call.queue is Queue.Wgmma)
-        kept = [
-            b for b in reads(products) if b.memory is MemoryType.Local and b not in writes(loop)
-        ]
+        operands = [b for b in reads(products) if b.memory is MemoryType.Local]
+        kept = [b for b in operands if b not in writes(loop) or _is_copied_if_ever(b, loop)]
         touches = (Call("renew", (Registers(buffer),), writes=(buffer,)) for buffer in kept)
         return replace(loop, body=(*touches, *loop.body))
 
     return map_statements(body, renewed)
+
+
+def _is_copied_if_ever(operand: Buffer, loop: For | While) -> bool:
+    """In a loop that may not run, ptxas drops a plain copy, and then serialises the wgmmas."""
+    stores = [x for x in walk(loop) if isinstance(x, Store) and x.buffer is operand]
+    may_not_run = isinstance(loop, For) and (loop.stop - loop.start).low < 1
+    are_copies = all(
+        isinstance(x.value, Load) and x.value.buffer.memory is MemoryType.Local for x in stores
+    )
+    return may_not_run and bool(stores) and are_copies
