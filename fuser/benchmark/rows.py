@@ -134,7 +134,7 @@ WRITTEN: dict[str, Layer] = {
 ROWS: dict[str, Row] = {
     **_matmuls("matmul", _MATMULS + _AWKWARD_MATMULS),
     **_matmuls("random", _random_matmuls(30, seed=0)),
-    **_matmuls("fresh", _random_matmuls(16, seed=104729)),
+    **_matmuls("fresh", _random_matmuls(16, seed=611953)),
     **_matmuls("autotuned", _MATMULS, autotune=True),
     **by_hand.ROWS,
     "fusion/bias-gelu": partial(products.bias_gelu, m=8192, n=4096, k=1024),

@@ -70,3 +70,9 @@ def test_rows_that_start_inside_cache_lines_are_priced_so():
     program = linear()
     ragged, whole = (program.plan(*meta(288, 13712, k)).kernels[0] for k in (528, 576))
     assert ragged.estimated_us != whole.estimated_us
+
+
+def test_a_bare_product_may_fill_the_registers():
+    program, arguments = linear(), meta(2752, 9744, 3048)
+    plan, (kernel,) = program.plan(*arguments), program.kernels(*arguments)
+    assert plan.kernels[0].config.tile == (256, 208, 64) and kernel.spill_bytes == 0

@@ -282,7 +282,7 @@ def _plain_patch(problem: Problem, shape: Shape) -> int:
     if not (is_simple and is_half and shape.teams == 1 and shape.columns % 64):
         return 0
     return next((n for n in (112, 96, 80, 48) if shape.columns % n == 0), 0) or (
-        shape.columns if shape.rows <= 128 and shape.columns > 64 else 0
+        shape.columns if shape.columns > (64 if shape.rows <= 128 else 192) else 0
     )
 
 

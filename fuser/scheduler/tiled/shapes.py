@@ -209,6 +209,8 @@ def _most_sums(problem: Problem, shape: Shape) -> int:
         of_a_thread = 128
     elif max(sides) > 2 or (problem.has_wide_results and any(sides)):
         of_a_thread = 160
+    elif not (problem.epilogue or problem.has_wide_results or problem.accumulators > 1):
+        of_a_thread = 208
     else:
         of_a_thread = 160 if shape.teams > 1 and problem.tile_bytes else 192
     return of_a_thread * 128 * groups
