@@ -73,7 +73,7 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
             *(Index(x.byte) for x in scales),
             condition(continues),
         ),
-        reads=tuple(x.buffer for x in (*in_lanes, *shared, *scales)),
+        reads=tuple(x.buffer for each in (in_lanes, shared, scales) for x in each),
         writes=(home.buffer,),
         queue=None if tensor.role else Queue.Tcgen05,  # a role's rings order its work
         definition=text,
@@ -121,8 +121,9 @@ def _first_of_pair(
             f"{tile.macro.name} multiplies for two neighbours in a cluster. So {tensor.name} needs "
             "a role, A in Shared memory, and a Cluster axis along which they have the same B."
         )
-    for part in (a, b, tile.elements.homes[tensor], *scales):
-        part.buffer.is_of_pair = True
+    sums = tile.elements.homes[tensor].buffer
+    for buffer in (a.buffer, b.buffer, sums, *(x.buffer for x in scales)):
+        buffer.is_of_pair = True
     return less(nests.place_in_pair, 1)
 
 

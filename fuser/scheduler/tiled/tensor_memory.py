@@ -168,7 +168,8 @@ class LaneTiling(Tiling):
         primitives.parallelize(tensor, warp, ParallelType.TIDy)
         primitives.parallelize(tensor, row, ParallelType.TIDx)
 
-    def add_patch(self, output: Node) -> Node:
+    def add_patch(self, output: Node, by_tma: bool = True) -> Node:
+        assert by_tma
         return primitives.cache_before(output, LoadStoreOp.Tma, name=f"{output.name}_patch")
 
     def pass_factors(self) -> list[Node]:
