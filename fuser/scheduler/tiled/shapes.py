@@ -202,18 +202,26 @@ def _most_sums(problem: Problem, shape: Shape) -> int:
     """What the registers hold, beside those that the epilogue needs."""
     groups, is_long = shape.groups[0], problem.epilogue > 2
     sides = problem.column_bytes, problem.tile_bytes  # which wait in registers beside the sums
-    if groups == 3:
+    if _is_only_rounded(problem):
+        of_a_thread = 96 if groups == 3 else 208
+    elif groups == 3:
         is_bare = problem.epilogue < 2 and max(sides) <= 2
         of_a_thread = 96 if is_bare and not problem.structure.has_scattered_stores else 64
     elif problem.structure.has_scattered_stores or (problem.has_wide_results and is_long):
         of_a_thread = 128
     elif max(sides) > 2 or (problem.has_wide_results and any(sides)):
         of_a_thread = 160
-    elif not (problem.epilogue or problem.has_wide_results or problem.accumulators > 1):
-        of_a_thread = 208
     else:
         of_a_thread = 160 if shape.teams > 1 and problem.tile_bytes else 192
     return of_a_thread * 128 * groups
+
+
+def _is_only_rounded(problem: Problem) -> bool:
+    """Whether one product is rounded to 16 bits and leaves by TMA, transposed or not."""
+    structure, (output, *others) = problem.structure, problem.structure.graph.outputs
+    is_alone = not (others or problem.epilogue or structure.pieces) and len(structure.firsts) == 1
+    is_boxed = problem.stores_by_tma({COLUMN: 64}, has_tma=True) == (True,)
+    return is_alone and is_boxed and output.dtype.itemsize == 2
 
 
 def has_room_for_gathers(problem: Problem, shape: Shape) -> bool:
