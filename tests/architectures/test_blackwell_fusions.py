@@ -1,5 +1,7 @@
 """sm_100a: gradients, segments, masks and reductions keep their issuing warps. On the emulator."""
 
+import math
+
 import pytest
 import support
 import torch
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 
 import fuser
 from fuser import ops
+from fuser.scheduler import mask_survey
 
 ARCH = "sm_100a"
 DEVICE = support.device_for(ARCH)
@@ -67,6 +70,16 @@ def test_a_mask_arrives_by_tma(is_additive, launched):
     exact = (x.double() if x.is_floating_point() else x for x in (q, k, v, mask))
     assert_near(fuser.attention(q, k, v, mask, arch=ARCH), F.scaled_dot_product_attention(*exact))
     assert "attn_mask_map" in launched[0].cuda
+
+
+def test_a_mask_in_memory_lists_its_tiles(launched, monkeypatch):
+    monkeypatch.setattr(mask_survey, "_saving", lambda work, call: math.inf)
+    monkeypatch.setattr("fuser.scheduler.kernels._splits", lambda counter, recipe: ())
+    q, k, v = (normal(1, 1, length, 64) for length in (136, 400, 400))
+    mask = (normal(136, 400) > 0) & (torch.arange(400, device=DEVICE) < 256)
+    expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), mask)
+    v[..., 256:, :] = math.nan  # which a visit would show
+    assert_near(fuser.attention(q, k, v, mask, arch=ARCH), expected)
 
 
 def test_two_passes_over_a_tile_each_load_it(launched):

@@ -23,6 +23,9 @@ def facts_of(path):
 
 def run_fixture(path, *arguments, grid=1):
     facts, no_scratch = facts_of(path), np.uint64(0)
+    waived = ["tcgen05-fence"]  # Triton emits none
+    if facts["maps"] and "sm100" in path.name:  # nor any before TMA overwrites the columns' address
+        waived.append("proxy-fence")
     launch(
         path.read_text(),
         *arguments,
@@ -31,7 +34,7 @@ def run_fixture(path, *arguments, grid=1):
         grid=grid,
         block=facts["threads"],
         shared_bytes=facts["shared_bytes"],
-        waive=["tcgen05-fence"],  # Triton emits none
+        waive=waived,
     )
 
 
