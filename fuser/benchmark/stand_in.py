@@ -27,7 +27,7 @@ _TRITON_TILES += [(128, 128, 32, 4, 2)]
 
 def _percent(arch: str) -> int:
     """Of this GPU's shared memory. The driver rounds it up to a size that the hardware has."""
-    whole = gpu_numbered(0).properties.shared_memory_per_multiprocessor
+    whole = torch.cuda.get_device_properties(0).shared_memory_per_multiprocessor
     return min(100 * (TARGETS[arch].shared_bytes + KIB) // whole, 100)
 
 

@@ -209,7 +209,7 @@ def _across_barrier(loop: For, work: Body) -> tuple[Body, Body, Body, Body]:
     """What goes before the loop, just behind its barrier, in the rest of it, and after it."""
     declares = tuple(s for s in work if isinstance(s, Declare))
     buffers, as_it_is = set(declared(work)), ((), (), work, ())
-    *fills, inner = [s for s in work if not isinstance(s, Declare)] or [None]
+    *fills, inner = [s for s in work if not isinstance(s, Declare)] or [loop]
     is_staged = all(b.memory is MemoryType.Local and b.stages == 2 for b in buffers)
     if not (is_staged and fills and all(isinstance(s, Fill) for s in fills)):
         return as_it_is

@@ -331,7 +331,8 @@ class Ring:
         )
         fence: Body = (Call("fence_async_proxy"),) if may_be_overtaken else ()
         is_shared = self.blocks > 1 or bool(self.pools)
-        self.before_release, self.before_refill = (fence, ()) if is_shared else ((), fence)
+        self.before_release: Body = fence if is_shared else ()
+        self.before_refill: Body = () if is_shared else fence
         for buffer in buffers:
             buffer.is_ring = True
         hosts = [rings.pools.setdefault(pool, self) for pool in self.pools]

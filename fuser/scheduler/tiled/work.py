@@ -23,11 +23,11 @@ from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.stream_k import with_shared_steps
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
 
+BUSY_WARPS = 8  # that a processor needs, for some to multiply while others wait
 SYSTEM_BYTES = 1024  # of shared memory, that each further block costs
 _MOST_RESIDENT = 32
 _PICKING_BITS = ("and", "shift_left", "shift_right", "floor_divide", "remainder")
 _DECODING = (*_PICKING_BITS, "cast", "where", "sub", "lt", "ge")
-_BUSY_WARPS = 8
 _UNDER_OWN_MMAS, _UNDER_OTHERS_MMAS = 6, 12  # multiply-adds lost to an instruction that decodes
 _FEEDING = 2.5  # threads that work on the columns' factors also move them
 _REGISTERS = 65536
@@ -168,7 +168,7 @@ class Counter:
         if structure.added:  # each tile of rows keeps a step behind the one before it
             longest += ceil_div(problem.sizes[ROW], recipe.rows)
         across = structure.across
-        stored = 4 * len(structure.seconds if streams else structure.firsts)
+        stored: float = 4 * len(structure.seconds if streams else structure.firsts)
         if parts == 1:
             stored = self._output_bytes(recipe, across) + self.side_bytes[across]
         results = recipe.rows * tile[across]
@@ -203,11 +203,11 @@ class Counter:
         added = 4 * len(structure.added) * recipe.columns * recipe.width
         if problem.is_for_warps:  # too few warps cannot keep a processor's schedulers busy
             running = min(work.resident, ceil_div(work.tiles, problem.call.processors))
-            idle = max(_BUSY_WARPS / (running * recipe.groups[0]), 1)
+            idle = max(BUSY_WARPS / (running * recipe.groups[0]), 1)
             between, work = (between + work.instructions) * idle, replace(work, instructions=0)
         is_hidden = DEPTH in recipe.bounded and recipe.groups[1] == 1
         if problem.has_only_warps and not problem.is_for_warps:
-            is_hidden &= work.resident * recipe.groups[0] >= _BUSY_WARPS
+            is_hidden &= work.resident * recipe.groups[0] >= BUSY_WARPS
         # Warpgroups with the same rows have narrow instructions, which wait for reading those.
         rows_again = (
             2 * recipe.rows * recipe.depth * recipe.groups[1] if recipe.groups[1] > 1 else 0
