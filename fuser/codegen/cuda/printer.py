@@ -172,6 +172,8 @@ class Printer:
                 return [self._assignment(statement)]
             case Call(function, arguments):
                 return [f"{function}({', '.join(bare(self.value(x)) for x in arguments)});"]
+            case For(body=body) if all(isinstance(x, Declare) for x in body):  # another role's
+                return []
             case For():
                 return self._loop(statement)
             case While(head, test, body):

@@ -18,7 +18,7 @@ import torch
 from fuser.arch.mma import Mma, sums_type
 from fuser.ir.algebra.constancy import ALWAYS, constant_run
 from fuser.ir.algebra.rearranging import arranged, cast_operand, composed, looked_through
-from fuser.ir.algebra.summing import is_rounded
+from fuser.ir.algebra.summing import behind_views, is_rounded
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.axes import BROADCAST
 from fuser.ir.graph.dtypes import E8M0, FLOAT8_TYPES, HALF_TYPES, promote_types
@@ -115,7 +115,7 @@ def without_scales(product: Node) -> Node | None:
 
 def _is_nvfp4(factor: Use, scales: list[_Scale]) -> bool:
     types = [x.by.tensor.dtype for x in scales if isinstance(x.by, Use) and x.run < ALWAYS]
-    return types == [torch.float8_e4m3fn] and function_of(_behind_views(factor.tensor)) == "unpack"
+    return types == [torch.float8_e4m3fn] and function_of(behind_views(factor.tensor)) == "unpack"
 
 
 def _cast(use: Use, dtype: torch.dtype) -> Use:
@@ -194,7 +194,7 @@ def _as_scales(by: Use | Number, divides: bool, depth: int) -> list[_Scale]:
     if depth not in varying_dims(by):
         return [_Scale(by, divides, ALWAYS)]
     by = _unwidened(by)
-    source = _behind_views(by.tensor)
+    source = behind_views(by.tensor)
     if function_of(source) == "mul" and source.dtype is torch.float32:
         parts = [_spread_like(by, x) for x in source.operation.operands]
         first, second = ([] if x is None else _as_scales(x, divides, depth) for x in parts)
@@ -207,12 +207,6 @@ def _as_scales(by: Use | Number, divides: bool, depth: int) -> list[_Scale]:
     run = min(constant_run(by, depth), ALWAYS // 2)
     is_read_in_place = isinstance(by.tensor.operation, Alias) and not divides
     return [_Scale(by, False, run)] if is_read_in_place and run >= _RUN_OF_NVFP4 else []
-
-
-def _behind_views(tensor: Node) -> Node:
-    while isinstance(tensor.operation, Alias):
-        tensor = tensor.producers[0]
-    return tensor
 
 
 def _spread_like(view: Use, operand: Use | Number) -> Use | Number | None:

@@ -44,10 +44,15 @@ def _unwidened(use: Use) -> Use:
     return (cast_operand(use) if use.tensor.dtype is torch.float32 else None) or use
 
 
-def is_rounded(tensor: Node) -> bool:
-    """Whether its values have 16 bits or fewer, so that a product's rounding changes nothing."""
+def behind_views(tensor: Node) -> Node:
     while isinstance(tensor.operation, Alias):
         tensor = tensor.producers[0]
+    return tensor
+
+
+def is_rounded(tensor: Node) -> bool:
+    """Whether its values have 16 bits or fewer, so that a product's rounding changes nothing."""
+    tensor = behind_views(tensor)
     is_cast = tensor.is_input or function_of(tensor) == "cast"
     return tensor.dtype.itemsize == 1 or (tensor.dtype in HALF_TYPES and is_cast)
 
