@@ -61,7 +61,7 @@ def in_blocks_of(size):
     return lambda h, i, j, table: table[h, i // size, j // size]
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"] if support.HAS_GPU else ["sm_80"])
 def test_a_document_mask_skips_the_other_documents(small_masks_too, arch):
     check(in_one_document, *DOCUMENTS, arch=arch, launches=3)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import support
@@ -54,6 +55,21 @@ def test_ends_are_clamped_and_compile_nothing(values):
         assert_exact(grouped_matmul(a, b, ends, arch="sm_90a"), grouped(a, b, ends))
     assert launched[0] is launched[1]
     assert grouped_matmul.kernels(a, b, ends, arch="sm_90a")[0].cuda == launched[0].cuda
+
+
+def test_two_blocks_share_the_rows_of_a_group(monkeypatch):
+    monkeypatch.setattr(  # at this size they would share the weights
+        "fuser.scheduler.tiled.shapes._in_pairs", lambda _, x: [replace(x, cluster=("column",))]
+    )
+    a, b = operands(200, 3, "sm_90a", depth=72, columns=520)
+    a[190:], ends = math.nan, ends_of([130, 130, 190], "sm_90a")
+    fusion, _ = grouped_matmul.fusion(a, b, ends)
+    plan = grouped_matmul.plan(a, b, ends, arch="sm_90a")
+    plan = plan.with_kernel(0, tile=(128, 256, 64), cluster=2)
+    with fuser.record() as launched:
+        found = fuser.compile(fusion, arch="sm_90a", plan=plan)(a, b, ends)
+    assert "_to(a_segments_tile" in launched[0].cuda
+    assert_exact(found, grouped(a, b, ends))
 
 
 def test_more_groups_than_a_warp_has_lanes():

@@ -52,7 +52,7 @@ def padded_batch():
     return tokens, mask
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("name", ["gpt2", "llama"] if support.HAS_GPU else ["llama"])
 def test_generating_from_a_padded_batch_gives_the_logits_of_eager(name):
     model, eager, exact = with_references(built(CONFIGS[name], "fuser"))
     tokens, mask = padded_batch()

@@ -194,7 +194,7 @@ def _in_pairs(problem: Problem, shape: Shape) -> Iterator[Shape]:
     if problem.loaded_rows is not RowStart.Line or rows * columns >= 128 * 128:
         if 2 * columns > rows:
             yield replace(shape, cluster=(ROW,))
-        if 2 * rows > columns:
+        if 2 * rows > columns or ROW in problem.ragged:  # where a pair of rows overhangs twice
             yield replace(shape, cluster=(COLUMN,))
 
 
