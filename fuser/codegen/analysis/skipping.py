@@ -103,15 +103,20 @@ def _outer_variables(nests: Nests, mask: Node, stop: int) -> frozenset[Var]:
     return nests.variables_of(*GRID_TYPES).union(x.variable for x in loops if x.variable)
 
 
+def _anywhere(test: Expr, nests: Nests, tensor: Node, loop: Loop) -> Expr:
+    """Whether the test may hold somewhere in the tensor's tile of this iteration."""
+    outer = _outer_variables(nests, tensor, nests.of[tensor].loops.index(loop) + 1)
+    inner = frozenset(v for v in test.variables if v.depth and v not in outer)
+    return extreme(test, inner, greatest=True)
+
+
 def _visibility(elements: Elements, loop: Loop, mask: Node, hiding: Hiding) -> Expr:
     """A condition without which this iteration is sure to change nothing."""
     test, nest = hiding.test, elements.nests.of[mask]
     if test.tensor not in elements.residence.formulas:
         return TRUE
     holds = elements.formula(test.tensor, elements.operand_index(mask, test, nest.index))
-    outer = _outer_variables(elements.nests, mask, nest.loops.index(loop) + 1)
-    inner = frozenset(v for v in holds.variables if v.depth and v not in outer)
-    return extreme(negation(holds) if hiding.where_true else holds, inner, greatest=True)
+    return _anywhere(negation(holds) if hiding.where_true else holds, elements.nests, mask, loop)
 
 
 def _in_segments(elements: Elements, loop: Loop, tensors: list[Node]) -> Iterator[Expr]:
@@ -119,11 +124,9 @@ def _in_segments(elements: Elements, loop: Loop, tensors: list[Node]) -> Iterato
     loads: dict[Expr, list[Node]] = {}
     for copy in (tensor for tensor in tensors if type(tensor.operation) is Copy):
         nest = elements.nests.of[copy]
-        outer = _outer_variables(elements.nests, copy, nest.loops.index(loop) + 1)
         *_, exists = elements.resolve(*elements.through(copy, nest.index)[:2])
         for test in filter(_is_about_segments, conjuncts(exists)):
-            inner = frozenset(v for v in test.variables if v.depth and v not in outer)
-            loads.setdefault(extreme(test, inner, greatest=True), []).append(copy)
+            loads.setdefault(_anywhere(test, elements.nests, copy, loop), []).append(copy)
     return (x for x, zeros in loads.items() if _changes_nothing(elements, loop, tensors, zeros, 0))
 
 
