@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import is_grad_enabled
 
 from fuser.runtime.lowering import remember
 from fuser.runtime.program import PLAIN_TENSORS, Run, diversion, watched_runs
@@ -32,20 +33,25 @@ _lock = threading.Lock()
 
 def repeated(call: Callable[[], Any], facts: list[Any], tensors: list[Any], out: Any) -> Any:
     """`call()`. The `facts` say all that it depends on besides the tensors, and nothing traces."""
-    outs = () if out is None else out if type(out) in (tuple, list) else (out,)
     count, addresses = len(tensors), []
-    tensors += outs
+    outs: Sequence[Any] = ()
+    if out is not None:
+        outs = out if type(out) in (tuple, list) else (out,)
+        tensors += outs
+        facts.append(count)
     try:
         for x in tensors:
-            if type(x) not in PLAIN_TENSORS:
+            if type(x) not in PLAIN_TENSORS or (address := x.data_ptr()) == 0:  # as on "meta"
                 raise TypeError
-            addresses.append(address := x.data_ptr())
-            facts += x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg()
-            facts += address % 16 if address else None, addresses.index(address)
-        key = torch.is_grad_enabled(), out is None, *facts
-        known = _known.get(key)
+            addresses.append(address)
+            facts += (
+                x.shape, x.stride(), x.dtype, x.get_device(), x.requires_grad, x.is_neg(),
+                address % 16, addresses.index(address),
+            )  # fmt: skip
+        facts.append(is_grad_enabled())
+        known = _known.get(key := tuple(facts))
     except (TypeError, RuntimeError):  # no dense tensor, or a setting without a hash
-        key = known = None
+        key, known = (), None
     if known and not diversion.get():
         prepared, numbers, spans = known
         is_stale = prepared.assumptions and prepared.is_stale()
