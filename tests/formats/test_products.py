@@ -189,6 +189,14 @@ def test_attention_in_float32_is_one_exact_kernel():
     assert len(launched) == 1 and error(out, expected) < 5e-7
 
 
+def test_gradients_of_float32_attention_store_no_scores():
+    attend = fuser.fuse(
+        lambda *x: torch.nn.functional.scaled_dot_product_attention(*x), arch="sm_90a"
+    )
+    operands = [meta(2, 16, 2048, 128, dtype=FLOAT).requires_grad_() for _ in "qkv"]
+    assert attend.backward_plan(*operands).scratch_bytes < operands[0].nbytes
+
+
 @pytest.mark.parametrize(
     ("types", "options", "words"),
     [

@@ -271,6 +271,8 @@ _HEIGHTS = {
     Issuer.Warp: [_Height(128, 4, 180), _Height(64, 4, 180), _Height(32, 2, 180)],
 }
 
+_MOST_EXACT_IN_A_STEP = 2**17  # multiply-adds of a warp, which take about 60 KB of code
+
 _ADDITIONS = [  # the best first
     ((WIDTH, COLUMN), WIDTH),
     ((WIDTH, COLUMN), COLUMN),
@@ -284,7 +286,7 @@ def _streaming(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Sh
     offered = heights
     if problem.is_for_warps:
         offered = [*heights, _Height(16, 1, 180)]
-    elif problem.has_only_warps:  # for when shared memory holds only one block
+    elif problem.has_only_warps or mma.is_exact:  # for when shared memory holds only one block
         offered = [*heights, _Height(128, 8, 180)]
     for height in offered:
         is_last_resort = height is heights[-1] and COLUMN in fixed  # which may spill
@@ -340,6 +342,11 @@ def _has_two_halves(problem: Problem, mma: Mma, fixed: dict[str, int]) -> bool:
 
 def _widths(problem: Problem, mma: Mma, height: _Height, fixed: dict[str, int]) -> list[int]:
     structure = problem.structure
+    if mma.is_exact:
+        summed = len(structure.firsts) * fixed.get(DEPTH, 32)
+        summed += len(structure.seconds) * fixed.get(WIDTH, 0)
+        per_column = height.rows // height.groups * summed
+        return [n for n in (64, 32) if n * per_column <= _MOST_EXACT_IN_A_STEP] + [16]
     if mma.issuer is Issuer.Warp:
         return [32] if problem.is_for_warps else [64, 48, 32]  # more would not fit the code's cache
     if len(structure.firsts) > 1 and (height.groups > 2 or problem.sizes[COLUMN] <= 64):

@@ -34,7 +34,7 @@ _REGISTERS = 65536
 _LINE_BYTES = 128  # of the cache
 _BY_LANES, _SCATTERED = 2, 8  # how much slower a row that is not aligned is stored
 _EXACT = 7  # three products, each of which waits for the one before
-_PARTING = 7  # instructions
+_PARTING = 6  # instructions
 _RUNS, _RUNS_ALONE = 1.08, 1.6  # only another warpgroup's MMAs hide the adding of a run's sums
 _SHUFFLE = 5  # as long as so many instructions, with the operation that follows it
 
@@ -201,7 +201,7 @@ class Counter:
         staged = problem.staged_bytes(recipe.staged, tile)
         between = area * self.instructions[COLUMN]
         added = 4 * len(structure.added) * recipe.columns * recipe.width
-        if problem.is_for_warps:  # too few warps cannot keep a processor's schedulers busy
+        if problem.is_for_warps or recipe.mma.is_exact:  # few warps cannot keep a processor busy
             running = min(work.resident, ceil_div(work.tiles, problem.call.processors))
             idle = max(BUSY_WARPS / (running * recipe.groups[0]), 1)
             between, work = (between + work.instructions) * idle, replace(work, instructions=0)
