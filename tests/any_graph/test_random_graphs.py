@@ -68,6 +68,10 @@ ONCE_REFUSED = {
         lambda o, x, w: (y := o.cast(w, BRAIN), o.linear(x, y)),
         [meta(3, 2, 129, dtype=BRAIN), meta(1, 16, 129, dtype=torch.float32)],
     ),
+    "a result's Gram matrix, in a third product": (
+        lambda o, a, b, w: o.linear(o.cast(o.linear(y := o.cast(a @ b, HALF), y), HALF), w),
+        [meta(80, 64), meta(64, 128), meta(80, 80)],
+    ),
     "a log-sum-exp between products": (
         lambda o, a, b, c: o.cast((s := a @ b) - o.logsumexp(s, -1, True), HALF) @ c,
         [meta(4096, 64), meta(64, 63), meta(63, 128)],

@@ -72,6 +72,7 @@ def accumulate_sums(graph: Graph, dims: tuple[int, int], rows: int) -> None:
     for product in down:
         is_stored = product.is_output and product.dtype is torch.float32 and not product.consumers
         require(is_stored and len(down) <= len(along) and len(product.operation.uses) == 2)
+        require(axes.of[product].count(row) == 1)  # as it is not in (x @ x.T) @ w
         tiles, _ = primitives.split(product, Dim(axes.of[product].index(row)), rows)
         primitives.accumulate(product, tiles)
 
