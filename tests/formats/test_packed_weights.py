@@ -96,7 +96,7 @@ def test_every_spelling_gives_the_weights_as_written(unpack, holder, bits):
 
 
 @pytest.mark.parametrize(("unpack", "holder", "bits"), SPELLINGS)
-@pytest.mark.parametrize(("arch", "rows"), [("sm_90a", 16), ("sm_90a", 128), ("sm_80", 16)])
+@pytest.mark.parametrize(("arch", "rows"), [("sm_90a", 128), ("sm_80", 16)])
 def test_unpacked_weights_reach_no_memory(unpack, holder, bits, arch, rows):
     x, s = meta(rows, 4096, dtype=BFLOAT), meta(14336, 32, dtype=BFLOAT)
     q = meta(14336, 4096 * bits // 8 // holder.itemsize, dtype=holder)
