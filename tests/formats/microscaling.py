@@ -24,7 +24,8 @@ def quantised(kind, *shape):
 
 
 def spread(scales):
-    return scales.repeat_interleave(BLOCKS[scales.dtype], -1)
+    each = scales.repeat_interleave(BLOCKS[scales.dtype], -1)
+    return each.abs() if scales.dtype is E4M3 else each
 
 
 def scaled(x, scales):

@@ -105,11 +105,11 @@ def test_large_products_take_pairs_of_blocks_and_spill_nothing(kind):
 
 
 def by_a_view(x, scales):
-    return (ops.unpack(x).view(*scales.shape, 16) * scales[..., None]).view(x.shape[0], -1)
+    return (ops.unpack(x).view(*scales.shape, 16) * scales[..., None].abs()).view(x.shape[0], -1)
 
 
 def with_a_second_scale(x, scales):
-    return ops.unpack(x).float() * (scales.float() * 2).repeat_interleave(16, 1)
+    return ops.unpack(x).float() * (scales.float().abs() * 2).repeat_interleave(16, 1)
 
 
 def from_tiles(x, scales):
@@ -214,3 +214,18 @@ def test_refusals():
     plain = fusion_of(ops.linear, [meta(8, 32, dtype=E4M3)] * 2)
     with pytest.raises(fuser.ScheduleError, match="No MMA takes the scales"):
         plain.outputs[0].take_scales()
+
+
+@pytest.mark.parametrize("rows", [1, 128])
+@pytest.mark.parametrize("is_signed", [True, False])
+def test_the_signs_of_nvfp4_scales_count_unless_abs_is_taken(is_signed, rows):
+    (a, of_a, x), (b, of_b, y) = (quantised("nvfp4", count, 256) for count in (rows, 48))
+    signs = torch.randint(2, of_b.shape) * 2 - 1
+
+    def signed(a, of_a, b, of_b):
+        pairs = (a, of_a), (b, of_b)
+        return ops.linear(*(ops.unpack(t) * s.repeat_interleave(16, -1) for t, s in pairs))
+
+    inputs = a, of_a, b, (of_b.float() * signs).to(E4M3)
+    y = y * signs.repeat_interleave(16, -1) if is_signed else y
+    check(signed if is_signed else linear, inputs, x @ y.T)

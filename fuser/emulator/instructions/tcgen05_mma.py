@@ -98,8 +98,7 @@ def _multiply_once(
         if (quarters != quarters[0]).any():
             raise misuse("scales must be the same in each quarter of the lanes", thread)
         codes = quarters[0].T.copy().view(np.uint8).reshape(-1, 4)[: len(operand), chosen]
-        if product.scale_type == "e4m3" and (codes >> 7).any():
-            raise Fault("Negative scale: the MMA for NVFP4 takes scales without a sign", thread)
+        codes = codes & 0x7F if product.scale_type == "e4m3" else codes  # which has no sign here
         factors = widen(codes, product.scale_type).astype(np.float64)
         return operand * factors.repeat(operand.shape[1] // factors.shape[1], 1)
 

@@ -110,4 +110,5 @@ def _scaled(x: Tensor, name: str, operand: _Operand) -> Tensor:
             index = tensor_of(counting(node_of(x).graph, node_of(x).visible()[dim].extent)) // block
             place = dim + scale.ndim
             scale = tensor_of(gathered(node_of(scale), {place: node_of(index)}, place))
-    return wide * scale
+    is_nvfp4 = (operand.dtype, operand.scale_type) == (FLOAT4_PAIR, torch.float8_e4m3fn)
+    return wide * (ops.abs(scale) if is_nvfp4 else scale)  # that format's scales have no sign

@@ -81,7 +81,8 @@ def _scale_factors(product: Node, target: Target) -> None:
     factors = []
     for factor, scale in zip(operation.terms, operation.scales, strict=True):
         own = sorted(varying_dims(factor))
-        scaled = pointwise("mul", *(arranged(looked_through(x), own) for x in (factor, scale)))
+        numbers, by = (arranged(looked_through(x), own) for x in (factor, scale))
+        scaled = pointwise("mul", numbers, pointwise("abs", by) if operation.drops_signs else by)
         rounded = pointwise("cast", scaled, dtype=dtype)
         factors.append(arranged(Use(rounded, tuple(own)), dims).as_operand())
     product.graph.redefine(product, Reduce(tuple(factors), "product"))

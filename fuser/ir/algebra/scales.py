@@ -39,6 +39,7 @@ class _Scale(NamedTuple):
     by: Use | Number
     divides: bool
     run: int  # for which it stays constant along the depth
+    is_magnitude: bool = False  # it is abs(by)
 
 
 def move_scales(graph: Graph) -> None:
@@ -58,6 +59,8 @@ def has_scales_for(mma: Mma, product: Node) -> bool:
     assert isinstance(operation, Reduce)
     if not mma.scale_block or len(operation.scales) != 2 or operation.run % mma.scale_block:
         return False
+    if mma.scale_format is torch.float8_e4m3fn and not operation.drops_signs:
+        return False  # the instruction would drop them
     depth = depth_of(product)
     return depth is not None and all(
         factor.tensor.dtype in mma.formats
@@ -74,9 +77,11 @@ def without_scales(product: Node) -> Node | None:
         return None
     (a, of_a), (b, of_b) = (_peeled(use, depth) for use in product.operation.uses)
     scales, dimensions = [*of_a, *of_b], product.space.dimensions
-    if any(x.run < SHORTEST_RUN for x in scales) and not (
-        _is_nvfp4(a, of_a) and _is_nvfp4(b, of_b)
-    ):
+    has_short_runs = any(x.run < SHORTEST_RUN for x in scales)
+    if has_short_runs and not (_is_nvfp4(a, of_a) and _is_nvfp4(b, of_b)):
+        return None
+    magnitudes = sum(x.is_magnitude for x in scales)
+    if magnitudes and not (has_short_runs and magnitudes == 2):
         return None
     written, types = product.producers[0].dtype, (a.tensor.dtype, b.tensor.dtype)
     common = types[0] if are_a_pair(*types) else promote_types(*types)
@@ -95,7 +100,11 @@ def without_scales(product: Node) -> Node | None:
         runs.append(_DEEPEST_IN_INT32)
     factors = (arranged(use, range(len(dimensions))).as_operand() for use in (a, b))
     operation = Reduce(
-        (*factors, *on_runs), "product", scale_count=len(on_runs), run=min(runs, default=0)
+        (*factors, *on_runs),
+        "product",
+        scale_count=len(on_runs),
+        run=min(runs, default=0),
+        drops_signs=magnitudes > 0,
     )
     dtype = torch.float32 if runs else sums_type(common)
     sums = product.graph.add(operation, dimensions, dtype, f"{product.name}_unscaled")
@@ -195,6 +204,11 @@ def _as_scales(by: Use | Number, divides: bool, depth: int) -> list[_Scale]:
         return [_Scale(by, divides, ALWAYS)]
     by = _unwidened(by)
     source = behind_views(by.tensor)
+    if function_of(source) == "abs":
+        signed = _spread_like(by, source.operation.uses[0])
+        found = _as_scales(signed, divides, depth) if isinstance(signed, Use) else []
+        is_of_blocks = len(found) == 1 and found[0].run < ALWAYS
+        return [found[0]._replace(is_magnitude=True)] if is_of_blocks else []
     if function_of(source) == "mul" and source.dtype is torch.float32:
         parts = [_spread_like(by, x) for x in source.operation.operands]
         first, second = ([] if x is None else _as_scales(x, divides, depth) for x in parts)

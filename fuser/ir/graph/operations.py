@@ -177,6 +177,7 @@ class Reduce(Operation):
     has_start: bool = False
     scale_count: int = 0
     run: int = 0  # the most of its depth that tensor cores may sum, if there is a limit
+    drops_signs: bool = False  # of its scales
     takes_tf32: bool = False  # an automatic schedule may round its float32 factors
 
     @property

@@ -106,7 +106,7 @@ def take_scales(tensor: Node) -> Node:
             return pairs or sums
     raise ScheduleError(
         f"No MMA takes the scales of {tensor.name}. It must be a product, not yet inlined, whose "
-        "factors are both MXFP8, both MXFP4 or both NVFP4."
+        "factors are both MXFP8, both MXFP4 or both NVFP4, with abs on its scales."
     )
 
 
