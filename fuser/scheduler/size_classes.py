@@ -12,7 +12,7 @@ from fuser.scheduler.call import VECTOR_BYTES, Call, Layout, layout_of
 
 _EXACT = 32  # extents up to this are classes of their own
 _CLASSES_BITS = 2  # four for each doubling
-_STEP = 64  # of a reduction's loop, at the least, in a kernel that is long enough to care
+_STEP = 64  # the usual one of a long reduction's loop
 
 
 class SizeClasses:
@@ -38,7 +38,8 @@ class SizeClasses:
         finely_strided = {size for size, stride in dims if stride % VECTOR_BYTES}
 
         def rounded(size: int) -> int:
-            top = -(-size // _STEP) * _STEP
+            step = _STEP if size > 4 * _STEP else _STEP // 4
+            top = -(-size // step) * step
             return top - math.gcd(size, _STEP) % _STEP if size in finely_strided else top
 
         inputs = []
