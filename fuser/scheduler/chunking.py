@@ -109,9 +109,8 @@ class Chunker:
         linker = Linker(self.parts, call)
         before, after = partial(part, "before"), partial(part, "after")
         reason = "the plan is repeated over chunks, to save memory"
-        planners: list[Callable[[Graph, Call], Plan]] = [before, repeated, partial(part, "after")]
         try:
-            for cut, kernels in zip(phases, planners, strict=True):
+            for cut, kernels in zip(phases, (before, repeated, after), strict=True):
                 if cut.outputs:
                     linker.add(cut, kernels, before, lambda _: reason)
         except _Unfit:

@@ -202,7 +202,7 @@ def test_a_deep_graph_needs_no_deep_recursion():
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ('"format": 1', '"format": 2'),
+        ('"format": ', '"format": 9'),
         ('"is_named"', '"has_name"'),
         ("operations.Pointwise", "operations.Elementwise"),
         ("}", ""),
