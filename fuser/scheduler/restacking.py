@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 from fuser.arch.costs import costs_of
 from fuser.ir.algebra.rearranging import arranged
-from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.operations import Copy
 from fuser.ir.graph.records import Graph
 from fuser.ir.graph.sameness import Axes, varying_dims
@@ -70,7 +69,7 @@ def restacking_of(graph: Graph) -> Restacking | None:
     order = sorted(range(output.ndim), key=lambda dim: own[dim] not in batch)
     twin = graph.copy()
     (result,) = twin.outputs
-    result.memory, stacked = MemoryType.Local, arranged(result.as_operand(), order)
+    stacked = arranged(result.as_operand(), order)
     copy = twin.add(Copy((stacked.as_operand(),)), stacked.visible(), stacked.dtype, "stacked")
     twin.set_outputs([copy])
     return Restacking(twin, tuple(order))

@@ -54,7 +54,7 @@ def test_both_passes_are_right_without_rounding(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", SEEDS if support.HAS_GPU or "GRADIENT_SEEDS" in os.environ else [3, 5, 6, 7, 9]
+    "seed", SEEDS if support.HAS_GPU or "GRADIENT_SEEDS" in os.environ else [3, 5, 6, 7, 9, 104]
 )
 def test_a_program_s_gradients_are_close(seed):
     case = RandomGraph(seed, SMALL, support.device_for(), half_types=[torch.float16])

@@ -256,7 +256,9 @@ class Graph:
             self._readers.setdefault(use.tensor, []).append(tensor)
 
     def set_outputs(self, outputs: Iterable[Node]) -> None:
-        self.outputs, self._live = list(outputs), None
+        former, self.outputs, self._live = self.outputs, list(outputs), None
+        for output in former:
+            output.memory = MemoryType.Global if output.is_input else MemoryType.Local
         for output in self.outputs:
             output.memory = MemoryType.Global
 
