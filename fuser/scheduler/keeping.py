@@ -119,6 +119,7 @@ class _Cut:
             return 4 * _LAUNCH_BYTES + terms * (
                 _BYTES_FOR_A_MULTIPLY_ADD if is_product(tensor) else 2
             )
+        terms = min(terms, self.elements(tensor))  # a mask of segments is needed only inside them
         is_stored = self._passes_through_memory(tensor) and not self._is_unpacked(tensor)
         moved = 2 * tensor.dtype.itemsize if is_stored else 0
         return 0 if is_alias(tensor) else 1 + terms * (_BYTES_FOR_AN_OPERATION + moved)

@@ -96,3 +96,11 @@ def test_a_frozen_weight_costs_no_product_and_a_quantised_one_is_not_kept():
     plan = fuser.fuse(layer, arch="sm_90a").backward_plan(meta(8192, 4096), weight, scale)
     assert plan.saved_bytes == 0
     assert sum(kernel.config.tile is not None for kernel in plan.kernels) == 1
+
+
+def test_many_packed_sequences_with_shared_heads_store_no_padding():
+    q, k, v = (meta(32768, heads, 128) for heads in (16, 4, 4))
+    cuts = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], support.meta(257, dtype=torch.int32))
+    options = {"is_causal": True, "enable_gqa": True, "arch": "sm_90a"}
+    plan = fuser.attention.backward_plan(q, k, v, **cuts, **options)
+    assert plan.saved_bytes == 2 * 4 * 32768 * 16 and plan.scratch_bytes < 5 * q.nbytes

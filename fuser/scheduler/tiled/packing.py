@@ -45,6 +45,9 @@ def _is_of_rows(problem: Problem, label: str) -> bool:
             return False
         if not problem.strides_of(root)[operand.labels.index(label)]:
             return False
+    of_rows = (x.labels for x in structure.operands if x.sides[0] == ROW)
+    if len({labels.index(label) < labels.index(ROW) for labels in of_rows}) > 1:
+        return False  # their boxes would have the rows in different orders
     # Work along only one of the two has no layout of its own, and must go where its reader does.
     lopsided = (t for t in structure.sides if structure.has(t, label) != structure.has(t, ROW))
     return all(len(tensor.consumers) == 1 for tensor in lopsided)
