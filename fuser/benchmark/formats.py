@@ -128,7 +128,7 @@ def fp8_attention(setting: Setting, heads: int, length: int) -> Contest:
         weights = (ops.linear(q, k) * q.shape[-1] ** -0.5).softmax(-1)
         return (ops.matmul((weights * _GREATEST).to(_FP8), v) / _GREATEST).to(dtype)
 
-    wide = (x.to(dtype) for x in (q, k, v))
+    wide = q.to(dtype), k.to(dtype), v.to(dtype)
     return Contest(
         {"fuser": partial(attend, q, k, v)},
         {"fuser in 16 bits": partial(fuser.attention, *wide, arch=setting.arch)},
