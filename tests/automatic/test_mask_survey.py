@@ -84,8 +84,8 @@ def test_a_dense_mask_with_holes_and_empty_rows(small_masks_too):
 def test_a_split_kernel_lists_the_tiles_of_each_part(monkeypatch):
     monkeypatch.setattr(mask_survey, "_saving", lambda work, call: math.inf)
     monkeypatch.setattr("fuser.scheduler.kernels._MARGIN", 0.1)  # so that a split wins
-    monkeypatch.setattr("fuser.scheduler.kernels.merging_time", lambda *_: 0)
-    check(in_one_document, *DOCUMENTS, launches=5)
+    # In another type, or it would find the plan of an earlier test.
+    check(in_one_document, *(x.int() for x in DOCUMENTS), launches=5)
 
 
 def test_gradients_walk_the_lists_of_the_keys(small_masks_too):
