@@ -114,7 +114,10 @@ def partial_choices(graph: Graph, partials: Partials, call: Call) -> Iterator[Ch
     """Those in which each tile stores its part of the reductions, for other kernels to merge."""
     merges = {(x.space, function_of(x)) for x in partials.merging.live.order if x.reduces}
     further = (len(merges) - 1) * least_time(0, 0, costs_of(call.target), call.processors)
-    for choice in tiled_choices(partials.first(), call):
+    first = partials.first()
+    if padding := sum(call.elements(x) - call.usual_elements(x) for x in first.outputs):
+        further += least_time(0, 4 * padding, costs_of(call.target), call.processors)  # of segments
+    for choice in tiled_choices(first, call):
         yield replace(choice, graph=graph, us=(choice.us + further) * _MARGIN, partials=partials)
 
 

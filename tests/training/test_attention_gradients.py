@@ -129,8 +129,9 @@ def test_dropout_drops_the_same_scores_both_ways():
 def test_packed_sequences():
     starts_q, starts_k = [0, 70, 70, 75, 100], [0, 80, 83, 90, 160]
     q, k, v = leaf(100, 2, 32), leaf(160, 1, 32), leaf(160, 1, 32)
-    sinks = leaf(2, dtype=torch.float32)
+    sinks, slopes = leaf(2, dtype=torch.float32), torch.tensor([0.2, 0.05], device=q.device)
     options = {"is_causal": True, "align": "bottom_right", "sink_logits": sinks}
+    options["alibi_slopes"] = slopes.requires_grad_()
     offsets = [torch.tensor(x, dtype=torch.int32, device=q.device) for x in (starts_q, starts_k)]
     results = fuser.attention(
         q, k, v, cu_seqlens_q=offsets[0], cu_seqlens_k=offsets[1], return_lse=True, **options
@@ -140,7 +141,7 @@ def test_packed_sequences():
         for (a, b), (c, d) in zip(*map(itertools.pairwise, (starts_q, starts_k)), strict=True)
     ]
     out, lse = (torch.cat(each, 1) for each in zip(*parts, strict=True))
-    assert_gradients(results, [out.transpose(0, 1), lse], [q, k, v, sinks])
+    assert_gradients(results, [out.transpose(0, 1), lse], [q, k, v, sinks, slopes])
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(0, 8), (8, 0)])

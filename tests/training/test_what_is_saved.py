@@ -102,5 +102,6 @@ def test_many_packed_sequences_with_shared_heads_store_no_padding():
     q, k, v = (meta(32768, heads, 128) for heads in (16, 4, 4))
     cuts = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], support.meta(257, dtype=torch.int32))
     options = {"is_causal": True, "enable_gqa": True, "arch": "sm_90a"}
-    plan = fuser.attention.backward_plan(q, k, v, **cuts, **options)
+    slopes = meta(16, dtype=torch.float32)
+    plan = fuser.attention.backward_plan(q, k, v, alibi_slopes=slopes, **cuts, **options)
     assert plan.saved_bytes == 2 * 4 * 32768 * 16 and plan.scratch_bytes < 5 * q.nbytes

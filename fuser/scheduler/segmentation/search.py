@@ -139,6 +139,8 @@ class _Search:
         stored = [
             x for x in path.needed if x.tensor in members and not earlier & nodes.bits([x.tensor])
         ]
+        if offer.is_tiled:  # it repeats a formula, and leaves the storing to a kernel of its own
+            stored = [x for x in stored if x.tensor not in nodes.formulas]
         needed = path.needed.difference(stored) | read
         live = nodes.all_above(value.tensor for value in needed)
         left = [product for product in nodes.products if live >> nodes.place[product] & 1]

@@ -27,11 +27,12 @@ from fuser.ir.graph.operations import (
     Window,
     function_of,
 )
+from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reductions import reduction
 from fuser.ir.graph.reshaping import broadcast_of, part_of, view_of
 from fuser.ir.graph.sameness import varying_dims
-from fuser.ir.graph.segments import joined, ragged_of, segments_of
+from fuser.ir.graph.segments import joined, padded_dims, ragged_of, segments_of
 from fuser.ir.graph.sources import constant, counting, extent_value
 from fuser.ir.index.expr import MAX_EXTENT, ONE, ZERO, Expr, expr, product_of, proves_less, variable
 
@@ -53,6 +54,8 @@ def summed(gradient: Node, extents: Sequence[Expr], dims: Collection[int]) -> No
         return gradient
     sides = [dim for dim in dims if dim >= gradient.ndim - 2]
     is_first_in_tiles = len(dims) > 1 and sides and is_of_scores(gradient)
+    if is_first_in_tiles and gradient in padded_dims(Order([gradient]).order):
+        sides.reverse()  # the padding of its rows is known to be 0, and so is not stored
     first = sides[:1] if is_first_in_tiles else dims
     total = reduction("sum", [filled(gradient, extents, first)], first, torch.float32)
     total = broadcast_of(total, [dim in first for dim in range(gradient.ndim)])
