@@ -42,7 +42,7 @@ from fuser.codegen.traversal import integers_in, own_parts
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.index.conditions import negation
 from fuser.ir.index.data import INT32
-from fuser.ir.index.expr import ONE, ZERO, Expr, Var, Xor, total
+from fuser.ir.index.expr import ONE, ZERO, Expr, Var
 
 _VECTOR_TYPES = {2: "unsigned short", 4: "u32", 8: "uint2", 16: "uint4"}
 _ARGUMENT = re.compile(r"(\(|, )?\{\}(?=([,)])?)")  # with what stands on either side
@@ -57,7 +57,6 @@ class Printer:
         self.is_all_wide = arguments.is_wide
         self.vectors = {x.buffer for x in accesses if isinstance(x, Load | Store) and x.width > 1}
         self.scope = Scope(arguments, self.is_all_wide)
-        self.unrolled: set[Var] = set()
 
     @property
     def integers(self) -> Integers:
@@ -68,14 +67,8 @@ class Printer:
     def element(self, buffer: Buffer, offset: Expr, width: int = 1) -> str:
         is_wide = buffer.memory is MemoryType.Global and (self.is_all_wide or buffer in self.wide)
         text = buffer.name
-        spell = self.scope.integers(is_wide).offset
-        if buffer.memory is MemoryType.Shared and Xor in offset.kinds:
-            # NVRTC would add the swizzle last, and so make each address anew.
-            steps = total(x for x in offset.summands() if x.variables <= self.unrolled)
-            if steps != ZERO and Xor not in steps.kinds:
-                text, offset = f"(&{text}[{spell(offset - steps)}])", steps
         if not buffer.is_scalar:
-            text += f"[{spell(offset)}]"
+            text += f"[{self.scope.integers(is_wide).offset(offset)}]"
         return text if width == 1 else f"({_VECTOR_TYPES[width * buffer.dtype.itemsize]}&){text}"
 
     def value(self, value: Value) -> str:
@@ -212,7 +205,6 @@ class Printer:
         advance = f"++{name}" if loop.step == ONE else f"{name} += {step}"
         pragma = "UNROLL" if loop.unroll else "ROLLED"
         head = f"{pragma} for ({kind} {name} = {start}; {name} < {stop}; {advance})"
-        self.unrolled |= {loop.variable} if loop.unroll else set()
         lines = self.block(loop.body, () if loop.unroll else [loop.variable])
         self.scope = outer
         return _compound(head, loop.body, lines)
