@@ -164,6 +164,9 @@ def _for_warpgroups(problem: Problem, mma: Mma) -> list[Shape]:
     if problem.sizes[COLUMN] <= FEW:
         columns = 16 if problem.sizes[COLUMN] <= 16 else FEW
         depths = [128, 64] if problem.has_prologue else [128]  # its sources may be many
+        raw = [x for x in problem.structure.operands if x.unit_dim is not None]
+        if raw and all(x.box_in({ROW: 128, DEPTH: 256}) for x in raw):
+            depths.insert(0, 256)  # so that packed rows arrive in whole lines
         return [Shape(mma, 64 * n, columns, depth, (n, 1)) for n in (1, 2) for depth in depths]
     depth = 128 if problem.sizes[ROW] <= FEW else 64  # few rows leave room for deeper stages
     shapes = [Shape(mma, m, n, depth, (groups, 1)) for m, n, groups in _WARPGROUP_TILES]
@@ -286,7 +289,9 @@ def _streaming(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Sh
     offered = heights
     if problem.is_for_warps:
         offered = [*heights, _Height(16, 1, 180)]
-    elif problem.has_only_warps or mma.is_exact:  # for when shared memory holds only one block
+    elif mma.is_exact:  # a warp with two slabs of rows parts each key once for both
+        offered = [*heights, _Height(128, 8, 180), _Height(256, 8, 192)]
+    elif problem.has_only_warps:  # for when shared memory holds only one block
         offered = [*heights, _Height(128, 8, 180)]
     for height in offered:
         is_last_resort = height is heights[-1] and COLUMN in fixed  # which may spill

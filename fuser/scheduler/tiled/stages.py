@@ -167,8 +167,9 @@ def in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tiled
     hides_decoding = problem.has_raw_tiles and tile[COLUMN] > 128  # which is worth a copy
     is_deep = stages > 3 and (hides_decoding or not problem.has_fragments)
     is_small = 0 < tile[WIDTH] <= 64 and fixed.get(DEPTH, WIDEST) <= 64
-    if any(map(formats.is_in_pairs, structure.seconds)):
+    if is_in_pairs := any(map(formats.is_in_pairs, structure.seconds)):
         has_slack = has_slack and has_room_for_a_late_run(problem, shape, tile)
+    has_long_products = streams and DEPTH in fixed and not is_in_pairs  # beside their softmax
     kept = 2 if has_spare else 1
     # Where a large side leaves room for few whole stages, the operands take the rest.
     of_operands = min(most, (room - kept * resident - stages * sides) // (streamed - sides))
@@ -193,7 +194,7 @@ def in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tiled
         fragment_stages=2 if _loads_fragments_ahead(problem, shape, loads) else 1,
         specializes=all_tma,
         overlaps=has_slack and COLUMN not in fixed and (bool(structure.seconds) or is_deep),
-        takes_turns=has_slack and (shape.teams > 1 or (streams and DEPTH in fixed)),
+        takes_turns=has_slack and (shape.teams > 1 or has_long_products),
         teams=shape.teams,
         rows_in_registers=has_slack
         and len(structure.firsts) == 1
