@@ -198,16 +198,11 @@ class _Packed:
         self.table = (ctypes.c_void_p * len(self.cells))(*map(ctypes.addressof, self.cells))
         self.table_address = ctypes.addressof(self.table)
 
-    def run(self, buffers: Sequence[Any]) -> None:
-        if int(driver.cuCtxGetCurrent()[1]) == self.primary:
-            self._enqueue(buffers, self.gpu.counters)
-        else:  # a new thread, a green context or another GPU
-            with self.gpu.current():
-                self._enqueue(buffers, None)
-
-    def _enqueue(self, buffers: Sequence[Any], counters: Counters | None) -> None:
+    def run(self, buffers: Sequence[Any], is_primary: bool = True) -> None:
+        if is_primary and int(driver.cuCtxGetCurrent()[1]) != self.primary:
+            with self.gpu.current():  # a new thread, a green context or another GPU
+                return self.run(buffers, is_primary=False)
         stream = torch._C._cuda_getCurrentRawStream(self.gpu.index)
-        held = []  # freed after the launch; torch reuses memory in stream order
         with self.lock:
             for cell, buffer, offset in self.pointers:
                 cell.value = buffers[buffer] + offset
@@ -217,17 +212,8 @@ class _Packed:
                 address = buffers[tensor_map.buffer] + tensor_map.offset
                 if address != tensor_map.address:
                     tensor_map.point_at(address)
-            for output, size in self.cleared:
-                address = buffers[output.buffer] + output.offset
-                _checked(driver.cuMemsetD8Async(address, 0, size, stream), "clear memory")
-            for cell, words, workspace in self.workspaces:
-                if workspace.is_left_zeroed and counters and (lent := counters.lend(stream, words)):
-                    cell.value, counters = lent, None  # a stream has one set
-                    continue
-                held.append(self.gpu.empty((words,), (1,), torch.int32))
-                cell.value = held[-1].data_ptr()
-                if workspace.zeroed:
-                    _checked(driver.cuMemsetD32Async(cell.value, 0, words, stream), "clear memory")
+            if self.cleared or self.workspaces:  # held until the launch, as torch reuses memory
+                _held = self._provide(buffers, stream, self.gpu.counters if is_primary else None)
             if stream != self.stream:
                 self.configuration.hStream = self.stream = stream
             returned = driver.cuLaunchKernelEx(
@@ -235,6 +221,24 @@ class _Packed:
             )
         if returned[0]:
             _checked(returned, f"launch {self.launch.lowered.name}")
+
+    def _provide(
+        self, buffers: Sequence[Any], stream: int, counters: Counters | None
+    ) -> list[torch.Tensor]:
+        """Clears what must start as zeros, and gives the workspaces that it has allocated."""
+        held = []
+        for output, size in self.cleared:
+            address = buffers[output.buffer] + output.offset
+            _checked(driver.cuMemsetD8Async(address, 0, size, stream), "clear memory")
+        for cell, words, workspace in self.workspaces:
+            if workspace.is_left_zeroed and counters and (lent := counters.lend(stream, words)):
+                cell.value, counters = lent, None  # a stream has one set
+                continue
+            held.append(self.gpu.empty((words,), (1,), torch.int32))
+            cell.value = held[-1].data_ptr()
+            if workspace.zeroed:
+                _checked(driver.cuMemsetD32Async(cell.value, 0, words, stream), "clear memory")
+        return held
 
 
 def _configuration(launch: Launch) -> Any:

@@ -40,6 +40,8 @@ class Prepared:
         pairs = zip(launches, executor.prepare(launches), strict=True)
         stages = [_Stage([], None if is_trial else each.kernel, run, []) for each, run in pairs]
         self.stages = stages or [_Stage([], None, None, [])]
+        is_simple = len(stages) == len(plan.buffers) == 1
+        self.only_launcher = stages[0].launcher if is_simple else None
         users = plan.users([launch.step for launch in launches])
         for number in self.forms:
             uses = [self.stages[place] for place in users.get(number, ())] or self.stages
@@ -59,6 +61,11 @@ class Prepared:
 
     def run(self, buffers: list[Any], outs: Sequence[torch.Tensor] = ()) -> Any:
         """`buffers` has each input's address, or its value if it is a number."""
+        if self.only_launcher and not recordings:  # the usual call, in which the host's time shows
+            result = outs[0] if outs else self.empty(*self.forms[self.results[0]])
+            buffers.append(result.data_ptr())
+            self.only_launcher(buffers)
+            return result
         buffers += [0] * self.count
         tensors = {}
         for number, tensor in zip(self.results, outs, strict=True) if outs else ():
