@@ -108,9 +108,10 @@ class Chunker:
 
         linker = Linker(self.parts, call)
         before, after = partial(part, "before"), partial(part, "after")
+        planners: list[Callable[[Graph, Call], Plan]] = [before, repeated, after]
         reason = "the plan is repeated over chunks, to save memory"
         try:
-            for cut, kernels in zip(phases, (before, repeated, after), strict=True):
+            for cut, kernels in zip(phases, planners, strict=True):
                 if cut.outputs:
                     linker.add(cut, kernels, before, lambda _: reason)
         except _Unfit:
