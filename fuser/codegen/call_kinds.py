@@ -5,11 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fuser.codegen.kernel_ir import Call, Queue
+from fuser.ir.index.conditions import TRUE
+from fuser.ir.index.expr import Expr
 
 
 @dataclass(frozen=True)
 class Multiply(Call):
     """An MMA."""
+
+    holds_data: Expr = TRUE  # or else its operands are all padding, and it may be left out
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from fuser.codegen.names import Names
 from fuser.codegen.passes import roles, tensor_memory
 from fuser.codegen.passes.flags import pack_flags
 from fuser.codegen.passes.forgetting import forget_addresses
+from fuser.codegen.passes.last_step import shorten_last_steps
 from fuser.codegen.passes.long_rows import shorten_long_rows
 from fuser.codegen.passes.overlapping import overlap
 from fuser.codegen.passes.pairing import round_in_pairs
@@ -71,6 +72,7 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     bodies[MAIN] = roles.deal_tiles(bodies[MAIN], rings)
     helpers = {role: _lower_role(body, nests, len(bodies) > 1) for role, body in bodies.items()}
     main = take_turns(helpers.pop(MAIN), nests)
+    main = shorten_last_steps(main)
     main = tensor_memory.finish_main(main, elements, rings, bool(helpers))
     main = forget_addresses(main, nests)
     work = estimate_work(nests, main, helpers.values())

@@ -76,3 +76,13 @@ def test_a_bare_product_may_fill_the_registers():
     program, arguments = linear(), meta(2752, 9744, 3048)
     plan, (kernel,) = program.plan(*arguments), program.kernels(*arguments)
     assert plan.kernels[0].config.tile == (256, 208, 64) and kernel.spill_bytes == 0
+
+
+@pytest.mark.parametrize("depth", [8, 88, 104, 128])
+def test_the_last_step_multiplies_only_as_far_as_the_depth_reaches(depth):
+    x, w = (support.integers(72, depth, device=support.device_for("sm_90a")) for _ in "xw")
+    plan = fuser.matmul.plan(x, w.T, arch="sm_90a").with_kernel(0, tile=(64, 64, 64), split=1)
+    with fuser.record() as launched:
+        result = fuser.matmul(x, w.T, plan=plan)
+    support.assert_exact(result, x.float() @ w.float().T)
+    assert "Only the last step" in launched[0].cuda and "C75" not in launched[0].log

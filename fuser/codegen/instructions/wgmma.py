@@ -27,7 +27,10 @@ from fuser.codegen.kernel_ir import (
     guard,
 )
 from fuser.codegen.traversal import calls, map_statements, reads, walk, writes
+from fuser.ir.graph.axes import Dim
 from fuser.ir.graph.enums import MemoryType, ParallelType
+from fuser.ir.index.conditions import TRUE
+from fuser.ir.index.expr import Expr, less, variable
 
 
 def mma_statement(tile: Tile) -> tuple[Body, bool]:
@@ -54,8 +57,18 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
         queue=Queue.Wgmma,
         definition=_definition(name, tile, len(words), shared),
         cost=4 * columns,
+        holds_data=_holds_data(tile) if a else TRUE,
     )
     return guard(tile.runs, call), starts_itself
+
+
+def _holds_data(tile: Tile) -> Expr:
+    """Whether the macro starts before the end of the depth."""
+    (dim, *others), k = tile.terms["k"].dims, variable("tile_k#", tile.macro.shape[2]).expr
+    first = tile.index()[dim]
+    if others or tile.index({"k": k})[dim] != first + k:
+        return TRUE
+    return less(first, tile.space.extent(Dim(dim)))
 
 
 def _definition(name: str, tile: Tile, a_words: int, shared: list[SharedOperand]) -> str:

@@ -8,6 +8,7 @@ results of products and all pointwise work lie in registers.
 from __future__ import annotations
 
 from fuser.ir import primitives
+from fuser.ir.graph.enums import ParallelType
 from fuser.ir.graph.records import Graph
 from fuser.scheduler.tiled import block_scales, loads, pointwise
 from fuser.scheduler.tiled.accumulating import Accumulation, order_statements
@@ -51,7 +52,8 @@ def apply(recipe: Tiled, graph: Graph) -> None:
         block_scales.schedule(tiling, tile, depths)
     factors = tiling.pass_factors()
     pointwise.spread(tiling, patches)
-    for output, route in zip(by_warps, () if tiling.has_warpgroups else routes, strict=False):
+    has_one_tile = recipe.blocks is ParallelType.BIDx and not tiling.has_warpgroups
+    for output, route in zip(by_warps, routes if has_one_tile else (), strict=False):
         for tensor in (route.tile, patches[output]):
             primitives.circular_buffer(tensor, tensor.stages, route.tile.name)
     tiling.finish(factors)
