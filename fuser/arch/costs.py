@@ -24,6 +24,7 @@ class Costs:
     merged_byte: float = 3.75e-4  # for the whole GPU
     exchange: float = 2230.0  # of a tile's partial sums between blocks, under stream-K
     exchanged_byte: float = 0.0147
+    gathered_byte: float = 0.037  # that one block's threads load, sixteen at a time
 
     # For each tile.
     tile: float = 12.6  # from its last step to the next one's first

@@ -49,6 +49,7 @@ class Work:
     unevenness: float = 1  # the longest tile's steps over those
     last_wave: float = 1  # the share of a tile's steps that a block takes in it, under stream-K
     exchanged_bytes: float = 0  # of partial sums, by the block that then finishes last
+    gathered_bytes: float = 0  # by the last of the blocks that share a threaded reduction
     edge_share: float = 0  # of the tiles, that reach past an operand's end
 
     # In each step.
@@ -95,6 +96,7 @@ def time(work: Work, costs: Costs, processors: int) -> float:
     starting = costs.launch + (work.launches - 1) * costs.merge + costs.fill
     starting += costs.cluster_launch * math.log2(work.cluster)
     nanoseconds = starting + _slowest(computing, moving, sharpness=8)
+    nanoseconds += work.gathered_bytes * costs.gathered_byte
     if work.exchanged_bytes:
         nanoseconds += costs.exchange + work.exchanged_bytes * costs.exchanged_byte
     return nanoseconds / 1000 + merging_time(work.merged_bytes, costs)

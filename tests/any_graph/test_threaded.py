@@ -178,7 +178,8 @@ def test_a_row_read_both_inside_and_after_a_reduction_across_blocks():
     def function(o, x, row):
         return o.maximum(o.sum(x * row, 0, keepdim=True), -row)
 
-    (kernel,) = check(function, integers(9000, 8, dtype=f32), integers(1, 8, dtype=f32), exact=True)
+    x, row = integers(300000 if HAS_GPU else 40000, 8, dtype=f32), integers(1, 8, dtype=f32)
+    (kernel,) = check(function, x, row, exact=True)
     assert "arrives_last" in kernel.cuda
 
 

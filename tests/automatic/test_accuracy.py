@@ -80,7 +80,7 @@ def test_a_softmax_in_one_pass(name, dtype):
     [("masked", BRAIN), ("factor after the cast", HALF), ("two softmaxes", HALF)],
 )
 def test_a_softmax_in_parts(name, dtype, free_launches):
-    assert any(kernel.config.split > 1 for kernel in check_spelling(name, dtype))
+    assert any((kernel.config.split or 1) > 1 for kernel in check_spelling(name, dtype))
 
 
 @pytest.mark.parametrize("name", ["times a mask", "times a bounded factor"])

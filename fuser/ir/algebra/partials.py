@@ -22,7 +22,6 @@ from fuser.ir.algebra.splitting import merge_parts, whole_folds
 from fuser.ir.graph.arguments import add_input
 from fuser.ir.graph.axes import Axis, Dim, split
 from fuser.ir.graph.editing import in_pieces
-from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.operations import Reduce, function_of
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.sameness import Axes
@@ -164,7 +163,5 @@ def _read_own_piece(broadcast: Node) -> None:
 
 
 def _keep_only(graph: Graph, outputs: list[Node]) -> None:
-    for output in graph.outputs:
-        output.memory = MemoryType.Local
     graph.set_outputs(outputs)
     graph.drop_unused(list(graph.by_name.values()))

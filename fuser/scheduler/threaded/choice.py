@@ -118,8 +118,11 @@ class _Problem:
         most = _MOST_UNROLLED * min(spread, _MOST_UNROLLED)
         recipe = replace(recipe, unroll=min(-(-self.longest // step), most))
         if not self.rereads:
-            blocks = self._blocks_for_a_row(-(-rows // recipe.kept_threads), step * spread)
+            others = -(-rows // recipe.kept_threads)
+            blocks = self._blocks_for_a_row(others, step * spread)
             yield replace(recipe, reduced_blocks=blocks)
+            if blocks > 4 and others * blocks >= 4 * self.call.processors:
+                yield replace(recipe, reduced_blocks=blocks // 4)  # whose parts merge sooner
         yield recipe
 
     def _blocks_for_a_row(self, others: int, step: int) -> int:
@@ -173,12 +176,14 @@ class _Problem:
         together = max(recipe.vector, min(recipe.unroll, _MOST_UNROLLED))  # that share an address
         addressing = _ADDRESSING * max(len(loads), len(frame.reductions)) / together
         of_a_block = elements / max(blocks, 1)
+        sums = threads * rows_of_a_thread * len(frame.reductions)  # of a block
         return Work(
             tiles=blocks,
             launches=2 if recipe.reduced_blocks > 1 else 1,  # the first clears the arrivals' count
             memory_bytes=self.read * (1 + passes) / 2
             + self.written,  # the cache serves some passes
             bytes_in_flight=threads * recipe.vector * recipe.unroll * max(loaded, 2),
+            gathered_bytes=(recipe.reduced_blocks - 1) * sums * 4,
             resident=min(_RESIDENT_THREADS // threads, 32),
             loaded_bytes=of_a_block * loaded * passes,
             hidden_instructions=of_a_block * (self.instructions + (widening + addressing) * passes),
