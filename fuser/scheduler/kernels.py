@@ -14,7 +14,7 @@ from fuser.ir.graph.records import Graph
 from fuser.scheduler import threaded, tiled
 from fuser.scheduler.call import Call
 from fuser.scheduler.config import Config
-from fuser.scheduler.cost import Work, least_time, merging_time, time
+from fuser.scheduler.cost import Work, least_time, merging_time, time, usable
 from fuser.scheduler.recipes import Recipe, config_of
 from fuser.scheduler.restacking import Restacking
 from fuser.scheduler.tiled.work import Counter
@@ -129,8 +129,7 @@ def _splits(counter: Counter, recipe: tiled.Tiled) -> Iterator[int]:
             yield parts
         return
     most = min(steps // _FEWEST_STEPS, MOST_PARTS)
-    for wanted in dict.fromkeys(
-        min(n * counter.problem.call.processors // tiles, most) for n in _WAVES
-    ):
+    at_once = usable(counter.problem.call.processors, recipe.cluster_size)
+    for wanted in dict.fromkeys(min(n * at_once // tiles, most) for n in _WAVES):
         if wanted > 1 and counter.runs(recipe, wanted) * recipe.run <= LONGEST_PART:
             yield -(-steps // -(-steps // wanted))

@@ -86,3 +86,8 @@ def test_the_last_step_multiplies_only_as_far_as_the_depth_reaches(depth):
         result = fuser.matmul(x, w.T, plan=plan)
     support.assert_exact(result, x.float() @ w.float().T)
     assert "Only the last step" in launched[0].cuda and "C75" not in launched[0].log
+
+
+def test_the_parts_of_a_deep_product_of_ragged_rows_share_both_operands():
+    parts, _ = linear().plan(*meta(512, 512, 32792)).kernels
+    assert parts.config.cluster == 4 and 100 < parts.blocks <= 120

@@ -199,6 +199,12 @@ def _in_pairs(problem: Problem, shape: Shape) -> Iterator[Shape]:
             yield replace(shape, cluster=(ROW,))
         if 2 * rows > columns or ROW in problem.ragged:  # where a pair of rows overhangs twice
             yield replace(shape, cluster=(COLUMN,))
+    # A split's blocks share no loads with other parts', and rows off their sectors load slowly.
+    sides = problem.sizes[ROW], problem.sizes[COLUMN]
+    is_split = 8 * problem.batch * math.prod(sides) <= problem.call.processors * rows * columns
+    is_large = rows * columns >= 128 * 256 and sides[0] > rows and sides[1] > shape.columns
+    if problem.loaded_rows is RowStart.Anywhere and is_split and is_large and not problem.ragged:
+        yield replace(shape, cluster=(ROW, COLUMN))
 
 
 def _most_sums(problem: Problem, shape: Shape) -> int:
