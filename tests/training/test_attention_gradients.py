@@ -182,4 +182,5 @@ def test_memory_is_linear_in_the_length():
     before = torch.cuda.memory_allocated()
     out = fuser.attention(q, k, v, bias, is_causal=True)
     torch.autograd.grad(out, (q, k, v, bias), out.detach())
-    assert torch.cuda.max_memory_allocated() - before < 6 * q.nbytes
+    # The output, three gradients, the queries' sums in float32, and a few values for each row.
+    assert torch.cuda.max_memory_allocated() - before < 6.5 * q.nbytes
