@@ -71,3 +71,12 @@ def test_a_residual_costs_a_large_product_no_stage():
     (planned,), (kernel,) = program.plan(*arguments).kernels, program.kernels(*arguments)
     assert (planned.config.tile, planned.config.stages) == ((128, 256, 64), 4)
     assert "tma_prefetch" in kernel.cuda and kernel.spill_bytes == 0
+
+
+def test_a_product_of_one_step_has_no_stages_to_hand_on():
+    arguments = meta(8192, 64), meta(1024, 64), meta(8192, 1024)
+    fusion = fuser.Fusion()
+    x, w, r = (fusion.input(list(each.shape), HALF) for each in arguments)
+    fusion.output(ops.cast(ops.linear(x, w) + r, HALF))
+    (kernel,) = fuser.compile(fusion, arch=ARCH).plan(*arguments).kernels
+    assert kernel.config.tile is not None

@@ -11,7 +11,7 @@ from dataclasses import replace
 from fuser.arch.mma import Issuer
 from fuser.scheduler.tiled.problem import Problem
 from fuser.scheduler.tiled.recipe import Tiled
-from fuser.scheduler.tiled.structure import COLUMN, ROW
+from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW
 from fuser.scheduler.tiled.tiling import patch_columns
 
 
@@ -32,8 +32,10 @@ def with_staged_patches(problem: Problem, recipe: Tiled) -> Tiled:
 
 
 def _has_free_stages(problem: Problem, recipe: Tiled) -> bool:
-    """Whether one ring feeds one product, whose result is then stored patch by patch."""
+    """Whether one ring feeds one product's loop, whose result is then stored patch by patch."""
     structure = problem.structure
+    if problem.sizes[DEPTH] <= recipe.depth:
+        return False
     has_one_ring = len(recipe.loads) == 2 and recipe.loads[0].stages == recipe.loads[1].stages > 1
     is_fed = recipe.specializes and not (recipe.gathers or problem.has_fragments)
     is_plain = not (structure.streams or structure.partials or problem.ragged or recipe.packing)
