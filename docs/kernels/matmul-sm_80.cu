@@ -98,6 +98,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
   const u32 shared_at = __cvta_generic_to_shared(shared);
   const u32 a_tile_at = shared_at + 0;  // 3 stages of half[128][64], swizzled
   const u32 b_tile_at = shared_at + 49152;  // 3 stages of half[256][64], swizzled
+  half* const c_patch = (half*)(shared + 49152);  // half[2][4][16][64], swizzled
 
   const auto band = quotient_by(bx, reciprocal);
   const auto upper = MAX(ceil_divide<128>(a_size0) & 15, 1);
@@ -159,18 +160,48 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
     }
     cp_async_commit();
   }
+  alignas(16) half a_fragments[64];
+  alignas(16) half b_fragments[64];
   ROLLED for (int step = 0; step < ceil_divide<8>(a_size1_by8); ++step) {
-    const auto remainder3 = (int)(u32(step + 2) % 3);
-    const auto remainder4 = (int)(u32(step) % 3);
+    const auto remainder3 = (int)(u32(step) % 3);
+    const auto remainder4 = (int)(u32(step + 2) % 3);
     cp_async_wait<1>();
     __syncthreads();
+    UNROLL for (int i = 0; i < 4; ++i) {
+      ldmatrix_x4((u32&)a_fragments[i * 8], (u32&)a_fragments[i * 8 + 2],
+          (u32&)a_fragments[i * 8 + 4], (u32&)a_fragments[i * 8 + 6],
+          a_tile_at + ((tx >> 3) & 1) * 1024 + (tx & 7) * 128 + ((tx >> 4) ^ (tx & 7)) * 16 +
+          tz * 8192 + remainder3 * 16384 + i * 2048);
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+      ldmatrix_x4((u32&)b_fragments[i * 8], (u32&)b_fragments[i * 8 + 2],
+          (u32&)b_fragments[i * 8 + 4], (u32&)b_fragments[i * 8 + 6],
+          b_tile_at + (tx >> 4) * 1024 + (tx & 7) * 128 + (((tx >> 3) & 1) ^ (tx & 7)) * 16 +
+          ty * 8192 + remainder3 * 32768 + i * 2048);
+    }
+    if (step > 0) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        UNROLL for (int j = 0; j < 4; ++j) {
+          mma_m16n8k16_row_col_f16_f16(sums[i * 32 + j * 8], sums[i * 32 + j * 8 + 1],
+              sums[i * 32 + j * 8 + 2], sums[i * 32 + j * 8 + 3], (u32&)a_fragments[i * 8 + 32],
+              (u32&)a_fragments[i * 8 + 34], (u32&)a_fragments[i * 8 + 36],
+              (u32&)a_fragments[i * 8 + 38], (u32&)b_fragments[j * 8 + 32],
+              (u32&)b_fragments[j * 8 + 34]);
+          mma_m16n8k16_row_col_f16_f16(sums[i * 32 + j * 8 + 4], sums[i * 32 + j * 8 + 5],
+              sums[i * 32 + j * 8 + 6], sums[i * 32 + j * 8 + 7], (u32&)a_fragments[i * 8 + 32],
+              (u32&)a_fragments[i * 8 + 34], (u32&)a_fragments[i * 8 + 36],
+              (u32&)a_fragments[i * 8 + 38], (u32&)b_fragments[j * 8 + 36],
+              (u32&)b_fragments[j * 8 + 38]);
+        }
+      }
+    }
     if (step + 2 < ceil_divide<8>(a_size1_by8)) {
       // Where the whole tile passes, no element needs a test.
       if ((band_row * 128 + band * 2048 + ty * 4 + tz * 16 + 99 < a_size0) &
           (step * 8 + 23 < a_size1_by8)) {
         UNROLL for (int i = 0; i < 4; ++i) {
           cp_async<16>(a_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
-              ty * 512 + tz * 2048 + remainder3 * 16384 + i * 4096,
+              ty * 512 + tz * 2048 + remainder4 * 16384 + i * 4096,
               &a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
                   (tx >> 3) * a_stride0_by8 * 8 + (tx & 7) * 8 + a_stride0_by8 * ty * 32 +
                   a_stride0_by8 * tz * 128 + step * 64 + i * a_stride0_by8 * 256 + 128], 1);
@@ -178,7 +209,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
       } else {
         UNROLL for (int i = 0; i < 4; ++i) {
           cp_async<16>(a_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
-              ty * 512 + tz * 2048 + remainder3 * 16384 + i * 4096,
+              ty * 512 + tz * 2048 + remainder4 * 16384 + i * 4096,
               &a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
                   (tx >> 3) * a_stride0_by8 * 8 + (tx & 7) * 8 + a_stride0_by8 * ty * 32 +
                   a_stride0_by8 * tz * 128 + step * 64 + i * a_stride0_by8 * 256 + 128],
@@ -192,7 +223,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
       if ((dim1_tile * 64 + ty + tz * 4 + 56 < b_size0_by8 * 2) & (step * 8 + 23 < a_size1_by8)) {
         UNROLL for (int i = 0; i < 8; ++i) {
           cp_async<16>(b_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
-              ty * 512 + tz * 2048 + remainder3 * 32768 + i * 4096,
+              ty * 512 + tz * 2048 + remainder4 * 32768 + i * 4096,
               &b[dim1_tile * b_stride0_by8 * 2048 + (tx >> 3) * b_stride0_by8 * 8 + (tx & 7) * 8 +
                   b_stride0_by8 * ty * 32 + b_stride0_by8 * tz * 128 + step * 64 +
                   i * b_stride0_by8 * 256 + 128], 1);
@@ -200,7 +231,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
       } else {
         UNROLL for (int i = 0; i < 8; ++i) {
           cp_async<16>(b_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
-              ty * 512 + tz * 2048 + remainder3 * 32768 + i * 4096,
+              ty * 512 + tz * 2048 + remainder4 * 32768 + i * 4096,
               &b[dim1_tile * b_stride0_by8 * 2048 + (tx >> 3) * b_stride0_by8 * 8 + (tx & 7) * 8 +
                   b_stride0_by8 * ty * 32 + b_stride0_by8 * tz * 128 + step * 64 +
                   i * b_stride0_by8 * 256 + 128],
@@ -210,70 +241,91 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
       }
     }
     cp_async_commit();
-    UNROLL for (int i = 0; i < 4; ++i) {
-      alignas(16) half a_fragments[32];
+    UNROLL for (int i = 0; i < 3; ++i) {
       UNROLL for (int j = 0; j < 4; ++j) {
-        ldmatrix_x4((u32&)a_fragments[j * 8], (u32&)a_fragments[j * 8 + 2],
-            (u32&)a_fragments[j * 8 + 4], (u32&)a_fragments[j * 8 + 6],
-            a_tile_at + ((tx >> 3) & 1) * 1024 + (tx & 7) * 128 + tz * 8192 + remainder4 * 16384 +
-            (((tx >> 4) + i * 2) ^ (tx & 7)) * 16 + j * 2048);
+        ldmatrix_x4((u32&)a_fragments[((i + 1) & 1) * 32 + j * 8],
+            (u32&)a_fragments[((i + 1) & 1) * 32 + j * 8 + 2],
+            (u32&)a_fragments[((i + 1) & 1) * 32 + j * 8 + 4],
+            (u32&)a_fragments[((i + 1) & 1) * 32 + j * 8 + 6],
+            a_tile_at + ((tx >> 3) & 1) * 1024 + (tx & 7) * 128 + tz * 8192 + remainder3 * 16384 +
+            (((tx >> 4) + i * 2 + 2) ^ (tx & 7)) * 16 + j * 2048);
       }
-      alignas(16) half b_fragments[32];
       UNROLL for (int j = 0; j < 4; ++j) {
-        ldmatrix_x4((u32&)b_fragments[j * 8], (u32&)b_fragments[j * 8 + 2],
-            (u32&)b_fragments[j * 8 + 4], (u32&)b_fragments[j * 8 + 6],
-            b_tile_at + (tx >> 4) * 1024 + (tx & 7) * 128 + ty * 8192 + remainder4 * 32768 +
-            ((((tx >> 3) & 1) + i * 2) ^ (tx & 7)) * 16 + j * 2048);
+        ldmatrix_x4((u32&)b_fragments[((i + 1) & 1) * 32 + j * 8],
+            (u32&)b_fragments[((i + 1) & 1) * 32 + j * 8 + 2],
+            (u32&)b_fragments[((i + 1) & 1) * 32 + j * 8 + 4],
+            (u32&)b_fragments[((i + 1) & 1) * 32 + j * 8 + 6],
+            b_tile_at + (tx >> 4) * 1024 + (tx & 7) * 128 + ty * 8192 + remainder3 * 32768 +
+            ((((tx >> 3) & 1) + i * 2 + 2) ^ (tx & 7)) * 16 + j * 2048);
       }
       UNROLL for (int j = 0; j < 4; ++j) {
         UNROLL for (int k = 0; k < 4; ++k) {
           mma_m16n8k16_row_col_f16_f16(sums[j * 32 + k * 8], sums[j * 32 + k * 8 + 1],
-              sums[j * 32 + k * 8 + 2], sums[j * 32 + k * 8 + 3], (u32&)a_fragments[j * 8],
-              (u32&)a_fragments[j * 8 + 2], (u32&)a_fragments[j * 8 + 4],
-              (u32&)a_fragments[j * 8 + 6], (u32&)b_fragments[k * 8], (u32&)b_fragments[k * 8 + 2]);
+              sums[j * 32 + k * 8 + 2], sums[j * 32 + k * 8 + 3],
+              (u32&)a_fragments[(i & 1) * 32 + j * 8], (u32&)a_fragments[(i & 1) * 32 + j * 8 + 2],
+              (u32&)a_fragments[(i & 1) * 32 + j * 8 + 4],
+              (u32&)a_fragments[(i & 1) * 32 + j * 8 + 6], (u32&)b_fragments[(i & 1) * 32 + k * 8],
+              (u32&)b_fragments[(i & 1) * 32 + k * 8 + 2]);
           mma_m16n8k16_row_col_f16_f16(sums[j * 32 + k * 8 + 4], sums[j * 32 + k * 8 + 5],
-              sums[j * 32 + k * 8 + 6], sums[j * 32 + k * 8 + 7], (u32&)a_fragments[j * 8],
-              (u32&)a_fragments[j * 8 + 2], (u32&)a_fragments[j * 8 + 4],
-              (u32&)a_fragments[j * 8 + 6], (u32&)b_fragments[k * 8 + 4],
-              (u32&)b_fragments[k * 8 + 6]);
+              sums[j * 32 + k * 8 + 6], sums[j * 32 + k * 8 + 7],
+              (u32&)a_fragments[(i & 1) * 32 + j * 8], (u32&)a_fragments[(i & 1) * 32 + j * 8 + 2],
+              (u32&)a_fragments[(i & 1) * 32 + j * 8 + 4],
+              (u32&)a_fragments[(i & 1) * 32 + j * 8 + 6],
+              (u32&)b_fragments[(i & 1) * 32 + k * 8 + 4],
+              (u32&)b_fragments[(i & 1) * 32 + k * 8 + 6]);
         }
       }
     }
   }
-  // Where the whole tile passes, no element needs a test.
-  if ((band_row * 128 + band * 2048 + tz * 64 + 63 < a_size0) &
-      (dim1_tile * 32 + ty * 8 + 7 < b_size0_by8)) {
-    UNROLL for (int i = 0; i < 4; ++i) {
-      UNROLL for (int j = 0; j < 4; ++j) {
-        alignas(16) half c_local[8];
-        UNROLL for (int k = 0; k < 4; ++k) {
-          (u32&)c_local[k * 2] =
-              to_half_pair(sums[i * 32 + j * 8 + k * 2], sums[i * 32 + j * 8 + k * 2 + 1]);
-        }
-        UNROLL for (int k = 0; k < 4; ++k) {
-          (u32&)c[band_row * c_stride0_by8 * 1024 + band * c_stride0_by8 * 16384 + dim1_tile * 256 +
-              (tx >> 2) * c_stride0_by8 * 8 + (tx & 3) * 2 + c_stride0_by8 * tz * 512 + ty * 64 +
-              i * c_stride0_by8 * 128 + j * 16 + (k >> 1) * 8 + (k & 1) * c_stride0_by8 * 64] =
-              (u32&)c_local[k * 2];
-        }
+  UNROLL for (int i = 0; i < 4; ++i) {
+    UNROLL for (int j = 0; j < 4; ++j) {
+      mma_m16n8k16_row_col_f16_f16(sums[i * 32 + j * 8], sums[i * 32 + j * 8 + 1],
+          sums[i * 32 + j * 8 + 2], sums[i * 32 + j * 8 + 3], (u32&)a_fragments[i * 8 + 32],
+          (u32&)a_fragments[i * 8 + 34], (u32&)a_fragments[i * 8 + 36],
+          (u32&)a_fragments[i * 8 + 38], (u32&)b_fragments[j * 8 + 32],
+          (u32&)b_fragments[j * 8 + 34]);
+      mma_m16n8k16_row_col_f16_f16(sums[i * 32 + j * 8 + 4], sums[i * 32 + j * 8 + 5],
+          sums[i * 32 + j * 8 + 6], sums[i * 32 + j * 8 + 7], (u32&)a_fragments[i * 8 + 32],
+          (u32&)a_fragments[i * 8 + 34], (u32&)a_fragments[i * 8 + 36],
+          (u32&)a_fragments[i * 8 + 38], (u32&)b_fragments[j * 8 + 36],
+          (u32&)b_fragments[j * 8 + 38]);
+    }
+  }
+  __syncthreads();
+  UNROLL for (int i = 0; i < 4; ++i) {
+    __syncwarp();
+    UNROLL for (int j = 0; j < 4; ++j) {
+      alignas(16) half c_local[8];
+      UNROLL for (int k = 0; k < 4; ++k) {
+        (u32&)c_local[k * 2] =
+            to_half_pair(sums[i * 32 + j * 8 + k * 2], sums[i * 32 + j * 8 + k * 2 + 1]);
+      }
+      UNROLL for (int k = 0; k < 4; ++k) {
+        (u32&)c_patch[(tx >> 2) * 64 + (tx & 3) * 2 + ty * 1024 + tz * 4096 + (k & 1) * 512 +
+            ((j * 2 + (k >> 1)) ^ (tx >> 2)) * 8] = (u32&)c_local[k * 2];
       }
     }
-  } else {
-    UNROLL for (int i = 0; i < 4; ++i) {
+    __syncwarp();
+    // Where the whole tile passes, no element needs a test.
+    if ((band_row * 128 + band * 2048 + tz * 64 + i * 16 + 15 < a_size0) &
+        (dim1_tile * 32 + ty * 8 + 7 < b_size0_by8)) {
       UNROLL for (int j = 0; j < 4; ++j) {
-        alignas(16) half c_local[8];
-        UNROLL for (int k = 0; k < 4; ++k) {
-          (u32&)c_local[k * 2] =
-              to_half_pair(sums[i * 32 + j * 8 + k * 2], sums[i * 32 + j * 8 + k * 2 + 1]);
-        }
-        UNROLL for (int k = 0; k < 4; ++k) {
-          if ((band_row * 128 + band * 2048 + (tx >> 2) + tz * 64 + i * 16 + (k & 1) * 8 <
-                  a_size0) & (dim1_tile * 32 + ty * 8 + j * 2 + (k >> 1) < b_size0_by8)) {
-            (u32&)c[band_row * c_stride0_by8 * 1024 + band * c_stride0_by8 * 16384 +
-                dim1_tile * 256 + (tx >> 2) * c_stride0_by8 * 8 + (tx & 3) * 2 +
-                c_stride0_by8 * tz * 512 + ty * 64 + i * c_stride0_by8 * 128 + j * 16 +
-                (k >> 1) * 8 + (k & 1) * c_stride0_by8 * 64] = (u32&)c_local[k * 2];
-          }
+        (uint4&)c[band_row * c_stride0_by8 * 1024 + band * c_stride0_by8 * 16384 + dim1_tile * 256 +
+            (tx >> 3) * c_stride0_by8 * 8 + (tx & 7) * 8 + c_stride0_by8 * tz * 512 + ty * 64 +
+            i * c_stride0_by8 * 128 + j * c_stride0_by8 * 32] =
+            (uint4&)c_patch[(tx >> 3) * 64 + ty * 1024 + tz * 4096 + j * 256 +
+            ((tx & 7) ^ ((tx >> 3) + (j & 1) * 4)) * 8];
+      }
+    } else {
+      UNROLL for (int j = 0; j < 4; ++j) {
+        if ((band_row * 128 + band * 2048 + (tx >> 3) + tz * 64 + i * 16 + j * 4 < a_size0) &
+            (dim1_tile * 32 + (tx & 7) + ty * 8 < b_size0_by8)) {
+          (uint4&)c[band_row * c_stride0_by8 * 1024 + band * c_stride0_by8 * 16384 +
+              dim1_tile * 256 + (tx >> 3) * c_stride0_by8 * 8 + (tx & 7) * 8 +
+              c_stride0_by8 * tz * 512 + ty * 64 + i * c_stride0_by8 * 128 +
+              j * c_stride0_by8 * 32] =
+              (uint4&)c_patch[(tx >> 3) * 64 + ty * 1024 + tz * 4096 + j * 256 +
+              ((tx & 7) ^ ((tx >> 3) + (j & 1) * 4)) * 8];
         }
       }
     }

@@ -271,15 +271,35 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, const __grid_constan
       pin(sums);
       ROLLED for (int step = 0; step < ceil_divide<8>(a_size1_by8); ++step) {
         barrier_wait(a_tile_full_at + (a_tile_taken & 3) * 8, (a_tile_taken >> 2) & 1);
-        wgmma_fence();
-        UNROLL for (int i = 0; i < 4; ++i) {
+        // Only the last step can reach past the end of the depth.
+        if (step * 8 + 6 < a_size1_by8) {
+          wgmma_fence();
+          UNROLL for (int i = 0; i < 4; ++i) {
+            wgmma_64x256_f16_ss_kk(&sums[0],
+                descriptor<16,1024,0x40000000>(a_tile_at,
+                    tz * 512 + i * 2 + (a_tile_taken & 3) * 1024),
+                descriptor<16,1024,0x40000000>(b_tile_at, i * 2 + (a_tile_taken & 3) * 2048),
+                step + i > 0);
+          }
+          wgmma_commit();
+        } else {
+          wgmma_fence();
           wgmma_64x256_f16_ss_kk(&sums[0],
-              descriptor<16,1024,0x40000000>(a_tile_at,
-                  tz * 512 + i * 2 + (a_tile_taken & 3) * 1024),
-              descriptor<16,1024,0x40000000>(b_tile_at, i * 2 + (a_tile_taken & 3) * 2048),
-              step + i > 0);
+              descriptor<16,1024,0x40000000>(a_tile_at, tz * 512 + (a_tile_taken & 3) * 1024),
+              descriptor<16,1024,0x40000000>(b_tile_at, (a_tile_taken & 3) * 2048), step > 0);
+          wgmma_commit();
+          UNROLL for (int i = 1; i < 3; ++i) {
+            if (step * 8 + i * 2 < a_size1_by8) {
+              wgmma_fence();
+              wgmma_64x256_f16_ss_kk(&sums[0],
+                  descriptor<16,1024,0x40000000>(a_tile_at,
+                      tz * 512 + i * 2 + (a_tile_taken & 3) * 1024),
+                  descriptor<16,1024,0x40000000>(b_tile_at, i * 2 + (a_tile_taken & 3) * 2048),
+                  step + i > 0);
+              wgmma_commit();
+            }
+          }
         }
-        wgmma_commit();
         wgmma_wait<1>();
         if (step > 0) {
           barrier_release_in_cluster<2>(a_tile_empty_at + ((a_tile_taken + 3) & 3) * 8);

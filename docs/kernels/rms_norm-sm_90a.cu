@@ -4,19 +4,7 @@
 
 using u32 = unsigned;
 
-using u64 = unsigned long long;
-
 using half = unsigned short;
-
-// Rounds down, given 2^63 / divisor rounded up. A division takes ten times as long.
-template <bool MAY_BE_NEGATIVE = false> INLINE int quotient_by(int n, u64 reciprocal) {
-  const u32 sign = MAY_BE_NEGATIVE ? n >> 31 : 0, twice = 2 * (n ^ sign);
-  return (u64(twice) * u32(reciprocal >> 32) + __umulhi(twice, u32(reciprocal))) >> 32 ^ sign;
-}
-
-template <bool MAY_BE_NEGATIVE = false> INLINE int remainder_by(int n, u32 by, u64 reciprocal) {
-  return n - quotient_by<MAY_BE_NEGATIVE>(n, reciprocal) * by;
-}
 
 INLINE float from_half(half x) {
   float y;
@@ -60,26 +48,25 @@ INLINE void await_earlier_kernels() {
 
 // Computes y from x, weight. A size or stride ending in _byN is divided by N.
 extern "C" __global__ void __launch_bounds__(128)
-fuser_rms_norm(int x_size0, int x_size1_by8, int x_stride0_by8, const half* __restrict__ x,
-    const half* __restrict__ weight, int y_stride0_by8, half* __restrict__ y, u64 reciprocal) {
+fuser_rms_norm(int x_size1_by8, int x_stride0_by8, const half* __restrict__ x,
+    const half* __restrict__ weight, int y_stride0_by8, half* __restrict__ y) {
   const int thread = threadIdx.x;
   const int tx = thread & 127;
-  const int bx = blockIdx.x;
+  const int bx = gridDim.x - 1 - blockIdx.x;
   extern __shared__ __align__(1024) char shared[];
   float* const rms_norm_sum_parts = (float*)(shared + 0);
 
   await_earlier_kernels();
-  const auto dim0_index = remainder_by<true>(-bx - 1, x_size0, reciprocal);
   alignas(16) half x_cache[32];
   // Where the whole tile passes, no element needs a test.
   if (x_size1_by8 >= 512) {
     UNROLL for (int i = 0; i < 4; ++i) {
-      (uint4&)x_cache[i * 8] = (uint4&)x[dim0_index * x_stride0_by8 * 8 + tx * 8 + i * 1024];
+      (uint4&)x_cache[i * 8] = (uint4&)x[bx * x_stride0_by8 * 8 + tx * 8 + i * 1024];
     }
   } else {
     UNROLL for (int i = 0; i < 4; ++i) {
       (uint4&)x_cache[i * 8] = tx + i * 128 < x_size1_by8 ?
-          (uint4&)x[dim0_index * x_stride0_by8 * 8 + tx * 8 + i * 1024] : uint4{};
+          (uint4&)x[bx * x_stride0_by8 * 8 + tx * 8 + i * 1024] : uint4{};
     }
   }
   float rms_norm_sum_partial = 0.0f;
@@ -113,7 +100,7 @@ fuser_rms_norm(int x_size0, int x_size1_by8, int x_stride0_by8, const half* __re
         }
         (u32&)y_local[j * 2] = to_half_pair(y_local_pair[0], y_local_pair[1]);
       }
-      (uint4&)y[dim0_index * y_stride0_by8 * 8 + tx * 8 + i * 1024] = (uint4&)y_local[0];
+      (uint4&)y[bx * y_stride0_by8 * 8 + tx * 8 + i * 1024] = (uint4&)y_local[0];
     }
   } else {
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -131,7 +118,7 @@ fuser_rms_norm(int x_size0, int x_size1_by8, int x_stride0_by8, const half* __re
         (u32&)y_local[j * 2] = to_half_pair(y_local_pair[0], y_local_pair[1]);
       }
       if (tx + i * 128 < x_size1_by8) {
-        (uint4&)y[dim0_index * y_stride0_by8 * 8 + tx * 8 + i * 1024] = (uint4&)y_local[0];
+        (uint4&)y[bx * y_stride0_by8 * 8 + tx * 8 + i * 1024] = (uint4&)y_local[0];
       }
     }
   }
