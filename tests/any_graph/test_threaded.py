@@ -16,6 +16,7 @@ POINTWISE = {
     "broadcast": (lambda o, x, b, c: o.relu(x + b) * c, [(37, 72), (72,), (37, 1)]),
     "odd": (lambda o, x, b: x * b - x, [(5, 3, 67), (3, 1)]),
     "narrow": (lambda o, x, b: x + b, [(700, 3), (3,)]),
+    "narrow_with_reuse": (lambda o, x, b: (x * (c := b + 1) + c, x - b), [(700, 9), (9,)]),
     "no_dimensions": (lambda o, x, y: x * y + 1, [(), ()]),
     "only_ones": (lambda o, x, y: x * y, [(1, 1), (1,)]),
     "outer_product": (lambda o, a, b: (a + 1) * (b - 1), [(19, 1), (1, 40)]),

@@ -67,6 +67,8 @@ class Threaded:
                         if tensor.space.only_reduces(a) and _is_serial(tensor, a)
                     ],
                 )
+        # Steps that run over the ends of rows pick no tile of a tensor that lacks a dimension.
+        crosses_rows = not reduced and self.unroll > 1 and self.lanes == 1 and self.across is None
         for tensor in reversed(graph.live.order):
             if tensor.consumers and (tensor in frame.places or is_reduction(tensor)):
                 in_row = tensor in frame.places and not frame.spans(tensor).isdisjoint(reduced)
@@ -75,6 +77,8 @@ class Threaded:
                 position = _parallel_prefix(tensor) + (step_loops if in_steps else 0)
                 if len(tensor.consumers) == 1 and (in_steps or not reduced):
                     position = len(tensor.axes)
+                elif crosses_rows and position < len(tensor.axes):
+                    position += 1
                 if position:
                     primitives.inline_at(tensor, position, best_effort=True)
 
