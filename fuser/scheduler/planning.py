@@ -48,6 +48,7 @@ from fuser.scheduler.tiled.structure import names_to_split
 from fuser.scheduler.widening import without_padding_copies
 
 _MOST_REFUSALS = 2  # of one fusion's tiled recipes, before all of them are given up
+_MOST_SEARCHES = 3  # that a refusal may end; the next lowers each kernel as it prices it
 _REMEMBERED_CLASSES = 256
 
 Lower = Callable[[Step], object]  # raises if the lowering refuses the step
@@ -171,9 +172,19 @@ class Attempt:
     def _best(self, graph: Graph, call: Call, is_tiled: bool) -> Choice | None:
         key = graph, call.inputs, is_tiled
         if key not in self.choices:
-            choices = self.ways(graph, call, is_tiled)
-            self.choices[key] = next((x for x in choices if self._is_open(x)), None)
+            choices = filter(self._is_open, self.ways(graph, call, is_tiled))
+            if len(self.refused) >= _MOST_SEARCHES:
+                choices = filter(partial(self._lowers, graph, call), choices)
+            self.choices[key] = next(choices, None)
         return self.choices[key]
+
+    def _lowers(self, graph: Graph, call: Call, choice: Choice) -> bool:
+        try:
+            self.plan_of(graph, call, choice)
+        except Refusal as refusal:
+            self.refused.append(refusal)
+            return False
+        return True
 
     def ways(self, graph: Graph, call: Call, is_tiled: bool) -> list[Choice]:
         """The quickest first. Folding must win clearly, as its schedule replays on no fusion."""

@@ -1,5 +1,7 @@
 """A well-formed fusion always compiles, and its plan gives its values."""
 
+from unittest import mock
+
 import pytest
 import support
 import torch
@@ -9,7 +11,8 @@ from random_graphs import REAL, SMALL, RandomGraph
 
 import fuser
 from fuser.arch.targets import TARGETS
-from fuser.scheduler import planning
+from fuser.codegen.lower import lower
+from fuser.scheduler import outlines, planning
 
 HALF, BRAIN = torch.float16, torch.bfloat16
 
@@ -102,6 +105,24 @@ def test_the_planner_proposes_nothing_that_the_lowering_refuses(name, refusals):
     for arch, is_symbolic in [("sm_90a", False), ("sm_80", True), ("sm_100a", False)]:
         assert fuser.compile(define(function, inputs, is_symbolic), arch=arch).plan(*inputs).kernels
         assert not refusals, (arch, is_symbolic)
+
+
+def test_many_refusals_cost_few_searches(monkeypatch):
+    def chain(o, x):
+        for _ in range(12):
+            x = o.relu(x) * x - 1
+        return x
+
+    def lower_only_short_kernels(graph, *others):
+        if len(graph.live.order) > 12:
+            raise fuser.ScheduleError("It is too long.")
+        return lower(graph, *others)
+
+    searches = mock.Mock(wraps=outlines.cheapest_cuts)
+    monkeypatch.setattr(outlines, "cheapest_cuts", searches)
+    monkeypatch.setattr("fuser.runtime.lowering.lower", lower_only_short_kernels)
+    assert len(check(chain, support.integers(40, dtype=torch.float32, limit=1), exact=True)) > 1
+    assert searches.call_count <= 5
 
 
 def test_a_batch_of_one_that_is_squeezed_takes_no_kernel():
