@@ -29,7 +29,7 @@ def forms():
 
     def kernel(q, k, v, mask, dropout_p, is_causal, **options):
         stored = "causal" if is_causal else getattr(mask, "dtype", None)
-        seen.append("rule" if options["mask_mod"] else stored)
+        seen.append(stored if options["mask_mod"] is None else "rule")
         return tiny_models.formula(q, k, v, mask, dropout_p, is_causal, **options)
 
     torch._dynamo.reset()

@@ -268,5 +268,6 @@ def test_no_operation_is_left_out():
         "segments",
         "segment_lengths",
         "unsegment",
+        "unpack",
     }
     assert set(ops.__all__) - tested - set(PLACES) == with_their_own
