@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, field, replace
 
 import fuser.emulator.instructions  # noqa: F401  (registers the decoders)
+from fuser.emulator.contraction import contracted
 from fuser.emulator.decoding import Operation, Reader, Slots, Step, Together, decode
 from fuser.emulator.faults import Unknown
 from fuser.emulator.parser import Instruction, Kernel, parse
@@ -77,7 +78,7 @@ def _cut_into_blocks(instructions: list[Instruction], slots: Slots) -> list[Bloc
         blocks.append(block)
         return block
 
-    for index, instruction in enumerate(instructions):
+    for index, instruction in enumerate(contracted(instructions, starts)):
         block = begin(starting_at[index]) if index in starts else blocks[-1]
         if index in targets:
             operation = Operation(instruction, instruction.opcode, slots)

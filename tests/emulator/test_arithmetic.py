@@ -207,3 +207,17 @@ def test_arithmetic_on_pairs_of_halves():
     }
     for text, results in evaluate(list(cases), "u32", x.view("u4"), y.view("u4")).items():
         np.testing.assert_array_equal(results.view(np.float16), cases[text], err_msg=text)
+
+
+def test_a_product_is_merged_into_a_sum_unless_it_names_its_rounding():
+    x = np.full(THREADS, 1 + 2**-12, np.float32)
+    bodies = {
+        "mul.f32 p, %1, %1; sub.f32 %0, p, %2;": 2**-24,
+        "mul.f32 p, %1, %1; sub.f32 %0, %2, p;": -(2**-24),
+        "neg.f32 q, %1; mul.f32 p, q, %1; add.f32 %0, %2, p;": -(2**-24),
+        "mul.rn.f32 p, %1, %1; sub.f32 %0, p, %2;": 0,
+        "mov.f32 q, %1; mul.f32 p, q, q; mov.f32 q, %2; sub.f32 %0, p, q;": 0,
+    }
+    texts = [f'asm("{{ .reg .f32 p, q; {body} }}" : "=f"(r) : "f"(x), "f"(y))' for body in bodies]
+    results = evaluate(texts, "float", x, x * x)
+    assert [each[0] for each in results.values()] == list(bodies.values())

@@ -27,13 +27,17 @@ _ON_INTEGERS: dict[str, Function] = {
     "min": np.minimum,
     "max": np.maximum,
 }
-_ON_FLOATS: dict[str, Function] = {
+_ROUNDED_ONCE: dict[str, Function] = {
+    "fma": lambda a, b, c: a * b + c,
+    "mad": lambda a, b, c: a * b + c,
+    "product_minus": lambda a, b, c: a * b - c,
+    "minus_product": lambda a, b, c: c - a * b,
+}
+_ON_FLOATS: dict[str, Function] = _ROUNDED_ONCE | {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
-    "fma": lambda a, b, c: a * b + c,
-    "mad": lambda a, b, c: a * b + c,
     "neg": np.negative,
     "abs": np.abs,
     "min": lambda *values: functools.reduce(np.fmin, values),
@@ -120,7 +124,7 @@ def _float_function(op: Operation, type_: str) -> Function:
     flushes = op.take("ftz") and element in ("f32", "bf16")
     saturates, rectifies = op.take("sat"), op.take("relu")
     # A wider type stands in for the unrounded result.
-    needs_room = rounding != "rn" or op.name in ("fma", "mad")
+    needs_room = rounding != "rn" or op.name in _ROUNDED_ONCE
     wide = np.longdouble if element == "f64" else np.float64
     if type_ in ("f32", "f64") and not (needs_room or flushes or saturates):
         return exact
