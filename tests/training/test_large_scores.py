@@ -47,14 +47,25 @@ def test_the_top_keys_share_the_gradient(name):
         assert_shares(v.grad, q, k, math.copysign(1, options.get("scale", 1)))
 
 
-@pytest.mark.parametrize("size", [64, 128, 256] if support.HAS_GPU else [64])
+@pytest.mark.parametrize("size", [64, 128, 256] if support.HAS_GPU else [128])
 def test_every_row_s_probabilities_add_up_to_1(size):
     """If the two passes gave a row's top score different bits, it would add 0 or inf."""
-    length = 1000 if support.HAS_GPU else 150
+    length = 1000 if support.HAS_GPU else 200
     q, k, v = (support.random(1, 2, length, size, dtype=torch.bfloat16) for _ in range(3))
     out = fuser.attention(q * 1e6, k * 1e6, v.requires_grad_(), is_causal=True)
     (found,) = torch.autograd.grad(out.sum(), v)
     assert (found.double().sum(-2) == length).all()
+
+
+def test_weights_that_no_sum_divides_are_1_at_the_top_in_both_passes():
+    def attend(q, k, v):
+        scores = q @ k.mT * 0.3
+        return (scores - scores.amax(-1, keepdim=True)).exp().to(v.dtype) @ v
+
+    q, k, v = (support.random(2, 200, 32, dtype=torch.bfloat16) for _ in range(3))
+    out = fuser.fuse(attend)(q * 1e6, k * 1e6, v.requires_grad_())
+    (found,) = torch.autograd.grad(out.sum(), v)
+    assert (found.double().sum(-2) == 200).all()
 
 
 def test_packed_sequences():

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import torch
 
 from fuser.errors import DefinitionError
+from fuser.ir.algebra.exponents import log2_of_base
 from fuser.ir.algebra.folds import named
 from fuser.ir.algebra.gradients.responses import real_dims
 from fuser.ir.algebra.gradients.reverse import Walk
@@ -49,12 +50,18 @@ def differentiated(graph: Graph, wanted: Collection[int]) -> Joint:
     graph = _prepared(graph)
     walk = Walk(graph, wanted)
     seeds, gradients = walk.run()
-    for each in walk.forward.repeated:
+    for each in [*walk.forward.repeated, *_shifted_exponents(graph, gradients.values())]:
         make_repeatable(each)
     for each in [x for x in graph.live.order if function_of(x) == "detach"]:
         graph.redefine(each, Alias(each.operation.operands, "detach"))
     recomputed, saved = frozenset(walk.forward.recomputed), frozenset(walk.saved)
     return Joint(graph, seeds, tuple(wanted), gradients, recomputed, saved)
+
+
+def _shifted_exponents(graph: Graph, gradients: Iterable[Node]) -> list[Node]:
+    """Those that the gradients read. Computed again, each must still be 0 at a kept maximum."""
+    shifted = graph.live.reached_from(x for x in graph.live.order if function_of(x) == "max")
+    return [x.producers[0] for x in Order(gradients).order if x in shifted and log2_of_base(x)]
 
 
 def with_early_gradients(joint: Joint) -> Joint | None:
