@@ -61,8 +61,12 @@ class _Cut:
         self.given = {*graph.inputs, *graph.outputs}.difference(joint.seeds.values())
         self.seeded = live.reached_from(joint.seeds.values())
         self.backward = self.seeded | live.reached_from(joint.recomputed)
-        halves = (x for x in live.order if is_product(x) and x not in self.backward)
-        self.coarse = live.reached_from(x for x in halves if _multiplies(x, torch.bfloat16))
+        self.coarse = set[Node]()  # bfloat16 products and what follows, up to a row's statistics
+        for tensor in (x for x in live.order if x not in self.backward):
+            follows = not self.coarse.isdisjoint(tensor.producers)
+            begins = is_product(tensor) and _multiplies(tensor, torch.bfloat16)
+            if begins or (follows and (is_product(tensor) or not is_reduction(tensor))):
+                self.coarse.add(tensor)
         self.smooth = set[Node]()
         for tensor in reversed(live.order):
             if all(map(self._bears_errors, live.readers[tensor])):

@@ -77,6 +77,12 @@ def test_each_spelling_s_gradients_are_right_without_rounding(name):
     torch.testing.assert_close(found, list(expected))
 
 
+def test_a_row_s_sum_is_kept_in_float32():
+    q, k, v = (meta(4, 16, 4096, 128) for _ in range(3))
+    plan = fuser.attention.backward_plan(q.detach(), k.detach(), v, arch="sm_90a")
+    assert plan.saved_bytes == 2 * 4 * (4 * 16 * 4096)
+
+
 def test_a_gated_block_keeps_its_deep_products_in_16_bits():
     def block(x, gate, up, down):
         hidden = functional.silu(functional.linear(x, gate)) * functional.linear(x, up)
