@@ -162,6 +162,15 @@ def test_tables_at_relative_positions_and_at_both_ends():
     check(q, k, v, relative, level, score_mod=score_mod, return_lse=True)
 
 
+def test_wide_heads_compile_where_the_scores_gradient_is_stored_too():
+    lengths = 1100, 1300, 1300
+    operands = [support.meta(2, 12, n, 256, dtype=torch.bfloat16).requires_grad_() for n in lengths]
+    with fuser.building_for("H100") as built:
+        out = fuser.attention(*operands)
+        out.backward(torch.empty_like(out))
+    assert len(built) > 1 and not any("serialized" in kernel.log for kernel in built)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [64, 80, 128, 256])
 @pytest.mark.parametrize("is_causal", [False, True])

@@ -16,6 +16,7 @@ from fuser.codegen.kernel_ir import (
     Body,
     Buffer,
     Call,
+    Declare,
     For,
     Load,
     Queue,
@@ -97,7 +98,8 @@ def renew_register_operands(body: Body) -> Body:
         if not isinstance(loop, For | While) or (isinstance(loop, For) and loop.unroll):
             return loop
         products = tuple(call for call in calls(loop) if call.queue is Queue.Wgmma)
-        operands = [b for b in reads(products) if b.memory is MemoryType.Local]
+        own = {x.buffer for x in walk(loop) if isinstance(x, Declare)}
+        operands = [b for b in reads(products) if b.memory is MemoryType.Local and b not in own]
         kept = [b for b in operands if b not in writes(loop) or _is_copied_if_ever(b, loop)]
         touches = (Call("renew", (Registers(buffer),), writes=(buffer,)) for buffer in kept)
         return replace(loop, body=(*touches, *loop.body))
