@@ -59,6 +59,7 @@ GROUPS = {
     "serving": "Paged and latent attention, gathered rows",
     "training": "Attention, forward and backward",
     "gradients": "Written layers, forward and backward",
+    "trained": "Layers of all fields, forward and backward",
     "stand-in": "Other targets' schedules on this GPU, as a stand-in",
     "layer": "A Llama-8B-sized layer",
     "bandwidth": "Pointwise operations and norms",
@@ -191,6 +192,11 @@ ROWS: dict[str, Row] = {
         for shape in [(4, 16, 4096, 128), (4, 32, 4096, 64)]
     },
     **{f"gradients/{name}": contest for name, contest in gradients.CONTESTS.items()},
+    **{
+        f"trained/{name}": each.training_contest
+        for module in _AGAINST_TORCH.values()
+        for name, each in module.LAYERS.items()
+    },
     "loss/transformer": training.small_transformer,
     "layer/llama": partial(layer.llama, tokens=8192, is_soft_capped=False),
     "layer/llama-step": steps.llama,

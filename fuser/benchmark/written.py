@@ -13,9 +13,10 @@ to the inputs' type; vectors and scalars stay float32.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -79,36 +80,69 @@ class Layer:
         """Against torch, unless `peers` makes others of the inputs."""
         inputs = self.inputs(setting)
         program = fuser.compile(self.definition(setting.dtype)[0], arch=setting.arch)
+        by_torch: Contenders = {name: partial(x, *inputs) for name, x in self._by_torch().items()}
         return Contest(
             {"fuser": partial(program, *inputs)},
-            (peers or self._torch_peers)(*inputs),
-            partial(self._expected, inputs),
+            peers(*inputs) if peers else by_torch,
+            partial(self._in_float32, *inputs),
         )
 
-    def _torch_peers(self, *inputs: torch.Tensor) -> Contenders:
+    def training_contest(self, setting: Setting) -> Contest:
+        """Both passes, with a gradient for every floating input. Each is checked as one row."""
+        inputs = self.inputs(setting)
+        program = fuser.compile(self.definition(setting.dtype)[0], arch=setting.arch)
+        drawn = cache(lambda _, shape: setting.randn(*shape or [1]).view(shape))
+        seed = cache(lambda number, shape, dtype: drawn(number, shape).to(dtype))
+
+        def gradients(function: Function) -> Any:
+            given = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+            results = as_tuple(function(*given))
+            seeds = [seed(number, x.shape, x.dtype) for number, x in enumerate(results)]
+            leaves = [x for x in given if x.requires_grad]
+            return torch.autograd.grad(results, leaves, seeds, materialize_grads=True)
+
+        def as_rows(found: Sequence[torch.Tensor]) -> Any:
+            return tuple(x.flatten() for x in found)
+
+        def expected() -> Any:
+            with _at_high_precision():
+                return as_rows([x.float() for x in gradients(self._in_float32)])
+
+        peers = {name: partial(gradients, peer) for name, peer in self._by_torch().items()}
+        return Contest(
+            {"fuser": partial(gradients, program)}, {**peers}, expected, as_tensor=as_rows
+        )
+
+    def _by_torch(self) -> dict[str, Function]:
         # With fullgraph, what cannot be compiled is an error instead of eager under another name.
         compiled = partial(torch.compile, dynamic=False, fullgraph=True)
-        peers: Contenders = {
-            "eager": partial(self.function, torch_ops, *inputs),
-            "torch.compile": partial(compiled(self.function), torch_ops, *inputs),
+        peers: dict[str, Function] = {
+            "eager": partial(self.function, torch_ops),
+            "torch.compile": partial(compiled(self.function), torch_ops),
         }
         if self.by_sdpa:
-            peers["compiled SDPA"] = partial(compiled(self.by_sdpa), *inputs)
+            peers["compiled SDPA"] = compiled(self.by_sdpa)
             for name, backend in BACKENDS.items():
-                peers[name] = partial(_with_backend, backend, self.by_sdpa, inputs)
+                peers[name] = partial(_with_backend, backend, self.by_sdpa)
         return peers
 
-    def _expected(self, inputs: Sequence[torch.Tensor]) -> Any:
-        precision = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("high")
-        try:
+    def _in_float32(self, *inputs: torch.Tensor) -> Any:
+        with _at_high_precision():
             widened = (x.float() if x.is_floating_point() else x for x in inputs)
             return self.function(torch_ops, *widened)
-        finally:
-            torch.set_float32_matmul_precision(precision)
 
 
-def _with_backend(backend: Any, function: Function, inputs: Sequence[torch.Tensor]) -> Any:
+@contextmanager
+def _at_high_precision() -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def _with_backend(backend: Any, function: Function, *inputs: torch.Tensor) -> Any:
     with sdpa_kernel(backend):
         return function(*inputs)
 
