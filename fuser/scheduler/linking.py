@@ -139,11 +139,8 @@ class Linker:
         inside, given = set(cut.tensors), set()
         for operand in {t for tensor in cut.tensors for t in tensor.producers} - inside:
             while is_alias(operand):
-                if (
-                    reindexes(operand)
-                    and not packing_of(root_of(operand))
-                    and self._aliased(Value(operand))
-                ):
+                is_plain = reindexes(operand) and not packing_of(root_of(operand))
+                if is_plain and self._aliased(Value(operand)):
                     given.add(operand)
                     break
                 operand = operand.producers[0]
@@ -163,6 +160,10 @@ class Linker:
         if value.tensor.is_input:
             return Argument(number, self.call.inputs[number])
         return Argument(number, self._buffer(value).layout)
+
+    def layout_of(self, tensor: Node) -> Layout | None:
+        """As a kernel would be given it. None for an alias that no strides express."""
+        return self._argument(Value(tensor)).layout if self._aliased(Value(tensor)) else None
 
     def _aliased(self, value: Value) -> tuple[torch.Tensor, int] | None:
         """An alias as a meta tensor, if strides can express it, and the alignment of its root."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import permutations
 
 import torch
 
@@ -30,9 +31,17 @@ _LINE_BYTES = 128
 def _large_products(graph: Graph, call: Call) -> Iterator[tuple[Node, int]]:
     """Each with its multiply-adds."""
     for product in filter(is_product, graph.live.order if call.target.has_tma else ()):
-        work = math.prod(call.size(graph, d.extent) for d in product.space.dimensions)
-        if work > LARGE_PRODUCT:
+        if (work := _multiply_adds(product, call)) > LARGE_PRODUCT:
             yield product, work
+
+
+def _multiply_adds(product: Node, call: Call) -> int:
+    return math.prod(call.size(product.graph, d.extent) for d in product.space.dimensions)
+
+
+def is_worth_a_copy(product: Node, factor: Node, call: Call) -> bool:
+    work = _multiply_adds(product, call)
+    return work > LARGE_PRODUCT and work >= _LEAST_REUSE * call.elements(factor)
 
 
 def has_reshaped(graph: Graph, call: Call) -> bool:
@@ -52,8 +61,8 @@ def misaligned(graph: Graph, call: Call) -> dict[int, list[int]]:
         for use in product.operation.uses[1::-1]:
             if not (root := root_of(use.tensor)).is_input or not root.ndim:
                 continue
-            place, sides = graph.inputs.index(root), _sides(product, use, call)
-            layout, size = call.inputs[place], root.dtype.itemsize
+            layout, size = call.inputs[place := graph.inputs.index(root)], root.dtype.itemsize
+            sides = _sides(product, use, layout)
             is_aligned = tma.is_aligned(layout.strides, layout.alignment, size)
             shape = _copied_shape(layout)
             is_expanded = any(not layout.strides[dim] and shape[dim] > 1 for dim in sides)
@@ -81,13 +90,22 @@ def _must_be_k_major(product: Node) -> bool:
     return product.producers[0].dtype.itemsize == 1 or product.operation.takes_tf32
 
 
-def _sides(product: Node, use: Use, call: Call) -> list[int]:
+def _sides(product: Node, use: Use, layout: Layout) -> list[int]:
     """The input's dimensions that a tile would span: the summed one, and its own longest."""
     (other,) = (x for x in product.operation.uses[:2] if x is not use)
-    visible, dimensions = set(product.visible_dims()), product.space.dimensions
-    own = (varying_dims(use) - varying_dims(other)) & visible
-    longest = sorted(own, key=lambda dim: call.size(product.graph, dimensions[dim].extent))[-1:]
-    dims = [*(varying_dims(use) - visible), *longest]
+    visible, mine = set(product.visible_dims()), varying_dims(use)
+    summed, own = (
+        _in_input(use, x) for x in (mine - visible, mine & visible - varying_dims(other))
+    )
+    lengths = {dim: layout.shape[dim] for dim in own}
+    for inner, outer in permutations(reversed(own), 2):  # those that will be folded count as one
+        if layout.strides[outer] == layout.strides[inner] * lengths[inner]:
+            lengths[inner] *= layout.shape[outer]
+    return [*summed, *sorted(own, key=lengths.__getitem__)[-1:]]
+
+
+def _in_input(use: Use, of_product: Iterable[int]) -> list[int]:
+    dims = sorted(of_product)
     while True:
         dims = [use.dims.index(dim) for dim in dims if dim in use.dims]
         if not only_rearranges(use.tensor):

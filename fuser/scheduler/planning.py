@@ -25,6 +25,7 @@ from fuser.scheduler import chunking, mask_survey, tiled
 from fuser.scheduler.call import Call
 from fuser.scheduler.config import FREE
 from fuser.scheduler.cost import time
+from fuser.scheduler.factors import Factors
 from fuser.scheduler.folding import Folding
 from fuser.scheduler.kernels import (
     AS_IT_STANDS,
@@ -64,6 +65,7 @@ class Planner:
         self.anchored = cache(anchored)
         self.chunker = cache(chunking.Chunker)
         self.folding = cache(Folding)
+        self.factors = cache(partial(Factors, parts=self.parts))
         self.partials = cache(partials_of)
         self.restacking = cache(restacking_of)
         self.size_classes = cache(SizeClasses)
@@ -77,12 +79,16 @@ class Planner:
     def forms(self) -> list[Graph]:
         return forms_of(self.written)
 
-    def forms_for(self, call: Call) -> list[Graph]:
+    def _factors_for(self, call: Call) -> list[Factors]:
         target, rounds = call.target, call.allows_tf32
-        return [x for form in self.forms for x in self.in_formats(form, target, rounds)]
+        forms = (x for form in self.forms for x in self.in_formats(form, target, rounds))
+        return list(map(self.factors, forms))
+
+    def forms_for(self, call: Call) -> list[Graph]:
+        return [form for each in self._factors_for(call) for form in each.forms_for(call)]
 
     def form_for(self, call: Call) -> Graph:
-        forms = self.forms_for(call)
+        forms = [each.form_for(call) for each in self._factors_for(call)]
 
         def us(form: Graph) -> float:
             outline = self.outline(form, self.size_classes(form).typical(call))
