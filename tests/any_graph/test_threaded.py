@@ -172,7 +172,7 @@ def test_reductions_across_blocks_that_meet_are_finished_by_one_block():
     with fuser.record() as launched:
         for sign in [1, -1] * (100 if HAS_GPU else 1):  # so that a stale result is a wrong one
             assert_exact(program(values * sign), expected + (1 - sign) * 3 * values.sum(0))
-    assert launched[0].cuda.count("= arrives_last(") == 1
+    assert launched[0].cuda.count("= arrives_last_of(") == 1
 
 
 def test_a_row_read_both_inside_and_after_a_reduction_across_blocks():

@@ -7,7 +7,6 @@ output share one count: with a count each, no block need be the last at all of t
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -16,13 +15,20 @@ from networkx.utils import UnionFind
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Loop, Nests
 from fuser.codegen.analysis.storage import thread_number
-from fuser.codegen.instructions.reductions import accumulator_of, combine, each_slot, fill
+from fuser.codegen.instructions.reductions import (
+    accumulator_of,
+    across_threads,
+    combine,
+    each_slot,
+    fill,
+    reduced_thread_digits,
+    start_value,
+)
 from fuser.codegen.kernel_ir import (
     Address,
     Apply,
     Body,
     Buffer,
-    Call,
     Declare,
     If,
     Index,
@@ -30,6 +36,7 @@ from fuser.codegen.kernel_ir import (
     Load,
     Store,
     guard,
+    select,
 )
 from fuser.codegen.traversal import repeat
 from fuser.errors import ScheduleError
@@ -37,9 +44,9 @@ from fuser.ir.graph.enums import GRID_TYPES, PERSISTENT_TYPES, MemoryType, Paral
 from fuser.ir.graph.operations import Reduce
 from fuser.ir.graph.records import Node
 from fuser.ir.index.digits import row_major
-from fuser.ir.index.expr import ONE, ZERO, Expr, less, product_of
+from fuser.ir.index.expr import ONE, ZERO, Expr, ceil_divide, expr, less, product_of
 
-_LOADS_IN_FLIGHT = 16  # of other blocks' parts, so that the last does not wait for each in turn
+_LOADS_IN_FLIGHT = 32  # of other blocks' parts, so that the last does not wait for each in turn
 
 
 class Arrival:
@@ -56,41 +63,59 @@ class Arrival:
         sizes = [nests.sizes[kind] for kind in self.kinds]
         self.member = row_major([nests.hardware[kind] for kind in self.kinds], sizes)
         self.members = product_of(sizes)
-        self.counts = arguments.workspace("arrivals", torch.int32, self.groups, zeroed=True)
+        self.counts = arguments.workspace(
+            "arrivals", torch.int32, self.groups, zeroed=True, is_left_zeroed=True
+        )
         self.flag = Buffer(arguments.names.fresh("is_last"), torch.bool, MemoryType.Local, 1)
         self.is_last = Load(self.flag, ZERO)
 
     def arrive(self) -> Body:
         count = Address(self.counts, self.group)
-        asked = ask_count(self.elements, "arrives_last", count, self.members, self.flag)
-        return (Call("__threadfence"), Landed(), Declare(self.flag), *asked)
+        asked = ask_count(self.elements, "arrives_last_of", count, self.members, self.flag)
+        return (Landed(), Declare(self.flag), *asked)
 
     def exchange(self, tensor: Node) -> tuple[Body, Body]:
         """What a block does with its part of a reduction before arriving, and after."""
-        elements, threads, members = self.elements, self.elements.nests.threads, self.members
-        home, arguments = accumulator_of(elements, tensor), elements.arguments
+        elements, members, names = self.elements, self.members, self.elements.arguments.names
+        home = accumulator_of(elements, tensor)
         slot, buffer = each_slot(elements, home), home.buffer
-        size = self.groups * members * home.size * threads
-        parts = arguments.workspace(f"{buffer.name}_blocks", buffer.dtype, size)
-        together = math.gcd(members.value or 1, _LOADS_IN_FLIGHT)
-        batch = arguments.names.loop(members // together, "peers")
-        peer = arguments.names.loop(together, "peer")
+        holder, holders, sharer, sharers = self._sharing(tensor)
+        size = self.groups * members * home.size * holders
+        parts = elements.arguments.workspace(f"{buffer.name}_blocks", buffer.dtype, size)
+        each = ceil_divide(members, expr(sharers))
+        at_once = max(_LOADS_IN_FLIGHT // (home.size.value or _LOADS_IN_FLIGHT), 1)
+        together = min(each.value or 1, at_once)
+        batch, peer = names.loop(ceil_divide(each, expr(together)), "peers"), names.loop(together)
 
         def part(of: Expr) -> Expr:
-            return ((self.group * members + of) * home.size + slot.expr) * threads + self.thread
+            return ((self.group * members + of) * home.size + slot.expr) * holders + holder
 
-        mine = Load(buffer, home.base + slot.expr)
-        other = Address(parts, part(batch.expr * together + peer.expr))
-        theirs = Apply("load_fresh({})", (other,), buffer.dtype)
+        assert isinstance(tensor.operation, Reduce)
+        mine, identity = Load(buffer, home.base + slot.expr), tensor.operation.identity
+        other = (batch.expr * together + peer.expr) * sharers + sharer
+        theirs = Apply("load_fresh({})", (Address(parts, part(other)),), buffer.dtype)
+        theirs = select(less(other, members), theirs, start_value(identity, buffer.dtype))
         total = repeat(
             slot, Store(buffer, mine.offset, combine(tensor, mine, theirs)), unroll=False
         )
-        total = repeat(peer, *total, unroll=(home.size.value or math.inf) <= _LOADS_IN_FLIGHT)
-        total = Call("__threadfence"), *repeat(batch, *total, unroll=False)
-        gather = If(self.is_last, total, remark="The last block to arrive gathers all the parts.")
-        assert isinstance(tensor.operation, Reduce)
+        total = repeat(batch, *repeat(peer, *total), unroll=False)
+        total = *total, *across_threads(elements, tensor)
+        remark = "The last block to arrive gathers all the parts."
+        gather = If(self.is_last, total, is_uniform=True, remark=remark)
         publish = repeat(slot, Store(parts, part(self.member), mine), unroll=False)
-        return publish, (*fill(elements, tensor, tensor.operation.identity), gather)
+        return guard(less(sharer, 1), *publish), (*fill(elements, tensor, identity), gather)
+
+    def _sharing(self, tensor: Node) -> tuple[Expr, int, Expr, int]:
+        """Threads that hold the same sums store them once, and each gathers some of the parts.
+
+        Gives which sums a thread holds, of how many, and which of their threads it is, of how many.
+        """
+        holder, sharer, sharers = self.thread, ZERO, 1
+        digits = reduced_thread_digits(self.elements.nests, tensor)
+        for stride, extent in sorted(digits, reverse=True):
+            holder = holder // (stride * extent) * stride + holder % stride
+            sharer, sharers = sharer * extent + self.thread // stride % extent, sharers * extent
+        return holder, self.elements.nests.threads // sharers, sharer, sharers
 
 
 def ask_count(elements: Elements, question: str, count: Address, of: Expr, flag: Buffer) -> Body:

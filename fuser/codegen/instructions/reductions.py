@@ -34,14 +34,15 @@ from fuser.codegen.traversal import repeat, substitute
 from fuser.errors import ScheduleError
 from fuser.ir.graph.axes import Axis
 from fuser.ir.graph.dtypes import FLOAT4_PAIR
-from fuser.ir.graph.enums import GRID_TYPES, THREAD_TYPES, MemoryType
-from fuser.ir.graph.operations import Reduce
+from fuser.ir.graph.enums import GRID_TYPES, THREAD_TYPES, MemoryType, ParallelType
+from fuser.ir.graph.operations import Reduce, macro_of
 from fuser.ir.graph.records import Node, Use
 from fuser.ir.index.conditions import all_of, guards_in
 from fuser.ir.index.expr import ZERO, Expr, Var, less, product_of
 
 _WORTH_A_VOTE = 16  # registers to rescale, from which a branch is cheaper than multiplying by 1
 _MOST_UNROLLED_PEERS = 4
+_MOST_UNROLLED_PARTS = 128  # but all of a thread's, if they are so few
 
 
 def accumulator_of(elements: Elements, tensor: Node) -> TileHome:
@@ -54,7 +55,7 @@ def accumulator_of(elements: Elements, tensor: Node) -> TileHome:
     return home
 
 
-def _start_value(value: float, dtype: torch.dtype) -> Value:
+def start_value(value: float, dtype: torch.dtype) -> Value:
     if not dtype.is_floating_point and value:
         value = 0 if dtype is torch.bool else torch.iinfo(dtype).min
     return Constant(value if dtype.is_floating_point else int(value), dtype)
@@ -77,7 +78,7 @@ def each_slot(elements: Elements, home: TileHome) -> Var:
 def fill(elements: Elements, tensor: Node, value: float) -> Body:
     home = accumulator_of(elements, tensor)
     slot, buffer = each_slot(elements, home), home.buffer
-    start = Store(buffer, home.base + slot.expr, _start_value(value, buffer.dtype))
+    start = Store(buffer, home.base + slot.expr, start_value(value, buffer.dtype))
     return repeat(slot, start, unroll=False)
 
 
@@ -100,7 +101,7 @@ def accumulate(elements: Elements, padding: Padding, tensor: Node) -> Body:
         if tensor.absent
         or any(padding.of_operand(use, dim) != operation.identity for use in operation.terms)
     ]
-    identity = _start_value(operation.identity, dtype)
+    identity = start_value(operation.identity, dtype)
     term = select(in_range(space, nest.index, unpadded), term, identity)
     update = Store(
         place.buffer, place.offset, combine(tensor, Load(place.buffer, place.offset), term)
@@ -187,7 +188,22 @@ def rescale(elements: Elements, tensor: Node, use: Use, steps: Sequence[Loop]) -
     return body
 
 
-def _reduced_thread_digits(nests: Nests, tensor: Node) -> list[tuple[int, int]]:
+def walks_down_rows(elements: Elements) -> bool:
+    """Whether threads add to several sums each in a long loop, and no tensor core helps.
+
+    Left to choose, ptxas keeps such a kernel to 32 registers, and so to two loads in flight.
+    """
+    sums = [t for t in elements.nests.tensors if isinstance(t.operation, Reduce)]
+    return not any(map(macro_of, sums)) and any(
+        accumulator_of(elements, tensor).size.high > 1
+        and any(
+            x.variable and x.kind is ParallelType.Serial for x in elements.nests.summing(tensor)
+        )
+        for tensor in sums
+    )
+
+
+def reduced_thread_digits(nests: Nests, tensor: Node) -> list[tuple[int, int]]:
     """The stride in the thread number and the extent of each digit that is reduced."""
     nest, space, found = nests.of[tensor], nests.arguments.space(tensor), []
     for number, axis in enumerate(tensor.axes):
@@ -205,7 +221,7 @@ def _reduced_thread_digits(nests: Nests, tensor: Node) -> list[tuple[int, int]]:
 
 def across_threads(elements: Elements, tensor: Node) -> Body:
     nests, names = elements.nests, elements.arguments.names
-    digits = _reduced_thread_digits(nests, tensor)
+    digits = reduced_thread_digits(nests, tensor)
     if not digits:
         return ()
     home = accumulator_of(elements, tensor)
@@ -235,9 +251,11 @@ def across_threads(elements: Elements, tensor: Node) -> Body:
     assert isinstance(tensor.operation, Reduce)
     publish = guard(less(thread % agreeing, 1), Store(parts, own, mine))
     gather: Body = (Store(buffer, offset, combine(tensor, mine, Load(parts, theirs))),)
+    are_few = home.size.high * math.prod(extent for _, extent in far) <= _MOST_UNROLLED_PARTS
     for variable in reversed(peers):
-        gather = repeat(variable, *gather, unroll=variable.limit.constant <= _MOST_UNROLLED_PEERS)
-    start = Store(buffer, offset, _start_value(tensor.operation.identity, buffer.dtype))
+        unroll = are_few or variable.limit.constant <= _MOST_UNROLLED_PEERS
+        gather = repeat(variable, *gather, unroll=unroll)
+    start = Store(buffer, offset, start_value(tensor.operation.identity, buffer.dtype))
     at = {slot: rounds.expr * together + member.expr}
     phases = tuple(shuffles), publish, (start, *gather)
     body = (x for phase in phases if phase for x in repeat(member, *substitute(phase, at)))

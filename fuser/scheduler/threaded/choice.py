@@ -23,6 +23,13 @@ _ROW_THREADS = 512  # the most for one row; each may then have 128 registers
 _ROW_SHARE = 32  # the elements of a row that a thread should hold
 _HELD_ELEMENTS = 64  # and the most that it can
 _MOST_UNROLLED = 4
+_THREAD_BYTES, _MOST_LOADS = 128, 16  # that a thread which walks down the rows has in flight
+_RUNS = 16, 8, 4, 2  # of full vectors, that a block may take from each row
+_LINE_BYTES, _LOST_BYTES = 128, 16  # memory loses the time of some bytes on a run short of a line
+_PROCESSOR_BYTES = 64 << 10  # in flight, with which the memory runs at its full speed
+_FEWEST_BLOCKS, _MOST_BLOCKS = 3, 8  # that a split gives a processor
+_ARRIVAL_BYTES = 48 << 10  # finding the last block takes as long as gathering so many
+_LENT_COUNTS = 256  # of arrivals; more are cleared by a launch of their own
 _ADDRESSING = 12  # instructions to find, guard and load one vector
 _RESIDENT_THREADS = 1536  # on one processor
 _staged: WeakKeyDictionary[Graph, tuple[Frame, list[Node]] | None] = WeakKeyDictionary()
@@ -109,30 +116,47 @@ class _Problem:
         vectors = -(-self.rows // vector)
         if self.row <= 32 or vectors >= 2 * _THREADS * self.call.processors:
             yield from self._in_steps(Threaded(fastest, vector, _THREADS // 2), vectors, 1, spread)
-        for width, kept_threads in ((vector, 32 if vectors > 4 else 4), (1, 32), (1, 8)):
+        widest = _power_of_two(vectors // (2 * _MOST_BLOCKS * self.call.processors))
+        for run in _RUNS:
+            kept_threads = min(max(run * spread, widest), _power_of_two(vectors), _THREADS // 2)
             lanes = min(_THREADS // kept_threads, _power_of_two(self.longest))
-            recipe = Threaded(fastest, width, kept_threads, lanes)
-            yield from self._in_steps(recipe, -(-self.rows // width), lanes, spread)
+            recipe = Threaded(fastest, vector, kept_threads, lanes)
+            yield from self._in_steps(recipe, vectors, lanes, spread)
 
     def _in_steps(self, recipe: Threaded, rows: int, step: int, spread: int) -> Iterator[Threaded]:
         most = _MOST_UNROLLED * min(spread, _MOST_UNROLLED)
+        if recipe.fastest not in self.reduced:  # each element of its vector has sums of its own
+            loaded = max(self._loaded_bytes(recipe) * recipe.vector, 1)
+            most = min(max(_power_of_two(_THREAD_BYTES // loaded), 2), _MOST_LOADS)
         recipe = replace(recipe, unroll=min(-(-self.longest // step), most))
         if not self.rereads:
             others = -(-rows // recipe.kept_threads)
-            blocks = self._blocks_for_a_row(others, step * spread)
+            blocks = self._blocks_for_a_row(recipe, others, step * recipe.unroll)
             yield replace(recipe, reduced_blocks=blocks)
-            if blocks > 4 and others * blocks >= 4 * self.call.processors:
-                yield replace(recipe, reduced_blocks=blocks // 4)  # whose parts merge sooner
         yield recipe
 
-    def _blocks_for_a_row(self, others: int, step: int) -> int:
-        """Enough to fill the GPU beside those of the other rows, if each gets a few steps."""
-        blocks = 1
-        while blocks < 256 and self.row >= 16 * blocks * step:
-            if others * blocks >= 2 * self.call.processors:
-                break
-            blocks *= 4
-        return blocks
+    def _blocks_for_a_row(self, recipe: Threaded, others: int, step: int) -> int:
+        """As many as run at once beside those of the other rows, if each gets a step."""
+        threads = recipe.kept_threads * recipe.reduced_threads
+        in_flight = threads * recipe.vector * recipe.unroll * max(self._loaded_bytes(recipe), 2)
+        at_once = min(max(-(-_PROCESSOR_BYTES // in_flight), _FEWEST_BLOCKS), _MOST_BLOCKS)
+        room = max(at_once * self.call.processors // max(others, 1), 1)
+        whole = _power_of_two(room + 1) // 2
+        blocks, steps = whole + (whole // 2 if 2 * room >= 3 * whole else 0), 1
+        while 4 * steps * step <= self.row:
+            steps *= 4
+        return min(blocks, steps)
+
+    def _loaded_bytes(self, recipe: Threaded) -> int:
+        """For each element of the frame."""
+        return sum(copy.dtype.itemsize for copy in self._streamed(recipe) if not copy.is_output)
+
+    def _streamed(self, recipe: Threaded) -> Iterator[Node]:
+        """The loads and stores that move a new vector in each step."""
+        for copy in self.copies:
+            spans = self.frame.spans(copy)
+            if recipe.fastest in spans and (not self.reduced or spans.intersection(self.reduced)):
+                yield copy
 
     def _vector(self, fastest: int) -> tuple[int, int]:
         """The elements in one, and how many of those stand for a full one.
@@ -171,23 +195,32 @@ class _Problem:
         blocks = -(-self.rows // rows_of_a_block) * recipe.reduced_blocks
         passes = frame.passes if recipe.bounds is None else 1
         loads = [copy for copy in self.copies if not copy.is_output]
-        loaded = sum(copy.dtype.itemsize for copy in loads if recipe.fastest in frame.spans(copy))
+        loaded = self._loaded_bytes(recipe)
         widening = 2 * len(loads) if any(map(is_product, frame.reductions)) else len(loads)
         together = max(recipe.vector, min(recipe.unroll, _MOST_UNROLLED))  # that share an address
         addressing = _ADDRESSING * max(len(loads), len(frame.reductions)) / together
         of_a_block = elements / max(blocks, 1)
-        sums = threads * rows_of_a_thread * len(frame.reductions)  # of a block
+        sums, is_split = rows_of_a_block * len(frame.reductions), recipe.reduced_blocks > 1
+        moved = self.read * (1 + passes) / 2 + self.written  # the cache serves some passes
         return Work(
             tiles=blocks,
-            launches=2 if recipe.reduced_blocks > 1 else 1,  # the first clears the arrivals' count
-            memory_bytes=self.read * (1 + passes) / 2
-            + self.written,  # the cache serves some passes
+            launches=2 if is_split and blocks > _LENT_COUNTS * recipe.reduced_blocks else 1,
+            memory_bytes=moved * self._waste(recipe),
             bytes_in_flight=threads * recipe.vector * recipe.unroll * max(loaded, 2),
-            gathered_bytes=(recipe.reduced_blocks - 1) * sums * 4,
+            gathered_bytes=_ARRIVAL_BYTES + recipe.reduced_blocks * sums * 4 if is_split else 0,
             resident=min(_RESIDENT_THREADS // threads, 32),
             loaded_bytes=of_a_block * loaded * passes,
             hidden_instructions=of_a_block * (self.instructions + (widening + addressing) * passes),
         )
+
+    def _waste(self, recipe: Threaded) -> float:
+        """By how much short runs of each row slow the memory down."""
+        if recipe.fastest is None or not self.reduced or recipe.fastest in self.reduced:
+            return 1
+        if (run := recipe.kept_threads * recipe.vector) >= self.sizes[recipe.fastest]:
+            return 1
+        run *= min((copy.dtype.itemsize for copy in self._streamed(recipe)), default=_LINE_BYTES)
+        return 1 + _LOST_BYTES * max(1 / run - 1 / _LINE_BYTES, 0)
 
     def _memory_bytes(self) -> tuple[int, int]:
         """Read and written. Of a table, a gather reads no more than it gives."""

@@ -18,9 +18,10 @@ from fuser.ir import primitives
 from fuser.ir.graph.axes import Axis, Kind
 from fuser.ir.graph.enums import ParallelType
 from fuser.ir.graph.formulas import formulas_of
-from fuser.ir.graph.operations import Gather
+from fuser.ir.graph.operations import Copy, Gather
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.segments import beyond_one_kernel, is_joined, ragged_of
+from fuser.ir.graph.storage import storage_types
 from fuser.scheduler.kinds import is_index, is_reduction, reindexes, root_of
 from fuser.scheduler.outputs import copy_in_registers
 from fuser.scheduler.threaded.frames import Frame, addresses_of, frame_of
@@ -209,6 +210,10 @@ def stage(graph: Graph) -> tuple[Frame, list[Node]] | None:
     if beyond_one_kernel(graph):
         return None
     copy_in_registers(graph)
+    types = storage_types(graph.live.order)
+    for output in graph.outputs:  # a vector is stored from registers of its own type
+        if isinstance(output.operation, Copy) and types[output.producers[0]] is not output.dtype:
+            primitives.cache_before(output)
     order, formulas = graph.live.order, formulas_of(graph)
     sources = {*graph.inputs, *filter(is_index, order)}
     for gather in (tensor for tensor in order if isinstance(tensor.operation, Gather)):
