@@ -11,12 +11,14 @@ from fuser.ir.algebra.joining import join_last
 from fuser.ir.algebra.maxima import reuse_maxima
 from fuser.ir.algebra.merging import Numbering, merge_equals
 from fuser.ir.algebra.pieces import work_on_pieces
+from fuser.ir.algebra.reindexing.casts import round_before_views
 from fuser.ir.algebra.reindexing.diagonals import gather_diagonals_first
 from fuser.ir.algebra.reindexing.gathers import lift_gathers
 from fuser.ir.algebra.reindexing.indices import drop_expansions, simplify_indices
 from fuser.ir.algebra.reindexing.mirrors import multiply_for_each_order
 from fuser.ir.algebra.reindexing.prefixes import keep_prefixes
 from fuser.ir.algebra.reindexing.repeats import split_repeated_batches
+from fuser.ir.algebra.reindexing.shifts import settle_shifts
 from fuser.ir.algebra.reindexing.storing import (
     add_units_last,
     drop_units_first,
@@ -41,12 +43,15 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
         read_fields_together,
         reuse_maxima,
         simplify_indices,
+        settle_shifts,
         keep_prefixes,
+        round_before_views,
         sink_views,
         split_repeated_batches,
         drop_expansions,
         partial(lift_views, passing=passing),
         simplify_indices,  # of which some were behind views
+        settle_shifts,
         find_products,
         move_scales,
         gather_diagonals_first,

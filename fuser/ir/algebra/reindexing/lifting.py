@@ -156,7 +156,8 @@ class _Sweep:
         return possible if is_all and fits_in_one(possible) else []
 
     def _can_pass(self, part: Part) -> bool:
-        return part not in self.held and self.needs_of(part) is not None
+        is_open = part not in self.held and not self._would_grow(part)
+        return is_open and self.needs_of(part) is not None
 
     def holds_back(self) -> bool:
         """Hold back the parts that gain nothing by being passed on. Whether there were any."""
@@ -168,7 +169,7 @@ class _Sweep:
                 part = Part(tensor, read)
                 operands = [need.part for need in self.needs.get(part, ())]
                 if not operands:
-                    if read == self.wholes[tensor] or self._is_read_freely(tensor):
+                    if read == self.wholes[tensor] or self._is_read_freely(part):
                         arrives.add(part)
                     continue
                 takes_less = has(read, Strided) or has(read, Picked)
@@ -182,11 +183,22 @@ class _Sweep:
                     self.held.add(part)
         return len(self.held) > count
 
-    def _is_read_freely(self, tensor: Node) -> bool:
-        """Whether reading it in any way makes no cut."""
+    def _is_read_freely(self, part: Part) -> bool:
+        """Whether reading it in that way makes no cut."""
+        tensor = part.tensor
         is_gather = isinstance(tensor.operation, Gather) and tensor in self.sources.in_place
         is_end = tensor in self.sources.given or tensor in self.ends
-        return is_gather or is_end or not tensor.producers
+        return (is_gather and not self._would_grow(part)) or is_end or not tensor.producers
+
+    def _would_grow(self, part: Part) -> bool:
+        """Whether a view joins a gathered dimension to another, so that the table would repeat.
+
+        That might then be stored. Packed weights take the risk, as they gain most from moving.
+        """
+        if type(part.tensor.operation) is not Gather or part.tensor in self.sources.unpacked:
+            return False
+        table, *_ = operand_positions(part.tensor, part.read)
+        return is_alias_of(part.read) and not is_alias_of(table)
 
 
 def _needs(tensor: Node, positions: list[Read]) -> list[Need]:

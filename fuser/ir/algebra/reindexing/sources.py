@@ -20,6 +20,7 @@ class Sources:
         # Few pointwise operations make these from what is given, and from sums and maxima.
         self.cheap: dict[Node, frozenset[Node]] = {}
         self.after_product: set[Node] = set()  # products, and what is pointwise in one
+        self.unpacked: set[Node] = set()  # what is made of integer or 8-bit inputs, with no sum
         self._indices: set[Node] = set()  # integers that no input goes into
         for tensor in graph.live.order:
             is_view = isinstance(tensor.operation, View | Slice)
@@ -35,6 +36,10 @@ class Sources:
             self.given.add(tensor)
         if tensor in self.given or (isinstance(operation, Alias) and producers[0] in self.in_place):
             self.in_place.add(tensor)
+        is_narrow = tensor.dtype.itemsize == 1 or not tensor.dtype.is_floating_point
+        follows = not (tensor.reduces or self.unpacked.isdisjoint(producers))
+        if follows or (tensor.is_input and is_narrow):
+            self.unpacked.add(tensor)
         if not (is_stored or tensor.dtype.is_floating_point) and self._indices >= {*producers}:
             self._indices.add(tensor)
         if is_product(tensor):

@@ -1,0 +1,77 @@
+"""What the range of `iota + n` settles. The gradients of `cat` and of slices are full of these.
+
+gather(t, iota(64) + 64)          becomes   t[64:128], if t is that long
+where(iota(64) + 64 < 64, a, b)   becomes   b
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import NamedTuple
+
+from fuser.ir.algebra.rearranging import alias_for, composed, looked_through
+from fuser.ir.algebra.reindexing.positions import extents_of
+from fuser.ir.graph.operations import Gather, Iota, Pointwise
+from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.reshaping import part_of
+from fuser.ir.index.expr import MAX_EXTENT, expr
+
+_TESTS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
+_SIGNS = {"add": 1, "sub": -1}
+
+
+class _Count(NamedTuple):
+    dim: int | None  # of its user
+    values: range
+
+
+def settle_shifts(graph: Graph) -> None:
+    counts: dict[Node, _Count] = {}
+    truths: dict[Node, bool | None] = {}
+
+    def count_in(use: Use) -> _Count | None:
+        root, dims = (use := looked_through(use)).tensor, use.dims
+        own = counts.get(root)
+        return own and own._replace(dim=None if own.dim is None else dims[own.dim])
+
+    def truth_of(use: Use) -> bool | None:
+        return truths.get(looked_through(use).tensor)
+
+    for tensor in list(graph.live.order):
+        match tensor.operation:
+            case Iota(dim=dim) if length := extents_of(tensor)[dim].value:
+                counts[tensor] = _Count(dim, range(length))
+            case Pointwise((Use() as x, int(n)), name) if count := count_in(x):
+                if name in _TESTS:
+                    first, last = (_TESTS[name](count.values[end], n) for end in (0, -1))
+                    truths[tensor] = first if first == last else None
+                elif name in _SIGNS and tensor.dtype is x.tensor.dtype:
+                    start, stop = (
+                        x + _SIGNS[name] * n for x in (count.values[0], count.values.stop)
+                    )
+                    if max(-start, stop) <= MAX_EXTENT:  # or else it wraps
+                        counts[tensor] = _Count(count.dim, range(start, stop))
+            case Pointwise((Use() as a, Use() as b), "and"):
+                both = {truth_of(a), truth_of(b)}
+                truths[tensor] = False if False in both else both == {True} or None
+            case Pointwise((Use() as test, *choices), "where") if truth_of(test) is not None:
+                _choose(tensor, choices[not truth_of(test)])
+            case Gather((Use() as table, Use() as index)) if count := count_in(index):
+                _slice(tensor, table, count)
+
+
+def _choose(where: Node, chosen: object) -> None:
+    if not isinstance(chosen, Use) or where.is_output or chosen.tensor.dtype is not where.dtype:
+        return
+    if chosen.tensor.shape == where.shape:
+        where.graph.redefine(where, alias_for(chosen))
+
+
+def _slice(gather: Node, table: Use, count: _Count) -> None:
+    place, values = table.dims.index(None), count.values
+    is_inside = values.start >= 0 and values.stop <= (extents_of(table.tensor)[place].value or 0)
+    is_plain = type(gather.operation) is Gather and count.dim not in (*table.dims, None)
+    if is_inside and is_plain:
+        part = part_of(table.tensor, place, expr(values.start), expr(len(values)))
+        dims = [count.dim if dim is None else dim for dim in table.dims]
+        gather.graph.redefine(gather, alias_for(composed(part.as_operand(), dims)))
