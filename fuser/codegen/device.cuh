@@ -440,10 +440,6 @@ INLINE bool elect_one() {
 
 template <class T> INLINE T load_fresh(const T* at) { return *(const volatile T*)at; }
 
-INLINE bool arrives_last(int* arrivals, int expected) {
-  return atomicAdd(arrivals, 1) == expected - 1;
-}
-
 // These two leave a count at 0 when they say yes. Through the block's barriers, one thread releases
 // and acquires for all.
 INLINE bool arrives_last_of(int* arrivals, int blocks) {

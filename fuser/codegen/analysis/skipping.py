@@ -69,11 +69,11 @@ def skip_hidden_tiles(elements: Elements) -> None:
         may_be_long = may_be_long or bool(unvisited) or has_segments
         if not (loop.variable and loop.kind is ParallelType.Serial and may_be_long):
             continue
+        hidings = {mask: hiding for mask in tensors if (hiding := hiding_of(mask))}
         masks = {
             mask: hiding
-            for mask in tensors
-            if (hiding := hiding_of(mask))
-            and _changes_nothing(elements, loop, tensors, [mask], hiding.filler)
+            for mask, hiding in hidings.items()
+            if _changes_nothing(elements, loop, tensors, {mask: hiding.filler})
         }
         for mask, hiding in masks.items():
             test = _before_copies(hiding.test.tensor)
@@ -81,7 +81,15 @@ def skip_hidden_tiles(elements: Elements) -> None:
                 unvisited.discard(test)
         if loop.trip:
             continue
-        visible = all_of(_visibility(elements, loop, *each) for each in masks.items())
+        alike: dict[Expr, dict[Node, float]] = {}  # as a mask and its gradient's are
+        for mask, hiding in hidings.items():
+            alike.setdefault(_visibility(elements, loop, mask, hiding), {})[mask] = hiding.filler
+        visible = all_of(
+            test
+            for test, fillers in alike.items()
+            if not masks.keys().isdisjoint(fillers)
+            or (len(fillers) > 1 and _changes_nothing(elements, loop, tensors, fillers))
+        )
         visible = all_of([visible, *_in_segments(elements, loop, tensors)])
         intervals = solve(visible, loop.variable, loop.extent)
         if intervals != (Interval(ZERO, loop.extent),):
@@ -121,13 +129,13 @@ def _visibility(elements: Elements, loop: Loop, mask: Node, hiding: Hiding) -> E
 
 def _in_segments(elements: Elements, loop: Loop, tensors: list[Node]) -> Iterator[Expr]:
     """Conditions without which the iteration loads only a segment's padding, and adds nothing."""
-    loads: dict[Expr, list[Node]] = {}
+    loads: dict[Expr, dict[Node, float]] = {}
     for copy in (tensor for tensor in tensors if type(tensor.operation) is Copy):
         nest = elements.nests.of[copy]
         *_, exists = elements.resolve(*elements.through(copy, nest.index)[:2])
         for test in filter(_is_about_segments, conjuncts(exists)):
-            loads.setdefault(_anywhere(test, elements.nests, copy, loop), []).append(copy)
-    return (x for x, zeros in loads.items() if _changes_nothing(elements, loop, tensors, zeros, 0))
+            loads.setdefault(_anywhere(test, elements.nests, copy, loop), {})[copy] = 0
+    return (x for x, zeros in loads.items() if _changes_nothing(elements, loop, tensors, zeros))
 
 
 def _is_about_segments(test: Expr) -> bool:
@@ -177,7 +185,7 @@ def _visit_listed(elements: Elements, loop: Loop, mask: Node, lists: Lists) -> b
 
 
 def _changes_nothing(
-    elements: Elements, loop: Loop, tensors: list[Node], masks: list[Node], hidden: float
+    elements: Elements, loop: Loop, tensors: list[Node], fillers: dict[Node, float]
 ) -> bool:
     constants: dict[Node, Known] = {}
 
@@ -185,7 +193,8 @@ def _changes_nothing(
         return constants.get(use.tensor)
 
     for tensor in reversed(tensors):  # producers first
-        constants[tensor] = hidden if tensor in masks else follow(tensor, known, strict=False)
+        is_hidden = tensor in fillers
+        constants[tensor] = fillers[tensor] if is_hidden else follow(tensor, known, strict=False)
         nest, operation = elements.nests.of[tensor], tensor.operation
         is_scratch = loop in nest.loops[: nest.scope] or tensor in elements.residence.free
         if isinstance(operation, Reduce) and (tensor.step or not is_scratch):

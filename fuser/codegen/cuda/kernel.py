@@ -9,6 +9,7 @@ from fuser.codegen.cuda.lines import WIDTH, wrapped
 from fuser.codegen.cuda.printer import Printer
 from fuser.codegen.cuda.shared_memory import lay_out_shared
 from fuser.codegen.header import with_helpers, words_of
+from fuser.codegen.instructions.reductions import walks_down_rows
 from fuser.codegen.interface import Effort, Lowered
 from fuser.codegen.kernel_ir import Access, Body, Let
 from fuser.codegen.passes.unrolling import unrolled_size
@@ -34,7 +35,7 @@ def print_kernel(
     name = "fuser_" + identifier(graph.name or "_".join(main_operations(graph)))
     listed = ", ".join(f"{kind} {name}" for name, (kind, _) in parameters.items())
     head = "\n".join(wrapped(f"{name}({listed}) {{"))
-    bounds = f"{threads}, 1" if has_helpers else f"{threads}"
+    bounds = f"{threads}, 1" if has_helpers or walks_down_rows(elements) else f"{threads}"
     together_in = f" __cluster_dims__({cluster}, 1, 1)" if cluster > 1 else ""
     kernel = (
         f'{_summary(graph)}\nextern "C" __global__ void __launch_bounds__({bounds}){together_in}\n'

@@ -40,6 +40,18 @@ def _unrounded(value: Value) -> Value | None:
     return None
 
 
+def _rounded_once(value: Value, dtype: torch.dtype, work: Body) -> Value:
+    """A value that is about to be rounded, without the same rounding of what it only selects."""
+    if isinstance(value, Select):
+        then, otherwise = (_rounded_once(x, dtype, work) for x in (value.then, value.otherwise))
+        return replace(value, then=then, otherwise=otherwise)
+    for store in (x for x in work if isinstance(x, Store) and x.buffer in declared(work)):
+        widened = functions.convert(Load(store.buffer, store.offset), torch.float32)
+        if store.buffer.is_scalar and store.buffer.dtype is dtype and value == widened:
+            return _unrounded(store.value) or value
+    return value
+
+
 def round_in_pairs(body: Body, names: Names) -> Body:
     """Two neighbouring narrow results in registers take one conversion and one register."""
 
@@ -58,7 +70,9 @@ def round_in_pairs(body: Body, names: Names) -> Body:
         ):
             return (loop,)
         pair, dtype, word = _Pair(loop, store.buffer, names), store.buffer.dtype, None
-        if dtype in HALF_TYPES and decodes(loop.body):
+        if not decodes(loop.body):
+            unrounded = _rounded_once(unrounded, dtype, tuple(others))
+        elif dtype in HALF_TYPES:
             decoder = Decoder(tuple(others), dtype, pair.halves)
             if (word := decoder.rounded(unrounded)) is None:
                 pair.work, unrounded = map(decoder.without_conversions, (pair.work, unrounded))

@@ -19,6 +19,7 @@ from fuser.scheduler.tiled.labels import COLUMN, ROW, WIDTH
 from fuser.scheduler.tiled.loads import Route
 from fuser.scheduler.tiled.moves import outer_count, put_in_order, vectorize_copy
 from fuser.scheduler.tiled.recipe import Addition
+from fuser.scheduler.tiled.sweeps import Sweeps
 from fuser.scheduler.tiled.tiling import Tiling, swizzle_for
 
 _IN_A_STEP = 2  # the position inside the loops over tiles and over columns
@@ -83,7 +84,7 @@ class Accumulation:
 
 
 def order_statements(
-    tiling: Tiling, sums: list[Accumulation], staged: Iterable[Node], is_eager: bool
+    tiling: Tiling, sweeps: Sweeps, sums: list[Accumulation], staged: Iterable[Node], is_eager: bool
 ) -> None:
     """Keep the tensor cores busy: each wait is for an MMA that has another behind it.
 
@@ -112,6 +113,11 @@ def order_statements(
     meanwhile = [x for x in of_scores if len(x.consumers) > 1 and x in held]
     start = [*ahead, *firsts, *meanwhile, structure.results[firsts[0]]]
     chain = [*start, *middle, *added, last, sums[0].patch]
+    made = [_computed(x) for x in (*factors, *(tile.producers[0] for tile in passed))]
+    for factor in [x for x in made if x in chain]:  # the sweep of an earlier one may make it too
+        before = live.leading_to(chain[: chain.index(factor)]).intersection(made)
+        if any(other is not factor and sweeps.are_one(other, factor) for other in before):
+            chain = [x for x in chain if x is not factor]
     for earlier, later in pairwise(dict.fromkeys(chain)):
         if later not in live.ancestors(earlier):
             primitives.run_after(later, earlier)

@@ -170,13 +170,14 @@ def _tile_loops(tiling: Tiling, route: Route, tensor: Node) -> int:
     return (2 if ROW in tiling.recipe.cluster else 1) if route.stays else outer_count(tensor)
 
 
-def stage(tiling: Tiling, cache: Node, staged: Staged) -> None:
-    """Let the loader bring a tile of what the cache reads, once the cache is laid out."""
+def stage(tiling: Tiling, caches: list[Node], staged: Staged) -> None:
+    """Let the loader bring a tile of what the caches read, once they are laid out."""
+    cache = caches[0]
     source, outer, box = cache.producers[0], outer_count(cache), staged.box
     sizes = tiling.recipe.held
     if staged.pool:  # inside the loop over patches
         outer, sizes = outer + 1, sizes | {COLUMN: tiling.patch_columns(COLUMN)}
-    tile = primitives.cache_after(source, LoadStoreOp.Tma, name=f"{source.name}_tile")
+    tile = primitives.cache_after(source, LoadStoreOp.Tma, caches, f"{source.name}_tile")
     primitives.set_memory_type(tile, MemoryType.Shared)
     primitives.propagate(cache, outer, [tile])
     _store_as_box(tile, tiling.labels[cache], box, sizes)
@@ -186,8 +187,9 @@ def stage(tiling: Tiling, cache: Node, staged: Staged) -> None:
     primitives.specialize(tile, "loader")
     if ROW in box and tile.dtype.itemsize == 2 and not isinstance(tiling, LaneTiling):
         op = LoadStoreOp.LdMatrixTranspose if box[-1] == ROW else LoadStoreOp.LdMatrix
-        primitives.copy_with(cache, op)
-    tiling.positions |= {tile: outer, cache: len(cache.axes) - 1}
+        for cache in caches:
+            primitives.copy_with(cache, op)
+    tiling.positions |= {tile: outer} | {cache: len(cache.axes) - 1 for cache in caches}
 
 
 def _store_as_box(tile: Node, labels: Labels, box: Sequence[str], sizes: dict[str, int]) -> None:

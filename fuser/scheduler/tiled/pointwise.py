@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from fuser.arch.mma import Issuer
 from fuser.ir import primitives
 from fuser.ir.graph.dtypes import HALF_TYPES, NARROW_TYPES
 from fuser.ir.graph.enums import MemoryType, ParallelType
-from fuser.ir.graph.operations import function_of, is_scatter
+from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Node
 from fuser.scheduler.kinds import (
     is_copy,
-    is_product,
     is_rarely_needed,
     is_reduction,
     is_source,
     is_worth_a_vector,
-    only_rearranges,
 )
 from fuser.scheduler.tiled.moves import connected, outer_count, put_last, vectorize_copy
 from fuser.scheduler.tiled.recipe import Staged
 from fuser.scheduler.tiled.structure import COLUMN, ROW, WIDTH
+from fuser.scheduler.tiled.sweeps import Sweeps
 from fuser.scheduler.tiled.tiling import Tiling
 
 _ROWS_OF_A_WARP = 16
 
 
-def cache_side_inputs(tiling: Tiling) -> dict[Node, Staged]:
-    """Load what is read along the columns in pairs, and once. Gives the staged sources' caches."""
-    structure, staged, rows = tiling.structure, {}, tiling.sides_of(ROW)
+def cache_side_inputs(tiling: Tiling) -> dict[Staged, list[Node]]:
+    """Load what is read along the columns in pairs. Gives the caches of each staged source."""
+    structure, rows = tiling.structure, tiling.sides_of(ROW)
+    staged: dict[Staged, list[Node]] = {}
     members = {*structure.followers, *structure.sides}
     has_room = room_for_column = _has_room_for_scales(tiling)
     by_name = {each.name: each for each in tiling.recipe.staged}
@@ -37,8 +39,9 @@ def cache_side_inputs(tiling: Tiling) -> dict[Node, Staged]:
             along = structure.along(tensor, use)
             is_of_row = ROW in along and COLUMN not in along and structure.has(tensor, COLUMN)
             is_kept = is_of_row and (structure.streams or has_room)  # for all its rows' columns
-            is_wanted = (is_kept or along & {COLUMN, WIDTH}) and is_worth_a_vector(use.tensor)
-            is_wanted = is_wanted or use.tensor.name in by_name
+            is_wanted = (is_of_row or along & {COLUMN, WIDTH}) and is_worth_a_vector(use.tensor)
+            is_staged = use.tensor.name in by_name and COLUMN in along
+            is_wanted = is_wanted or is_staged
             is_flag = function_of(tensor) == "rarely" and use is tensor.operation.uses[0]
             if is_flag and is_source(use.tensor) and COLUMN not in along:
                 is_wanted = is_kept = True
@@ -53,8 +56,8 @@ def cache_side_inputs(tiling: Tiling) -> dict[Node, Staged]:
                 elif room_for_column and ROW not in along:
                     tiling.positions[cache], room_for_column = 1, False
                     primitives.run_after(cache, structure.firsts[-1])  # whose registers it takes
-                if use.tensor.name in by_name:
-                    staged[cache] = by_name[use.tensor.name]
+                if is_staged:
+                    staged.setdefault(by_name[use.tensor.name], []).append(cache)
     return staged
 
 
@@ -65,7 +68,7 @@ def _has_room_for_scales(tiling: Tiling) -> bool:
     return is_narrow and not tiling.structure.streams and recipe.rows <= 128
 
 
-def spread(tiling: Tiling, patches: dict[Node, Node]) -> None:
+def spread(tiling: Tiling, patches: dict[Node, Node]) -> Sweeps:
     """Lay out each product's result, and give what is connected to it the same axes.
 
     `patches` has the copy in shared memory of each output that is stored in patches.
@@ -97,12 +100,15 @@ def spread(tiling: Tiling, patches: dict[Node, Node]) -> None:
         for output, patch in patches.items():
             if patch in done:
                 _store_patches(tiling, output, patch, across, outside_patch)
+    sweeps = Sweeps(structure)
+    tiling.positions |= dict(_made_ahead(tiling, chained))
     for tensor in chained:
-        tiling.positions.setdefault(tensor, _position(tiling, tensor))
+        tiling.positions.setdefault(tensor, _position(tiling, sweeps, tensor))
     for tensor in dict.fromkeys([*chained, *graph.outputs]):
         reads_or_writes = tensor.is_output or any(map(is_source, tensor.producers))
         if reads_or_writes and tensor not in patches:
             vectorize_copy(tensor)
+    return sweeps
 
 
 def _columns_first(reference: Node, outside_patch: int) -> None:
@@ -111,27 +117,42 @@ def _columns_first(reference: Node, outside_patch: int) -> None:
     primitives.reorder(reference, {patch: slab})
 
 
-def _is_factor(tensor: Node) -> bool:
-    return any(is_product(x) or (only_rearranges(x) and _is_factor(x)) for x in tensor.consumers)
-
-
-def _position(tiling: Tiling, tensor: Node) -> int:
-    """As far in as it goes, unless several tensors read it or a whole tile should be tested."""
+def _position(tiling: Tiling, sweeps: Sweeps, tensor: Node) -> int:
+    """As far in as it goes, unless it is kept for a whole tile."""
     structure, readers = tiling.structure, tensor.consumers
-    is_small_input = (  # one latency for the tile, not one a patch
-        is_copy(tensor)
-        and is_source(tensor.producers[0])
-        and not structure.has(tensor, ROW)
-        and tiling.recipe.columns <= 128
-    )
-    is_tested_each_step = function_of(tensor) == "rarely" and tensor.producers[0].step
-    is_whole = _is_factor(tensor) or is_small_input or tensor.step or is_tested_each_step
-    is_shared = (structure.streams or structure.passes_twice) and len(readers) > 1
-    is_shared = is_shared or any(map(is_scatter, readers))  # which first sums its neighbours
-    if is_whole or is_shared or not readers or is_reduction(tensor):
+    if tensor in sweeps.whole:
         return outer_count(tensor)
+    if len(readers) > 1 and (structure.streams or structure.passes_twice):
+        return len(tensor.axes) - 1  # so that each reader can round its results in pairs
     is_rounded = tensor.dtype in NARROW_TYPES and is_copy(readers[0])
     return len(tensor.axes) - is_rounded  # two at a time
+
+
+def _made_ahead(tiling: Tiling, tensors: list[Node]) -> Iterator[tuple[Node, int]]:
+    """What lacks the rows or the columns, and its position if registers can hold all of it.
+
+    Its loads then take one latency for the tile, and not one for each patch or step.
+    """
+    recipe, structure = tiling.recipe, tiling.structure
+    room, staged = recipe.spare_registers, {each.name for each in recipe.staged}
+    of_a_row = 0 if structure.streams else 2 * max(recipe.rows // recipe.groups[0] // 64, 1)
+    sides = [x for x in tensors if x not in structure.followers and x not in tiling.positions]
+    for tensor in sorted(sides, key=lambda x: structure.has(x, ROW)):
+        has_rows, has_columns = structure.has(tensor, ROW), structure.has(tensor, COLUMN)
+        is_load = is_copy(tensor) and is_source(tensor.producers[0])
+        if is_load and not has_rows and recipe.columns <= 128:
+            is_held = has_columns and tensor.producers[0].name not in staged
+            size = is_held * recipe.columns * tensor.dtype.itemsize // 16
+            position = outer_count(tensor)
+        elif (
+            has_rows and not has_columns and any(structure.has(x, COLUMN) for x in tensor.consumers)
+        ):
+            size, position = of_a_row, 1
+        else:
+            continue
+        if size <= max(room, 0):
+            room -= size
+            yield tensor, position
 
 
 def _store_patches(

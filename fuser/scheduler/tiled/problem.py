@@ -25,6 +25,7 @@ from fuser.scheduler.tiled.chaining import chain_of
 from fuser.scheduler.tiled.recipe import Load, Staged
 from fuser.scheduler.tiled.staging import SideRead, side_reads
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand, Structure
+from fuser.scheduler.tiled.sweeps import Sweeps
 from fuser.scheduler.unpadded import padding_of
 
 WIDEST = 256  # the most columns of one accumulator
@@ -137,6 +138,24 @@ class Problem:
     def epilogue(self) -> int:
         """About how many operations follow the products, for each element."""
         return sum(function_of(t) not in ("", "product", "cast") for t in self.structure.followers)
+
+    @cached_property
+    def sweeps(self) -> Sweeps:
+        return Sweeps(self.structure)
+
+    @cached_property
+    def row_values(self) -> int:
+        """How many numbers the work along the columns reads for each row, from memory."""
+        structure = self.structure
+        return len(
+            {
+                use.tensor
+                for tensor in structure.followers
+                for use in (tensor.operation.uses if not tensor.reduces else ())
+                if use.tensor not in structure.followers
+                and structure.along(tensor, use) & {ROW, COLUMN} == {ROW}
+            }
+        )
 
     @cached_property
     def column_bytes(self) -> int:

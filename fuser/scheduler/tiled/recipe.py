@@ -89,6 +89,7 @@ class Tiled:
     chains: bool = False  # each product starts from the sums of the one before
     pools_stages: bool = False  # and takes over its stages
     staged: tuple[Staged, ...] = ()
+    spare_registers: int = field(default=255, compare=False)  # for what is loaded ahead
     side_stages: int = 0  # of each of those
     accumulators: int = 1  # of each first product in tensor memory; more need a warp that issues
     is_fitted: bool = field(default=False, compare=False)  # to the waves of one call, as a whole

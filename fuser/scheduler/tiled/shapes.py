@@ -9,9 +9,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from fuser.arch.mma import Issuer, Mma
 from fuser.ir.graph.enums import LoadStoreOp
 from fuser.scheduler.cost import RowStart
+from fuser.scheduler.kinds import root_of
 from fuser.scheduler.tiled import block_scales, formats, tensor_memory
 from fuser.scheduler.tiled.problem import Problem
 from fuser.scheduler.tiled.recipe import Addition
@@ -221,7 +224,8 @@ def _most_sums(problem: Problem, shape: Shape) -> int:
     elif max(sides) > 2 or (problem.has_wide_results and any(sides)):
         of_a_thread = 160
     else:
-        of_a_thread = 160 if shape.teams > 1 and problem.tile_bytes else 192
+        is_crowded = shape.teams > 1 and (problem.tile_bytes or problem.row_values > 1)
+        of_a_thread = 160 if is_crowded else 192
     return of_a_thread * 128 * groups
 
 
@@ -280,6 +284,7 @@ _HEIGHTS = {
     Issuer.Warp: [_Height(128, 4, 180), _Height(64, 4, 180), _Height(32, 2, 180)],
 }
 
+_MOST_LIVE_IN_A_SWEEP = 6  # tensors
 _MOST_EXACT_IN_A_STEP = 2**17  # multiply-adds of a warp, which take about 60 KB of code
 
 _ADDITIONS = [  # the best first
@@ -334,10 +339,12 @@ def _accumulating(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator
             fixed | {COLUMN: columns},
         )
         kept, rounded = len(structure.seconds) * width // 2, columns // 4
-        scores = len(structure.firsts) * columns // 2
+        scores = len(structure.firsts) * columns // 2 + _beside_scores(problem, columns)
         sums = len(structure.added) * columns * width // (128 * height.groups)
-        live = kept + max(scores, sums + len(structure.seconds) * rounded)
         is_eager = kept + scores + rounded <= height.registers
+        # Or else all factors but one are still in float32 when the sum over the rows starts.
+        factors = len(structure.seconds) if is_eager else 2 * len(structure.seconds) - 1
+        live = kept + max(scores, sums + factors * rounded)
         for sides, shared in _ADDITIONS if live <= height.registers else ():
             m, n = (tile[x] / (height.groups if x == shared else 1) for x in sides)
             if m % 64 == 0 and n % 16 == 0:
@@ -372,9 +379,10 @@ def registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
     """Of a thread, for the tiles that are live in one step. Each holds a row in four threads."""
     structure, by_warpgroups = problem.structure, shape.mma.issuer is Issuer.Warpgroup
     live = len(structure.seconds) * fixed.get(WIDTH, 0) // 2
-    live += len(structure.firsts) * shape.columns // 2
+    live += len(structure.firsts) * shape.columns // 2 + _beside_scores(problem, shape.columns)
     if structure.seconds and by_warpgroups and not problem.repeated_factors(fixed):
-        live += shape.columns // 4  # the last step's weights, while their product runs
+        factors = {root_of(structure.factor_of(product)) for product in structure.seconds}
+        live += len(factors) * shape.columns // 4  # the last step's, while their products run
     if problem.tile_bytes and not structure.seconds:
         live += shape.columns // 4  # a source of sums along the row, which several may read
     if problem.has_fragments and not problem.is_for_warps:
@@ -387,6 +395,26 @@ def registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
         live += 8  # one fragment of it
     slabs = shape.rows // shape.groups[0] // (64 if by_warpgroups else 16)
     return live * slabs
+
+
+def _beside_scores(problem: Problem, columns: int) -> int:
+    """The registers of pointwise results that several tensors read."""
+    structure, sweeps = problem.structure, problem.sweeps
+    kept = (x for x in sweeps.extra if structure.has(x, COLUMN) and x.dtype is not torch.bool)
+    tiles = sum(columns // (2 if structure.has(tensor, ROW) else 4) for tensor in kept)
+    fragments = sum(structure.has(tensor, COLUMN) for tensor in sweeps.shared)
+    return tiles + 4 * min(fragments, _MOST_LIVE_IN_A_SWEEP)
+
+
+def spare_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
+    """Those of a thread that no tile needs."""
+    if shape.mma.issuer is not Issuer.Warpgroup:
+        return 255
+    groups = shape.groups[0]
+    most = next(x.registers for x in _HEIGHTS[Issuer.Warpgroup] if x.groups == groups)
+    if not problem.structure.streams:
+        return most - problem.accumulators * shape.rows * shape.columns // (128 * groups)
+    return most - registers(problem, shape, fixed)
 
 
 def has_room_for_a_late_run(problem: Problem, shape: Shape, tile: dict[str, int]) -> bool:

@@ -16,6 +16,7 @@ from fuser.scheduler.tiled.shapes import (
     Shape,
     has_room_for_a_late_run,
     registers,
+    spare_registers,
 )
 from fuser.scheduler.tiled.structure import (
     COLUMN,
@@ -209,6 +210,7 @@ def in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tiled
         cluster=shape.cluster,
         is_fitted=shape.is_fitted,
         addition=shape.addition,
+        spare_registers=spare_registers(problem, shape, fixed),
         staged=staged,
         side_stages=stages if staged else 0,
     )

@@ -28,10 +28,9 @@ from fuser.scheduler.tiled.structure import Structure
 
 @dataclass(frozen=True)
 class SideRead:
-    """A source that one tensor reads along the columns, and perhaps along the rows."""
+    """A source that the pointwise work reads along the columns, and perhaps along the rows."""
 
     source: Node
-    reader: Node
     stored: Node  # the source, before anything rearranges it
     dims: dict[str, int]  # of that, for each side of the tile that it has
 
@@ -43,25 +42,24 @@ class SideRead:
 def side_reads(structure: Structure) -> Iterator[SideRead]:
     members = {*structure.followers, *structure.sides}
     for source in filter(is_source, structure.graph.live.order):
-        ways = {
-            (reader, structure.labels_in(reader, use)) if reader in members else None
+        reads = [
+            (reader, structure.labels_in(reader, use))
             for reader, use in source.uses()
-        }
-        if len(ways) != 1 or not (way := ways.pop()):
+            if reader in members and COLUMN in structure.along(reader, use)
+        ]
+        if len(ways := {labels for _, labels in reads}) != 1:
             continue
-        reader, labels = way
+        labels, readers = ways.pop(), [reader for reader, _ in reads]
         stored, stored_labels = _before_rearranging(source, labels)
         dims = _sides(stored, stored_labels)
         # Other integers and conditions are formulas, by which the lowering skips tiles.
-        is_mask = is_copy(reader) or (source.dtype is torch.bool and ROW in dims)
-        if (
-            is_reduction(reader)
-            or is_rarely_needed(reader)
-            or not (is_mask or source.dtype in (*HALF_TYPES, torch.float32))
+        is_mask = all(map(is_copy, readers)) or (source.dtype is torch.bool and ROW in dims)
+        if all(is_reduction(x) or is_rarely_needed(x) for x in readers) or not (
+            is_mask or source.dtype in (*HALF_TYPES, torch.float32)
         ):
             continue
         if COLUMN in dims and dims.keys() == _sides(source, labels).keys():
-            yield SideRead(source, reader, stored, dims)
+            yield SideRead(source, stored, dims)
 
 
 def _before_rearranging(tensor: Node, labels: Labels) -> tuple[Node, Labels]:

@@ -51,7 +51,7 @@ def apply(recipe: Tiled, graph: Graph) -> None:
     for tile in scales:
         block_scales.schedule(tiling, tile, depths)
     factors = tiling.pass_factors()
-    pointwise.spread(tiling, patches)
+    sweeps = pointwise.spread(tiling, patches)
     has_one_tile = recipe.blocks is ParallelType.BIDx and not tiling.has_warpgroups
     for output, route in zip(by_warps, routes if has_one_tile else (), strict=False):
         for tensor in (route.tile, patches[output]):
@@ -59,10 +59,11 @@ def apply(recipe: Tiled, graph: Graph) -> None:
     tiling.finish(factors)
     for each in sums:
         each.finish(routes)
-    for cache, source in staged.items():
-        loads.stage(tiling, cache, source)
+    for source, caches in staged.items():
+        loads.stage(tiling, caches, source)
     if recipe.addition:
-        order_statements(tiling, sums, staged, recipe.addition.is_eager)
+        caches = [first for first, *_ in staged.values()]
+        order_statements(tiling, sweeps, sums, caches, recipe.addition.is_eager)
 
     for tensor in reversed(graph.live.order):
         if position := tiling.positions.get(tensor):

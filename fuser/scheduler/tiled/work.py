@@ -33,6 +33,9 @@ _FEEDING = 2.5  # threads that work on the columns' factors also move them
 _REGISTERS = 65536
 _LINE_BYTES = 128  # of the cache
 _BY_LANES, _SCATTERED = 2, 8  # how much slower a row that is not aligned is stored
+_SECTOR_BYTES = 32
+_STORED_SCORE = 8  # a step could wait for so many bytes while it stores one, in whole sectors
+_ALONE = 2  # how much longer one warpgroup takes over its instructions
 _EXACT = 7  # three products, each of which waits for the one before
 _PARTING = 6  # instructions
 _RUNS, _RUNS_ALONE = 1.08, 1.6  # only another warpgroup's MMAs hide the adding of a run's sums
@@ -68,6 +71,9 @@ class Counter:
             for label in (COLUMN, WIDTH)
         }
         self.instructions = {label: instructions_of(tensors) for label, tensors in across.items()}
+        # A thread has two rows, so what only the columns have is worked out for half its elements.
+        of_columns = (t for t in work if structure.has(t, COLUMN) and not structure.has(t, ROW))
+        self.instructions[COLUMN] += instructions_of(of_columns) / 2
         self.side_bytes = {
             label: self._read_by(tensors, {ROW, label}) for label, tensors in across.items()
         }
@@ -104,12 +110,13 @@ class Counter:
     def _read_by(self, tensors: Iterable[Node], labels: set[str]) -> int:
         """The bytes of the sources that they read along all of these labels, for each element."""
         structure = self.structure
-        return sum(
-            self._moved(use.tensor, [structure.labels[tensor][dim or 0] for dim in use.dims])
+        reads = {
+            (use.tensor, tuple(structure.labels[tensor][dim or 0] for dim in use.dims))
             for tensor in tensors
             for use in tensor.operation.uses
             if is_source(use.tensor) and labels <= structure.along(tensor, use)
-        )
+        }
+        return sum(self._moved(*read) for read in reads)
 
     def _moved(self, source: Node, labels: Sequence[str | None]) -> int:
         """The bytes for each element of a tile: a line, if none has a neighbour in memory."""
@@ -206,6 +213,8 @@ class Counter:
             idle = max(BUSY_WARPS / (running * recipe.groups[0]), 1)
             between, work = (between + work.instructions) * idle, replace(work, instructions=0)
         is_hidden = DEPTH in recipe.bounded and recipe.groups[1] == 1
+        if structure.added and recipe.groups[0] == 1:  # which has nothing to run while it waits
+            between, is_hidden = between * _ALONE, False
         if problem.has_only_warps and not problem.is_for_warps:
             is_hidden &= work.resident * recipe.groups[0] >= BUSY_WARPS
         # Warpgroups with the same rows have narrow instructions, which wait for reading those.
@@ -218,10 +227,19 @@ class Counter:
             row_bytes=work.row_bytes + rows_again,
             hidden_instructions=between if is_hidden else 0,
             instructions=work.instructions + (0 if is_hidden else between),
-            loaded_bytes=work.loaded_bytes
-            + added
-            + area * (self.side_bytes[COLUMN] + self._output_bytes(recipe, COLUMN)),
+            loaded_bytes=work.loaded_bytes + added + area * self.side_bytes[COLUMN],
+            waited_bytes=work.waited_bytes + area * self._stored_in_steps(),
         )
+
+    def _stored_in_steps(self) -> float:
+        """For each score. Threads store their fragments, and parts of sectors take far longer."""
+        structure, total = self.structure, 0.0
+        for output in structure.graph.outputs:
+            if output not in structure.of_sums and structure.has(output, COLUMN):
+                size, last = output.dtype.itemsize, str(structure.labels[output][-1])
+                row = size * self.problem.sizes[last] if last in (ROW, COLUMN) else size
+                total += _STORED_SCORE * _SECTOR_BYTES / max(math.gcd(row, _SECTOR_BYTES), 8)
+        return total
 
     def _output_bytes(self, recipe: Tiled, label: str) -> float:
         """For each element of a tile, counting parts of sectors as they cost."""
