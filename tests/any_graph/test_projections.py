@@ -1,7 +1,8 @@
 """Work on the parts of a projection, as attention's heads and rotary embeddings need it."""
 
+import pytest
 import torch
-from support import assert_exact, integers, meta
+from support import assert_exact, integers, meta, random
 
 import fuser
 
@@ -62,3 +63,20 @@ def test_a_shifted_lookup_is_zero_just_where_it_leaves_its_table():
         index = torch.arange(count, device=table.device) + start
         found = 2 * table[index % 16] * ((index >= 0) & (index < 16))
         assert_exact(result, torch.where((index >= 5) & (index < 16), found, -found))
+
+
+def by_groups(x, gain, shift):
+    return torch.nn.functional.silu(torch.nn.functional.group_norm(x, 4, gain, shift))
+
+
+def by_flat_groups(x, gain, shift):
+    normed = torch.nn.functional.rms_norm(x.view(len(x), 4, -1), [x[0].numel() // 4])
+    return normed.view(x.shape) * gain[:, None, None] + shift[:, None, None]
+
+
+@pytest.mark.parametrize("norm", [by_groups, by_flat_groups])
+def test_a_norm_by_groups_applies_its_gains_in_the_same_kernel(norm):
+    large = meta(32, 64, 32, 32), meta(64), meta(64)
+    assert len(fuser.fuse(norm, arch="sm_90a").plan(*large).kernels) == 1
+    inputs = [random(*shape, dtype=torch.float32) for shape in ((2, 8, 3, 5), (8,), (8,))]
+    torch.testing.assert_close(fuser.fuse(norm)(*inputs), norm(*inputs))

@@ -25,7 +25,13 @@ from fuser.ir.algebra.reindexing.storing import (
     store_factors_as_matrices,
     store_in_viewed_order,
 )
-from fuser.ir.algebra.reindexing.views import Passing, lift_views, passings_in, sink_views
+from fuser.ir.algebra.reindexing.views import (
+    Passing,
+    lift_views,
+    passings_in,
+    sink_views,
+    sink_views_of_norms,
+)
 from fuser.ir.algebra.scales import move_scales
 from fuser.ir.algebra.summing import find_products, reduce_columns_first
 from fuser.ir.algebra.unpacking import read_fields_together
@@ -47,6 +53,7 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
         keep_prefixes,
         round_before_views,
         sink_views,
+        sink_views_of_norms,
         split_repeated_batches,
         drop_expansions,
         partial(lift_views, passing=passing),

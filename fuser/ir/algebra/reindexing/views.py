@@ -19,6 +19,7 @@ from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.editing import twin_of
 from fuser.ir.graph.operations import Pointwise, Reduce, Slice, View, function_of
 from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.sameness import varying_dims
 from fuser.ir.index.expr import ONE
 
 Dims = tuple[int | None, ...]
@@ -85,12 +86,38 @@ def _is_stored_as_it_is(view: Node) -> bool:
 
 
 def sink_views(graph: Graph) -> dict[Node, Node]:
-    """f(view(product)) becomes view(f(product)), so that f is an epilogue.
+    """f(view(product)) becomes view(f(product)), so that f is an epilogue."""
+    sources = Sources(graph)
+    return _sink(graph, sources.after_product, sources)
 
-    The end of f is viewed as the product is and back again, and the first of those views is lifted.
-    """
-    sources, factors, live = Sources(graph), only_factors(graph), graph.live
-    followers = _followers(graph, sources)
+
+def sink_views_of_norms(graph: Graph) -> dict[Node, Node]:
+    """So that the kernel of a norm by groups or heads applies the gains and what follows too."""
+    sources = Sources(graph)
+    return _sink(graph, _normalised(graph) - sources.after_product, sources)
+
+
+def _normalised(graph: Graph) -> set[Node]:
+    """What spreads a sum or a maximum along its row again, and what is pointwise in that."""
+    reduced, found = set[Node](), set[Node]()
+    for tensor in (tensor for tensor in graph.live.order if not is_product(tensor)):
+        after = [use for use in tensor.operation.uses if use.tensor in reduced]
+        if after or tensor.reduces:
+            reduced.add(tensor)
+        own, is_pointwise = (
+            varying_dims(tensor.as_operand()),
+            isinstance(tensor.operation, Pointwise),
+        )
+        spreads = is_pointwise and any(varying_dims(use) < own for use in after)
+        if spreads or not (tensor.reduces or found.isdisjoint(tensor.producers)):
+            found.add(tensor)
+    return found
+
+
+def _sink(graph: Graph, among: set[Node], sources: Sources) -> dict[Node, Node]:
+    """The end of f is viewed as its start is and back again, and the first of those is lifted."""
+    factors, live = only_factors(graph), graph.live
+    followers = _followers(graph, among, sources)
     ends: dict[Node, Node] = {}
     for view in [tensor for tensor, (start, _) in followers.items() if tensor is start]:
         if view.producers[0].is_output or len(view.producers[0].consumers) > 1:
@@ -113,15 +140,19 @@ def _lift_ends(graph: Graph, ends: dict[Node, tuple[Node, Dims]]) -> dict[Node, 
     return twins | {new: twins.get(old, old) for new, old in models.items()}
 
 
-def _followers(graph: Graph, sources: Sources) -> dict[Node, tuple[Node, Dims]]:
-    """What is pointwise in views of products and in inputs, with a view and its dimensions."""
+def _followers(graph: Graph, among: set[Node], sources: Sources) -> dict[Node, tuple[Node, Dims]]:
+    """What is pointwise in views among those and in inputs, with a view and its dimensions."""
     found: dict[Node, tuple[Node, Dims]] = {}
     for tensor in graph.live.order:
-        if _is_view(tensor) and tensor in sources.after_product:
+        if _is_view(tensor) and tensor in among:
             extents = enumerate(extents_of(tensor))
             found[tensor] = tensor, tuple(None if e == ONE else dim for dim, e in extents)
         elif rearranges(tensor) or isinstance(tensor.operation, Pointwise):
-            uses = [use for use in tensor.operation.uses if use.tensor not in sources.cheap]
+            uses = [
+                x
+                for x in tensor.operation.uses
+                if x.tensor in found or x.tensor not in sources.cheap
+            ]
             if not uses or not all(use.tensor in found for use in uses):
                 continue
             seen = [composed(Use(*found[use.tensor]), use.dims) for use in uses]
