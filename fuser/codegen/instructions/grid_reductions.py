@@ -93,8 +93,8 @@ class Arrival:
         assert isinstance(tensor.operation, Reduce)
         mine, identity = Load(buffer, home.base + slot.expr), tensor.operation.identity
         other = (batch.expr * together + peer.expr) * sharers + sharer
-        theirs = Apply("load_fresh({})", (Address(parts, part(other)),), buffer.dtype)
-        theirs = select(less(other, members), theirs, start_value(identity, buffer.dtype))
+        fresh = Apply("load_fresh({})", (Address(parts, part(other)),), buffer.dtype)
+        theirs = select(less(other, members), fresh, start_value(identity, buffer.dtype))
         total = repeat(
             slot, Store(buffer, mine.offset, combine(tensor, mine, theirs)), unroll=False
         )

@@ -189,12 +189,13 @@ def rescale(elements: Elements, tensor: Node, use: Use, steps: Sequence[Loop]) -
 
 
 def walks_down_rows(elements: Elements) -> bool:
-    """Whether threads add to several sums each in a long loop, and no tensor core helps.
+    """Whether threads add to several sums each in a long loop, and wait for their own loads.
 
     Left to choose, ptxas keeps such a kernel to 32 registers, and so to two loads in flight.
     """
     sums = [t for t in elements.nests.tensors if isinstance(t.operation, Reduce)]
-    return not any(map(macro_of, sums)) and any(
+    is_staged = any(tensor.stages > 1 for tensor in elements.nests.tensors)
+    return not (is_staged or any(map(macro_of, sums))) and any(
         accumulator_of(elements, tensor).size.high > 1
         and any(
             x.variable and x.kind is ParallelType.Serial for x in elements.nests.summing(tensor)

@@ -1,4 +1,4 @@
-"""Reductions of a product's result along axes that no block walks.
+"""Reductions along axes that no block walks to their end.
 
 Each warp reduces the piece of a tile that it holds, and stores that. Another kernel merges the
 pieces in a fixed order, as folds.py and deviations.py say. Unlike a split, this leaves the product
@@ -6,12 +6,17 @@ as it is, so one result can be stored and reduced along its rows and its columns
 
     y = x w';  sum(y, 0)        first: parts[p, n] = sum of y[m, n] over the m of piece p
                                 merging: sum(parts, 0)
+
+Likewise without a product: a block that reduces whole rows sums its own share of them down the
+columns, as a normalisation's backward pass does for its gain.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -20,11 +25,11 @@ from fuser.ir.algebra.deviations import find_deviations
 from fuser.ir.algebra.rounding import round_before_shifts
 from fuser.ir.algebra.splitting import merge_parts, whole_folds
 from fuser.ir.graph.arguments import add_input
-from fuser.ir.graph.axes import Axis, Dim, split
+from fuser.ir.graph.axes import Axis, Dim, Kind, Merge, split
 from fuser.ir.graph.editing import in_pieces
 from fuser.ir.graph.operations import Reduce, function_of
 from fuser.ir.graph.records import Graph, Node
-from fuser.ir.graph.sameness import Axes
+from fuser.ir.graph.sameness import Axes, is_real
 from fuser.ir.index.expr import Expr
 
 
@@ -33,6 +38,13 @@ class Level(NamedTuple):
 
     factor: int
     is_apart: bool = True  # its outer side tells pieces apart; else each piece spans it
+
+
+class Shares(NamedTuple):
+    """Even pieces of all that a reduction reduces, each made of whole runs."""
+
+    pieces: int = 1
+    run: int = 1
 
 
 Levels = tuple[tuple[int, tuple[Level, ...]], ...]  # for some dimensions of the product
@@ -49,15 +61,15 @@ class Partials:
         late = graph.live.reached_from(sums)
         self.is_merged = [output in late for output in graph.outputs]
         self.merging = graph
-        self._firsts: dict[Levels, Graph] = {}
+        self._firsts: dict[Levels | Shares, Graph] = {}
 
-    def first(self, levels: Levels = ()) -> Graph:
+    def first(self, levels: Levels | Shares = ()) -> Graph:
         """Its outputs are those that are not merged, then each reduction's pieces."""
         if levels not in self._firsts:
             graph = self._firsts[levels] = self._graph.copy()
             stored = [x for x, late in zip(graph.outputs, self.is_merged, strict=True) if not late]
             sums = [(graph.by_name[name], dims) for name, dims in self._sums.items()]
-            pieces = [_in_pieces(tensor, dims, dict(levels)) for tensor, dims in sums]
+            pieces = [_in_pieces(tensor, dims, levels) for tensor, dims in sums]
             for reader in map(graph.by_name.__getitem__, self._readers):
                 _read_own_piece(reader)
             _keep_only(graph, [*stored, *pieces])
@@ -84,6 +96,44 @@ def partials_of(original: Graph) -> Partials | None:
         return None
     readers = [*(fold.greatest for fold in folds), *(b for x in deviations for b in x.broadcasts)]
     partials = Partials(graph, reduced, readers)
+    parts = _add_parts(graph, reduced)
+    merge_parts(folds, parts | {x.squares: x.about_the_whole_mean(parts) for x in deviations})
+    _keep_only(graph, list(compress(graph.outputs, partials.is_merged)))
+    return None if any(product in graph.live for product in products) else partials
+
+
+def partials_down_rows(original: Graph) -> Partials | None:
+    """Of the sums that keep their last dimension, if other reductions go along it.
+
+    None unless only pointwise work on small tensors follows them.
+    """
+    reductions = [tensor for tensor in original.live.order if tensor.reduces]
+    names = [tensor.name for tensor in reductions if _keeps_its_rows_length(tensor)]
+    if not 0 < len(names) < len(reductions):
+        return None
+    round_before_shifts(graph := original.copy())
+    sums = [graph.by_name[name] for name in names]
+    reduced = {tensor: {dim: dim for dim in sorted(tensor.reduced_dims())} for tensor in sums}
+    late = graph.live.reached_from(reader for tensor in sums for reader in tensor.consumers)
+    if any(tensor.reduces or _rank(tensor) > _rank(sums[0]) for tensor in late):
+        return None
+    partials = Partials(graph, reduced, [])
+    merge_parts([], _add_parts(graph, reduced))
+    _keep_only(graph, list(compress(graph.outputs, partials.is_merged)))
+    return partials if sum(tensor.reduces for tensor in graph.live.order) == len(sums) else None
+
+
+def _keeps_its_rows_length(tensor: Node) -> bool:
+    real = [dim for dim in range(len(tensor.space.dimensions)) if is_real(tensor, dim)]
+    return function_of(tensor) == "sum" and bool(real) and real[-1] not in tensor.reduced_dims()
+
+
+def _rank(tensor: Node) -> int:
+    return sum(is_real(tensor, dim) for dim in tensor.visible_dims())
+
+
+def _add_parts(graph: Graph, reduced: dict[Node, dict[int, int]]) -> dict[Node, Node]:
+    """An input that lists the pieces of each reduction."""
     counts: dict[frozenset[int], Expr] = {}  # of the pieces, by what is reduced
     parts = {}
     for tensor, dims in reduced.items():
@@ -91,11 +141,7 @@ def partials_of(original: Graph) -> Partials | None:
         shape = [counts.get(key), *(dimension.extent for dimension in tensor.visible())]
         parts[tensor] = add_input(graph, shape, _partial_type(tensor), name)
         counts[key] = parts[tensor].visible()[0].extent
-    merge_parts(folds, parts | {x.squares: x.about_the_whole_mean(parts) for x in deviations})
-    _keep_only(
-        graph, [x for x, late in zip(graph.outputs, partials.is_merged, strict=True) if late]
-    )
-    return None if any(product in graph.live for product in products) else partials
+    return parts
 
 
 def _products(graph: Graph) -> list[Node]:
@@ -138,11 +184,24 @@ def _partial_type(tensor: Node) -> torch.dtype:
     return torch.float32 if tensor.dtype.is_floating_point else tensor.dtype
 
 
-def _in_pieces(tensor: Node, dims: dict[int, int], levels: Mapping[int, Sequence[Level]]) -> Node:
+def _in_pieces(tensor: Node, dims: dict[int, int], levels: Levels | Shares) -> Node:
     """Make the reduction stop at its pieces, and give a tensor that lists them."""
-    apart = [x for dim, place in dims.items() for x in _apart(Dim(dim), levels.get(place, ()))]
+    if isinstance(levels, Shares):
+        each: list[Axis] = [Dim(dim) for dim in summed_dims(tensor)]
+        runs, _ = split(reduce(Merge, each), levels.run)
+        apart: list[Axis] = [split(runs, levels.pieces, inner=False)[0]]
+    else:
+        of = dict(levels)
+        apart = [x for dim, place in dims.items() for x in _apart(Dim(dim), of.get(place, ()))]
     tensor.dtype = _partial_type(tensor)
     return in_pieces(tensor, apart, f"{tensor.name}_parts")
+
+
+def summed_dims(tensor: Node) -> list[int]:
+    """As `Shares` merges them. Those of length 1 come last, as the first takes the overhang."""
+    dimensions = tensor.space.dimensions
+    dims = (dim for dim, each in enumerate(dimensions) if each.kind is Kind.Reduction)
+    return sorted(dims, key=lambda dim: dimensions[dim].extent.value == 1)
 
 
 def _apart(axis: Axis, levels: Sequence[Level]) -> list[Axis]:

@@ -16,7 +16,7 @@ from fuser.scheduler.call import VECTOR_BYTES, Call, distinct_elements
 from fuser.scheduler.cost import Work, instructions_of
 from fuser.scheduler.kinds import is_product
 from fuser.scheduler.threaded.frames import MAX_TENSORS, Frame
-from fuser.scheduler.threaded.steps import SECTOR_LANES, Threaded, stage
+from fuser.scheduler.threaded.steps import SECTOR_LANES, Threaded, loaded_ahead, stage
 
 _THREADS, _WARP = 256, 32
 _ROW_THREADS = 512  # the most for one row; each may then have 128 registers
@@ -30,6 +30,8 @@ _PROCESSOR_BYTES = 64 << 10  # in flight, with which the memory runs at its full
 _FEWEST_BLOCKS, _MOST_BLOCKS = 3, 8  # that a split gives a processor
 _ARRIVAL_BYTES = 48 << 10  # finding the last block takes as long as gathering so many
 _LENT_COUNTS = 256  # of arrivals; more are cleared by a launch of their own
+_WALKED_VECTORS, _WALKED_REGISTERS = 2, 80  # that a thread should hold of a row, and the most
+_LEAST_WALK, _STAGES = 4, 3
 _ADDRESSING = 12  # instructions to find, guard and load one vector
 _RESIDENT_THREADS = 1536  # on one processor
 _staged: WeakKeyDictionary[Graph, tuple[Frame, list[Node]] | None] = WeakKeyDictionary()
@@ -58,6 +60,8 @@ class _Problem:
             for extent in (frame.dimensions[d].extent for d in self.reduced)
         )
         self.longest, self.rereads = math.prod(self.classes), frame.passes > 1
+        self.can_bound = all(_can_bound(frame.dimensions[dim].extent) for dim in self.reduced)
+        self.walked = math.prod(self.sizes[dim] for dim in frame.walked)
         self.held = max(frame.rows_held, 1)
         in_rows = [t for t in frame.computed if frame.spans(t).issuperset(self.reduced)]
         self.instructions = instructions_of(in_rows)
@@ -70,7 +74,11 @@ class _Problem:
         (fastest, most), *others = traffic.most_common()
         second, size = others[0] if others else (fastest, 0)
         is_transposed = 8 * size >= most and min(self.sizes[fastest], self.sizes[second]) >= 64
-        if not self.reduced:
+        if self.frame.in_pieces:
+            yield from (
+                self._walking(fastest) if fastest in self.reduced and not is_transposed else ()
+            )
+        elif not self.reduced:
             yield self._pointwise(fastest, second if is_transposed else None)
         elif is_transposed and (fastest in self.reduced) != (second in self.reduced):
             along, across = (fastest, second) if fastest in self.reduced else (second, fastest)
@@ -84,7 +92,7 @@ class _Problem:
         """Only a row that is read once can be split."""
         split, vector = self.call.wanted.split, self.call.wanted.vector
         recipes = [x for x in recipes if x.vector == vector] or recipes
-        if not split or not self.reduced or self.rereads:
+        if not split or not self.reduced or self.rereads or self.frame.in_pieces:
             return recipes
         alike = [recipe for recipe in recipes if recipe.reduced_blocks == split]
         return alike or [replace(recipe, reduced_blocks=split) for recipe in recipes]
@@ -104,11 +112,32 @@ class _Problem:
         lanes = min(_power_of_two(lanes), _ROW_THREADS // least_rows)
         kept_threads, step = max(_THREADS // 2 // lanes, least_rows), lanes * vector
         recipe = Threaded(fastest, vector, kept_threads, lanes, across=across)
-        can_bound = all(_can_bound(self.frame.dimensions[dim].extent) for dim in self.reduced)
-        if self.rereads and can_bound and self.longest * self.held <= lanes * _HELD_ELEMENTS:
+        if self.rereads and self.can_bound and self.longest * self.held <= lanes * _HELD_ELEMENTS:
             yield replace(recipe, unroll=-(-self.longest // step), bounds=self.classes)
         else:
             yield from self._in_steps(recipe, self.rows, step, spread)
+
+    def _walking(self, fastest: int) -> Iterator[Threaded]:
+        """A block takes whole rows in turn, and keeps the sums of their columns in registers."""
+        frame, target, (vector, spread) = self.frame, self.call.target, self._vector(fastest)
+        lanes = -(-self.longest // (vector * spread * _WALKED_VECTORS))
+        lanes = min(-(-lanes // _WARP) * _WARP, _power_of_two(lanes), _ROW_THREADS)
+        kept_threads, unroll = max(_THREADS // lanes, 1), -(-self.longest // (lanes * vector))
+        registers = unroll * vector * (self.held + len(frame.in_pieces))
+        if not self.can_bound or registers > _WALKED_REGISTERS or not self.rows * self.row:
+            return
+        at_once = _ROW_THREADS // (kept_threads * lanes)
+        steps = self.walked // (kept_threads * _LEAST_WALK)
+        pieces = self._parts(at_once, self.rows // self.walked, steps)
+        stage_bytes = kept_threads * sum(
+            copy.dtype.itemsize * (lanes * unroll * vector if fastest in frame.spans(copy) else 1)
+            for copy in loaded_ahead(frame, self.copies, vector)
+        )
+        can_copy = target.has_cp_async and stage_bytes > 0
+        room = target.shared_bytes * 7 // 8 // at_once  # the reductions need some too
+        stages = min(max(room // stage_bytes, 1), _STAGES) if can_copy else 1
+        recipe = Threaded(fastest, vector, kept_threads, lanes, unroll=unroll, bounds=self.classes)
+        yield replace(recipe, pieces=pieces, stages=stages)
 
     def _across_rows(self, fastest: int) -> Iterator[Threaded]:
         """Neighbouring threads take neighbouring rows. Few rows get more threads each."""
@@ -140,10 +169,14 @@ class _Problem:
         threads = recipe.kept_threads * recipe.reduced_threads
         in_flight = threads * recipe.vector * recipe.unroll * max(self._loaded_bytes(recipe), 2)
         at_once = min(max(-(-_PROCESSOR_BYTES // in_flight), _FEWEST_BLOCKS), _MOST_BLOCKS)
+        return self._parts(at_once, others, self.row // step)
+
+    def _parts(self, at_once: int, others: int, most: int) -> int:
+        """For so many blocks on each processor. Few values, so that lengths share kernels."""
         room = max(at_once * self.call.processors // max(others, 1), 1)
         whole = _power_of_two(room + 1) // 2
         blocks, steps = whole + (whole // 2 if 2 * room >= 3 * whole else 0), 1
-        while 4 * steps * step <= self.row:
+        while 4 * steps <= most:
             steps *= 4
         return min(blocks, steps)
 
@@ -153,9 +186,10 @@ class _Problem:
 
     def _streamed(self, recipe: Threaded) -> Iterator[Node]:
         """The loads and stores that move a new vector in each step."""
+        steps = self.frame.walked or self.reduced
         for copy in self.copies:
             spans = self.frame.spans(copy)
-            if recipe.fastest in spans and (not self.reduced or spans.intersection(self.reduced)):
+            if recipe.fastest in spans and (not steps or spans.intersection(steps)):
                 yield copy
 
     def _vector(self, fastest: int) -> tuple[int, int]:
@@ -193,6 +227,10 @@ class _Problem:
         rows_of_a_thread *= 1 if self.reduced else recipe.unroll
         rows_of_a_block = threads // recipe.reduced_threads * rows_of_a_thread
         blocks = -(-self.rows // rows_of_a_block) * recipe.reduced_blocks
+        stored_pieces = 0
+        if recipe.pieces:
+            blocks = self.rows // self.walked * recipe.pieces
+            stored_pieces = blocks * self.row * len(frame.in_pieces) * 4
         passes = frame.passes if recipe.bounds is None else 1
         loads = [copy for copy in self.copies if not copy.is_output]
         loaded = self._loaded_bytes(recipe)
@@ -202,13 +240,15 @@ class _Problem:
         of_a_block = elements / max(blocks, 1)
         sums, is_split = rows_of_a_block * len(frame.reductions), recipe.reduced_blocks > 1
         moved = self.read * (1 + passes) / 2 + self.written  # the cache serves some passes
+        in_flight = threads * recipe.vector * recipe.unroll * max(loaded, 2)
         return Work(
             tiles=blocks,
             launches=2 if is_split and blocks > _LENT_COUNTS * recipe.reduced_blocks else 1,
-            memory_bytes=moved * self._waste(recipe),
-            bytes_in_flight=threads * recipe.vector * recipe.unroll * max(loaded, 2),
+            memory_bytes=moved * self._waste(recipe) + stored_pieces,
+            merged_bytes=stored_pieces,
+            bytes_in_flight=in_flight * max(recipe.stages - 1, 1),
             gathered_bytes=_ARRIVAL_BYTES + recipe.reduced_blocks * sums * 4 if is_split else 0,
-            resident=min(_RESIDENT_THREADS // threads, 32),
+            resident=min((_ROW_THREADS if recipe.pieces else _RESIDENT_THREADS) // threads, 32),
             loaded_bytes=of_a_block * loaded * passes,
             hidden_instructions=of_a_block * (self.instructions + (widening + addressing) * passes),
         )

@@ -15,6 +15,7 @@ from functools import cached_property
 
 from networkx.utils import UnionFind
 
+from fuser.ir.algebra.partials import summed_dims
 from fuser.ir.graph.axes import Dimension, Kind
 from fuser.ir.graph.operations import Alias, Gather, Segment
 from fuser.ir.graph.records import Node
@@ -45,6 +46,7 @@ class Frame:
     computed: Sequence[Node]  # producers first
     reductions: Sequence[Node]
     loaded: list[Node]  # read from memory, element by element along the frame
+    in_pieces: Sequence[Node]  # sums down the rows, of which each block stores its own piece
 
     @property
     def dimensions(self) -> tuple[Dimension, ...]:
@@ -57,6 +59,17 @@ class Frame:
         """The frame's dimensions along which the tensor varies, or that it reduces."""
         pairs = zip(self.places[tensor], tensor.space.dimensions, strict=True)
         return {p for p, dimension in pairs if p is not None and dimension.kind != Kind.Broadcast}
+
+    @cached_property
+    def walked(self) -> list[int]:
+        """The dimensions that the sums in pieces go down."""
+        return summed_dims(self.in_pieces[0]) if self.in_pieces else []
+
+    def is_in_order(self, tensor: Node) -> bool:
+        """Whether it has the frame's dimensions in their own places, or broadcasts there."""
+        places = self.places[tensor]
+        is_moved = any(place not in (dim, None) for dim, place in enumerate(places))
+        return len(places) == len(self.dimensions) and not is_moved
 
     @cached_property
     def _waits(self) -> dict[Node, int]:
@@ -94,6 +107,8 @@ def frame_of(
     reductions = list(filter(is_reduction, computed))
     if len(computed) > MAX_TENSORS or len(reductions) > MAX_REDUCTIONS:
         return None
+    in_pieces = [tensor for tensor in reductions if tensor.space.unreduced]
+    reductions = [tensor for tensor in reductions if not tensor.space.unreduced]
     computed = _without_tables(computed, outputs)
     inside = set(computed)
     if any(reindexes(t) and not inside.isdisjoint(_computed_first(t)) for t in computed):
@@ -105,7 +120,7 @@ def frame_of(
         axis: dim for dim, axis in enumerate(axes.of[reference]) if axis is not None
     }
     places = {tensor: tuple(map(dims.get, own)) for tensor, own in axes.of.items()}
-    frame = Frame(reference, places, computed, reductions, loaded)
+    frame = Frame(reference, places, computed, reductions, loaded, in_pieces)
     if not axes.are_distinct():
         return None
     if not _are_connected(computed, loaded):
@@ -114,6 +129,11 @@ def frame_of(
         return None
     kept, reduced = frame.dims(Kind.Iteration), frame.dims(Kind.Reduction)
     if any(axes.reduced_by(tensor) != axes.reduced_by(reference) for tensor in reductions):
+        return None
+    if not reduced.isdisjoint(frame.walked) or not all(
+        frame.is_in_order(t) and summed_dims(t) == frame.walked and frame.spans(t) == kept | reduced
+        for t in in_pieces
+    ):
         return None
     # A smaller output would be written many times, or never if the frame is empty.
     return frame if all(frame.spans(t) in (kept, kept | reduced) for t in outputs) else None

@@ -7,21 +7,26 @@ Every tensor gets those of these loops that it has dimensions for:
 The vector is cut from the dimension that is adjacent in memory, and TIDx runs along what is left
 of it. A row that is read again after its reduction stays in registers if it fits, and is computed
 again from memory if not.
+
+With sums down the rows as well, a block walks one piece of the rows, and loads them ahead:
+
+    [kept and piece: BIDx, walk, kept: threads, reduced: threads, reduced: steps, unrolled, vector]
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fuser.ir import primitives
-from fuser.ir.graph.axes import Axis, Kind
-from fuser.ir.graph.enums import ParallelType
+from fuser.ir.graph.axes import Axis, Kind, Part
+from fuser.ir.graph.enums import LoadStoreOp, MemoryType, ParallelType
 from fuser.ir.graph.formulas import formulas_of
-from fuser.ir.graph.operations import Copy, Gather
+from fuser.ir.graph.operations import Copy, Gather, Pieces, Segment, Span
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.segments import beyond_one_kernel, is_joined, ragged_of
 from fuser.ir.graph.storage import storage_types
+from fuser.scheduler.call import VECTOR_BYTES
 from fuser.scheduler.kinds import is_index, is_reduction, reindexes, root_of
 from fuser.scheduler.outputs import copy_in_registers
 from fuser.scheduler.threaded.frames import Frame, addresses_of, frame_of
@@ -40,6 +45,8 @@ class Threaded:
     bounds: tuple[int, ...] | None = None  # on the reduced extents, if rows stay in registers
     across: int | None = None  # a dimension that is adjacent in a transposed input
     lanes: int = 1  # of the kept threads, whose unrolled steps stay in one row and share its index
+    pieces: int = 0  # of the rows, if they are also summed down
+    stages: int = 1  # of the shared memory through which a walk's rows arrive
 
     def apply(self, graph: Graph) -> None:
         staged = stage(graph)
@@ -49,6 +56,7 @@ class Threaded:
         for dim, bound in zip(reduced, self.bounds or (), strict=False):
             if frame.dimensions[dim].extent.value is None:
                 primitives.bound(frame.reference, dim, bound)
+        ahead = self._add_stages(frame, copies)
         for model, others in _models(graph, frame).items():
             self._arrange(model, frame)
             if others:
@@ -59,7 +67,7 @@ class Threaded:
                 primitives.parallelize(tensor, -1, ParallelType.Vectorize)
         held = _separate_passes(graph, frame, holds_rows=self.bounds is not None)
         for tensor in filter(is_reduction, list(graph.live.order)):
-            if self.reduced_threads * self.reduced_blocks > 1:
+            if self.reduced_threads * self.reduced_blocks > 1 or tensor in frame.in_pieces:
                 primitives.rfactor(
                     tensor,
                     [
@@ -71,17 +79,46 @@ class Threaded:
         # Steps that run over the ends of rows pick no tile of a tensor that lacks a dimension.
         crosses_rows = not reduced and self.unroll > 1 and self.lanes == 1 and self.across is None
         for tensor in reversed(graph.live.order):
-            if tensor.consumers and (tensor in frame.places or is_reduction(tensor)):
+            if tensor in ahead:
+                primitives.inline_at(tensor, 2)  # in the walk
+            elif tensor.consumers and (tensor in frame.places or is_reduction(tensor)):
                 in_row = tensor in frame.places and not frame.spans(tensor).isdisjoint(reduced)
                 in_steps = in_row and tensor not in held and not is_reduction(tensor)
                 step_loops = 2 if self.unroll > 1 else 1
-                position = _parallel_prefix(tensor) + (step_loops if in_steps else 0)
+                position = self._outer_loops(tensor) + (step_loops if in_steps else 0)
                 if len(tensor.consumers) == 1 and (in_steps or not reduced):
                     position = len(tensor.axes)
                 elif crosses_rows and position < len(tensor.axes):
                     position += 1
                 if position:
                     primitives.inline_at(tensor, position, best_effort=True)
+
+    def _add_stages(self, frame: Frame, copies: list[Node]) -> list[Node]:
+        """No load passes the barriers of a row's reduction, so later rows come by cp.async."""
+        tiles = []
+        for copy in loaded_ahead(frame, copies, self.vector) if self.stages > 1 else ():
+            tile = primitives.cache_after(copy.producers[0], LoadStoreOp.CpAsync, uses=[copy])
+            primitives.set_memory_type(tile, MemoryType.Shared)
+            primitives.circular_buffer(tile, self.stages)
+            # cp.async passes by the first cache, so neighbours must ask for a sector together.
+            vector = min(self.vector, VECTOR_BYTES // tile.dtype.itemsize)
+            replace(self, vector=vector, unroll=self.unroll * self.vector // vector)._arrange(
+                tile, frame
+            )
+            if vector > 1 and self.fastest in frame.spans(copy):
+                primitives.parallelize(tile, -1, ParallelType.Vectorize)
+            tiles.append(tile)
+        return tiles
+
+    def _outer_loops(self, tensor: Node) -> int:
+        """How many of its axes come before the steps along a row."""
+
+        def is_walk(axis: Axis) -> bool:
+            return any(isinstance(x, Part) and not x.factor_is_inner for x in axis.history())
+
+        serial = (n for n, axis in enumerate(tensor.axes) if _is_serial(tensor, axis))
+        steps = (n for n in serial if not (self.pieces and is_walk(tensor.axes[n])))
+        return next(steps, len(tensor.axes))
 
     def _nearness(self, dim: int) -> tuple[bool, bool]:
         return dim == self.fastest, dim == self.across
@@ -116,17 +153,24 @@ class Threaded:
         segments, along = _segments(frame)
         dims = sorted((dim for dim in dims if dim != segments), key=lambda dim: dim != along)
         groups = {
-            "kept blocks": [dim for dim in dims if dim not in reduced],
+            "kept blocks": [dim for dim in dims if dim not in reduced and dim not in frame.walked],
+            "walk": frame.walked,
             "steps": [dim for dim in dims if dim in reduced],
         }
         named: list[Hashable] = [loop for loop in loops if isinstance(loop, str)]
         named += [] if segments is None else [segments]
-        reorder([*groups["kept blocks"], *groups["steps"], *named])
+        reorder([*groups["kept blocks"], *groups["walk"], *groups["steps"], *named])
         for place, (name, group) in enumerate(item for item in groups.items() if item[1]):
             for _ in group[1:]:
                 primitives.merge(tensor, place)
             loops[place : place + len(group)] = [name]
-        if "kept blocks" in loops and self.kept_threads > 1 and not has_own_lanes:
+        if self.pieces:
+            split("walk", self.kept_threads, "kept threads")
+            split("walk", self.pieces, "pieces", inner=False)
+            if has_kept := "kept blocks" in loops:
+                primitives.merge(tensor, 0)
+            loops[: 1 + has_kept] = ["kept blocks"]
+        elif "kept blocks" in loops and self.kept_threads > 1 and not has_own_lanes:
             split("kept blocks", self.kept_threads // self.lanes, "kept threads")
             if self.unroll > 1 and not (reduced or has_lanes):
                 split("kept blocks", self.unroll, "unrolled")
@@ -144,6 +188,7 @@ class Threaded:
         x_is_kept = not (x_is_reduced or has_lanes)
         kinds = {
             "kept blocks": ParallelType.BIDx,
+            "walk": ParallelType.Serial,
             "kept threads": ParallelType.TIDx if x_is_kept else ParallelType.TIDy,
             "across": ParallelType.TIDx,
             "reduced blocks": ParallelType.BIDy,
@@ -152,7 +197,7 @@ class Threaded:
             "unrolled": ParallelType.Unroll,
         }
         reorder([loop for loop in [*kinds, "vector"] if loop in loops])
-        if "kept blocks" in loops and segments is None:
+        if "kept blocks" in loops and segments is None and not self.pieces:
             primitives.reverse(tensor, 0)  # what the kernel before stored last is still cached
         for name, kind in kinds.items():
             if name in loops and kind is not ParallelType.Serial:
@@ -199,10 +244,17 @@ def _is_serial(tensor: Node, axis: Axis) -> bool:
     return tensor.parallel_type(axis) in (ParallelType.Serial, ParallelType.Unroll)
 
 
-def _parallel_prefix(tensor: Node) -> int:
-    return next(
-        (n for n, axis in enumerate(tensor.axes) if _is_serial(tensor, axis)), len(tensor.axes)
-    )
+def loaded_ahead(frame: Frame, copies: list[Node], vector: int) -> list[Node]:
+    """The loads that a walk makes anew for each row, and that cp.async can make."""
+    found = []
+    for copy in (x for x in copies if not x.is_output and root_of(x.producers[0]).is_input):
+        spans = frame.spans(copy)
+        is_row = spans == frame.spans(frame.reference)
+        is_walked = is_row or spans == frame.dims(Kind.Iteration)
+        has_words = copy.dtype.itemsize * (vector if is_row else 1) >= 4
+        if is_walked and has_words and frame.is_in_order(copy) and copy.dtype.is_floating_point:
+            found.append(copy)
+    return found
 
 
 def stage(graph: Graph) -> tuple[Frame, list[Node]] | None:
@@ -220,9 +272,16 @@ def stage(graph: Graph) -> tuple[Frame, list[Node]] | None:
         if not formulas.issuperset(use.tensor for use in gather.operation.uses[1:]):
             return None
         sources |= addresses_of(gather, formulas)
-    computed = [tensor for tensor in order if root_of(tensor) not in sources]
-    if (frame := frame_of(computed, graph.outputs)) is None:
+    pieces = [tensor for tensor in order if isinstance(tensor.operation, Pieces)]
+    if pieces and any(isinstance(tensor.operation, Segment | Span) for tensor in order):
         return None
+    listed = {x: tensor.producers[0] for tensor in pieces for x in (tensor, *tensor.consumers)}
+    computed = [t for t in order if root_of(t) not in sources and t not in listed]
+    if (frame := frame_of(computed, [listed.get(t, t) for t in graph.outputs])) is None:
+        return None
+    for tensor, total in listed.items():
+        places = enumerate(frame.places[total])
+        frame.places[tensor] = (None, *(place for dim, place in places if dim not in frame.walked))
     computed = list(frame.computed)
     copies, plain = list(graph.outputs), {tensor for tensor in computed if not reindexes(tensor)}
     for source, consumers in [(source, source.consumers) for source in frame.loaded]:
