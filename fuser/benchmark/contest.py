@@ -32,6 +32,12 @@ class Contest:
     as_tensor: Callable[[Any], Any] = lambda result: result  # to check it
     shows_errors: bool = False  # of every contender, where they compete in accuracy too
     shows_peaks: bool = False  # and in memory
+    yardstick: str | None = None  # a peer whose error any contender may have, and a tenth more
+
+    @functools.cached_property
+    def _tolerance(self) -> float:
+        theirs = self._error(self.peers[self.yardstick]) if self.yardstick else 0
+        return max(TOLERANCE, 1.1 * theirs)
 
     @functools.cached_property
     def _reference(self) -> Any:
@@ -42,7 +48,7 @@ class Contest:
 
     def check(self) -> Result:
         errors = {name: self._error(call) for name, call in self.ours.items()}
-        if wrong := [name for name, error in errors.items() if not error < TOLERANCE]:
+        if wrong := [name for name, error in errors.items() if not error < self._tolerance]:
             return Result(f"WRONG: {wrong[0]} is off by {errors[wrong[0]]:.3g}", has_failed=True)
         return Result(error=max(errors.values()))
 
@@ -84,7 +90,7 @@ class Contest:
             except Exception as refusal:  # many have no kernel for some shapes or GPUs
                 notes.append(f"{name}: {textwrap.shorten(str(refusal), 80)}")
                 continue
-            if error < TOLERANCE:
+            if error < self._tolerance:
                 peers[name] = call
             else:
                 notes.append(f"{name}: off by {error:.3g}")

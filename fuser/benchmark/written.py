@@ -88,7 +88,10 @@ class Layer:
         )
 
     def training_contest(self, setting: Setting) -> Contest:
-        """Both passes, with a gradient for every floating input. Each is checked as one row."""
+        """Both passes, with a gradient for every floating input. Each is checked as one row.
+
+        A rounding can move a value past a kink or a tie, so eager's own error is allowed.
+        """
         inputs = self.inputs(setting)
         program = fuser.compile(self.definition(setting.dtype)[0], arch=setting.arch)
         drawn = cache(lambda _, shape: setting.randn(*shape or [1]).view(shape))
@@ -108,10 +111,9 @@ class Layer:
             with _at_high_precision():
                 return as_rows([x.float() for x in gradients(self._in_float32)])
 
-        peers = {name: partial(gradients, peer) for name, peer in self._by_torch().items()}
-        return Contest(
-            {"fuser": partial(gradients, program)}, {**peers}, expected, as_tensor=as_rows
-        )
+        ours: Contenders = {"fuser": partial(gradients, program)}
+        peers: Contenders = {name: partial(gradients, x) for name, x in self._by_torch().items()}
+        return Contest(ours, peers, expected, as_tensor=as_rows, yardstick="eager")
 
     def _by_torch(self) -> dict[str, Function]:
         # With fullgraph, what cannot be compiled is an error instead of eager under another name.

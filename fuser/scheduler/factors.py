@@ -11,7 +11,13 @@ from collections.abc import Callable, Iterator
 from functools import cache
 
 from fuser.errors import DefinitionError
-from fuser.ir.algebra.flattening import copy_before, give_one_depth, has_several_depths
+from fuser.ir.algebra.flattening import (
+    copy_before,
+    give_one_depth,
+    has_several_depths,
+    sum_in_the_product,
+    summed_product,
+)
 from fuser.ir.algebra.rearranging import looked_through
 from fuser.ir.graph.operations import Slice, View
 from fuser.ir.graph.records import Graph, Node
@@ -23,6 +29,40 @@ from fuser.scheduler.linking import Linker, Parts
 from fuser.scheduler.operands import is_worth_a_copy
 
 Copies = tuple[tuple[str, tuple[int, ...]], ...]  # views, each with its source's order in memory
+
+
+class SummedBatches:
+    """A sum over a product's batch joins its depth, if the products would outgrow their factors."""
+
+    def __init__(self, graph: Graph) -> None:
+        pairs = ((total, summed_product(total)) for total in graph.live.order)
+        self.products = {
+            x.name: use.tensor for x, use in pairs if use and not _is_ragged(use.tensor)
+        }
+        self.graph, self.joined = graph, cache(self._joined)
+
+    def forms_for(self, call: Call) -> list[Graph]:
+        """The one to take first, and then others that a saved plan may follow."""
+        large = tuple(name for name, x in self.products.items() if _outgrows_its_factors(x, call))
+        return list(dict.fromkeys(map(self.joined, (large, (), tuple(self.products)))))
+
+    def _joined(self, names: tuple[str, ...]) -> Graph:
+        if not names:
+            return self.graph
+        graph = self.graph.copy()
+        try:
+            for name in names:
+                sum_in_the_product(graph.by_name[name])
+        except DefinitionError:  # it outgrew the greatest number of tensors
+            return self.graph
+        graph.drop_unused(list(graph.by_name.values()))
+        return graph
+
+
+def _outgrows_its_factors(product: Node, call: Call) -> bool:
+    """In bytes: so it is no loss even if the factors must then be stored."""
+    factors = (call.elements(x) * x.dtype.itemsize for x in product.producers)
+    return call.elements(product) * product.dtype.itemsize > sum(factors)
 
 
 class Factors:

@@ -25,7 +25,7 @@ from fuser.scheduler import chunking, mask_survey, tiled
 from fuser.scheduler.call import Call
 from fuser.scheduler.config import FREE
 from fuser.scheduler.cost import time
-from fuser.scheduler.factors import Factors
+from fuser.scheduler.factors import Factors, SummedBatches
 from fuser.scheduler.folding import Folding
 from fuser.scheduler.kernels import (
     AS_IT_STANDS,
@@ -65,6 +65,7 @@ class Planner:
         self.anchored = cache(anchored)
         self.chunker = cache(chunking.Chunker)
         self.folding = cache(Folding)
+        self.summed_batches = cache(SummedBatches)
         self.factors = cache(partial(Factors, parts=self.parts))
         self.partials = cache(partials_of)
         self.restacking = cache(restacking_of)
@@ -79,16 +80,17 @@ class Planner:
     def forms(self) -> list[Graph]:
         return forms_of(self.written)
 
-    def _factors_for(self, call: Call) -> list[Factors]:
+    def _summed_forms(self, call: Call) -> list[list[Graph]]:
         target, rounds = call.target, call.allows_tf32
         forms = (x for form in self.forms for x in self.in_formats(form, target, rounds))
-        return list(map(self.factors, forms))
+        return [self.summed_batches(form).forms_for(call) for form in forms]
 
     def forms_for(self, call: Call) -> list[Graph]:
-        return [form for each in self._factors_for(call) for form in each.forms_for(call)]
+        summed = (form for forms in self._summed_forms(call) for form in forms)
+        return [form for each in summed for form in self.factors(each).forms_for(call)]
 
     def form_for(self, call: Call) -> Graph:
-        forms = [each.form_for(call) for each in self._factors_for(call)]
+        forms = [self.factors(first).form_for(call) for first, *_ in self._summed_forms(call)]
 
         def us(form: Graph) -> float:
             outline = self.outline(form, self.size_classes(form).typical(call))

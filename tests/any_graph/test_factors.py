@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from graphs import define
+from graphs import TORCH, define
 from support import assert_exact, integers, meta
 
 import fuser
@@ -84,3 +84,14 @@ def test_a_plan_with_copies_serves_extents_that_would_get_none():
     plan = planned(function, (256, 512, 49), (256, 512, 49))
     a, b = (integers(3, rows, 8, device="meta") for rows in (24, 40))
     assert copies_in(fuser.compile(define(function, [a, b]), plan=plan).plan(a, b)) == 2
+
+
+def summed_products(o, a, b):
+    return o.sum(o.permute(o.matmul(a, b), [1, 0, 3, 2]), 1)
+
+
+def test_a_sum_over_a_batch_of_shallow_products_is_one_deep_product():
+    assert planned(summed_products, (64, 2, 1024, 32), (64, 2, 32, 1024)).scratch_bytes <= 2**24
+    inputs = integers(3, 2, 40, 8), integers(3, 2, 8, 24)
+    program = fuser.compile(define(summed_products, inputs))
+    assert_exact(program(*inputs), summed_products(TORCH, *(x.double() for x in inputs)))

@@ -22,6 +22,12 @@ def rotate(x, w, cos, sin):
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
+def rotate_neighbours(x, w, cos, sin):
+    heads = torch.nn.functional.linear(x, w).view(len(x), -1, 2 * cos.shape[-1])
+    a, b, cos, sin = heads[..., ::2], heads[..., 1::2], cos[:, None], sin[:, None]
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2)
+
+
 def test_attention_reads_the_parts_of_one_rounded_product_in_place():
     plan = fuser.fuse(attend, arch="sm_90a").plan(meta(64, 200, 128), meta(384, 128), meta(384))
     assert len(plan.kernels) == 2
@@ -33,13 +39,15 @@ def test_the_parts_of_a_rounded_product_have_their_values():
     assert_exact(fuser.fuse(attend)(*inputs), attend(*(x.double() for x in inputs)))
 
 
-def test_the_gradient_of_a_rotation_stores_only_that_of_its_projection():
+@pytest.mark.parametrize("rotation", [rotate, rotate_neighbours])
+def test_the_gradient_of_a_rotation_stores_only_that_of_its_projection(rotation):
     x, w = (meta(rows, 2048).requires_grad_() for rows in (8192, 2048))
-    plan = fuser.fuse(rotate, arch="sm_90a").backward_plan(x, w, meta(8192, 64), meta(8192, 64))
+    plan = fuser.fuse(rotation, arch="sm_90a").backward_plan(x, w, meta(8192, 64), meta(8192, 64))
     assert plan.scratch_bytes <= 8192 * 2048 * 2 + 2**12
 
 
-def test_the_gradients_of_a_rotation_are_autograds():
+@pytest.mark.parametrize("rotation", [rotate, rotate_neighbours])
+def test_the_gradients_of_a_rotation_are_autograds(rotation):
     inputs = [integers(*shape).sign() for shape in ((9, 8), (32, 8), (9, 8), (9, 8))]
     seed = integers(9, 2, 16)
 
@@ -47,7 +55,7 @@ def test_the_gradients_of_a_rotation_are_autograds():
         leaves = [x.to(dtype).requires_grad_() for x in inputs]
         return torch.autograd.grad(function(*leaves), leaves, seed.to(dtype))
 
-    ours, right = gradients(fuser.fuse(rotate), seed.dtype), gradients(rotate, torch.float64)
+    ours, right = gradients(fuser.fuse(rotation), seed.dtype), gradients(rotation, torch.float64)
     for pair in zip(ours, right, strict=True):
         assert_exact(*pair)
 
@@ -80,3 +88,15 @@ def test_a_norm_by_groups_applies_its_gains_in_the_same_kernel(norm):
     assert len(fuser.fuse(norm, arch="sm_90a").plan(*large).kernels) == 1
     inputs = [random(*shape, dtype=torch.float32) for shape in ((2, 8, 3, 5), (8,), (8,))]
     torch.testing.assert_close(fuser.fuse(norm)(*inputs), norm(*inputs))
+
+
+def test_a_sum_that_a_mask_leaves_one_term_is_that_term():
+    fusion, x = fuser.Fusion(), integers(5, 3, 8)
+    values = fusion.input(x.shape, x.dtype)
+    index = fuser.ops.iota(values, 1)
+    for first, stop in ((0, 1), (1, 2), (2, 3), (0, 2), (2, 1)):
+        later = fuser.ops.where(index < first, 0.0, values)
+        fusion.output(fuser.ops.sum(fuser.ops.where(index < stop, later, 0.0), 1))
+    right = x[:, 0], x[:, 1], x[:, 2], x[:, 0] + x[:, 1], x[:, 0] * 0
+    for pair in zip(fuser.compile(fusion)(x), right, strict=True):
+        assert_exact(*pair)

@@ -1,16 +1,55 @@
-"""Factors as matrices: viewed with one depth in place of several, or copied before their view."""
+"""Products of several depths, and their factors viewed with one, or copied before that view."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fuser.ir.algebra.rearranging import aligned, arranged, looked_through
+from fuser.ir.algebra.rearranging import alias_for, aligned, arranged, looked_through
 from fuser.ir.graph.axes import Dimension, Kind, Space
+from fuser.ir.graph.editing import become
 from fuser.ir.graph.operations import Copy, View, function_of
 from fuser.ir.graph.records import Node, Use
 from fuser.ir.graph.sameness import varying_dims
 from fuser.ir.index.expr import product_of
+
+
+def summed_product(total: Node) -> Use | None:
+    """The product of which this is the only reader, if it sums nothing but that one's batch."""
+    if function_of(total) != "sum":
+        return None
+    use, alias = looked_through(total.operation.uses[0]), total.producers[0]
+    product = use.tensor
+    if function_of(product) != "product" or product.dtype is not total.dtype:
+        return None
+    while alias is not product and len(alias.consumers) == 1 and not alias.is_output:
+        alias = alias.producers[0]
+    is_alone = len(alias.consumers) == 1 and not alias.is_output
+    a, b, *scales = map(varying_dims, product.operation.uses)
+    batch = {to for dim, to in zip(product.visible_dims(), use.dims, strict=True) if dim in a & b}
+    return use if is_alone and not scales and total.reduced_dims() <= batch else None
+
+
+def sum_in_the_product(total: Node) -> None:
+    """The summed axes become depths."""
+    use = summed_product(total)
+    assert use is not None
+    product, kept = use.tensor, total.visible_dims()
+    places = dict(zip(product.visible_dims(), use.dims, strict=True))
+    summed = [dim for dim, to in places.items() if to in total.reduced_dims()]
+    order = [
+        *(dim for dim in places if dim not in summed),
+        *summed,
+        *sorted(product.reduced_dims()),
+    ]
+    factors = [arranged(looked_through(x), order) for x in product.operation.uses]
+    dimensions = [product.space.dimensions[dim] for dim in order]
+    count = len(places) - len(summed)
+    dimensions[count:] = [replace(x, kind=Kind.Reduction) for x in dimensions[count:]]
+    operation = replace(product.operation, operands=tuple(x.as_operand() for x in factors))
+    deeper = product.graph.add(operation, dimensions, product.dtype, f"{product.name}_summed")
+    dims = (places[dim] for dim in order[:count])
+    become(total, alias_for(Use(deeper, tuple(x if x is None else kept.index(x) for x in dims))))
 
 
 def has_several_depths(tensor: Node) -> bool:

@@ -9,12 +9,16 @@ from __future__ import annotations
 import operator
 from typing import NamedTuple
 
-from fuser.ir.algebra.rearranging import alias_for, composed, looked_through
+import torch
+
+from fuser.ir.algebra.rearranging import alias_for, arranged, composed, looked_through
 from fuser.ir.algebra.reindexing.positions import extents_of
-from fuser.ir.graph.operations import Gather, Iota, Pointwise
-from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.editing import become
+from fuser.ir.graph.operations import Gather, Iota, Pointwise, Reduce, function_of
+from fuser.ir.graph.records import Graph, Node, Number, Use
 from fuser.ir.graph.reshaping import part_of
-from fuser.ir.index.expr import MAX_EXTENT, expr
+from fuser.ir.graph.sameness import varying_dims
+from fuser.ir.index.expr import MAX_EXTENT, ONE, expr
 
 _TESTS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
 _SIGNS = {"add": 1, "sub": -1}
@@ -58,6 +62,8 @@ def settle_shifts(graph: Graph) -> None:
                 _choose(tensor, choices[not truth_of(test)])
             case Gather((Use() as table, Use() as index)) if count := count_in(index):
                 _slice(tensor, table, count)
+            case Reduce((Use() as terms,), "sum"):
+                _pick(tensor, terms)
 
 
 def _choose(where: Node, chosen: object) -> None:
@@ -75,3 +81,39 @@ def _slice(gather: Node, table: Use, count: _Count) -> None:
         part = part_of(table.tensor, place, expr(values.start), expr(len(values)))
         dims = [count.dim if dim is None else dim for dim in table.dims]
         gather.graph.redefine(gather, alias_for(composed(part.as_operand(), dims)))
+
+
+def _pick(total: Node, terms: Use) -> None:
+    """As in the gradient of `stack`."""
+    dim, *others = total.reduced_dims()
+    first, stop = 0, total.space.dimensions[dim].extent.value or 0
+    while stop - first > 1 and (step := _below(terms := looked_through(terms), dim)):
+        end, earlier, later = step
+        if isinstance(earlier, Use) and later == 0:
+            stop, terms = min(stop, end), composed(earlier, terms.dims)
+        elif isinstance(later, Use) and earlier == 0:
+            first, terms = max(first, end), composed(later, terms.dims)
+        else:
+            return
+    is_whole = varying_dims(terms) == varying_dims(total.operation.uses[0])
+    if stop - first == 1 and dim in varying_dims(terms) and is_whole and not others:
+        part = part_of(terms.tensor, terms.dims.index(dim), expr(first), ONE)
+        picked = arranged(Use(part, terms.dims), total.visible_dims())
+        is_exact = picked.dtype is total.dtype or total.dtype is torch.float32
+        if is_exact and picked.dtype.is_floating_point:
+            become(total, Pointwise((picked.as_operand(), 1.0), "mul"))
+
+
+def _below(use: Use, dim: int) -> tuple[int, Use | Number, Use | Number] | None:
+    """n and the two choices, if it is where(iota < n, ...) along the user's dimension."""
+    if function_of(use.tensor) != "where":
+        return None
+    test, earlier, later = use.tensor.operation.operands
+    assert isinstance(test, Use)
+    test = looked_through(composed(test, use.dims))
+    match test.tensor.operation:
+        case Pointwise((Use() as index, int(end)), "lt"):
+            index = looked_through(composed(index, test.dims))
+            if isinstance(index.tensor.operation, Iota) and varying_dims(index) == {dim}:
+                return end, earlier, later
+    return None
