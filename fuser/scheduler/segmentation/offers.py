@@ -142,8 +142,7 @@ class Offers:
         if expansions := self._expansions(core):
             yield joined([*sides, *prologues]) | expansions
             yield joined(sides) | expansions
-        scaled = self._expansions(core, of_factors=True)
-        if any(self.call.elements(node) > _CACHED_ELEMENTS for node in scaled):
+        if scaled := self._expansions(core, of_factors=True):
             yield joined(sides) | scaled
         for prologue in prologues[:_MOST_SIBLINGS]:
             yield joined([*sides, prologue])
@@ -158,6 +157,7 @@ class Offers:
         nodes = self.nodes
         readers = [node for node in core if is_product(node) is of_factors]
         ends = [x for x in nodes.sources(readers) if x not in core and x not in nodes.cones]
+        ends = [x for x in ends if not of_factors or self.call.elements(x) > _CACHED_ELEMENTS]
         rank = max(map(rank_of, ends if of_factors else core), default=0)
 
         def is_spread(node: Node, _: object = None) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 
@@ -15,6 +15,7 @@ from fuser.scheduler.cost import least_time
 from fuser.scheduler.segmentation.fans import oversized_scores
 from fuser.scheduler.segmentation.nodes import MOST_PRODUCTS, Cut, Nodes
 from fuser.scheduler.segmentation.offers import Offer, Offers
+from fuser.scheduler.segmentation.regrouping import Price, regrouped
 from fuser.scheduler.segmentation.segments import Value
 from fuser.scheduler.threaded.frames import MAX_TENSORS
 
@@ -22,8 +23,6 @@ _BEAM = 2  # paths that go on from each latest value; this keeps the search line
 _TIE_US = 0.05  # for each operation, so that nothing is computed twice for no gain
 _RELUCTANCE = 10  # so many times does reading oversized scores count
 _LEEWAY = 0.3  # of the best offer's time, by which another may look worse and still be tried
-
-Price = Callable[[Cut], float | None]  # a kernel's microseconds, or None if there is no such kernel
 
 
 @dataclass(frozen=True)
@@ -38,16 +37,17 @@ class _Path:
 
 def cheapest_cuts(nodes: Nodes, call: Call, price: Price, to_beat: float) -> list[Cut] | None:
     """In the order in which they run. None if nothing is quicker than `to_beat`."""
+    price = cache(price)
     path, cuts = _Search(nodes, call, price, to_beat).run(), []
     while path and path.cuts:
         cut, path = path.cuts
         cuts.append(cut)
-    return cuts or None
+    return regrouped(cuts, nodes, call, price) or None
 
 
 class _Search:
     def __init__(self, nodes: Nodes, call: Call, price: Price, to_beat: float) -> None:
-        self.nodes, self.call, self.price, self.to_beat = nodes, call, cache(price), to_beat
+        self.nodes, self.call, self.price, self.to_beat = nodes, call, price, to_beat
         self.costs = costs_of(call.target)
         self.multiply_adds = {  # as so many of 16 bits
             product: math.prod(call.usual_sizes(product))
