@@ -3,7 +3,8 @@
 It is a minimum cut between the inputs and the tensors that the gradients read. A kept tensor costs
 the bytes that it moves, and a recomputed one the bytes that could move in the time that it takes.
 So a product of depth 128, such as attention's scores, is computed again, and one of depth 4096 is
-kept. Nothing that is far larger than all the arguments is kept, whatever that would save.
+kept, as is one that is small beside its operands. Nothing that is far larger than all the arguments
+is kept, whatever that would save.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import torch
 
 from fuser.arch.costs import Costs
 from fuser.ir.algebra.gradients.joints import Joint
-from fuser.ir.algebra.gradients.passes import Saved, saved_extents, unpadded
+from fuser.ir.algebra.gradients.passes import Saved, rounds_to, saved_extents, unpadded
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.operations import Pointwise, Segment, Span, function_of
 from fuser.ir.graph.order import Order
@@ -67,6 +68,7 @@ class _Cut:
             begins = is_product(tensor) and _multiplies(tensor, torch.bfloat16)
             if begins or (follows and (is_product(tensor) or not is_reduction(tensor))):
                 self.coarse.add(tensor)
+        self.late = self._after_statistics()
         self.smooth = set[Node]()
         for tensor in reversed(live.order):
             if all(map(self._bears_errors, live.readers[tensor])):
@@ -90,7 +92,24 @@ class _Cut:
         _, (before, after) = networkx.minimum_cut(network, "inputs", "gradients")
         kept = {t for t in forward if ("computed", t) in before and t in after}
         needed = self._needed(kept | self.given)
-        return {tensor: self._type_to_keep(tensor) for tensor in forward if tensor in kept & needed}
+        types = {x: self._type_to_keep(x) for x in forward if x in kept & needed}
+        return {x: to for x, to in types.items() if not rounds_to(x, types.get(x.producers[0]))}
+
+    def _after_statistics(self) -> set[Node]:
+        """What a product's kernel cannot store, as it waits for a reduction along its own rows."""
+        after, waiting, late = set[Node](), set[Node](), set[Node]()
+        for tensor in (x for x in self.live.order if x not in self.backward):
+            if is_product(tensor):
+                after.add(tensor)
+            elif is_reduction(tensor) and not after.isdisjoint(tensor.producers):
+                waiting.add(tensor)
+            elif not waiting.isdisjoint(tensor.producers):
+                waiting.add(tensor)
+                if not (after.isdisjoint(tensor.producers) and late.isdisjoint(tensor.producers)):
+                    late.add(tensor)
+            elif not after.isdisjoint(tensor.producers):
+                after.add(tensor)
+        return late
 
     def _needed(self, stops: set[Node]) -> set[Node]:
         found = set(self.joint.gradients.values())
@@ -113,16 +132,19 @@ class _Cut:
         if is_unfit and tensor not in self.joint.saved:
             return math.inf
         size = self.elements(tensor) * self._type_to_keep(tensor).itemsize
-        return _LAUNCH_BYTES + size * (1 if self._passes_through_memory(tensor) else 2)
+        if self._passes_through_memory(tensor):
+            return _LAUNCH_BYTES + size
+        return _LAUNCH_BYTES + size * (3 if tensor in self.late else 2)
 
     def _cost_to_compute(self, tensor: Node) -> float:
         if tensor in self.joint.saved:
             return math.inf
         terms = math.prod(self._extents(tensor))
+        if is_product(tensor):
+            read = sum(self.elements(root_of(x)) * x.dtype.itemsize for x in tensor.producers)
+            return 4 * _LAUNCH_BYTES + math.hypot(terms * _BYTES_FOR_A_MULTIPLY_ADD, read)
         if is_reduction(tensor):
-            return 4 * _LAUNCH_BYTES + terms * (
-                _BYTES_FOR_A_MULTIPLY_ADD if is_product(tensor) else 2
-            )
+            return 4 * _LAUNCH_BYTES + 2 * terms
         terms = min(terms, self.elements(tensor))  # a mask of segments is needed only inside them
         is_stored = self._passes_through_memory(tensor) and not self._is_unpacked(tensor)
         moved = 2 * tensor.dtype.itemsize if is_stored else 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import fields
 
-from fuser.ir.algebra.rearranging import alias_for, looked_through, rearranges
+from fuser.ir.algebra.rearranging import alias_for, cast_operand, looked_through, rearranges
 from fuser.ir.graph.formulas import formulas_of
 from fuser.ir.graph.operations import Alias, Copy, Detached, Iota, function_of
 from fuser.ir.graph.records import Graph, Node, Number, Use
@@ -31,7 +31,7 @@ class Numbering:
             if rearranges(tensor):
                 found[tensor] = _seen(operation.uses[0], found)
                 continue
-            if (twice := _reversed_twice(tensor)) in found:
+            if (twice := _same_as(tensor)) in found:
                 found[tensor] = found[twice]
                 continue
             if tensor.is_input:
@@ -51,8 +51,11 @@ class Numbering:
         return tuple(found[output] for output in graph.outputs), len(work)
 
 
-def _reversed_twice(tensor: Node) -> Node | None:
-    """The x of -(-x), as in the minimum of negated scores."""
+def _same_as(tensor: Node) -> Node | None:
+    """The x of -(-x), as in the minimum of negated scores, or what is rounded a second time."""
+    if (cast := cast_operand(tensor.as_operand())) and function_of(cast.tensor) == "cast":
+        is_in_place = cast.dims == looked_through(tensor.as_operand()).dims
+        return cast.tensor if is_in_place and cast.tensor.dtype is tensor.dtype else None
     if function_of(tensor) == "neg" and function_of(inner := tensor.producers[0]) == "neg":
         source = inner.producers[0]
         return source if source.dtype == inner.dtype == tensor.dtype else None

@@ -92,8 +92,14 @@ def _of_slice(part: Node, gradient: Node) -> Node:
     operation, graph = part.operation, part.graph
     assert isinstance(operation, Slice)
     dim, step = operation.dim, operation.step
-    place = counting(graph, extents_of(part.producers[0])[dim])
-    place = pointwise("sub", place, _operand(graph, graph.resolve(operation.start)))
+    whole, start = (
+        extents_of(part.producers[0])[dim],
+        _operand(graph, graph.resolve(operation.start)),
+    )
+    if extents_of(part)[dim] == ONE:  # it broadcasts, and so need not be stored first
+        is_taken = pointwise("eq", counting(graph, whole, dim, part.ndim), start)
+        return pointwise("where", is_taken, gradient, 0.0)
+    place = pointwise("sub", counting(graph, whole), start)
     if step > 1:
         is_taken = pointwise("eq", pointwise("remainder", place, step), 0)
         place = pointwise("where", is_taken, pointwise("floor_divide", place, step), -1)

@@ -12,9 +12,10 @@ from fuser.ir.algebra.exponents import log2_of_base
 from fuser.ir.algebra.folds import named
 from fuser.ir.algebra.gradients.responses import real_dims
 from fuser.ir.algebra.gradients.reverse import Walk
+from fuser.ir.algebra.gradients.stacking import sliced_products, stack_slices
 from fuser.ir.algebra.gradients.terms import tensor
 from fuser.ir.algebra.reindexing.positions import extents_of
-from fuser.ir.algebra.reindexing.views import sink_views_of_norms
+from fuser.ir.algebra.reindexing.views import Passing, sink_views_of_norms
 from fuser.ir.algebra.rounding import make_repeatable
 from fuser.ir.algebra.scales import move_scales
 from fuser.ir.algebra.simplifying import simplified
@@ -116,8 +117,10 @@ def _prepared(graph: Graph) -> Graph:
     for each in list(graph.live.order):
         if isinstance(each.operation, Detached) and each.dtype.is_floating_point:
             graph.redefine(each, Pointwise(each.operation.operands, "detach"))
+    passing = Passing.Rows if sliced_products(graph) else Passing.Slices
     # A sunk view may gather the gains, whose gradients would then be added atomically.
-    graph = simplified(graph, without=[move_scales, sink_views_of_norms])
+    graph = simplified(graph, passing, without=[move_scales, sink_views_of_norms])
+    stack_slices(graph)
     for wide in [x for x in graph.live.order if _widens_a_rounding(x)]:  # which then is not stored
         readers = [x for x in wide.consumers if function_of(x) not in ("", "product")]
         hand_over(wide, wide.producers[0], readers)

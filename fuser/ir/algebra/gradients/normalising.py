@@ -29,7 +29,7 @@ from fuser.ir.algebra.linearity import DIVISIONS
 from fuser.ir.algebra.rearranging import arranged, looked_through, rearranges
 from fuser.ir.algebra.separating import separate
 from fuser.ir.graph.arithmetic import pointwise
-from fuser.ir.graph.editing import become
+from fuser.ir.graph.editing import become, hand_over
 from fuser.ir.graph.operations import Pointwise, function_of
 from fuser.ir.graph.records import Graph, Node, Number, Use
 from fuser.ir.graph.reductions import reduction
@@ -109,6 +109,13 @@ class Normalised:
         """Of the row's sum that the tensor scales with, in the tensor's dimensions."""
         total = self._divisor(tensor)
         return total if power == 1 else pointwise("pow", total, power, dtype=torch.float32)
+
+    def take_weights_from(self, softmax: Node, stored: Node) -> None:
+        """If it is one. What is in memory anyway needs no scores and no statistics."""
+        weights = self.values.get(softmax)
+        if isinstance(weights, Node) and weights in self.recomputed:
+            hand_over(weights, stored)
+            self.values |= {x: stored for x, value in self.values.items() if value is weights}
 
     def _divisor(self, member: Node) -> Node:
         """A row that sees nothing is left as it is."""

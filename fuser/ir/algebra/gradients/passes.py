@@ -11,6 +11,7 @@ from fuser.ir.algebra.gradients.joints import Joint
 from fuser.ir.algebra.reindexing.positions import extents_of
 from fuser.ir.graph.arguments import add_extent, add_input, add_output
 from fuser.ir.graph.arithmetic import pointwise
+from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.editing import hand_over
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.graph.naming import main_operations
@@ -76,12 +77,18 @@ def forward_of(joint: Joint, saved: Saved) -> Graph:
     graph.name = graph.name or "_".join(main_operations(graph))
     for tensor, dtype in saved.items():
         value = graph.by_name[tensor.name]
-        value = value if value.dtype is dtype else pointwise("cast", value, dtype=dtype)
+        if value.dtype is not dtype or any(rounds_to(x, dtype) for x in value.consumers):
+            value = pointwise("cast", value, dtype=dtype)
         add_output(graph, joined(value, _in_copy(graph, flat[tensor])) if tensor in flat else value)
     count = len(joint.graph.outputs)
     graph.set_outputs([*graph.outputs[count:], *graph.outputs[:count]])
     graph.symbols = {s: x for s, x in graph.symbols.items() if x[0] < len(graph.inputs)}
     return _tidied(graph)
+
+
+def rounds_to(cast: Node, dtype: torch.dtype | None) -> bool:
+    """If its operand is kept in that type, that serves in its place."""
+    return function_of(cast) == "cast" and cast.dtype is dtype and dtype in HALF_TYPES
 
 
 def put_in_computing_order(forward: Graph, count: int) -> list[int]:
@@ -139,6 +146,8 @@ def _read_back(tensor: Node, dtype: torch.dtype, ragged: Ragged | None) -> Node:
     graph.rename(tensor, graph.free_name(name))
     stored = add_input(graph, saved_extents(tensor, ragged), dtype, name)
     given = segments_of(stored, ragged) if ragged else stored
+    for cast in (x for x in readers if rounds_to(x, dtype)):
+        hand_over(cast, given)
     if dtype is tensor.dtype:
         hand_over(tensor, given, readers)
     elif tensor.dtype is torch.float32:

@@ -29,7 +29,7 @@ def of_factor(product: Node, term: Term, use: Use, partner: Node) -> tuple[Term,
     dims = [dim for dim, extent in enumerate(extents) if dim not in use.dims and extent != ONE]
     if not dims or not set(dims) <= set(real_dims(partner)):  # it is not shaped like a matmul
         return term * partner, extents
-    gradient = _in_type(term.core.as_operand(), partner.dtype, len(extents))
+    gradient = in_type(term.core.as_operand(), partner.dtype, len(extents))
     gradient = filled(gradient, extents, product.visible_dims())
     # Batches that share the factor are summed afterwards, unless they are just more rows.
     are_rows = use.tensor.ndim <= 2 and _are_alike(gradient, set(dims))
@@ -51,10 +51,10 @@ def as_multiplied(product: Node, use: Use, value: Value) -> Node:
     dtype = use.tensor.dtype if use.tensor.dtype in FLOAT_TYPES else torch.bfloat16
     factor = value if isinstance(value, Node) else constant(product.graph, value, dtype)
     rank = len(product.space.dimensions)
-    return _in_type(factor.as_operand(rank - factor.ndim), dtype, rank)
+    return in_type(factor.as_operand(rank - factor.ndim), dtype, rank)
 
 
-def _in_type(use: Use, dtype: torch.dtype, rank: int) -> Node:
+def in_type(use: Use, dtype: torch.dtype, rank: int) -> Node:
     root, dims = (use := looked_through(use)).tensor, use.dims
     root = root if root.dtype is dtype else pointwise("cast", root, dtype=dtype)
     return arranged(Use(root, dims), range(rank))

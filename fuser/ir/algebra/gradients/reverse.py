@@ -21,8 +21,9 @@ import torch
 from fuser.errors import DefinitionError
 from fuser.ir.algebra.exponents import log2_of_base
 from fuser.ir.algebra.gradients.indexing import INVERSES, filled, is_of_scores, of_gather, summed
+from fuser.ir.algebra.gradients.narrowing import Roundings, has_type_in_torch
 from fuser.ir.algebra.gradients.normalising import Normalised
-from fuser.ir.algebra.gradients.products import as_multiplied, masks_of_batch, of_factor
+from fuser.ir.algebra.gradients.products import as_multiplied, in_type, masks_of_batch, of_factor
 from fuser.ir.algebra.gradients.responses import cancelling_shifts, real_dims
 from fuser.ir.algebra.gradients.terms import Term, applied, as_factor, tensor
 from fuser.ir.algebra.linearity import DIVISIONS, SCALINGS, is_linear_in
@@ -30,7 +31,6 @@ from fuser.ir.algebra.rearranging import arranged, composed, looked_through, rea
 from fuser.ir.algebra.reindexing.positions import extents_of
 from fuser.ir.graph.arguments import add_input
 from fuser.ir.graph.arithmetic import pointwise
-from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.operations import Gather, Joined, Pointwise, Reduce, View, function_of
 from fuser.ir.graph.order import Order
@@ -58,6 +58,7 @@ class Walk:
         self.unsummed: dict[Node, dict[Frame, Term]] = {}  # of biases, still over a batch
         self.after_reductions = graph.live.reached_from(t for t in self.order if t.reduces)
         self.has_float16 = any(each.dtype is torch.float16 for each in self.order)
+        self.roundings = Roundings(self.readers, self.varying, self.forward.wide)
         self.saved: set[Node] = set()
 
     def _varying(self) -> set[Node]:
@@ -79,6 +80,10 @@ class Walk:
                 self._give(output.as_operand(), Term(seeds[place]), extents_of(output))
         for each in reversed(self.order):
             if each in self.terms and not each.is_input:
+                if dtype := self.roundings.type_for(each):
+                    term = self.terms[each]
+                    core = in_type(term.masked_core().as_operand(), dtype, term.core.ndim)
+                    self.terms[each] = term.with_core(core)
                 self._pass_on(each, self.terms[each])
             for frame, term in self.unsummed.get(each, {}).items():
                 self._pass_on_unsummed(each, term, frame)
@@ -96,6 +101,10 @@ class Walk:
             else:
                 value = arranged(value.as_operand(), use.dims)
             source = use.tensor
+        unrounded = next(iter(source.producers if function_of(source) == "cast" else ()), source)
+        is_last = all(reader is source for reader, _ in self.readers.get(unrounded, ()))
+        if is_last and has_type_in_torch(unrounded, source.dtype):
+            self.forward.take_weights_from(unrounded, value)
         if not (source.is_input or source in self.forward.degrees):
             self.forward.values.setdefault(source, value)
 
@@ -213,7 +222,6 @@ class Walk:
         result, derivatives = as_factor(forward.value(each)), FUNCTIONS[function].derivatives
         if not derivatives:
             raise DefinitionError(f"{each.name} has no derivative. Pass it through ops.detach.")
-        term = self._as_its_product_takes_it(each, term)
         for place, (use, value) in enumerate(zip(operation.operands, values, strict=True)):
             if not isinstance(use, Use) or use.tensor not in self.varying:
                 continue
@@ -224,18 +232,6 @@ class Walk:
             elif part and function in SCALINGS and value == 1.0:
                 part = replace(part, inner=(each, -1.0 if function in DIVISIONS and place else 1.0))
             self._give(composed(use, range(len(frame) - each.ndim, len(frame))), part, frame, each)
-
-    def _as_its_product_takes_it(self, each: Node, term: Term) -> Term:
-        """A linear layer's bias sums the gradient as rounded, or that would be stored twice."""
-        roots = [looked_through(use).tensor for use in each.operation.uses]
-        products = [x for x in roots if function_of(x) == "product" and x in self.varying]
-        biases = [x for x in roots if len(real_dims(x)) == 1 and x in self.varying]
-        if function_of(each) != "add" or not (products and biases) or is_of_scores(each):
-            return term
-        dtype = products[0].producers[0].dtype
-        if dtype not in HALF_TYPES or len(self.readers[products[0]]) > 1:
-            return term
-        return term.with_core(pointwise("cast", term.masked_core(), dtype=dtype))
 
     def _of_reduction(self, each: Node, operation: Reduce, term: Term) -> None:
         extents = [dimension.extent for dimension in each.space.dimensions]
