@@ -217,3 +217,28 @@ def test_rows_that_no_vector_divides_are_dealt_out_to_neighbouring_lanes(functio
     fused = fuser.fuse(function)
     support.assert_exact(fused(x, y), function(x, y))
     assert length % fused.plan(x, y).kernels[0].config.vector == 0
+
+
+def accesses_of(function, *inputs):
+    program = fuser.compile(define(function, inputs, symbolic=False), arch="sm_90a")
+    (kernel,) = program.kernels(*inputs)
+    return [x for x in kernel.ptx.split() if x.startswith(("ld.global", "st.global"))]
+
+
+def test_a_thread_stores_several_vectors_of_an_outer_product():
+    accesses = accesses_of(lambda o, a, b: a * b, meta(14336, 1), meta(4096))
+    assert sum(x.startswith("st.global.v4") for x in accesses) == 4
+
+
+def test_a_kept_dimension_of_length_one_does_not_narrow_the_stores():
+    def function(o, x):
+        return o.broadcast(o.sum(x, 1), [False, True, False, True])
+
+    assert all(".v4." in x for x in accesses_of(function, meta(8192, 8, 1024)))
+    check(function, integers(3, 8, 24), exact=True)
+
+
+def test_neighbouring_lanes_add_to_neighbouring_elements_of_a_table():
+    table, rows = meta(50000, 768).requires_grad_(), meta(16384, dtype=torch.int64)
+    plan = fuser.fuse(lambda table, rows: table[rows], arch="sm_90a").backward_plan(table, rows)
+    assert plan.kernels[0].config.vector == 1

@@ -9,7 +9,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from fuser.ir.graph.axes import Kind
-from fuser.ir.graph.operations import Gather, Slice
+from fuser.ir.graph.operations import Gather, Slice, is_scatter
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import Expr, Var
 from fuser.scheduler.call import VECTOR_BYTES, Call, distinct_elements
@@ -28,6 +28,8 @@ _RUNS = 16, 8, 4, 2  # of full vectors, that a block may take from each row
 _LINE_BYTES, _LOST_BYTES = 128, 16  # memory loses the time of some bytes on a run short of a line
 _PROCESSOR_BYTES = 64 << 10  # in flight, with which the memory runs at its full speed
 _FEWEST_BLOCKS, _MOST_BLOCKS = 3, 8  # that a split gives a processor
+_LONG_BLOCK_BYTES = 192 << 10  # a block that reads so many loses little as it starts and ends
+_FULL_WAVES = 1 << 17  # elements for each processor
 _ARRIVAL_BYTES = 48 << 10  # finding the last block takes as long as gathering so many
 _LENT_COUNTS = 256  # of arrivals; more are cleared by a launch of their own
 _WALKED_VECTORS, _WALKED_REGISTERS = 2, 80  # that a thread should hold of a row, and the most
@@ -63,8 +65,7 @@ class _Problem:
         self.can_bound = all(_can_bound(frame.dimensions[dim].extent) for dim in self.reduced)
         self.walked = math.prod(self.sizes[dim] for dim in frame.walked)
         self.held = max(frame.rows_held, 1)
-        in_rows = [t for t in frame.computed if frame.spans(t).issuperset(self.reduced)]
-        self.instructions = instructions_of(in_rows)
+        self.in_rows = [t for t in frame.computed if frame.spans(t).issuperset(self.reduced)]
         self.read, self.written = self._memory_bytes()
 
     def recipes(self) -> Iterator[Threaded]:
@@ -100,6 +101,10 @@ class _Problem:
     def _pointwise(self, fastest: int, across: int | None) -> Threaded:
         vector, spread = self._vector(fastest)
         threads = _THREADS if across is None else _THREADS // SECTOR_LANES
+        loads = (self.frame.spans(copy) for copy in self.copies if not copy.is_output)
+        is_expanding = self.frame.spans(self.frame.reference) not in loads
+        if is_expanding and spread == 1 and self.rows >= _FULL_WAVES * self.call.processors:
+            spread = _MOST_UNROLLED  # or each store would wait for small loads of its own
         is_long = self.sizes[fastest] >= _WARP * vector * spread // 2
         lanes = _WARP if spread > 1 and is_long and across is None else 1
         return Threaded(fastest, vector, threads, unroll=spread, across=across, lanes=lanes)
@@ -169,13 +174,15 @@ class _Problem:
         threads = recipe.kept_threads * recipe.reduced_threads
         in_flight = threads * recipe.vector * recipe.unroll * max(self._loaded_bytes(recipe), 2)
         at_once = min(max(-(-_PROCESSOR_BYTES // in_flight), _FEWEST_BLOCKS), _MOST_BLOCKS)
+        if self.read >= 2 * at_once * self.call.processors * _LONG_BLOCK_BYTES:
+            at_once *= 2  # whose last wave is nearly full, however many the registers let in
         return self._parts(at_once, others, self.row // step)
 
     def _parts(self, at_once: int, others: int, most: int) -> int:
         """For so many blocks on each processor. Few values, so that lengths share kernels."""
         room = max(at_once * self.call.processors // max(others, 1), 1)
-        whole = _power_of_two(room + 1) // 2
-        blocks, steps = whole + (whole // 2 if 2 * room >= 3 * whole else 0), 1
+        unit = max(_power_of_two(room + 1) // 8, 1)
+        blocks, steps = room // unit * unit, 1
         while 4 * steps <= most:
             steps *= 4
         return min(blocks, steps)
@@ -203,6 +210,8 @@ class _Problem:
         extent = self.frame.dimensions[fastest].extent
         full = min(VECTOR_BYTES // narrowest, 8, _power_of_two(extent.value or 8))
         dividing = math.gcd(self.call.size(self.graph, extent), full)
+        if any(map(is_scatter, self.graph.outputs)):  # neighbours' additions to a sector are one
+            dividing = 1
         vector = min(_power_of_two(self.call.wanted.vector or dividing), full)
         return vector, full // vector
 
@@ -250,8 +259,15 @@ class _Problem:
             gathered_bytes=_ARRIVAL_BYTES + recipe.reduced_blocks * sums * 4 if is_split else 0,
             resident=min((_ROW_THREADS if recipe.pieces else _RESIDENT_THREADS) // threads, 32),
             loaded_bytes=of_a_block * loaded * passes,
-            hidden_instructions=of_a_block * (self.instructions + (widening + addressing) * passes),
+            hidden_instructions=of_a_block
+            * (self._instructions(recipe) + (widening + addressing) * passes),
         )
+
+    def _instructions(self, recipe: Threaded) -> float:
+        """For each element. A vector's elements share what does not vary along it."""
+        own = {tensor for tensor in self.in_rows if recipe.fastest in self.frame.spans(tensor)}
+        shared = instructions_of(tensor for tensor in self.in_rows if tensor not in own)
+        return instructions_of(own) + shared / recipe.vector
 
     def _waste(self, recipe: Threaded) -> float:
         """By how much short runs of each row slow the memory down."""

@@ -62,8 +62,10 @@ class Threaded:
             if others:
                 primitives.propagate(model, to=others, parallel=True)
         for tensor in copies:
-            has_vector = self.vector > 1 and self.fastest in frame.spans(tensor)
-            if has_vector and not tensor.space.is_broadcast(tensor.axes[-1]):
+            if self.vector > 1 and self.fastest in frame.spans(tensor):
+                real = [n for n, x in enumerate(tensor.axes) if not tensor.space.is_broadcast(x)]
+                if real[-1] + 1 < len(tensor.axes):  # a dimension of length 1 that the frame lacks
+                    primitives.reorder(tensor, {real[-1]: -1})
                 primitives.parallelize(tensor, -1, ParallelType.Vectorize)
         held = _separate_passes(graph, frame, holds_rows=self.bounds is not None)
         for tensor in filter(is_reduction, list(graph.live.order)):
@@ -264,7 +266,8 @@ def stage(graph: Graph) -> tuple[Frame, list[Node]] | None:
     copy_in_registers(graph)
     types = storage_types(graph.live.order)
     for output in graph.outputs:  # a vector is stored from registers of its own type
-        if isinstance(output.operation, Copy) and types[output.producers[0]] is not output.dtype:
+        is_copy = isinstance(output.operation, Copy)
+        if is_copy and types[root_of(output.producers[0])] is not output.dtype:
             primitives.cache_before(output)
     order, formulas = graph.live.order, formulas_of(graph)
     sources = {*graph.inputs, *filter(is_index, order)}
