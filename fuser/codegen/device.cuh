@@ -345,6 +345,19 @@ NOINLINE float sine(float x) { return sinf(x); }
 
 NOINLINE float cosine(float x) { return cosf(x); }
 
+// sin(x + QUARTERS * pi / 2) within two ulps, for |x| up to 32768.
+template <int QUARTERS> INLINE float near_sine(float x) {
+  const float shifted = __fmaf_rn(x, 0.636619747f, 0x1.8p23f), count = shifted - 0x1.8p23f;
+  x = __fmaf_rn(count, -1.57079625f, x);
+  x = __fmaf_rn(count, -7.54978942e-8f, x);
+  x = __fmaf_rn(count, -5.39030295e-15f, x);
+  const float s = x * x;
+  const float odd = x * (((-0.0001950524f * s + 0.00833209f) * s - 0.16666654f) * s + 1.0f);
+  const float even = (((2.4424922e-5f * s - 0.0013887251f) * s + 0.041666646f) * s - 0.5f) * s + 1.0f;
+  const u32 quarters = __float_as_uint(shifted) + QUARTERS;
+  return __uint_as_float(__float_as_uint(quarters & 1 ? even : odd) ^ (quarters << 30 & 0x80000000));
+}
+
 NOINLINE float power(float base, float exponent) { return powf(base, exponent); }
 
 INLINE float square_root(float x) {
@@ -361,6 +374,17 @@ INLINE float logistic(float x) {
   x = 1.0f + power_of_2(x * -1.4426950408889634f);
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// A few ulps. log1pf has a branch, which keeps the elements of a tile from overlapping.
+INLINE float log_1_plus(float x) {
+  float z = 0.5f * x + 1.0f, far = x + 1.0f;
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(z));
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(far));
+  z *= x;  // the result is 2 atanh(z / 2)
+  const float s = z * z;
+  const float series = ((0.0005473527f * s + 0.002187433f) * s + 0.012506781f) * s + 0.083333015f;
+  return fabsf(x - 0.25f) <= 0.75f ? z * s * series + z : far * 0.693147182f;
 }
 
 // Good to 14 bits, and to 1e-6 absolutely. erff takes twice the instructions and a dozen registers.

@@ -19,6 +19,7 @@ from fuser.codegen.passes.flags import pack_flags
 from fuser.codegen.passes.forgetting import forget_addresses
 from fuser.codegen.passes.last_step import shorten_last_steps
 from fuser.codegen.passes.long_rows import shorten_long_rows
+from fuser.codegen.passes.near_zero import branch_on_sizes
 from fuser.codegen.passes.overlapping import overlap
 from fuser.codegen.passes.pairing import round_in_pairs
 from fuser.codegen.passes.pools import hand_on_pools
@@ -59,6 +60,7 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     skip_hidden_tiles(elements)
 
     body = build_statements(elements, idle)
+    body = branch_on_sizes(body, names)
     body = round_in_pairs(body, names)
     rings = Rings(nests)
     body = rings.insert(body)

@@ -24,8 +24,8 @@ from fuser.ir.index.expr import ONE, ZERO, Expr, Var, product_of, total
 _STEPS_OF_A_JUMP = 10
 # The functions that take many instructions.
 _LENGTHS = {"sine": 60, "cosine": 60, "power": 110, "integer_power": 50, "philox_uniform": 60}
-_LENGTHS |= {"philox_quarter": 15}
-_LENGTHS |= dict.fromkeys(["logf", "log2f", "log1pf", "expm1f", "erff", "tanhf"], 30)
+_LENGTHS |= {"philox_quarter": 15, "log_1_plus": 15, "near_sine": 20}
+_LENGTHS |= dict.fromkeys(["logf", "log2f", "expm1f", "erff", "tanhf"], 30)
 _LENGTHS |= dict.fromkeys(["floor_divide", "floor_remainder"], 30)
 _LENGTHS |= dict.fromkeys(["integer_divide", "integer_remainder"], 30)
 

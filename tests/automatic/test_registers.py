@@ -66,3 +66,33 @@ def test_the_short_erf_is_within_the_rounding_of_its_result():
     assert "coarse_erf" in launched[0].cuda
     most = 2**-11 + 2**-14
     torch.testing.assert_close(result.double(), x.double().erf(), rtol=most, atol=0, equal_nan=True)
+
+
+def in_float32(function, x):
+    fusion = fuser.Fusion()
+    fusion.output(function(fusion.input([None], FLOAT)))
+    with fuser.record() as launched:
+        result = fuser.compile(fusion)(x.to(support.device_for()))
+    return result.cpu(), launched[0].cuda
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_a_wave_is_accurate_near_zero_and_far_from_it(name):
+    zeros = torch.arange(0, 21000, 37) * (torch.pi / 2)
+    far = torch.tensor([0, 32768, 32769, 1e7, 3e38, torch.inf, torch.nan, 1])
+    x = torch.cat([torch.logspace(-30, 4.5, 1500), torch.linspace(0, 7, 1500), zeros, far])
+    x = torch.cat([x, -x])
+    result, cuda = in_float32(getattr(ops, name), x)
+    exact = getattr(torch, name)(x.double())
+    assert "near_sine" in cuda and result.nan_to_num().abs().max() == 1
+    assert torch.equal(result[x == 0].signbit(), exact[x == 0].signbit())
+    torch.testing.assert_close(result.double(), exact, rtol=2**-22, atol=0, equal_nan=True)
+
+
+def test_log1p_is_accurate_everywhere():
+    ends = torch.tensor([0, 1e-42, 0.5, 1, 3.4e38, torch.inf, torch.nan])
+    sizes = torch.cat([torch.logspace(-30, 30, 1000), torch.linspace(0, 2, 1001), ends])
+    x = torch.cat([sizes, -sizes])
+    result, _ = in_float32(ops.log1p, x)
+    exact = x.double().log1p()
+    torch.testing.assert_close(result.double(), exact, rtol=2**-21, atol=0, equal_nan=True)

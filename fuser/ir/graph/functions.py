@@ -54,6 +54,7 @@ class Function:
     c: str = ""  # with a {} for each operand; the lowering spells casts and selections itself
     c_on_integers: str = ""  # where it differs from `c`; it may wrap, but only unsigned
     c_on_booleans: str = ""  # where it differs from `c_on_integers`
+    c_near_zero: str = ""  # a quicker one, for an operand that is no larger than NEAR
     takes: Types = Types.Numbers
     result: Result = Result.Common
     selects: bool = False  # the first operand is a condition, and has no part in the common type
@@ -125,6 +126,12 @@ def _real(
         instructions=instructions,
         special_instructions=special,
     )
+
+
+def _wave(c: str, quarters: int, derivative: Derivative) -> Function:
+    """A sine that is so many quarters of a turn ahead."""
+    row = _real(c, derivative, at_zero=float(quarters), instructions=24, special=0)
+    return replace(row, c_near_zero=f"near_sine<{quarters}>({{}})")
 
 
 def _comparison(symbol: str, on_indices: Callable[..., Expr]) -> Function:
@@ -312,7 +319,7 @@ FUNCTIONS: dict[str, Function] = {
         at_zero=-math.inf, instructions=28, special=0,
     ),
     "log1p": _real(
-        "log1pf({})", lambda f, g, y, x: g / (x + 1), at_zero=0.0, instructions=28, special=0,
+        "log_1_plus({})", lambda f, g, y, x: g / (x + 1), at_zero=0.0, instructions=12, special=2,
     ),
     "sigmoid": _real(
         "logistic({})", lambda f, g, y, x: g * f("multiply_add", -y, y, y),
@@ -323,13 +330,10 @@ FUNCTIONS: dict[str, Function] = {
     "coarse_tanh": replace(_TANH, c="coarse_tanh({})", instructions=0, special_instructions=1),
     "erf": _ERF,
     "coarse_erf": replace(_ERF, c="coarse_erf({})", instructions=12),  # likewise
-    "sin": _real(
-        "sine({})", lambda f, g, y, x: g * f("cos", x), at_zero=0.0, instructions=35, special=0,
-    ),
-    "cos": _real(
-        "cosine({})", lambda f, g, y, x: -g * f("sin", x), at_zero=1.0, instructions=35, special=0,
-    ),
+    "sin": _wave("sine({})", 0, lambda f, g, y, x: g * f("cos", x)),
+    "cos": _wave("cosine({})", 1, lambda f, g, y, x: -g * f("sin", x)),
 }
 # fmt: on
 
+NEAR = 32768.0
 COARSE = {"tanh": "coarse_tanh", "erf": "coarse_erf"}

@@ -157,6 +157,8 @@ def _position(tiling: Tiling, route: Route, tensor: Node, is_from_tile: bool) ->
         sources = _of_one_prologue(tiling, operand)
         if sum(x.itemsize for x in sources) != 2 or operand.unit_dim is not None:
             return len(tensor.axes) - 1  # the sources take registers for one fragment at a time
+    if tensor in operand.in_registers and route.stays and tensor.space.is_broadcast(tensor.axes[0]):
+        return outer_count(tensor)  # it lacks the rows, but must be in the loop over their tiles
     if tensor is route.tile or not route.fragments or route.is_read_whole:
         return _tile_loops(tiling, route, tensor)
     # Behind the warps' axes, at one instruction's depth.

@@ -164,7 +164,12 @@ def _store_patches(
     put_last(output, tiling.labels[output], (across, ROW) if is_transposed else (ROW, across))
     if width := dict(tiling.recipe.stores_by_warps).get(output.graph.outputs.index(output)):
         rounds, vector = primitives.split(output, primitives.merge(output, -2), width)
-        primitives.parallelize(output, primitives.split(output, rounds, 32)[1], ParallelType.TIDx)
+        rounds, lanes = primitives.split(output, rounds, 32)
+        if width == 1:  # so many rounds stay a loop, in which each store would wait for its load
+            primitives.parallelize(
+                output, primitives.split(output, rounds, 8)[1], ParallelType.Unroll
+            )
+        primitives.parallelize(output, lanes, ParallelType.TIDx)
         primitives.parallelize(output, vector, ParallelType.Vectorize)
     else:
         primitives.parallelize(output, -2, ParallelType.Bulk)

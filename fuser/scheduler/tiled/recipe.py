@@ -6,10 +6,10 @@ An axis is *owned* if its tiles go to different blocks, *whole* if one tile hold
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from fuser.arch.mma import Mma
+from fuser.arch.mma import Issuer, Mma
 from fuser.ir.graph.enums import LoadStoreOp, ParallelType
 from fuser.scheduler.tiled.raw_tiles import RawInputs
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH
@@ -144,6 +144,14 @@ class Tiled:
 
     def has_patches(self, output: int) -> bool:
         return self.stores_by_tma[output] or output in dict(self.stores_by_warps)
+
+    def with_padded_rows(self, output: int) -> Tiled:
+        """For an output whose rows turn out to start aligned, so that TMA can store its patches."""
+        others = tuple(each for each in self.stores_by_warps if each[0] != output)
+        if self.mma.issuer is not Issuer.Warpgroup or others == self.stores_by_warps:
+            return self
+        by_tma = tuple(x or number == output for number, x in enumerate(self.stores_by_tma))
+        return replace(self, stores_by_tma=by_tma, stores_by_warps=others, patch_stages=1)
 
     def has_tiles_of(self, other: object) -> bool:
         names = "mma", "tile", "groups", "teams", "cluster", "is_stream_k"
