@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from fuser.arch.mma import Issuer
@@ -9,7 +10,7 @@ from fuser.ir import primitives
 from fuser.ir.graph.dtypes import HALF_TYPES, NARROW_TYPES
 from fuser.ir.graph.enums import MemoryType, ParallelType
 from fuser.ir.graph.operations import function_of
-from fuser.ir.graph.records import Node
+from fuser.ir.graph.records import Node, Use
 from fuser.scheduler.kinds import (
     is_copy,
     is_rarely_needed,
@@ -19,7 +20,7 @@ from fuser.scheduler.kinds import (
 )
 from fuser.scheduler.tiled.moves import connected, outer_count, put_last, vectorize_copy
 from fuser.scheduler.tiled.recipe import Staged
-from fuser.scheduler.tiled.structure import COLUMN, ROW, WIDTH
+from fuser.scheduler.tiled.structure import COLUMN, ROW, WIDTH, Structure
 from fuser.scheduler.tiled.sweeps import Sweeps
 from fuser.scheduler.tiled.tiling import Tiling
 
@@ -48,7 +49,9 @@ def cache_side_inputs(tiling: Tiling) -> dict[Staged, list[Node]]:
             if len(along.intersection(rows)) not in (0, len(rows)):
                 continue  # along only one axis of packed rows, it has no layout of its own
             if is_wanted and use.tensor in tensor.producers:  # and not cached for an earlier use
-                cache = primitives.cache_after(use.tensor, uses=[tensor])
+                is_tile = {ROW, COLUMN} <= along and not is_staged
+                readers = _reading_alike(structure, members, tensor, use) if is_tile else [tensor]
+                cache = primitives.cache_after(use.tensor, uses=readers)
                 structure.labels[cache] = structure.labels_in(tensor, use)
                 structure.sides.append(cache)
                 if is_kept:
@@ -59,6 +62,22 @@ def cache_side_inputs(tiling: Tiling) -> dict[Staged, list[Node]]:
                 if is_staged:
                     staged.setdefault(by_name[use.tensor.name], []).append(cache)
     return staged
+
+
+def _reading_alike(structure: Structure, among: set[Node], reader: Node, use: Use) -> list[Node]:
+    """One load serves those that read the same elements, on one side of the reductions."""
+    sums = (t for t in structure.followers if is_reduction(t) and t not in structure.firsts)
+    later, labels = structure.graph.live.reached_from(sums), structure.labels_in(reader, use)
+    return [
+        other
+        for other in use.tensor.consumers
+        if other is reader
+        or (
+            other in among
+            and (other in later) == (reader in later)
+            and all(structure.labels_in(x, u) == labels for x, u in use.tensor.uses() if x is other)
+        )
+    ]
 
 
 def _has_room_for_scales(tiling: Tiling) -> bool:
@@ -103,7 +122,7 @@ def spread(tiling: Tiling, patches: dict[Node, Node]) -> Sweeps:
     sweeps = Sweeps(structure)
     tiling.positions |= dict(_made_ahead(tiling, chained))
     for tensor in chained:
-        tiling.positions.setdefault(tensor, _position(tiling, sweeps, tensor))
+        tiling.positions.setdefault(tensor, _position(sweeps, tensor))
     for tensor in dict.fromkeys([*chained, *graph.outputs]):
         reads_or_writes = tensor.is_output or any(map(is_source, tensor.producers))
         if reads_or_writes and tensor not in patches:
@@ -117,42 +136,51 @@ def _columns_first(reference: Node, outside_patch: int) -> None:
     primitives.reorder(reference, {patch: slab})
 
 
-def _position(tiling: Tiling, sweeps: Sweeps, tensor: Node) -> int:
+def _position(sweeps: Sweeps, tensor: Node) -> int:
     """As far in as it goes, unless it is kept for a whole tile."""
-    structure, readers = tiling.structure, tensor.consumers
     if tensor in sweeps.whole:
         return outer_count(tensor)
-    if len(readers) > 1 and (structure.streams or structure.passes_twice):
+    if tensor in sweeps.shared:
         return len(tensor.axes) - 1  # so that each reader can round its results in pairs
-    is_rounded = tensor.dtype in NARROW_TYPES and is_copy(readers[0])
+    is_rounded = tensor.dtype in NARROW_TYPES and is_copy(tensor.consumers[0])
     return len(tensor.axes) - is_rounded  # two at a time
 
 
 def _made_ahead(tiling: Tiling, tensors: list[Node]) -> Iterator[tuple[Node, int]]:
-    """What lacks the rows or the columns, and its position if registers can hold all of it.
+    """What needs no product, each at the outermost position for which registers are left.
 
-    Its loads then take one latency for the tile, and not one for each patch or step.
+    Its loads then take one latency together, and not one for each fragment or step.
     """
-    recipe, structure = tiling.recipe, tiling.structure
-    room, staged = recipe.spare_registers, {each.name for each in recipe.staged}
-    of_a_row = 0 if structure.streams else 2 * max(recipe.rows // recipe.groups[0] // 64, 1)
+    structure, room = tiling.structure, max(tiling.recipe.spare_registers, 0)
     sides = [x for x in tensors if x not in structure.followers and x not in tiling.positions]
-    for tensor in sorted(sides, key=lambda x: structure.has(x, ROW)):
-        has_rows, has_columns = structure.has(tensor, ROW), structure.has(tensor, COLUMN)
-        is_load = is_copy(tensor) and is_source(tensor.producers[0])
-        if is_load and not has_rows and recipe.columns <= 128:
-            is_held = has_columns and tensor.producers[0].name not in staged
-            size = is_held * recipe.columns * tensor.dtype.itemsize // 16
-            position = outer_count(tensor)
-        elif (
-            has_rows and not has_columns and any(structure.has(x, COLUMN) for x in tensor.consumers)
-        ):
-            size, position = of_a_row, 1
-        else:
-            continue
-        if size <= max(room, 0):
-            room -= size
-            yield tensor, position
+    for tensor in sorted(sides, key=lambda x: [structure.has(x, side) for side in (ROW, COLUMN)]):
+        for position, size in _places_ahead(tiling, tensor):
+            if size <= room:
+                room -= size
+                yield tensor, position
+                break
+
+
+def _places_ahead(tiling: Tiling, tensor: Node) -> list[tuple[int, int]]:
+    """Positions from the outermost, each with the registers that it takes."""
+    recipe, structure, outer = tiling.recipe, tiling.structure, outer_count(tensor)
+    has_rows, has_columns = structure.has(tensor, ROW), structure.has(tensor, COLUMN)
+    if has_rows and not has_columns:
+        size = 0 if structure.streams else 2 * max(recipe.rows // recipe.groups[0] // 64, 1)
+        return [(1, size)] if any(structure.has(x, COLUMN) for x in tensor.consumers) else []
+    if not (is_copy(tensor) and is_source(source := tensor.producers[0])):
+        return []
+    is_staged = any(each.name == source.name for each in recipe.staged)
+    if not has_rows:
+        size = recipe.columns * tensor.dtype.itemsize // 16 if has_columns and not is_staged else 0
+        return [(outer, size)] if recipe.columns <= 128 else []
+    if is_staged or recipe.mma.issuer is not Issuer.Warpgroup:
+        return []
+    # An element may take a register, and half the room is left for the work on them.
+    own = [
+        1 if x in tensor.parallel else tensor.space.extent(x).constant for x in tensor.axes[outer:]
+    ]
+    return [(outer + place, 2 * math.prod(own[place:])) for place in range(len(own) - 1)]
 
 
 def _store_patches(

@@ -216,6 +216,8 @@ def _most_sums(problem: Problem, shape: Shape) -> int:
     sides = problem.column_bytes, problem.tile_bytes  # which wait in registers beside the sums
     if _is_only_rounded(problem):
         of_a_thread = 96 if groups == 3 else 208
+    elif problem.chains and problem.tile_bytes > 2:  # a product's start may not replace the sums
+        of_a_thread = 48 if groups == 3 else 96
     elif groups == 3:
         is_bare = problem.epilogue < 2 and max(sides) <= 2
         of_a_thread = 96 if is_bare and not problem.structure.has_scattered_stores else 64
@@ -262,7 +264,9 @@ def has_room_for_pieces(problem: Problem, shape: Shape) -> bool:
     warps = math.prod(shape.groups) * (1 if shape.mma.issuer is Issuer.Warp else 4)
     sums = len(structure.firsts) * shape.rows * shape.columns // (32 * warps)
     most = _MOST_WITH_PIECES if warps <= 8 else _MOST_WITH_PIECES * 8 // warps
-    return sums + count * shape.columns // shape.groups[1] // 4 <= most
+    rows = 4 * sums * shape.groups[1] // (len(structure.firsts) * shape.columns)  # of a thread
+    loaded = (sums // 2 + problem.row_values * rows) if problem.tile_bytes else 0
+    return sums + loaded + count * shape.columns // shape.groups[1] // 4 <= most
 
 
 # ---- Kernels that stream their columns ----
@@ -414,7 +418,7 @@ def spare_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> in
     most = next(x.registers for x in _HEIGHTS[Issuer.Warpgroup] if x.groups == groups)
     if not problem.structure.streams:
         return most - problem.accumulators * shape.rows * shape.columns // (128 * groups)
-    return most - registers(problem, shape, fixed)
+    return most - registers(problem, shape, fixed) - 2 * problem.row_values
 
 
 def has_room_for_a_late_run(problem: Problem, shape: Shape, tile: dict[str, int]) -> bool:

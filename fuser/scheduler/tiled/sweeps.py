@@ -41,7 +41,7 @@ class Sweeps:
     def __init__(self, structure: Structure) -> None:
         self.structure, self.live = structure, structure.graph.live
         self.whole: set[Node] = set()
-        self.shared: list[Node] = []  # which several readers find in one sweep
+        self.shared: set[Node] = set()  # which several readers find in one sweep
         self._same, self._later = UnionFind(), dict[Node, set[Node]]()  # readers of a sweep's tiles
         self._work = {*structure.followers, *structure.sides}
         has_passes = structure.streams or structure.passes_twice
@@ -56,7 +56,7 @@ class Sweeps:
                 later = set[Node]().union(*(self._later.pop(x) for x in self._of(readers)))
                 self._same.union(tensor, *readers)
                 self._later[self._same[tensor]] = later
-                self.shared += [tensor] if is_shared else []
+                self.shared |= {tensor} if is_shared else set()
 
     @cached_property
     def extra(self) -> list[Node]:

@@ -35,6 +35,7 @@ _LINE_BYTES = 128  # of the cache
 _BY_LANES, _SCATTERED = 2, 8  # how much slower a row that is not aligned is stored
 _SECTOR_BYTES = 32
 _STORED_SCORE = 8  # a step could wait for so many bytes while it stores one, in whole sectors
+_LOADED_SCORE = 2  # and for each byte that its threads load, a fragment at a time
 _ALONE = 2  # how much longer one warpgroup takes over its instructions
 _EXACT = 7  # three products, each of which waits for the one before
 _PARTING = 6  # instructions
@@ -206,6 +207,9 @@ class Counter:
         if not streams:
             return self._with_pieces(work, recipe)
         staged = problem.staged_bytes(recipe.staged, tile)
+        reads = (problem.stageable[each] for each in recipe.staged)
+        arriving = sum(x.source.dtype.itemsize for x in reads if ROW in x.dims)
+        by_threads = _LOADED_SCORE * max(self.side_bytes[COLUMN] - arriving, 0)
         between = area * self.instructions[COLUMN]
         added = 4 * len(structure.added) * recipe.columns * recipe.width
         if problem.is_for_warps or recipe.mma.is_exact:  # few warps cannot keep a processor busy
@@ -228,7 +232,7 @@ class Counter:
             hidden_instructions=between if is_hidden else 0,
             instructions=work.instructions + (0 if is_hidden else between),
             loaded_bytes=work.loaded_bytes + added + area * self.side_bytes[COLUMN],
-            waited_bytes=work.waited_bytes + area * self._stored_in_steps(),
+            waited_bytes=work.waited_bytes + area * (by_threads + self._stored_in_steps()),
         )
 
     def _stored_in_steps(self) -> float:
