@@ -108,3 +108,21 @@ def test_every_thread_holds_a_tensor_whose_thread_axis_has_extent_one(axis):
     copy.axis(axis).parallelize(ParallelType.TIDx)
     total.axis(0).parallelize(ParallelType.TIDx)
     check_sum(total, 4)
+
+
+def reversed_sum(summed):
+    fusion = fuser.Fusion()
+    total = ops.sum(fusion.input([None], torch.float32), 0)
+    fusion.output(total)
+    total.split(0, 32)
+    total.reverse(0)
+    total.split(0, 2)
+    for tensor in (total.rfactor(summed), total):
+        tensor.axis(-1).parallelize(ParallelType.TIDx)
+    return fuser.compile(fusion)(torch.ones(70, device=support.device_for()))
+
+
+def test_an_rfactor_of_reversed_tiles_keeps_the_threads_past_the_ragged_end():
+    assert reversed_sum([0, 1]) == 70
+    with pytest.raises(fuser.ScheduleError, match="only a part of a reversed axis"):
+        reversed_sum([0])

@@ -18,7 +18,7 @@ from fuser.codegen.analysis.arguments import Arguments
 from fuser.codegen.analysis.residence import Residence, is_tma
 from fuser.codegen.analysis.tile_spaces import RAGGED_TYPES, TileSpace, tile_space_of
 from fuser.errors import ScheduleError
-from fuser.ir.graph.axes import Axis, Dim, Merge, Reversed, Space, coarsen, complement
+from fuser.ir.graph.axes import Axis, Dim, Merge, Part, Reversed, Space, coarsen, complement
 from fuser.ir.graph.enums import (
     BLOCK_TYPES,
     GRID_TYPES,
@@ -131,6 +131,19 @@ def is_known(value: Expr) -> bool:
 def data_index(space: Space, index: Sequence[Expr]) -> Index:
     """The index with 0 along broadcast dimensions, where all elements are one."""
     return tuple(ZERO if space.is_broadcast(Dim(d)) else value for d, value in enumerate(index))
+
+
+def _first_tiles(tensor: Node, space: Space) -> list[Axis]:
+    """What an rfactor has summed, as axes whose first tile lacks no element that another has."""
+    terms = coarsen(tensor.absent)
+    for term in (x for axis in terms for x in axis.history() if isinstance(x, Reversed)):
+        for part in (x for x in term.history() if isinstance(x, Part)):
+            if space.extent(part) * space.extent(part.sibling) != space.extent(part.whole):
+                raise ScheduleError(
+                    f"The rfactor of {tensor.name} takes only a part of a reversed axis, whose "
+                    "last tile may overhang. Split before reversing, or rfactor all of it."
+                )
+    return terms
 
 
 def _hint(tensor: Node, axis: Axis, loop: Loop) -> str:
@@ -349,7 +362,7 @@ class Nests:
 
     def _find_index(self, tensor: Node) -> None:
         nest, space, position = self.of[tensor], self.arguments.space(tensor), self.position(tensor)
-        nest.known = dict.fromkeys(tensor.absent, ZERO)
+        nest.known = dict.fromkeys(_first_tiles(tensor, space), ZERO)
         if position:
             consumer, use = self._hosts(tensor)[0]
             theirs = operand_index(self.arguments, consumer, use, self.of[consumer].index)
