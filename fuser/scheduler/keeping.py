@@ -68,7 +68,10 @@ class _Cut:
             begins = is_product(tensor) and _multiplies(tensor, torch.bfloat16)
             if begins or (follows and (is_product(tensor) or not is_reduction(tensor))):
                 self.coarse.add(tensor)
-        self.late = self._after_statistics()
+        self.late = self._after_statistics()  # which a product's kernel cannot store in passing
+        # A norm's gradient passes over its operand twice, so that would be stored again.
+        normed = (x for x in self.late if not self.seeded.isdisjoint(live.readers[x]))
+        self.normalised = set[Node]().union(*map(self.late.__getitem__, normed))
         self.smooth = set[Node]()
         for tensor in reversed(live.order):
             if all(map(self._bears_errors, live.readers[tensor])):
@@ -95,21 +98,16 @@ class _Cut:
         types = {x: self._type_to_keep(x) for x in forward if x in kept & needed}
         return {x: to for x, to in types.items() if not rounds_to(x, types.get(x.producers[0]))}
 
-    def _after_statistics(self) -> set[Node]:
-        """What a product's kernel cannot store, as it waits for a reduction along its own rows."""
-        after, waiting, late = set[Node](), set[Node](), set[Node]()
+    def _after_statistics(self) -> dict[Node, set[Node]]:
+        """What is pointwise in products and waits for a reduction of theirs, with those."""
+        products, waiting = dict[Node, set[Node]](), set[Node]()
         for tensor in (x for x in self.live.order if x not in self.backward):
-            if is_product(tensor):
-                after.add(tensor)
-            elif is_reduction(tensor) and not after.isdisjoint(tensor.producers):
+            own = set[Node]().union(*(products[source] for source in tensor.producers))
+            waits = not waiting.isdisjoint(tensor.producers) or (is_reduction(tensor) and own)
+            if waits and not is_product(tensor):
                 waiting.add(tensor)
-            elif not waiting.isdisjoint(tensor.producers):
-                waiting.add(tensor)
-                if not (after.isdisjoint(tensor.producers) and late.isdisjoint(tensor.producers)):
-                    late.add(tensor)
-            elif not after.isdisjoint(tensor.producers):
-                after.add(tensor)
-        return late
+            products[tensor] = {tensor} if is_product(tensor) else set() if tensor.reduces else own
+        return {tensor: products[tensor] for tensor in waiting if products[tensor]}
 
     def _needed(self, stops: set[Node]) -> set[Node]:
         found = set(self.joint.gradients.values())
@@ -142,7 +140,8 @@ class _Cut:
         terms = math.prod(self._extents(tensor))
         if is_product(tensor):
             read = sum(self.elements(root_of(x)) * x.dtype.itemsize for x in tensor.producers)
-            return 4 * _LAUNCH_BYTES + math.hypot(terms * _BYTES_FOR_A_MULTIPLY_ADD, read)
+            stored = 8 * self.elements(tensor) if tensor in self.normalised else 0
+            return 4 * _LAUNCH_BYTES + math.hypot(terms * _BYTES_FOR_A_MULTIPLY_ADD, read) + stored
         if is_reduction(tensor):
             return 4 * _LAUNCH_BYTES + 2 * terms
         terms = min(terms, self.elements(tensor))  # a mask of segments is needed only inside them

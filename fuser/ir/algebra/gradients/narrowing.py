@@ -14,7 +14,7 @@ from fuser.ir.algebra.gradients.indexing import is_of_scores
 from fuser.ir.algebra.gradients.responses import real_dims
 from fuser.ir.algebra.rearranging import looked_through
 from fuser.ir.graph.dtypes import HALF_TYPES
-from fuser.ir.graph.operations import Pointwise, function_of
+from fuser.ir.graph.operations import Pointwise, Slice, function_of
 from fuser.ir.graph.records import Node, Use
 
 _DEEPEST = 12  # operations between a tensor and the product or the sum that it follows
@@ -34,10 +34,14 @@ class Roundings:
         """That of the tensor's whole gradient, unless it stays as it is."""
         if function_of(tensor) in ("add", "sub") and (dtype := self._shared_by_terms(tensor)):
             return None if is_of_scores(tensor) else dtype
+        if function_of(tensor) == "cast" and (dtype := self._taken_in(tensor, _DEEPEST)):
+            return dtype  # so that a softmax's sum(dO * O) reads the dO that the products do
         # What a gradient still lacks of its scalar factors could take it out of float16's range.
         is_factor = any(function_of(x) == "product" for x, _ in self.readers.get(tensor, ()))
         if tensor.dtype is not torch.bfloat16 or not is_factor or tensor in self.weights:
             return None
+        if isinstance(part := tensor.operation, Slice) and tensor.shape[part.dim] == 1:
+            return tensor.dtype  # one of a stack, as queries, keys and values are
         return tensor.dtype if self._is_normalised(tensor) and not is_of_scores(tensor) else None
 
     def _operands(self, tensor: Node) -> list[Node]:
@@ -60,12 +64,12 @@ class Roundings:
 
     def _taken_in(self, tensor: Node, depth: int) -> torch.dtype | None:
         """The 16-bit type of a product that gets the tensor's gradient unchanged."""
-        if len(self.readers[tensor]) > 1 or not depth:
+        if len(self.readers.get(tensor, ())) > 1 or not depth:
             return None
         if function_of(tensor) == "product":
             return dtype if (dtype := tensor.producers[0].dtype) in HALF_TYPES else None
         terms = self._operands(tensor) if function_of(tensor) in ("add", "sub", "cast") else []
-        whole = (term for term in terms if term.shape == tensor.shape)
+        whole = (term for term in terms if len(real_dims(term)) == len(real_dims(tensor)))
         return next(filter(None, (self._taken_in(term, depth - 1) for term in whole)), None)
 
     def _is_normalised(self, tensor: Node) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from fuser.ir.algebra.gradients.indexing import filled
+from fuser.ir.algebra.gradients.indexing import filled, is_of_scores
 from fuser.ir.algebra.gradients.responses import real_dims
 from fuser.ir.algebra.gradients.terms import Mask, Term, Value
 from fuser.ir.algebra.rearranging import arranged, composed, looked_through
@@ -33,6 +33,9 @@ def of_factor(product: Node, term: Term, use: Use, partner: Node) -> tuple[Term,
     gradient = filled(gradient, extents, product.visible_dims())
     # Batches that share the factor are summed afterwards, unless they are just more rows.
     are_rows = use.tensor.ndim <= 2 and _are_alike(gradient, set(dims))
+    for scores in filter(is_of_scores, (gradient, partner)):  # whose tiles have their last two
+        order = looked_through(scores.as_operand()).dims
+        dims = dims if are_rows else sorted(dims, key=lambda dim: dim in order[-2:])
     later, summed = ([], dims) if are_rows else (dims[:-1], dims[-1:])
     kept = [*later, *(dim for dim in use.dims if dim is not None)]
     if use.tensor.ndim > 2:  # it keeps its batch, also where that has extent 1

@@ -43,6 +43,10 @@ from fuser.ir.index.expr import ONE, Expr
 Frame = tuple[Expr, ...]  # the extents of a reader
 
 
+def _rounded(term: Term, dtype: torch.dtype) -> Term:
+    return term.with_core(in_type(term.masked_core().as_operand(), dtype, term.core.ndim))
+
+
 class Walk:
     def __init__(self, graph: Graph, wanted: Collection[int]) -> None:
         self.graph, self.wanted = graph, {place: graph.inputs[place] for place in wanted}
@@ -80,10 +84,9 @@ class Walk:
                 self._give(output.as_operand(), Term(seeds[place]), extents_of(output))
         for each in reversed(self.order):
             if each in self.terms and not each.is_input:
-                if dtype := self.roundings.type_for(each):
-                    term = self.terms[each]
-                    core = in_type(term.masked_core().as_operand(), dtype, term.core.ndim)
-                    self.terms[each] = term.with_core(core)
+                is_early = self.terms[each].masks and function_of(each) == "cast"  # for those
+                if not is_early and (dtype := self.roundings.type_for(each)):
+                    self.terms[each] = _rounded(self.terms[each], dtype)
                 self._pass_on(each, self.terms[each])
             for frame, term in self.unsummed.get(each, {}).items():
                 self._pass_on_unsummed(each, term, frame)
@@ -136,6 +139,9 @@ class Walk:
             terms, frame = self.unsummed.setdefault(root, {}), tuple(extents)
             terms[frame] = terms[frame] + term if frame in terms else term
             return
+        is_matrix = dims[-2:] == (len(extents) - 2, len(extents) - 1)
+        if lacking and is_matrix and root.dtype is torch.bfloat16 and is_of_scores(term.core):
+            term = _rounded(term, root.dtype)  # it is stored for each entry of the batch
         if lacking:
             term = self._summed(term, extents, lacking)
         if len(extents) != root.ndim or any(dim not in (n, None) for n, dim in enumerate(dims)):
