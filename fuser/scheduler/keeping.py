@@ -70,7 +70,9 @@ class _Cut:
                 self.coarse.add(tensor)
         self.late = self._after_statistics()  # which a product's kernel cannot store in passing
         # A norm's gradient passes over its operand twice, so that would be stored again.
+        largest = max(map(self.elements, self.given))  # which scores exceed
         normed = (x for x in self.late if not self.seeded.isdisjoint(live.readers[x]))
+        normed = (x for x in normed if self.elements(x) <= largest)
         self.normalised = set[Node]().union(*map(self.late.__getitem__, normed))
         self.smooth = set[Node]()
         for tensor in reversed(live.order):
@@ -198,6 +200,9 @@ class _Cut:
         is_plain = function in _SMOOTH or is_complement or is_alias(reader)
         if function == "product" or (function == "mul" and reader in self.seeded):
             return True
+        is_square = function == "mul" and len(reader.producers) < len(reader.operation.uses)
+        if is_square and all(function_of(x) == "sum" for x in self.live.readers[reader]):
+            return True  # as nothing cancels
         return is_plain and reader.dtype.is_floating_point and reader in self.smooth
 
     def _reads_only_the_sign(self, reader: Node) -> bool:
