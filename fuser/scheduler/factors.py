@@ -1,7 +1,7 @@
 """The forms of a fusion in one call, where no strides show some product's factor as a matrix.
 
 Depths that do not fold are viewed as one, as in the gradient of a weight that a batch shares.
-Threads load such a view 16 bytes at a time. Where its elements lie too far apart, it is copied.
+Threads load such a view 16 bytes at a time. It is copied if they cannot, or if TMA would gain more.
 """
 
 from __future__ import annotations
@@ -113,8 +113,7 @@ class Factors:
             dim, length = _adjacent(view, linker)
             is_in_vectors = length * view.dtype.itemsize % VECTOR_BYTES == 0
             is_in_rows = dim is not None and set(view.shape[dim + 1 :]) <= {1}
-            is_scattered = not (is_in_vectors and is_in_rows)
-            if of_all or (is_scattered and is_worth_a_copy(product, view, call)):
+            if of_all or is_worth_a_copy(product, view, call, is_in_vectors and is_in_rows):
                 found[view.name] = _memory_order(view.producers[0], linker)
         return tuple(found.items())
 

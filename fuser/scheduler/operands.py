@@ -25,6 +25,7 @@ from fuser.scheduler.tiled.formats import is_in_pairs
 
 LARGE_PRODUCT = 2**27  # multiply-adds; past this, a copy of an operand pays for its launch
 _LEAST_REUSE = 64  # if each of its elements is used this often
+_AMPLE_REUSE = 2048  # then it costs less than the third by which threads' loads slow a product
 _LINE_BYTES = 128
 
 
@@ -39,9 +40,12 @@ def _multiply_adds(product: Node, call: Call) -> int:
     return math.prod(call.size(product.graph, d.extent) for d in product.space.dimensions)
 
 
-def is_worth_a_copy(product: Node, factor: Node, call: Call) -> bool:
-    work = _multiply_adds(product, call)
-    return work > LARGE_PRODUCT and work >= _LEAST_REUSE * call.elements(factor)
+def is_worth_a_copy(product: Node, factor: Node, call: Call, is_in_vectors: bool) -> bool:
+    """Of a factor that threads would load, in vectors or element by element."""
+    if is_in_vectors and not call.target.has_tma:
+        return False
+    work, reuse = _multiply_adds(product, call), _AMPLE_REUSE if is_in_vectors else _LEAST_REUSE
+    return work > LARGE_PRODUCT and work >= reuse * call.elements(factor)
 
 
 def has_reshaped(graph: Graph, call: Call) -> bool:

@@ -95,3 +95,11 @@ def test_a_sum_over_a_batch_of_shallow_products_is_one_deep_product():
     inputs = integers(3, 2, 40, 8), integers(3, 2, 8, 24)
     program = fuser.compile(define(summed_products, inputs))
     assert_exact(program(*inputs), summed_products(TORCH, *(x.double() for x in inputs)))
+
+
+@pytest.mark.parametrize(("columns", "copies"), [(256, 0), (32000, 1)])
+def test_rows_that_no_strides_show_are_copied_only_for_many_columns(columns, copies):
+    def shifted(o, x, w):
+        return o.linear(o.view(o.slice(x, 1, 0, -1), [-1, x.shape[2]]), w)
+
+    assert copies_in(planned(shifted, (8, 1024, 2048), (columns, 2048))) == copies
