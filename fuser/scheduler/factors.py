@@ -19,10 +19,11 @@ from fuser.ir.algebra.flattening import (
     summed_product,
 )
 from fuser.ir.algebra.rearranging import looked_through
+from fuser.ir.algebra.reindexing.positions import extents_of
 from fuser.ir.graph.operations import Slice, View
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.segments import padded_dims
-from fuser.ir.index.expr import MAX_EXTENT
+from fuser.ir.index.expr import MAX_EXTENT, Var
 from fuser.scheduler.call import VECTOR_BYTES, Call
 from fuser.scheduler.kinds import is_product
 from fuser.scheduler.linking import Linker, Parts
@@ -113,7 +114,10 @@ class Factors:
             dim, length = _adjacent(view, linker)
             is_in_vectors = length * view.dtype.itemsize % VECTOR_BYTES == 0
             is_in_rows = dim is not None and set(view.shape[dim + 1 :]) <= {1}
-            if of_all or is_worth_a_copy(product, view, call, is_in_vectors and is_in_rows):
+            # The lowering cannot bound the tiles of an extent like b * (s - 1), and so refuses TMA.
+            is_bounded = all(extent.kinds <= {Var} for extent in extents_of(view))
+            is_easy = is_in_vectors and is_in_rows and is_bounded
+            if of_all or is_worth_a_copy(product, view, call, is_easy):
                 found[view.name] = _memory_order(view.producers[0], linker)
         return tuple(found.items())
 

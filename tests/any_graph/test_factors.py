@@ -23,9 +23,9 @@ def contraction(left, right, result):
     return lambda o, a, b: o.fused_multiply_sum(laid_out(o, a, left), laid_out(o, b, right), depths)
 
 
-def planned(function, *shapes):
+def planned(function, *shapes, symbolic=True):
     inputs = [meta(*shape) for shape in shapes]
-    return fuser.compile(define(function, inputs), arch="sm_90a").plan(*inputs)
+    return fuser.compile(define(function, inputs, symbolic), arch="sm_90a").plan(*inputs)
 
 
 def copies_in(plan):
@@ -97,9 +97,13 @@ def test_a_sum_over_a_batch_of_shallow_products_is_one_deep_product():
     assert_exact(program(*inputs), summed_products(TORCH, *(x.double() for x in inputs)))
 
 
-@pytest.mark.parametrize(("columns", "copies"), [(256, 0), (32000, 1)])
-def test_rows_that_no_strides_show_are_copied_only_for_many_columns(columns, copies):
+@pytest.mark.parametrize(
+    ("columns", "symbolic", "copies"), [(256, False, 0), (32000, False, 1), (256, True, 1)]
+)
+def test_rows_that_no_strides_show_reach_the_tensor_cores(columns, symbolic, copies):
     def shifted(o, x, w):
         return o.linear(o.view(o.slice(x, 1, 0, -1), [-1, x.shape[2]]), w)
 
-    assert copies_in(planned(shifted, (8, 1024, 2048), (columns, 2048))) == copies
+    assert (
+        copies_in(planned(shifted, (8, 1024, 2048), (columns, 2048), symbolic=symbolic)) == copies
+    )
