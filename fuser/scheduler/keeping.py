@@ -10,6 +10,7 @@ is kept, whatever that would save.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 
 import networkx
@@ -68,6 +69,8 @@ class _Cut:
             begins = is_product(tensor) and _multiplies(tensor, torch.bfloat16)
             if begins or (follows and (is_product(tensor) or not is_reduction(tensor))):
                 self.coarse.add(tensor)
+        products = filter(is_product, graph.live.order)
+        self.factors = Counter(root_of(x) for product in products for x in product.producers)
         self.late = self._after_statistics()  # which a product's kernel cannot store in passing
         # A norm's gradient passes over its operand twice, so that would be stored again.
         largest = max(map(self.elements, self.given))  # which scores exceed
@@ -141,7 +144,7 @@ class _Cut:
             return math.inf
         terms = math.prod(self._extents(tensor))
         if is_product(tensor):
-            read = sum(self.elements(root_of(x)) * x.dtype.itemsize for x in tensor.producers)
+            read = sum(self._share_of(root_of(x)) for x in tensor.producers)
             stored = 8 * self.elements(tensor) if tensor in self.normalised else 0
             return 4 * _LAUNCH_BYTES + math.hypot(terms * _BYTES_FOR_A_MULTIPLY_ADD, read) + stored
         if is_reduction(tensor):
@@ -150,6 +153,10 @@ class _Cut:
         is_stored = self._passes_through_memory(tensor) and not self._is_unpacked(tensor)
         moved = 2 * tensor.dtype.itemsize if is_stored else 0
         return 0 if is_alias(tensor) else 1 + terms * (_BYTES_FOR_AN_OPERATION + moved)
+
+    def _share_of(self, factor: Node) -> float:
+        """Of its bytes, for each of the products that one kernel may compute from it."""
+        return self.elements(factor) * factor.dtype.itemsize / max(self.factors[factor], 1)
 
     def _is_unpacked(self, tensor: Node) -> bool:
         """From smaller inputs, as a quantised weight is. To keep it would undo that saving."""

@@ -31,6 +31,28 @@ def test_a_residual_s_gradient_is_the_factor_of_the_products():
     assert backward_plan("residual-norm").scratch_bytes < 16 * MIB
 
 
+def test_a_norm_s_operand_is_kept_in_16_bits_and_not_computed_again():
+    plan = backward_plan("bottleneck-adapter")
+    assert 64 * MIB < plan.saved_bytes < 80 * MIB and plan.scratch_bytes < 80 * MIB
+
+
+def test_a_log_sum_exp_keeps_its_logits_in_passing():
+    fusion, inputs = LAYERS["logsumexp-8192"].definition()
+    forward, _ = fuser.grad(fusion, *(x.requires_grad_() for x in inputs))
+    assert fuser.compile(forward, arch="sm_90a").plan(*inputs).scratch_bytes < 64 * MIB
+
+
+def test_heads_that_share_their_keys_store_no_scores():
+    def attend(q, k, v):
+        weights = torch.einsum("bihd,bjd->bhij", q, k).softmax(-1)
+        return torch.einsum("bhij,bjd->bihd", weights, v)
+
+    shapes = (2, 2048, 32, 128), (2, 2048, 128), (2, 2048, 128)
+    q, k, v = (support.meta(*x, dtype=torch.bfloat16).requires_grad_() for x in shapes)
+    plan = fuser.fuse(attend, arch="sm_90a").backward_plan(q, k, v)
+    assert products_in(plan) == 1 and plan.scratch_bytes < 7 * q.nbytes
+
+
 def test_a_softmax_that_is_an_output_is_read_back():
     plan = backward_plan("softmax-over-rows")
     assert plan.saved_bytes == 0 and products_in(plan) == 2

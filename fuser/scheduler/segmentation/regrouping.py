@@ -55,9 +55,10 @@ class _Grouping:
         nodes, values = self.nodes, set(stored)
         members = nodes.closure((x.tensor for x in values), nodes.sources(allowed))
         cut = nodes.cut(members, values, is_tiled)
-        fits = len(members) <= MOST_MEMBERS and sum(map(is_product, members)) <= MOST_PRODUCTS
-        us = self.price(cut) if fits else None
-        return _Kernel(cut, members, nodes.values_read(members), math.inf if us is None else us)
+        return _Kernel(cut, members, nodes.values_read(members), self._us(cut))
+
+    def _us(self, cut: Cut) -> float:
+        return math.inf if (us := self.price(cut)) is None else us
 
     def without_repeats(self, cuts: list[Cut]) -> list[_Kernel]:
         kernels, there = list[_Kernel](), set[Value]()
@@ -65,8 +66,8 @@ class _Grouping:
             if stored := set(cut.outputs) - there:
                 members = self.nodes.reads.keys() & cut.tensors
                 fewer = members - {x.tensor for x in there} | {x.tensor for x in stored}
-                ways = [(fewer, stored), (members, stored), (members, set(cut.outputs))]
-                found = [self._kernel(*way, cut.is_tiled) for way in ways]
+                found = [self._kernel(each, stored, cut.is_tiled) for each in (fewer, members)]
+                found.append(_Kernel(cut, members, self.nodes.values_read(members), self._us(cut)))
                 possible = (kernel for kernel in found if kernel.reads <= there)
                 kernels.append(min(possible, key=lambda kernel: kernel.us))
                 there |= stored
@@ -92,13 +93,15 @@ class _Grouping:
             pair, free, waiting = (kernels[first], later), list[_Kernel](), list[_Kernel]()
             for kernel in kernels[first + 1 : place]:
                 (waiting if _waits(kernel, [pair[0], *waiting]) else free).append(kernel)
-            if _waits(later, waiting):
+            members = pair[0].members | later.members
+            fits = len(members) <= MOST_MEMBERS and sum(map(is_product, members)) <= MOST_PRODUCTS
+            if not fits or _waits(later, waiting):
                 continue
             before, after = [*kernels[:first], *free], [*waiting, *kernels[place + 1 :]]
             needed = self.results.union(*(kernel.reads for kernel in after))
             stored = needed.intersection(pair[0].cut.outputs + later.cut.outputs)
             is_tiled = any(kernel.cut.is_tiled for kernel in pair)
-            both = self._kernel(pair[0].members | later.members, stored, is_tiled)
+            both = self._kernel(members, stored, is_tiled)
             short, long = sorted(kernel.us for kernel in pair)
             if both.us < long + (1 - _LEAST_GAIN) * short:
                 found = self._without_unread([*before, both, *after])
