@@ -20,11 +20,11 @@ def gated(o, gradient, x):
 
 
 @pytest.mark.parametrize("shape", [(8192, 4096), (200704, 96), (64, 784, 768)], ids=str)
-def test_a_result_is_stored_and_summed_in_16_bytes_by_every_processor(shape):
+def test_a_result_is_stored_and_summed_in_16_bytes_by_one_wave_of_blocks(shape):
     inputs = meta(*shape, dtype=bf16), meta(*shape, dtype=bf16)
     program = compiled(gated, inputs)
     ((planned,), (kernel,)) = program.plan(*inputs).kernels, program.kernels(*inputs)
-    assert planned.config.vector == 8 and planned.blocks >= 2 * 132
+    assert planned.config.vector == 8 and 1.75 * 132 < planned.blocks <= 2 * 132
     halves = [x for x in kernel.ptx.split() if ".global" in x and x.endswith("16")]
     assert not halves and kernel.spill_bytes == 0
 

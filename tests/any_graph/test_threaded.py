@@ -242,3 +242,30 @@ def test_neighbouring_lanes_add_to_neighbouring_elements_of_a_table():
     table, rows = meta(50000, 768).requires_grad_(), meta(16384, dtype=torch.int64)
     plan = fuser.fuse(lambda table, rows: table[rows], arch="sm_90a").backward_plan(table, rows)
     assert plan.kernels[0].config.vector == 1
+
+
+def test_narrow_vectors_that_are_summed_down_share_their_rows_address():
+    x = meta(8, 250, 60, 1032)[..., :1025]
+    program = fuser.compile(define(lambda o, x: o.sum(x, [0, 1, 2]), [x], False), arch="sm_90a")
+    (kernel,) = program.kernels(x)
+    assert kernel.ptx.count("mul.hi") + kernel.ptx.count("mul.wide") < kernel.ptx.count("ld.global")
+    assert "_partial[8]" in kernel.cuda and kernel.spill_bytes == 0
+
+
+@both_extents
+@pytest.mark.parametrize(("shape", "axes"), [((5, 21, 301), [0, 1]), ((2, 70, 258), [1])], ids=str)
+def test_sums_down_rows_of_odd_length(shape, axes, symbolic):
+    def function(o, x, row, column):
+        return (y := x * row + column), o.sum(o.cast(y, f32), axes)
+
+    inputs = integers(*shape), integers(shape[-1]), integers(*shape[:-1], 1)
+    program = fuser.compile(fusion := define(function, inputs, symbolic))
+    y, total = fuser.compile(fusion, plan=program.plan(*inputs).with_kernel(0, split=2))(*inputs)
+    assert_exact(y, inputs[0] * inputs[1] + inputs[2])
+    assert_exact(total, y.double().sum(axes).float())
+
+
+def test_elements_that_lie_a_little_apart_go_to_neighbouring_lanes():
+    x, fused = meta(8192, 2048), fuser.fuse(lambda a, b: a * b, arch="sm_90a")
+    assert fused.plan(x[:, ::2], x[:, 1::2]).kernels[0].config.vector == 1
+    assert fused.plan(x[:, :1024], x[:, 1024:]).kernels[0].config.vector == 8

@@ -42,6 +42,7 @@ from fuser.ir.index.expr import ZERO, Expr, Var, less, product_of
 
 _WORTH_A_VOTE = 16  # registers to rescale, from which a branch is cheaper than multiplying by 1
 _MOST_UNROLLED_PEERS = 4
+_EXCHANGED_WORDS = 4096  # for all the reductions of a kernel
 _MOST_UNROLLED_PARTS = 128  # but all of a thread's, if they are so few
 
 
@@ -189,13 +190,12 @@ def rescale(elements: Elements, tensor: Node, use: Use, steps: Sequence[Loop]) -
 
 
 def walks_down_rows(elements: Elements) -> bool:
-    """Whether threads add to several sums each in a long loop, and wait for their own loads.
+    """Whether threads add to several sums each in a long loop, and no tensor core helps.
 
-    Left to choose, ptxas keeps such a kernel to 32 registers, and so to two loads in flight.
+    Left to choose, ptxas saves registers in such a kernel, and has only two loads in flight.
     """
     sums = [t for t in elements.nests.tensors if isinstance(t.operation, Reduce)]
-    is_staged = any(tensor.stages > 1 for tensor in elements.nests.tensors)
-    return not (is_staged or any(map(macro_of, sums))) and any(
+    return not any(map(macro_of, sums)) and any(
         accumulator_of(elements, tensor).size.high > 1
         and any(
             x.variable and x.kind is ParallelType.Serial for x in elements.nests.summing(tensor)
@@ -220,6 +220,13 @@ def reduced_thread_digits(nests: Nests, tensor: Node) -> list[tuple[int, int]]:
     return found
 
 
+def _slots_at_once(nests: Nests) -> int:
+    """That each thread may pass through shared memory together, where no tiles need it."""
+    sums = [tensor for tensor in nests.tensors if isinstance(tensor.operation, Reduce)]
+    room = 0 if any(map(macro_of, sums)) else _EXCHANGED_WORDS // (nests.threads * len(sums))
+    return 1 << max(room.bit_length() - 1, 0)
+
+
 def across_threads(elements: Elements, tensor: Node) -> Body:
     nests, names = elements.nests, elements.arguments.names
     digits = reduced_thread_digits(nests, tensor)
@@ -240,7 +247,8 @@ def across_threads(elements: Elements, tensor: Node) -> Body:
     if not far:
         return repeat(slot, *shuffles, unroll=False)
 
-    together = math.gcd(home.size.value or 1, agreeing)  # so many slots share one barrier
+    width = math.gcd(home.size.value or 1, agreeing)  # slots that lie side by side
+    together = max(width, math.gcd(home.size.value or 1, _slots_at_once(nests)))  # under a barrier
     rounds, member = names.loop(home.size // together), names.loop(together)
     size = nests.threads // agreeing * together
     parts = Buffer(names.fresh(buffer.name, "parts"), buffer.dtype, MemoryType.Shared, size)
@@ -248,7 +256,8 @@ def across_threads(elements: Elements, tensor: Node) -> Body:
     peers = [names.loop(extent, "peer") for _, extent in far]
     for (stride, extent), other_digit in zip(far, peers, strict=True):
         peer += (other_digit.expr - thread // stride % extent) * stride
-    own, theirs = (x // agreeing * together + member.expr for x in (thread, peer))
+    start_of_slot = member.expr // width * (size // together * width) + member.expr % width
+    own, theirs = (x // agreeing * width + start_of_slot for x in (thread, peer))
     assert isinstance(tensor.operation, Reduce)
     publish = guard(less(thread % agreeing, 1), Store(parts, own, mine))
     gather: Body = (Store(buffer, offset, combine(tensor, mine, Load(parts, theirs))),)

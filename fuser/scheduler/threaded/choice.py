@@ -12,9 +12,9 @@ from fuser.ir.graph.axes import Kind
 from fuser.ir.graph.operations import Gather, Slice, is_scatter
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import Expr, Var
-from fuser.scheduler.call import VECTOR_BYTES, Call, distinct_elements
+from fuser.scheduler.call import VECTOR_BYTES, Call, distinct_elements, distinct_shape
 from fuser.scheduler.cost import Work, instructions_of
-from fuser.scheduler.kinds import is_product
+from fuser.scheduler.kinds import is_product, root_of
 from fuser.scheduler.threaded.frames import MAX_TENSORS, Frame
 from fuser.scheduler.threaded.steps import SECTOR_LANES, Threaded, loaded_ahead, stage
 
@@ -26,13 +26,16 @@ _MOST_UNROLLED = 4
 _THREAD_BYTES, _MOST_LOADS = 128, 16  # that a thread which walks down the rows has in flight
 _RUNS = 16, 8, 4, 2  # of full vectors, that a block may take from each row
 _LINE_BYTES, _LOST_BYTES = 128, 16  # memory loses the time of some bytes on a run short of a line
-_PROCESSOR_BYTES = 64 << 10  # in flight, with which the memory runs at its full speed
-_FEWEST_BLOCKS, _MOST_BLOCKS = 3, 8  # that a split gives a processor
-_LONG_BLOCK_BYTES = 192 << 10  # a block that reads so many loses little as it starts and ends
+_PROCESSOR_BYTES = 48 << 10  # in flight, with which the memory runs at its full speed
+_FEWEST_BLOCKS, _MOST_BLOCKS = 2, 8  # that a split gives a processor; all must run at once
+_LEAST_ROWS = 32  # that a thread should sum down before it meets the others
+_BUSY_THREADS = 512  # on a processor; fewer wait for their own loads and results
+_FAR_APART = 8  # elements, from which neighbouring lanes share little
 _FULL_WAVES = 1 << 17  # elements for each processor
 _ARRIVAL_BYTES = 48 << 10  # finding the last block takes as long as gathering so many
 _LENT_COUNTS = 256  # of arrivals; more are cleared by a launch of their own
-_WALKED_VECTORS, _WALKED_REGISTERS = 2, 80  # that a thread should hold of a row, and the most
+_WALKED_REGISTERS = 80  # the most for a thread's share of the rows and of their columns' sums
+_FEW_ROWS = 3  # held, beside which a thread has room to work on two vectors of each
 _LEAST_WALK, _STAGES = 4, 3
 _ADDRESSING = 12  # instructions to find, guard and load one vector
 _RESIDENT_THREADS = 1536  # on one processor
@@ -125,21 +128,22 @@ class _Problem:
     def _walking(self, fastest: int) -> Iterator[Threaded]:
         """A block takes whole rows in turn, and keeps the sums of their columns in registers."""
         frame, target, (vector, spread) = self.frame, self.call.target, self._vector(fastest)
-        lanes = -(-self.longest // (vector * spread * _WALKED_VECTORS))
+        rows = self.held + len(frame.in_pieces)
+        is_light = self.held <= _FEW_ROWS and 2 * vector * spread * rows <= _WALKED_REGISTERS
+        lanes = -(-self.longest // (vector * spread * (2 if is_light else 1)))
         lanes = min(-(-lanes // _WARP) * _WARP, _power_of_two(lanes), _ROW_THREADS)
-        kept_threads, unroll = max(_THREADS // lanes, 1), -(-self.longest // (lanes * vector))
-        registers = unroll * vector * (self.held + len(frame.in_pieces))
+        kept_threads, unroll = _ROW_THREADS // lanes, -(-self.longest // (lanes * vector))
+        registers = unroll * vector * rows
         if not self.can_bound or registers > _WALKED_REGISTERS or not self.rows * self.row:
             return
-        at_once = _ROW_THREADS // (kept_threads * lanes)
         steps = self.walked // (kept_threads * _LEAST_WALK)
-        pieces = self._parts(at_once, self.rows // self.walked, steps)
+        pieces = self._parts(1, self.rows // self.walked, steps)
         stage_bytes = kept_threads * sum(
             copy.dtype.itemsize * (lanes * unroll * vector if fastest in frame.spans(copy) else 1)
             for copy in loaded_ahead(frame, self.copies, vector)
         )
         can_copy = target.has_cp_async and stage_bytes > 0
-        room = target.shared_bytes * 7 // 8 // at_once  # the reductions need some too
+        room = target.shared_bytes * 3 // 4  # the reductions need some too
         stages = min(max(room // stage_bytes, 1), _STAGES) if can_copy else 1
         recipe = Threaded(fastest, vector, kept_threads, lanes, unroll=unroll, bounds=self.classes)
         yield replace(recipe, pieces=pieces, stages=stages)
@@ -150,18 +154,31 @@ class _Problem:
         vectors = -(-self.rows // vector)
         if self.row <= 32 or vectors >= 2 * _THREADS * self.call.processors:
             yield from self._in_steps(Threaded(fastest, vector, _THREADS // 2), vectors, 1, spread)
-        widest = _power_of_two(vectors // (2 * _MOST_BLOCKS * self.call.processors))
+        if is_spread := spread > 1 and self.sizes[fastest] >= _WARP * vector * spread // 2:
+            lanes = min(_THREADS // _WARP, _power_of_two(self.longest))
+            recipe = Threaded(fastest, vector, _WARP, lanes, spread=spread)
+            yield from self._in_steps(recipe, self._threads_across(recipe), lanes, spread)
+        room = vectors // (2 * _FEWEST_BLOCKS * self.call.processors)
+        widest = _power_of_two(min(_THREADS * _LEAST_ROWS // self.longest, room))
         for run in _RUNS:
             kept_threads = min(max(run * spread, widest), _power_of_two(vectors), _THREADS // 2)
             lanes = min(_THREADS // kept_threads, _power_of_two(self.longest))
             recipe = Threaded(fastest, vector, kept_threads, lanes)
-            yield from self._in_steps(recipe, vectors, lanes, spread)
+            found = self._in_steps(recipe, vectors, lanes, spread)
+            yield from (x for x in found if not is_spread or x.reduced_blocks == 1)
+
+    def _threads_across(self, recipe: Threaded) -> int:
+        """For all the rows, if each block's spread stays within the fastest dimension."""
+        assert recipe.fastest is not None
+        width, run = self.sizes[recipe.fastest], _WARP * recipe.vector * recipe.spread
+        return self.rows // width * -(-width // run) * _WARP
 
     def _in_steps(self, recipe: Threaded, rows: int, step: int, spread: int) -> Iterator[Threaded]:
         most = _MOST_UNROLLED * min(spread, _MOST_UNROLLED)
         if recipe.fastest not in self.reduced:  # each element of its vector has sums of its own
-            loaded = max(self._loaded_bytes(recipe) * recipe.vector, 1)
-            most = min(max(_power_of_two(_THREAD_BYTES // loaded), 2), _MOST_LOADS)
+            steps = _power_of_two(_THREAD_BYTES // self._in_flight(recipe))
+            loads = _MOST_LOADS * 2 // recipe.spread // max(self._loaded_bytes(recipe) // 2, 1)
+            most = max(min(steps, _MOST_LOADS if recipe.spread == 1 else loads), 2)
         recipe = replace(recipe, unroll=min(-(-self.longest // step), most))
         if not self.rereads:
             others = -(-rows // recipe.kept_threads)
@@ -171,11 +188,10 @@ class _Problem:
 
     def _blocks_for_a_row(self, recipe: Threaded, others: int, step: int) -> int:
         """As many as run at once beside those of the other rows, if each gets a step."""
-        threads = recipe.kept_threads * recipe.reduced_threads
-        in_flight = threads * recipe.vector * recipe.unroll * max(self._loaded_bytes(recipe), 2)
+        in_flight = recipe.kept_threads * recipe.reduced_threads * self._in_flight(recipe)
         at_once = min(max(-(-_PROCESSOR_BYTES // in_flight), _FEWEST_BLOCKS), _MOST_BLOCKS)
-        if self.read >= 2 * at_once * self.call.processors * _LONG_BLOCK_BYTES:
-            at_once *= 2  # whose last wave is nearly full, however many the registers let in
+        if recipe.fastest in self.reduced:  # ptxas keeps about half of those loads in flight
+            at_once *= 2
         return self._parts(at_once, others, self.row // step)
 
     def _parts(self, at_once: int, others: int, most: int) -> int:
@@ -186,6 +202,10 @@ class _Problem:
         while 4 * steps <= most:
             steps *= 4
         return min(blocks, steps)
+
+    def _in_flight(self, recipe: Threaded) -> int:
+        """The bytes that a thread asks for together."""
+        return recipe.vector * recipe.spread * recipe.unroll * max(self._loaded_bytes(recipe), 2)
 
     def _loaded_bytes(self, recipe: Threaded) -> int:
         """For each element of the frame."""
@@ -210,10 +230,33 @@ class _Problem:
         extent = self.frame.dimensions[fastest].extent
         full = min(VECTOR_BYTES // narrowest, 8, _power_of_two(extent.value or 8))
         dividing = math.gcd(self.call.size(self.graph, extent), full)
-        if any(map(is_scatter, self.graph.outputs)):  # neighbours' additions to a sector are one
+        if self._moves_singly(fastest):
             dividing = 1
         vector = min(_power_of_two(self.call.wanted.vector or dividing), full)
         return vector, full // vector
+
+    def _moves_singly(self, fastest: int) -> bool:
+        """Whether elements are added to a table, or most large operands or a result lie apart.
+
+        Then neighbouring lanes should take neighbouring elements, and so share sectors.
+        """
+        if any(map(is_scatter, self.graph.outputs)):
+            return True
+        frame, whole = self.frame, self.frame.spans(self.frame.reference)
+        large = [copy for copy in self.copies if frame.spans(copy) == whole]
+        apart = [copy for copy in large if 1 < self._stride(copy, fastest) < _FAR_APART]
+        return any(copy.is_output for copy in apart) or 2 * len(apart) > len(large)
+
+    def _stride(self, copy: Node, fastest: int) -> int:
+        """Of a result along that dimension, or the least of an input."""
+        if copy.is_output:
+            places = [place for place in self.frame.places[copy] if place is not None]
+            return math.prod(self.sizes[dim] for dim in places[places.index(fastest) + 1 :])
+        if not (source := root_of(copy.producers[0])).is_input:
+            return 1
+        layout = self.call.inputs[self.graph.inputs.index(source)]
+        pairs = zip(distinct_shape(layout), layout.strides, strict=True)
+        return min((stride for size, stride in pairs if size > 1), default=1)
 
     def _traffic(self) -> Counter[int]:
         """For each dimension of the frame, the bytes that move with their neighbours along it."""
@@ -236,6 +279,9 @@ class _Problem:
         rows_of_a_thread *= 1 if self.reduced else recipe.unroll
         rows_of_a_block = threads // recipe.reduced_threads * rows_of_a_thread
         blocks = -(-self.rows // rows_of_a_block) * recipe.reduced_blocks
+        if recipe.spread > 1:
+            rows_of_a_block *= recipe.spread
+            blocks = self._threads_across(recipe) // _WARP * recipe.reduced_blocks
         stored_pieces = 0
         if recipe.pieces:
             blocks = self.rows // self.walked * recipe.pieces
@@ -244,12 +290,19 @@ class _Problem:
         loads = [copy for copy in self.copies if not copy.is_output]
         loaded = self._loaded_bytes(recipe)
         widening = 2 * len(loads) if any(map(is_product, frame.reductions)) else len(loads)
-        together = max(recipe.vector, min(recipe.unroll, _MOST_UNROLLED))  # that share an address
+        together = max(
+            recipe.vector * recipe.spread, min(recipe.unroll, _MOST_UNROLLED)
+        )  # that share an address
         addressing = _ADDRESSING * max(len(loads), len(frame.reductions)) / together
         of_a_block = elements / max(blocks, 1)
         sums, is_split = rows_of_a_block * len(frame.reductions), recipe.reduced_blocks > 1
         moved = self.read * (1 + passes) / 2 + self.written  # the cache serves some passes
-        in_flight = threads * recipe.vector * recipe.unroll * max(loaded, 2)
+        in_flight = threads * self._in_flight(recipe)
+        instructions = self._instructions(recipe) + (widening + addressing) * passes
+        if self.reduced and recipe.fastest not in self.reduced:
+            at_work = threads * -(-blocks // self.call.processors)
+            slowness = math.sqrt(max(_BUSY_THREADS / max(at_work, 1), 1))
+            in_flight, instructions = int(in_flight / slowness**2) + 1, instructions * slowness
         return Work(
             tiles=blocks,
             launches=2 if is_split and blocks > _LENT_COUNTS * recipe.reduced_blocks else 1,
@@ -259,8 +312,7 @@ class _Problem:
             gathered_bytes=_ARRIVAL_BYTES + recipe.reduced_blocks * sums * 4 if is_split else 0,
             resident=min((_ROW_THREADS if recipe.pieces else _RESIDENT_THREADS) // threads, 32),
             loaded_bytes=of_a_block * loaded * passes,
-            hidden_instructions=of_a_block
-            * (self._instructions(recipe) + (widening + addressing) * passes),
+            hidden_instructions=of_a_block * instructions,
         )
 
     def _instructions(self, recipe: Threaded) -> float:
@@ -273,7 +325,9 @@ class _Problem:
         """By how much short runs of each row slow the memory down."""
         if recipe.fastest is None or not self.reduced or recipe.fastest in self.reduced:
             return 1
-        if (run := recipe.kept_threads * recipe.vector) >= self.sizes[recipe.fastest]:
+        if (run := recipe.kept_threads * recipe.vector * recipe.spread) >= self.sizes[
+            recipe.fastest
+        ]:
             return 1
         run *= min((copy.dtype.itemsize for copy in self._streamed(recipe)), default=_LINE_BYTES)
         return 1 + _LOST_BYTES * max(1 / run - 1 / _LINE_BYTES, 0)

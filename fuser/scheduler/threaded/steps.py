@@ -45,6 +45,7 @@ class Threaded:
     bounds: tuple[int, ...] | None = None  # on the reduced extents, if rows stay in registers
     across: int | None = None  # a dimension that is adjacent in a transposed input
     lanes: int = 1  # of the kept threads, whose unrolled steps stay in one row and share its index
+    spread: int = 1  # narrow vectors that a thread takes from each row that it sums down
     pieces: int = 0  # of the rows, if they are also summed down
     stages: int = 1  # of the shared memory through which a walk's rows arrive
 
@@ -146,6 +147,9 @@ class Threaded:
         if has_own_lanes:
             split(self.fastest, self.kept_threads, "kept threads")
             split(self.across, SECTOR_LANES, "across")
+        elif self.spread > 1:
+            split(self.fastest, self.kept_threads, "kept threads")
+            split(self.fastest, self.spread, "spread")
         elif self.lanes > 1:
             split(self.fastest, self.lanes, "across")
         has_lanes = "across" in loops
@@ -172,7 +176,7 @@ class Threaded:
             if has_kept := "kept blocks" in loops:
                 primitives.merge(tensor, 0)
             loops[: 1 + has_kept] = ["kept blocks"]
-        elif "kept blocks" in loops and self.kept_threads > 1 and not has_own_lanes:
+        elif "kept blocks" in loops and self.kept_threads > 1 and "kept threads" not in loops:
             split("kept blocks", self.kept_threads // self.lanes, "kept threads")
             if self.unroll > 1 and not (reduced or has_lanes):
                 split("kept blocks", self.unroll, "unrolled")
@@ -197,6 +201,7 @@ class Threaded:
             "reduced threads": ParallelType.TIDy if x_is_kept else ParallelType.TIDx,
             "steps": ParallelType.Serial,
             "unrolled": ParallelType.Unroll,
+            "spread": ParallelType.Unroll,
         }
         reorder([loop for loop in [*kinds, "vector"] if loop in loops])
         if "kept blocks" in loops and segments is None and not self.pieces:
