@@ -81,16 +81,14 @@ def skip_hidden_tiles(elements: Elements) -> None:
                 unvisited.discard(test)
         if loop.trip:
             continue
-        alike: dict[Expr, dict[Node, float]] = {}  # as a mask and its gradient's are
+        zeroing: dict[Expr, dict[Node, float]] = {}  # together, as a mask and its gradient do
         for mask, hiding in hidings.items():
-            alike.setdefault(_visibility(elements, loop, mask, hiding), {})[mask] = hiding.filler
-        visible = all_of(
-            test
-            for test, fillers in alike.items()
-            if not masks.keys().isdisjoint(fillers)
-            or (len(fillers) > 1 and _changes_nothing(elements, loop, tensors, fillers))
-        )
-        visible = all_of([visible, *_in_segments(elements, loop, tensors)])
+            if hiding.filler == 0 and mask not in masks and len(hidings) > 1:
+                zeroing.setdefault(_visibility(elements, loop, mask, hiding), {})[mask] = 0
+        tests = [_visibility(elements, loop, *each) for each in masks.items()]
+        for condition, zeros in zeroing.items():
+            tests += [condition] if _changes_nothing(elements, loop, tensors, zeros) else []
+        visible = all_of([*tests, *_in_segments(elements, loop, tensors)])
         intervals = solve(visible, loop.variable, loop.extent)
         if intervals != (Interval(ZERO, loop.extent),):
             _visit_only(loop, loop.variable, intervals)

@@ -36,6 +36,7 @@ _BY_LANES, _SCATTERED = 2, 8  # how much slower a row that is not aligned is sto
 _SECTOR_BYTES = 32
 _STORED_SCORE = 8  # a step could wait for so many bytes while it stores one, in whole sectors
 _LOADED_SCORE = 2  # and for each byte that its threads load, a fragment at a time
+_UNALIGNED_SOURCE = 32  # instructions that an epilogue could run while it waits for an element
 _ALONE = 2  # how much longer one warpgroup takes over its instructions
 _EXACT = 7  # three products, each of which waits for the one before
 _PARTING = 6  # instructions
@@ -74,10 +75,12 @@ class Counter:
         self.instructions = {label: instructions_of(tensors) for label, tensors in across.items()}
         # A thread has two rows, so what only the columns have is worked out for half its elements.
         of_columns = (t for t in work if structure.has(t, COLUMN) and not structure.has(t, ROW))
-        self.instructions[COLUMN] += instructions_of(of_columns) / 2
+        self.instructions[COLUMN] += instructions_of(of_columns) / 2 if structure.streams else 0
         self.side_bytes = {
             label: self._read_by(tensors, {ROW, label}) for label, tensors in across.items()
         }
+        if self.side_bytes[COLUMN] and problem.sizes[COLUMN] % 8 and not structure.streams:
+            self.instructions[COLUMN] += _UNALIGNED_SOURCE
         self.prologues = [self._prologue(x) if x.is_factor else 0 for x in structure.operands]
         self.source_bytes = [
             self._read_by(x.prologue, set(x.sides)) or self._moved(x.root, x.labels)
@@ -209,7 +212,13 @@ class Counter:
         staged = problem.staged_bytes(recipe.staged, tile)
         reads = (problem.stageable[each] for each in recipe.staged)
         arriving = sum(x.source.dtype.itemsize for x in reads if ROW in x.dims)
-        by_threads = _LOADED_SCORE * max(self.side_bytes[COLUMN] - arriving, 0)
+        by_threads: float = _LOADED_SCORE * max(self.side_bytes[COLUMN] - arriving, 0)
+        moved: float = self.side_bytes[COLUMN]
+        is_cached = 2 * self.written < costs_of(problem.target).l2_bytes
+        if is_cached or self.steps(recipe) == 1:  # one step stores as an epilogue does
+            moved += self._output_bytes(recipe, COLUMN)
+        else:
+            by_threads += self._stored_in_steps()
         between = area * self.instructions[COLUMN]
         added = 4 * len(structure.added) * recipe.columns * recipe.width
         if problem.is_for_warps or recipe.mma.is_exact:  # few warps cannot keep a processor busy
@@ -231,8 +240,8 @@ class Counter:
             row_bytes=work.row_bytes + rows_again,
             hidden_instructions=between if is_hidden else 0,
             instructions=work.instructions + (0 if is_hidden else between),
-            loaded_bytes=work.loaded_bytes + added + area * self.side_bytes[COLUMN],
-            waited_bytes=work.waited_bytes + area * (by_threads + self._stored_in_steps()),
+            loaded_bytes=work.loaded_bytes + added + area * moved,
+            waited_bytes=work.waited_bytes + area * by_threads,
         )
 
     def _stored_in_steps(self) -> float:
