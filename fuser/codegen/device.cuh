@@ -360,6 +360,11 @@ template <int QUARTERS> INLINE float near_sine(float x) {
 
 NOINLINE float power(float base, float exponent) { return powf(base, exponent); }
 
+INLINE float negated(float x) {
+  asm("neg.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 INLINE float square_root(float x) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
   return x;

@@ -74,3 +74,29 @@ def test_two_masks_of_one_condition_skip_tiles_together():
     (kernel,) = fuser.compile(fusion, arch="sm_90a").kernels(*arguments)
     steps = re.findall(r"ROLLED for \(int \w+ = [01]; \w+ < (.*);", kernel.cuda)
     assert steps and all("tile" in count or "visible" in count for count in steps)
+
+
+def attending(scores):
+    def layer(x, y, v, seed, rows, columns):
+        weights = ops.softmax(scores(ops.linear(x, y), rows, columns), -1)
+        return [ops.cast(weights, HALF) @ v]
+
+    return layer
+
+
+def filled(s, rows, columns):
+    return ops.where(ops.iota(s, 1) > ops.iota(s, 0), -torch.inf, s + rows - columns)
+
+
+def nearest(s, rows, columns):
+    return -(rows - s + columns) / 64
+
+
+@pytest.mark.parametrize("scores", [filled, nearest])
+def test_a_softmax_keeps_one_tile_of_scores(scores):
+    fusion, arguments = written(attending(scores), 50688, 8192, meta)
+    (kernel,) = fuser.compile(fusion, arch="sm_90a").kernels(*arguments)
+    assert kernel.spill_bytes == 0
+    fusion, arguments = written(attending(scores), 200, 136, small)
+    exact = evaluate(graph_of(fusion), [x.cpu() for x in arguments])
+    assert_near([fuser.compile(fusion)(*arguments)], exact)

@@ -56,6 +56,7 @@ from fuser.ir.graph.operations import (
     Span,
     View,
     Window,
+    function_of,
     hiding_of,
 )
 from fuser.ir.graph.records import Node, Number, Use
@@ -86,6 +87,14 @@ def _is_only_sliced_further(alias: Node) -> bool:
     chain = [tensor.operation for tensor in (alias, *alias.consumers)]
     dims = {each.dim if isinstance(each, Slice) else None for each in chain}
     return len(dims) == 1 and None not in dims and not alias.is_output
+
+
+def _is_rolled(tensor: Node) -> bool:
+    """Whether a rolling maximum reads it, past any masks, and the exponentials only after that."""
+    readers = tensor.consumers
+    while len(readers) == 1 and function_of(readers[0]) == "where":
+        readers = readers[0].consumers
+    return len(readers) > 1 and any(function_of(x) == "max" and x.step for x in readers)
 
 
 def without_ends(whole: Expr, index: Sequence[Expr], extents: Sequence[Expr]) -> Expr:
@@ -298,6 +307,8 @@ class Elements:
             operands = [shows, *(choices[::-1] if hiding.where_true else choices)]
         if function == "cast":
             return functions.convert(operands[0], tensor.dtype)
+        if function == "neg" and tensor.dtype.is_floating_point and _is_rolled(tensor):
+            function = "opaque_neg"
         if function in COARSE and tensor in self._coarse:
             function = COARSE[function]
         return functions.apply(function, operands, functions.common_type(tensor), tensor.dtype)

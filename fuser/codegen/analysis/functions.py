@@ -93,6 +93,10 @@ def apply(
         test, then, otherwise = operands[0], *(convert(x, common) for x in operands[1:])
         if isinstance(test, Index) and test.value.value is not None:
             return then if test.value.value else otherwise
+        is_filled = isinstance(then, Constant) and not isinstance(otherwise, Constant)
+        if type(test) is Index and is_filled and function == "where":
+            # A mask's test should hold where it hides nothing, as such tiles get a copy without it.
+            return Select(Index(negation(test.value), torch.bool), otherwise, then)
         return Select(test, then, otherwise, is_rare=function == "rarely")
     template = row.spelling(Types.of(common))
     if result is common and not result.is_floating_point:  # C has widened it

@@ -53,8 +53,8 @@ def unswitch(body: Body, lanes: frozenset[Var], can_vote: bool) -> Body:
         if unrolled_size(statement) < _WORTH_A_BRANCH:
             return statement
         inner = lanes.union(part.variable for part in parts if isinstance(part, For))
-        statement = _without_tests(statement, inner)
-        return _without_rare(statement) if can_vote else statement
+        quick = _without_tests(statement, inner)
+        return _without_rare(quick, statement) if can_vote else quick
 
     return tuple(map(visit, body))
 
@@ -78,7 +78,7 @@ def _without_tests(nest: Statement, inner: frozenset[Var]) -> Statement:
     return If(condition(all_of(always.values())), passed((nest,)), (nest,), remark=remark)
 
 
-def _without_rare(nest: Statement) -> Statement:
+def _without_rare(nest: Statement, plain: Statement) -> Statement:
     rare = [part for part in walk(nest) if isinstance(part, Select) and part.is_rare]
     flags = {part.condition.buffer for part in rare if isinstance(part.condition, Load)}
     if len(flags) != 1 or (flag := flags.pop()) in writes(nest):
@@ -90,4 +90,4 @@ def _without_rare(nest: Statement) -> Statement:
         is_dropped = isinstance(node, Select) and node.is_rare and isinstance(node.condition, Load)
         return usual(node.otherwise) if is_dropped else map_children(node, usual)
 
-    return If(warp_vote(flag, ""), (nest,), usual((nest,)), remark="This is rare.")
+    return If(warp_vote(flag, ""), (plain,), usual((nest,)), remark="This is rare.")

@@ -242,6 +242,8 @@ FUNCTIONS: dict[str, Function] = {
         "(-{})", "(-u64({}))", on_indices=lambda x: -x, at_zero=0.0, at_minus_infinity=math.inf,
         derivatives=(lambda f, g, y, x: -g,), instructions=0,
     ),
+    # The lowering takes it for a tile that is kept: NVRTC would keep it with both signs.
+    "opaque_neg": Function("negated({})", takes=Types.Floats),
     "abs": Function(
         "fabsf({})", "({0} < 0 ? -u64({0}) : u64({0}))", on_indices=lambda x: maximum(x, -x),
         at_zero=0.0, at_minus_infinity=math.inf,
