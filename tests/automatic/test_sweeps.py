@@ -85,7 +85,7 @@ def attending(scores):
 
 
 def filled(s, rows, columns):
-    return ops.where(ops.iota(s, 1) > ops.iota(s, 0), -torch.inf, s + rows - columns)
+    return ops.where(ops.iota(s, 1) > ops.iota(s, 0), -torch.inf, s + rows)
 
 
 def nearest(s, rows, columns):
@@ -96,7 +96,8 @@ def nearest(s, rows, columns):
 def test_a_softmax_keeps_one_tile_of_scores(scores):
     fusion, arguments = written(attending(scores), 50688, 8192, meta)
     (kernel,) = fuser.compile(fusion, arch="sm_90a").kernels(*arguments)
-    assert kernel.spill_bytes == 0
+    has_hidden_copy = re.search(r"masked\[[^]]*] = -INF;", kernel.cuda)
+    assert kernel.spill_bytes == 0 and not has_hidden_copy
     fusion, arguments = written(attending(scores), 200, 136, small)
     exact = evaluate(graph_of(fusion), [x.cpu() for x in arguments])
     assert_near([fuser.compile(fusion)(*arguments)], exact)

@@ -14,7 +14,7 @@ from fuser.ir.graph.functions import FUNCTIONS, Result, Types
 from fuser.ir.graph.numbers import range_of
 from fuser.ir.graph.operations import Pointwise
 from fuser.ir.graph.records import Node, Use
-from fuser.ir.index.conditions import equal, negation
+from fuser.ir.index.conditions import conjuncts, equal, negation
 from fuser.ir.index.data import exactly, is_within, wrapped
 from fuser.ir.index.expr import ZERO, Expr
 
@@ -93,8 +93,8 @@ def apply(
         test, then, otherwise = operands[0], *(convert(x, common) for x in operands[1:])
         if isinstance(test, Index) and test.value.value is not None:
             return then if test.value.value else otherwise
-        is_filled = isinstance(then, Constant) and not isinstance(otherwise, Constant)
-        if type(test) is Index and is_filled and function == "where":
+        is_fill = function == "where" and isinstance(then, Constant)
+        if is_fill and type(test) is Index and len(conjuncts(test.value)) == 1:
             # A mask's test should hold where it hides nothing, as such tiles get a copy without it.
             return Select(Index(negation(test.value), torch.bool), otherwise, then)
         return Select(test, then, otherwise, is_rare=function == "rarely")
