@@ -49,7 +49,7 @@ GROUPS = {
     "prologue": "Work in front of a matmul",
     "layers": "Layers written with ops",
     "fields": "Layers from other fields",
-    "unseen": "Layers that were not tuned on",
+    "unseen": "Layers from yet other fields",
     "spelling": "Attention written with ops",
     "attention": "Attention, full and causal",
     "variant": "Attention variants",

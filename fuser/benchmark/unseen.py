@@ -1,4 +1,4 @@
-"""Layers from many fields. They are held out: nothing is tuned or fitted on them."""
+"""Layers from yet other fields, which were written later to find what the first sets missed."""
 
 from __future__ import annotations
 

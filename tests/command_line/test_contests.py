@@ -62,12 +62,22 @@ def times(calls):
         lambda: products.swiglu(SETTING, 24, 40, 32),
         lambda: products.streaming(SETTING, "rms-norm", 3, 64),
         lambda: attention.variant(SETTING, "window", (1, 1, 24, 64), window=5),
+        lambda: rows.WRITTEN["layers/sum-of-squares"].at(m=8, n=8, k=16).training_contest(SETTING),
         lambda: rows.WRITTEN["layers/both-logsumexps"].at(m=24, n=40, k=32).contest(SETTING),
         lambda: ragged.packed(SETTING, 2, 20, heads=1),
         lambda: ragged.experts(SETTING, 3, 8, 2, 16, 32),
         lambda: gradients.sigmoid_attention(SETTING, (1, 1, 24, 32)),
     ],
-    ids=["swiglu", "rms-norm", "window", "two results", "packed", "experts", "gradients"],
+    ids=[
+        "swiglu",
+        "rms-norm",
+        "window",
+        "trained",
+        "two results",
+        "packed",
+        "experts",
+        "gradients",
+    ],
 )
 def test_small_contests_are_right(contest):
     result = contest().check()
