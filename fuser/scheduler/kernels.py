@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fuser.arch.costs import costs_of
-from fuser.ir.algebra.partials import Partials
+from fuser.ir.algebra.partials import Partials, Shares
 from fuser.ir.algebra.splitting import LONGEST_PART, MOST_PARTS
 from fuser.ir.graph.operations import function_of
 from fuser.ir.graph.records import Graph
@@ -66,6 +66,14 @@ def threaded_choices(graph: Graph, call: Call) -> list[Choice]:
     return sorted(
         choices, key=lambda x: x.us if x is choices[0] else x.us * _MARGIN + _NOTICEABLE_US
     )
+
+
+def threaded_in_pieces(graph: Graph, partials: Partials, call: Call) -> list[Choice]:
+    """Those that reduce along rows, and store each block's part of the sums down them."""
+    merges = sum(x.reduces for x in partials.merging.live.order)
+    further = (merges - 1) * least_time(0, 0, costs_of(call.target), call.processors)
+    found = threaded_choices(partials.first(Shares()), call)
+    return [replace(x, graph=graph, us=x.us + further, partials=partials) for x in found]
 
 
 def tiled_choices(graph: Graph, call: Call, dims: tuple[int, int] | None = None) -> list[Choice]:

@@ -11,7 +11,7 @@ from fuser.ir.graph.records import Graph
 from fuser.scheduler.call import Call
 from fuser.scheduler.plan import Argument, Buffer, Plan
 
-_REASON = "each tile reduces its own part, so that the product is computed once"
+_REASON = "each tile reduces its own part, so that nothing is computed or read twice"
 
 
 def with_merge(

@@ -15,7 +15,7 @@ from math import inf
 from fuser.arch.costs import costs_of
 from fuser.errors import InputError, ScheduleError
 from fuser.ir.algebra.anchoring import anchored
-from fuser.ir.algebra.partials import Partials, partials_of
+from fuser.ir.algebra.partials import Partials, partials_down_rows, partials_of
 from fuser.ir.algebra.precision import forms_in_formats
 from fuser.ir.algebra.simplifying import forms_of
 from fuser.ir.algebra.splitting import split
@@ -32,6 +32,7 @@ from fuser.scheduler.kernels import (
     Choice,
     partial_choices,
     threaded_choices,
+    threaded_in_pieces,
     tiled_choices,
 )
 from fuser.scheduler.kinds import is_alias
@@ -40,11 +41,13 @@ from fuser.scheduler.merging import with_merge
 from fuser.scheduler.outlines import Outline, Outliner
 from fuser.scheduler.pins import Pin, pin_of
 from fuser.scheduler.plan import Plan, Step, buffer_for, one_kernel
+from fuser.scheduler.recipes import pieces_of
 from fuser.scheduler.restacking import Restacking, restacking_of
 from fuser.scheduler.reusing import overwriting, scratch_bytes
 from fuser.scheduler.segmentation.nodes import Cut
 from fuser.scheduler.segmentation.segments import Value
 from fuser.scheduler.size_classes import SizeClasses
+from fuser.scheduler.threaded.frames import MAX_TENSORS
 from fuser.scheduler.tiled.structure import names_to_split
 from fuser.scheduler.widening import without_padding_copies
 
@@ -68,6 +71,7 @@ class Planner:
         self.summed_batches = cache(SummedBatches)
         self.factors = cache(partial(Factors, parts=self.parts))
         self.partials = cache(partials_of)
+        self.partials_down_rows = cache(partials_down_rows)
         self.restacking = cache(restacking_of)
         self.size_classes = cache(SizeClasses)
         self.outline = lru_cache(_REMEMBERED_CLASSES)(self._outline)
@@ -197,7 +201,10 @@ class Attempt:
     def ways(self, graph: Graph, call: Call, is_tiled: bool) -> list[Choice]:
         """The quickest first. Folding must win clearly, as its schedule replays on no fusion."""
         if not is_tiled:
-            return threaded_choices(graph, call)
+            if (choices := threaded_choices(graph, call)) or len(graph.live.order) > MAX_TENSORS:
+                return choices
+            partials = self.planner.partials_down_rows(graph)
+            return threaded_in_pieces(graph, partials, call) if partials else []
         if (restacking := self.planner.restacking(graph)) and restacking.pays(call):
             copying, stacking = restacking.copying_us(call), self.ways(restacking.graph, call, True)
             return [replace(x, us=x.us + copying, restacking=restacking) for x in stacking]
@@ -235,10 +242,10 @@ class Attempt:
         try:
             if choice.restacking:
                 plan = self._restacked(call, choice, choice.restacking)
+            elif choice.partials:
+                plan = self._in_pieces(choice, choice.partials)
             elif not isinstance(choice.recipe, tiled.Tiled):
                 plan = self._checked(_one_launch(choice))
-            elif choice.partials:
-                plan = self._in_pieces(choice, choice.recipe, choice.partials)
             elif choice.parts > 1:
                 plan = self._in_parts(choice, choice.recipe)
             else:
@@ -301,9 +308,9 @@ class Attempt:
         splitting = replace(plan.steps[place], tensors=before)
         return replace(plan, steps=(*plan.steps[:place], splitting, *joining))
 
-    def _in_pieces(self, whole: Choice, recipe: tiled.Tiled, partials: Partials) -> Plan:
+    def _in_pieces(self, whole: Choice, partials: Partials) -> Plan:
         name = whole.graph.name or "_".join(main_operations(whole.graph))
-        graph, call = partials.first(tiled.levels_of(recipe)), whole.call
+        graph, call = partials.first(pieces_of(whole.recipe)), whole.call
         graph.name, partials.merging.name = f"{name}_split", f"{name}_join"
         first = self._checked(_one_launch(replace(whole, graph=graph)))
         return with_merge(first, partials, call, self._inner_plan)

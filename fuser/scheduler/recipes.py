@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fuser.ir.algebra.partials import Levels, Shares
 from fuser.ir.graph.records import Graph
 from fuser.scheduler import tiled
 from fuser.scheduler.config import Config
@@ -19,9 +20,16 @@ def apply(recipe: Recipe, graph: Graph) -> None:
         tiled.apply(recipe, graph)
 
 
+def pieces_of(recipe: Recipe) -> Levels | Shares:
+    """How it deals out what its blocks only reduce in part."""
+    if isinstance(recipe, Threaded):
+        return Shares(recipe.pieces, recipe.kept_threads)
+    return tiled.levels_of(recipe)
+
+
 def config_of(recipe: Recipe, parts: int | None) -> Config:
     if isinstance(recipe, Threaded):
-        return Config(split=recipe.reduced_blocks, vector=recipe.vector)
+        return Config(split=parts and recipe.reduced_blocks, vector=recipe.vector)
     return Config(
         tile=(recipe.rows, recipe.columns, recipe.depth),
         stages=stages_of(recipe),
