@@ -10,6 +10,7 @@ from fuser.errors import InputError, ScheduleError
 from fuser.ir.graph.operations import is_extent, is_scatter
 from fuser.scheduler.linking import copier
 from fuser.scheduler.plan import Argument, Plan, Step
+from fuser.scheduler.tiled import Tiled
 
 
 def without_padding_copies(plan: Plan, lower: Callable[[Step], object]) -> Plan:
@@ -58,7 +59,11 @@ def _stored_padded(plan: Plan, place: int, lower: Callable[[Step], object]) -> P
         given = (
             moved(x) if x.buffer == source.buffer and not is_extent(t) else x for t, x in pairs
         )
-        steps[number] = replace(step, arguments=tuple(given))
+        recipe = step.recipe
+        for output, argument in enumerate(step.arguments[len(step.graph.inputs) :]):
+            if argument.buffer == source.buffer and isinstance(recipe, Tiled):
+                recipe = recipe.with_padded_rows(output)
+        steps[number] = replace(step, recipe=recipe, arguments=tuple(given))
         lower(steps[number])
     buffers, dense = list(plan.buffers), plan.buffers[source.buffer - plan.inputs]
     buffers[source.buffer - plan.inputs] = replace(dense, shape=(0,))

@@ -131,3 +131,17 @@ def test_a_temporary_is_stored_with_the_padding_that_tma_needs(monkeypatch, free
     ):
         support.assert_exact(actual, expected)
     assert "TMA needs" not in str(program.plan(x, w))
+
+
+def test_tma_stores_a_product_into_padded_rows(monkeypatch, free_launches):
+    monkeypatch.setattr("fuser.scheduler.operands.LARGE_PRODUCT", 0)
+    fusion = fuser.Fusion()
+    x, w = (fusion.input([rows, 64], torch.float16) for rows in (520, 203))
+    hidden = ops.cast(ops.linear(x, w), torch.float16)
+    fusion.output(ops.matmul(ops.permute(hidden, [1, 0]), hidden))
+    x, w = support.integers(520, 64), support.integers(203, 64)
+    with fuser.record() as launched:
+        result = fuser.compile(fusion, arch="sm_90a")(x, w)
+    hidden = (x.float() @ w.float().T).half().float()
+    support.assert_exact(result, hidden.T @ hidden)
+    assert "tma_store_2d" in launched[0].cuda

@@ -142,6 +142,11 @@ def hopper():
     return MmaBuilder(MmaMacro.Hopper_64_64_16).layout(MmaLayout.TN)
 
 
+def too_many_sums():
+    tile, macro = GemmTile(128, 256, 64), MmaMacro.Hopper_64_256_16
+    return builder(macro, cta_tile=tile, warp_tile=tile, instruction_tile=GemmTile(*macro.shape))
+
+
 def with_a_prologue(_):
     f = fuser.Fusion()
     a, b = (f.input([64, 64], torch.float16, name) for name in "ab")
@@ -197,6 +202,7 @@ REFUSALS = {
     "To share K among warps, use rfactor": (
         lambda f: schedule(f, chosen=builder(warp_tile=GemmTile(64, 64, 16)))
     ),
+    "take 256 registers a thread": lambda f: schedule(f, chosen=too_many_sums()),
     "3 stages needs async_gmem_load_operands": (
         lambda f: schedule(f, double_buffer_smem_write=True, smem_double_buffer_stage=3)
     ),

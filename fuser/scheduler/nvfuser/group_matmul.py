@@ -35,6 +35,7 @@ from fuser.scheduler.nvfuser.tiles import (
 _BLOCK_LOOPS, _TILE_LOOPS, _PATCH_LOOPS = 2, 3, 6  # of [tile rank Ko], [tile rank group Mw Nw Np]
 _BAND = 8  # rows of tiles that run together, and so share B in the L2 cache
 _WARPS_IN_A_GROUP = 4
+_MOST_REGISTERS = 255  # of a thread
 _FOUR_MATRICES = MmaOptions(MmaMacro.Hopper_64_16_16, operand=Operand.A)  # of one stmatrix
 
 
@@ -78,6 +79,13 @@ def _check(
     if params.double_buffer_smem_read:
         raise ScheduleError(
             f"{name} reads shared memory itself, so double_buffer_smem_read has nothing to buffer."
+        )
+    rows, columns, _ = builder._tiles.warp_tile
+    sums = rows * columns // (_WARPS_IN_A_GROUP * WARP_SIZE)
+    if sums > _MOST_REGISTERS and not mma_of(builder._macro).sums_in_tensor_memory:
+        raise ScheduleError(
+            f"The sums of a warpgroup's {rows} x {columns} tile take {sums} registers a thread, "
+            f"and it has {_MOST_REGISTERS}. Use a smaller warp_tile."
         )
     for source, tensor in zip(sources, accumulator.producers, strict=True):
         while isinstance(node_of(tensor).operation, Alias):
