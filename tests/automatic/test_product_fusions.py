@@ -145,3 +145,19 @@ def test_tma_stores_a_product_into_padded_rows(monkeypatch, free_launches):
     hidden = (x.float() @ w.float().T).half().float()
     support.assert_exact(result, hidden.T @ hidden)
     assert "tma_store_2d" in launched[0].cuda
+
+
+def test_second_products_of_different_widths_each_store_by_their_own_rows(monkeypatch):
+    monkeypatch.setattr("fuser.scheduler.planning.Refusal.__init__", pytest.fail)
+    fusion = fuser.Fusion()
+    shapes = (130, 16), (200, 16), (200, 32), (200, 12)
+    q, k, *values = (fusion.input(shape, torch.float16) for shape in shapes)
+    weights = ops.cast(ops.relu(ops.linear(q, k)), torch.float16)
+    for v in values:
+        fusion.output(ops.cast(ops.matmul(weights, v), torch.float16))
+    q, k, *values = inputs = [support.integers(*shape).sign() for shape in shapes]
+    with fuser.record() as launched:
+        results = fuser.compile(fusion, arch="sm_90a")(*inputs)
+    for result, v in zip(results, values, strict=True):
+        support.assert_exact(result, (q.float() @ k.float().T).relu() @ v.float())
+    assert len(launched) == 1

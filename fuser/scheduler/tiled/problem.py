@@ -344,7 +344,7 @@ class Problem:
         From a fragment, each of a warp's stores would fill a small part of many sectors.
         """
         return tuple(
-            (number, math.gcd(self.sizes[self.structure.across], 8))
+            (number, math.gcd(self._row_length(output), 8))
             for number, output in enumerate(self.structure.graph.outputs)
             if self._has_patches(output, tile)
             and not self.is_aligned(output)
@@ -354,8 +354,12 @@ class Problem:
 
     def is_aligned(self, output: Node) -> bool:
         """Whether its rows are whole vectors of 16 bytes."""
-        length = self.sizes.get(str(self.structure.labels[output][-1]), 0)
-        return length % tma.aligned_elements(output.dtype.itemsize) == 0
+        return self._row_length(output) % tma.aligned_elements(output.dtype.itemsize) == 0
+
+    def _row_length(self, output: Node) -> int:
+        if (label := self.structure.labels[output][-1]) == WIDTH:  # each product has its own
+            return self.call.size(output.graph, output.space.dimensions[-1].extent)
+        return self.sizes.get(str(label), 0)
 
     def _has_patches(self, output: Node, tile: dict[str, int]) -> bool:
         structure, across = self.structure, self.structure.across
