@@ -42,7 +42,7 @@ def copies_anything(monkeypatch):
 @pytest.mark.parametrize("seed", range(6))
 def test_any_order_of_axes_gives_the_same_sums(seed, copies_anything, free_launches):
     draw = random.Random(seed)
-    sizes = {x: draw.choice([3, 8, 16]) for x in "ijk"} | {"m": 200, "n": 264, "b": 2}
+    sizes = {x: draw.choice([3, 8, 16]) for x in "jk"} | {"i": 24, "m": 200, "n": 264, "b": 2}
     shared = draw.choice(["ij", "ijk", "ijb"])
     left, right = (draw.sample(x + shared, len(shared) + 1) for x in "mn")
     result = "bmn" if "b" in shared else "mn"
