@@ -99,3 +99,15 @@ def test_the_gradients_are_as_accurate_as_torch_s(name):
     found = gradients(program, torch.bfloat16), gradients(by_torch, torch.bfloat16)
     for ours, theirs, exact in zip(*found, gradients(by_torch, torch.float64), strict=True):
         assert (ours - exact).norm() <= max(1.25 * (theirs - exact).norm(), exact.norm() / 256)
+
+
+def test_no_thread_holds_the_whole_row_of_a_norm_that_has_only_one():
+    def layer(x, gain, w):
+        return torch.nn.functional.linear(torch.nn.functional.rms_norm(x, [4096], gain), w)
+
+    shapes = (1, 4096), (4096,), (14336, 4096)
+    inputs = [torch.empty(x, dtype=torch.bfloat16, device="meta").requires_grad_() for x in shapes]
+    with fuser.building_for("H100") as kernels:
+        result = fuser.fuse(layer)(*inputs)
+        torch.autograd.grad(result, inputs, torch.empty_like(result))
+    assert len(kernels) > 2 and not any("[4096]" in kernel.cuda for kernel in kernels)

@@ -93,22 +93,27 @@ def _walk(
     save: Callable[[Node], None],
     parallel: bool = False,
 ) -> dict[Node, int]:
-    """Replay outwards from `start`, each tensor once, by the route that keeps most dimensions."""
+    """Replay outwards from `start`, each tensor once, by the route that keeps most dimensions.
+
+    Those of extent 1 count last, or a norm of one row would pass on its row and not its columns.
+    """
     behind = sorted(frozenset().union(*(axis.dims for axis in start.axes[:position])))
     positions = {start: position}
-    frontier: list[tuple[int, int, Node, Node, Translation, list[Axis]]] = []
+    frontier: list[tuple[int, int, int, Node, Node, Translation, list[Axis], list[Axis]]] = []
     serial = 0
 
-    def expand(tensor: Node, dims: list[Axis]) -> None:
+    def expand(tensor: Node, dims: list[Axis], long: list[Axis]) -> None:
         nonlocal serial
         for other, is_consumer, translate in _edges(tensor):
             if other not in positions and may_cross(tensor, other, is_consumer):
-                kept, serial = [axis for axis in translate(dims) if axis], serial + 1
-                heapq.heappush(frontier, (-len(kept), serial, tensor, other, translate, kept))
+                kept, kept_long = (list(filter(None, translate(x))) for x in (dims, long))
+                rank = -len(kept_long), -len(kept), (serial := serial + 1)
+                heapq.heappush(frontier, (*rank, tensor, other, translate, kept, kept_long))
 
-    expand(start, [Dim(dim) for dim in behind])
+    every: list[Axis] = [Dim(dim) for dim in behind]
+    expand(start, every, [dim for dim in every if not start.space.is_broadcast(dim)])
     while frontier:
-        _, _, source, target, translate, kept = heapq.heappop(frontier)
+        *_, source, target, translate, kept, kept_long = heapq.heappop(frontier)
         if target in positions:
             continue
         save(target)
@@ -116,7 +121,7 @@ def _walk(
         positions[target] = replay(target, translated, positions[source])
         if parallel:
             _copy_parallel_types(source, target, translated[: positions[source]])
-        expand(target, kept)
+        expand(target, kept, kept_long)
     return positions
 
 
