@@ -32,12 +32,12 @@ class Contest:
     as_tensor: Callable[[Any], Any] = lambda result: result  # to check it
     shows_errors: bool = False  # of every contender, where they compete in accuracy too
     shows_peaks: bool = False  # and in memory
-    yardstick: str | None = None  # a peer whose error any contender may have, and a tenth more
+    yardstick: str | None = None  # a peer whose error ours may have; all peers then compete
 
     @functools.cached_property
     def _tolerance(self) -> float:
         theirs = self._error(self.peers[self.yardstick]) if self.yardstick else 0
-        return max(TOLERANCE, 1.1 * theirs)
+        return min(max(TOLERANCE, 1.1 * theirs), 10 * TOLERANCE)
 
     @functools.cached_property
     def _reference(self) -> Any:
@@ -90,7 +90,7 @@ class Contest:
             except Exception as refusal:  # many have no kernel for some shapes or GPUs
                 notes.append(f"{name}: {textwrap.shorten(str(refusal), 80)}")
                 continue
-            if error < self._tolerance:
+            if error < TOLERANCE or self.yardstick:
                 peers[name] = call
             else:
                 notes.append(f"{name}: off by {error:.3g}")
