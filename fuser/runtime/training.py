@@ -36,7 +36,7 @@ from fuser.language.handles import Fusion, fusion_of, graph_of
 from fuser.runtime.arguments import checked_shapes
 from fuser.runtime.dispatch import autocast_inputs
 from fuser.runtime.lowering import remember
-from fuser.scheduler.keeping import keeps_too_much, values_to_keep
+from fuser.scheduler.keeping import joint_to_cut, values_to_keep
 
 _REMEMBERED_CALLS = 256
 _UNKNOWN_EXTENT = 256
@@ -123,7 +123,7 @@ class Training:
         self, graph: Graph, as_is: Runner, is_fixed: bool, compile: Callable[[Graph], Runner]
     ) -> None:
         self.graph, self.as_is, self.is_fixed, self.compile = graph, as_is, is_fixed, compile
-        self._joints: dict[tuple[int, ...], tuple[Joint, Joint | None]] = {}
+        self._joints: dict[tuple[int, ...], tuple[Joint, list[Joint]]] = {}
         self._passes: dict[Hashable, Passes] = {}
         self._calls: dict[Hashable, Passes] = {}
         self._lock = threading.RLock()
@@ -176,11 +176,10 @@ class Training:
         wanted = _wanted(inputs)
         if wanted not in self._joints:
             joint = differentiated(unscheduled(self.graph), wanted)
-            self._joints[wanted] = joint, with_early_gradients(joint) if joint.gradients else None
+            self._joints[wanted] = joint, with_early_gradients(joint) if joint.gradients else []
         joint, early = self._joints[wanted]
         sizes = sizes_of(joint.graph, shapes)
-        if early and not self.is_fixed and keeps_too_much(joint, sizes):
-            joint = early
+        joint = joint if self.is_fixed else joint_to_cut(joint, early, sizes)
         saved = {} if self.is_fixed else values_to_keep(joint, sizes)
         key = wanted, torch.are_deterministic_algorithms_enabled(), *saved.items()
         if key not in self._passes:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import networkx
 import torch
@@ -48,11 +48,15 @@ def values_to_keep(joint: Joint, sizes: Mapping[str, int]) -> Saved:
     return cut.cheapest(min(most, _MOST_FOR_A_LOSS // 2) if joint.is_of_a_loss else most)
 
 
-def keeps_too_much(joint: Joint, sizes: Mapping[str, int]) -> bool:
-    """Whether the quickest cut takes more than the gradients in float32, or more than it should."""
+def joint_to_cut(joint: Joint, early: Sequence[Joint], sizes: Mapping[str, int]) -> Joint:
+    """The usual one, unless it would keep more than the gradients in float32 or than it should."""
+    if not early:
+        return joint
     cut = _Cut(joint, sizes)
-    kept = sum(cut.elements(x) * dtype.itemsize for x, dtype in cut.cheapest(math.inf).items())
-    return kept > min(4 * sum(map(cut.elements, joint.gradients.values())), _MOST_FOR_A_LOSS)
+    most = min(4 * sum(map(cut.elements, joint.gradients.values())), _MOST_FOR_A_LOSS)
+    if cut.kept_bytes() <= most:
+        return joint
+    return min(early, key=lambda each: _Cut(each, sizes).kept_bytes())
 
 
 class _Cut:
@@ -102,6 +106,10 @@ class _Cut:
         needed = self._needed(kept | self.given)
         types = {x: self._type_to_keep(x) for x in forward if x in kept & needed}
         return {x: to for x, to in types.items() if not rounds_to(x, types.get(x.producers[0]))}
+
+    def kept_bytes(self) -> int:
+        """By the quickest cut."""
+        return sum(self.elements(x) * to.itemsize for x, to in self.cheapest(math.inf).items())
 
     def _after_statistics(self) -> dict[Node, set[Node]]:
         """What is pointwise in products and waits for a reduction of theirs, with those."""

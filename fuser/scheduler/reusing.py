@@ -1,11 +1,10 @@
-"""How much memory a plan's temporaries take, and pointwise kernels that overwrite a dead one."""
+"""How much memory a plan's temporaries take, and threaded kernels that overwrite a dead one."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fuser.ir.graph.operations import Pointwise
 from fuser.scheduler.plan import Argument, Plan, Step
 from fuser.scheduler.threaded import Threaded
 
@@ -29,18 +28,29 @@ def overwriting(plan: Plan) -> Plan:
     if all(buffer.bytes < _LEAST_BYTES for buffer in plan.buffers):
         return plan
     users, homes = plan.users(plan.steps), dict[int, int]()
+
+    def size(argument: Argument) -> int:
+        return plan.buffers[argument.buffer - plan.inputs].bytes
+
+    def is_large_temporary(argument: Argument) -> bool:
+        return argument.buffer not in plan.results and size(argument) >= _LEAST_BYTES
+
     for place, step in enumerate(plan.steps):
-        *inputs, output = step.arguments
-        if output.buffer in plan.results or users[output.buffer][0] != place:
-            continue
-        size = plan.buffers[output.buffer - plan.inputs].bytes
-        for number, source in enumerate(inputs):
-            uses = users.get(source.buffer, [])
-            is_last = uses[-1:] == [place] and uses.count(place) == 1
-            is_dead = is_last and source.buffer not in plan.results
-            fits = is_dead and plan.buffers[source.buffer - plan.inputs].bytes == size
-            if fits and size >= _LEAST_BYTES and _is_in_step(step, number):
-                homes[output.buffer] = homes.get(source.buffer, source.buffer)
+        count = len(step.graph.inputs)
+        dead = {
+            number: source
+            for number, source in enumerate(step.arguments[:count])
+            if _is_last_use(users.get(source.buffer, []), place) and is_large_temporary(source)
+        }
+        for result, output in enumerate(step.arguments[count:]):
+            if not is_large_temporary(output) or users[output.buffer][0] != place:
+                continue
+            for number, source in dead.items():
+                fits = replace(source, buffer=output.buffer) == output
+                if fits and size(source) == size(output) and _is_in_step(step, number, result):
+                    homes[output.buffer] = homes.get(source.buffer, source.buffer)
+                    del dead[number]
+                    break
 
     def moved(argument: Argument) -> Argument:
         return replace(argument, buffer=homes.get(argument.buffer, argument.buffer))
@@ -51,15 +61,11 @@ def overwriting(plan: Plan) -> Plan:
     return replace(plan, buffers=tuple(emptied), steps=tuple(steps))
 
 
-def _is_in_step(step: Step, number: int) -> bool:
-    """Whether each element of the only output is made from the one whose place it would take."""
-    graph, (*_, output) = step.graph, step.arguments
-    if not isinstance(step.recipe, Threaded) or len(graph.outputs) > 1:
-        return False
-    tensor, source = graph.inputs[number], step.arguments[number]
-    followers = graph.live.reached_from([tensor]) - {tensor}
-    return (
-        replace(source, buffer=output.buffer) == output
-        and tensor.dtype.itemsize == graph.outputs[0].dtype.itemsize
-        and all(isinstance(x.operation, Pointwise) for x in followers)
-    )
+def _is_last_use(places: list[int], place: int) -> bool:
+    return places[-1:] == [place] and places.count(place) == 1
+
+
+def _is_in_step(step: Step, number: int, result: int) -> bool:
+    recipe, graph = step.recipe, step.graph
+    is_as_wide = graph.inputs[number].dtype.itemsize == graph.outputs[result].dtype.itemsize
+    return is_as_wide and isinstance(recipe, Threaded) and recipe.reads_first(graph, number, result)

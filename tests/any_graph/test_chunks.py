@@ -3,6 +3,7 @@
 import json
 from itertools import pairwise
 
+import pytest
 import torch
 from graphs import check, define
 from support import assert_exact, integers, meta
@@ -46,19 +47,32 @@ def test_chunks_give_the_same_results(monkeypatch):
     assert len(launched) > len(set(launched))
 
 
-def test_a_pointwise_kernel_overwrites_what_only_it_reads(monkeypatch, tmp_path):
-    def chain(o, x):
-        return ((x + 1).named("a") * 2).named("b") - 3
+def centred(o, a):
+    return a - o.max(a, 1, keepdim=True)
 
-    x, path = integers(40, 64, dtype=torch.float32), tmp_path / "plan.json"
+
+@pytest.mark.parametrize(
+    ("middle", "shape", "buffers"),
+    [
+        (lambda o, a: a * 2, (40, 64), 1),
+        (centred, (40, 64), 1),
+        (centred, (1, 33000), 1),  # the row is read twice
+        (lambda o, a: centred(o, o.permute(a, [1, 0])), (64, 64), 2),
+    ],
+)
+def test_a_kernel_overwrites_what_it_has_read(middle, shape, buffers, monkeypatch, tmp_path):
+    def chain(o, x):
+        return middle(o, (x + 1).named("a")).named("b") - 3
+
+    x, path = integers(*shape, dtype=torch.float32), tmp_path / "plan.json"
     fusion = define(chain, [x])
     fuser.compile(fusion).plan(x).save(path)
     saved, names = json.loads(path.read_text()), [[], ["a"], ["b"], [fusion.outputs[0].name]]
     cuts = [{"reads": a, "stores": b, "tensor_cores": False} for a, b in pairwise(names)]
-    path.write_text(
-        json.dumps(saved | {"kernels": [saved["kernels"][0] | {"cut": x} for x in cuts]})
-    )
+    kernels = [saved["kernels"][0] | {"cut": cut, "config": {}} for cut in cuts]
+    path.write_text(json.dumps(saved | {"kernels": kernels}))
     monkeypatch.setattr(reusing, "_LEAST_BYTES", 0)
     program = fuser.compile(fusion, plan=fuser.Plan.load(path))
-    assert len(program.plan(x).kernels) == 3 and program.plan(x).scratch_bytes == x.nbytes
-    assert_exact(program(x), (x + 1) * 2 - 3)
+    plan = program.plan(x)
+    assert len(plan.kernels) == 3 and plan.scratch_bytes == buffers * x.nbytes
+    assert_exact(program(x), fuser.compile(fusion)(x))

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import fuser
 from fuser.frontend.losses import cross_entropy
+from fuser.runtime import training
 from fuser.runtime.program import training_of
 
 
@@ -74,6 +75,29 @@ def test_a_mean_keeps_its_gradients_and_no_logits():
     forward, backward = plans_of(100_001, torch.bfloat16, bias, 0.1, 30.0)
     assert forward.scratch_bytes < 1.1 * 2**30 and not backward.scratch_bytes
     assert 0 < backward.saved_bytes - 4 * (4096 * (100_001 + 128256) + 128256) < 64
+
+
+def test_a_mean_keeps_the_gradient_of_its_logits_if_that_is_smaller():
+    forward, backward = plans_of(8192, torch.bfloat16)
+    assert forward.scratch_bytes < 1.1 * 2**30 and backward.scratch_bytes < 2**26
+    assert 0 < backward.saved_bytes - 2 * 8192 * 128256 < 64 and len(backward.kernels) == 2
+
+
+def test_the_gradient_of_the_logits_takes_their_place():
+    forward, _ = plans_of(16384, torch.bfloat16)
+    assert sum(bool(kernel.config.tile) for kernel in forward.kernels) == 3 * 4  # in four chunks
+
+
+@pytest.mark.parametrize("leaves_products", [False, True])
+def test_early_gradients_are_scaled_by_the_seed(leaves_products, monkeypatch):
+    monkeypatch.setattr(training, "joint_to_cut", lambda _, early, __: early[leaves_products])
+    x, weight, target = operands(12 + 2 * leaves_products, torch.bfloat16)
+    loss = fuser.linear_cross_entropy(x, weight, target)
+    logits = functional.linear(x.double(), weight.double())
+    exact = functional.cross_entropy((logits + (logits.bfloat16() - logits).detach()).mT, target)
+    gradients = (torch.autograd.grad(y * -3, (x, weight)) for y in (loss, exact))
+    for found, expected in zip(*gradients, strict=True):
+        assert (found - expected).norm() <= torch.finfo(x.dtype).eps * expected.norm()
 
 
 def test_a_mean_in_float16_computes_its_logits_again():

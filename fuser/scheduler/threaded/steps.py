@@ -96,6 +96,21 @@ class Threaded:
                 if position:
                     primitives.inline_at(tensor, position, best_effort=True)
 
+    def reads_first(self, graph: Graph, number: int, result: int) -> bool:
+        """Whether each element of that output waits for every load of that input's at its place."""
+        staged = stage(graph := graph.copy())
+        assert staged, "chosen for another fusion"
+        frame, output = staged[0], graph.outputs[result]
+        _separate_passes(graph, frame, holds_rows=self.bounds is not None)
+        earlier = graph.live.leading_to([output])
+        return output in frame.places and all(
+            isinstance(load.operation, Copy)
+            and load in earlier
+            and frame.places.get(load) == frame.places[output]
+            and frame.spans(load) == frame.spans(frame.reference)
+            for load in graph.inputs[number].consumers
+        )
+
     def _add_stages(self, frame: Frame, copies: list[Node]) -> list[Node]:
         """No load passes the barriers of a row's reduction, so later rows come by cp.async."""
         tiles = []

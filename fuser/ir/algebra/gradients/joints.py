@@ -66,19 +66,24 @@ def _shifted_exponents(graph: Graph, gradients: Iterable[Node]) -> list[Node]:
     return [x.producers[0] for x in Order(gradients).order if x in shifted and log2_of_base(x)]
 
 
-def with_early_gradients(joint: Joint) -> Joint | None:
+def with_early_gradients(joint: Joint) -> list[Joint]:
     """The gradient of one number only scales the others, so the forward pass can make those.
 
-    None if there is more than one number, if float16 needs that scale to keep its range, or if
-    something has to be saved.
+    It makes them whole, or leaves their last products to the backward pass. Neither is possible
+    for several numbers, if float16 needs that scale to keep its range, or if something has to be
+    saved.
     """
     seed, *_ = joint.seeds.values()
     scaled = Order(joint.gradients.values()).reached_from([seed])
     rounded = scaled.difference(joint.gradients.values(), [seed])
     needs_scale = any(each.dtype is torch.float16 for each in rounded)
     if not joint.is_of_a_loss or needs_scale or joint.saved:
-        return None
-    graph, gradients, saved = joint.graph.copy(), {}, set[Node]()
+        return []
+    return [_unscaled(joint, seed, leaves_products) for leaves_products in (False, True)]
+
+
+def _unscaled(joint: Joint, seed: Node, leaves_products: bool) -> Joint:
+    graph, gradients, saved, late = joint.graph.copy(), {}, set[Node](), set[Node]()
     seed = graph.by_name[seed.name]
     hand_over(seed, constant(graph, 1.0, seed.dtype, extents_of(seed)))
     for place, gradient in joint.gradients.items():
@@ -88,13 +93,30 @@ def with_early_gradients(joint: Joint) -> Joint | None:
             case Pointwise((Use(whole), Use(Node(ndim=0) as factor)), "mul" | "mul_unless_zero"):
                 scaling = function_of(unscaled)
                 unscaled, scale = whole, tensor("mul", scale, factor)
-        unscaled = named(
-            pointwise("cast", unscaled, dtype=torch.float32), f"unscaled_{result.name}"
-        )
+        if leaves_products and function_of(product := _source_of(unscaled)) == "product":
+            late.add(product)
+            for each in (x for x in map(_source_of, product.producers) if x.producers):
+                twin = next((x for x in saved if _round_alike(x, each)), each)
+                saved.add(twin)
+                hand_over(each, twin)
+        else:
+            wide = pointwise("cast", unscaled, dtype=torch.float32)
+            saved.add(unscaled := named(wide, f"unscaled_{result.name}"))
         graph.redefine(result, Pointwise((tensor(scaling, unscaled, scale).as_operand(),), "cast"))
-        saved.add(unscaled)
     seeds = dict.fromkeys(joint.seeds, seed)
-    return Joint(graph, seeds, joint.wanted, gradients, frozenset(), frozenset(saved))
+    return Joint(graph, seeds, joint.wanted, gradients, frozenset(late), frozenset(saved))
+
+
+def _round_alike(a: Node, b: Node) -> bool:
+    """Each product has its own rounding of one gradient."""
+    are_casts = function_of(a) == function_of(b) == "cast"
+    return are_casts and (a.producers, a.dtype, a.shape) == (b.producers, b.dtype, b.shape)
+
+
+def _source_of(value: Node) -> Node:
+    while isinstance(value.operation, Alias):
+        value = value.producers[0]
+    return value
 
 
 def unscheduled(graph: Graph) -> Graph:
