@@ -15,14 +15,14 @@ from typing import NamedTuple
 import torch
 
 from fuser.errors import DefinitionError
-from fuser.ir.graph.arithmetic import common_dimensions, pointwise
+from fuser.ir.algebra.flattening import give_one_depth, has_several_depths
+from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.gathering import gathered
 from fuser.ir.graph.records import Node
-from fuser.ir.graph.reductions import is_for_tensor_cores, reduction, sum_of_products
-from fuser.ir.graph.reshaping import broadcast_of, permutation_of, view_of
+from fuser.ir.graph.reductions import reduction, sum_of_products
+from fuser.ir.graph.reshaping import broadcast_of, permutation_of
 from fuser.ir.graph.sources import counting
-from fuser.ir.index.expr import expr, product_of
 
 Label = str | int  # a letter, or a dimension under the ellipsis, counted from the right
 _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -111,18 +111,8 @@ def _product(a: _Term, b: _Term, later: Sequence[Label]) -> _Term:
     a, b = _summed(a, [*later, *b.labels]), _summed(b, [*later, *a.labels])
     kept = [label for label in later if label in a.labels or label in b.labels]
     labels = kept + [label for label in a.labels if label not in kept]
-    factors = [_laid_out(a, labels), _laid_out(b, labels)]
-    if is_for_tensor_cores(*factors):
-        factors = _with_one_depth(factors, len(kept))
-    depths = range(len(kept), factors[0].ndim)
-    return _Term(sum_of_products(factors[0], factors[1], depths, "einsum"), kept)
-
-
-def _with_one_depth(factors: list[Node], first: int) -> list[Node]:
-    """Tensor cores sum along one dimension, so those from `first` on are merged."""
-    common_dimensions(factors, "einsum")  # which equates their extents
-    depths = [factor.shape[first:] for factor in factors]
-    if len(depths[0]) < 2 or [n == 1 for n in depths[0]] != [n == 1 for n in depths[1]]:
-        return factors
-    depth = product_of(map(expr, depths[0]))
-    return [view_of(factor, [*factor.shape[:first], depth]) for factor in factors]
+    depths = range(len(kept), len(labels))
+    total = sum_of_products(_laid_out(a, labels), _laid_out(b, labels), depths, "einsum")
+    if has_several_depths(total):  # before differentiation, whose products then have one width
+        give_one_depth(total)
+    return _Term(total, kept)
