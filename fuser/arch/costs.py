@@ -20,7 +20,7 @@ class Costs:
     launch: float = 1880.0
     fill: float = 308.0  # from a block's start until its first loads have landed
     cluster_launch: float = 90.4  # for each doubling of a cluster
-    merge: float = 5150.0  # a second kernel that joins parts, besides its bytes
+    merge: float = 3600.0  # a second kernel that joins parts, besides its bytes
     merged_byte: float = 3.75e-4  # for the whole GPU
     exchange: float = 2230.0  # of a tile's partial sums between blocks, under stream-K
     exchanged_byte: float = 0.0147

@@ -16,7 +16,7 @@ from fuser.ir.graph.operations import function_of, is_scatter
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import is_real
 from fuser.ir.index.expr import Var
-from fuser.scheduler.call import Call, Layout
+from fuser.scheduler.call import Call, Layout, distinct_elements
 from fuser.scheduler.cost import RowStart
 from fuser.scheduler.kinds import is_source, rank_of
 from fuser.scheduler.tiled import formats
@@ -181,6 +181,10 @@ class Problem:
             and not tensor.reduces
             and structure.along(tensor, use) & {ROW, COLUMN} == labels
         )
+
+    @cached_property
+    def input_bytes(self) -> int:
+        return sum(distinct_elements(x) * t.dtype.itemsize for t, x in self.layouts.items())
 
     @cached_property
     def loaded_rows(self) -> RowStart:
@@ -366,9 +370,7 @@ class Problem:
         if is_scatter(output) or not structure.has(output, across):
             return False
         last = structure.labels[output][-1]
-        is_only_tile = (
-            len(structure.graph.outputs) == 1 and last == COLUMN and not structure.streams
-        )
+        is_only_tile = len(structure.graph.outputs) == 1 and not structure.streams
         takes_wide = is_only_tile and not (self.target.has_tensor_memory or structure.partials)
         is_narrow = output.dtype in (HALF_TYPES if last == ROW else NARROW_TYPES)
         if not is_narrow and not (takes_wide and output.dtype.itemsize == 4):

@@ -13,6 +13,7 @@ from fuser.scheduler.tiled import block_scales, formats, tensor_memory
 from fuser.scheduler.tiled.problem import WIDEST, Problem
 from fuser.scheduler.tiled.recipe import Load, Staged, Tiled
 from fuser.scheduler.tiled.shapes import (
+    FEW,
     Shape,
     has_room_for_a_late_run,
     registers,
@@ -166,6 +167,7 @@ def in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tiled
     # In registers, to keep two things in flight.
     has_slack = all_tma and by_warpgroups and not (repeated or shape.addition)
     hides_decoding = problem.has_raw_tiles and tile[COLUMN] > 128  # which is worth a copy
+    mostly_decodes = problem.has_raw_tiles and tile[COLUMN] <= FEW
     is_deep = stages > 3 and (hides_decoding or not problem.has_fragments)
     is_small = 0 < tile[WIDTH] <= 64 and fixed.get(DEPTH, WIDEST) <= 64
     if is_in_pairs := any(map(formats.is_in_pairs, structure.seconds)):
@@ -195,7 +197,7 @@ def in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tiled
         fragment_stages=2 if _loads_fragments_ahead(problem, shape, loads) else 1,
         specializes=all_tma,
         overlaps=has_slack and COLUMN not in fixed and (bool(structure.seconds) or is_deep),
-        takes_turns=has_slack and (shape.teams > 1 or has_long_products),
+        takes_turns=has_slack and (shape.teams > 1 or has_long_products or mostly_decodes),
         teams=shape.teams,
         rows_in_registers=has_slack
         and len(structure.firsts) == 1

@@ -25,9 +25,9 @@ _CLUSTERS = {  # and how many tiles are offered for each
     (ROW, ROW, COLUMN): 1,
     (ROW, COLUMN, COLUMN): 1,
 }
-_LEAST_WORK = 2**29  # multiply-adds; below this, the launch takes most of the time
+_LEAST_WORK = 2**27  # multiply-adds; below this, the launch takes most of the time
 _MOST_WAVES = 8
-_NARROWEST = 48
+_NARROWEST = 32
 _EDGE = 48  # loading one row of an operand takes about as long as so many results
 
 
