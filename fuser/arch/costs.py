@@ -96,6 +96,7 @@ _PUBLISHED = {
     120: (209, 1.79, 96),
 }
 _H100_PROCESSORS = 132
+_GAP_BETWEEN_KERNELS = 1550.0  # where a launch waits for the kernel before it to end
 
 
 @cache
@@ -104,6 +105,7 @@ def costs_of(target: Target) -> Costs:
     slowness = (reference[0] / _H100_PROCESSORS) / (flops / target.processors)
     return replace(
         H100,
+        merge=H100.merge + (0 if target.overlaps_launches else _GAP_BETWEEN_KERNELS),
         multiply_add=H100.multiply_add * slowness,
         shared_byte=H100.shared_byte * slowness,
         row_byte=H100.row_byte * slowness,

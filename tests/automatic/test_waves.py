@@ -54,7 +54,9 @@ def test_one_wave_is_nearly_full_and_spills_nothing(size):
     assert program.kernels(*meta(*size))[0].spill_bytes == 0
 
 
-@pytest.mark.parametrize(("size", "loads"), [((16, 14336, 4096), 1), ((4096, 4096, 4096), 0)])
+@pytest.mark.parametrize(
+    ("size", "loads"), [((16, 14336, 4096), 1), ((4096, 4096, 4096), 0), ((16, 32768, 8192), 0)]
+)
 def test_only_a_large_operand_that_is_read_once_leaves_the_cache_first(size, loads):
     assert linear().kernels(*meta(*size))[0].schedule.count("evict_first") == loads
 
