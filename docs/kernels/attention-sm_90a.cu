@@ -81,6 +81,12 @@ INLINE bool any_lane(bool x) { return __any_sync(~0u, x); }
 // Tells the compiler that all lanes agree, which keeps what follows in uniform registers.
 INLINE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
+// A number below LIMIT, which NVRTC takes for a new one.
+template <u32 LIMIT> INLINE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x % LIMIT;
+}
+
 INLINE bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
@@ -323,6 +329,7 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
       barrier_release(tile_numbers_empty_at + (tile_numbers_taken & 1) * 8);
       ++tile_numbers_taken;
       if (ceil_divide<128>(q_size1) * q_size0 <= drawn) break;
+      const int lane = opaque<32>(tx);
       const int tile = drawn;
       const auto place_in_band = remainder_by(tile, ceil_divide<128>(q_size1) * 8, reciprocal);
       const auto quotient = quotient_by(place_in_band, reciprocal_2);
@@ -370,10 +377,10 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
       } else {
         UNROLL for (int i = 0; i < 8; ++i) {
           UNROLL for (int j = 0; j < 8; ++j) {
-            float where = (tx & 3) * 2 + i * 16 + (j >> 2) * 8 + (j & 1) <=
-                (tx >> 2) + ty * 16 + tz * 64 + dim1_tile2 * 128 + ((j >> 1) & 1) * 8 ?
+            float where = i * 16 + (j >> 2) * 8 + (j & 1) - ((j >> 1) & 1) * 8 - 1 <
+                (lane >> 2) - (lane & 3) * 2 + ty * 16 + tz * 64 + dim1_tile2 * 128 ?
                 scores[i * 8 + j] : -INF;
-            masked[i * 8 + j] = (tx & 3) * 2 + i * 16 + (j >> 2) * 8 + (j & 1) < k_size1 ? where :
+            masked[i * 8 + j] = i * 16 + (j >> 2) * 8 + (j & 1) < k_size1 - (lane & 3) * 2 ? where :
                 -INF;
           }
         }
@@ -483,11 +490,11 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
         } else {
           UNROLL for (int i = 0; i < 8; ++i) {
             UNROLL for (int j = 0; j < 8; ++j) {
-              float where = (tx & 3) * 2 + step * 128 + i * 16 + (j >> 2) * 8 + (j & 1) <=
-                  (tx >> 2) + ty * 16 + tz * 64 + dim1_tile2 * 128 + ((j >> 1) & 1) * 8 ?
+              float where = i * 16 + (j >> 2) * 8 + (j & 1) - ((j >> 1) & 1) * 8 - 1 <
+                  (lane >> 2) - (lane & 3) * 2 + ty * 16 + tz * 64 + dim1_tile2 * 128 - step * 128 ?
                   scores[i * 8 + j] : -INF;
-              masked[i * 8 + j] = (tx & 3) * 2 + step * 128 + i * 16 + (j >> 2) * 8 + (j & 1) <
-                  k_size1 ? where : -INF;
+              masked[i * 8 + j] = i * 16 + (j >> 2) * 8 + (j & 1) <
+                  k_size1 - (lane & 3) * 2 - step * 128 ? where : -INF;
             }
           }
         }
@@ -624,9 +631,10 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
             }
             (u32&)out_local[l * 2] = to_half_pair(out_local_pair[0], out_local_pair[1]);
           }
-          stmatrix_x4(out_patch_at + ((tx >> 3) & 1) * 1024 + (tx & 7) * 128 + ty * 2048 +
-              tz * 8192 + (((tx >> 4) + j * 2) ^ (tx & 7)) * 16 + (out_patch_stored & 1) * 16384,
-              (u32&)out_local[0], (u32&)out_local[2], (u32&)out_local[4], (u32&)out_local[6]);
+          stmatrix_x4(out_patch_at + ((lane >> 3) & 1) * 1024 + (lane & 7) * 128 + ty * 2048 +
+              tz * 8192 + (((lane >> 4) + j * 2) ^ (lane & 7)) * 16 +
+              (out_patch_stored & 1) * 16384, (u32&)out_local[0], (u32&)out_local[2],
+              (u32&)out_local[4], (u32&)out_local[6]);
         }
         fence_async_proxy();
         __syncwarp();

@@ -120,19 +120,19 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
         UNROLL for (int i = 0; i < 4; ++i) {
           cp_async<16>(a_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
               ty * 512 + tz * 2048 + stage * 16384 + i * 4096,
-              &a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
-                  (tx >> 3) * a_stride0_by8 * 8 + (tx & 7) * 8 + a_stride0_by8 * ty * 32 +
-                  a_stride0_by8 * tz * 128 + stage * 64 + i * a_stride0_by8 * 256], 1);
+              &(&a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
+                      (tx >> 3) * a_stride0_by8 * 8 + (tx & 7) * 8 + a_stride0_by8 * ty * 32 +
+                      a_stride0_by8 * tz * 128 + i * a_stride0_by8 * 256])[stage * 64], 1);
         }
       } else {
         UNROLL for (int i = 0; i < 4; ++i) {
           cp_async<16>(a_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
               ty * 512 + tz * 2048 + stage * 16384 + i * 4096,
-              &a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
-                  (tx >> 3) * a_stride0_by8 * 8 + (tx & 7) * 8 + a_stride0_by8 * ty * 32 +
-                  a_stride0_by8 * tz * 128 + stage * 64 + i * a_stride0_by8 * 256],
-              (band_row * 128 + band * 2048 + (tx >> 3) + ty * 4 + tz * 16 + i * 32 < a_size0) &
-              ((tx & 7) + stage * 8 < a_size1_by8));
+              &(&a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
+                      (tx >> 3) * a_stride0_by8 * 8 + (tx & 7) * 8 + a_stride0_by8 * ty * 32 +
+                      a_stride0_by8 * tz * 128 + i * a_stride0_by8 * 256])[stage * 64],
+              (i * 32 < a_size0 - band_row * 128 - band * 2048 - (tx >> 3) - ty * 4 - tz * 16) &
+              (stage * 8 < a_size1_by8 - (tx & 7)));
         }
       }
     }
@@ -142,19 +142,19 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
         UNROLL for (int i = 0; i < 8; ++i) {
           cp_async<16>(b_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
               ty * 512 + tz * 2048 + stage * 32768 + i * 4096,
-              &b[dim1_tile * b_stride0_by8 * 2048 + (tx >> 3) * b_stride0_by8 * 8 + (tx & 7) * 8 +
-                  b_stride0_by8 * ty * 32 + b_stride0_by8 * tz * 128 + stage * 64 +
-                  i * b_stride0_by8 * 256], 1);
+              &(&b[dim1_tile * b_stride0_by8 * 2048 + (tx >> 3) * b_stride0_by8 * 8 + (tx & 7) * 8 +
+                      b_stride0_by8 * ty * 32 + b_stride0_by8 * tz * 128 +
+                      i * b_stride0_by8 * 256])[stage * 64], 1);
         }
       } else {
         UNROLL for (int i = 0; i < 8; ++i) {
           cp_async<16>(b_tile_at + (tx >> 3) * 128 + ((tx & 7) ^ ((tx >> 3) + (ty & 1) * 4)) * 16 +
               ty * 512 + tz * 2048 + stage * 32768 + i * 4096,
-              &b[dim1_tile * b_stride0_by8 * 2048 + (tx >> 3) * b_stride0_by8 * 8 + (tx & 7) * 8 +
-                  b_stride0_by8 * ty * 32 + b_stride0_by8 * tz * 128 + stage * 64 +
-                  i * b_stride0_by8 * 256],
-              (dim1_tile * 64 + ty + tz * 4 + i * 8 < b_size0_by8 * 2) &
-              ((tx & 7) + stage * 8 < a_size1_by8));
+              &(&b[dim1_tile * b_stride0_by8 * 2048 + (tx >> 3) * b_stride0_by8 * 8 + (tx & 7) * 8 +
+                      b_stride0_by8 * ty * 32 + b_stride0_by8 * tz * 128 +
+                      i * b_stride0_by8 * 256])[stage * 64],
+              (i * 8 < b_size0_by8 * 2 - dim1_tile * 64 - ty - tz * 4) &
+              (stage * 8 < a_size1_by8 - (tx & 7)));
         }
       }
     }
@@ -213,7 +213,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
               &a[band_row * a_stride0_by8 * 1024 + band * a_stride0_by8 * 16384 +
                   (tx >> 3) * a_stride0_by8 * 8 + (tx & 7) * 8 + a_stride0_by8 * ty * 32 +
                   a_stride0_by8 * tz * 128 + step * 64 + i * a_stride0_by8 * 256 + 128],
-              (band_row * 128 + band * 2048 + (tx >> 3) + ty * 4 + tz * 16 + i * 32 < a_size0) &
+              (i * 32 < a_size0 - band_row * 128 - band * 2048 - (tx >> 3) - ty * 4 - tz * 16) &
               ((tx & 7) + step * 8 + 16 < a_size1_by8));
         }
       }
@@ -235,7 +235,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
               &b[dim1_tile * b_stride0_by8 * 2048 + (tx >> 3) * b_stride0_by8 * 8 + (tx & 7) * 8 +
                   b_stride0_by8 * ty * 32 + b_stride0_by8 * tz * 128 + step * 64 +
                   i * b_stride0_by8 * 256 + 128],
-              (dim1_tile * 64 + ty + tz * 4 + i * 8 < b_size0_by8 * 2) &
+              (i * 8 < b_size0_by8 * 2 - dim1_tile * 64 - ty - tz * 4) &
               ((tx & 7) + step * 8 + 16 < a_size1_by8));
         }
       }
@@ -301,31 +301,31 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
             to_half_pair(sums[i * 32 + j * 8 + k * 2], sums[i * 32 + j * 8 + k * 2 + 1]);
       }
       UNROLL for (int k = 0; k < 4; ++k) {
-        (u32&)c_patch[(tx >> 2) * 64 + (tx & 3) * 2 + ty * 1024 + tz * 4096 + (k & 1) * 512 +
-            ((j * 2 + (k >> 1)) ^ (tx >> 2)) * 8] = (u32&)c_local[k * 2];
+        (u32&)(&c_patch[(tx >> 2) * 64 + (tx & 3) * 2 + ty * 1024 + tz * 4096 +
+                ((j * 2 + (k >> 1)) ^ (tx >> 2)) * 8])[(k & 1) * 512] = (u32&)c_local[k * 2];
       }
     }
     __syncwarp();
     // Where the whole tile passes, no element needs a test.
-    if ((band_row * 128 + band * 2048 + tz * 64 + i * 16 + 15 < a_size0) &
+    if ((i * 16 + 15 < a_size0 - band_row * 128 - band * 2048 - tz * 64) &
         (dim1_tile * 32 + ty * 8 + 7 < b_size0_by8)) {
       UNROLL for (int j = 0; j < 4; ++j) {
         (uint4&)c[band_row * c_stride0_by8 * 1024 + band * c_stride0_by8 * 16384 + dim1_tile * 256 +
             (tx >> 3) * c_stride0_by8 * 8 + (tx & 7) * 8 + c_stride0_by8 * tz * 512 + ty * 64 +
             i * c_stride0_by8 * 128 + j * c_stride0_by8 * 32] =
-            (uint4&)c_patch[(tx >> 3) * 64 + ty * 1024 + tz * 4096 + j * 256 +
-            ((tx & 7) ^ ((tx >> 3) + (j & 1) * 4)) * 8];
+            (uint4&)(&c_patch[(tx >> 3) * 64 + ty * 1024 + tz * 4096 +
+                ((tx & 7) ^ ((tx >> 3) + (j & 1) * 4)) * 8])[j * 256];
       }
     } else {
       UNROLL for (int j = 0; j < 4; ++j) {
-        if ((band_row * 128 + band * 2048 + (tx >> 3) + tz * 64 + i * 16 + j * 4 < a_size0) &
+        if ((i * 16 + j * 4 < a_size0 - band_row * 128 - band * 2048 - (tx >> 3) - tz * 64) &
             (dim1_tile * 32 + (tx & 7) + ty * 8 < b_size0_by8)) {
           (uint4&)c[band_row * c_stride0_by8 * 1024 + band * c_stride0_by8 * 16384 +
               dim1_tile * 256 + (tx >> 3) * c_stride0_by8 * 8 + (tx & 7) * 8 +
               c_stride0_by8 * tz * 512 + ty * 64 + i * c_stride0_by8 * 128 +
               j * c_stride0_by8 * 32] =
-              (uint4&)c_patch[(tx >> 3) * 64 + ty * 1024 + tz * 4096 + j * 256 +
-              ((tx & 7) ^ ((tx >> 3) + (j & 1) * 4)) * 8];
+              (uint4&)(&c_patch[(tx >> 3) * 64 + ty * 1024 + tz * 4096 +
+                  ((tx & 7) ^ ((tx >> 3) + (j & 1) * 4)) * 8])[j * 256];
         }
       }
     }

@@ -289,7 +289,7 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, const __grid_constan
               descriptor<16,1024,0x40000000>(b_tile_at, (a_tile_taken & 3) * 2048), step > 0);
           wgmma_commit();
           UNROLL for (int i = 1; i < 3; ++i) {
-            if (step * 8 + i * 2 < a_size1_by8) {
+            if (i * 2 < a_size1_by8 - step * 8) {
               wgmma_fence();
               wgmma_64x256_f16_ss_kk(&sums[0],
                   descriptor<16,1024,0x40000000>(a_tile_at,

@@ -61,12 +61,12 @@ fuser_rms_norm(int x_size1_by8, int x_stride0_by8, const half* __restrict__ x,
   // Where the whole tile passes, no element needs a test.
   if (x_size1_by8 >= 512) {
     UNROLL for (int i = 0; i < 4; ++i) {
-      (uint4&)x_cache[i * 8] = (uint4&)x[bx * x_stride0_by8 * 8 + tx * 8 + i * 1024];
+      (uint4&)x_cache[i * 8] = (uint4&)(&x[bx * x_stride0_by8 * 8 + tx * 8])[i * 1024];
     }
   } else {
     UNROLL for (int i = 0; i < 4; ++i) {
-      (uint4&)x_cache[i * 8] = tx + i * 128 < x_size1_by8 ?
-          (uint4&)x[bx * x_stride0_by8 * 8 + tx * 8 + i * 1024] : uint4{};
+      (uint4&)x_cache[i * 8] = i * 128 < x_size1_by8 - tx ?
+          (uint4&)(&x[bx * x_stride0_by8 * 8 + tx * 8])[i * 1024] : uint4{};
     }
   }
   float rms_norm_sum_partial = 0.0f;
@@ -89,7 +89,7 @@ fuser_rms_norm(int x_size1_by8, int x_stride0_by8, const half* __restrict__ x,
   if (x_size1_by8 >= 512) {
     UNROLL for (int i = 0; i < 4; ++i) {
       alignas(16) half weight_cache[8];
-      (uint4&)weight_cache[0] = (uint4&)weight[tx * 8 + i * 1024];
+      (uint4&)weight_cache[0] = (uint4&)(&weight[tx * 8])[i * 1024];
       alignas(16) half y_local[8];
       UNROLL for (int j = 0; j < 4; ++j) {
         float y_local_pair[2];
@@ -100,12 +100,12 @@ fuser_rms_norm(int x_size1_by8, int x_stride0_by8, const half* __restrict__ x,
         }
         (u32&)y_local[j * 2] = to_half_pair(y_local_pair[0], y_local_pair[1]);
       }
-      (uint4&)y[bx * y_stride0_by8 * 8 + tx * 8 + i * 1024] = (uint4&)y_local[0];
+      (uint4&)(&y[bx * y_stride0_by8 * 8 + tx * 8])[i * 1024] = (uint4&)y_local[0];
     }
   } else {
     UNROLL for (int i = 0; i < 4; ++i) {
       alignas(16) half weight_cache[8];
-      (uint4&)weight_cache[0] = tx + i * 128 < x_size1_by8 ? (uint4&)weight[tx * 8 + i * 1024] :
+      (uint4&)weight_cache[0] = i * 128 < x_size1_by8 - tx ? (uint4&)(&weight[tx * 8])[i * 1024] :
           uint4{};
       alignas(16) half y_local[8];
       UNROLL for (int j = 0; j < 4; ++j) {
@@ -117,8 +117,8 @@ fuser_rms_norm(int x_size1_by8, int x_stride0_by8, const half* __restrict__ x,
         }
         (u32&)y_local[j * 2] = to_half_pair(y_local_pair[0], y_local_pair[1]);
       }
-      if (tx + i * 128 < x_size1_by8) {
-        (uint4&)y[bx * y_stride0_by8 * 8 + tx * 8 + i * 1024] = (uint4&)y_local[0];
+      if (i * 128 < x_size1_by8 - tx) {
+        (uint4&)(&y[bx * y_stride0_by8 * 8 + tx * 8])[i * 1024] = (uint4&)y_local[0];
       }
     }
   }

@@ -130,6 +130,19 @@ class Integers:
     named: Mapping[Atom, str]
     is_wide: bool  # products have 64 bits
     reciprocal: Callable[[Expr], str | None]  # the parameter that holds a divisor's, if one does
+    unrolled: frozenset[Var]
+
+    def parted(self, whole: Expr) -> tuple[Expr, Expr]:
+        """The terms that take a register, and those that are numbers once loops are unrolled.
+
+        Spelled apart, the first are shared by all trips. NVRTC would mix the two, and keep each
+        trip's sum in a register of its own.
+        """
+        numbers = total(
+            x for x in whole.summands() if x.variables <= self.unrolled and not is_data(x)
+        )
+        rest = whole - numbers - whole.constant
+        return (rest, whole - rest) if numbers.terms and rest.terms else (whole, ZERO)
 
     def sum(self, whole: Expr) -> str:
         return self._in_64_bits(whole) if is_long(whole) else self._plain_sum(whole, self.atom)
@@ -302,6 +315,12 @@ class Integers:
 
     def _comparison(self, left: Expr, right: Expr) -> str:
         """The first spelling reads best: 127 < n as n >= 128, and i < j + 1 as i <= j."""
+        rest, numbers = self.parted(right - left)
+        are_indices = all(
+            x.low >= 0 and not is_data(x) for x in (*left.summands(), *right.summands())
+        )
+        if numbers.terms and len(rest.terms) > 1 and are_indices:  # whose difference fits
+            return f"({self.summand(-numbers)} < {self.summand(rest)})"
         if not left.terms:
             spellings = [(right, ">", left), (right, ">=", left + 1)]
             is_inclusive = left.constant % 2 == 1

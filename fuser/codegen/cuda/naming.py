@@ -25,10 +25,12 @@ class Scope:
         self.named: dict[Atom, str] = {}
         self.settled: frozenset[Var] = frozenset()  # variables that never change from here on
         self.counters: frozenset[Var] = frozenset()
+        self.unrolled: frozenset[Var] = frozenset()
 
     def nested(self) -> Scope:
         inner = Scope(self.arguments, self.is_wide)
         inner.named, inner.settled, inner.counters = dict(self.named), self.settled, self.counters
+        inner.unrolled = self.unrolled
         return inner
 
     def introduce(self, variable: Var) -> str:
@@ -62,7 +64,7 @@ class Scope:
         return lines
 
     def integers(self, is_wide: bool) -> Integers:
-        return Integers(self.named, is_wide, self.arguments.reciprocal)
+        return Integers(self.named, is_wide, self.arguments.reciprocal, self.unrolled)
 
     def _text(self, atom: Atom) -> str:
         return self.integers(self.is_wide).sum(atom.expr)

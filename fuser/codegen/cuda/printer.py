@@ -68,7 +68,11 @@ class Printer:
         is_wide = buffer.memory is MemoryType.Global and (self.is_all_wide or buffer in self.wide)
         text = buffer.name
         if not buffer.is_scalar:
-            text += f"[{self.scope.integers(is_wide).offset(offset)}]"
+            integers = self.scope.integers(is_wide)
+            start, numbers = integers.parted(offset)
+            if numbers.terms and buffer.memory is not MemoryType.Local:
+                text, offset = f"(&{text}[{integers.offset(start)}])", numbers
+            text += f"[{integers.offset(offset)}]"
         return text if width == 1 else f"({_VECTOR_TYPES[width * buffer.dtype.itemsize]}&){text}"
 
     def value(self, value: Value) -> str:
@@ -201,6 +205,8 @@ class Printer:
         stop = self.integers.summand(loop.stop)
         outer, self.scope = self.scope, self.scope.nested()
         name = self.scope.introduce(loop.variable)
+        if loop.unroll:
+            self.scope.unrolled |= {loop.variable}
         kind = "long long" if self.is_all_wide and not loop.unroll else "int"
         advance = f"++{name}" if loop.step == ONE else f"{name} += {step}"
         pragma = "UNROLL" if loop.unroll else "ROLLED"

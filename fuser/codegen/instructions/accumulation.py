@@ -176,8 +176,8 @@ class Chain:
 
     def _publish(self, function: str, steps: Expr) -> Body:
         call = Call(function, (self.own, Index(steps)))
-        if self.output.role:
-            return (If(ELECTED, (call,)),)
+        if self.output.role:  # ptxas uses no uniform registers for a warp that may stay parted
+            return If(ELECTED, (call,)), Call("__syncwarp")
         return (Landed(), *guard(less(THREAD, 1), call))
 
 

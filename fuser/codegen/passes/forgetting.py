@@ -18,19 +18,24 @@ _MOST_SUMS = 3  # that leave room
 
 def forget_addresses(body: Body, nests: Nests) -> Body:
     """A lane's are worked out for each tile, and a warpgroup's, which are cheap, for each step."""
-    if len(writes(tuple(call for call in calls(body) if call.queue is Queue.Wgmma))) <= _MOST_SUMS:
-        return body
+    sums = len(writes(tuple(call for call in calls(body) if call.queue is Queue.Wgmma)))
+    tiles = nests.persistent and nests.persistent.variable
 
     def anew(loop: Statement) -> Statement:
-        if not (isinstance(loop, While) or (isinstance(loop, For) and not loop.unroll)):
-            return loop
-        kind, name = (
-            (ParallelType.TIDz, "group") if isinstance(loop, For) else (ParallelType.TIDx, "lane")
-        )
-        for old in nests.variables_of(kind):
-            new = nests.arguments.names.variable(name, old.limit, old.depth)
-            value = Apply(f"opaque<{old.limit}>({{}})", (Index(old.expr),))
-            loop = replace(loop, body=(Let(new, value), *substitute(loop.body, {old: new.expr})))
+        if isinstance(loop, While) and sums:
+            return _forgetting(loop, ParallelType.TIDx, "lane", nests)
+        if isinstance(loop, For) and loop.variable == tiles and sums > 1:
+            loop = _forgetting(loop, ParallelType.TIDx, "lane", nests)
+        if isinstance(loop, For) and not loop.unroll and sums > _MOST_SUMS:
+            return _forgetting(loop, ParallelType.TIDz, "group", nests)
         return loop
 
     return map_statements(body, anew)
+
+
+def _forgetting(loop: For | While, kind: ParallelType, name: str, nests: Nests) -> Statement:
+    for old in nests.variables_of(kind):
+        new = nests.arguments.names.variable(name, old.limit, old.depth)
+        value = Apply(f"opaque<{old.limit}>({{}})", (Index(old.expr),))
+        loop = replace(loop, body=(Let(new, value), *substitute(loop.body, {old: new.expr})))
+    return loop

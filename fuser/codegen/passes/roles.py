@@ -28,17 +28,19 @@ from fuser.codegen.kernel_ir import (
     condition,
 )
 from fuser.codegen.passes.rings import Rings, copies_rows, warps_of
-from fuser.codegen.traversal import calls, reads, substitute, walk, writes
+from fuser.codegen.traversal import calls, integers_in, reads, substitute, walk, writes
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import MemoryType, ParallelType
 from fuser.ir.graph.naming import identifier
 from fuser.ir.index.conditions import equal
+from fuser.ir.index.data import Fetch
 from fuser.ir.index.expr import ZERO, Expr, Var, less
 
 _WARPGROUP = 128
 _HELPER_REGISTERS = 24
 _WALKER_REGISTERS = 40  # it finds its own way through segments, where no sums are in registers
 _COPIER_REGISTERS = 56  # it keeps the addresses of its rows
+_USUAL_ROWS, _FOR_FURTHER_ROWS = 12, 16
 _MOST_REGISTERS = 240
 _BESIDE_SUMS = 26  # registers that ptxas asks for around a wgmma
 
@@ -94,6 +96,7 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
         total, copies = threads + helping, any(copies_rows(x, elements.nests) for x in helpers)
         walks = elements.nests.tile_space and elements.target.has_tensor_memory
         least = _COPIER_REGISTERS if copies else _WALKER_REGISTERS if walks else _HELPER_REGISTERS
+        least += _FOR_FURTHER_ROWS * (copies and _fetches(branches) > _USUAL_ROWS)
         many, few = _share_registers(threads, helping, least)
         main = (Call(f"grow_registers<{many}>"), *main)
         branches = (Call(f"shrink_registers<{few}>"), *branches)
@@ -102,6 +105,10 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
     _check_widest_product(main, total)
     remark = "These warps compute, and each of the others has a role."
     return (If(condition(less(WARP, first)), main, branches, remark=remark),), total
+
+
+def _fetches(body: Body) -> int:
+    return len({x for whole in integers_in(body) for x in whole.atoms() if isinstance(x, Fetch)})
 
 
 def _check_widest_product(main: Body, threads: int) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fuser.codegen.kernel_ir import (
     Body,
+    Call,
     Declare,
     For,
     If,
@@ -48,7 +50,9 @@ def unswitch(body: Body, lanes: frozenset[Var], can_vote: bool) -> Body:
         shared = (
             [b for b in writes(statement) if b.memory is MemoryType.Shared] if is_plain_nest else []
         )
-        if not is_plain_nest or set(shared) & set(reads(statement)):
+        if not (isinstance(statement, For) and is_plain_nest) or set(shared) & set(
+            reads(statement)
+        ):
             return map_parts(statement, lambda body: tuple(map(visit, body)))
         if unrolled_size(statement) < _WORTH_A_BRANCH:
             return statement
@@ -78,7 +82,7 @@ def _without_tests(nest: Statement, inner: frozenset[Var]) -> Statement:
     return If(condition(all_of(always.values())), passed((nest,)), (nest,), remark=remark)
 
 
-def _without_rare(nest: Statement, plain: Statement) -> Statement:
+def _without_rare(nest: Statement, plain: For) -> Statement:
     rare = [part for part in walk(nest) if isinstance(part, Select) and part.is_rare]
     flags = {part.condition.buffer for part in rare if isinstance(part.condition, Load)}
     if len(flags) != 1 or (flag := flags.pop()) in writes(nest):
@@ -90,4 +94,6 @@ def _without_rare(nest: Statement, plain: Statement) -> Statement:
         is_dropped = isinstance(node, Select) and node.is_rare and isinstance(node.condition, Load)
         return usual(node.otherwise) if is_dropped else map_children(node, usual)
 
+    if any(x.memory is MemoryType.Global for x in reads(plain)):  # few loads at a time
+        plain = replace(plain, body=(Call("keep_apart"), *plain.body))
     return If(warp_vote(flag, ""), (plain,), usual((nest,)), remark="This is rare.")

@@ -106,9 +106,14 @@ def order_statements(
     # While the first products run, they leave shared memory little time for other reads.
     needed = live.ancestors(first_factor) if is_eager else set()
     ahead = [x for x in staged if x in needed and not structure.has(x, ROW)][:1]
+    held = {x for x, position in tiling.positions.items() if position == _IN_A_STEP}
+    if any(
+        structure.has(x, COLUMN) and not structure.has(x, ROW)
+        for x in held.intersection(structure.sides)
+    ):
+        ahead = []  # what comes from global memory has the registers
     tiling.positions |= dict.fromkeys(ahead, _IN_A_STEP)
     # What several need but no product does, as dropout's draws, is made while the first ones run.
-    held = {x for x, position in tiling.positions.items() if position == _IN_A_STEP}
     of_scores = (x for x in structure.sides if structure.has(x, ROW) and structure.has(x, COLUMN))
     meanwhile = [x for x in of_scores if len(x.consumers) > 1 and x in held]
     start = [*ahead, *firsts, *meanwhile, structure.results[firsts[0]]]

@@ -171,6 +171,8 @@ def _places_ahead(tiling: Tiling, tensor: Node) -> list[tuple[int, int]]:
     if not (is_copy(tensor) and is_source(source := tensor.producers[0])):
         return []
     is_staged = any(each.name == source.name for each in recipe.staged)
+    if structure.has(tensor, WIDTH) and not has_rows and not has_columns:  # through all steps
+        return [(outer, recipe.width * tensor.dtype.itemsize // 16)]
     if not has_rows:
         size = recipe.columns * tensor.dtype.itemsize // 16 if has_columns and not is_staged else 0
         return [(outer, size)] if recipe.columns <= 128 else []
