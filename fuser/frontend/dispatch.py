@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
-from fuser.errors import InputError
-from fuser.runtime.dispatch import is_watched, refuse_tangents
-
-_CAST_BY_AUTOCAST = (torch.float32, torch.float16, torch.bfloat16)
+from fuser.ir.graph.dtypes import FLOAT_TYPES
+from fuser.runtime.dispatch import is_watched, refuse_tangents, refuse_transforms
+from fuser.runtime.training import requires_gradient
 
 
 def is_plain_eager() -> bool:
@@ -23,7 +21,7 @@ def is_plain_eager() -> bool:
 
 def as_autocast(x: Any) -> Any:
     """An operand of a product, in the type that torch.autocast asks for."""
-    if isinstance(x, torch.Tensor) and x.dtype in _CAST_BY_AUTOCAST:
+    if isinstance(x, torch.Tensor) and x.dtype in FLOAT_TYPES:
         kind = "cuda" if x.is_cuda else "cpu"
         if torch.is_autocast_enabled(kind):
             return x.to(torch.get_autocast_dtype(kind))
@@ -39,12 +37,8 @@ def needs_gradient(*tensors: torch.Tensor) -> bool:
     """Refuses the ways to take one that fuser lacks."""
     if forward_ad._current_level >= 0:
         refuse_tangents(tensors)
-    if not is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
-        raise InputError(
-            "fuser does not work under vmap or torch.func. Pass the batch as a leading dimension, "
-            "and take gradients with backward or autograd.grad."
-        )
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    refuse_transforms()
+    return requires_gradient(tensors)
 
 
 def run_by_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

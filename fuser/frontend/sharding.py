@@ -25,8 +25,7 @@ _AFTER_THE_HEADS = {
     "key": ("keys", "depth"),
     "value": ("keys", "width"),
     "attn_mask": ("queries", "keys"),
-    "alibi_slopes": (),
-    "sink_logits": (),
+    **dict.fromkeys(("alibi_slopes", "sink_logits", "key_scale", "value_scale"), ()),
 }
 
 

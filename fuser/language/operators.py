@@ -15,6 +15,7 @@ from fuser.ir.graph.operations import is_scalar
 from fuser.ir.graph.records import Node, Number
 from fuser.ir.graph.sources import extent_value
 from fuser.ir.index.expr import Expr
+from fuser.language.detaching import detached, loses_gradient
 from fuser.language.overwriting import check_not_overwritten, overwrite
 from fuser.language.sizes import Size, extent_of
 from fuser.language.translations import (
@@ -64,7 +65,9 @@ def operands_of(operands: Sequence[object], operation: str) -> list[Node | Numbe
     def behind(x: Any) -> Node | Number:
         if isinstance(x, Expr | Size):
             return extent_value(nodes[0].graph, extent_of(x))
-        return x._node if isinstance(x, Operators) else x
+        if not isinstance(x, Operators):
+            return x
+        return detached(x._node) if loses_gradient(x._node) else x._node
 
     return [behind(x) for x in operands]
 

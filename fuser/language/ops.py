@@ -21,7 +21,7 @@ from fuser.ir.graph.dtypes import FLOAT_TYPES, check_dtype
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.gathering import concatenation, gathered, unpacking_of
 from fuser.ir.graph.naming import as_shorthand, notable
-from fuser.ir.graph.operations import Detached, Window
+from fuser.ir.graph.operations import Window
 from fuser.ir.graph.records import Node, Number, Use
 from fuser.ir.graph.reductions import (
     check_factors,
@@ -34,6 +34,7 @@ from fuser.ir.graph.reshaping import Bound, broadcast_of, permutation_of, slice_
 from fuser.ir.graph.segments import Ragged, joined, segments_of, spans_of
 from fuser.ir.graph.sources import counting, extent_value
 from fuser.ir.index.expr import Expr
+from fuser.language.detaching import detached
 from fuser.language.einsum import einsum_of
 from fuser.language.handles import Tensor, tensor_of
 from fuser.language.operators import nodes_of, operands_of
@@ -103,7 +104,7 @@ def permute(t: Tensor, dims: Sequence[int]) -> Tensor:
     order = dims_of(t, dims, "permute")
     if len(order) != t.ndim:
         raise DefinitionError(f"permute must list all {t.ndim} dimensions of {t.name}: got {dims}.")
-    return tensor_of(permutation_of(t._node, order))
+    return tensor_of(permutation_of(nodes_of([t], "permute")[0], order))
 
 
 def view(t: Tensor, shape: Sequence[int | Expr]) -> Tensor:
@@ -115,8 +116,8 @@ def view(t: Tensor, shape: Sequence[int | Expr]) -> Tensor:
 
 def slice(t: Tensor, axis: int, start: Bound = None, stop: Bound = None, step: int = 1) -> Tensor:
     """t[start:stop:step] along one dimension."""
-    dim = dims_of(t, axis, "slice")[0]
-    return tensor_of(slice_of(t._node, dim, unwrapped(start), unwrapped(stop), step))
+    dim, (node,) = dims_of(t, axis, "slice")[0], nodes_of([t], "slice")
+    return tensor_of(slice_of(node, dim, unwrapped(start), unwrapped(stop), step))
 
 
 def gather(t: Tensor, indices: Sequence[Tensor]) -> Tensor:
@@ -159,9 +160,7 @@ def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 def detach(t: Tensor) -> Tensor:
     """The same values, through which no gradient passes."""
-    (node,) = nodes_of([t], "detach")
-    operation = Detached((node.as_operand(),), "detach")
-    return tensor_of(node.graph.add(operation, node.visible(), node.dtype, f"{node.name}_detached"))
+    return tensor_of(detached(*nodes_of([t], "detach")))
 
 
 def window(t: Tensor, axis: int, start: Tensor, length: Tensor, extent: int | Expr) -> Tensor:

@@ -1,4 +1,4 @@
-"""`x += y` in a traced function. It gives a new tensor, where torch would change the old one.
+"""`x += y` and `inplace=True` in a traced function give a new tensor, where torch changes the old.
 
 The two differ only if the old value is read again, under another name or through a view, so that
 is refused. Views that merely share a base, such as the chunks of one tensor, stay in use.
@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 from fuser.errors import DefinitionError
 from fuser.ir.graph.operations import Alias, Gather
 from fuser.ir.graph.records import Node
+from fuser.language.detaching import loses_gradient
 from fuser.language.translations import users_line
 
 # Each with the line that did it.
@@ -26,6 +27,11 @@ def _with_bases(node: Node) -> Iterator[Node]:
 
 
 def overwrite(node: Node) -> None:
+    if loses_gradient(node):  # torch would change its values and keep its gradient
+        raise DefinitionError(
+            f"{users_line()} changes {node.name} in place under no_grad, which a fusion cannot "
+            "follow. Write x = x + y.detach() for x += y."
+        )
     _overwritten[node] = line = users_line()
     _partly_overwritten.update(dict.fromkeys(_with_bases(node), line))
 
@@ -37,5 +43,5 @@ def check_not_overwritten(node: Node) -> None:
     if line := next(filter(None, lines), None):
         raise DefinitionError(
             f"{line} changes {node.name} in place, and it is read again under another name. A "
-            "fusion cannot follow that: write x = x + y for x += y."
+            "fusion cannot follow that: write x = x + y for x += y, and no inplace=True."
         )

@@ -9,42 +9,13 @@ A trace serves only the shapes for which all that was taken comes out the same.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fuser.ir.graph.records import Graph
 from fuser.ir.index.conditions import equal
 from fuser.ir.index.expr import Expr, expr, less
-
-Shapes = Sequence[Sequence[int]]  # of each of a fusion's inputs
-
-
-@dataclass
-class Assumptions:
-    """The values that a trace took for expressions of its inputs' extents."""
-
-    values: dict[Expr, int] = field(default_factory=dict)
-    places: dict[str, tuple[int, int]] = field(default_factory=dict)  # of each symbol
-
-    def __bool__(self) -> bool:
-        return bool(self.values)
-
-    def hold_for(self, shapes: Shapes) -> bool:
-        return all(self._evaluate(each, shapes) == value for each, value in self.values.items())
-
-    def take(self, unknown: Expr, graph: Graph, shapes: Shapes) -> int:
-        if unknown.value is not None:
-            return unknown.value
-        self.places |= {symbol.name: graph.symbols[symbol] for symbol in unknown.variables}
-        self.values[unknown] = self._evaluate(unknown, shapes)
-        return self.values[unknown]
-
-    def _evaluate(self, unknown: Expr, shapes: Shapes) -> int:
-        extents = {name: shapes[number][dim] for name, (number, dim) in self.places.items()}
-        return int(unknown.evaluate(extents))
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], swapped: bool = False) -> Callable[..., Any]:

@@ -6,16 +6,17 @@ fuser/language/torchlike fills the table, from operations that are built on tens
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
 
 from fuser.errors import DefinitionError
+from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.records import Graph
 from fuser.ir.index.expr import Expr
-from fuser.language.sizes import Assumptions, Shapes, Size, sized
+from fuser.language.sizes import Size, sized
 
 TRANSLATIONS: dict[str, Callable[..., Any]] = {}  # by torch's name
 PROPERTIES = frozenset({"T", "mT", "data", "device", "is_cuda"})  # the entries that are no methods
@@ -39,15 +40,24 @@ class Tracing:
     """A function is writing this graph. Nothing is scheduled, so all has torch's meaning."""
 
     graph: Graph
-    shapes: Shapes
+    shapes: Sequence[Sequence[int]]  # of this call's inputs
+    follows_modes: bool = False  # autocast, no_grad and the default dtype
     device: torch.device | None = None
-    follows_autocast: bool = False
-    assumptions: Assumptions = field(default_factory=Assumptions)
+    began_with_gradients: bool = field(default_factory=torch.is_grad_enabled)
+
+    @property
+    def drops_gradients(self) -> bool:
+        return self.follows_modes and self.began_with_gradients and not torch.is_grad_enabled()
+
+    @property
+    def default_dtype(self) -> torch.dtype:
+        dtype = torch.get_default_dtype()
+        return dtype if self.follows_modes and dtype in HALF_TYPES else torch.float32
 
     @property
     def autocast(self) -> torch.dtype | None:
         """The type that torch.autocast asks for at this point of the function."""
-        kind = self.device.type if self.follows_autocast and self.device else None
+        kind = self.device.type if self.follows_modes and self.device else None
         if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
             return torch.get_autocast_dtype(kind)
         return None
@@ -56,7 +66,9 @@ class Tracing:
         return sized(extent, self._take)
 
     def _take(self, unknown: Expr) -> int:
-        return self.assumptions.take(self.graph.resolve(unknown), self.graph, self.shapes)
+        unknown = self.graph.resolve(unknown)
+        places = {symbol.name: self.graph.symbols[symbol] for symbol in unknown.variables}
+        return int(unknown.evaluate({x: self.shapes[n][dim] for x, (n, dim) in places.items()}))
 
 
 TRACINGS: dict[Graph, Tracing] = {}  # those under way

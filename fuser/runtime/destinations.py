@@ -24,6 +24,8 @@ def _tensors(out: Any, count: int) -> tuple[torch.Tensor, ...]:
     if len(outs) != count or not all(isinstance(x, torch.Tensor) for x in outs):
         wanted = "a tensor" if count == 1 else f"{count} tensors, one for each output"
         raise InputError(f"out must be {wanted}.")
+    if any(x.layout is not torch.strided or x.is_nested for x in outs):
+        raise InputError("out is sparse or nested. Pass a dense tensor.")
     return outs
 
 

@@ -68,3 +68,11 @@ def refuse_tangents(inputs: Sequence[Any]) -> None:
             raise InputError(
                 "fuser has no forward-mode derivatives. Use backward or autograd.grad."
             )
+
+
+def refuse_transforms() -> None:
+    if not is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
+        raise InputError(
+            "fuser does not work under vmap or torch.func. Pass the batch as a leading dimension, "
+            "and take gradients with backward or autograd.grad."
+        )

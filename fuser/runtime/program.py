@@ -30,7 +30,13 @@ from fuser.runtime import destinations, limits, nvrtc, plan_files
 from fuser.runtime.arguments import allows_tf32, bind, check_scalar, holds_no_data
 from fuser.runtime.building import Builder, Built, Pins, compile_together
 from fuser.runtime.descriptions import Description, described
-from fuser.runtime.dispatch import autocast_inputs, call_operator, is_watched, refuse_tangents
+from fuser.runtime.dispatch import (
+    autocast_inputs,
+    call_operator,
+    is_watched,
+    refuse_tangents,
+    refuse_transforms,
+)
 from fuser.runtime.executors import executor_for, rehearsed_on
 from fuser.runtime.gpu import Gpu
 from fuser.runtime.kernel import Kernel
@@ -131,6 +137,7 @@ class Program:
         if divert := diversion.get():
             return divert(self, inputs)
         if requires_gradient(inputs):
+            refuse_transforms()
             return self._training(inputs)
         form: list[Any] = []
         buffers = []
@@ -147,6 +154,7 @@ class Program:
                     form.append(type(x))
                     buffers.append(x)
         except RuntimeError:  # a tensor without an address or strides
+            refuse_transforms()
             bind(self._graph, inputs)
             raise
         if self._extents:

@@ -21,7 +21,7 @@ def integers(*shape):
 
 def check_attention(mesh):
     q, k, v = (support.random(2, heads, 20, 16, device="cpu") for heads in (4, 2, 2))
-    sinks = support.random(4, device="cpu")
+    sinks, gains = support.random(4, device="cpu"), torch.tensor([1.0, 0.5])
     for dim in (0, 1):
         sharded = [distribute_tensor(x, mesh, [Shard(dim)]) for x in (q, k, v)]
         with CommDebugMode() as traffic:
@@ -29,12 +29,14 @@ def check_attention(mesh):
                 *sharded,
                 enable_gqa=True,
                 sink_logits=sinks,
+                key_scale=0.5,
+                value_scale=gains,
                 mask_mod=lambda b, h, i, j: j <= i + b + 2 * h,
             )
         assert (traffic.get_total_counts(), out.placements) == (0, (Shard(dim),))
         b, h, i, j = torch.meshgrid(*map(torch.arange, (2, 4, 20, 20)), indexing="ij")
-        keys, values = (x.float().repeat_interleave(2, 1) for x in (k, v))
-        s = (q.float() @ keys.mT / 4).masked_fill(j > i + b + 2 * h, -torch.inf)
+        keys, values = (x.float().repeat_interleave(2, 1) for x in (k, v * gains.view(2, 1, 1)))
+        s = (q.float() @ keys.mT / 8).masked_fill(j > i + b + 2 * h, -torch.inf)
         p = torch.cat([s, sinks.view(4, 1, 1).expand(2, 4, 20, 1)], -1).softmax(-1)
         torch.testing.assert_close(
             out.full_tensor(), (p[..., :-1] @ values).half(), atol=2e-3, rtol=2e-3

@@ -40,4 +40,8 @@ def test_a_scaled_matmul_is_part_of_one_graph():
 
     x, w, of_x = integers(16, 256, dtype=E4M3), integers(16, 256, dtype=E4M3), powers_of_two(16, 2)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
-    assert_exact(compiled(x, w, of_x), layer(x, w, of_x))
+    of_x.requires_grad_()
+    found, expected = (
+        (y := each(x, w, of_x), *torch.autograd.grad(y.sum(), of_x)) for each in (compiled, layer)
+    )
+    torch.testing.assert_close(found, expected)

@@ -133,7 +133,9 @@ def test_a_call_like_one_that_passed_is_still_checked():
 
 
 @pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])
-@pytest.mark.parametrize("function", [lambda x: fuser.matmul(x, x), lambda x: attend(query=x)])
+@pytest.mark.parametrize(
+    "function", [lambda x: fuser.matmul(x, x), lambda x: attend(query=x), fuser.fuse(torch.sin)]
+)
 def test_torch_func(transform, function):
     with pytest.raises(fuser.InputError, match=r"vmap or torch.func. Pass the batch as a leading"):
         transform(function)(half(4, 8, 8))

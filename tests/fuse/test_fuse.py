@@ -70,6 +70,13 @@ def test_an_extent_is_fixed_until_it_varies():
     assert count_traces(lambda x: x / x.shape[0], *([ones(*shape)] for shape in shapes)) == 2
 
 
+def test_a_call_that_is_repeated_runs_the_same_kernel():
+    """Activation checkpointing counts on that."""
+    fused = fuser.fuse(lambda x: x * 2)
+    first, varied, again = (fused.kernels(meta(n, 8))[0] for n in (4, 6, 4))
+    assert first is again and first is not varied
+
+
 def test_extents_of_one_and_zero_are_forms_of_their_own():
     rows = [(4, 4), (5, 5), (5, 1), (6, 1), (1, 6), (0, 0), (7, 7)]
     assert count_traces(torch.add, *([ones(a, 8), ones(b, 8)] for a, b in rows)) == 5

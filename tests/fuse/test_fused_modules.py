@@ -138,9 +138,9 @@ def test_what_would_run_only_once_is_refused():
     with pytest.raises(DefinitionError, match=r"cannot change WithMethod\.calls"):
         fuser.fuse(count)(layer, x)
     layer(x)
-    layer.steps[0].register_forward_hook(lambda *_: None)
-    with pytest.raises(DefinitionError, match="calls a Scale that has hooks"):
-        layer(x)
+    for hook in (layer.steps[0].register_forward_hook, layer.steps[0].register_full_backward_hook):
+        with hook(lambda *_: None), pytest.raises(DefinitionError, match="a Scale that has hooks"):
+            layer(x)
 
 
 @pytest.mark.parametrize("kind", [Calling, WithForward])

@@ -21,7 +21,7 @@ def halves(*shapes):
 
 def kernels_of(function, *shapes):
     inputs = [support.meta(*shape) for shape in shapes]
-    fusion, _ = fusion_of([function], inputs)
+    fusion = fusion_of([function], inputs)
     return fuser.compile(fusion, arch="sm_90a").kernels(*inputs)
 
 
@@ -90,7 +90,7 @@ def test_grouped_causal_attention():
 @pytest.mark.parametrize("mask", [by_arange, by_booleans, by_ones, by_adding])
 def test_a_causal_mask_is_index_arithmetic_however_it_is_spelled(mask):
     check({"mask": mask}, torch.randn(1, 1, 5, 5), atol=0, rtol=0)
-    fusion, _ = fusion_of([mask], [torch.randn(1, 1, 5, 5)], symbolic=True)
+    fusion = fusion_of([mask], [torch.randn(1, 1, 5, 5)], symbolic=True)
     graph = graph_of(fusion)
     assert graph.outputs[0].producers[0] in formulas_of(graph)
 
@@ -126,6 +126,6 @@ def test_a_fusion_s_product_rounds_a_float32_operand():
 
 def test_a_target_out_of_range_gives_nan():
     x, target = torch.randn(3, 4), torch.tensor([4, -100, -1])
-    fusion, _ = fusion_of([lambda x, t: F.cross_entropy(x, t, reduction="none")], [x, target])
+    fusion = fusion_of([lambda x, t: F.cross_entropy(x, t, reduction="none")], [x, target])
     losses = fuser.compile(fusion)(x.to(support.device_for()), target.to(support.device_for()))
     support.assert_exact(losses, torch.tensor([math.nan, 0, math.nan]))

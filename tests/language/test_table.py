@@ -74,6 +74,7 @@ REDUCTIONS = """
     x.sum(-1); x.sum(dim=[1], keepdim=True); torch.sum(x > 0, axis=1); x.mean(1); x.amax(-1)
     x.amin(1, True); x.max(1); torch.min(x, dim=-1, keepdim=True).values; x.argmax(1); x.var(1)
     x.argmin(-1, keepdim=True); (x > 2).any(1); x.all(-1); x.count_nonzero(1); x.logsumexp(1)
+    x.any(dim=())
     x.std(1, correction=0); x.var(-1, unbiased=False, keepdim=True); x.norm(dim=1); x.norm(1, 1)
     x.norm(p=inf, dim=1); torch.linalg.vector_norm(x, 3, dim=1); torch.linalg.norm(x, dim=-1)
     torch.special.logsumexp(x, 1); torch.linalg.vecdot(x, x)
@@ -185,7 +186,7 @@ def test_16_bit_types_and_fixed_shapes(group):
     for text, plain in spelled(parameters, lines).items():
         expected = [(x.dtype, tuple(x.shape)) for x in tree_leaves(plain(*inputs))]
         for function in (plain, like_products(plain)):
-            fusion, _ = fusion_of([function], inputs)
+            fusion = fusion_of([function], inputs)
             assert [(x.dtype, x.shape) for x in fusion.outputs] == expected, text
 
 

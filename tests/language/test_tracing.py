@@ -11,8 +11,13 @@ from traced import check, fusion_of, spelled
 import fuser
 
 
-def assumptions_of(function, *shape):
-    return fusion_of([function], [torch.empty(shape)], symbolic=True)[1]
+def traces_for(function, *shapes):
+    """How many these calls take, once both extents are symbolic."""
+    traces = []
+    fused = fuser.fuse(lambda x: (traces.append(None), function(x))[1])
+    for shape in [(20, 30), *shapes]:
+        fused(torch.empty(shape, device="meta"))
+    return len(traces) - 1
 
 
 def test_arithmetic_on_extents_assumes_nothing():
@@ -21,7 +26,7 @@ def test_arithmetic_on_extents_assumes_nothing():
         ones = torch.ones(rows, columns) * torch.arange(columns)
         return (x.view(columns * rows, 1) / rows).view(rows, -1) + ones + (2 * rows - 1) // 3
 
-    assert not assumptions_of(function, 4, 6)
+    assert traces_for(function, (4, 6), (5, 9)) == 1
     check({"function": function}, torch.randn(4, 6), symbolic=True)
 
 
@@ -37,9 +42,8 @@ def test_arithmetic_on_extents_assumes_nothing():
     ],
 )
 def test_a_trace_serves_the_shapes_that_python_would_treat_alike(function, alike, different):
-    assumptions = assumptions_of(function, 4, 6)
-    assert assumptions.hold_for([(alike, 7)])
-    assert not assumptions.hold_for([(different, 6)])
+    assert traces_for(function, (4, 6), (alike, 7)) == 1
+    assert traces_for(function, (4, 6), (different, 6)) == 2
 
 
 def scaled_part(x):
@@ -66,7 +70,11 @@ def through_a_view(x):
     return x * 2
 
 
-@pytest.mark.parametrize("function", [under_another_name, through_a_view])
+def by_a_keyword(x):
+    return F.relu(x, inplace=True) + x
+
+
+@pytest.mark.parametrize("function", [under_another_name, through_a_view, by_a_keyword])
 def test_reading_what_was_changed_in_place_is_refused(function):
     with pytest.raises(fuser.DefinitionError, match=r"test_tracing.py:\d+ changes \w+ in place"):
         fusion_of([function], [torch.empty(4, 6)])

@@ -9,22 +9,22 @@ from fuser.language.torchlike import as_torch
 
 
 def fusion_of(functions, inputs, symbolic=False):
-    """The fusion whose outputs are all the functions' results, and what its tracing assumed."""
+    """The fusion whose outputs are all the functions' results."""
     fusion = fuser.Fusion()
     shapes = [x.shape for x in inputs]
     operands = [
         fusion.input([None if symbolic and n > 1 else n for n in x.shape], x.dtype) for x in inputs
     ]
-    with as_torch(fusion, shapes, torch.device("cpu")) as tracing:
+    with as_torch(fusion, shapes):
         results = [function(*operands) for function in functions]
     for result in tree_leaves(results):
         fusion.output(result)
-    return fusion, tracing.assumptions
+    return fusion
 
 
 def check(functions, *inputs, symbolic=False, **tolerance):
     """`functions` are by name. Gives the kernels."""
-    fusion, _ = fusion_of(functions.values(), inputs, symbolic)
+    fusion = fusion_of(functions.values(), inputs, symbolic)
     with fuser.record() as kernels:
         results = fuser.compile(fusion)(*(x.to(support.device_for()) for x in inputs))
     found = iter(tree_leaves(results))

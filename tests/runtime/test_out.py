@@ -54,6 +54,7 @@ def test_out_may_lie_between_an_inputs_rows_but_not_in_them():
 
 
 REFUSED = {
+    "out is sparse": lambda: integers(6, 16).to_sparse(),
     "overlaps itself": lambda: integers(1, 16).expand(6, 16),
     r"float16 of shape \[6, 16\]": lambda: integers(6, 15),
     "not torch.float32": lambda: integers(6, 16, dtype=torch.float32),

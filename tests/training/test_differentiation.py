@@ -57,6 +57,7 @@ AT_KINKS = {
     "fmod": lambda x, y: torch.fmod(x, y + 0.25),
     "logaddexp": torch.logaddexp,
     "norms of 0": lambda x, y: (x * 0).norm(dim=1) + (y * 0).norm(3, dim=1) + (x * 0).std(1),
+    "norm below 1": lambda x, y: x.norm(0.5, 1) + y.norm(0.5, 1),
     "normalize": lambda x, y: functional.normalize(x * 0) + functional.normalize(y),
 }
 

@@ -16,7 +16,6 @@ from torch import fx
 from torch._subclasses import FakeTensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuser.frontend.attention import attention
 from fuser.frontend.backend.factors import Untranslatable
@@ -44,10 +43,7 @@ def _rewrite(node: fx.Node, options: Options) -> None:
     given = dict(zip(_POSITIONAL, node.args, strict=False)) | node.kwargs
     call: Any = fx.map_arg(given, lambda operand: operand.meta["example_value"])
     result = node.meta["example_value"]
-    if type(result) is not FakeTensor or type(call.get("attn_mask")) not in (
-        FakeTensor,
-        type(None),
-    ):
+    if not {type(result), type(call.get("attn_mask"))} <= {FakeTensor, type(None)}:
         return  # a subclass has rules of its own
     node.target, node.args, node.kwargs = _in_torch, (), given
     if not result.requires_grad or refusal(result, options):
@@ -98,7 +94,7 @@ def _rehearse_training(call: dict[str, Any], result: torch.Tensor, options: Opti
     tensors = {name: x for name, x in call.items() if isinstance(x, torch.Tensor)}
     check_plain(tensors.values())
     apart = saved_tensors_hooks(lambda x: x, lambda x: x)  # from a checkpoint around the caller
-    with rehearsing(result.device), torch.enable_grad(), apart, _WithRealKernels():
+    with rehearsing(result.device), torch.enable_grad(), apart:
         dtypes = dict.fromkeys(_OPERANDS, result.dtype)  # as autocast would have them
         metas: dict[str, Any] = {
             name: without_data(x, dtypes.get(name)).requires_grad_(x.requires_grad)
@@ -110,14 +106,3 @@ def _rehearse_training(call: dict[str, Any], result: torch.Tensor, options: Opti
         int(call[name].shape[-1])
         if call.get("enable_gqa"):
             int(call[name].shape[-3])
-
-
-class _WithRealKernels(TorchDispatchMode):
-    """On meta tensors, fuser's operators would give shapes and call no program."""
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if operator.namespace == "fuser":
-            return operator.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
-        return operator(*args, **(kwargs or {}))

@@ -73,7 +73,9 @@ def _fits(shape: Sequence[int], pattern: Pattern) -> bool:
 class _Family:
     """What is known of one form."""
 
-    entries: tuple[Entry, ...] = ()  # the latest first
+    entries: tuple[
+        Entry, ...
+    ] = ()  # the oldest first, so that a call that is repeated runs as it did
     extents: dict[tuple[int, int], int | None] = field(default_factory=dict)
 
     def pattern_of(self, tensor: torch.Tensor, place: int) -> Pattern:
@@ -98,7 +100,8 @@ class Traces:
         forms = [form_of(x, values, rank_of) for x in arguments]
         if keywords:
             forms += [("keywords",), form_of(keywords, values, rank_of)]
-        key = torch.get_default_dtype(), _is_any_autocast_enabled() and _autocast(), *forms
+        autocast = _is_any_autocast_enabled() and _autocast()
+        key = torch.get_default_dtype(), torch.is_grad_enabled(), autocast, *forms
         if found := self._known(key, values):
             return found
         with self._lock:
@@ -128,7 +131,7 @@ class Traces:
         steps, checks = _script(made.steps, values, rank_of), _script(made.checks, values, rank_of)
         program = program_for(made.definition)
         entry = Entry(program, made.inputs, made.result, made.watches, steps, checks, made.patterns)
-        family.entries = (entry, *family.entries[: _REMEMBERED_TRACES - 1])
+        family.entries = (*family.entries[1 - _REMEMBERED_TRACES :], entry)
         return entry, values
 
 

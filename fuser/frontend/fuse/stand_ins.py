@@ -138,6 +138,7 @@ def place_of(number: Deferred) -> int:
 
 # ---- Objects ----
 
+_HOOKED = ("forward", "forward_pre", "backward", "backward_pre")
 _NOT_FORWARDED = frozenset(
     {"__init__", "__new__", "__del__", "__init_subclass__", "__dir__", "__get__"}
     | {"__getattr__", "__getattribute__", "__setattr__", "__delattr__"}
@@ -160,10 +161,10 @@ def object_like(kind: type, read: Callable[[str], Any]) -> Any:
         )
 
     def call_module(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        if self._forward_hooks or self._forward_pre_hooks:
+        if any(getattr(self, f"_{stage}_hooks") for stage in _HOOKED):
             raise DefinitionError(
-                f"A fused function calls a {kind.__name__} that has hooks, which would run only "
-                "when it is traced. Remove them, or call the module outside."
+                f"A fused function calls a {kind.__name__} that has hooks, which a fusion cannot "
+                "run. Remove them, or call the module outside."
             )
         return self.forward(*arguments, **keywords)
 

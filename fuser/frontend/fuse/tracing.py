@@ -110,7 +110,7 @@ class _Attempt:
         self.surroundings.add(function)
         token = _is_under_way.set(True)
         try:
-            with as_torch(self.fusion, self.shapes, follows_autocast=True) as self.tracing:
+            with as_torch(self.fusion, self.shapes, follows_modes=True) as self.tracing:
                 arguments, keywords = self._arguments(call)
                 return self._result(function(*arguments, **keywords))
         finally:

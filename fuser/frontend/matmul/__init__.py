@@ -15,7 +15,7 @@ from fuser.errors import InputError
 from fuser.frontend.checks import check_tensor
 from fuser.frontend.dispatch import as_autocast, is_distributed, is_plain_eager, needs_gradient
 from fuser.frontend.matmul.forward import multiply, multiply_for_autograd
-from fuser.frontend.matmul.operators import matmul_operator, scaled_operator
+from fuser.frontend.matmul.operators import matmul_operator
 from fuser.frontend.matmul.scaled import scaled_matmul
 from fuser.frontend.shortcuts import repeated
 from fuser.frontend.steering import reachable, steered
@@ -68,8 +68,7 @@ def _multiply(
         for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
             if scale is not None:
                 check_tensor(name, scale, (torch.float32, E8M0, torch.float8_e4m3fn))
-        scaled = scaled_operator if is_watched() else scaled_matmul
-        return scaled(a, b, result_type(a, out_dtype, True), arch, scale_a, scale_b)
+        return scaled_matmul(a, b, result_type(a, out_dtype, True), arch, scale_a, scale_b)
     if not is_plain_eager():
         a, b = as_autocast(a), as_autocast(b)
     check_factors(a, b, arch)

@@ -1,4 +1,4 @@
-"""The operators fuser::matmul and fuser::scaled_matmul."""
+"""The operator fuser::matmul."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import torch
 from torch.library import register_fake
 
 from fuser.frontend.matmul.forward import multiply, multiply_for_autograd, result_shape
-from fuser.frontend.matmul.scaled import scaled_matmul
 from fuser.frontend.operators import as_own, define_operator, train_by
 
 
@@ -17,20 +16,9 @@ def matmul_operator(
     return as_own(multiply(a, b, out_dtype, arch))
 
 
-scaled_operator = define_operator(
-    "scaled_matmul",
-    "(Tensor a, Tensor b, ScalarType out_dtype, str? arch, Tensor? scale_a, Tensor? scale_b) "
-    "-> Tensor",
-)(scaled_matmul)
+@register_fake(matmul_operator)
+def _(a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype, arch: str | None) -> torch.Tensor:
+    return a.new_empty(result_shape(tuple(a.shape), tuple(b.shape))[1], dtype=out_dtype)
 
 
-def _empty_result(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype, *_: object) -> torch.Tensor:
-    return a.new_empty(result_shape(tuple(a.shape), tuple(b.shape))[1], dtype=dtype)
-
-
-for operator, trained in (
-    (matmul_operator, multiply_for_autograd),
-    (scaled_operator, scaled_matmul),
-):
-    register_fake(operator)(_empty_result)
-    train_by(operator, trained)
+train_by(matmul_operator, multiply_for_autograd)

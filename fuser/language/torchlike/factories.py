@@ -24,19 +24,24 @@ from fuser.language.torchlike.table import (
     translate_all,
     translates,
 )
+from fuser.language.translations import TRACINGS
 
 _LONGEST_LIST = 256  # each entry costs the kernel a selection
 
 
-def _type_of(*numbers: Any) -> torch.dtype:
+def _floating(graph: Graph) -> torch.dtype:
+    return TRACINGS[graph].default_dtype if graph in TRACINGS else torch.float32
+
+
+def _type_of(graph: Graph, *numbers: Any) -> torch.dtype:
     if any(map(ops.is_floating, numbers)):
-        return torch.float32
+        return _floating(graph)
     return torch.bool if all(isinstance(x, bool) for x in numbers) else torch.int64
 
 
 @translates("full", is_factory=True, has_own_type=True)
 def full(graph: Graph, size: Any, fill_value: Any, dtype: torch.dtype | None = None) -> Tensor:
-    shape, dtype = [checked_extent(n) for n in size], dtype or _type_of(fill_value)
+    shape, dtype = [checked_extent(n) for n in size], dtype or _type_of(graph, fill_value)
     check_dtype(dtype)
     if isinstance(fill_value, Size | Expr):
         fill_value = tensor_of(extent_value(graph, extent_of(fill_value)))
@@ -83,8 +88,8 @@ def _arange(
     start, end, step = (float(x) if isinstance(x, Tensor) else x for x in (start, end, step))
     if step == 0:
         raise DefinitionError("arange's step cannot be 0.")
-    natural = _type_of(start, end, step, 0)
-    if natural.is_floating_point:
+    natural = _type_of(graph, start, end, step, 0)
+    if is_real := natural.is_floating_point:
         count = math.ceil((end - start) / step)
     elif step > 0:
         count = (end - start + step - 1) // step
@@ -92,25 +97,27 @@ def _arange(
         count = (start - end - step - 1) // -step
     if count < 0:
         raise DefinitionError(f"arange cannot get from {start} to {end} in steps of {step}.")
-    values = ops.cast(tensor_of(counting(graph, extent_of(count))), natural)
+    position = tensor_of(counting(graph, extent_of(count)))
+    values = ops.cast(position, torch.float32 if is_real else natural)
     if not (isinstance(step, int) and step == 1):
         values = values * step
     if not (isinstance(start, int) and start == 0):
         values = values + start
-    return converted(values, dtype)
+    return converted(values, dtype or natural)
 
 
 @translates("linspace", is_factory=True, has_own_type=True)
 def _linspace(graph: Graph, start: Any, end: Any, steps: Any, dtype: Any = None) -> Tensor:
     position = tensor_of(counting(graph, checked_extent(steps)))
-    return converted(position * ((end - start) / max(steps - 1, 1)) + start, dtype)
+    values = ops.cast(position, torch.float32) * ((end - start) / max(steps - 1, 1)) + start
+    return converted(values, dtype or _floating(graph))
 
 
 @translates("eye", is_factory=True, has_own_type=True)
 def _eye(graph: Graph, n: Any, m: Any = None, dtype: Any = None) -> Tensor:
     rows = tensor_of(counting(graph, checked_extent(n), 0, 2))
     columns = tensor_of(counting(graph, checked_extent(n if m is None else m), 1, 2))
-    return converted(ops.eq(rows, columns), dtype or torch.float32)
+    return converted(ops.eq(rows, columns), dtype or _floating(graph))
 
 
 @translates("full_like", has_own_type=True)

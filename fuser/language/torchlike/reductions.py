@@ -84,6 +84,13 @@ def _extreme(
     return apply
 
 
+def _of_truths(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Only to `any` and `all` does an empty list mean no dimension."""
+    return lambda x, dim=None, keepdim=False: (
+        truth(x) if dim in ((), []) else reduce(truth(x), dim, keepdim)
+    )
+
+
 @translates("var")
 def var(
     x: Tensor, dim: Any = None, unbiased: Any = None, keepdim: bool = False, correction: Any = None
@@ -120,7 +127,10 @@ def norm(
         return (amax if p > 0 else amin)(abs(x), dim, keepdim)
     if p == 0:
         return sum(ops.cast(truth(x), x.dtype), dim, keepdim)
-    total = sum(abs(x) if p == 1 else abs(x) ** p, dim, keepdim)
+    terms = abs(x) if p == 1 else abs(x) ** p
+    if 0 < p < 1:  # as in torch, an element of 0 has no slope
+        terms = ops.where(ops.eq(x, 0.0), 0.0, terms)
+    total = sum(terms, dim, keepdim)
     if p < 0:
         return total ** (1 / p)
     return total if p == 1 else _root(total, p)
@@ -176,8 +186,8 @@ translate_all(
         "argmin": _place_of(ops.argmin),
         "max": _extreme(amax, ops.argmax, ops.maximum),
         "min": _extreme(amin, ops.argmin, ops.minimum),
-        "any": lambda x, dim=None, keepdim=False: amax(truth(x), dim, keepdim),
-        "all": lambda x, dim=None, keepdim=False: amin(truth(x), dim, keepdim),
+        "any": _of_truths(amax),
+        "all": _of_truths(amin),
         "count_nonzero": lambda x, dim=None: sum(truth(x), dim),
         "std": lambda *arguments, **keywords: _root(var(*arguments, **keywords)),
     }

@@ -20,9 +20,10 @@ from fuser.ir.graph.dtypes import promote_types
 from fuser.ir.graph.operations import is_scalar
 from fuser.ir.index.expr import Expr
 from fuser.language import ops
+from fuser.language.detaching import loses_gradient
 from fuser.language.handles import Tensor, node_of, shown_as, tensor_of
 from fuser.language.operators import operands_of
-from fuser.language.overwriting import check_not_overwritten
+from fuser.language.overwriting import check_not_overwritten, overwrite
 from fuser.language.sizes import Size, extent_of
 from fuser.language.translations import (
     TRACINGS,
@@ -71,6 +72,7 @@ class Entry:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if keywords.pop("out", None) is not None:
             raise DefinitionError(f"{users_line()}: {self.name} cannot write to `out` in a fusion.")
+        is_in_place = keywords.get("inplace")
         keywords = {_SYNONYMS.get(k, k): x for k, x in keywords.items() if k not in _IGNORED}
         given = tree_leaves((arguments, keywords))
         nodes = [node_of(x) for x in given if isinstance(x, Tensor)]
@@ -92,7 +94,9 @@ class Entry:
             raise DefinitionError(f"{line}: {cause}") from error
         if tracing is None or self.has_own_type:
             return result
-        dtype = _floating_type(tree_leaves((arguments, keywords)))
+        if is_in_place and self.name != "dropout":  # which drops nothing here
+            overwrite(nodes[0])
+        dtype = _floating_type(tree_leaves((arguments, keywords))) or tracing.default_dtype
         return tree_map_only(Tensor, lambda t: shown(t, dtype), result)
 
     def _operand(self, tracing: Tracing | None, x: Any) -> Any:
@@ -104,6 +108,8 @@ class Entry:
             if tracing:
                 refuse_outside_tensor(x)
             operands_of([x], self.name)  # which refuses it
+        if isinstance(x, Tensor) and loses_gradient(node_of(x)):
+            x = shown(ops.detach(x), x.dtype)
         if tracing and tracing.autocast and isinstance(x, Tensor) and x.dtype.is_floating_point:
             if self.is_product and not is_scalar(node_of(x)):
                 return shown(x, tracing.autocast)
@@ -133,14 +139,14 @@ def translate_all(functions: Mapping[str, Any], **facts: bool) -> None:
 # ---- Types ----
 
 
-def _floating_type(operands: Sequence[Any]) -> torch.dtype:
+def _floating_type(operands: Sequence[Any]) -> torch.dtype | None:
     """That of a floating result: the one asked for, or else by torch's promotion."""
     if asked := [x for x in operands if isinstance(x, torch.dtype)]:
         return asked[0]
     floats = [x for x in operands if isinstance(x, Tensor) and x.dtype.is_floating_point]
     tensors = [x for x in floats if not is_scalar(node_of(x))]  # a scalar was a Python number
     types = [x.dtype for x in tensors if x.ndim] or [x.dtype for x in tensors]
-    return functools.reduce(promote_types, types) if types else torch.float32
+    return functools.reduce(promote_types, types) if types else None
 
 
 def shown(x: Tensor, dtype: torch.dtype) -> Tensor:

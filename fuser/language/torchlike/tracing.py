@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from fuser.language.handles import Fusion, Tensor, graph_of
-from fuser.language.sizes import Shapes, Size
+from fuser.language.sizes import Size
 from fuser.language.torchlike.table import ENTRIES
 from fuser.language.translations import (
     TRACINGS,
@@ -30,17 +30,11 @@ _QUESTIONS = frozenset(
 
 @contextmanager
 def as_torch(
-    fusion: Fusion,
-    shapes: Shapes,
-    device: torch.device | None = None,
-    follows_autocast: bool = False,
+    fusion: Fusion, shapes: Sequence[Sequence[int]], follows_modes: bool = False
 ) -> Iterator[Tracing]:
-    """Inside, the fusion's tensors act as torch's, and torch's factories add to the fusion.
-
-    `shapes` are those of this call's inputs.
-    """
+    """Inside, the fusion's tensors act as torch's, and torch's factories add to the fusion."""
     graph = graph_of(fusion)
-    TRACINGS[graph] = Tracing(graph, shapes, device, follows_autocast)
+    TRACINGS[graph] = Tracing(graph, shapes, follows_modes)
     try:
         with _Translating(TRACINGS[graph]):
             yield TRACINGS[graph]
