@@ -15,7 +15,7 @@ from fuser.ir.graph.operations import Copy, Slice, View
 from fuser.ir.graph.records import Graph, Node
 from fuser.scheduler.call import Call, Layout, extent_layout, layout_of
 from fuser.scheduler.kinds import is_alias, reindexes, root_of
-from fuser.scheduler.operands import as_copied, misaligned, padded
+from fuser.scheduler.operands import Rows, as_copied, misaligned, padded
 from fuser.scheduler.plan import Argument, Buffer, Plan, Step, buffer_for
 from fuser.scheduler.segmentation.nodes import Cut, Nodes
 from fuser.scheduler.segmentation.segments import Segment, Value, cut_out
@@ -88,9 +88,9 @@ class Linker:
         """The segment and its call, and the inputs that would first be copied for TMA."""
         segment, arguments = self._bind(cut)
         layouts, copied = [argument.layout for argument in arguments], []
-        for place, order in self._misaligned(cut, segment, arguments).items():
+        for place, rows in self._misaligned(cut, segment, arguments).items():
             copied.append(layouts[place])
-            layouts[place] = padded(layouts[place], order, segment.inputs[place].dtype)[1]
+            layouts[place] = padded(layouts[place], rows, segment.inputs[place].dtype)[1]
         return segment.graph, replace(self.call, inputs=tuple(layouts)), copied
 
     def add(
@@ -101,10 +101,8 @@ class Linker:
         reason: Callable[[Node], str],
     ) -> None:
         segment, arguments = self._bind(cut)
-        for place, order in self._misaligned(cut, segment, arguments).items():
-            arguments[place] = self._aligned(
-                arguments[place], order, segment.inputs[place], copying
-            )
+        for place, rows in self._misaligned(cut, segment, arguments).items():
+            arguments[place] = self._aligned(arguments[place], rows, segment.inputs[place], copying)
         assert all(argument.buffer >= 0 for argument in arguments), "an earlier cut stores each"
         inner = plan_of(
             segment.graph, replace(self.call, inputs=tuple(x.layout for x in arguments))
@@ -191,21 +189,19 @@ class Linker:
 
     # ---- Operands that TMA cannot load ----
 
-    def _misaligned(
-        self, cut: Cut, segment: Segment, arguments: list[Argument]
-    ) -> dict[int, list[int]]:
+    def _misaligned(self, cut: Cut, segment: Segment, arguments: list[Argument]) -> dict[int, Rows]:
         call = replace(self.call, inputs=tuple(argument.layout for argument in arguments))
         return misaligned(segment.graph, call) if cut.is_tiled else {}
 
     def _aligned(
         self,
         source: Argument,
-        order: list[int],
+        rows: Rows,
         value: Value,
         copying: Callable[[Graph, Call], Plan],
     ) -> Argument:
-        if (key := (source, *order)) not in self.copies:
-            elements, layout = padded(source.layout, order, value.dtype)
+        if (key := (source, rows)) not in self.copies:
+            elements, layout = padded(source.layout, rows, value.dtype)
             buffer = Buffer(
                 (elements,),
                 value.dtype,
@@ -214,7 +210,8 @@ class Linker:
             )
             self.copies[key] = copy = Argument(self._allocate(buffer), layout)
             sides = [
-                replace(x, layout=as_copied(x.layout, source.layout, order)) for x in (source, copy)
+                replace(x, layout=as_copied(x.layout, source.layout, rows.order))
+                for x in (source, copy)
             ]
             graph = copier(len(layout.shape), value.dtype)
             (step,) = copying(graph, replace(self.call, inputs=(sides[0].layout,))).steps

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import permutations
+from itertools import pairwise, permutations
+from typing import NamedTuple
 
 import torch
 
@@ -27,6 +28,13 @@ LARGE_PRODUCT = 2**27  # multiply-adds; past this, a copy of an operand pays for
 _LEAST_REUSE = 64  # if each of its elements is used this often
 _AMPLE_REUSE = 2048  # then it costs less than the third by which threads' loads slow a product
 _LINE_BYTES = 128
+
+
+class Rows(NamedTuple):
+    """How a copy is laid out."""
+
+    order: tuple[int, ...]  # of its dimensions, the outermost first
+    joined: int = 1  # so many of the last make up one row, as they will be folded
 
 
 def _large_products(graph: Graph, call: Call) -> Iterator[tuple[Node, int]]:
@@ -57,8 +65,8 @@ def has_reshaped(graph: Graph, call: Call) -> bool:
     return any(is_alias(t) and reindexes(t) and root_of(t).is_input and t.ndim > 1 for t in read)
 
 
-def misaligned(graph: Graph, call: Call) -> dict[int, list[int]]:
-    """The inputs that are worth copying so that TMA can load them, each with the copy's order."""
+def misaligned(graph: Graph, call: Call) -> dict[int, Rows]:
+    """The inputs that are worth copying so that TMA can load them."""
     found = {}
     for product, work in _large_products(graph, call):
         turns, spared = _must_be_k_major(product), False
@@ -66,11 +74,12 @@ def misaligned(graph: Graph, call: Call) -> dict[int, list[int]]:
             if not (root := root_of(use.tensor)).is_input or not root.ndim:
                 continue
             layout, size = call.inputs[place := graph.inputs.index(root)], root.dtype.itemsize
-            sides = _sides(product, use, layout)
-            is_aligned = tma.is_aligned(layout.strides, layout.alignment, size)
+            sides, order = _sides(product, use, layout), _memory_order(layout)
+            joined = max(_folded_run(layout, order, dims) for dims in _parts(product, use))
+            strides = [x for dim, x in enumerate(layout.strides) if dim not in order[-joined:-1]]
+            is_aligned = tma.is_aligned(strides, layout.alignment, size)
             shape = _copied_shape(layout)
             is_expanded = any(not layout.strides[dim] and shape[dim] > 1 for dim in sides)
-            order = _memory_order(layout)
             is_interleaved = len(sides) == 2 and order[-1] not in sides and not is_expanded
             is_turned = turns and len(sides) == 2 and order[-1] != sides[0] and not is_expanded
             can_spare = size == 4 and not (
@@ -81,9 +90,11 @@ def misaligned(graph: Graph, call: Call) -> dict[int, list[int]]:
                 continue
             is_worth_it = work >= _LEAST_REUSE * math.prod(shape)
             if is_worth_it and is_turned:
-                found[place] = _with_last(_with_last(order, sides), sides[:1])
-            elif is_worth_it and (is_expanded or is_interleaved or not is_aligned):
-                found[place] = _with_last(order, sides) if is_interleaved else order
+                found[place] = Rows(_with_last(_with_last(order, sides), sides[:1]))
+            elif is_worth_it and is_interleaved:
+                found[place] = Rows(_with_last(order, sides))
+            elif is_worth_it and (is_expanded or not is_aligned):
+                found[place] = Rows(order, joined)
     return found
 
 
@@ -94,13 +105,25 @@ def _must_be_k_major(product: Node) -> bool:
     return product.producers[0].dtype.itemsize == 1 or product.operation.takes_tf32
 
 
-def _sides(product: Node, use: Use, layout: Layout) -> list[int]:
-    """The input's dimensions that a tile would span: the summed one, and its own longest."""
+def _parts(product: Node, use: Use) -> list[list[int]]:
+    """The input's dimensions that are summed, and those that the other factor lacks."""
     (other,) = (x for x in product.operation.uses[:2] if x is not use)
     visible, mine = set(product.visible_dims()), varying_dims(use)
-    summed, own = (
-        _in_input(use, x) for x in (mine - visible, mine & visible - varying_dims(other))
-    )
+    return [_in_input(use, x) for x in (mine - visible, mine & visible - varying_dims(other))]
+
+
+def _folded_run(layout: Layout, order: Sequence[int], dims: Collection[int]) -> int:
+    """How many of the innermost dimensions are among these, and follow each other without a gap."""
+    for count, (inner, outer) in enumerate(pairwise(reversed(order)), 1):
+        is_dense = layout.strides[outer] == layout.strides[inner] * layout.shape[inner] > 0
+        if not (is_dense and inner in dims and outer in dims):
+            return count
+    return max(len(order), 1)
+
+
+def _sides(product: Node, use: Use, layout: Layout) -> list[int]:
+    """The input's dimensions that a tile would span: the summed one, and its own longest."""
+    summed, own = _parts(product, use)
     lengths = {dim: layout.shape[dim] for dim in own}
     for inner, outer in permutations(reversed(own), 2):  # those that will be folded count as one
         if layout.strides[outer] == layout.strides[inner] * lengths[inner]:
@@ -124,29 +147,30 @@ def _copied_shape(layout: Layout) -> list[int]:
     return [*shape[:-2], *layout.shape[-2:]] if has_matrices else list(layout.shape)
 
 
-def _memory_order(layout: Layout) -> list[int]:
+def _memory_order(layout: Layout) -> tuple[int, ...]:
     """Outermost first. An expanded dimension goes outside, unless it is the last."""
     shape, (*outer, last) = _copied_shape(layout), layout.strides
     strides = [*(stride or math.inf for stride in outer), last]
-    return sorted(range(len(shape)), key=lambda dim: (shape[dim] > 1, -strides[dim]))
+    return tuple(sorted(range(len(shape)), key=lambda dim: (shape[dim] > 1, -strides[dim])))
 
 
-def _with_last(order: list[int], sides: list[int]) -> list[int]:
+def _with_last(order: Sequence[int], sides: list[int]) -> tuple[int, ...]:
     """The batch goes outside the matrices, where it was inside, as channels last are."""
-    return sorted(order, key=lambda dim: dim in sides)
+    return tuple(sorted(order, key=lambda dim: dim in sides))
 
 
-def padded(layout: Layout, order: list[int], dtype: torch.dtype) -> tuple[int, Layout]:
-    """The elements and the layout of a copy in that order, whose rows start cache lines."""
-    shape = _copied_shape(layout)
-    sizes, line = [shape[dim] for dim in order], _LINE_BYTES // dtype.itemsize
-    sizes[-1] = -(-sizes[-1] // line) * line
-    dense = dict(zip(order, dense_strides(sizes), strict=True))
+def padded(layout: Layout, rows: Rows, dtype: torch.dtype) -> tuple[int, Layout]:
+    """The elements and the layout of a copy whose rows start cache lines."""
+    shape, line = _copied_shape(layout), _LINE_BYTES // dtype.itemsize
+    sizes = [shape[dim] for dim in rows.order]
+    outer, row = sizes[: -rows.joined], sizes[-rows.joined :]
+    sizes = [*outer, -(-math.prod(row) // line) * line]
+    dense = dict(zip(rows.order, [*dense_strides(sizes)[:-1], *dense_strides(row)], strict=True))
     strides = [dense[dim] if size > 1 else 0 for dim, size in enumerate(shape)]
     return math.prod(sizes), layout_of(layout.shape, strides, 0, dtype)
 
 
-def as_copied(layout: Layout, source: Layout, order: list[int]) -> Layout:
+def as_copied(layout: Layout, source: Layout, order: Sequence[int]) -> Layout:
     """One side of the copy as its kernel sees it: in the copy's order."""
     shape = _copied_shape(source)
     strides = tuple(layout.strides[dim] for dim in order)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 from fuser.errors import InputError, ScheduleError
 from fuser.ir.graph.operations import is_extent, is_scatter
+from fuser.scheduler.call import dense_strides
 from fuser.scheduler.linking import copier
 from fuser.scheduler.plan import Argument, Plan, Step
 from fuser.scheduler.tiled import Tiled
@@ -40,12 +42,15 @@ def _rows_of(argument: Argument) -> list[tuple[int, int]]:
 
 def _stored_padded(plan: Plan, place: int, lower: Callable[[Step], object]) -> Plan:
     source, target = plan.steps[place].arguments
-    length, pitch = _rows_of(source)[-2][1], _rows_of(target)[-2][1]
+    pitches = [(a, b) for (_, a), (_, b) in zip(*map(_rows_of, (source, target)), strict=True)]
+    length, pitch = next((x for x in reversed(pitches) if x[0] != x[1]), pitches[-2])
 
     def moved(argument: Argument) -> Argument:
         layout = argument.layout
         along = [(size, stride) for size, stride in _rows_of(argument) if stride % length]
-        if argument.offset or along != [(length, 1)]:
+        sizes = [size for size, _ in sorted(along, key=lambda x: -x[1])]
+        is_row = sorted(x for _, x in along) == sorted(dense_strides(sizes))
+        if argument.offset or not is_row or math.prod(sizes) != length:
             raise ScheduleError("A kernel takes it in another shape.")
         strides = tuple(x if x % length else x // length * pitch for x in layout.strides)
         return Argument(target.buffer, replace(layout, strides=strides))

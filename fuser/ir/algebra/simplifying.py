@@ -33,7 +33,7 @@ from fuser.ir.algebra.reindexing.views import (
     sink_views_of_norms,
 )
 from fuser.ir.algebra.scales import move_scales
-from fuser.ir.algebra.summing import find_products, reduce_columns_first
+from fuser.ir.algebra.summing import find_products, reduce_columns_first, reuse_sums
 from fuser.ir.algebra.unpacking import read_fields_together
 from fuser.ir.graph.records import Graph, Node
 
@@ -73,6 +73,7 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
         add_units_last,
         drop_units_first,
         add_units_last,  # to what now has none
+        reuse_sums,
         reduce_columns_first,
         move_scales,  # of which some were behind views
     ]

@@ -1,7 +1,8 @@
-"""Writing reductions in the forms that tensor cores can take."""
+"""Writing reductions in the forms that tensor cores can take, or that read less."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
@@ -14,6 +15,9 @@ from fuser.ir.graph.editing import become
 from fuser.ir.graph.operations import Alias, Pointwise, Reduce, function_of
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.sameness import varying_dims
+from fuser.ir.index.expr import product_of
+
+_FEWEST = 8  # terms of a sum that is worth storing for another
 
 Sides = tuple[set[int], set[int]]  # a product's rows and its columns
 
@@ -55,6 +59,26 @@ def is_rounded(tensor: Node) -> bool:
     tensor = behind_views(tensor)
     is_cast = tensor.is_input or function_of(tensor) == "cast"
     return tensor.dtype.itemsize == 1 or (tensor.dtype in HALF_TYPES and is_cast)
+
+
+def reuse_sums(graph: Graph) -> None:
+    """A sum goes on from one of the same terms along fewer dimensions, if that is far smaller."""
+    groups: dict[Hashable, list[Node]] = {}
+    for tensor in (t for t in graph.live.order if function_of(t) == "sum"):
+        terms = looked_through(tensor.operation.uses[0])
+        extents = tuple(dimension.extent for dimension in tensor.space.dimensions)
+        groups.setdefault((terms.tensor, terms.dims, extents, tensor.dtype), []).append(tensor)
+    for sums in groups.values():
+        sums.sort(key=lambda x: -len(x.reduced_dims()))
+        for place, total in enumerate(sums):
+            if part := next((x for x in sums[place + 1 :] if _is_part_of(x, total)), None):
+                rest = tuple(total.space.dimensions[dim] for dim in part.visible_dims())
+                _become(total, Reduce((part.as_operand(),), "sum"), rest)
+
+
+def _is_part_of(part: Node, total: Node) -> bool:
+    count = product_of(part.space.dimensions[dim].extent for dim in part.reduced_dims())
+    return part.reduced_dims() < total.reduced_dims() and (count.value or _FEWEST) >= _FEWEST
 
 
 def reduce_columns_first(graph: Graph) -> None:

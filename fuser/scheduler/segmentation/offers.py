@@ -165,7 +165,8 @@ class Offers:
             return is_large and not is_reduction(node) and node not in core
 
         found = nodes.upstream(filter(is_spread, ends), is_spread)
-        return found if all(rank_of(source) < rank for source in nodes.sources(found)) else {}
+        large = [source for source in nodes.sources(found) if rank_of(source) >= rank]
+        return found if len(large) <= (0 if of_factors else len(found.keys() & ends)) else {}
 
     # ---- Without tensor cores ----
 

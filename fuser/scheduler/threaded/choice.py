@@ -25,6 +25,7 @@ _HELD_ELEMENTS = 64  # and the most that it can
 _MOST_UNROLLED = 4
 _THREAD_BYTES, _MOST_LOADS = 128, 16  # that a thread which walks down the rows has in flight
 _RUNS = 16, 8, 4, 2  # of full vectors, that a block may take from each row
+_LEAST_HELD_RUN = 4  # of them, if it holds its rows
 _LINE_BYTES, _LOST_BYTES = 128, 16  # memory loses the time of some bytes on a run short of a line
 _PROCESSOR_BYTES = 48 << 10  # in flight, with which the memory runs at its full speed
 _FEWEST_BLOCKS, _MOST_BLOCKS = 2, 8  # that a split gives a processor; all must run at once
@@ -166,6 +167,16 @@ class _Problem:
             recipe = Threaded(fastest, vector, kept_threads, lanes)
             found = self._in_steps(recipe, vectors, lanes, spread)
             yield from (x for x in found if not is_spread or x.reduced_blocks == 1)
+        if self.rereads and self.can_bound and spread == 1:
+            yield from self._holding_across(fastest, vector)
+
+    def _holding_across(self, fastest: int, vector: int) -> Iterator[Threaded]:
+        """With so many threads for each row that it stays in their registers."""
+        lanes = _power_of_two(-(-self.longest * vector * self.held // _HELD_ELEMENTS))
+        kept_threads = max(_THREADS // lanes, _LEAST_HELD_RUN)
+        if lanes * kept_threads <= _ROW_THREADS:
+            unroll = -(-self.longest // lanes)
+            yield Threaded(fastest, vector, kept_threads, lanes, unroll=unroll, bounds=self.classes)
 
     def _threads_across(self, recipe: Threaded) -> int:
         """For all the rows, if each block's spread stays within the fastest dimension."""

@@ -13,6 +13,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from networkx.utils import UnionFind
 
 from fuser.ir.algebra.partials import summed_dims
@@ -89,9 +90,10 @@ class Frame:
 
     @cached_property
     def rows_held(self) -> int:
-        """The most tensors whose rows pass from one pass to a later one."""
+        """The most tensors whose rows pass from one pass to a later one. Booleans become bits."""
         whole = self.spans(self.reference)
         rows = [t for t in self.places if self.spans(t) == whole and not t.reduces]
+        rows = [t for t in rows if t.dtype is not torch.bool]
         last = {t: max((self._waits.get(x, 0) for x in t.consumers), default=0) for t in rows}
         first = {
             t: self._waits.get(t, min((self._waits.get(x, 0) for x in t.consumers), default=0))
