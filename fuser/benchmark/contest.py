@@ -6,7 +6,8 @@ import functools
 import math
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from fuser.benchmark.results import Result
 from fuser.benchmark.timing import Calls, kernel_times, race
 from fuser.runtime.kernel import record
+from fuser.runtime.training import as_tuple
 
 TOLERANCE = 0.03  # of a row's greatest magnitude; a few roundings to bfloat16 stay below it
 
@@ -105,8 +107,25 @@ def _peak_gib(call: Callable[[], Any]) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**30
 
 
-def as_tuple(results: Any) -> tuple[Any, ...]:
-    return results if isinstance(results, tuple) else (results,)
+@contextmanager
+def at_precision(precision: str) -> Iterator[None]:
+    """Of float32 products."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def leaf_gradients(function: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> Any:
+    """Of every tensor but the last, which is the gradient of the function's result."""
+    *leaves, seed = (x.detach().requires_grad_() for x in tensors)
+    return torch.autograd.grad(function(*leaves), leaves, seed.detach())
+
+
+def as_rows(found: Sequence[torch.Tensor]) -> Any:
+    return tuple(x.flatten() for x in found)
 
 
 def worst_error(actual: Any, expected: Any) -> float:

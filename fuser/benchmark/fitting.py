@@ -161,7 +161,7 @@ def trials() -> Iterator[Trial]:
             call = Call(tuple(Buffer(x, _TYPE).layout for x in shapes), _TARGET, _TARGET.processors)
             plans = planner(family.define, family.inputs).in_one_piece(call, lower)
             for _, plan in zip(range(family.schedules), plans, strict=False):
-                kernels = (sources.kernel(step, _TARGET, _TARGET.name) for step in plan.steps)
+                kernels = (lower(step).kernel(_TARGET, _TARGET.name) for step in plan.steps)
                 yield Trial(f"{name} {sizes}", shapes, plan, list(map(Launch, kernels, plan.steps)))
 
 

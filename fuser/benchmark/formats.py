@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import fuser
 from fuser import ops
-from fuser.benchmark.contest import Contest
+from fuser.benchmark.contest import Contest, at_precision
 from fuser.benchmark.setting import Setting
 
 _BLOCK = 128
@@ -57,18 +57,10 @@ def int8(setting: Setting, size: int) -> Contest:
 def float32(setting: Setting, size: int, precision: str, layout: str) -> Contest:
     a, b = (torch.randn(size, size, device=setting.device) for _ in "ab")
     b = b.T if layout == "TN" else b
-
-    def at_precision(multiply: Callable[..., torch.Tensor]) -> torch.Tensor:
-        before = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision(precision)
-        try:
-            return multiply(a, b)
-        finally:
-            torch.set_float32_matmul_precision(before)
-
+    precisely = at_precision(precision)  # as a decorator, it is entered at every call
     return Contest(
-        {"fuser": partial(at_precision, partial(fuser.matmul, arch=setting.arch))},
-        {"cuBLAS": partial(at_precision, torch.matmul)},
+        {"fuser": partial(precisely(fuser.matmul), a, b, arch=setting.arch)},
+        {"cuBLAS": partial(precisely(torch.matmul), a, b)},
         lambda: a.double() @ b.double(),
         flop=2 * size**3,
         shows_errors=True,

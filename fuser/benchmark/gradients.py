@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fuser
-from fuser.benchmark.contest import Contest
+from fuser.benchmark.contest import Contest, as_rows, leaf_gradients
 from fuser.benchmark.setting import Setting
 
 Function = Callable[..., torch.Tensor]
@@ -24,18 +24,10 @@ def _contest(
     ours: Function, peers: dict[str, Function], plain: Function, tensors: Sequence[torch.Tensor]
 ) -> Contest:
     """The last tensor is the result's gradient. Each gradient is checked as one row."""
-
-    def gradients(function: Function, *given: torch.Tensor) -> Any:
-        *leaves, seed = (x.detach().requires_grad_() for x in given)
-        return torch.autograd.grad(function(*leaves), leaves, seed.detach())
-
-    def as_rows(found: Sequence[torch.Tensor]) -> Any:
-        return tuple(x.flatten() for x in found)
-
     return Contest(
-        {"fuser": partial(gradients, ours, *tensors)},
-        {name: partial(gradients, peer, *tensors) for name, peer in peers.items()},
-        lambda: as_rows(gradients(plain, *(x.float() for x in tensors))),
+        {"fuser": partial(leaf_gradients, ours, *tensors)},
+        {name: partial(leaf_gradients, peer, *tensors) for name, peer in peers.items()},
+        lambda: as_rows(leaf_gradients(plain, *(x.float() for x in tensors))),
         as_tensor=as_rows,
     )
 

@@ -22,12 +22,7 @@ def matmul(
     """A is stored as [M, K] if T, else [K, M]; B as [K, N] if T, else [N, K]."""
     a = setting.randn(m, k) if layout[0] == "T" else setting.randn(k, m).T
     b = setting.randn(k, n) if layout[1] == "T" else setting.randn(n, k).T
-    ours: Callable[..., Any] = partial(fuser.matmul, arch=setting.arch)
-    if autotune:
-        fusion = fuser.Fusion()
-        product = ops.matmul(*(fusion.input([None, None], setting.dtype, name) for name in "ab"))
-        fusion.output(ops.cast(product, setting.dtype))
-        ours = fuser.compile(fusion, arch=setting.arch, autotune=True)
+    ours = partial(fuser.matmul, arch=setting.arch, autotune=autotune)
     return Contest(
         {"fuser": lambda: ours(a, b)},
         {"cuBLAS": lambda: torch.matmul(a, b)},

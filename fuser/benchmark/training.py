@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fuser
-from fuser.benchmark.contest import Contest
+from fuser.benchmark.contest import Contest, leaf_gradients
 from fuser.benchmark.results import Result
 from fuser.benchmark.setting import Setting
 
@@ -27,8 +27,7 @@ def forward_and_backward(setting: Setting, shape: tuple[int, ...]) -> Contest:
     *operands, grad_out = (setting.randn(*shape) for _ in range(4))
 
     def gradients(attend: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> Any:
-        *leaves, grad = (x.detach().requires_grad_() for x in tensors)
-        return torch.autograd.grad(attend(*leaves, is_causal=True), leaves, grad.detach())
+        return leaf_gradients(partial(attend, is_causal=True), *tensors)
 
     def by_cudnn(*arguments: Any, **options: Any) -> torch.Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):

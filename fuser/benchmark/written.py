@@ -13,8 +13,7 @@ to the inputs' type; vectors and scalars stay float32.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -25,8 +24,9 @@ from torch.nn.attention import sdpa_kernel
 import fuser
 from fuser.benchmark import torch_ops
 from fuser.benchmark.attention import BACKENDS
-from fuser.benchmark.contest import Contenders, Contest, as_tuple
+from fuser.benchmark.contest import Contenders, Contest, as_rows, at_precision
 from fuser.benchmark.setting import Setting
+from fuser.runtime.training import as_tuple
 
 Function = Callable[..., Any]
 
@@ -72,6 +72,7 @@ class Layer:
         """The fusion, and meta tensors to plan it for."""
         fusion, inputs = fuser.Fusion(), self.inputs(Setting("meta", dtype))
         results = self.function(fuser.ops, *(fusion.input(x.shape, x.dtype) for x in inputs))
+        result: Any
         for result in as_tuple(results):
             fusion.output(fuser.ops.cast(result, dtype) if result.ndim > 1 else result)
         return fusion, inputs
@@ -104,11 +105,8 @@ class Layer:
             leaves = [x for x in given if x.requires_grad]
             return torch.autograd.grad(results, leaves, seeds, materialize_grads=True)
 
-        def as_rows(found: Sequence[torch.Tensor]) -> Any:
-            return tuple(x.flatten() for x in found)
-
         def expected() -> Any:
-            with _at_high_precision():
+            with at_precision("high"):
                 return as_rows([x.float() for x in gradients(self._in_float32)])
 
         ours: Contenders = {"fuser": partial(gradients, program)}
@@ -129,19 +127,9 @@ class Layer:
         return peers
 
     def _in_float32(self, *inputs: torch.Tensor) -> Any:
-        with _at_high_precision():
+        with at_precision("high"):
             widened = (x.float() if x.is_floating_point() else x for x in inputs)
             return self.function(torch_ops, *widened)
-
-
-@contextmanager
-def _at_high_precision() -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
 
 
 def _with_backend(backend: Any, function: Function, *inputs: torch.Tensor) -> Any:

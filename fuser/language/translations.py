@@ -18,7 +18,7 @@ from fuser.ir.graph.records import Graph
 from fuser.ir.index.expr import Expr
 from fuser.language.sizes import Size, sized
 
-TRANSLATIONS: dict[str, Callable[..., Any]] = {}  # by torch's name
+ENTRIES: dict[str, Any] = {}  # by torch's name
 PROPERTIES = frozenset({"T", "mT", "data", "device", "is_cuda"})  # the entries that are no methods
 # The entry behind each of Python's operators, such as __truediv__ and __rtruediv__.
 OPERATORS = {
@@ -79,15 +79,15 @@ class UnknownOperation(DefinitionError, AttributeError):
 
 
 def translation_of(name: str) -> Callable[..., Any]:
-    if name not in TRANSLATIONS:
+    if name not in ENTRIES:
         raise UnknownOperation(f"{users_line()}: {why_unknown(name)}")
-    return TRANSLATIONS[name]
+    return ENTRIES[name]
 
 
 def why_unknown(name: str) -> str:
     if name == "__setitem__":
         return "A fusion's tensors cannot be assigned to. Use torch.where or torch.cat."
-    if name.endswith("_") and name[:-1] in TRANSLATIONS:
+    if name.endswith("_") and name[:-1] in ENTRIES:
         return f"{name} changes a tensor in place, which a fusion cannot. Use {name[:-1]}."
     if name in ("item", "tolist", "numpy"):
         return f"{name} needs a tensor's values, and it has none until the program runs."

@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensor
 
 from fuser.errors import InputError
 from fuser.ir.graph.extents import describe_extent
+from fuser.ir.graph.numbers import range_of
 from fuser.ir.graph.operations import is_extent, is_scalar
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import MAX_EXTENT, Expr
@@ -87,9 +88,7 @@ def check_scalar(tensor: Node, value: Any) -> None:
             f"{type(value).__name__}."
         )
     if not dtype.is_floating_point:
-        low, high = (0, 1)
-        if dtype is not torch.bool:
-            low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        low, high = range_of(dtype)
         if not low <= int(value) <= high:  # type: ignore[call-overload]
             raise InputError(
                 f"Argument {tensor.name} is {value}, but {dtype} holds {low} to {high}. "

@@ -70,9 +70,6 @@ class Sources:
             remember(self._named, name, source, _REMEMBERED_KERNELS)
         return self._named.get(name)
 
-    def kernel(self, step: Step, target: Target, built_for: str) -> Kernel:
-        return self.of(step, target).kernel(target, built_for)
-
     def _lower(self, name: str, step: Step, signature: Signature, target: Target) -> Source:
         graph = step.graph
         if step.recipe is not None:

@@ -37,8 +37,7 @@ def in_order(
 
 def _launch(*arguments: Any) -> list[torch.Tensor]:
     *lists, definition = arguments
-    results = run_directly(program_for(definition), in_order(*lists))
-    return list(results) if isinstance(results, tuple) else [results]
+    return list(as_tuple(run_directly(program_for(definition), in_order(*lists))))
 
 
 def _empty_results(*arguments: Any) -> list[torch.Tensor]:

@@ -107,7 +107,15 @@ def changes_the_keys_meanwhile(q, k, v):
     return p @ (v + k)
 
 
-@pytest.mark.parametrize("function", [returns_probabilities, changes_the_keys_meanwhile])
+def adds_the_scores_to_a_bias(q, k, v):
+    first_head = (bias := q[..., :1] * k[..., :1].mT)[:, 0]
+    bias += q @ k.mT
+    return bias.softmax(-1) @ v, first_head.sum()
+
+
+@pytest.mark.parametrize(
+    "function", [returns_probabilities, changes_the_keys_meanwhile, adds_the_scores_to_a_bias]
+)
 def test_what_cannot_become_one_call_is_not_offered(function):
     assert not choices_for(function, *[large(1, 8, 1024, 64)] * 3)
 

@@ -170,7 +170,7 @@ def test_a_mod_computes_on_rows_of_captured_tensors(name):
 
 def test_constants_are_told_apart_by_their_bits():
     def traced(number):
-        return trace("score_mod", lambda s, b, h, i, j: s * number, torch.device("cpu"))[0]
+        return trace("score_mod", lambda s, b, h, i, j: s * number, {"query": torch.empty(0)})[0]
 
     traces = [traced(number) for number in (0.0, -0.0, 0, False, 1, 1.0, True, float("nan"))]
     assert len(set(traces)) == len(traces)

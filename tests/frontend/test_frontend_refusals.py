@@ -141,6 +141,13 @@ def test_torch_func(transform, function):
         transform(function)(half(4, 8, 8))
 
 
+def test_a_score_mod_that_turns_gradients_off_cannot_train():
+    x, mod = half(4, 8).to("meta"), torch.no_grad()(lambda s, b, h, i, j: s * 2)
+    assert fuser.attention(x, x, x, score_mod=mod).shape == x.shape
+    with pytest.raises(fuser.DefinitionError, match="score_mod computes under no_grad"):
+        fuser.attention(x.requires_grad_(), x, x, score_mod=mod)
+
+
 def test_a_graph_that_was_traced_without_gradients_has_them():
     x = half(4, 8).to("meta")
     traced = make_fx(lambda x: fuser.attention(x, x, x))(x)

@@ -272,6 +272,14 @@ def test_refusals():
         fuser.fuse(lambda x, gain: x * (1 / gain))(x, 0.0)
 
 
+@pytest.mark.parametrize(
+    "kept, change", [([], list.append), ({"k": 1.0}, lambda d, x: d.update(k=x))]
+)
+def test_changing_an_argument_s_items_is_refused(kept, change):
+    with pytest.raises(DefinitionError, match="cannot change the items of cache"):
+        fuser.fuse(lambda x, cache: (change(cache, x), x * 2)[1])(meta(4), kept)
+
+
 def test_threads_share_one_trace():
     (fused, traces), inputs = counted(lambda x, gain: x * gain), ones(8, 4, 8)
     with ThreadPoolExecutor(8) as pool:

@@ -102,7 +102,7 @@ REFUSALS = {
     "x.double()": "float64 is not a supported type",
     "x + torch.randn(6)": "no random numbers",
     "F.dropout(x)": "dropout in training",
-    "x.half() @ x.bfloat16().T": "must have one type",
+    "x.half() @ x.bfloat16().T": "must have one type or both be FP8, but cast is torch.float16",
     "F.layer_norm(x, [4])": "normalized_shape: the extents 6 and 4 differ",
 }
 

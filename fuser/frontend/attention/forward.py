@@ -9,11 +9,10 @@ import torch
 from fuser.frontend.attention.arguments import Form, forms_of, line_up
 from fuser.frontend.attention.options import Options, Tensors
 from fuser.frontend.attention.pages import POOLS
+from fuser.frontend.attention.shapes import FACTORS
 from fuser.frontend.batches import View
 from fuser.runtime.program import run_directly
 from fuser.scheduler.call import dense_strides
-
-_FACTORS = ("query", "key", "value")
 
 
 def attend(tensors: Tensors, options: Options) -> Any:
@@ -36,7 +35,7 @@ def attend_for_autograd(tensors: Tensors, options: Options, is_traced: bool = Fa
     for name, x in tensors.items():
         if name == "attn_mask" and not x.requires_grad:  # so its repeats need no gradients
             tensors[name] = x = x[tuple(slice(None if step else 1) for step in x.stride())]
-        shape = (*x.shape[:-1], int(x.shape[-1])) if name in _FACTORS else tuple(x.shape)
+        shape = (*x.shape[:-1], int(x.shape[-1])) if name in FACTORS else tuple(x.shape)
         if name in POOLS and "page_table" in tensors and x.ndim == 4:
             shape = (shape[0], int(shape[1]), *shape[2:])
         strides = tuple(dense_strides(shape))
@@ -47,7 +46,7 @@ def attend_for_autograd(tensors: Tensors, options: Options, is_traced: bool = Fa
         if name in call.scalars:
             arguments[name] = x.item()
         elif name in call.restrided:
-            is_turned = call.is_packed and name in _FACTORS
+            is_turned = call.is_packed and name in FACTORS
             arguments[name] = _as_viewed(x.transpose(0, 1) if is_turned else x, call.views[name])
         elif not x.ndim:
             arguments[name] = x.to(tensors["query"].device)

@@ -13,15 +13,17 @@ from fuser.frontend.attention.traces import PARAMETERS, Trace
 from fuser.frontend.attention.tracing import Tracer, Value, as_indices, tracer_of
 from fuser.language.torchlike.reductions import Extremes
 from fuser.language.translations import as_entry
+from fuser.runtime.training import requires_gradient
 
 
 def trace(
-    name: str, function: Callable[..., Any], device: torch.device
+    name: str, function: Callable[..., Any], operands: dict[str, torch.Tensor]
 ) -> tuple[Trace, list[torch.Tensor]]:
     """The steps of a score_mod or mask_mod, and the tensors that it captures."""
     if not callable(function):
         hint = " Pass its mask_mod." if hasattr(function, "mask_mod") else ""  # a BlockMask
         raise InputError(f"{name} must be a function, not {type(function).__name__}.{hint}")
+    device = operands["query"].device
     tracer, parameters = Tracer(name, device), PARAMETERS[name]
     places = [tracer.leaf("#argument", f"{number}") for number in range(len(parameters))]
     arguments = [Value(tracer, place, is_scalar=True) for place in places]
@@ -34,6 +36,12 @@ def trace(
             f"{name}({', '.join(parameters)}) failed: {error}. It takes these arguments, each like "
             "a tensor of no dimensions, and may index torch tensors with them."
         ) from error
+    is_cut = name == "score_mod" and tracer.lacks_gradients
+    if is_cut and requires_gradient([*operands.values(), *tracer.tensors]):
+        raise DefinitionError(
+            "score_mod computes under no_grad or in an autograd.Function, which its gradient "
+            "cannot follow. Write that with detach."
+        )
     return tracer.up_to(tracer.place_of(result)), tracer.tensors
 
 

@@ -23,7 +23,7 @@ from fuser.ir.index.expr import MAX_EXTENT
 
 Tensors = dict[str, torch.Tensor]  # by the name of the argument; captured ones are score_mod_0, ...
 
-_REAL_TYPES = (torch.float32, *HALF_TYPES)
+_REAL_TYPES = (torch.float32, *HALF_TYPES)  # a message suggests the first
 _CAPTURED_TYPES = (torch.float32, *(dtype for dtype in DTYPES if dtype is not torch.float32))
 _OPERAND_TYPES = {  # key and value have the query's, or are FP8
     "query": FLOAT_TYPES,
@@ -193,7 +193,7 @@ def _window(window: object) -> tuple[int | None, int | None]:
 def _traced(tensors: Tensors, name: str, function: Callable[..., Any] | None) -> Trace | None:
     if function is None:
         return None
-    traced, captured = trace(name, function, tensors["query"].device)
+    traced, captured = trace(name, function, tensors)
     for number, tensor in enumerate(captured):
         check_tensor(f"A tensor that {name} captures", tensor, _CAPTURED_TYPES)
         is_detached = name == "mask_mod" and tensor.requires_grad  # a mask has no slope

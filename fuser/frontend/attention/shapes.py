@@ -18,7 +18,7 @@ from fuser.frontend.batches import (
 MAX_HEAD_SIZE = 1024
 SCALES = ("key_scale", "value_scale")
 _SINGLE = View((1,), (0,))
-_MAIN = ("query", "key", "value")
+FACTORS = ("query", "key", "value")
 _MEANINGS = {
     "attn_mask": "[..., heads, queries, keys]",
     "alibi_slopes": "[batch, heads]",
@@ -36,7 +36,7 @@ class Arrangement(NamedTuple):
 
 
 def arrange(operands: dict[str, View], enable_gqa: bool, is_packed: bool) -> Arrangement:
-    query, key, value = (operands[name].shape for name in _MAIN)
+    query, key, value = (operands[name].shape for name in FACTORS)
     scores, groups = _scores_shape(query, key, value, enable_gqa)
     with_batch = with_rank(scores, 4)
     whole = {name: _whole(name, view, with_batch, groups) for name, view in operands.items()}
@@ -52,7 +52,7 @@ def arrange(operands: dict[str, View], enable_gqa: bool, is_packed: bool) -> Arr
 
 def _as_input(name: str, front: View, matrix: View) -> tuple[View, Pattern]:
     """An operand has extent 1 wherever it repeats, but for the query, which sets the extents."""
-    if name in _MAIN:
+    if name in FACTORS:
         own = front if name == "query" else front.collapsed()
         _, head_size = matrix.shape
         return own.followed_by(matrix), (*own.pattern(front.shape), None, head_size)
@@ -72,14 +72,14 @@ def set_apart_sequences(views: dict[str, View]) -> dict[str, View]:
             f"cu_seqlens_q has shape {first} and cu_seqlens_k {second}, but for B sequences each "
             "must hold B + 1 offsets."
         )
-    for name in _MAIN:
+    for name in FACTORS:
         if len(views[name].shape) != 3:
             raise InputError(
                 f"With cu_seqlens, {name} must be [total length, heads, head size], not "
                 f"{views[name].shape}."
             )
         views[name] = views[name].permuted(1, 0, 2)
-    heads, *shared = (views[name].shape[0] for name in _MAIN)
+    heads, *shared = (views[name].shape[0] for name in FACTORS)
     heads, key_heads = max(heads, *shared), max(shared) if max(shared) > 1 else heads
     rows: dict[str, Shape] = {"kv_lengths": (), "alibi_slopes": (heads,)}
     rows |= {x: (key_heads,) for x in SCALES if x in views and len(views[x].shape) == 2}
@@ -122,7 +122,7 @@ def _scores_shape(query: Shape, key: Shape, value: Shape, enable_gqa: bool) -> t
 
 def _whole(name: str, view: View, scores: Shape, groups: int) -> View:
     """The operand broadcast over the batch and the heads, with two dimensions after them."""
-    if name in _MAIN:
+    if name in FACTORS:
         return view.part(0, -2).expanded(scores[:-2]).followed_by(view.part(-2, None))
     shape, lacking = {  # what it broadcasts to, and how many dimensions of the scores follow that
         "attn_mask": (scores, 0),

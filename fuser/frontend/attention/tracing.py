@@ -26,12 +26,13 @@ class Tracer:
         self.name, self.device = name, device
         self.steps: dict[Step, int] = {}  # equal steps are one
         self.tensors: list[torch.Tensor] = []
+        self.lacks_gradients = False  # at some step
 
     def up_to(self, result: int) -> Trace:
         return Trace(self.name, tuple(self.steps), result)
 
     def example(self, value: Value) -> Any:
-        place = value.place
+        place = value.place  # which may capture a tensor
         tables = tuple((table.dtype, table.ndim) for table in self.tensors)
         return example_of(self.up_to(place), tables)
 
@@ -41,6 +42,7 @@ class Tracer:
     def add(self, step: Step) -> int:
         if len(self.steps) >= MAX_STEPS:
             self.refuse(f"has more than {MAX_STEPS} operations. Look values up in a tensor.")
+        self.lacks_gradients = self.lacks_gradients or not torch.is_grad_enabled()
         return self.steps.setdefault(step, len(self.steps))
 
     def leaf(self, kind: str, text: str) -> int:

@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 from fuser.errors import FuserError
 from fuser.frontend.attention import attention
 from fuser.frontend.attention.arguments import forms_of, line_up
-from fuser.frontend.attention.definition import Attention, program_of
 from fuser.frontend.attention.options import Settings, check_operands, checked_options
 from fuser.frontend.backend.blocks import Sparsity, sparsity_of, table_of, within_blocks
 from fuser.frontend.backend.factors import Untranslatable
@@ -193,7 +192,7 @@ def _traced(operands: Sequence[torch.Tensor], keywords: dict[str, Any]) -> Calla
     def launch() -> Launch:
         metas = {name: without_data(x) for name, x in tensors.items()}
         call = line_up(forms_of(metas), checked)
-        return program_of(Attention, call.variant), [*call.arguments(metas).values()]
+        return call.program, [*call.arguments(metas).values()]
 
     return launch
 

@@ -18,6 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 
 from fuser.frontend.attention import attention
+from fuser.frontend.attention.shapes import FACTORS
 from fuser.frontend.backend.factors import Untranslatable
 from fuser.frontend.backend.options import Options
 from fuser.frontend.backend.rehearsing import check_plain, rehearsing, without_data
@@ -29,8 +30,7 @@ _SPELLINGS = (
     torch.ops.aten.scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention.default,
 )
-_OPERANDS = ("query", "key", "value")
-_POSITIONAL = (*_OPERANDS, "attn_mask", "dropout_p", "is_causal")
+_POSITIONAL = (*FACTORS, "attn_mask", "dropout_p", "is_causal")
 
 
 def rewrite_sdpa(graph: fx.Graph, options: Options) -> None:
@@ -95,14 +95,14 @@ def _rehearse_training(call: dict[str, Any], result: torch.Tensor, options: Opti
     check_plain(tensors.values())
     apart = saved_tensors_hooks(lambda x: x, lambda x: x)  # from a checkpoint around the caller
     with rehearsing(result.device), torch.enable_grad(), apart:
-        dtypes = dict.fromkeys(_OPERANDS, result.dtype)  # as autocast would have them
+        dtypes = dict.fromkeys(FACTORS, result.dtype)  # as autocast would have them
         metas: dict[str, Any] = {
             name: without_data(x, dtypes.get(name)).requires_grad_(x.requires_grad)
             for name, x in tensors.items()
         }
         out = attention(**(call | metas))
         out.backward(torch.empty_like(out))
-    for name in _OPERANDS:  # with other heads the answer could differ, so torch must compile again
+    for name in FACTORS:  # with other heads the answer could differ, so torch must compile again
         int(call[name].shape[-1])
         if call.get("enable_gqa"):
             int(call[name].shape[-3])

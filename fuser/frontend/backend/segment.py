@@ -21,6 +21,7 @@ from fuser.frontend.backend.factors import Untranslatable, Varying
 from fuser.frontend.backend.values import Builder, Value
 from fuser.frontend.batches import Shape, View
 from fuser.runtime.program import Program, compile, run_directly
+from fuser.runtime.training import as_tuple
 
 _REMEMBERED_CALLS = 256
 _REFUSALS = (Untranslatable, DefinitionError, InputError, ScheduleError)
@@ -111,8 +112,7 @@ class Segment:
 
     def launch(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
         translation = self.translation(tensors, sizes)
-        results = run_directly(translation.program, translation.arguments(tensors))
-        results = results if isinstance(results, tuple) else [results]
+        results = as_tuple(run_directly(translation.program, translation.arguments(tensors)))
         return [x.as_strided(*view) for x, view in zip(results, translation.outputs, strict=True)]
 
     def run(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:

@@ -73,10 +73,11 @@ class Span(NamedTuple):
         """None unless only its last node is needed elsewhere, and all can move down to that."""
         nodes, node = [first], first.next
         while len(nodes) == 1 or name_of(nodes[-1]) not in (*PRODUCTS, *_LOSSES):
-            if any(x in nodes for x in node.all_input_nodes) and node.op != "output":
-                nodes.append(node)
-            elif node.op == "output" or len(nodes) > _MOST_NODES or _has_effects(node):
+            changes_another = _has_effects(node) and not (node.args and node.args[0] in nodes)
+            if node.op == "output" or len(nodes) > _MOST_NODES or changes_another:
                 return None
+            if any(x in nodes for x in node.all_input_nodes):
+                nodes.append(node)
             node = node.next
         if any(user not in nodes for node in nodes[:-1] for user in node.users):
             return None

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch._C import _is_any_autocast_enabled
 
+from fuser.frontend.batches import Pattern
 from fuser.frontend.fuse.forms import Form, ShapeOf, Step, form_of, perform, rank_of
 from fuser.frontend.fuse.graphs import key_for
 from fuser.frontend.fuse.surroundings import Watch, are_unchanged
-from fuser.frontend.fuse.tracing import Pattern, Source, trace
+from fuser.frontend.fuse.tracing import Source, trace
+from fuser.runtime.lowering import remember
 from fuser.runtime.operators import program_for
 from fuser.runtime.program import Program
 
@@ -115,9 +117,9 @@ class Traces:
         return None
 
     def _add(self, key: Hashable, call: tuple[Any, Any]) -> tuple[Entry, list[Any]]:
-        if key not in self._families and len(self._families) >= _REMEMBERED_FORMS:
-            del self._families[next(iter(self._families))]
-        family = self._families.setdefault(key, _Family())
+        family = self._families.get(key) or remember(
+            self._families, key, _Family(), _REMEMBERED_FORMS
+        )
         given: list[Any] = []
         form = form_of(call, given, family.pattern_of)
 

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from fuser.errors import DefinitionError
+from fuser.frontend.batches import Pattern
 from fuser.frontend.fuse.forms import Form, Missing, Step, rebuilt
 from fuser.frontend.fuse.stand_ins import Ask, Extent, Float, Steps, object_like, place_of
 from fuser.frontend.fuse.surroundings import Surroundings, Watch
@@ -25,8 +26,6 @@ from fuser.language.torchlike import as_torch
 from fuser.language.translations import Tracing, refuse_outside_tensor
 from fuser.runtime.plans import Plan
 from fuser.runtime.program import compile, text_of
-
-Pattern = tuple[int | None, ...]  # a shape, with None for each symbolic extent
 
 _is_under_way: ContextVar[bool] = ContextVar("is_under_way", default=False)
 
@@ -89,10 +88,17 @@ class _Attempt:
         self.patterns: dict[int, Pattern] = {}
         self.float_names: dict[int, str] = {}
         self.scalars: dict[int, Node] = {}
+        self.contents: list[tuple[str, Any, Any]] = []  # of each argument and attribute, as given
         self.tracing: Tracing
 
     def run(self, call: Form) -> Trace:
         result = self._write_fusion(call)
+        for name, stand_in, contents in self.contents:
+            if _contents(stand_in) != contents:
+                raise DefinitionError(
+                    f"A fused function cannot change the items of {name}, as its Python runs only "
+                    "when it is traced. Change a copy, and return that."
+                )
         if not self.patterns or not self.graph.outputs:
             raise DefinitionError(
                 f"{self.source.function.__name__} must take a tensor and return one, to be fused."
@@ -136,7 +142,9 @@ class _Attempt:
 
         for constant in tree_leaves(form):  # among which may be functions
             self.surroundings.add(constant)
-        return rebuilt(form, leaf)
+        stand_in = rebuilt(form, leaf)
+        self.contents.append((name, stand_in, _contents(stand_in)))
+        return stand_in
 
     def _tensor(
         self, place: int, name: str, dtype: torch.dtype, device: torch.device, pattern: Pattern
@@ -216,6 +224,12 @@ class _Attempt:
                     f"The extents {describe_extent(graph, a)} and {describe_extent(graph, b)} "
                     "differ."
                 )
+
+
+def _contents(stand_in: Any) -> Any:
+    """Equal later unless a list or a dict has changed. Ids come first, as `==` adds a node."""
+    leaves, nest = tree_flatten(stand_in)
+    return nest, [(id(leaf), leaf) for leaf in leaves]
 
 
 def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:

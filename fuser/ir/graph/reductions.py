@@ -112,6 +112,8 @@ def contraction(a: Node, b: Node, depth_in_b: int, operation: str) -> Node:
         )
     with a.graph.defining():
         a, b = rounded_alike(a, b)
+        if is_for_tensor_cores(a, b):  # while they have the user's names
+            check_factors(operation, a, b)
         depths = a.visible()[-1].extent, b.visible()[depth_in_b].extent
         equate(a.graph, *depths, f"The inner dimension in {operation} of {a.name} and {b.name}")
         if depth_in_b != b.ndim - 1:

@@ -15,6 +15,7 @@ from fuser.ir.graph.records import Node, Use
 from fuser.ir.index.expr import ONE
 
 Place = tuple[Node, int]  # a tensor, and one of its logical dimensions
+_SUM_OF_ONE = Dimension(ONE, Kind.Reduction)
 
 
 def is_real(tensor: Node, dim: int) -> bool:
@@ -49,8 +50,8 @@ class Axes:
         for tensor in readers:
             for use in tensor.operation.uses:
                 for mine, theirs in paired_dims(use) if use.tensor in members else ():
-                    sums_one = tensor.space.dimensions[theirs] == Dimension(ONE, Kind.Reduction)
-                    if sums_one or is_real(use.tensor, mine) == is_real(tensor, theirs):
+                    is_alike = is_real(use.tensor, mine) == is_real(tensor, theirs)
+                    if is_alike or tensor.space.dimensions[theirs] == _SUM_OF_ONE:
                         same.union((use.tensor, mine), (tensor, theirs))
         numbers: dict[Place, int] = {}
 

@@ -14,7 +14,7 @@ from fuser.language.torchlike import (  # noqa: F401  (each adds its entries)
     reductions,
     shapes,
 )
-from fuser.language.torchlike.table import ENTRIES
 from fuser.language.torchlike.tracing import as_torch
+from fuser.language.translations import ENTRIES
 
 __all__ = ["ENTRIES", "as_torch"]

@@ -26,8 +26,8 @@ from fuser.language.operators import operands_of
 from fuser.language.overwriting import check_not_overwritten, overwrite
 from fuser.language.sizes import Size, extent_of
 from fuser.language.translations import (
+    ENTRIES,
     TRACINGS,
-    TRANSLATIONS,
     Tracing,
     refuse_outside_tensor,
     users_line,
@@ -118,13 +118,10 @@ class Entry:
         return x
 
 
-ENTRIES: dict[str, Entry] = {}
-
-
 def translates(*names: str, **facts: bool) -> Callable[[F], F]:
     def enter(function: F) -> F:
         for name in names:
-            TRANSLATIONS[name] = ENTRIES[name] = Entry(name, function, **facts)
+            ENTRIES[name] = Entry(name, function, **facts)
         return function
 
     return enter

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from fuser.language.handles import Fusion, Tensor, graph_of
 from fuser.language.sizes import Size
-from fuser.language.torchlike.table import ENTRIES
 from fuser.language.translations import (
+    ENTRIES,
     TRACINGS,
     Tracing,
     as_entry,
