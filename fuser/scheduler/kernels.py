@@ -47,8 +47,9 @@ class Choice:
 
     @property
     def config(self) -> Config:
-        """Tiles that each reduce their own piece have no split to set."""
-        return config_of(self.recipe, None if self.partials else self.parts)
+        """Blocks that each reduce their own piece have no split to set."""
+        follows = self.partials or (self.parts > 1 and not self.is_tiled)
+        return config_of(self.recipe, None if follows else self.parts)
 
     @property
     def kind(self) -> tuple[Graph, type[Recipe], bool, bool, Partials | None]:

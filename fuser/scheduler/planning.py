@@ -13,18 +13,17 @@ from functools import cache, cached_property, lru_cache, partial
 from math import inf
 
 from fuser.arch.costs import costs_of
-from fuser.errors import InputError, ScheduleError
+from fuser.errors import DefinitionError, InputError, ScheduleError
 from fuser.ir.algebra.anchoring import anchored
 from fuser.ir.algebra.partials import Partials, partials_down_rows, partials_of
 from fuser.ir.algebra.precision import forms_in_formats
 from fuser.ir.algebra.simplifying import forms_of
-from fuser.ir.algebra.splitting import split
 from fuser.ir.graph.naming import main_operations
 from fuser.ir.graph.records import Graph, Node
-from fuser.scheduler import chunking, mask_survey, tiled
+from fuser.scheduler import chunking, dividing, mask_survey, tiled
 from fuser.scheduler.call import Call
 from fuser.scheduler.config import FREE
-from fuser.scheduler.cost import time
+from fuser.scheduler.cost import merging_time, time
 from fuser.scheduler.factors import Factors, SummedBatches
 from fuser.scheduler.folding import Folding
 from fuser.scheduler.kernels import (
@@ -45,7 +44,6 @@ from fuser.scheduler.recipes import pieces_of
 from fuser.scheduler.restacking import Restacking, restacking_of
 from fuser.scheduler.reusing import overwriting, scratch_bytes
 from fuser.scheduler.segmentation.nodes import Cut
-from fuser.scheduler.segmentation.segments import Value
 from fuser.scheduler.size_classes import SizeClasses
 from fuser.scheduler.threaded.frames import MAX_TENSORS
 from fuser.scheduler.tiled.structure import names_to_split
@@ -77,7 +75,7 @@ class Planner:
         self.outline = lru_cache(_REMEMBERED_CLASSES)(self._outline)
         self.priced = lru_cache(_REMEMBERED_CLASSES)(self._priced)
         self.names_to_split = cache(names_to_split)
-        self.split = cache(_split_in_two)
+        self.split = cache(dividing.split_in_two)
         self.survey = cache(mask_survey.survey_of)
 
     @cached_property
@@ -202,7 +200,8 @@ class Attempt:
         """The quickest first. Folding must win clearly, as its schedule replays on no fusion."""
         if not is_tiled:
             if (choices := threaded_choices(graph, call)) or len(graph.live.order) > MAX_TENSORS:
-                return choices
+                runs = self._in_held_runs(graph, call) if choices else []
+                return [*runs, *choices] if runs and runs[0].us < choices[0].us else choices
             partials = self.planner.partials_down_rows(graph)
             return threaded_in_pieces(graph, partials, call) if partials else []
         if (restacking := self.planner.restacking(graph)) and restacking.pays(call):
@@ -217,6 +216,20 @@ class Attempt:
         return sorted(
             choices + others, key=lambda x: x.us * (AS_IT_STANDS if x.graph is graph else 1)
         )
+
+    def _in_held_runs(self, graph: Graph, call: Call) -> list[Choice]:
+        if not (count := dividing.runs_in_a_row(graph, call)):
+            return []
+        try:
+            names = dividing.first_reductions(graph)
+            halves = self.planner.split(graph, names, dividing.HELD_RUN, False)
+        except DefinitionError:  # it outgrew the greatest rank, or number of tensors
+            return []
+        segment, own, _ = Linker(halves.parts, call, [count]).as_called(halves.first)
+        found = threaded_choices(segment, own)[:1] if dividing.only_merges(halves) else []
+        merged = sum(4 * own.elements(x) for x in segment.outputs)
+        merging = merging_time(merged, costs_of(call.target))
+        return [replace(x, graph=graph, call=call, us=x.us + merging, parts=count) for x in found]
 
     def _tiled(self, graph: Graph, call: Call, dims: tuple[int, int] | None = None) -> list[Choice]:
         rounded = self.planner.size_classes(graph).in_whole_steps(call)
@@ -244,10 +257,10 @@ class Attempt:
                 plan = self._restacked(call, choice, choice.restacking)
             elif choice.partials:
                 plan = self._in_pieces(choice, choice.partials)
-            elif not isinstance(choice.recipe, tiled.Tiled):
-                plan = self._checked(_one_launch(choice))
             elif choice.parts > 1:
-                plan = self._in_parts(choice, choice.recipe)
+                plan = self._in_parts(choice)
+            elif not choice.is_tiled:
+                plan = self._checked(_one_launch(choice))
             else:
                 plan = self._surveyed(_one_launch(choice), choice.call)
         except (ScheduleError, InputError) as error:
@@ -274,14 +287,24 @@ class Attempt:
                 return self._checked(listed)
         return self._checked(plan)
 
-    def _in_parts(self, whole: Choice, recipe: tiled.Tiled) -> Plan:
-        graph, call, count = whole.graph, whole.call, whole.parts
-        names, run = self.planner.names_to_split(graph, recipe.dims), recipe.run
-        parts, first, second = self.planner.split(graph, names, run)
+    def _in_parts(self, whole: Choice) -> Plan:
+        graph, call, count, recipe = whole.graph, whole.call, whole.parts, whole.recipe
+        if isinstance(recipe, tiled.Tiled):
+            names, run = self.planner.names_to_split(graph, recipe.dims), recipe.run
+        else:
+            names, run = dividing.first_reductions(graph), dividing.HELD_RUN
+        parts, first, second = self.planner.split(graph, names, run, whole.is_tiled)
         name = graph.name or "_".join(main_operations(graph))
 
         def partial_results(segment: Graph, own: Call) -> Plan:
-            segment.name, dims = f"{name}_split", (recipe.dims[0] + 1, recipe.dims[1] + 1)
+            segment.name = f"{name}_split"
+            if not isinstance(recipe, tiled.Tiled):
+                launch = self._checked(_one_launch(replace(whole, graph=segment, call=own)))
+                (step,) = launch.steps
+                return replace(
+                    launch, steps=(replace(step, config=replace(step.config, split=count)),)
+                )
+            dims = recipe.dims[0] + 1, recipe.dims[1] + 1
             alike = self._tiled(segment, replace(own, wanted=replace(whole.config, split=1)), dims)
             choices = (x for x in alike if recipe.has_tiles_of(x.recipe))
             if (choice := next(choices, None)) is None:
@@ -293,7 +316,7 @@ class Attempt:
             segment.name = f"{name}_join"
             return self._inner_plan(segment, own)
 
-        linker = Linker(parts, call, extents=[count, whole.runs])
+        linker = Linker(parts, call, extents=[count, whole.runs] if whole.is_tiled else [count])
         reason = f"its reduction is split into {count} parts, to keep the processors busy"
         linker.add(first, partial_results, self._copy, lambda _: reason)
         linker.add(second, merged, self._copy, lambda _: reason)
@@ -328,14 +351,3 @@ def _one_launch(choice: Choice) -> Plan:
     step = replace(plan.steps[0], us=us, work=choice.work, config=choice.config)
     step = replace(step, pin=Pin((), (), choice.is_tiled, choice.config))
     return replace(plan, steps=(step,))
-
-
-def _split_in_two(graph: Graph, names: tuple[str, ...], run: int) -> tuple[Parts, Cut, Cut]:
-    """The graph with those reductions in parts, the cut that computes them, and the rest."""
-    whole, partials = split(graph, names, run)
-    parts = Parts(whole)
-    nodes = parts.nodes
-    stops = {nodes.graph.by_name[tensor.name] for tensor in partials}
-    rest, first = nodes.closure(nodes.graph.outputs, stops), nodes.closure(stops)
-    results = map(Value, nodes.graph.outputs)
-    return parts, nodes.cut(first, nodes.values_read(rest), True), nodes.cut(rest, results, False)

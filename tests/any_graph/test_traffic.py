@@ -1,5 +1,6 @@
 """Plans that move no more through memory than they must."""
 
+import math
 import re
 
 import pytest
@@ -8,7 +9,7 @@ from graphs import check, define
 from support import integers, meta, random
 
 import fuser
-from fuser.scheduler import operands
+from fuser.scheduler import dividing, operands
 from fuser.scheduler.threaded import choice
 
 f16 = torch.float16
@@ -77,3 +78,42 @@ def test_held_rows_may_end_anywhere(monkeypatch):
     monkeypatch.setattr(choice, "_RUNS", ())
     check(centred_channels, integers(2, 100, 72), exact=True)
     check(lambda o, x: o.softmax(x, 0), random(300, 40, dtype=torch.float32), symbolic=False)
+
+
+def spread_and_total(o, x):
+    return o.logsumexp(x, 1), o.sum(x * 2, 1)
+
+
+def test_a_long_row_is_read_once_for_its_logsumexp(tmp_path):
+    x = meta(4096, 128256)
+    fusion = define(spread_and_total, [x])
+    plan = fuser.compile(fusion, arch="sm_90a").plan(x)
+    assert plan.kernels[0].config.split == 16
+    plan.save(tmp_path / "plan.json")
+    program = fuser.compile(fusion, plan=fuser.Plan.load(tmp_path / "plan.json"))
+    assert program.plan(meta(4096, 151936)).kernels[0].config.split == 19
+
+
+def test_the_runs_of_a_long_row_merge(monkeypatch, free_launches):
+    monkeypatch.setattr(dividing, "HELD_RUN", 64)
+    monkeypatch.setattr(choice, "_HELD_ELEMENTS", 8)
+    x = integers(4, 5003, dtype=torch.float32) * 30
+    x[0, :200], x[1], x[2, 77] = -math.inf, -math.inf, math.inf
+    assert check(spread_and_total, x)[0].name.endswith("_split")
+
+
+def test_many_short_walks_take_small_blocks():
+    def both_sums(o, x):
+        return o.sum(x, 2), o.sum(x, 1)
+
+    x = meta(8192, 128, 128)
+    (kernel, *_) = fuser.compile(define(both_sums, [x], False), arch="sm_90a").kernels(x)
+    assert "__launch_bounds__(64" in kernel.cuda
+
+
+def test_a_thread_takes_a_tiny_row_whole():
+    def pooled(o, x):
+        return o.sum(x, [1, 3])
+
+    assert planned(pooled, (4096, 2, 32, 2)).kernels[0].blocks == 4096 * 32 // 128
+    check(pooled, integers(5, 2, 7, 2), symbolic=False, exact=True)

@@ -31,7 +31,7 @@ from fuser.ir.graph.records import Graph, Node, Number, Use
 from fuser.ir.graph.reductions import reduction
 from fuser.ir.graph.reshaping import broadcast_of
 from fuser.ir.graph.sameness import is_real, paired_dims
-from fuser.ir.index.expr import Expr
+from fuser.ir.index.expr import ONE, Expr
 
 MOST_PARTS = 256
 LONGEST_PART = 2**22  # so that an index is known to fit in 32 bits
@@ -40,18 +40,20 @@ Along = tuple[Node, int | None]  # a tensor, and its logical dimension that is s
 
 
 class Split(NamedTuple):
-    graph: Graph  # the same maths, with two more extents: the parts, and the runs in each
+    graph: Graph  # the same maths, with two more extents: the parts, and any runs in each
     parts: list[Node]  # the partial results, whose first dimension is the part
 
 
-def split(graph: Graph, names: Sequence[str], run: int) -> Split:
+def split(graph: Graph, names: Sequence[str], run: int, has_one_run: bool = False) -> Split:
     """Split the named reductions, which are all those along one axis."""
     round_before_shifts(graph := graph.copy())
     reductions = [graph.by_name[name] for name in names]
     folds = whole_folds(reductions)
     reductions += [tensor for fold in folds for tensor in (fold.own_top, *fold.sums)]
     reductions = [t for t in reductions if t in graph.live and isinstance(t.operation, Reduce)]
-    dealer = _Dealer(graph, reductions, run, folds)
+    count = _bounded_extent(graph, "parts", MOST_PARTS)
+    runs = ONE if has_one_run else _bounded_extent(graph, "runs", LONGEST_PART // run)
+    dealer = _Dealer(reductions, folds, run, count, runs)
     merge_parts(folds, dealer.parts)
     graph.drop_unused(list(graph.by_name.values()))
     return Split(graph, [dealer.parts[tensor] for tensor in reductions])
@@ -122,12 +124,13 @@ def _moved_up(use: Use) -> Use:
 class _Dealer:
     """Gives each reduction, and all that it reads along the axis, a twin with parts."""
 
-    def __init__(self, graph: Graph, reductions: list[Node], run: int, folds: list[_Whole]) -> None:
-        self.graph, self.run = graph, run
+    def __init__(
+        self, reductions: list[Node], folds: list[_Whole], run: int, count: Expr, runs: Expr
+    ) -> None:
+        self.graph = graph = reductions[0].graph
+        self.run, self.count, self.share = run, count, runs * run
         first, order = reductions[0], list(graph.live.order)
         self.length = first.space.dimensions[_summed(first)].extent
-        self.count = _bounded_extent(graph, "parts", MOST_PARTS)
-        self.share = _bounded_extent(graph, "runs", LONGEST_PART // run) * run
         self.of_parts = graph.live.reached_from(fold.own_top for fold in folds)
         self.scores = {(fold.raw, fold.dim) for fold in folds}
         self.zeros: set[Node] = set()  # twins that are 0 past the axis's end

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+from fuser.arch.costs import costs_of
 from fuser.ir.graph.axes import Kind
 from fuser.ir.graph.operations import Gather, Slice, is_scatter
 from fuser.ir.graph.records import Graph, Node
@@ -37,7 +38,7 @@ _ARRIVAL_BYTES = 48 << 10  # finding the last block takes as long as gathering s
 _LENT_COUNTS = 256  # of arrivals; more are cleared by a launch of their own
 _WALKED_REGISTERS = 80  # the most for a thread's share of the rows and of their columns' sums
 _FEW_ROWS = 3  # held, beside which a thread has room to work on two vectors of each
-_LEAST_WALK, _STAGES = 4, 3
+_LEAST_WALK, _AMPLE_WALK, _STAGES = 4, 16, 3
 _ADDRESSING = 12  # instructions to find, guard and load one vector
 _RESIDENT_THREADS = 1536  # on one processor
 _staged: WeakKeyDictionary[Graph, tuple[Frame, list[Node]] | None] = WeakKeyDictionary()
@@ -117,7 +118,9 @@ class _Problem:
         """Threads take neighbouring vectors of one row, and a sector's worth of rows `across`."""
         wanted, (vector, spread) = _power_of_two(self.longest), self._vector(fastest)
         least_rows = 1 if across is None else SECTOR_LANES
-        lanes = max(wanted * self.held // _ROW_SHARE, min(wanted // vector // spread, 32), 1)
+        loaded = self._loaded_bytes(Threaded(fastest, vector, 1)) or VECTOR_BYTES
+        least = max(vector * spread, VECTOR_BYTES // loaded)  # elements for a thread
+        lanes = max(wanted * self.held // _ROW_SHARE, min(wanted // least, 32), 1)
         lanes = min(_power_of_two(lanes), _ROW_THREADS // least_rows)
         kept_threads, step = max(_THREADS // 2 // lanes, least_rows), lanes * vector
         recipe = Threaded(fastest, vector, kept_threads, lanes, across=across)
@@ -134,6 +137,9 @@ class _Problem:
         lanes = -(-self.longest // (vector * spread * (2 if is_light else 1)))
         lanes = min(-(-lanes // _WARP) * _WARP, _power_of_two(lanes), _ROW_THREADS)
         kept_threads, unroll = _ROW_THREADS // lanes, -(-self.longest // (lanes * vector))
+        if self.rows >= _MOST_BLOCKS * self.call.processors * self.walked:  # so blocks may be small
+            enough = _power_of_two(max(self.walked // _AMPLE_WALK, -(-2 * _WARP // lanes)))
+            kept_threads = min(kept_threads, enough)
         registers = unroll * vector * rows
         if not self.can_bound or registers > _WALKED_REGISTERS or not self.rows * self.row:
             return
@@ -307,7 +313,10 @@ class _Problem:
         addressing = _ADDRESSING * max(len(loads), len(frame.reductions)) / together
         of_a_block = elements / max(blocks, 1)
         sums, is_split = rows_of_a_block * len(frame.reductions), recipe.reduced_blocks > 1
-        moved = self.read * (1 + passes) / 2 + self.written  # the cache serves some passes
+        resident = min((_ROW_THREADS if recipe.pieces else _RESIDENT_THREADS) // threads, 32)
+        running = min(resident * self.call.processors / max(blocks, 1), 1)
+        fits = self.read * running <= costs_of(self.call.target).l2_bytes  # it serves some passes
+        moved = self.read * ((1 + passes) / 2 if fits else passes) + self.written
         in_flight = threads * self._in_flight(recipe)
         instructions = self._instructions(recipe) + (widening + addressing) * passes
         if self.reduced and recipe.fastest not in self.reduced:
@@ -321,7 +330,7 @@ class _Problem:
             merged_bytes=stored_pieces,
             bytes_in_flight=in_flight * max(recipe.stages - 1, 1),
             gathered_bytes=_ARRIVAL_BYTES + recipe.reduced_blocks * sums * 4 if is_split else 0,
-            resident=min((_ROW_THREADS if recipe.pieces else _RESIDENT_THREADS) // threads, 32),
+            resident=resident,
             loaded_bytes=of_a_block * loaded * passes,
             hidden_instructions=of_a_block * instructions,
         )
