@@ -127,7 +127,8 @@ def test_normalisation_over_two_dimensions():
     assert len(check(function, integers(3, 5, 40), integers(5, 1), exact=True)) == 1
 
 
-def test_row_too_long_for_registers_is_read_again():
+def test_row_too_long_for_registers_is_read_again(monkeypatch):
+    monkeypatch.setattr("fuser.scheduler.dividing.MOST_PARTS", 0)
     (kernel,) = check(lambda o, x: o.softmax(x, 1), random(2, 33_000, dtype=f32))
     assert "duplicate" in kernel.schedule and kernel.spill_bytes == 0
 
