@@ -16,6 +16,7 @@ from fuser.ir.algebra.reindexing.diagonals import gather_diagonals_first
 from fuser.ir.algebra.reindexing.gathers import lift_gathers
 from fuser.ir.algebra.reindexing.indices import drop_expansions, simplify_indices
 from fuser.ir.algebra.reindexing.mirrors import multiply_for_each_order
+from fuser.ir.algebra.reindexing.nesting import join_gathers
 from fuser.ir.algebra.reindexing.prefixes import keep_prefixes
 from fuser.ir.algebra.reindexing.repeats import split_repeated_batches
 from fuser.ir.algebra.reindexing.shifts import settle_shifts
@@ -66,6 +67,7 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
         # What could not move is a cut, and so a good place for the rest to move to.
         partial(lift_views, passing=passing, keeps_cuts=True),
         partial(lift_gathers, keeps_cuts=True),
+        join_gathers,
         keep_prefixes,  # directly behind what has moved
         coarsen_soft_caps,
         store_in_viewed_order,

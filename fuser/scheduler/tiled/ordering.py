@@ -18,7 +18,7 @@ _L2_BYTES = 16 << 20  # what the blocks that run together may expect to find cac
 _BAND_ROWS = 2048
 _LONG_SEGMENT = 4  # times the mean length; the long ones are most of the work
 _LARGE_OPERAND = 8 << 20  # bytes; a smaller one may as well stay, for a later kernel
-_LONGEST_STREAM = 200 << 20  # bytes; evicting first saves some microseconds, but reads 5% slower
+_LONGEST_STREAM = 240 << 20  # bytes; evicting first saves some microseconds, but reads 5% slower
 
 
 def ordered(problem: Problem, recipe: Tiled) -> Tiled:

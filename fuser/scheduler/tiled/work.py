@@ -12,14 +12,17 @@ from fuser.arch.mma import Issuer
 from fuser.ir.graph.enums import LoadStoreOp, ParallelType
 from fuser.ir.graph.operations import Gather, function_of
 from fuser.ir.graph.records import Node
-from fuser.scheduler.call import distinct_elements
+from fuser.ir.graph.sameness import is_real
+from fuser.scheduler.call import Call, distinct_elements
 from fuser.scheduler.cost import RowStart, Work, instructions_of
-from fuser.scheduler.kinds import is_product, is_source
+from fuser.scheduler.kinds import is_alias, is_product, is_source, reindexes
 from fuser.scheduler.tiled import formats
+from fuser.scheduler.tiled.boxes import stored_as
 from fuser.scheduler.tiled.masks import overreach
 from fuser.scheduler.tiled.ordering import SHARING_PARTS
 from fuser.scheduler.tiled.problem import Problem, ceil_div
 from fuser.scheduler.tiled.recipe import Tiled
+from fuser.scheduler.tiled.shapes import FEW
 from fuser.scheduler.tiled.stream_k import with_shared_steps
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
 
@@ -28,7 +31,7 @@ SYSTEM_BYTES = 1024  # of shared memory, that each further block costs
 _MOST_RESIDENT = 32
 _PICKING_BITS = ("and", "shift_left", "shift_right", "floor_divide", "remainder")
 _DECODING = (*_PICKING_BITS, "cast", "where", "sub", "lt", "ge")
-_UNDER_OWN_MMAS, _UNDER_OTHERS_MMAS = 6, 12  # multiply-adds lost to an instruction that decodes
+_UNDER_OWN_MMAS, _UNDER_OTHERS_MMAS = 6, 20  # multiply-adds lost to an instruction that decodes
 _FEEDING = 2.5  # threads that work on the columns' factors also move them
 _REGISTERS = 65536
 _LINE_BYTES = 128  # of the cache
@@ -36,6 +39,7 @@ _BY_LANES, _SCATTERED = 2, 8  # how much slower a row that is not aligned is sto
 _SECTOR_BYTES = 32
 _STORED_SCORE = 8  # a step could wait for so many bytes while it stores one, in whole sectors
 _LOADED_SCORE = 2  # and for each byte that its threads load, a fragment at a time
+_PICKED = 16  # and for each element of an operand that they load on its own
 _UNALIGNED_SOURCE = 32  # instructions that an epilogue could run while it waits for an element
 _ALONE = 2  # how much longer one warpgroup takes over its instructions
 _EXACT = 7  # three products, each of which waits for the one before
@@ -58,6 +62,17 @@ def _slowness(recipe: Tiled, product: Node) -> float:
     if mma.is_asynchronous and formats.longest_run(mma, product):
         return slowness * (_RUNS_ALONE if recipe.groups[0] == 1 else _RUNS)
     return slowness
+
+
+def _is_picked(operand: Node, call: Call) -> bool:
+    """Whether it is gathered from memory so finely that no two of its elements load together."""
+    is_viewed = False
+    while is_alias(operand):
+        is_viewed, operand = is_viewed or reindexes(operand), operand.producers[0]
+    if not (isinstance(operand.operation, Gather) and (stored := stored_as(operand))):
+        return False
+    runs = [run.dim for dim, run in enumerate(stored.runs) if is_real(operand, dim)]
+    return call.adjacent_dim(stored.input) not in (None, *(runs[-1:] if is_viewed else runs))
 
 
 class Counter:
@@ -85,6 +100,9 @@ class Counter:
         self.source_bytes = [
             self._read_by(x.prologue, set(x.sides)) or self._moved(x.root, x.labels)
             for x in structure.operands
+        ]
+        self.are_picked = [
+            x.unit_dim is None and _is_picked(x.root, problem.call) for x in structure.operands
         ]
         self.is_masked = structure.is_masked
         self.read = sum(
@@ -183,12 +201,13 @@ class Counter:
         if parts == 1:
             stored = self._output_bytes(recipe, across) + self.side_bytes[across]
         results = recipe.rows * tile[across]
+        tiles = self.tiles(recipe) * parts
         work = Work(
-            tiles=self.tiles(recipe) * parts,
+            tiles=tiles,
             memory_bytes=self._memory_bytes(recipe, parts),
             merged_bytes=self.merged_bytes(parts),
             bytes_in_flight=self._bytes_in_flight(recipe),
-            resident=self._resident(recipe),
+            resident=min(self._resident(recipe), ceil_div(max(tiles, 1), problem.call.processors)),
             is_queued=recipe.blocks is ParallelType.Queue,
             steps=steps,
             unevenness=longest / steps,
@@ -222,8 +241,7 @@ class Counter:
         between = area * self.instructions[COLUMN]
         added = 4 * len(structure.added) * recipe.columns * recipe.width
         if problem.is_for_warps or recipe.mma.is_exact:  # few warps cannot keep a processor busy
-            running = min(work.resident, ceil_div(work.tiles, problem.call.processors))
-            idle = max(BUSY_WARPS / (running * recipe.groups[0]), 1)
+            idle = max(BUSY_WARPS / (work.resident * recipe.groups[0]), 1)
             between, work = (between + work.instructions) * idle, replace(work, instructions=0)
         is_hidden = DEPTH in recipe.bounded and recipe.groups[1] == 1
         if structure.added and recipe.groups[0] == 1:  # which has nothing to run while it waits
@@ -307,12 +325,15 @@ class Counter:
             instructions += self.prologues[number] * elements * readers * feeding
             if recipe.mma.is_exact:  # each warp that reads an element parts it
                 instructions += _PARTING * elements * recipe.groups[1 if free == ROW else 0]
-            if load.instruction is None:
+            if self.are_picked[number]:
+                waited += _PICKED * elements
+            elif load.instruction is None:
                 waited += self.source_bytes[number] * elements
             elif load.instruction is LoadStoreOp.CpAsync and is_waiting:
                 waited += elements / 2  # the MMAs wait at each step's barrier
         multiply_adds = recipe.rows * recipe.columns * summed
-        if self.problem.has_raw_tiles and recipe.mma.is_asynchronous and recipe.groups[0] > 1:
+        can_hide = recipe.groups[0] > 1 or recipe.columns <= FEW  # or has next to nothing to hide
+        if self.problem.has_raw_tiles and recipe.mma.is_asynchronous and can_hide:
             displaced = _UNDER_OWN_MMAS if recipe.overlaps else _UNDER_OTHERS_MMAS
             multiply_adds, instructions = multiply_adds + displaced * instructions, 0
         return replace(

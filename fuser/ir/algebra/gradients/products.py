@@ -17,7 +17,7 @@ from fuser.ir.graph.records import Node, Use
 from fuser.ir.graph.reductions import reduction
 from fuser.ir.graph.sameness import varying_dims
 from fuser.ir.graph.sources import constant
-from fuser.ir.index.expr import ONE, Expr
+from fuser.ir.index.expr import ONE, Expr, product_of
 
 
 def of_factor(product: Node, term: Term, use: Use, partner: Node) -> tuple[Term, list[Expr]]:
@@ -32,7 +32,8 @@ def of_factor(product: Node, term: Term, use: Use, partner: Node) -> tuple[Term,
     gradient = in_type(term.core.as_operand(), partner.dtype, len(extents))
     gradient = filled(gradient, extents, product.visible_dims())
     # Batches that share the factor are summed afterwards, unless they are just more rows.
-    are_rows = use.tensor.ndim <= 2 and _are_alike(gradient, set(dims))
+    may_be_rows = use.tensor.ndim <= 2 or _outgrows(extents, dims[-1], [gradient, partner])
+    are_rows = may_be_rows and _are_alike(gradient, set(dims))
     for scores in filter(is_of_scores, (gradient, partner)):  # whose tiles have their last two
         order = looked_through(scores.as_operand()).dims
         dims = dims if are_rows else sorted(dims, key=lambda dim: dim in order[-2:])
@@ -74,6 +75,13 @@ def masks_of_batch(product: Node, term: Term) -> dict[Mask, Mask]:
         if varying_dims(use) <= batch:
             found[test, side] = arranged(use, range(rank)), side
     return found
+
+
+def _outgrows(extents: list[Expr], depth: int, factors: list[Node]) -> bool:
+    """Whether a product along that dimension alone is known to be far larger than its factors."""
+    size = product_of(extent for dim, extent in enumerate(extents) if dim != depth).value
+    sizes = [product_of(extents[dim] for dim in real_dims(x)).value for x in factors]
+    return None not in (size, *sizes) and (size or 0) > 2 * sum(filter(None, sizes))
 
 
 def _are_alike(gradient: Node, dims: set[int]) -> bool:

@@ -14,7 +14,7 @@ import torch
 from fuser.ir.algebra.rearranging import alias_for, arranged, composed, looked_through
 from fuser.ir.algebra.reindexing.positions import extents_of
 from fuser.ir.graph.editing import become
-from fuser.ir.graph.operations import Gather, Iota, Pointwise, Reduce, function_of
+from fuser.ir.graph.operations import Gather, Iota, Pointwise, Reduce, Slice, function_of
 from fuser.ir.graph.records import Graph, Node, Number, Use
 from fuser.ir.graph.reshaping import part_of
 from fuser.ir.graph.sameness import varying_dims
@@ -62,6 +62,8 @@ def settle_shifts(graph: Graph) -> None:
                 _choose(tensor, choices[not truth_of(test)])
             case Gather((Use() as table, Use() as index)) if count := count_in(index):
                 _slice(tensor, table, count)
+            case Slice():
+                _slice_the_choice(tensor)
             case Reduce((Use() as terms,), "sum"):
                 _pick(tensor, terms)
 
@@ -79,8 +81,28 @@ def _slice(gather: Node, table: Use, count: _Count) -> None:
     is_plain = type(gather.operation) is Gather and count.dim not in (*table.dims, None)
     if is_inside and is_plain:
         part = part_of(table.tensor, place, expr(values.start), expr(len(values)))
+        _slice_the_choice(part)
         dims = [count.dim if dim is None else dim for dim in table.dims]
         gather.graph.redefine(gather, alias_for(composed(part.as_operand(), dims)))
+
+
+def _slice_the_choice(part: Node) -> None:
+    """Of where(iota < n, a, b), if the slice lies on one side of n. It would be stored whole."""
+    operation, whole = part.operation, part.producers[0]
+    assert isinstance(operation, Slice)
+    dim, first, count = operation.dim, operation.start.value, extents_of(part)[operation.dim].value
+    if first is None or not count or function_of(whole) != "where":
+        return
+    last, source = first + (count - 1) * operation.step, whole.as_operand()
+    while (step := _below(source, dim)) and not first < step[0] <= last:
+        chosen = step[1] if last < step[0] else step[2]
+        if not isinstance(chosen, Use) or chosen.tensor.dtype is not whole.dtype:
+            break
+        if chosen.tensor.shape != whole.shape or chosen.dims != source.dims:
+            break
+        source = chosen
+    if source.tensor is not whole:
+        part.graph.redefine(part, operation.reading({whole: source.tensor}))
 
 
 def _pick(total: Node, terms: Use) -> None:
