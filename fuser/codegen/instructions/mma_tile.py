@@ -21,7 +21,7 @@ from fuser.codegen.kernel_ir import Value
 from fuser.errors import ScheduleError
 from fuser.ir.graph.axes import Dim, complement
 from fuser.ir.graph.enums import MemoryType, ParallelType
-from fuser.ir.graph.operations import Reduce
+from fuser.ir.graph.operations import Reduce, function_of
 from fuser.ir.graph.records import Node, Use
 from fuser.ir.index.conditions import TRUE, all_of, conjuncts
 from fuser.ir.index.expr import ZERO, Expr, less, total, variable
@@ -213,9 +213,16 @@ class Tile:
         is_repeated = any(x.variable and x.kind is ParallelType.Serial for x in outer)
         later = (t.operation for t in tensor.graph.live.descendants(tensor))
         is_handed_on = any(isinstance(x, Reduce) and x.start for x in later)
-        would_spill = is_rolled and (is_repeated or is_handed_on)
+        would_spill = is_rolled and (is_repeated or is_handed_on or self._has_a_rival())
         needs_zeros = (would_serialise or would_spill) and self.mma.issuer is Issuer.Warpgroup
         is_set = self.operation.rescale or self.operation.start
         if is_set or may_not_run or needs_zeros or self.runs != TRUE:
             return TRUE, False
         return less(0, total(loop.value - (loop.first or ZERO) for loop in serial)), True
+
+    def _has_a_rival(self) -> bool:
+        """Whether a result of the sums takes as many registers, in a loop over tiles."""
+        homes, later = self.elements.homes, self.tensor.graph.live.descendants(self.tensor)
+        made = (homes[t].buffer for t in later if t in homes and function_of(t))
+        sizes = (x.bytes for x in made if x.memory is MemoryType.Local)
+        return bool(self.nests.persistent) and max(sizes, default=0) >= homes[self.tensor].buffer.bytes

@@ -13,29 +13,26 @@ from fuser.codegen.kernel_ir import Apply, Body, For, Index, Let, Queue, Stateme
 from fuser.codegen.traversal import calls, map_statements, substitute, writes
 from fuser.ir.graph.enums import ParallelType
 
-_MOST_SUMS = 3  # that leave room
+_MANY_SUMS = 4
 
 
 def forget_addresses(body: Body, nests: Nests) -> Body:
-    """A lane's are worked out for each tile, and a warpgroup's, which are cheap, for each step."""
+    """They are worked out for each tile, unless those are quick, or with many sums for each step."""
     sums = len(writes(tuple(call for call in calls(body) if call.queue is Queue.Wgmma)))
     tiles = nests.persistent and nests.persistent.variable
 
     def anew(loop: Statement) -> Statement:
-        if isinstance(loop, While) and sums:
-            return _forgetting(loop, ParallelType.TIDx, "lane", nests)
-        if isinstance(loop, For) and loop.variable == tiles and sums > 1:
-            loop = _forgetting(loop, ParallelType.TIDx, "lane", nests)
-        if isinstance(loop, For) and not loop.unroll and sums > _MOST_SUMS:
-            return _forgetting(loop, ParallelType.TIDz, "group", nests)
+        if not (isinstance(loop, While) or (isinstance(loop, For) and not loop.unroll)):
+            return loop
+        fewest = 1 if isinstance(loop, While) else 2 if loop.variable == tiles else _MANY_SUMS
+        kinds = {ParallelType.TIDx: "lane"} if sums >= fewest else {}
+        if isinstance(loop, For) and sums >= _MANY_SUMS:
+            kinds[ParallelType.TIDz] = "group"
+        for kind, name in kinds.items():
+            for old in nests.variables_of(kind):
+                new = nests.arguments.names.variable(name, old.limit, old.depth)
+                value = Apply(f"opaque<{old.limit}>({{}})", (Index(old.expr),))
+                loop = replace(loop, body=(Let(new, value), *substitute(loop.body, {old: new.expr})))
         return loop
 
     return map_statements(body, anew)
-
-
-def _forgetting(loop: For | While, kind: ParallelType, name: str, nests: Nests) -> Statement:
-    for old in nests.variables_of(kind):
-        new = nests.arguments.names.variable(name, old.limit, old.depth)
-        value = Apply(f"opaque<{old.limit}>({{}})", (Index(old.expr),))
-        loop = replace(loop, body=(Let(new, value), *substitute(loop.body, {old: new.expr})))
-    return loop

@@ -26,7 +26,7 @@ from fuser.codegen.passes.unrolling import moves_memory, unrolled_size
 from fuser.codegen.traversal import fold, map_children, map_parts, reads, walk, writes
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.index.bounds import extreme
-from fuser.ir.index.conditions import FALSE, all_of, conjuncts
+from fuser.ir.index.conditions import FALSE, all_of, conjuncts, tightest
 from fuser.ir.index.expr import Expr, Var
 
 _WORTH_A_BRANCH = 4  # statements, from which testing a whole tile beats testing each element
@@ -79,7 +79,7 @@ def _without_tests(nest: Statement, inner: frozenset[Var]) -> Statement:
     if not has_shortcut and all(test.variables.isdisjoint(inner) for test in always):
         return nest
     remark = "Where the whole tile passes, no element needs a test."
-    return If(condition(all_of(always.values())), passed((nest,)), (nest,), remark=remark)
+    return If(condition(tightest(always.values())), passed((nest,)), (nest,), remark=remark)
 
 
 def _without_rare(nest: Statement, plain: For) -> Statement:

@@ -253,7 +253,7 @@ FUNCTIONS: dict[str, Function] = {
     "relu": Function(
         "greater({}, 0.0f)", "({0} < 0 ? 0 : {0})", on_indices=lambda x: maximum(x, ZERO),
         at_zero=0.0, at_minus_infinity=0.0,
-        derivatives=(lambda f, g, y, x: f("where", x > 0, g, 0.0),),
+        derivatives=(lambda f, g, y, x: f("where", y > 0, g, 0.0),),
     ),
     "maximum": _choice("greater({}, {})", "({} | {})", maximum, "lt"),
     "minimum": _choice("lesser({}, {})", "({} & {})", minimum, "gt"),

@@ -53,6 +53,17 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return result
 
 
+def tightest(conditions: Iterable[Expr]) -> Expr:
+    """All of them, with only the strictest of the comparisons that differ by a number."""
+    kept: dict[object, tuple[int, Expr]] = {}
+    for part in (part for whole in conditions for part in conjuncts(whole)):
+        excess = part.atom.left - part.atom.right if isinstance(part.atom, Less) else None
+        key, bound = (part, 0) if excess is None else (excess.terms, excess.constant)
+        if key not in kept or kept[key][0] < bound:
+            kept[key] = bound, part
+    return all_of(part for _, part in kept.values())
+
+
 @remembered
 def negation(condition: Expr) -> Expr:
     match atom := condition.atom:

@@ -13,6 +13,7 @@ import torch
 
 from fuser.arch.mma import Issuer, Mma
 from fuser.ir.graph.enums import LoadStoreOp
+from fuser.ir.graph.operations import function_of
 from fuser.scheduler.cost import RowStart
 from fuser.scheduler.kinds import root_of
 from fuser.scheduler.tiled import block_scales, formats, tensor_memory
@@ -289,6 +290,7 @@ _HEIGHTS = {
 }
 
 _MOST_LIVE_IN_A_SWEEP = 6  # tensors
+_RANDOM = ("draw", "uniform")
 _MOST_EXACT_IN_A_STEP = 2**17  # multiply-adds of a warp, which take about 60 KB of code
 
 _ADDITIONS = [  # the best first
@@ -407,7 +409,9 @@ def _beside_scores(problem: Problem, columns: int) -> int:
     kept = (x for x in sweeps.extra if structure.has(x, COLUMN) and x.dtype is not torch.bool)
     tiles = sum(columns // (2 if structure.has(tensor, ROW) else 4) for tensor in kept)
     fragments = sum(structure.has(tensor, COLUMN) for tensor in sweeps.shared)
-    return tiles + 4 * min(fragments, _MOST_LIVE_IN_A_SWEEP)
+    has_draws = any(function_of(x) in _RANDOM and structure.has(x, COLUMN) for x in structure.sides)
+    draws = columns // 8 if has_draws else 0  # which ptxas starts on while the scores are live
+    return tiles + draws + 4 * min(fragments, _MOST_LIVE_IN_A_SWEEP)
 
 
 def spare_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
