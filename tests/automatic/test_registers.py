@@ -1,5 +1,7 @@
 """No automatic kernel spills at real sizes."""
 
+from functools import partial
+
 import pytest
 import support
 import torch
@@ -96,3 +98,43 @@ def test_log1p_is_accurate_everywhere():
     result, _ = in_float32(ops.log1p, x)
     exact = x.double().log1p()
     torch.testing.assert_close(result.double(), exact, rtol=2**-21, atol=0, equal_nan=True)
+
+
+def spills_of(function, *shapes, trains=True):
+    inputs = [meta(*shape, dtype=HALF).requires_grad_(trains) for shape in shapes]
+    with fuser.building_for("H100") as kernels:
+        result = function(*inputs)
+        if trains:
+            result.backward(torch.empty_like(result))
+    assert any("wgmma" in kernel.cuda for kernel in kernels)
+    return sum(kernel.spill_bytes for kernel in kernels if "wgmma" in kernel.cuda)
+
+
+def test_the_gradients_of_causal_attention_do_not_spill():
+    attend = partial(fuser.attention, is_causal=True)
+    assert spills_of(attend, *[(4, 32, 4096, 64)] * 3) == 0
+
+
+def test_the_gradients_of_attention_without_guards_do_not_spill():
+    attend = fuser.fuse(lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v)
+    assert spills_of(attend, *[(2, 16, 4096, 64)] * 3) == 0
+
+
+def test_dropout_does_not_spill():
+    attend = partial(fuser.attention, dropout_p=0.1)
+    assert spills_of(attend, *[(4, 32, 4096, 64)] * 3, trains=False) == 0
+
+
+def test_a_centred_product_does_not_spill():
+    @fuser.fuse
+    def layer(x, w):
+        y = (x @ w.mT).float()
+        y = y - y.mean(-1, keepdim=True)
+        return (y * y.square().mean(-1, keepdim=True).rsqrt()).to(HALF)
+
+    assert spills_of(layer, (262144, 256), (256, 256), trains=False) == 0
+
+
+def test_slabs_of_rows_do_not_keep_all_their_biases():
+    layer = fuser.fuse(lambda x, w, b: torch.tanh(torch.nn.functional.linear(x, w, b)))
+    assert spills_of(layer, (16, 1024, 768), (768, 768), (768,), trains=False) == 0

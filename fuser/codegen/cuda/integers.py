@@ -132,17 +132,14 @@ class Integers:
     reciprocal: Callable[[Expr], str | None]  # the parameter that holds a divisor's, if one does
     unrolled: frozenset[Var]
 
-    def parted(self, whole: Expr) -> tuple[Expr, Expr]:
-        """The terms that take a register, and those that are numbers once loops are unrolled.
+    def numbers_in(self, whole: Expr) -> Expr:
+        """The terms that are numbers once loops are unrolled, if there are others too.
 
-        Spelled apart, the first are shared by all trips. NVRTC would mix the two, and keep each
-        trip's sum in a register of its own.
+        Spelled apart, the others take one register for all trips. NVRTC would mix the two kinds,
+        and keep each trip's sum in a register of its own.
         """
-        numbers = total(
-            x for x in whole.summands() if x.variables <= self.unrolled and not is_data(x)
-        )
-        rest = whole - numbers - whole.constant
-        return (rest, whole - rest) if numbers.terms and rest.terms else (whole, ZERO)
+        found = [x for x in whole.summands() if x.variables <= self.unrolled and not is_data(x)]
+        return total(found) if len(found) < len(whole.terms) else ZERO
 
     def sum(self, whole: Expr) -> str:
         return self._in_64_bits(whole) if is_long(whole) else self._plain_sum(whole, self.atom)
@@ -315,12 +312,11 @@ class Integers:
 
     def _comparison(self, left: Expr, right: Expr) -> str:
         """The first spelling reads best: 127 < n as n >= 128, and i < j + 1 as i <= j."""
-        rest, numbers = self.parted(right - left)
-        are_indices = all(
-            x.low >= 0 and not is_data(x) for x in (*left.summands(), *right.summands())
-        )
-        if numbers.terms and len(rest.terms) > 1 and are_indices:  # whose difference fits
-            return f"({self.summand(-numbers)} < {self.summand(rest)})"
+        excess, sums = left - right, (*left.summands(), *right.summands())
+        numbers = self.numbers_in(excess) + excess.constant
+        cannot_overflow = all(x.low >= 0 and not is_data(x) for x in sums)
+        if numbers.terms and len((rest := numbers - excess).terms) > 1 and cannot_overflow:
+            return f"({self.summand(numbers)} < {self.summand(rest)})"
         if not left.terms:
             spellings = [(right, ">", left), (right, ">=", left + 1)]
             is_inclusive = left.constant % 2 == 1

@@ -69,9 +69,12 @@ class Printer:
         text = buffer.name
         if not buffer.is_scalar:
             integers = self.scope.integers(is_wide)
-            start, numbers = integers.parted(offset)
-            if numbers.terms and buffer.memory is not MemoryType.Local:
-                text, offset = f"(&{text}[{integers.offset(start)}])", numbers
+            numbers = ZERO if buffer.memory is MemoryType.Local else integers.numbers_in(offset)
+            if numbers.terms:
+                first = integers.offset(start := offset - numbers)
+                if buffer.memory is MemoryType.Shared and start.variables & integers.unrolled:
+                    first = f"unseen({first})"  # or NVRTC would join a swizzled start to the rest
+                text, offset = f"(&{text}[{first}])", numbers
             text += f"[{integers.offset(offset)}]"
         return text if width == 1 else f"({_VECTOR_TYPES[width * buffer.dtype.itemsize]}&){text}"
 

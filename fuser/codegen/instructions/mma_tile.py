@@ -225,4 +225,6 @@ class Tile:
         homes, later = self.elements.homes, self.tensor.graph.live.descendants(self.tensor)
         made = (homes[t].buffer for t in later if t in homes and function_of(t))
         sizes = (x.bytes for x in made if x.memory is MemoryType.Local)
-        return bool(self.nests.persistent) and max(sizes, default=0) >= homes[self.tensor].buffer.bytes
+        return (
+            bool(self.nests.persistent) and max(sizes, default=0) >= homes[self.tensor].buffer.bytes
+        )

@@ -14,10 +14,11 @@ from fuser.codegen.traversal import calls, map_statements, substitute, writes
 from fuser.ir.graph.enums import ParallelType
 
 _MANY_SUMS = 4
+_NAMES = {ParallelType.TIDx: "lane", ParallelType.TIDy: "member", ParallelType.TIDz: "group"}
 
 
 def forget_addresses(body: Body, nests: Nests) -> Body:
-    """They are worked out for each tile, unless those are quick, or with many sums for each step."""
+    """For each step if the sums are many, else for each tile. A plain product has room."""
     sums = len(writes(tuple(call for call in calls(body) if call.queue is Queue.Wgmma)))
     tiles = nests.persistent and nests.persistent.variable
 
@@ -25,14 +26,12 @@ def forget_addresses(body: Body, nests: Nests) -> Body:
         if not (isinstance(loop, While) or (isinstance(loop, For) and not loop.unroll)):
             return loop
         fewest = 1 if isinstance(loop, While) else 2 if loop.variable == tiles else _MANY_SUMS
-        kinds = {ParallelType.TIDx: "lane"} if sums >= fewest else {}
-        if isinstance(loop, For) and sums >= _MANY_SUMS:
-            kinds[ParallelType.TIDz] = "group"
-        for kind, name in kinds.items():
+        for kind, name in _NAMES.items() if sums >= fewest else ():
             for old in nests.variables_of(kind):
                 new = nests.arguments.names.variable(name, old.limit, old.depth)
                 value = Apply(f"opaque<{old.limit}>({{}})", (Index(old.expr),))
-                loop = replace(loop, body=(Let(new, value), *substitute(loop.body, {old: new.expr})))
+                inner = substitute(loop.body, {old: new.expr})
+                loop = replace(loop, body=(Let(new, value), *inner))
         return loop
 
     return map_statements(body, anew)

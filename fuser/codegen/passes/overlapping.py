@@ -14,6 +14,7 @@ from fuser.codegen.kernel_ir import (
     Advance,
     Body,
     Buffer,
+    Call,
     Declare,
     For,
     Queue,
@@ -27,6 +28,8 @@ from fuser.codegen.traversal import map_statements, queues, reads, substitute, w
 from fuser.errors import ScheduleError
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.index.expr import less
+
+_LARGE = 64  # elements of a thread
 
 
 def overlap(body: Body) -> Body:
@@ -124,7 +127,10 @@ def _in_place(loop: For) -> Body:
     rest = [s for s in body if not any(s is moved for moved in (*issue, *releases))]
     first = next(n for n, s in enumerate(rest) if not taken.isdisjoint(writes(s)))
     end = max((n + 1 for n, s in enumerate(rest) if is_late(s)), default=len(rest))
-    steady = (*rest[:first], *issue, *rest[first:end], *releases, *rest[end:])
+    # ptxas would round the next operand behind the MMA, whose sums need the registers.
+    is_large = any(x.memory is MemoryType.Local and x.size >= _LARGE for x in reads(rest[first]))
+    apart = (Call("keep_apart"),) if is_large else ()
+    steady = (*rest[:first], *apart, *issue, *rest[first:end], *releases, *rest[end:])
     return tuple(sorted(steady, key=lambda s: not isinstance(s, Declare)))
 
 

@@ -108,7 +108,7 @@ def spread(tiling: Tiling, patches: dict[Node, Node]) -> Sweeps:
         across = COLUMN if product in structure.firsts else WIDTH
         in_patches = any(structure.has(output, across) for output in patches)
         outside_patch = tiling.lay_out(reference, across, in_patches)
-        if in_patches and tiling.recipe.teams > 1:
+        if in_patches and (tiling.recipe.teams > 1 or _shares_biases(tiling, across)):
             _columns_first(reference, outside_patch)
         eligible = [t for t in pending if across == WIDTH or not structure.has(t, WIDTH)]
         eligible = [t for t in eligible if reference in again or t not in second_pass]
@@ -128,6 +128,17 @@ def spread(tiling: Tiling, patches: dict[Node, Node]) -> Sweeps:
         if reads_or_writes and tensor not in patches:
             vectorize_copy(tensor)
     return sweeps
+
+
+def _shares_biases(tiling: Tiling, across: str) -> bool:
+    """Whether a warpgroup has several slabs of rows, which read the same values for a column."""
+    recipe, structure = tiling.recipe, tiling.structure
+    has_slabs = recipe.mma.issuer is Issuer.Warpgroup and recipe.rows > 64 * recipe.groups[0]
+    return (
+        has_slabs
+        and not recipe.stages_patches
+        and any(structure.has(x, across) and not structure.has(x, ROW) for x in structure.sides)
+    )
 
 
 def _columns_first(reference: Node, outside_patch: int) -> None:
