@@ -329,6 +329,8 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
       barrier_release(tile_numbers_empty_at + (tile_numbers_taken & 1) * 8);
       ++tile_numbers_taken;
       if (ceil_divide<128>(q_size1) * q_size0 <= drawn) break;
+      const int group = opaque<2>(tz);
+      const int member = opaque<4>(ty);
       const int lane = opaque<32>(tx);
       const int tile = drawn;
       const auto place_in_band = remainder_by(tile, ceil_divide<128>(q_size1) * 8, reciprocal);
@@ -355,17 +357,17 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
       barrier_wait(k_tile_full_at + (k_tile_taken & 1) * 8, (k_tile_taken >> 1) & 1);
       float scores[64];
       pin(scores);
-      sync_named<256>(tz + 4);
+      sync_named<256>(group + 4);
       wgmma_fence();
       UNROLL for (int i = 0; i < 8; ++i) {
         wgmma_64x128_f16_ss_kk(&scores[0],
             descriptor<16,1024,0x40000000>(q_tile_at,
-                tz * 512 + (i >> 2) * 1024 + (i & 3) * 2 + (q_tile_taken & 1) * 2048),
+                group * 512 + (i >> 2) * 1024 + (i & 3) * 2 + (q_tile_taken & 1) * 2048),
             descriptor<16,1024,0x40000000>(k_tile_at,
                 (i >> 2) * 1024 + (i & 3) * 2 + (k_tile_taken & 1) * 2048), i > 0);
       }
       wgmma_commit();
-      arrive_named<256>(((tz + 1) & 1) + 4);
+      arrive_named<256>(((group + 1) & 1) + 4);
       wgmma_wait<0>();
       pin(scores);
       barrier_release(k_tile_empty_at + (k_tile_taken & 1) * 8);
@@ -378,7 +380,7 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
         UNROLL for (int i = 0; i < 8; ++i) {
           UNROLL for (int j = 0; j < 8; ++j) {
             float where = i * 16 + (j >> 2) * 8 + (j & 1) - ((j >> 1) & 1) * 8 - 1 <
-                (lane >> 2) - (lane & 3) * 2 + ty * 16 + tz * 64 + dim1_tile2 * 128 ?
+                (lane >> 2) - (lane & 3) * 2 + group * 64 + member * 16 + dim1_tile2 * 128 ?
                 scores[i * 8 + j] : -INF;
             masked[i * 8 + j] = i * 16 + (j >> 2) * 8 + (j & 1) < k_size1 - (lane & 3) * 2 ? where :
                 -INF;
@@ -458,12 +460,12 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
         barrier_wait(k_tile_full_at + (k_tile_taken & 1) * 8, (k_tile_taken >> 1) & 1);
         float scores[64];
         pin(scores);
-        sync_named<256>(tz + 4);
+        sync_named<256>(group + 4);
         wgmma_fence();
         UNROLL for (int i = 0; i < 8; ++i) {
           wgmma_64x128_f16_ss_kk(&scores[0],
               descriptor<16,1024,0x40000000>(q_tile_at,
-                  tz * 512 + (i >> 2) * 1024 + (i & 3) * 2 + (q_tile_taken & 1) * 2048),
+                  group * 512 + (i >> 2) * 1024 + (i & 3) * 2 + (q_tile_taken & 1) * 2048),
               descriptor<16,1024,0x40000000>(k_tile_at,
                   (i >> 2) * 1024 + (i & 3) * 2 + (k_tile_taken & 1) * 2048), i > 0);
         }
@@ -478,7 +480,7 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
               descriptor<16384,1024,0x40000000>(v_tile_at, i * 128 + (v_tile_taken & 1) * 2048), 1);
         }
         wgmma_commit();
-        arrive_named<256>(((tz + 1) & 1) + 4);
+        arrive_named<256>(((group + 1) & 1) + 4);
         wgmma_wait<1>();
         pin(scores);
         barrier_release(k_tile_empty_at + (k_tile_taken & 1) * 8);
@@ -491,8 +493,8 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
           UNROLL for (int i = 0; i < 8; ++i) {
             UNROLL for (int j = 0; j < 8; ++j) {
               float where = i * 16 + (j >> 2) * 8 + (j & 1) - ((j >> 1) & 1) * 8 - 1 <
-                  (lane >> 2) - (lane & 3) * 2 + ty * 16 + tz * 64 + dim1_tile2 * 128 - step * 128 ?
-                  scores[i * 8 + j] : -INF;
+                  (lane >> 2) - (lane & 3) * 2 + group * 64 + member * 16 + dim1_tile2 * 128 -
+                  step * 128 ? scores[i * 8 + j] : -INF;
               masked[i * 8 + j] = i * 16 + (j >> 2) * 8 + (j & 1) <
                   k_size1 - (lane & 3) * 2 - step * 128 ? where : -INF;
             }
@@ -574,7 +576,7 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
       barrier_wait(v_tile_full_at + (v_tile_taken & 1) * 8, (v_tile_taken >> 1) & 1);
       pin(p_rolled);
       pin(matmul_rolled);
-      sync_named<256>(tz + 4);
+      sync_named<256>(group + 4);
       wgmma_fence();
       UNROLL for (int i = 0; i < 8; ++i) {
         wgmma_64x128_f16_rs_t(&matmul_rolled[0], (u32&)p_rolled[i * 8], (u32&)p_rolled[i * 8 + 2],
@@ -582,7 +584,7 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
             descriptor<16384,1024,0x40000000>(v_tile_at, i * 128 + (v_tile_taken & 1) * 2048), 1);
       }
       wgmma_commit();
-      arrive_named<256>(((tz + 1) & 1) + 4);
+      arrive_named<256>(((group + 1) & 1) + 4);
       wgmma_wait<0>();
       pin(p_rolled);
       pin(matmul_rolled);
@@ -631,16 +633,16 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
             }
             (u32&)out_local[l * 2] = to_half_pair(out_local_pair[0], out_local_pair[1]);
           }
-          stmatrix_x4(out_patch_at + ((lane >> 3) & 1) * 1024 + (lane & 7) * 128 + ty * 2048 +
-              tz * 8192 + (((lane >> 4) + j * 2) ^ (lane & 7)) * 16 +
+          stmatrix_x4(out_patch_at + ((lane >> 3) & 1) * 1024 + (lane & 7) * 128 + group * 8192 +
+              member * 2048 + (((lane >> 4) + j * 2) ^ (lane & 7)) * 16 +
               (out_patch_stored & 1) * 16384, (u32&)out_local[0], (u32&)out_local[2],
               (u32&)out_local[4], (u32&)out_local[6]);
         }
         fence_async_proxy();
         __syncwarp();
         if (elect_one()) {
-          tma_store_3d(out_patch_at + ty * 2048 + tz * 8192 + (out_patch_stored & 1) * 16384,
-              out_map, i * 64, ty * 16 + tz * 64 + dim1_tile2 * 128, band_row + band * 8);
+          tma_store_3d(out_patch_at + group * 8192 + member * 2048 + (out_patch_stored & 1) * 16384,
+              out_map, i * 64, group * 64 + member * 16 + dim1_tile2 * 128, band_row + band * 8);
         }
         tma_store_commit();
         ++out_patch_stored;

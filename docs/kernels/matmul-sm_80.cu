@@ -47,6 +47,13 @@ INLINE u32 to_half_pair(float low, float high) {
 #endif
 }
 
+// NVRTC's time can grow exponentially with the depth of nested minima and maxima that it sees.
+template <class T> INLINE T unseen(T x) {
+  if constexpr (sizeof(T) == 8) asm("" : "+l"(x));
+  else asm("" : "+r"(x));
+  return x;
+}
+
 // Tells the compiler that all lanes agree, which keeps what follows in uniform registers.
 INLINE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
@@ -301,8 +308,8 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
             to_half_pair(sums[i * 32 + j * 8 + k * 2], sums[i * 32 + j * 8 + k * 2 + 1]);
       }
       UNROLL for (int k = 0; k < 4; ++k) {
-        (u32&)(&c_patch[(tx >> 2) * 64 + (tx & 3) * 2 + ty * 1024 + tz * 4096 +
-                ((j * 2 + (k >> 1)) ^ (tx >> 2)) * 8])[(k & 1) * 512] = (u32&)c_local[k * 2];
+        (u32&)(&c_patch[unseen((tx >> 2) * 64 + (tx & 3) * 2 + ty * 1024 + tz * 4096 +
+                    ((j * 2 + (k >> 1)) ^ (tx >> 2)) * 8)])[(k & 1) * 512] = (u32&)c_local[k * 2];
       }
     }
     __syncwarp();
@@ -313,8 +320,8 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
         (uint4&)c[band_row * c_stride0_by8 * 1024 + band * c_stride0_by8 * 16384 + dim1_tile * 256 +
             (tx >> 3) * c_stride0_by8 * 8 + (tx & 7) * 8 + c_stride0_by8 * tz * 512 + ty * 64 +
             i * c_stride0_by8 * 128 + j * c_stride0_by8 * 32] =
-            (uint4&)(&c_patch[(tx >> 3) * 64 + ty * 1024 + tz * 4096 +
-                ((tx & 7) ^ ((tx >> 3) + (j & 1) * 4)) * 8])[j * 256];
+            (uint4&)(&c_patch[unseen((tx >> 3) * 64 + ty * 1024 + tz * 4096 +
+                    ((tx & 7) ^ ((tx >> 3) + (j & 1) * 4)) * 8)])[j * 256];
       }
     } else {
       UNROLL for (int j = 0; j < 4; ++j) {
@@ -324,8 +331,8 @@ fuser_matmul(int a_size0, int a_size1_by8, int b_size0_by8, int a_stride0_by8,
               dim1_tile * 256 + (tx >> 3) * c_stride0_by8 * 8 + (tx & 7) * 8 +
               c_stride0_by8 * tz * 512 + ty * 64 + i * c_stride0_by8 * 128 +
               j * c_stride0_by8 * 32] =
-              (uint4&)(&c_patch[(tx >> 3) * 64 + ty * 1024 + tz * 4096 +
-                  ((tx & 7) ^ ((tx >> 3) + (j & 1) * 4)) * 8])[j * 256];
+              (uint4&)(&c_patch[unseen((tx >> 3) * 64 + ty * 1024 + tz * 4096 +
+                      ((tx & 7) ^ ((tx >> 3) + (j & 1) * 4)) * 8)])[j * 256];
         }
       }
     }
