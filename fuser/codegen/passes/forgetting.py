@@ -25,7 +25,7 @@ def forget_addresses(body: Body, nests: Nests) -> Body:
     def anew(loop: Statement) -> Statement:
         if not (isinstance(loop, While) or (isinstance(loop, For) and not loop.unroll)):
             return loop
-        fewest = 1 if isinstance(loop, While) else 2 if loop.variable == tiles else _MANY_SUMS
+        fewest = 2 if isinstance(loop, While) or loop.variable == tiles else _MANY_SUMS
         for kind, name in _NAMES.items() if sums >= fewest else ():
             for old in nests.variables_of(kind):
                 new = nests.arguments.names.variable(name, old.limit, old.depth)
