@@ -25,6 +25,7 @@ from fuser.language.translations import (
     as_entry,
     translation_of,
     users_line,
+    why_unknown,
 )
 
 
@@ -201,6 +202,11 @@ class Operators:
         if name == "where":
             return lambda condition, other: translation(condition, self, other)
         return translation(self) if name in PROPERTIES else functools.partial(translation, self)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_") and self._is_traced:  # as in x.data = y
+            raise DefinitionError(f"{users_line()}: {why_unknown('__setitem__')}")
+        super().__setattr__(name, value)
 
     @classmethod
     def __torch_function__(

@@ -45,6 +45,16 @@ def test_no_gradient_passes_through_ops_under_inference_mode():
     assert torch.equal(gradient, y)
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:Converting a tensor")
+def test_a_new_tensor_takes_values_and_no_gradient():
+    def function(x):
+        copies = torch.tensor(x) + x.new_tensor(x) + torch.tensor([x[0, 0]])
+        return copies + torch.as_tensor(x)
+
+    x = leaf()
+    torch.testing.assert_close(with_gradient(fuser.fuse(function), x), with_gradient(function, x))
+
+
 def test_changing_a_tensor_with_a_gradient_under_no_grad_is_refused():
     def function(x):
         with torch.no_grad():

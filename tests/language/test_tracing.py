@@ -86,6 +86,7 @@ REFUSALS = {
     "F.interpolate(x)": "does not know the operation interpolate",
     "x.mul_(2)": "mul_ changes a tensor in place, which a fusion cannot. Use mul.",
     "x.__setitem__(0, 1)": "cannot be assigned to",
+    "setattr(x, 'data', -x)": "cannot be assigned to",
     "x.sum().item()": "item needs a tensor's values",
     "x if x.sum() else -x": "has no value until the program runs",
     "float(x.sum())": "cannot become a Python number",

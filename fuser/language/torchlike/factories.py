@@ -10,6 +10,7 @@ import torch
 
 from fuser.errors import DefinitionError
 from fuser.ir.graph.dtypes import check_dtype
+from fuser.ir.graph.operations import is_scalar
 from fuser.ir.graph.records import Graph
 from fuser.ir.graph.sources import constant, counting, extent_value
 from fuser.ir.index.expr import Expr
@@ -21,6 +22,7 @@ from fuser.language.torchlike.table import (
     converted,
     extents_of,
     listed,
+    shown,
     translate_all,
     translates,
 )
@@ -66,10 +68,11 @@ def _filled(number: float) -> Callable[..., Tensor]:
     return make
 
 
-@translates("tensor", "as_tensor", "scalar_tensor", is_factory=True, has_own_type=True)
+@translates("tensor", "scalar_tensor", is_factory=True, has_own_type=True)
 def _tensor(graph: Graph, data: Any, dtype: torch.dtype | None = None) -> Tensor:
     if isinstance(data, Tensor):
-        return data if dtype is None else converted(data, dtype)
+        values = data if is_scalar(node_of(data)) else shown(ops.detach(data), data.dtype)
+        return converted(values, dtype)
     if not isinstance(data, list | tuple):
         return full(graph, (), data, dtype)
     if len(data) > _LONGEST_LIST:
@@ -77,6 +80,11 @@ def _tensor(graph: Graph, data: Any, dtype: torch.dtype | None = None) -> Tensor
     if not data:
         return full(graph, (0,), 0.0, dtype)
     return ops.stack([_tensor(graph, each, dtype) for each in data])
+
+
+@translates("as_tensor", is_factory=True, has_own_type=True)
+def _as_tensor(graph: Graph, data: Any, dtype: torch.dtype | None = None) -> Tensor:
+    return converted(data, dtype) if isinstance(data, Tensor) else _tensor(graph, data, dtype)
 
 
 @translates("arange", is_factory=True, has_own_type=True)
