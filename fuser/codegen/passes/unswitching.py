@@ -26,8 +26,9 @@ from fuser.codegen.passes.unrolling import moves_memory, unrolled_size
 from fuser.codegen.traversal import fold, map_children, map_parts, reads, walk, writes
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.index.bounds import extreme
-from fuser.ir.index.conditions import FALSE, all_of, conjuncts, tightest
-from fuser.ir.index.expr import Expr, Var
+from fuser.ir.index.conditions import FALSE, all_of, conjuncts, negation, tightest
+from fuser.ir.index.data import Chosen
+from fuser.ir.index.expr import Atom, Expr, Var, less, map_atoms
 
 _WORTH_A_BRANCH = 4  # statements, from which testing a whole tile beats testing each element
 
@@ -50,9 +51,8 @@ def unswitch(body: Body, lanes: frozenset[Var], can_vote: bool) -> Body:
         shared = (
             [b for b in writes(statement) if b.memory is MemoryType.Shared] if is_plain_nest else []
         )
-        if not (isinstance(statement, For) and is_plain_nest) or set(shared) & set(
-            reads(statement)
-        ):
+        is_in_place = shared and set(shared) & set(reads(statement))
+        if not (isinstance(statement, For) and is_plain_nest) or is_in_place:
             return map_parts(statement, lambda body: tuple(map(visit, body)))
         if unrolled_size(statement) < _WORTH_A_BRANCH:
             return statement
@@ -64,8 +64,8 @@ def unswitch(body: Body, lanes: frozenset[Var], can_vote: bool) -> Body:
 
 
 def _without_tests(nest: Statement, inner: frozenset[Var]) -> Statement:
-    tests = (x.value for x in walk(nest) if isinstance(x, Index) and x.dtype is torch.bool)
-    always: dict[Expr, Expr] = {}
+    plain, always = _without_negatives(nest, inner)
+    tests = (x.value for x in walk(plain) if isinstance(x, Index) and x.dtype is torch.bool)
     for test in (test for whole in tests for test in conjuncts(whole)):
         if (bound := extreme(test, inner, greatest=False)) != FALSE:
             always[test] = bound
@@ -79,7 +79,32 @@ def _without_tests(nest: Statement, inner: frozenset[Var]) -> Statement:
     if not has_shortcut and all(test.variables.isdisjoint(inner) for test in always):
         return nest
     remark = "Where the whole tile passes, no element needs a test."
-    return If(condition(tightest(always.values())), passed((nest,)), (nest,), remark=remark)
+    return If(condition(tightest(always.values())), passed((plain,)), (nest,), remark=remark)
+
+
+def _without_negatives(
+    nest: Statement, inner: frozenset[Var]
+) -> tuple[Statement, dict[Expr, Expr]]:
+    """The nest for tiles where no index counts from the end, and a bound on each such test."""
+    always: dict[Expr, Expr] = {}
+
+    def unwrap(atom: Atom, arguments: list[Expr]) -> Expr:
+        if isinstance(atom, Chosen) and arguments[0] == less(arguments[2], 0):
+            test = negation(arguments[0])
+            if (bound := extreme(test, inner, greatest=False)) != FALSE:
+                always[test] = bound
+                return arguments[2]
+        return atom.rebuild(arguments)
+
+    def has_choice(atom: Atom) -> bool:
+        return Chosen in atom.kinds and not atom.variables.isdisjoint(inner)
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, Expr):
+            return map_atoms(node, has_choice, unwrap) if Chosen in node.kinds else node
+        return map_children(node, visit)
+
+    return visit(nest), always
 
 
 def _without_rare(nest: Statement, plain: For) -> Statement:
