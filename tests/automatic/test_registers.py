@@ -1,5 +1,6 @@
 """No automatic kernel spills at real sizes."""
 
+import re
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from support import meta
 
 import fuser
 from fuser import ops
+from fuser.benchmark import rows
 
 HALF, FLOAT = torch.bfloat16, torch.float32
 M, N = 8192, 4096
@@ -138,3 +140,23 @@ def test_a_centred_product_does_not_spill():
 def test_slabs_of_rows_do_not_keep_all_their_biases():
     layer = fuser.fuse(lambda x, w, b: torch.tanh(torch.nn.functional.linear(x, w, b)))
     assert spills_of(layer, (16, 1024, 768), (768, 768), (768,), trains=False) == 0
+
+
+def test_a_loader_of_two_sets_of_gathered_rows_does_not_spill():
+    fusion, inputs = rows.definition("unseen/edge-messages")
+    kernels = fuser.compile(fusion, arch="sm_90a").kernels(*inputs)
+    assert not any(kernel.spill_bytes for kernel in kernels)
+
+
+def test_tiles_without_negative_indices_read_a_table_without_tests():
+    """The first tiles of keys have no negative index for the last queries, and the others some."""
+    q, k, v = (
+        support.random(1, 1, 256, 32, dtype=HALF, device=support.device_for()) for _ in "qkv"
+    )
+    table = support.random(512, dtype=FLOAT, device=q.device)
+    with fuser.record() as launched:
+        result = fuser.attention(q, k, v, score_mod=lambda s, b, h, i, j: s + table[i - j])
+    places = torch.arange(256, device=q.device)
+    scores = q.double() @ k.double().mT / 32**0.5 + table[places[:, None] - places]
+    torch.testing.assert_close(result.double(), scores.softmax(-1) @ v.double(), rtol=0, atol=2**-7)
+    assert re.search(r"=\s+\(&score_mod_0\[", launched[0].cuda)

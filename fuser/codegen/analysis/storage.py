@@ -1,7 +1,7 @@
 """Buffers, and where in its buffer each element of a tensor lies.
 
-A buffer on chip holds one tile (ir/storage.py). A reader must be proved to want the tile that is
-there. That one proof is what makes a schedule right or refused.
+A buffer on chip holds one tile (ir/graph/storage.py). A reader must be proved to want the tile
+that is there. That one proof is what makes a schedule right or refused.
 """
 
 from __future__ import annotations

@@ -105,13 +105,10 @@ def order_statements(
     first_factor = (factors or [_computed(structure.factor_of(last))])[0]
     # While the first products run, they leave shared memory little time for other reads.
     needed = live.ancestors(first_factor) if is_eager else set()
-    ahead = [x for x in staged if x in needed and not structure.has(x, ROW)][:1]
     held = {x for x, position in tiling.positions.items() if position == _IN_A_STEP}
-    if any(
-        structure.has(x, COLUMN) and not structure.has(x, ROW)
-        for x in held.intersection(structure.sides)
-    ):
-        ahead = []  # what comes from global memory has the registers
+    loaded = (x for x in structure.sides if x in held and not structure.has(x, ROW))
+    has_room = not any(structure.has(x, COLUMN) for x in loaded)  # global loads come first
+    ahead = [x for x in staged if has_room and x in needed and not structure.has(x, ROW)][:1]
     tiling.positions |= dict.fromkeys(ahead, _IN_A_STEP)
     # What several need but no product does, as dropout's draws, is made while the first ones run.
     of_scores = (x for x in structure.sides if structure.has(x, ROW) and structure.has(x, COLUMN))

@@ -399,6 +399,9 @@ def registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
         live += formats.run_columns(shape.columns) // 2
     if any(ROW in x.dims and x.source.dtype.itemsize == 4 for x in problem.stageable.values()):
         live += 8  # one fragment of it
+    is_tight = by_warpgroups and shape.groups[0] > 2  # with few registers beside those for tiles
+    if is_tight and any(function_of(x) in _RANDOM for x in structure.sides):
+        live += shape.columns // 8  # ptxas starts on the draws while the scores are live
     slabs = shape.rows // shape.groups[0] // (64 if by_warpgroups else 16)
     return live * slabs
 
@@ -409,9 +412,7 @@ def _beside_scores(problem: Problem, columns: int) -> int:
     kept = (x for x in sweeps.extra if structure.has(x, COLUMN) and x.dtype is not torch.bool)
     tiles = sum(columns // (2 if structure.has(tensor, ROW) else 4) for tensor in kept)
     fragments = sum(structure.has(tensor, COLUMN) for tensor in sweeps.shared)
-    has_draws = any(function_of(x) in _RANDOM and structure.has(x, COLUMN) for x in structure.sides)
-    draws = columns // 8 if has_draws else 0  # which ptxas starts on while the scores are live
-    return tiles + draws + 4 * min(fragments, _MOST_LIVE_IN_A_SWEEP)
+    return tiles + 4 * min(fragments, _MOST_LIVE_IN_A_SWEEP)
 
 
 def spare_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
