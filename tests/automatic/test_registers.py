@@ -129,12 +129,11 @@ def test_dropout_does_not_spill():
 
 def test_a_centred_product_does_not_spill():
     @fuser.fuse
-    def layer(x, w):
-        y = (x @ w.mT).float()
-        y = y - y.mean(-1, keepdim=True)
-        return (y * y.square().mean(-1, keepdim=True).rsqrt()).to(HALF)
+    def layer(x, w, gain):
+        shuffled = (x @ w.mT).view(16, 64, 64, 2, 2, 256).transpose(2, 3).reshape(16, 128, 128, 256)
+        return torch.nn.functional.layer_norm(shuffled, (256,), gain)
 
-    assert spills_of(layer, (262144, 256), (256, 256), trains=False) == 0
+    assert spills_of(layer, (16, 64, 64, 256), (1024, 256), (256,), trains=False) == 0
 
 
 def test_slabs_of_rows_do_not_keep_all_their_biases():
