@@ -72,8 +72,9 @@ class Printer:
             numbers = ZERO if buffer.memory is MemoryType.Local else integers.numbers_in(offset)
             if numbers.terms:
                 first = integers.offset(start := offset - numbers)
-                if buffer.memory is MemoryType.Shared and start.variables & integers.unrolled:
-                    first = f"unseen({first})"  # or NVRTC would join a swizzled start to the rest
+                is_swizzled = len(start.terms) > 1 and start.variables & integers.unrolled
+                if buffer.memory is MemoryType.Shared and is_swizzled:
+                    first = f"unseen({first})"  # or NVRTC would join it to the numbers
                 text, offset = f"(&{text}[{first}])", numbers
             text += f"[{integers.offset(offset)}]"
         return text if width == 1 else f"({_VECTOR_TYPES[width * buffer.dtype.itemsize]}&){text}"
