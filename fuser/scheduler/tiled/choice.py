@@ -116,7 +116,7 @@ def _by_stream_k(recipes: list[Tiled], counter: Counter) -> Iterator[Tiled]:
 
 
 def _may_gain_by_swapping(problem: Problem) -> bool:
-    """Only the columns can be few, and only the rows' prologue works on fragments."""
+    """Only the columns can be few or cheap to sum, and only the rows' prologue has fragments."""
     structure = problem.structure
     has_few_rows = problem.sizes[ROW] <= FEW < problem.sizes[COLUMN]
     pairs = zip(structure.operands, problem.loads(has_tma=True), strict=True)
@@ -126,7 +126,10 @@ def _may_gain_by_swapping(problem: Problem) -> bool:
         for x, load in pairs
     )
     gains_fragments = has_prologue and ROW in structure.in_registers
-    return not structure.streams and (has_few_rows or gains_fragments or problem.is_transposed)
+    reduced = [structure.reduced_by(tensor) for tensor in structure.partials]
+    sums_down = bool(reduced) and all(labels == {ROW} for labels in reduced)
+    may_gain = has_few_rows or gains_fragments or sums_down or problem.is_transposed
+    return may_gain and not structure.streams
 
 
 def _swapped_to_fit(graph: Graph, usual: Problem) -> Iterator[Orientation]:

@@ -32,7 +32,9 @@ def of_factor(product: Node, term: Term, use: Use, partner: Node) -> tuple[Term,
     gradient = in_type(term.core.as_operand(), partner.dtype, len(extents))
     gradient = filled(gradient, extents, product.visible_dims())
     # Batches that share the factor are summed afterwards, unless they are just more rows.
-    may_be_rows = use.tensor.ndim <= 2 or _outgrows(extents, dims[-1], [gradient, partner])
+    may_be_rows = use.tensor.ndim <= 2 or all(
+        _outgrows(extents, x, [gradient, partner]) for x in dims
+    )
     are_rows = may_be_rows and _are_alike(gradient, set(dims))
     for scores in filter(is_of_scores, (gradient, partner)):  # whose tiles have their last two
         order = looked_through(scores.as_operand()).dims
