@@ -1,4 +1,4 @@
-"""Recipes made of schedule primitives. docs/scheduling.md describes them."""
+"""Recipes made of schedule primitives. docs/tensor-cores.md describes them."""
 
 from fuser.scheduler.attention import schedule_attention
 from fuser.scheduler.nvfuser.matmul import schedule_matmul

@@ -9,7 +9,8 @@ from graphs import check, define
 from support import integers, meta, random
 
 import fuser
-from fuser.scheduler import dividing, operands
+from fuser.ir.algebra.simplifying import forms_of
+from fuser.scheduler import dividing, operands, planning
 from fuser.scheduler.threaded import choice
 
 f16 = torch.float16
@@ -117,3 +118,33 @@ def test_a_thread_takes_a_tiny_row_whole():
 
     assert planned(pooled, (4096, 2, 32, 2)).kernels[0].blocks == 4096 * 32 // 128
     check(pooled, integers(5, 2, 7, 2), symbolic=False, exact=True)
+
+
+def pooled_maxima(o, x, w):
+    y = o.relu(o.linear(x, w))
+    return o.cast(o.max(o.view(y, [x.shape[0] // 2, 2, w.shape[0] // 2, 2]), [1, 3]), f16)
+
+
+def sums_of_three(o, x, w):
+    y = o.linear(x, w)
+    return o.sum(y * y, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "large", "small"),
+    [(pooled_maxima, (65536,), (72,)), (sums_of_three, (65536, 3), (40, 3))],
+)
+def test_a_short_reduction_of_a_product_stores_no_terms(function, large, small, monkeypatch):
+    plan = planned(function, (*large, 256), (256, 256))
+    assert len(plan.kernels) == 1 and plan.kernels[0].config.tile
+    monkeypatch.setattr(planning, "forms_of", lambda graph: forms_of(graph)[-1:])
+    check(function, integers(*small, 32, limit=1), integers(48, 32), symbolic=False, exact=True)
+
+
+def test_a_weight_s_gradient_is_not_stored_for_each_pair_of_rows():
+    def layer(x, w):
+        return torch.nn.functional.gelu(x @ w.T).view(16, 2048, 2, 512).mean(2)
+
+    x, w = (meta(*shape, dtype=torch.bfloat16) for shape in [(16, 4096, 512), (512, 512)])
+    plan = fuser.fuse(layer, arch="sm_90a").backward_plan(x, w.requires_grad_())
+    assert len(plan.kernels) <= 3 and plan.scratch_bytes < 2**27

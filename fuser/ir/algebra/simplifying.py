@@ -11,6 +11,7 @@ from fuser.ir.algebra.joining import join_last
 from fuser.ir.algebra.maxima import reuse_maxima
 from fuser.ir.algebra.merging import Numbering, merge_equals
 from fuser.ir.algebra.pieces import work_on_pieces
+from fuser.ir.algebra.pooling import pool_term_by_term
 from fuser.ir.algebra.reindexing.casts import round_before_views
 from fuser.ir.algebra.reindexing.diagonals import gather_diagonals_first
 from fuser.ir.algebra.reindexing.gathers import lift_gathers
@@ -84,10 +85,11 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
 def forms_of(graph: Graph) -> list[Graph]:
     """The different simplified forms, the usual one first."""
     numbering, forms = Numbering(), dict[Hashable, Graph]()
-    for passing in passings_in(graph):
-        form = simplified(graph, passing)
-        for each in (form, _rewritten(form, [multiply_for_each_order])):
-            forms.setdefault(numbering.summary(each), each)
+    for written in dict.fromkeys([graph, _rewritten(graph, [pool_term_by_term])]):
+        for passing in passings_in(written):
+            form = simplified(written, passing)
+            for each in (form, _rewritten(form, [multiply_for_each_order])):
+                forms.setdefault(numbering.summary(each), each)
     return list(forms.values())
 
 

@@ -38,13 +38,23 @@ from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reductions import reduction
 from fuser.ir.graph.reshaping import broadcast_of, view_of
 from fuser.ir.graph.segments import is_joined, ragged_of, segments_of
-from fuser.ir.index.expr import ONE, Expr
+from fuser.ir.index.expr import ONE, Expr, product_of
 
 Frame = tuple[Expr, ...]  # the extents of a reader
 
 
 def _rounded(term: Term, dtype: torch.dtype) -> Term:
     return term.with_core(in_type(term.masked_core().as_operand(), dtype, term.core.ndim))
+
+
+def _may_outgrow_its_factors(core: Node) -> bool:
+    """The batch of such products becomes their depth, unless a rounding comes before its sum."""
+    product = looked_through(core.as_operand()).tensor
+    if function_of(product) != "product":
+        return False
+    sizes = [product_of(extents_of(x)) * x.dtype.itemsize for x in (product, *product.producers)]
+    own, *factors = (size.value for size in sizes)
+    return own is None or own > sum(size or 0 for size in factors)
 
 
 class Walk:
@@ -140,7 +150,9 @@ class Walk:
             terms[frame] = terms[frame] + term if frame in terms else term
             return
         is_matrix = dims[-2:] == (len(extents) - 2, len(extents) - 1)
-        if lacking and is_matrix and root.dtype is torch.bfloat16 and is_of_scores(term.core):
+        may_join = root.ndim == 2 and _may_outgrow_its_factors(term.core)
+        can_round = is_matrix and root.dtype is torch.bfloat16 and not may_join
+        if lacking and can_round and is_of_scores(term.core):
             term = _rounded(term, root.dtype)  # it is stored for each entry of the batch
         if lacking:
             term = self._summed(term, extents, lacking)
