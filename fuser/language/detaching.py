@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
 import torch
 
 from fuser.errors import DefinitionError
@@ -21,11 +25,27 @@ def loses_gradient(node: Node) -> bool:
     if not (tracing and tracing.drops_gradients and _has_gradient(node)):
         return False
     if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
-        raise DefinitionError(  # only autograd.Function turns both kinds of gradient off
-            f"{users_line()}: a fused function cannot use the backward of an autograd.Function. "
-            "Write its gradient with detach, or call it outside."
-        )
+        _refuse_function()  # only autograd.Function turns both kinds of gradient off
     return True
+
+
+@contextmanager
+def without_functions() -> Iterator[None]:
+    """Refuses even an autograd.Function that returns its argument, as a reversed gradient does.
+
+    That runs no operation of ours, but torch numbers its node.
+    """
+    before = torch.autograd._get_sequence_nr()
+    yield
+    if torch.is_grad_enabled() and torch.autograd._get_sequence_nr() != before:
+        _refuse_function()
+
+
+def _refuse_function() -> NoReturn:
+    raise DefinitionError(
+        f"{users_line()}: a fused function cannot use the backward of an autograd.Function. "
+        "Write its gradient with detach, or call it outside."
+    )
 
 
 def _has_gradient(node: Node) -> bool:

@@ -93,3 +93,15 @@ def test_the_last_step_multiplies_only_as_far_as_the_depth_reaches(depth):
 def test_the_parts_of_a_deep_product_of_ragged_rows_share_both_operands():
     parts, _ = linear().plan(*meta(512, 512, 32792)).kernels
     assert parts.config.cluster == 4 and 100 < parts.blocks <= 120
+
+
+@pytest.mark.parametrize("rows", [8, 72])
+def test_a_transposed_float32_result_stays_on_tensor_cores(rows):
+    def product(a, b):
+        return (a @ b).mT.float()
+
+    fused = fuser.fuse(product, arch="sm_90a")
+    plan = fused.plan(support.meta(384, 128, 384), support.meta(384, 384, rows))
+    assert all(kernel.config.tile for kernel in plan.kernels)
+    a, b = support.integers(2, 72, 64), support.integers(2, 64, rows)
+    support.assert_exact(fused(a, b), product(a.float(), b.float()))

@@ -148,6 +148,27 @@ def test_a_score_mod_that_turns_gradients_off_cannot_train():
         fuser.attention(x.requires_grad_(), x, x, score_mod=mod)
 
 
+class Damped(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, copies):
+        return x * 1 if copies else x
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient / 2, None
+
+
+def test_an_autograd_function_may_work_on_captured_tensors_but_not_on_scores():
+    x, table = half(4, 8).to("meta").requires_grad_(), torch.ones(4, device="meta").requires_grad_()
+
+    def biased(score, b, h, i, j):
+        return score + Damped.apply(table.exp(), True)[j] + table.sin().detach()[i]
+
+    assert fuser.attention(x, x, x, score_mod=biased).requires_grad
+    with pytest.raises(fuser.DefinitionError, match="score_mod computes under no_grad or in an"):
+        fuser.attention(x, x, x, score_mod=lambda s, b, h, i, j: Damped.apply(s, False))
+
+
 def test_a_graph_that_was_traced_without_gradients_has_them():
     x = half(4, 8).to("meta")
     traced = make_fx(lambda x: fuser.attention(x, x, x))(x)

@@ -83,6 +83,21 @@ def test_an_autograd_function_serves_only_without_gradients():
         fused(x)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+def test_an_autograd_function_that_computes_nothing_is_refused_too():
+    with pytest.raises(DefinitionError, match=r"of an autograd\.Function"):
+        fuser.fuse(lambda x: Reversed.apply(x * 3) + 1)(leaf())
+
+
 def test_new_tensors_take_the_default_dtype():
     def function(x):
         made = torch.ones(8), torch.arange(0.0, 8), torch.linspace(0, 7, 8), torch.eye(8)[0]

@@ -29,6 +29,8 @@ def trace(
     arguments = [Value(tracer, place, is_scalar=True) for place in places]
     if torch.compiler.is_compiling():
         function = _OnTensors(function, list(parameters.values()), device).call
+    elif name == "score_mod" and torch.is_grad_enabled():
+        function = _NoticingFunctions(function, tracer).call
     try:
         result = function(*arguments)
     except (TypeError, IndexError) as error:
@@ -43,6 +45,32 @@ def trace(
             "cannot follow. Write that with detach."
         )
     return tracer.up_to(tracer.place_of(result)), tracer.tensors
+
+
+class _NoticingFunctions(TorchFunctionMode):
+    """An autograd.Function that returns its argument adds no step, but torch numbers its node."""
+
+    def __init__(self, function: Callable[..., Any], tracer: Tracer) -> None:
+        super().__init__()
+        self.function, self.tracer = function, tracer
+        self.of_captured = set[int]()  # the numbers of the nodes that work on captured tensors
+
+    def call(self, *arguments: Value) -> Any:
+        first = torch.autograd._get_sequence_nr()
+        with self:
+            result = self.function(*arguments)
+        if not self.of_captured.issuperset(range(first, torch.autograd._get_sequence_nr())):
+            self.tracer.lacks_gradients = True
+        return result
+
+    def __torch_function__(
+        self, function: Any, types: object, operands: Any = (), keywords: Any = None
+    ) -> Any:
+        is_in_a_function = not torch._C._is_fwd_grad_enabled()  # whose node is the latest
+        first = torch.autograd._get_sequence_nr() - is_in_a_function
+        result = function(*operands, **(keywords or {}))
+        self.of_captured.update(range(first, torch.autograd._get_sequence_nr()))
+        return result
 
 
 class _OnTensors(TorchFunctionMode):

@@ -20,6 +20,7 @@ from fuser.frontend.fuse.stand_ins import Ask, Extent, Float, Steps, object_like
 from fuser.frontend.fuse.surroundings import Surroundings, Watch
 from fuser.ir.graph.extents import describe_extent
 from fuser.ir.graph.records import Node
+from fuser.language.detaching import without_functions
 from fuser.language.handles import Fusion, Tensor, graph_of, node_of
 from fuser.language.sizes import Size
 from fuser.language.torchlike import as_torch
@@ -118,7 +119,9 @@ class _Attempt:
         try:
             with as_torch(self.fusion, self.shapes, follows_modes=True) as self.tracing:
                 arguments, keywords = self._arguments(call)
-                return self._result(function(*arguments, **keywords))
+                with without_functions():
+                    result = function(*arguments, **keywords)
+                return self._result(result)
         finally:
             _is_under_way.reset(token)
 

@@ -375,11 +375,11 @@ class Problem:
         is_narrow = output.dtype in (HALF_TYPES if last == ROW else NARROW_TYPES)
         if not is_narrow and not (takes_wide and output.dtype.itemsize == 4):
             return False
-        is_fine = output.dtype in HALF_TYPES and tile[across] > 32
+        is_fine = output.dtype in HALF_TYPES and (last == ROW or tile[across] > 32)
         return (
             last in (across, ROW)
             and structure.has(output, last)
-            and tile[across] % (16 if last == ROW or is_fine else 32) == 0
+            and tile[across] % (16 if is_fine else 32) == 0
             and len(structure.labels[output]) <= tma.MOST_DIMENSIONS
             and last not in self.ragged
         )
