@@ -20,7 +20,7 @@ class Costs:
     launch: float = 1880.0
     fill: float = 308.0  # from a block's start until its first loads have landed
     cluster_launch: float = 90.4  # for each doubling of a cluster
-    merge: float = 3600.0  # a second kernel that joins parts, besides its bytes
+    merge: float = 5150.0  # a second kernel that joins parts, besides its bytes
     merged_byte: float = 3.75e-4  # for the whole GPU
     exchange: float = 2230.0  # of a tile's partial sums between blocks, under stream-K
     exchanged_byte: float = 0.0147
@@ -96,7 +96,6 @@ _PUBLISHED = {
     120: (209, 1.79, 96),
 }
 _H100_PROCESSORS = 132
-_GAP_BETWEEN_KERNELS = 1550.0  # where a launch waits for the kernel before it to end
 
 
 @cache
@@ -105,7 +104,6 @@ def costs_of(target: Target) -> Costs:
     slowness = (reference[0] / _H100_PROCESSORS) / (flops / target.processors)
     return replace(
         H100,
-        merge=H100.merge + (0 if target.overlaps_launches else _GAP_BETWEEN_KERNELS),
         multiply_add=H100.multiply_add * slowness,
         shared_byte=H100.shared_byte * slowness,
         row_byte=H100.row_byte * slowness,

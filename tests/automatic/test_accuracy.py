@@ -204,8 +204,9 @@ def test_a_maximum_cancels_the_product_that_gave_it(name, length):
     inputs = [torch.randn(2, length) * 1e13, torch.rand(length)]
     fusion = define(HUGE[name], inputs)
     support.assert_exact(run(fusion, inputs)[0], *evaluate(graph_of(fusion), inputs))
-    (kernel,) = fuser.compile(fusion, arch="sm_90a").kernels(*inputs)
-    assert "_rn(" in kernel.cuda  # ptxas may merge what the PTX keeps apart
+    first, *others = fuser.compile(fusion, arch="sm_90a").kernels(*inputs)
+    for kernel in (first, *others[-1:]):  # those that read the row
+        assert "_rn(" in kernel.cuda  # ptxas may merge what the PTX keeps apart
 
 
 def test_a_kernel_that_computes_scores_again_rounds_them_as_the_first_did(monkeypatch):

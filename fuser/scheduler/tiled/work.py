@@ -202,12 +202,14 @@ class Counter:
             stored = self._output_bytes(recipe, across) + self.side_bytes[across]
         results = recipe.rows * tile[across]
         tiles = self.tiles(recipe) * parts
+        running = min(self._resident(recipe), ceil_div(max(tiles, 1), problem.call.processors))
+        waits_for_mmas = recipe.mma.is_asynchronous and not streams  # only other blocks hide loads
         work = Work(
             tiles=tiles,
             memory_bytes=self._memory_bytes(recipe, parts),
             merged_bytes=self.merged_bytes(parts),
             bytes_in_flight=self._bytes_in_flight(recipe),
-            resident=min(self._resident(recipe), ceil_div(max(tiles, 1), problem.call.processors)),
+            resident=running if waits_for_mmas else self._resident(recipe),
             is_queued=recipe.blocks is ParallelType.Queue,
             steps=steps,
             unevenness=longest / steps,
@@ -241,7 +243,7 @@ class Counter:
         between = area * self.instructions[COLUMN]
         added = 4 * len(structure.added) * recipe.columns * recipe.width
         if problem.is_for_warps or recipe.mma.is_exact:  # few warps cannot keep a processor busy
-            idle = max(BUSY_WARPS / (work.resident * recipe.groups[0]), 1)
+            idle = max(BUSY_WARPS / (running * recipe.groups[0]), 1)
             between, work = (between + work.instructions) * idle, replace(work, instructions=0)
         is_hidden = DEPTH in recipe.bounded and recipe.groups[1] == 1
         if structure.added and recipe.groups[0] == 1:  # which has nothing to run while it waits
