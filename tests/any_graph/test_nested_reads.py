@@ -24,14 +24,15 @@ TWO_AXES = {
 def test_gathers_along_several_axes_are_one_kernel(name):
     x, function = integers(6, 7, 8), lambda *inputs: TWO_AXES[name](*inputs) + 1
     with fuser.record() as launched:
-        result = fuser.fuse(function)(x, ROWS, COLUMNS)
+        result = fuser.fuse(function)(x, ROWS.to(x.device), COLUMNS.to(x.device))
     assert_exact(result, function(x, ROWS, COLUMNS))
     assert len(launched) == 1
 
 
 def test_a_gather_among_gathered_rows_stays_apart():
-    x, again = integers(6, 7, 8), torch.tensor([2, 2, 0])
-    assert_exact(fuser.fuse(lambda x, i, j: x[i][j] + 1)(x, ROWS, again), x[ROWS][again] + 1)
+    x = integers(6, 7, 8)
+    rows, again = ROWS.to(x.device), torch.tensor([2, 2, 0], device=x.device)
+    assert_exact(fuser.fuse(lambda x, i, j: x[i][j] + 1)(x, rows, again), x[rows][again] + 1)
 
 
 def merged_patches(x, gain):

@@ -48,7 +48,7 @@ def test_no_gradient_passes_through_ops_under_inference_mode():
 @pytest.mark.filterwarnings("ignore:To copy construct", "ignore:Converting a tensor")
 def test_a_new_tensor_takes_values_and_no_gradient():
     def function(x):
-        copies = torch.tensor(x) + x.new_tensor(x) + torch.tensor([x[0, 0]])
+        copies = torch.tensor(x) + x.new_tensor(x) + torch.tensor([x[0, 0]], device=x.device)
         return copies + torch.as_tensor(x)
 
     x = leaf()
