@@ -15,9 +15,13 @@ from fuser.scheduler import cost
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU, and is skipped without one")
     os.environ.setdefault("FUSER_CACHE_DIR", str(config.rootpath / "build" / "kernels"))
-    gc.set_threshold(20_000)  # by default, collecting among torch's objects takes a tenth of a run
+    gc.set_threshold(200_000)  # or collecting among torch's objects takes a tenth of a run
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def executors() -> str:

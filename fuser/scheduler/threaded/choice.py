@@ -173,7 +173,8 @@ class _Problem:
             recipe = Threaded(fastest, vector, kept_threads, lanes)
             found = self._in_steps(recipe, vectors, lanes, spread)
             yield from (x for x in found if not is_spread or x.reduced_blocks == 1)
-        if self.rereads and self.can_bound and spread == 1:
+        fills_its_class = 2 * self.row > self.longest  # as a thread walks all of that
+        if self.rereads and self.can_bound and spread == 1 and fills_its_class:
             yield from self._holding_across(fastest, vector)
 
     def _holding_across(self, fastest: int, vector: int) -> Iterator[Threaded]:

@@ -246,7 +246,8 @@ class Counter:
             idle = max(BUSY_WARPS / (running * recipe.groups[0]), 1)
             between, work = (between + work.instructions) * idle, replace(work, instructions=0)
         is_hidden = DEPTH in recipe.bounded and recipe.groups[1] == 1
-        if structure.added and recipe.groups[0] == 1:  # which has nothing to run while it waits
+        waits = structure.added or (by_threads and recipe.specializes)
+        if waits and recipe.groups[0] == 1:  # which has nothing to run while it waits
             between, is_hidden = between * _ALONE, False
         if problem.has_only_warps and not problem.is_for_warps:
             is_hidden &= work.resident * recipe.groups[0] >= BUSY_WARPS
