@@ -77,7 +77,7 @@ def test_a_row_that_is_not_adjacent_stays_in_registers():
 
 def test_held_rows_may_end_anywhere(monkeypatch):
     monkeypatch.setattr(choice, "_RUNS", ())
-    check(centred_channels, integers(2, 100, 72), exact=True)
+    check(centred_channels, integers(2, 141, 72), exact=True)
     check(lambda o, x: o.softmax(x, 0), random(300, 40, dtype=torch.float32), symbolic=False)
 
 
