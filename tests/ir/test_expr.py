@@ -3,6 +3,7 @@
 import itertools
 import operator
 import random
+import re
 
 import pytest
 
@@ -193,3 +194,12 @@ def test_a_guarded_value_is_right_wherever_its_guard_holds(sampler):
 )
 def test_the_simplifications_that_indexing_relies_on(found, expected):
     assert found == expected
+
+
+def test_quotients_of_quotients_keep_their_numbers_within_64_bits():
+    place = variable("place", 30_030)
+    whole, numbers = place.expr, list(range(0, 30_030, 1001))
+    for _ in range(60):
+        whole, numbers = (whole + 6) // 7, [(n + 6) // 7 for n in numbers]
+    assert max(map(int, re.findall(r"\d+", str(whole)))) < 2**63
+    assert [whole.evaluate({"place": n}) for n in range(0, 30_030, 1001)] == numbers

@@ -18,6 +18,7 @@ from functools import cached_property, lru_cache
 
 UNBOUNDED = 2**62
 MAX_EXTENT = 2**31 - 2**16  # leaves room for a tile's overhang in a 32-bit index
+_LARGEST_DIVISOR = 2**61  # with which a dividend still fits 64 bits
 DEEPEST_PROOF = 48  # of an atom that is nested deeper, a proof that recurses takes only the range
 _LONGEST_KEY = 200
 _DEEPEST_TEXT = 4
@@ -552,7 +553,8 @@ def _divide_rest(rest: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     if (bare := rewrite(rest, Guarded)) != rest:
         return _divide(bare, divisor)
     match (rest - rest.constant).atom:
-        case Quotient(left, right):  # (x // a + c) // d = (x + c a) // (a d)
+        case Quotient(left, right) if (right * divisor).low < _LARGEST_DIVISOR:
+            # (x // a + c) // d = (x + c a) // (a d)
             quotient = (left + right * rest.constant) // (right * divisor)
             return quotient, Remainder(rest, divisor).expr
         case Remainder(left, right) if not rest.constant:
