@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from fuser.arch.mma import MMAS, Macro, Mma, mma_of
 from fuser.errors import InputError
@@ -24,13 +25,13 @@ class Target:
     families: tuple[str, ...]  # of the MMA macros that it runs, the best last
     nvrtc: tuple[int, int] = (13, 0)  # the release that will build its kernels
 
-    @property
+    @cached_property
     def mmas(self) -> list[Mma]:
         """The best last. PTX has named the blocks of scales since 8.8."""
         rows = (mma for family in self.families for mma in MMAS if mma.family == family)
         return [mma for mma in rows if self.nvrtc >= (12, 9) or not mma.scale_block]
 
-    @property
+    @cached_property
     def has_tensor_memory(self) -> bool:
         return any(mma.sums_in_tensor_memory for mma in self.mmas)
 

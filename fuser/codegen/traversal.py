@@ -40,6 +40,8 @@ def map_children(node: N, change: Callable[[Any], Any]) -> N:
     """Rebuild a node or a tuple from its changed parts. A statement may become a whole body."""
     if isinstance(node, tuple):
         parts = [change(part) for part in node]
+        if _are_same(parts, node) and tuple not in map(type, parts):
+            return node
         flat = tuple(x for part in parts for x in (part if isinstance(part, tuple) else (part,)))
         return node if _are_same(flat, node) else flat  # type: ignore[return-value]
     if not isinstance(node, Node):
@@ -50,8 +52,9 @@ def map_children(node: N, change: Callable[[Any], Any]) -> N:
 
 def map_parts(statement: Statement, change: Callable[[Body], Body]) -> Statement:
     """Change the bodies that a statement has itself."""
-    old = {name: part for name, part in vars(statement).items() if name in _BODIES}
-    return _rebuilt(statement, old, change)
+    if "body" not in (fields := vars(statement)):  # as most have none
+        return statement
+    return _rebuilt(statement, {name: fields[name] for name in _BODIES if name in fields}, change)
 
 
 def _rebuilt(node: Any, old: dict[str, Any], change: Callable[[Any], Any]) -> Any:

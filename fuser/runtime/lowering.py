@@ -73,7 +73,7 @@ class Sources:
     def _lower(self, name: str, step: Step, signature: Signature, target: Target) -> Source:
         graph = step.graph
         if step.recipe is not None:
-            recipes.apply(step.recipe, graph := graph.copy())
+            recipes.apply(step.recipe, graph := graph.draft())
         lowered = lower(graph, signature, target)
         limits.check_kernel(lowered)
         if step.recipe is None:

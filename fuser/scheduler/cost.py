@@ -34,9 +34,9 @@ class RowStart(IntEnum):
         return RowStart.Sector if row_bytes % 32 == 0 else RowStart.Anywhere
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Work:
-    """What one launch does."""
+    """What one launch does: a tally, which only the schedule that counts it changes."""
 
     tiles: int
     memory_bytes: float  # of the whole launch

@@ -61,11 +61,11 @@ class _Interned(type):
     terms: ClassVar[dict[tuple[object, ...], Any]] = {}
 
     def __call__(cls, *arguments: Any) -> Any:
-        if (cls, *arguments) not in cls.terms:
-            term = super().__call__(*arguments)
-            with_defaults = cls, *vars(term).values()
-            cls.terms[cls, *arguments] = cls.terms.setdefault(with_defaults, term)
-        return cls.terms[cls, *arguments]
+        if (term := cls.terms.get(key := (cls, *arguments))) is None:
+            new = super().__call__(*arguments)
+            with_defaults = cls, *vars(new).values()
+            term = cls.terms[key] = cls.terms.setdefault(with_defaults, new)
+        return term
 
 
 class Axis(metaclass=_Interned):
@@ -239,6 +239,11 @@ class Space:
     @cached_property
     def visible(self) -> tuple[Dimension, ...]:
         return tuple(self.dimensions[number] for number in self.visible_dims)
+
+    @cached_property
+    def are_real(self) -> tuple[bool, ...]:
+        """For each dimension, whether it is no broadcast."""
+        return tuple(dimension.kind is not Kind.Broadcast for dimension in self.dimensions)
 
     @cached_property
     def _kinds(self) -> dict[Axis, frozenset[Kind]]:

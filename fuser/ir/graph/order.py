@@ -31,14 +31,13 @@ class Order(Generic[T]):
         self.readers: dict[T, list[T]] = {}
         starts = list(roots)
         for start in starts:  # which grows, as a carried tensor needs its next value
-            pending = [(start, False)]
+            pending = [start]
             while pending:
-                tensor, expanded = pending.pop()
-                if tensor in self.readers:
+                if (tensor := pending.pop()) in self.readers:
                     continue
                 producers = tensor.producers
-                if not expanded:
-                    pending += [(tensor, True), *((each, False) for each in reversed(producers))]
+                if missing := [each for each in producers if each not in self.readers]:
+                    pending += tensor, *reversed(missing)
                     continue
                 self.readers[tensor] = []
                 for producer in producers:

@@ -200,6 +200,7 @@ class Graph:
         self.limits: dict[Var, int] = {}  # upper bounds that the schedule relies on
         self.calls: list[Call] = []  # of the primitives applied
         self.unscheduled: Graph | None = None  # as it was before the first of them
+        self.is_draft = False  # the compiler's own copy, which never needs that
         self._numbers: dict[str, int] = {}  # the last that each label was given to make it free
         self._live: Order[Node] | None = None
         self._readers: dict[Node, list[Node]] = {}  # all that ever read each tensor
@@ -328,6 +329,12 @@ class Graph:
         }
         twin.inputs = [twins[tensor] for tensor in self.inputs]
         twin.outputs = [twins[tensor] for tensor in self.outputs]
+        return twin
+
+    def draft(self) -> Graph:
+        """A copy for the compiler to schedule."""
+        twin = self.copy()
+        twin.is_draft = True
         return twin
 
     @contextmanager

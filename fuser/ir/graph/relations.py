@@ -7,7 +7,7 @@ position (`shared_loops`).
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from fuser.ir.graph.axes import Axis, Digits, Dim, Gap, Merge, Part, Reversed, Space, split
@@ -38,10 +38,17 @@ def links(consumer: Node, use: Use) -> list[tuple[Axis, Axis]]:
     return pairs
 
 
-def _translate(axis: Axis, known: Mapping[Axis, Axis], source: Space, down: bool) -> Axis | None:
+def _translate(
+    axes: Sequence[Axis], pairs: Iterable[tuple[Axis, Axis]], source: Space, down: bool
+) -> list[Axis | None]:
+    known: dict[Axis, Axis | None] = dict(pairs)  # it grows, as axes share much of their history
+
     def inside(term: Axis) -> Axis | None:
-        if term in known:
-            return known[term]
+        if term not in known:
+            known[term] = built(term)
+        return known[term]
+
+    def built(term: Axis) -> Axis | None:
         match term:
             case Part(whole, factor, is_inner, factor_is_inner):
                 found = inside(whole)
@@ -61,19 +68,18 @@ def _translate(axis: Axis, known: Mapping[Axis, Axis], source: Space, down: bool
         reduced_away = down and source.reduces(term) and not isinstance(term, Digits)
         return None if reduced_away else inside(term)
 
-    return whole_axis(axis)
+    return [*map(whole_axis, axes)]
 
 
 def upward(axes: Sequence[Axis], consumer: Node, use: Use) -> list[Axis | None]:
     """The producer's counterpart of each of the consumer's axes."""
-    known = {theirs: mine for mine, theirs in links(consumer, use)}
-    return [_translate(axis, known, consumer.space, down=False) for axis in axes]
+    pairs = ((theirs, mine) for mine, theirs in links(consumer, use))
+    return _translate(axes, pairs, consumer.space, down=False)
 
 
 def downward(axes: Sequence[Axis], consumer: Node, use: Use) -> list[Axis | None]:
     """The consumer's counterpart of each of the producer's axes."""
-    known = dict(links(consumer, use))
-    return [_translate(axis, known, use.tensor.space, down=True) for axis in axes]
+    return _translate(axes, links(consumer, use), use.tensor.space, down=True)
 
 
 def shared_loops(consumer: Node, use: Use, position: int | None = None) -> list[int | None] | None:

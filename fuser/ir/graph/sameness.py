@@ -6,9 +6,8 @@ their columns, which the sum reduces. A broadcast dimension lies along no axis.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-
-from networkx.utils import UnionFind
 
 from fuser.ir.graph.axes import Dimension, Kind
 from fuser.ir.graph.records import Node, Use
@@ -19,12 +18,12 @@ _SUM_OF_ONE = Dimension(ONE, Kind.Reduction)
 
 
 def is_real(tensor: Node, dim: int) -> bool:
-    return tensor.space.dimensions[dim].kind is not Kind.Broadcast
+    return tensor.space.are_real[dim]
 
 
 def paired_dims(use: Use) -> Iterator[tuple[int, int]]:
     """Each logical dimension of an operand, with the user's that it runs along."""
-    for mine, theirs in zip(use.tensor.visible_dims(), use.dims, strict=True):
+    for mine, theirs in zip(use.tensor.space.visible_dims, use.dims, strict=True):
         if theirs is not None:
             yield mine, theirs
 
@@ -32,6 +31,21 @@ def paired_dims(use: Use) -> Iterator[tuple[int, int]]:
 def varying_dims(use: Use) -> set[int]:
     """The user's dimensions along which an operand varies."""
     return {theirs for mine, theirs in paired_dims(use) if is_real(use.tensor, mine)}
+
+
+def _neighbours(readers: Iterable[Node], members: Collection[Node]) -> dict[Place, list[Place]]:
+    """The places that some use makes one axis with each."""
+    found: dict[Place, list[Place]] = defaultdict(list)
+    for reader in readers:
+        space = reader.space
+        for use in (use for use in reader.operation.uses if use.tensor in members):
+            operand, are_real = use.tensor, use.tensor.space.are_real
+            for mine, theirs in paired_dims(use):
+                is_alike = are_real[mine] == space.are_real[theirs]
+                if is_alike or space.dimensions[theirs] == _SUM_OF_ONE:
+                    found[operand, mine].append((reader, theirs))
+                    found[reader, theirs].append((operand, mine))
+    return found
 
 
 class Axes:
@@ -46,24 +60,22 @@ class Axes:
     ) -> None:
         """What the `sources` read does not count. Two broadcast dimensions may count as an axis."""
         readers = dict.fromkeys(tensors)
-        members, same = readers | dict.fromkeys(sources), UnionFind()
-        for tensor in readers:
-            for use in tensor.operation.uses:
-                for mine, theirs in paired_dims(use) if use.tensor in members else ():
-                    is_alike = is_real(use.tensor, mine) == is_real(tensor, theirs)
-                    if is_alike or tensor.space.dimensions[theirs] == _SUM_OF_ONE:
-                        same.union((use.tensor, mine), (tensor, theirs))
-        numbers: dict[Place, int] = {}
-
-        def number(tensor: Node, dim: int) -> int | None:
-            if with_broadcasts or is_real(tensor, dim):
-                return numbers.setdefault(same[tensor, dim], len(numbers))
-            return None
-
-        self.of: dict[Node, tuple[int | None, ...]] = {
-            tensor: tuple(number(tensor, dim) for dim in range(len(tensor.space.dimensions)))
-            for tensor in members
-        }
+        members = readers | dict.fromkeys(sources)
+        neighbours = _neighbours(readers, members)
+        found: dict[Node, list[int | None]] = {t: [None] * len(t.space.dimensions) for t in members}
+        count = 0
+        for first, axes in found.items():
+            for start, counts in enumerate(first.space.are_real):
+                if axes[start] is not None or not (counts or with_broadcasts):
+                    continue
+                pending = [(first, start)]
+                while pending:
+                    tensor, dim = place = pending.pop()
+                    if with_broadcasts or is_real(tensor, dim):
+                        found[tensor][dim] = count
+                    pending += neighbours.pop(place, ())
+                count += 1
+        self.of = {tensor: tuple(axes) for tensor, axes in found.items()}
 
     def dim(self, tensor: Node, axis: int | None) -> int | None:
         """The tensor's logical dimension along an axis, if it has one."""

@@ -26,7 +26,7 @@ from fuser.ir.index.expr import Atom, Expr
 _FORMAT = 2  # raise it when a record keeps its fields but changes its meaning
 _PLAIN = (int, str, type(None), float)
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
-_DERIVED = ("graph", "_live", "_readers", "_respaced")  # attributes that follow from the others
+_DERIVED = ("graph", "is_draft", "_live", "_readers", "_respaced")  # attributes that are not saved
 
 Term = Expr | Atom | Axis
 

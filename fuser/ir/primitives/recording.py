@@ -33,7 +33,7 @@ def primitive(may_fail_midway: bool = False) -> Callable[[Function], Function]:
                         raise ScheduleError(f"{x.name} is not a tensor of this fusion.")
             given = {p.name: x for p, x in zip(parameters, arguments, strict=False)} | keywords
             written, name, before = _written(tensor, parameters, given), tensor.name, tensor.axes
-            if not graph.calls:
+            if not (graph.calls or graph.is_draft):
                 graph.unscheduled = None
                 graph.unscheduled = graph.copy()
             with graph.all_or_nothing() if may_fail_midway else nullcontext():

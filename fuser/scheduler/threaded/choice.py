@@ -47,7 +47,7 @@ _staged: WeakKeyDictionary[Graph, tuple[Frame, list[Node]] | None] = WeakKeyDict
 def recipes_of(graph: Graph, call: Call) -> list[tuple[Threaded, Work]]:
     """For the whole fusion as one kernel, the usual one first. None fits if it has no frame."""
     if graph not in _staged:
-        _staged[graph] = stage(graph.copy()) if len(graph.live.order) <= 3 * MAX_TENSORS else None
+        _staged[graph] = stage(graph.draft()) if len(graph.live.order) <= 3 * MAX_TENSORS else None
     if not (staged := _staged[graph]):
         return []
     problem = _Problem(*staged, call)

@@ -98,7 +98,7 @@ class Threaded:
 
     def reads_first(self, graph: Graph, number: int, result: int) -> bool:
         """Whether each element of that output waits for every load of that input's at its place."""
-        staged = stage(graph := graph.copy())
+        staged = stage(graph := graph.draft())
         assert staged, "chosen for another fusion"
         frame, output = staged[0], graph.outputs[result]
         _separate_passes(graph, frame, holds_rows=self.bounds is not None)

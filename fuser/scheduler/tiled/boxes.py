@@ -38,6 +38,8 @@ def stored_as(source: Node) -> Stored | None:
     if source.is_input:
         runs = tuple(Run(dim, tma.LONGEST_SIDE) for dim in range(source.ndim))
         return Stored(source, runs, (ZERO,) * source.ndim)
+    if not _is_looked_through(source):
+        return None
     sides = [variable(f"side{dim}", tma.LONGEST_SIDE) for dim in range(source.ndim)]
     index: Index = [_unknown(side.name) * side.limit + side.expr for side in sides]
     source, index = located(source, index)
@@ -49,9 +51,13 @@ def stored_as(source: Node) -> Stored | None:
 
 def located(source: Node, index: Index) -> tuple[Node, Index]:
     """The element behind all gathers and rearrangements."""
-    while isinstance(source.operation, Gather) or only_rearranges(source) or _is_front(source):
+    while _is_looked_through(source):
         source, index = source.producers[0], _through(source, index)
     return source, index
+
+
+def _is_looked_through(tensor: Node) -> bool:
+    return isinstance(tensor.operation, Gather) or only_rearranges(tensor) or _is_front(tensor)
 
 
 def _is_front(tensor: Node) -> bool:

@@ -149,7 +149,7 @@ def _structure(graph: Graph, dims: tuple[int, int], call: Call, sides: Sides) ->
     known = _structures.setdefault(graph, {})
     key = *dims, sides, raw_inputs(graph, call)
     if key not in known:
-        known[key], twin = None, graph.copy()
+        known[key], twin = None, graph.draft()
         with contextlib.suppress(DoesNotFit):
             roll_maxima(twin, 64, 0)
             accumulate_sums(twin, dims, 64)

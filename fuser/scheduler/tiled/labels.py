@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import compress
+
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.sameness import is_real, varying_dims
 from fuser.ir.index.expr import Expr
@@ -34,8 +36,7 @@ class Labelling:
                 self.extents.setdefault(label, tensor.space.dimensions[dim].extent)
 
     def has(self, tensor: Node, label: str) -> bool:
-        labels = self.labels[tensor]
-        return any(label == found and is_real(tensor, dim) for dim, found in enumerate(labels))
+        return label in compress(self.labels[tensor], tensor.space.are_real)
 
     def labels_in(self, reader: Node, use: Use) -> Labels:
         """The labels that an operand has in one of its uses."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import lru_cache
 
 from fuser.arch.mma import Issuer
@@ -34,13 +33,13 @@ def may_pay(problem: Problem, recipe: Tiled, tiles: int, steps: int) -> bool:
     return saved >= max(_FEWEST_SAVED_STEPS, _LEAST_SAVING * ceil_div(tiles, processors) * steps)
 
 
-def with_shared_steps(problem: Problem, recipe: Tiled, work: Work) -> Work:
+def share_steps(problem: Problem, recipe: Tiled, work: Work) -> None:
     """The slowest block writes its part of a tile, and reads them all."""
     steps = int(work.steps)
     share = _share(work.tiles, steps, problem.call.processors, work.cluster)
     parts = steps // share if steps % share == 0 else ceil_div(steps, share) + 1
     part_bytes = 4 * recipe.rows * recipe.columns * len(problem.structure.firsts)
-    return replace(work, last_wave=share / steps, exchanged_bytes=part_bytes * (parts + 1))
+    work.last_wave, work.exchanged_bytes = share / steps, part_bytes * (parts + 1)
 
 
 @lru_cache(maxsize=1024)

@@ -65,8 +65,10 @@ def roll_maxima(graph: Graph, tile: int, slack: float) -> None:
 
 def accumulate_sums(graph: Graph, dims: tuple[int, int], rows: int) -> None:
     """Add the products that sum the rows to memory, if at least as many sum the columns."""
-    firsts, followers = first_products(graph), followers_of(graph)
-    later, axes = [t for t in followers if is_product(t) and t not in firsts], Axes(followers)
+    firsts = first_products(graph)
+    if not (later := [t for t in graph.live.order if is_product(t) and t not in firsts]):
+        return
+    axes = Axes(followers_of(graph))
     row, column = (axes.of[firsts[0]][dim] for dim in dims)
     down, along = ([t for t in later if axes.reduced_by(t) == {x}] for x in (row, column))
     for product in down:

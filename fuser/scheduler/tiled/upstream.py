@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -57,7 +58,7 @@ class Operand:
     @property
     def sides(self) -> tuple[str, str]:
         """The product's free dimension in it, and the summed one."""
-        real = [label for dim, label in enumerate(self.labels) if is_real(self.root, dim)]
+        real = [*compress(self.labels, self.root.space.are_real)]
         if WIDTH in real:
             return WIDTH, (ROW if ROW in real else COLUMN)
         return (ROW if ROW in real else COLUMN), DEPTH

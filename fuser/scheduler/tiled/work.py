@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from fuser.arch.costs import costs_of
@@ -23,7 +22,7 @@ from fuser.scheduler.tiled.ordering import SHARING_PARTS
 from fuser.scheduler.tiled.problem import Problem, ceil_div
 from fuser.scheduler.tiled.recipe import Tiled
 from fuser.scheduler.tiled.shapes import FEW
-from fuser.scheduler.tiled.stream_k import with_shared_steps
+from fuser.scheduler.tiled.stream_k import share_steps
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
 
 BUSY_WARPS = 8  # that a processor needs, for some to multiply while others wait
@@ -187,7 +186,7 @@ class Counter:
 
     def work(self, recipe: Tiled, parts: int = 1) -> Work:
         problem, structure, tile = self.problem, self.structure, recipe.tile
-        streams, area = structure.streams, recipe.rows * recipe.columns
+        streams = structure.streams
         steps: float = ceil_div(self.steps(recipe), parts)
         longest = steps
         if streams and self.is_masked:  # about half of the scores are seen
@@ -202,14 +201,15 @@ class Counter:
             stored = self._output_bytes(recipe, across) + self.side_bytes[across]
         results = recipe.rows * tile[across]
         tiles = self.tiles(recipe) * parts
-        running = min(self._resident(recipe), ceil_div(max(tiles, 1), problem.call.processors))
+        resident = self._resident(recipe)
+        running = min(resident, ceil_div(max(tiles, 1), problem.call.processors))
         waits_for_mmas = recipe.mma.is_asynchronous and not streams  # only other blocks hide loads
         work = Work(
             tiles=tiles,
             memory_bytes=self._memory_bytes(recipe, parts),
             merged_bytes=self.merged_bytes(parts),
             bytes_in_flight=self._bytes_in_flight(recipe),
-            resident=running if waits_for_mmas else self._resident(recipe),
+            resident=running if waits_for_mmas else resident,
             is_queued=recipe.blocks is ParallelType.Queue,
             steps=steps,
             unevenness=longest / steps,
@@ -225,12 +225,18 @@ class Counter:
             groups=math.prod(recipe.groups) if streams and recipe.mma.is_asynchronous else 2,
             teams=recipe.teams,
         )
-        work = self._with_operands(work, recipe)
+        self._count_operands(work, recipe)
         if recipe.is_stream_k:
-            work = with_shared_steps(problem, recipe, work)
-        if not streams:
-            return self._with_pieces(work, recipe)
-        staged = problem.staged_bytes(recipe.staged, tile)
+            share_steps(problem, recipe, work)
+        if streams:
+            self._count_scores(work, recipe, running)
+        else:
+            self._count_pieces(work, recipe)
+        return work
+
+    def _count_scores(self, work: Work, recipe: Tiled, running: int) -> None:
+        """What each step does between its products, with so many blocks on a processor."""
+        problem, structure, area = self.problem, self.structure, recipe.rows * recipe.columns
         reads = (problem.stageable[each] for each in recipe.staged)
         arriving = sum(x.source.dtype.itemsize for x in reads if ROW in x.dims)
         by_threads: float = _LOADED_SCORE * max(self.side_bytes[COLUMN] - arriving, 0)
@@ -244,26 +250,23 @@ class Counter:
         added = 4 * len(structure.added) * recipe.columns * recipe.width
         if problem.is_for_warps or recipe.mma.is_exact:  # few warps cannot keep a processor busy
             idle = max(BUSY_WARPS / (running * recipe.groups[0]), 1)
-            between, work = (between + work.instructions) * idle, replace(work, instructions=0)
+            between, work.instructions = (between + work.instructions) * idle, 0
         is_hidden = DEPTH in recipe.bounded and recipe.groups[1] == 1
         waits = structure.added or (by_threads and recipe.specializes)
         if waits and recipe.groups[0] == 1:  # which has nothing to run while it waits
             between, is_hidden = between * _ALONE, False
         if problem.has_only_warps and not problem.is_for_warps:
             is_hidden &= work.resident * recipe.groups[0] >= BUSY_WARPS
+        if is_hidden:
+            work.hidden_instructions = between
+        else:
+            work.instructions += between
         # Warpgroups with the same rows have narrow instructions, which wait for reading those.
-        rows_again = (
-            2 * recipe.rows * recipe.depth * recipe.groups[1] if recipe.groups[1] > 1 else 0
-        )
-        return replace(
-            work,
-            shared_bytes=work.shared_bytes + staged + added,
-            row_bytes=work.row_bytes + rows_again,
-            hidden_instructions=between if is_hidden else 0,
-            instructions=work.instructions + (0 if is_hidden else between),
-            loaded_bytes=work.loaded_bytes + added + area * moved,
-            waited_bytes=work.waited_bytes + area * by_threads,
-        )
+        if recipe.groups[1] > 1:
+            work.row_bytes += 2 * recipe.rows * recipe.depth * recipe.groups[1]
+        work.shared_bytes += problem.staged_bytes(recipe.staged, recipe.tile) + added
+        work.loaded_bytes += added + area * moved
+        work.waited_bytes += area * by_threads
 
     def _stored_in_steps(self) -> float:
         """For each score. Threads store their fragments, and parts of sectors take far longer."""
@@ -285,18 +288,15 @@ class Counter:
                 total += output.dtype.itemsize * (1 if is_whole else in_parts)
         return total
 
-    def _with_pieces(self, work: Work, recipe: Tiled) -> Work:
+    def _count_pieces(self, work: Work, recipe: Tiled) -> None:
         shares = list(self._shares(recipe))
         shuffles = sum(x.results * x.lanes * math.log2(x.lanes) for x in shares)
         stored = 4 * sum(x.results for x in shares)
-        return replace(
-            work,
-            merged_bytes=work.merged_bytes + work.tiles * stored,
-            stored_bytes=work.stored_bytes + stored,
-            epilogue_instructions=work.epilogue_instructions + _SHUFFLE * shuffles,
-        )
+        work.merged_bytes += work.tiles * stored
+        work.stored_bytes += stored
+        work.epilogue_instructions += _SHUFFLE * shuffles
 
-    def _with_operands(self, work: Work, recipe: Tiled) -> Work:
+    def _count_operands(self, work: Work, recipe: Tiled) -> None:
         """The products of one step, and what it takes to feed them."""
         structure, tile = self.structure, recipe.tile
         steps = {p: ceil_div(depth, recipe.depth) for p, depth in self.problem.depths.items()}
@@ -305,7 +305,6 @@ class Counter:
         summed = sum(_slowness(recipe, p) * count * recipe.depth for p, count in tiles.items())
         summed += sum(_slowness(recipe, p) * recipe.width for p in structure.later)
         is_waiting = recipe.mma.is_asynchronous and not recipe.specializes
-        shared = fragments = row_bytes = missing = edge_share = loaded = waited = instructions = 0.0
         for number, (operand, load) in enumerate(
             zip(structure.operands, recipe.loads, strict=True)
         ):
@@ -316,41 +315,32 @@ class Counter:
             sharers = recipe.cluster_size // recipe.together(free) if free != WIDTH else 1
             sharers //= tile[free] // recipe.held[free]
             size = operand.bytes_in(recipe.held) * repeats
-            shared += size
-            fragments += size * recipe.groups[1 if free == ROW else 0]
-            row_bytes += size if free == ROW else 0
+            work.shared_bytes += size
+            if self.problem.has_only_warps:
+                work.fragment_bytes += size * recipe.groups[1 if free == ROW else 0]
+            work.row_bytes += size if free == ROW else 0
             if load.instruction is LoadStoreOp.Tma and (free == ROW or not structure.streams):
                 empty, share = self._edge(recipe, free)
-                missing, edge_share = missing + size * empty / sharers, edge_share + share
-            loaded += size * self.source_bytes[number] / operand.itemsize / sharers
+                work.missing_bytes += size * empty / sharers
+                work.edge_share += share
+            work.loaded_bytes += size * self.source_bytes[number] / operand.itemsize / sharers
             readers = recipe.groups[0] if operand.in_registers and free != ROW else 1
             feeding = _FEEDING if structure.streams and free != ROW else 1
-            instructions += self.prologues[number] * elements * readers * feeding
+            work.instructions += self.prologues[number] * elements * readers * feeding
             if recipe.mma.is_exact:  # each warp that reads an element parts it
-                instructions += _PARTING * elements * recipe.groups[1 if free == ROW else 0]
+                work.instructions += _PARTING * elements * recipe.groups[1 if free == ROW else 0]
             if self.are_picked[number]:
-                waited += _PICKED * elements
+                work.waited_bytes += _PICKED * elements
             elif load.instruction is None:
-                waited += self.source_bytes[number] * elements
+                work.waited_bytes += self.source_bytes[number] * elements
             elif load.instruction is LoadStoreOp.CpAsync and is_waiting:
-                waited += elements / 2  # the MMAs wait at each step's barrier
-        multiply_adds = recipe.rows * recipe.columns * summed
+                work.waited_bytes += elements / 2  # the MMAs wait at each step's barrier
+        work.multiply_adds = recipe.rows * recipe.columns * summed
         can_hide = recipe.groups[0] > 1 or recipe.columns <= FEW  # or has next to nothing to hide
         if self.problem.has_raw_tiles and recipe.mma.is_asynchronous and can_hide:
             displaced = _UNDER_OWN_MMAS if recipe.overlaps else _UNDER_OTHERS_MMAS
-            multiply_adds, instructions = multiply_adds + displaced * instructions, 0
-        return replace(
-            work,
-            multiply_adds=multiply_adds,
-            shared_bytes=shared,
-            fragment_bytes=fragments if self.problem.has_only_warps else 0,
-            row_bytes=row_bytes,
-            missing_bytes=missing,
-            edge_share=edge_share,
-            loaded_bytes=loaded,
-            waited_bytes=waited,
-            instructions=instructions,
-        )
+            work.multiply_adds += displaced * work.instructions
+            work.instructions = 0
 
     def _patch_share(self, recipe: Tiled) -> float:
         if not any(recipe.stores_by_tma):
