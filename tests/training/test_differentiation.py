@@ -5,6 +5,7 @@ import support
 import torch
 from interpreter import evaluate
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
 import fuser
 from fuser import ops
@@ -80,6 +81,21 @@ def test_a_maximum_shares_among_ties():
     x = support.integers(5, 9, dtype=torch.float32, limit=1).requires_grad_()
     functions = fuser.fuse(lambda x: x.amax(1)), lambda x: x.amax(1)
     torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in functions))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[1].amax(),
+        lambda x: (x * 0).norm(3),
+        lambda x: (x * x, torch.zeros((), device=x.device)),
+    ],
+    ids=["the maximum of one number", "a hidden slope", "a constant result"],
+)
+def test_tensors_of_no_dimensions(function):
+    x = support.integers(5, dtype=torch.float32).requires_grad_()
+    losses = (tree_leaves(f(x))[0].sum() for f in (fuser.fuse(function), function))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in losses))
 
 
 def test_nothing_passes_a_detached_tensor():

@@ -99,8 +99,8 @@ def put_in_computing_order(forward: Graph, count: int) -> list[int]:
     outputs, needed = forward.outputs, Order(forward.outputs[count:])
 
     def is_extra(output: Node) -> bool:
-        source = output.producers[0] if function_of(output) == "cast" else output
-        return output not in needed and source not in needed
+        sources = output.producers if function_of(output) == "cast" else []  # a constant has none
+        return not any(each in needed for each in (output, *sources))
 
     forward.set_outputs(sorted(outputs, key=is_extra))
     return list(map(forward.outputs.index, outputs))

@@ -272,6 +272,8 @@ class Walk:
         """The maximum is taken again, from the very values that are compared with it."""
         values = self.forward.operand(top, top.operation.uses[0])
         assert isinstance(values, Node)
+        if not values.ndim:  # the maximum of one number
+            return term
         root = looked_through(values.as_operand()).tensor
         self.forward.repeated.append(root)
         if any(each.reduces for each in Order([root]).order):

@@ -120,7 +120,9 @@ class Term:
         return self * -1.0
 
     def _scaled(self, function: str, by: Value) -> Term:
-        if isinstance(by, Node) and by.ndim:
+        # A slope that may be infinite must not wait until after the mask that hides it.
+        is_masked_slope = function == "mul" and self.masks and not self.core.ndim
+        if isinstance(by, Node) and (by.ndim or is_masked_slope):
             return replace(self, core=tensor(function, self.core, by), met=(), inner=None)
         if isinstance(by, Node):
             return replace(self, scalars=(*self.scalars, (function, by)), inner=None)
