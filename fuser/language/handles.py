@@ -233,9 +233,10 @@ class Tensor(Operators):
     @property
     def shape(self) -> tuple[Any, ...]:
         """Without reduced dimensions. A symbolic extent is an Expr, or while tracing a Size."""
-        if tracing := TRACINGS.get(self._node.graph):
-            return tuple(tracing.size(dimension.extent) for dimension in self._node.visible())
-        return self._node.shape
+        if not (tracing := TRACINGS.get(self._node.graph)):
+            return self._node.shape
+        sizes: Any = tuple(tracing.size(dimension.extent) for dimension in self._node.visible())
+        return torch.Size(sizes) if all(type(size) is int for size in sizes) else sizes
 
     @property
     def ndim(self) -> int:

@@ -10,14 +10,14 @@ from typing import Any, Self
 import torch
 
 from fuser.errors import DefinitionError
-from fuser.ir.graph.arithmetic import pointwise
+from fuser.ir.graph.arithmetic import pointwise, promoted
 from fuser.ir.graph.operations import is_scalar
 from fuser.ir.graph.records import Node, Number
 from fuser.ir.graph.sources import extent_value
 from fuser.ir.index.expr import Expr
 from fuser.language.detaching import detached, loses_gradient
 from fuser.language.overwriting import check_not_overwritten, overwrite
-from fuser.language.sizes import Size, extent_of
+from fuser.language.sizes import Size
 from fuser.language.translations import (
     OPERATORS,
     PROPERTIES,
@@ -64,13 +64,21 @@ def operands_of(operands: Sequence[object], operation: str) -> list[Node | Numbe
         check_not_overwritten(node)
 
     def behind(x: Any) -> Node | Number:
-        if isinstance(x, Expr | Size):
-            return extent_value(nodes[0].graph, extent_of(x))
+        if isinstance(x, Size):
+            return _as_python_int(extent_value(nodes[0].graph, x.extent), nodes)
+        if isinstance(x, Expr):
+            return extent_value(nodes[0].graph, x)
         if not isinstance(x, Operators):
             return x
         return detached(x._node) if loses_gradient(x._node) else x._node
 
     return [behind(x) for x in operands]
+
+
+def _as_python_int(size: Node, others: Sequence[Node]) -> Node:
+    """Beside booleans that is an int64, and beside any other tensor it has no type of its own."""
+    dtype = promoted([*others, 0])
+    return size if promoted([*others, size]) is dtype else pointwise("cast", size, dtype=dtype)
 
 
 def nodes_of(operands: Sequence[object], operation: str) -> list[Node]:

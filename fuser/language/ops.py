@@ -337,7 +337,7 @@ def min(t: Tensor, axes: int | Sequence[int], keepdim: bool = False) -> Tensor:
 
 def _first_greatest(t: Tensor, dim: int) -> Tensor:
     """One maximum, of keys that hold a value's rank above its index, counted backwards."""
-    if t._node.shape[dim] == 0:
+    if t.shape[dim] == 0:
         raise DefinitionError(f"Dimension {dim} of {t.name} is empty, so has no index to give.")
     countdown = _LAST_INDEX - iota(t, dim)
     if t.dtype is torch.int64:  # which leaves no room for an index

@@ -7,7 +7,7 @@ is refused. Views that merely share a base, such as the chunks of one tensor, st
 from __future__ import annotations
 
 from collections.abc import Iterator
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from fuser.errors import DefinitionError
 from fuser.ir.graph.operations import Alias, Gather
@@ -18,11 +18,24 @@ from fuser.language.translations import users_line
 # Each with the line that did it.
 _overwritten: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
 _partly_overwritten: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
+_gathered_views: WeakSet[Node] = WeakSet()
+
+
+def note_view(view: Node, base: Node) -> None:
+    """A gather is a copy to torch, but not those that make an expansion or a diagonal."""
+    while view is not base:
+        _gathered_views.add(view)
+        view = view.producers[0]
+
+
+def _is_view(node: Node) -> bool:
+    is_copy = isinstance(node.operation, Gather) and node not in _gathered_views
+    return isinstance(node.operation, Alias) and not is_copy
 
 
 def _with_bases(node: Node) -> Iterator[Node]:
     yield node
-    while isinstance(node.operation, Alias) and not isinstance(node.operation, Gather):
+    while _is_view(node):
         yield (node := node.producers[0])
 
 

@@ -26,7 +26,7 @@ def _arithmetic(function: Callable[[Any, Any], Any], swapped: bool = False) -> C
         divides = function in (operator.floordiv, operator.mod)
         is_symbolic = function not in (operator.truediv, operator.pow)
         if is_symbolic and not isinstance(other, float) and (not divides or b > 0):
-            return sized(function(extent_of(a), extent_of(b)), self.take)
+            return sized(function(extent_of(a), extent_of(b)), self.evaluate)
         return function(_number(a), _number(b))
 
     return apply
@@ -40,7 +40,7 @@ def _comparison(
             return on_numbers(int(self), other)
         if not isinstance(other, Size | int):
             return NotImplemented
-        return bool(self.take(on_extents(self.extent, extent_of(other))))
+        return bool(int(self.evaluate(on_extents(self.extent, extent_of(other)))))
 
     return apply
 
@@ -48,8 +48,9 @@ def _comparison(
 class Size(torch.SymInt):
     """Torch's functions pass a SymInt on to us without asking for its value."""
 
-    def __init__(self, extent: Expr, take: Callable[[Expr], int]) -> None:
-        self.extent, self.take = extent, take
+    def __init__(self, extent: Expr, evaluate: Callable[[Expr], Any]) -> None:
+        """`evaluate` gives an int, or a number that is computed at each call until `int` asks."""
+        self.extent, self.evaluate = extent, evaluate
 
     __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
@@ -76,7 +77,7 @@ class Size(torch.SymInt):
         return self != 0
 
     def __int__(self) -> int:
-        return self.take(self.extent)
+        return int(self.evaluate(self.extent))
 
     __index__ = __int__
 
@@ -105,8 +106,8 @@ def _number(x: Any) -> Any:
     return int(x) if isinstance(x, Size) else x
 
 
-def sized(extent: Expr, take: Callable[[Expr], int]) -> int | Size:
-    return Size(extent, take) if extent.value is None else extent.value
+def sized(extent: Expr, evaluate: Callable[[Expr], Any]) -> int | Size:
+    return Size(extent, evaluate) if extent.value is None else extent.value
 
 
 def unwrapped(x: Any) -> Any:

@@ -6,6 +6,7 @@ fuser/language/torchlike fills the table, from operations that are built on tens
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -17,6 +18,8 @@ from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.records import Graph
 from fuser.ir.index.expr import Expr
 from fuser.language.sizes import Size, sized
+
+_LIBRARIES = frozenset({"torch", "fuser", "numpy", *sys.stdlib_module_names})
 
 ENTRIES: dict[str, Any] = {}  # by torch's name
 PROPERTIES = frozenset({"T", "mT", "data", "device", "is_cuda"})  # the entries that are no methods
@@ -63,12 +66,12 @@ class Tracing:
         return None
 
     def size(self, extent: Expr) -> int | Size:
-        return sized(extent, self._take)
+        return sized(extent, self._evaluate)
 
-    def _take(self, unknown: Expr) -> int:
+    def _evaluate(self, unknown: Expr) -> Any:
         unknown = self.graph.resolve(unknown)
         places = {symbol.name: self.graph.symbols[symbol] for symbol in unknown.variables}
-        return int(unknown.evaluate({x: self.shapes[n][dim] for x, (n, dim) in places.items()}))
+        return unknown.evaluate({x: self.shapes[n][dim] for x, (n, dim) in places.items()})
 
 
 TRACINGS: dict[Graph, Tracing] = {}  # those under way
@@ -101,11 +104,16 @@ def refuse_outside_tensor(tensor: torch.Tensor) -> NoReturn:
     )
 
 
+def is_library(namespace: dict[str, Any]) -> bool:
+    """Whether these globals are of a module that is not the user's."""
+    return str(namespace.get("__name__")).partition(".")[0] in _LIBRARIES
+
+
 def users_line() -> str:
-    """The innermost caller outside fuser and torch."""
+    """The innermost caller outside the libraries."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("fuser", "torch"):
+        if not is_library(frame.f_globals):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return "In torch"
@@ -118,8 +126,8 @@ def as_entry(function: Any, operands: tuple[Any, ...]) -> tuple[str, tuple[Any, 
         return f"{function.__self__.__name__}", operands
     if name == "where" and function is not torch.where:  # a.where(condition, b)
         return name, (operands[1], operands[0], *operands[2:])
-    if name == "embedding" and function is torch.embedding:  # F.embedding has the indices first
-        return name, (operands[1], operands[0])
+    if name == "embedding" and function is torch.embedding:  # F.embedding has other arguments
+        return "aten_embedding", operands
     bare = "rtruediv" if name == "__rdiv__" else name[2:-2]
     if name.startswith("__") and bare in OPERATORS:
         return OPERATORS[bare], operands

@@ -131,7 +131,14 @@ def rows_mods(device):
         near = c.t()[0, (j + torch.arange(2, device=device)) % 20].max(0).values
         return s + turned.sum() / a[i].size(0) + near + (a[i] * 2)[j % 4]
 
+    cube = support.random(2, 2, 5, dtype=torch.float32, device=device)
+
+    def by_lists(s, b, h, i, j):
+        apart = cube[b, :, chosen[i // 4]].flatten()[1] + (cube * 2)[h, :, chosen[0]][0, 1]
+        return s + a[i, [0, -1]].sum() * c[j, range(2)].sum() + apart * j / 8
+
     return {
+        "lists, and indices that are apart": {"score_mod": by_lists},
         "relu and dot": {"score_mod": lambda s, b, h, i, j: functional.relu(s) + a[i].dot(c[j])},
         "functions of rows": {"score_mod": of_rows},
         "long rows": {"score_mod": lambda s, b, h, i, j: s + long_a[i] @ long_c[j] / 16},

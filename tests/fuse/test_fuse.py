@@ -91,6 +91,8 @@ def test_extents_of_one_and_zero_are_forms_of_their_own():
         lambda x: x * {2: 1, 3: 2, 4: 3, 5: 4}[len(x)],
         lambda x: x - x[:1],  # only a fixed extent of 1 broadcasts
         lambda x: x * x[::3].sum(0),
+        lambda x: x[2:].squeeze(0),
+        lambda x: x / x.shape[:-1].numel(),
         lambda x: (x + 1, x.shape[0]),
     ],
 )
@@ -135,6 +137,13 @@ def test_floats_are_run_time_scalars_with_python_s_arithmetic():
 def test_a_function_that_needs_a_float_s_value_stays_right(function, traces):
     x = ones(4, 8)
     assert count_traces(function, *([x, p] for p in (0.5, 0.0, 0.75, 0.5))) == traces
+
+
+def test_a_float_with_an_extent_is_a_float():
+    def function(x, p):
+        return x.half()[0, 0] * (p / x.shape[0]), x.shape[0] * p, x.half()[0, 0] * torch.tensor(p)
+
+    assert count_traces(function, *([ones(rows, 4), rows / 2] for rows in (2, 4, 8))) == 2
 
 
 def test_a_nan_is_traced_once():

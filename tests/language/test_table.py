@@ -58,6 +58,8 @@ ON_FLOATS = """
     x.lerp(y, 0.25); x.addcdiv(x, y); x.logaddexp(y); x.half(); x.bfloat16().float(); x.long()
     x.int(); x.char(); x.abs().byte(); x.bool(); x.to(torch.float16); x.to(x.device, torch.int32)
     x.to(dtype=torch.bfloat16, device=x.device); x.type(torch.int64); x.to(y.half()); x.to("cpu")
+    (x * 1e8).lerp(y, 1.0); x.lerp(y, y); (y * 2**20).half().isinf()
+    x.to(torch.float8_e5m2).clone().to(x.dtype)
     x.contiguous(); x.clone(); x.detach(); x.data; x.cpu(); F.mse_loss(x, y, reduction="none")
     F.l1_loss(x, y, reduction="none"); torch.zeros_like(x); torch.ones_like(x, dtype=torch.int32)
     torch.full_like(x, -inf); x.new_zeros(x.shape); x.new_ones(x.size(0)); x.new_full(x.shape, 2)
@@ -69,6 +71,9 @@ ON_FLOATS = """
 ON_INTEGERS = """
     x.bitwise_and(y); x.bitwise_or(y); x.bitwise_xor(y); x.bitwise_not(); 1 << x.abs()
     x.bitwise_left_shift(2); x.bitwise_right_shift(1); x * 1.0; x / 1; x.round(); x.isinf()
+    (x + 2**40).masked_fill(y > 0, 2.0); F.pad(x + 2**40, (1, 0), value=1.0); (x > 0).square()
+    (x > 0) * x.size(0); torch.where(x > 0, x.size(0), 0); x.byte()[0] + x.size(0)
+    x.byte().all(0); x.new_ones(3, dtype=bool); (x > 0).to(int)
 """
 REDUCTIONS = """
     x.sum(-1); x.sum(dim=[1], keepdim=True); torch.sum(x > 0, axis=1); x.mean(1); x.amax(-1)
@@ -107,7 +112,8 @@ SLICES = """
 """
 GATHERS = """
     x[i]; x[:, i]; x[i, :, i]; x[:, i[0], i[1]]; x[1, :, i]; x[[2, 0]]
-    x.index_select(1, i[0].abs())
+    x.index_select(1, i[0].abs()); x[i[0, 0], :, i[1]]; x[i[1], :, i[0, 0]]
+    torch.embedding(x[0], i.abs())
     F.embedding(i.abs(), x[0]); F.embedding(i.abs(), x[0], 1); x[0].gather(1, i.abs()); x.flip(0, 2)
     x.take_along_dim(i[:1, None].abs(), 2); x.roll(2, -1); torch.roll(x, (1, -7), (0, 2))
     F.pad(x, (1, 2)); F.pad(x, (0, -1, 2, 0), value=3.0)
@@ -123,12 +129,12 @@ FACTORIES = """
     torch.ones(x.size(0), x.size(1), dtype=torch.bool, device=x.device).tril(); torch.zeros(x.shape)
     torch.tensor([[1, 2.5], [3, 4]]); torch.as_tensor(x)
     x * torch.tensor(0.5) + torch.scalar_tensor(2); torch.outer(x[0], x[1])
-    torch.full((x.size(0), 2), x.size(1))
+    torch.full((x.size(0), 2), x.size(1)); torch.linspace(0, 1, 42).long(); torch.linspace(2, 3, 1)
 """
 PRODUCTS = """
     a @ b; torch.linalg.matmul(a[0], b); a[0].mm(b); a.bmm(a.mT); a[0].mv(b[:, 0])
     F.linear(a, b.T, b[0]); torch.addmm(b[0], a[0], b, beta=2, alpha=0.5); b[0].dot(b[1])
-    torch.baddbmm(b[0, 0], a, a.mT, beta=0); b[0].vdot(b[1]); a.float() @ b.float()
+    torch.baddbmm(b[0, 0], batch1=a, batch2=a.mT, beta=0); b[0].vdot(b[1]); a.float() @ b.float()
     a.int() @ b.int()
 """
 EINSUMS = """
@@ -166,6 +172,16 @@ def test_values(group):
     lines, parameters, inputs = GROUPS[group]
     tolerance = {"atol": 2e-3, "rtol": 2e-3} if group == "attentions" else {}
     check(spelled(parameters, lines), *inputs(), symbolic=True, **tolerance)
+
+
+def test_what_overflows_16_bits_counts_as_infinite():
+    functions = spelled("a", "(a @ a).nan_to_num(); (a @ a).isinf(); (a * a * a).isfinite()")
+    check(functions, torch.full((8, 8), 200.0).half())
+
+
+def test_a_whole_quotient_is_not_truncated_to_the_one_below():
+    functions = spelled("x", '(x * 7).div(x, rounding_mode="trunc")')
+    check(functions, torch.arange(1.0, 200.0))
 
 
 def like_products(function):

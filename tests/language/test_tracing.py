@@ -70,11 +70,26 @@ def through_a_view(x):
     return x * 2
 
 
+def through_a_diagonal(x):
+    diagonal = x.diagonal()
+    diagonal += 1
+    return x
+
+
+def under_an_expansion(x):
+    repeated = x[:1].expand(3, 6)
+    x += 1
+    return repeated
+
+
 def by_a_keyword(x):
     return F.relu(x, inplace=True) + x
 
 
-@pytest.mark.parametrize("function", [under_another_name, through_a_view, by_a_keyword])
+@pytest.mark.parametrize(
+    "function",
+    [under_another_name, through_a_view, through_a_diagonal, under_an_expansion, by_a_keyword],
+)
 def test_reading_what_was_changed_in_place_is_refused(function):
     with pytest.raises(fuser.DefinitionError, match=r"test_tracing.py:\d+ changes \w+ in place"):
         fusion_of([function], [torch.empty(4, 6)])
@@ -92,6 +107,7 @@ REFUSALS = {
     "float(x.sum())": "cannot become a Python number",
     "x.sum(-1, keep=True)": "sum cannot take these arguments: got an unexpected keyword",
     "torch.add(x, x, out=x)": "add cannot write to `out`",
+    "x.index_select(0, [0])": "index_select cannot take these arguments: 'list' object",
     "x.sum(2)": "has 2 dimensions, so no dimension 2",
     "x[4]": "has 4 elements, so no index 4",
     "x[0, 0, 0]": "Too many indices",

@@ -98,6 +98,15 @@ def test_tensors_of_no_dimensions(function):
     torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in losses))
 
 
+def test_an_embedding_s_padding_row_has_no_gradient():
+    def embedded(table):
+        return torch.embedding(table, torch.arange(3, device=table.device), 1)
+
+    table = support.integers(3, 2, dtype=torch.float32).requires_grad_()
+    fuser.fuse(embedded)(table).sum().backward()
+    assert table.grad.tolist() == [[1, 1], [0, 0], [1, 1]]
+
+
 def test_nothing_passes_a_detached_tensor():
     x = support.integers(7, dtype=torch.float32).requires_grad_()
     fuser.fuse(lambda x: x * (x * x).detach())(x).sum().backward()

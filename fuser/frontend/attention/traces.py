@@ -20,7 +20,7 @@ from fuser.frontend.attention.elementwise import for_every_score
 from fuser.frontend.batches import Shape
 from fuser.ir.graph.extents import equate
 from fuser.ir.index.expr import ONE, expr
-from fuser.language.handles import Fusion, Tensor, node_of
+from fuser.language.handles import Fusion, Tensor, graph_of, node_of
 from fuser.language.torchlike import ENTRIES, as_torch
 from fuser.language.torchlike.indexing import from_the_front, indexed
 from fuser.language.torchlike.table import extents_of
@@ -43,12 +43,14 @@ class Step(NamedTuple):
     text: str = ""
 
 
-def _looked_up(table: Tensor, *indices: Tensor | int) -> Tensor:
-    """A number stands for a whole dimension of that extent."""
-    for extent, index in zip(extents_of(table), indices, strict=True):
-        if isinstance(index, int):
-            equate(node_of(table).graph, extent, expr(index), f"A row of {table.name}")
-    return indexed(table, {dim: x for dim, x in enumerate(indices) if isinstance(x, Tensor)})
+def _fix_extent(table: Tensor, dim: int, extent: int) -> None:
+    equate(node_of(table).graph, extents_of(table)[dim], expr(extent), f"A row of {table.name}")
+
+
+def _looked_up(table: Tensor, *indices: Tensor | None) -> Tensor:
+    """None, which `_fix_extent` gives, stands for a whole dimension."""
+    given = {dim: x for dim, x in enumerate(indices) if x is not None}
+    return indexed(table, given, under_vmap=True)
 
 
 _CONSTANTS: dict[str, Callable[[str], Any]] = {
@@ -63,8 +65,10 @@ _STRUCTURES: dict[str, Callable[..., Any]] = {
     "#list": lambda *entries: list(entries),
     "#slice": slice,
     "#part": lambda results, place: results[place],
+    "#row": _fix_extent,
     "#lookup": _looked_up,
     "#wrap": from_the_front,
+    "__getitem__": functools.partial(ENTRIES["__getitem__"], under_vmap=True),
 }
 
 
@@ -81,7 +85,7 @@ class Trace(NamedTuple):
         if any(extent != ONE for extent in extents_of(result)):
             raise DefinitionError(
                 f"{self.name} works on one score at a time, but returns a tensor of shape "
-                f"{result.shape}. Index or reduce each of its dimensions."
+                f"{tuple(result.shape)}. Index or reduce each of its dimensions."
             )
         return for_every_score(node_of(result), [*arguments, *tensors])
 
@@ -101,13 +105,15 @@ class Trace(NamedTuple):
                 elif step.function in _CONSTANTS:
                     values.append(_CONSTANTS[step.function](step.text))
                 else:
-                    values.append(self._applied(step, [values[x] for x in step.operands]))
+                    values.append(self._applied(step, [values[x] for x in step.operands], fusion))
         return values[self.result]
 
-    def _applied(self, step: Step, operands: list[Any]) -> Any:
+    def _applied(self, step: Step, operands: list[Any], fusion: Fusion) -> Any:
         count = len(operands) - len(step.keywords)
         keywords = dict(zip(step.keywords, operands[count:], strict=True))
         function = _STRUCTURES.get(step.function) or ENTRIES[step.function]
+        if getattr(function, "is_factory", False):  # as in torch.tensor(j)
+            function = functools.partial(function, graph_of(fusion))
         try:
             return function(*operands[:count], **keywords)
         except DefinitionError as error:

@@ -73,8 +73,8 @@ class Tracer:
             return self.leaf("#dtype", f"{x}")
         if isinstance(x, str):
             return self.leaf("#str", self.plain(x))
-        if isinstance(x, tuple | list):
-            return self.joined("#list" if isinstance(x, list) else "#tuple", x)
+        if isinstance(x, tuple | list | range):
+            return self.joined("#tuple" if isinstance(x, tuple) else "#list", x)
         if isinstance(x, slice):
             return self.joined("#slice", (x.start, x.stop, x.step))
         if not isinstance(x, numbers.Real):
@@ -125,23 +125,24 @@ class Tracer:
         fixed: list[Any] = []  # torch's share
         traced: list[object] = []  # what indexes each dimension that it leaves
         for x in indices:
-            is_ours = isinstance(x, Value | torch.Tensor | list)
+            is_ours = isinstance(x, _GATHERING)
             fixed.append(slice(None) if is_ours else x)
             if x is ...:
                 traced += [None] * (table.ndim - used)
             elif is_ours or x is None or isinstance(x, slice):
                 traced.append(x if is_ours else None)
-        if not all([isinstance(x, Value | torch.Tensor | list) for x in indices]):
+        if not all([isinstance(x, _GATHERING) for x in indices]):
             table = table[tuple(fixed)]
         return self.element(table, traced + [None] * (table.ndim - len(traced)))
 
     def element(self, table: torch.Tensor, indices: Sequence[object]) -> int:
         """None stands for a whole dimension."""
-        source = self.capture(table)
-        places = [
-            self.place_of(table.shape[dim]) if x is None else self.in_range(x, source, dim)
-            for dim, x in enumerate(indices)
-        ]
+        source, places = self.capture(table), []
+        for dim, x in enumerate(indices):
+            if not isinstance(x, Value | torch.Tensor):  # a list is checked against the extent too
+                row = source, self.place_of(dim), self.place_of(table.shape[dim])
+                whole = self.add(Step("#row", row))
+            places.append(whole if x is None else self.in_range(x, source, dim))
         return self.add(Step("#lookup", (source, *places)))
 
     def in_range(self, index: object, source: int, dim: int) -> int:
@@ -229,6 +230,9 @@ class Rows(Value):
         if all([isinstance(x, Value | int) and _is_scalar(x) for x in more]):
             return self.tracer.index(self.table, self.indices + more)
         return self.tracer.apply("__getitem__", self, index)
+
+
+_GATHERING = (Value, torch.Tensor, list, tuple, range)  # the indices that torch takes as tensors
 
 
 def as_indices(index: object) -> tuple[object, ...]:

@@ -14,6 +14,7 @@ from fuser.errors import DefinitionError
 from fuser.frontend.fuse.forms import ARITHMETIC, COMPARISONS, Form, Step, rebuilt
 from fuser.ir.graph.records import Node
 from fuser.language.handles import Tensor
+from fuser.language.sizes import Size
 
 Ask = Callable[[list[Step]], Any]  # gives the answer to the last of the steps so far
 
@@ -123,6 +124,8 @@ class Float(Deferred, Tensor):  # type: ignore[misc]
         return Float(self._steps, place, self._scalar_for)
 
     def _combine(self, name: str, other: Any, is_swapped: bool) -> Any:
+        if isinstance(other, Size):
+            other = other.evaluate(other.extent)
         if isinstance(other, Deferred | int | float):
             return super()._combine(name, other, is_swapped)
         return getattr(Tensor, f"__r{name}__" if is_swapped else f"__{name}__")(self, other)

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fuser.frontend.fuse.forms import CONSTANTS, guarded, settled
+from fuser.language.translations import is_library
 
-_LIBRARIES = frozenset({"torch", "fuser", "numpy", *sys.stdlib_module_names})
 _DEEPEST = 12  # attributes, items and calls in a row
 
 Names = tuple[str, ...]  # of the attributes that some code reads
@@ -75,7 +75,7 @@ class Surroundings:
         """Before the function runs."""
         if not isinstance(function, types.FunctionType) or function in self._functions:
             return
-        if _is_library(function.__globals__):
+        if is_library(function.__globals__):
             return
         self._functions.add(function)
         names = _attribute_names(function.__code__)
@@ -87,8 +87,8 @@ class Surroundings:
             value = read()
         except Exception:  # a variable that is not assigned yet, or a property that fails
             return
-        is_library = isinstance(value, types.ModuleType) and _is_library(vars(value))
-        if is_library or isinstance(value, logging.Logger):  # which Dynamo could not look at
+        is_a_library = isinstance(value, types.ModuleType) and is_library(vars(value))
+        if is_a_library or isinstance(value, logging.Logger):  # which Dynamo could not look at
             return
         if isinstance(value, types.MethodType):
             names = _attribute_names(getattr(value.__func__, "__code__", None))
@@ -106,10 +106,6 @@ class Surroundings:
         if depth < _DEEPEST:
             for part in _parts(read, value, names):
                 self._follow(part, names, place, depth + 1)
-
-
-def _is_library(namespace: dict[str, Any]) -> bool:
-    return str(namespace.get("__name__")).partition(".")[0] in _LIBRARIES
 
 
 def _parts(read: Read, value: Any, names: Names) -> list[Read]:

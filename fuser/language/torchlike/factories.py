@@ -71,8 +71,9 @@ def _filled(number: float) -> Callable[..., Tensor]:
 @translates("tensor", "scalar_tensor", is_factory=True, has_own_type=True)
 def _tensor(graph: Graph, data: Any, dtype: torch.dtype | None = None) -> Tensor:
     if isinstance(data, Tensor):
-        values = data if is_scalar(node_of(data)) else shown(ops.detach(data), data.dtype)
-        return converted(values, dtype)
+        if is_scalar(node_of(data)):  # a Python float, which now gets a type of its own
+            return ops.cast(data, dtype or _floating(graph))
+        return converted(shown(ops.detach(data), data.dtype), dtype)
     if not isinstance(data, list | tuple):
         return full(graph, (), data, dtype)
     if len(data) > _LONGEST_LIST:
@@ -84,7 +85,8 @@ def _tensor(graph: Graph, data: Any, dtype: torch.dtype | None = None) -> Tensor
 
 @translates("as_tensor", is_factory=True, has_own_type=True)
 def _as_tensor(graph: Graph, data: Any, dtype: torch.dtype | None = None) -> Tensor:
-    return converted(data, dtype) if isinstance(data, Tensor) else _tensor(graph, data, dtype)
+    is_tensor = isinstance(data, Tensor) and not is_scalar(node_of(data))
+    return converted(data, dtype) if is_tensor else _tensor(graph, data, dtype)
 
 
 @translates("arange", is_factory=True, has_own_type=True)
@@ -116,8 +118,10 @@ def _arange(
 
 @translates("linspace", is_factory=True, has_own_type=True)
 def _linspace(graph: Graph, start: Any, end: Any, steps: Any, dtype: Any = None) -> Tensor:
-    position = tensor_of(counting(graph, checked_extent(steps)))
-    values = ops.cast(position, torch.float32) * ((end - start) / max(steps - 1, 1)) + start
+    """Each half is counted from its own end, so both ends are exact."""
+    position, last = tensor_of(counting(graph, checked_extent(steps))), max(steps - 1, 1)
+    count, step = ops.cast(position, torch.float32), (end - start) / last
+    values = ops.where(2 * position < last, count * step + start, (count - last) * step + end)
     return converted(values, dtype or _floating(graph))
 
 

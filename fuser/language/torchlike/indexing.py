@@ -21,6 +21,7 @@ from fuser.ir.index.expr import ONE, Expr, ceil_divide, less
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
 from fuser.language.operators import nodes_of
+from fuser.language.overwriting import note_view
 from fuser.language.sizes import Size, extent_of
 from fuser.language.torchlike.shapes import known, reshape, squeeze, unsqueeze
 from fuser.language.torchlike.table import (
@@ -86,7 +87,7 @@ def from_the_front(x: Tensor, dim: int, index: Any) -> Tensor:
 
 
 @translates("__getitem__")
-def _getitem(x: Tensor, index: Any) -> Tensor:
+def _getitem(x: Tensor, index: Any, under_vmap: bool = False) -> Tensor:
     entries = _spelled_out(x, index)
     tensors: dict[int, Any] = {}
     dim = 0
@@ -101,15 +102,21 @@ def _getitem(x: Tensor, index: Any) -> Tensor:
         else:
             tensors[dim] = entry
         dim += 1
-    return indexed(x, {dim: from_the_front(x, dim, entry) for dim, entry in tensors.items()})
+    indices = {dim: from_the_front(x, dim, entry) for dim, entry in tensors.items()}
+    return indexed(x, indices, under_vmap)
 
 
-def indexed(x: Tensor, indices: dict[int, Tensor]) -> Tensor:
-    """The indices' shape takes the place of their dimensions, or comes first if those are apart."""
+def indexed(x: Tensor, indices: dict[int, Tensor], under_vmap: bool) -> Tensor:
+    """The indices' shape takes the place of their dimensions, or comes first if those are apart.
+
+    Except under vmap, as in a mod, an index of no dimensions is an integer, and is taken first.
+    """
     if not indices:
         return x
-    are_adjacent = max(indices) - min(indices) == len(indices) - 1
-    return _at(x, indices, min(indices) if are_adjacent else 0)
+    left = [dim for dim in range(x.ndim) if under_vmap or dim not in indices or indices[dim].ndim]
+    places = [place for place, dim in enumerate(left) if dim in indices]
+    are_adjacent = places and places[-1] - places[0] == len(places) - 1
+    return _at(x, indices, places[0] if are_adjacent else 0)
 
 
 def _spelled_out(x: Tensor, index: Any) -> list[Any]:
@@ -157,6 +164,14 @@ def _embedding(
         return rows
     padding = padding_idx + weight.shape[0] if padding_idx < 0 else padding_idx
     return ops.where(unsqueeze(ops.eq(x, padding), -1), ops.detach(rows), rows)
+
+
+@translates("aten_embedding")
+def _aten_embedding(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False
+) -> Tensor:
+    padding = None if padding_idx < 0 else padding_idx
+    return _embedding(indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq)
 
 
 @translates("gather")
@@ -211,7 +226,9 @@ def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tenso
     rows, columns = ops.dims_of(x, [dim1, dim2], "diagonal")
     x = _sliced(x, columns, offset, None) if offset > 0 else _sliced(x, rows, -offset, None)
     position = _positions(_sliced(x, rows, 0, x.shape[columns]), rows)
-    return _at(x, {rows: position, columns: position}, x.ndim - 2)
+    diagonal = _at(x, {rows: position, columns: position}, x.ndim - 2)
+    note_view(node_of(diagonal), node_of(x))
+    return diagonal
 
 
 @translates("narrow")

@@ -17,6 +17,7 @@ from fuser.ir.graph.records import Use
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
 from fuser.language.torchlike import masks, table
+from fuser.language.torchlike.factories import full
 from fuser.language.torchlike.table import converted, shown
 
 translates = functools.partial(table.translates, is_pointwise=True)
@@ -94,9 +95,11 @@ def _div(x: Any, other: Any, rounding_mode: str | None = None) -> Tensor:
         return _quotient(x, other)
     if rounding_mode == "floor":
         return x // other
-    if ops.is_floating(x) or ops.is_floating(other):
-        return _trunc(ops.div(x, other))
-    return (x - _fmod(x, other)) // other
+    if not (ops.is_floating(x) or ops.is_floating(other)):
+        return (x - _fmod(x, other)) // other
+    quotient = ops.div(x, other)  # which on a GPU may fall just short of a whole number
+    nearest = ops.floor(quotient + 0.5)
+    return ops.where(ops.eq(nearest * other, x), nearest, _trunc(quotient))
 
 
 @translates("fmod")
@@ -138,11 +141,16 @@ def _logaddexp(x: Tensor, other: Tensor) -> Tensor:
     return ops.maximum(x, other) + ops.log1p(ops.exp(-distance))
 
 
+def _as_stored(x: Tensor) -> Tensor:
+    """For what asks whether a value has overflowed its 16-bit type."""
+    return _cast(x, x.dtype) if x.dtype.is_floating_point else real(x)
+
+
 @translates("nan_to_num")
 def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
     if not x.dtype.is_floating_point:
         return x
-    greatest = torch.finfo(x.dtype).max
+    x, greatest = _as_stored(x), torch.finfo(x.dtype).max
     x = ops.where(ops.eq(x, math.inf), greatest if posinf is None else posinf, x)
     x = ops.where(ops.eq(x, -math.inf), -greatest if neginf is None else neginf, x)
     return ops.where(ops.isnan(x), 0.0 if nan is None else nan, x)
@@ -150,8 +158,27 @@ def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = No
 
 @translates("masked_fill", has_own_type=True)
 def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    filled = ops.where(mask, value, x)
-    return shown(filled, x.dtype) if x.dtype.is_floating_point else converted(filled, x.dtype)
+    if x.dtype.is_floating_point:
+        return shown(ops.where(mask, value, x), x.dtype)
+    if ops.is_floating(value):  # beside which the integers would be rounded to float32
+        value = full(node_of(x).graph, (), value, x.dtype)
+    return converted(ops.where(mask, value, x), x.dtype)
+
+
+@translates("clone")
+def _clone(x: Tensor) -> Tensor:
+    """Another tensor, which `+=` may change alone. Arithmetic would widen FP8."""
+    return ops.cast(x, x.dtype) if x.dtype.itemsize == 1 else ops.mul(x, True)
+
+
+@translates("lerp")
+def _lerp(x: Tensor, end: Tensor, weight: Any) -> Tensor:
+    """From the nearer end, so both are exact."""
+    distance = end - x
+    early, late = x + distance * weight, end - distance * (1 - weight)
+    if isinstance(is_early := abs(weight) < 0.5, bool):
+        return early if is_early else late
+    return ops.where(is_early, early, late)
 
 
 _SAME_NAME = """
@@ -171,14 +198,12 @@ translate_all(
         "absolute": _unary(ops.abs),
         "negative": _unary(ops.neg),
         "positive": lambda x: x,
-        "clone": lambda x: ops.mul(x, True),  # another tensor, which `+=` may change alone
-        "square": lambda x: x * x,
+        "square": lambda x: ops.pow(x, 2),
         "frac": lambda x: x - _trunc(x),
         "log10": lambda x: ops.log2(x) * math.log10(2),
         "tan": lambda x: ops.sin(x) / ops.cos(x),
         "cosh": lambda x: (ops.exp(x) + ops.exp(-real(x))) * 0.5,
         "fma": lambda x, other, addend: x * other + addend,
-        "lerp": lambda x, end, weight: x + weight * (end - x),
         "addcmul": lambda x, tensor1, tensor2, value=1: x + scaled(tensor1 * tensor2, value),
         "addcdiv": lambda x, tensor1, tensor2, value=1: x + scaled(tensor1 / tensor2, value),
         "maximum": _binary("maximum"),
@@ -226,10 +251,10 @@ translate_all(
         "le less_equal": _comparison("le"),
         "gt greater": _comparison("gt"),
         "ge greater_equal": _comparison("ge"),
-        "isinf": lambda x: ops.eq(abs(real(x)), math.inf),
-        "isposinf": lambda x: ops.eq(x, math.inf),
-        "isneginf": lambda x: ops.eq(x, -math.inf),
-        "isfinite": lambda x: abs(real(x)) < math.inf,
+        "isinf": lambda x: ops.eq(abs(_as_stored(x)), math.inf),
+        "isposinf": lambda x: ops.eq(_as_stored(x), math.inf),
+        "isneginf": lambda x: ops.eq(_as_stored(x), -math.inf),
+        "isfinite": lambda x: abs(_as_stored(x)) < math.inf,
         "bitwise_and": _and,
         "bitwise_or": _or,
         "bitwise_xor": _binary("xor"),

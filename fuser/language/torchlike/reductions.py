@@ -86,9 +86,12 @@ def _extreme(
 
 def _of_truths(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Only to `any` and `all` does an empty list mean no dimension."""
-    return lambda x, dim=None, keepdim=False: (
-        truth(x) if dim in ((), []) else reduce(truth(x), dim, keepdim)
-    )
+
+    def apply(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        result = truth(x) if dim in ((), []) else reduce(truth(x), dim, keepdim)
+        return ops.cast(result, x.dtype) if x.dtype is torch.uint8 else result
+
+    return apply
 
 
 @translates("var")

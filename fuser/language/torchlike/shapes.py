@@ -13,6 +13,7 @@ from fuser.ir.graph.gathering import expansion_of, repetition_of
 from fuser.ir.index.expr import ONE, Expr, product_of
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
+from fuser.language.overwriting import note_view
 from fuser.language.sizes import Size
 from fuser.language.torchlike.table import (
     checked_extent,
@@ -65,7 +66,7 @@ def unsqueeze(x: Tensor, dim: int) -> Tensor:
 @translates("squeeze")
 def squeeze(x: Tensor, dim: Any = None) -> Tensor:
     dims = range(x.ndim) if dim is None or not x.ndim else ops.dims_of(x, dim, "squeeze")
-    return reshape(x, [n for d, n in enumerate(extents_of(x)) if n != ONE or d not in dims])
+    return reshape(x, [n for dim, n in enumerate(x.shape) if dim not in dims or n != 1])
 
 
 @translates("flatten")
@@ -93,7 +94,10 @@ def expand(x: Tensor, *extents: Any, size: Any = None, implicit: bool = False) -
             wanted[place] = own[place]
     if any(n.value == -1 for n in wanted):
         raise DefinitionError(f"expand of {x.name} needs an extent for each new dimension, not -1.")
-    return x if wanted == own else tensor_of(expansion_of(node_of(x), wanted))
+    if wanted == own:
+        return x
+    note_view(expanded := expansion_of(node_of(x), wanted), node_of(x))
+    return tensor_of(expanded)
 
 
 @translates("repeat_interleave")

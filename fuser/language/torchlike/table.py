@@ -40,6 +40,8 @@ _IGNORED = frozenset(
     | {"inplace", "sparse", "sparse_grad", "_stacklevel"}
 )
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "input": "x"}
+_SYNONYMS |= {"axis0": "dim0", "axis1": "dim1", "batch1": "mat1", "batch2": "mat2"}
+_PYTHON_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 # What autocast does on each kind of device: all round a product's operands, and these are float32.
 _LOSSES = frozenset(
     {
@@ -85,11 +87,11 @@ class Entry:
                 functools.partial(self._operand, tracing), (arguments, keywords)
             )
             result = self.function(*arguments, **keywords)
-        except (TypeError, DefinitionError) as error:
+        except (TypeError, AttributeError, DefinitionError) as error:
             line, cause = users_line(), str(error)
             if cause.startswith(line):  # an entry within this one has said where
                 raise
-            if isinstance(error, TypeError):  # it may start with the name of a function of ours
+            if not isinstance(error, DefinitionError):  # it may start with a name of ours
                 cause = f"{self.name} cannot take these arguments: {cause.rpartition('() ')[2]}"
             raise DefinitionError(f"{line}: {cause}") from error
         if tracing is None or self.has_own_type:
@@ -102,6 +104,8 @@ class Entry:
     def _operand(self, tracing: Tracing | None, x: Any) -> Any:
         if isinstance(x, numbers.Real) and not isinstance(x, int):  # such as numpy's
             return int(x) if isinstance(x, numbers.Integral) else float(x)
+        if isinstance(x, type):
+            return _PYTHON_TYPES.get(x, x)
         if isinstance(x, slice):
             return slice(*(self._operand(tracing, n) for n in (x.start, x.stop, x.step)))
         if isinstance(x, torch.Tensor):
