@@ -118,7 +118,8 @@ def _reply_to(action: Action, name: str, setting: Setting, kept: dict[str, Conte
 
 def _prepare(name: str, setting: Setting, kept: dict[str, Contest]) -> Result | None:
     contest = _built(name, setting)
-    assert isinstance(contest, Contest)
+    if isinstance(contest, Result):  # a row that is not for this GPU
+        return contest
     if name in CHECKS:
         return contest.check()
     kept[name] = contest

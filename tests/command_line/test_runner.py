@@ -19,6 +19,11 @@ def test_a_failing_row_stops_no_other():
     assert not right.has_failed and right.error < 0.01
 
 
+def test_a_row_for_another_gpu_says_so():
+    reply = worker._reply_to("prepare", "hand/1-wgmma", SETTING, {})
+    assert reply.result == Result("needs sm_90a")
+
+
 def test_a_row_that_takes_too_long_is_ended():
     ((_, result),) = runner.run(["check/chain"], SETTING, timeout=0.001)
     assert result.note == "FAILED: no result in 0.001 s"
