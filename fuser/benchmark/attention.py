@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import fuser
 from fuser.benchmark.contest import Contenders, Contest
@@ -49,12 +49,12 @@ def _expected(
     return out
 
 
-def _torch_peers(operands: Operands, names: tuple[str, ...], **options: Any) -> Contenders:
-    def call(name: str) -> torch.Tensor:
-        with sdpa_kernel(BACKENDS[name]):
-            return functional.scaled_dot_product_attention(*operands, **options)
+def by_backend(name: str, function: Callable[..., Any] = sdpa) -> Callable[..., Any]:
+    return sdpa_kernel(BACKENDS[name])(function)  # as a decorator, it is entered at every call
 
-    return {name: partial(call, name) for name in names}
+
+def torch_peers(operands: Operands, names: tuple[str, ...], **options: Any) -> Contenders:
+    return {name: partial(by_backend(name), *operands, **options) for name in names}
 
 
 def _operands(setting: Setting, *shape: int) -> Operands:
@@ -70,7 +70,7 @@ def plain(
     operands = _operands(setting, *shape)
     return Contest(
         {"fuser": partial(fuser.attention, *operands, is_causal=is_causal, arch=setting.arch)},
-        _torch_peers(operands, peers, is_causal=is_causal),
+        torch_peers(operands, peers, is_causal=is_causal),
         partial(_expected, operands, mask_mod=_causal if is_causal else None),
         flop=4 * math.prod(shape) * shape[2] / (1 + is_causal),
     )
@@ -80,7 +80,7 @@ def on_the_host(setting: Setting) -> Contest:
     operands = _operands(setting, 1, 2, 128, 64)
     return Contest(
         {"fuser": partial(fuser.attention, *operands, arch=setting.arch)},
-        {"torch": partial(functional.scaled_dot_product_attention, *operands)},
+        {"torch": partial(sdpa, *operands)},
         partial(_expected, operands),
         timer=host_times,
     )
@@ -91,7 +91,7 @@ def decode(setting: Setting, batch: int, keys: int) -> Contest:
     operands = setting.randn(batch, 32, 1, 128), k, v
     return Contest(
         {"fuser": partial(fuser.attention, *operands, enable_gqa=True, arch=setting.arch)},
-        _torch_peers(operands, (*BACKENDS,), enable_gqa=True),
+        torch_peers(operands, (*BACKENDS,), enable_gqa=True),
         partial(_expected, operands),
     )
 
@@ -131,7 +131,7 @@ def masked(setting: Setting, shape: tuple[int, ...], is_boolean: bool) -> Contes
 
     return Contest(
         {"fuser": partial(fuser.attention, *operands, mask, arch=setting.arch)},
-        _torch_peers(operands, ("cuDNN",), attn_mask=mask),
+        torch_peers(operands, ("cuDNN",), attn_mask=mask),
         partial(_expected, operands, score_mod),
     )
 
@@ -156,7 +156,7 @@ def dropout(setting: Setting, shape: tuple[int, ...]) -> Contest:
     operands = q / 4, k, v / 8 + 1
     return Contest(
         {"fuser": partial(fuser.attention, *operands, dropout_p=0.1, arch=setting.arch)},
-        _torch_peers(operands, (*BACKENDS,), dropout_p=0.1),
+        torch_peers(operands, (*BACKENDS,), dropout_p=0.1),
         partial(_expected, operands),
     )
 

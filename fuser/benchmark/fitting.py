@@ -14,7 +14,6 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -28,6 +27,7 @@ from fuser.arch.costs import H100, Costs
 from fuser.arch.targets import TARGETS
 from fuser.language import ops
 from fuser.language.handles import Fusion, graph_of
+from fuser.runtime.building import compile_together
 from fuser.runtime.gpu import gpu_numbered
 from fuser.runtime.launch import Launch
 from fuser.runtime.lowering import Sources
@@ -45,6 +45,10 @@ _PRIOR = 0.25  # the weight of each constant's present value
 
 def _rounded(x: Any) -> Any:
     return ops.cast(x, _TYPE)
+
+
+def _matmul(x: Any, w: Any) -> Any:
+    return _rounded(ops.linear(x, w))
 
 
 def _attention(q: Any, k: Any, v: Any, is_causal: bool = False) -> Any:
@@ -70,21 +74,9 @@ _ANY, _LARGE = dict.fromkeys("mnk", (8.0, 14.0)), dict.fromkeys("mnk", (10.0, 13
 _HEADS = {"b": (3.0, 7.0), "i": (9.0, 13.0), "d": (5.0, 8.4)}
 _ROWS = {"m": (3.0, 15.0), "k": (7.0, 15.0)}
 _FAMILIES = {
-    "matmul": _Family(lambda x, w: _rounded(ops.linear(x, w)), "mk nk", _ANY, 90, 24),
-    "few rows": _Family(
-        lambda x, w: _rounded(ops.linear(x, w)),
-        "mk nk",
-        {"m": (3, 8), "n": (10, 15), "k": (10, 15)},
-        20,
-        16,
-    ),
-    "deep": _Family(
-        lambda x, w: _rounded(ops.linear(x, w)),
-        "mk nk",
-        {"m": (6, 10), "n": (6, 10), "k": (13, 17)},
-        12,
-        16,
-    ),
+    "matmul": _Family(_matmul, "mk nk", _ANY, 90, 24),
+    "few rows": _Family(_matmul, "mk nk", {"m": (3, 8), "n": (10, 15), "k": (10, 15)}, 20, 16),
+    "deep": _Family(_matmul, "mk nk", {"m": (6, 10), "n": (6, 10), "k": (13, 17)}, 12, 16),
     "float32": _Family(ops.linear, "mk nk", _LARGE, 8, 16),
     "gelu": _Family(
         lambda x, w, b: _rounded(ops.gelu(ops.linear(x, w, b), "tanh")), "mk nk n", _LARGE, 8, 8
@@ -165,13 +157,8 @@ def trials() -> Iterator[Trial]:
                 yield Trial(f"{name} {sizes}", shapes, plan, list(map(Launch, kernels, plan.steps)))
 
 
-def built(all_trials: Sequence[Trial]) -> Sequence[Trial]:
-    with ThreadPoolExecutor() as pool:  # NVRTC releases the interpreter
-        list(pool.map(lambda x: x.cubin, {x.kernel for each in all_trials for x in each.launches}))
-    return all_trials
-
-
 def timed(all_trials: Sequence[Trial]) -> Iterator[dict[str, Any]]:
+    compile_together([launch for trial in all_trials for launch in trial.launches])
     gpu, flush = gpu_numbered(0), torch.empty(160 << 20, dtype=torch.uint8, device="cuda")
     values = torch.randn(3, 2**28, dtype=_TYPE, device="cuda")
     for trial in all_trials:
@@ -247,7 +234,7 @@ def main() -> None:
     parser.add_argument("timings", type=Path)
     options = parser.parse_args()
     if options.action == "time":
-        options.timings.write_text(json.dumps(list(timed(built(list(trials()))))))
+        options.timings.write_text(json.dumps(list(timed(list(trials())))))
         return
     timings = json.loads(options.timings.read_text())
     costs = fitted(timings)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,7 +61,6 @@ def _layer(attend: Any, x: torch.Tensor, *parameters: torch.Tensor) -> torch.Ten
 def llama(
     setting: Setting, tokens: int, is_soft_capped: bool, sizes: Sizes | None = None
 ) -> Contest:
-    importlib.import_module("fuser.frontend.backend")  # a checkout has no entry point
     heads, key_heads, head_size, hidden = sizes or Sizes()
     width, shared = heads * head_size, key_heads * head_size
     shapes = [(width, width), (shared, width), (shared, width), (width, width)]
@@ -70,12 +68,10 @@ def llama(
     angles = setting.randn(tokens, head_size // 2).repeat(1, 2)
     inputs = [setting.randn(1, tokens, width), angles.cos(), angles.sin()]
     inputs += [1 + 0.1 * setting.randn(width) for _ in range(2)]
-    inputs += [setting.randn(*shape) * shape[1] ** -0.5 for shape in shapes]
+    inputs += [setting.weights(*shape) for shape in shapes]
     attend = _soft_capped if is_soft_capped else _causal
-    options: dict[str, Any] = {"emulate": setting.device == "cpu"}
-    ours = torch.compile(_layer, backend="fuser", dynamic=False, options=options)
     return Contest(
-        {"fuser": partial(ours, attend, *inputs)},
+        {"fuser": partial(setting.compiled(_layer), attend, *inputs)},
         {"torch.compile": partial(torch.compile(_layer, dynamic=False), attend, *inputs)},
         lambda: _layer(partial(_by_key_head, attend), *(t.float() for t in inputs)),
         flop=2 * tokens * (sum(map(math.prod, shapes)) + tokens * width),

@@ -58,12 +58,8 @@ def _fused(
     return Contest(ours, peers, lambda: eager(*(t.float() for t in inputs)), **work)
 
 
-def _weights(setting: Setting, outputs: int, inputs: int) -> torch.Tensor:
-    return setting.randn(outputs, inputs) * inputs**-0.5
-
-
 def bias_gelu(setting: Setting, m: int, n: int, k: int) -> Contest:
-    x, w, bias = inputs = setting.randn(m, k), _weights(setting, n, k), setting.randn(n)
+    x, w, bias = inputs = setting.randn(m, k), setting.weights(n, k), setting.randn(n)
     return _fused(
         setting,
         inputs,
@@ -77,7 +73,7 @@ def bias_gelu(setting: Setting, m: int, n: int, k: int) -> Contest:
 def swiglu(setting: Setting, m: int, n: int, k: int) -> Contest:
     return _fused(
         setting,
-        (setting.randn(m, k), _weights(setting, n, k), _weights(setting, n, k)),
+        (setting.randn(m, k), setting.weights(n, k), setting.weights(n, k)),
         lambda x, gate, up: ops.silu(ops.linear(x, gate)) * ops.linear(x, up),
         lambda x, gate, up: functional.silu(x @ gate.T) * (x @ up.T),
         flop=4 * m * n * k,
@@ -85,7 +81,7 @@ def swiglu(setting: Setting, m: int, n: int, k: int) -> Contest:
 
 
 def chain(setting: Setting, m: int, width: int, middle: int) -> Contest:
-    weights = _weights(setting, middle, width), _weights(setting, width, middle)
+    weights = setting.weights(middle, width), setting.weights(width, middle)
     return _fused(
         setting,
         (setting.randn(m, width), *weights),
@@ -111,7 +107,7 @@ def prologue(setting: Setting, name: str, m: int, n: int, k: int) -> Contest:
     ours, eager = STREAMING[name]
     return _fused(
         setting,
-        (setting.randn(m, k), setting.randn(k), _weights(setting, n, k)),
+        (setting.randn(m, k), setting.randn(k), setting.weights(n, k)),
         lambda x, gain, w: ops.linear(ours(x, gain, gain), w),
         lambda x, gain, w: eager(x, gain, gain) @ w.T,
         flop=2 * m * n * k,

@@ -52,12 +52,8 @@ def _one_by_one(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torc
     return torch.cat([a[rows].float() @ b[g].float() for g, rows in enumerate(_stretches(offsets))])
 
 
-def _weights(setting: Setting, groups: int, outputs: int, inputs: int) -> torch.Tensor:
-    return (setting.randn(groups, outputs, inputs) * inputs**-0.5).mT
-
-
 def grouped(setting: Setting, groups: int, m: int, n: int, k: int) -> Contest:
-    a, b = setting.randn(m, k), _weights(setting, groups, n, k)
+    a, b = setting.randn(m, k), setting.weights(groups, n, k).mT
     offsets = _offsets(setting, groups, m)
     ends = offsets[1:].clone()
     return Contest(
@@ -93,8 +89,8 @@ def experts(
 ) -> Contest:
     """From the tokens to each chosen expert's weighted result."""
     x, rows = setting.randn(tokens, k), tokens * chosen
-    gate, up = (_weights(setting, groups, hidden, k) for _ in range(2))
-    down, offsets = _weights(setting, groups, k, hidden), _offsets(setting, groups, rows)
+    gate, up = (setting.weights(groups, hidden, k).mT for _ in range(2))
+    down, offsets = setting.weights(groups, k, hidden).mT, _offsets(setting, groups, rows)
     order, weights = torch.randperm(rows, device=x.device) // chosen, setting.randn(rows, 1)
     inputs = x, order.int(), gate, up, down, weights
 

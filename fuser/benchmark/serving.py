@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fuser
+from fuser.benchmark.attention import torch_peers
 from fuser.benchmark.contest import Contest
 from fuser.benchmark.setting import Setting
 
@@ -41,14 +41,9 @@ def paged(setting: Setting, page_size: int, queries: int, batch: int, keys: int)
     key, options = _cache(setting, batch, keys, page_size, 8, 128)
     value, q = setting.randn(*key.shape), setting.randn(batch, 32, queries, 128)
     k, v = (x[options["page_table"]].flatten(1, 2).transpose(1, 2) for x in (key, value))
-
-    def cudnn() -> torch.Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
-
     ours = partial(fuser.attention, q, key, value, enable_gqa=True, arch=setting.arch, **options)
-    traffic = key.nbytes + value.nbytes
-    return Contest({"fuser": ours}, {"cuDNN": cudnn}, partial(_expected, q, k, v), traffic=traffic)
+    peers, traffic = torch_peers((q, k, v), ("cuDNN",), enable_gqa=True), key.nbytes + value.nbytes
+    return Contest({"fuser": ours}, peers, partial(_expected, q, k, v), traffic=traffic)
 
 
 def latent(setting: Setting, heads: int, page_size: int, batch: int, keys: int) -> Contest:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -39,6 +42,16 @@ class Setting:
 
     def randn(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+    def weights(self, *shape: int) -> torch.Tensor:
+        """A product over their last dimension has a deviation of 1."""
+        return self.randn(*shape) * shape[-1] ** -0.5
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """By torch.compile, with fuser as its backend."""
+        importlib.import_module("fuser.frontend.backend")  # a checkout has no entry point
+        options: dict[str, Any] = {"emulate": self.device == "cpu"}
+        return torch.compile(function, backend="fuser", dynamic=False, options=options)
 
 
 def _target(arch: str | None, on_gpu: bool) -> Target:

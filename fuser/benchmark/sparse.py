@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -35,14 +34,13 @@ def against_flex(setting: Setting, mask: Callable[..., Any], is_per_head: bool) 
     """FlexAttention's BlockMask is built beforehand. Our backend is given the same."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    importlib.import_module("fuser.frontend.backend")  # a checkout has no entry point
     _, heads, length, _ = SHAPE
     operands, mask_mod = attention._operands(setting, *SHAPE), mask(setting, length, heads)
     sizes = heads if is_per_head else None, length, length
     blocks = create_block_mask(mask_mod, None, *sizes, device=setting.device)
     ours, theirs = (
-        partial(torch.compile(flex_attention, backend=x, dynamic=False), *operands, None, blocks)
-        for x in ("fuser", "inductor")
+        partial(each, *operands, None, blocks)
+        for each in (setting.compiled(flex_attention), torch.compile(flex_attention, dynamic=False))
     )
     direct = partial(fuser.attention, *operands, mask_mod=mask_mod, arch=setting.arch)
     return Contest(
@@ -56,7 +54,7 @@ def dense(setting: Setting) -> Contest:
     operands, mask = attention._operands(setting, *SHAPE), setting.randn(SHAPE[2], SHAPE[2]) > 0
     return Contest(
         {"fuser": partial(fuser.attention, *operands, mask, arch=setting.arch)},
-        attention._torch_peers(operands, ("cuDNN",), attn_mask=mask[None, None]),
+        attention.torch_peers(operands, ("cuDNN",), attn_mask=mask[None, None]),
         partial(attention._expected, operands, None, lambda b, h, i, j: mask[i, j]),
     )
 

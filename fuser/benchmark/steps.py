@@ -33,7 +33,6 @@ def _step(loss_of: Callable[[], torch.Tensor], weights: Sequence[torch.Tensor]) 
 def llama_contest(setting: Setting, sizes: dict[str, int], tokens: tuple[int, int]) -> Contest:
     """transformers' Llama with its loss, forward and backward."""
     transformers = importlib.import_module("transformers")
-    importlib.import_module("fuser.frontend.backend")  # a checkout has no entry point
     with torch.device(setting.device):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
         ids = torch.randint(sizes["vocab_size"], tokens)
@@ -42,10 +41,8 @@ def llama_contest(setting: Setting, sizes: dict[str, int], tokens: tuple[int, in
     def loss_of() -> torch.Tensor:
         return model(ids, labels=ids, use_cache=False).loss
 
-    options: dict[str, Any] = {"emulate": setting.device == "cpu"}
-    ours = torch.compile(loss_of, backend="fuser", dynamic=False, options=options)
     return Contest(
-        {"fuser": partial(_step, ours, weights)},
+        {"fuser": partial(_step, setting.compiled(loss_of), weights)},
         {"torch.compile": partial(_step, torch.compile(loss_of, dynamic=False), weights)},
         partial(_step, loss_of, weights),
         timer=partial(race, in_graphs=False),  # the host is far ahead of so long a step

@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fuser
+from fuser.benchmark.attention import by_backend
 from fuser.benchmark.contest import Contest, leaf_gradients
 from fuser.benchmark.results import Result
 from fuser.benchmark.setting import Setting
@@ -29,10 +30,6 @@ def forward_and_backward(setting: Setting, shape: tuple[int, ...]) -> Contest:
     def gradients(attend: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> Any:
         return leaf_gradients(partial(attend, is_causal=True), *tensors)
 
-    def by_cudnn(*arguments: Any, **options: Any) -> torch.Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return functional.scaled_dot_product_attention(*arguments, **options)
-
     def expected() -> torch.Tensor:
         heads = zip(*(x.float().split(1, 1) for x in (*operands, grad_out)), strict=True)
         with sdpa_kernel(SDPBackend.MATH):
@@ -42,7 +39,7 @@ def forward_and_backward(setting: Setting, shape: tuple[int, ...]) -> Contest:
     ours = partial(fuser.attention, arch=setting.arch)
     return Contest(
         {"fuser": partial(gradients, ours, *operands, grad_out)},
-        {"cuDNN": partial(gradients, by_cudnn, *operands, grad_out)},
+        {"cuDNN": partial(gradients, by_backend("cuDNN"), *operands, grad_out)},
         expected,
         flop=7 * math.prod(shape) * shape[2],
         as_tensor=_joined,

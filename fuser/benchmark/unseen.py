@@ -31,10 +31,6 @@ def _heads(ops: T, x: T, count: int) -> T:
     return ops.permute(ops.view(x, [*x.shape[:2], count, -1]), [0, 2, 1, 3])
 
 
-def _sdpa(q: T, k: T, v: T) -> T:
-    return functional.scaled_dot_product_attention(q, k, v)
-
-
 # ---- Retrieval ----
 
 
@@ -131,7 +127,7 @@ def pair_transition(ops: T, pairs: T, g: T, b: T, gate: T, up: T, down: T) -> T:
 
 
 def _columns_by_sdpa(q: T, k: T, v: T, gate: T) -> T:
-    mixed = _sdpa(*(t.permute(1, 2, 0, 3) for t in (q, k, v)))
+    mixed = functional.scaled_dot_product_attention(*(t.permute(1, 2, 0, 3) for t in (q, k, v)))
     return gate.sigmoid() * mixed.permute(2, 0, 1, 3)
 
 

@@ -19,11 +19,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.nn.attention import sdpa_kernel
 
 import fuser
 from fuser.benchmark import torch_ops
-from fuser.benchmark.attention import BACKENDS
+from fuser.benchmark.attention import BACKENDS, by_backend
 from fuser.benchmark.contest import Contenders, Contest, as_rows, at_precision
 from fuser.benchmark.setting import Setting
 from fuser.runtime.training import as_tuple
@@ -122,19 +121,13 @@ class Layer:
         }
         if self.by_sdpa:
             peers["compiled SDPA"] = compiled(self.by_sdpa)
-            for name, backend in BACKENDS.items():
-                peers[name] = partial(_with_backend, backend, self.by_sdpa)
+            peers |= {name: by_backend(name, self.by_sdpa) for name in BACKENDS}
         return peers
 
     def _in_float32(self, *inputs: torch.Tensor) -> Any:
         with at_precision("high"):
             widened = (x.float() if x.is_floating_point() else x for x in inputs)
             return self.function(torch_ops, *widened)
-
-
-def _with_backend(backend: Any, function: Function, *inputs: torch.Tensor) -> Any:
-    with sdpa_kernel(backend):
-        return function(*inputs)
 
 
 def takes(*inputs: str | Input, by_sdpa: Function | None = None) -> Callable[[Function], Layer]:

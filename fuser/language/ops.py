@@ -131,15 +131,20 @@ def is_floating(x: object) -> bool:
     return isinstance(x, float) or (isinstance(x, Tensor) and x.dtype.is_floating_point)
 
 
+def dim_of(t: Tensor, axis: int, operation: str, added: int = 0) -> int:
+    """Counted from the front, among t's dimensions and `added` more."""
+    rank = nodes_of([t], operation)[0].ndim + added
+    if type(axis) is not int or not -rank <= axis < rank:
+        raise DefinitionError(
+            f"{operation}: {t.name} has {t.ndim} dimensions, so no dimension {axis!r}."
+        )
+    return axis % rank
+
+
 def dims_of(t: Tensor, axes: int | Sequence[int], operation: str) -> list[int]:
     nodes_of([t], operation)
     listed = list(axes) if isinstance(axes, Sequence) else [axes]
-    for axis in listed:
-        if type(axis) is not int or not -t.ndim <= axis < t.ndim:
-            raise DefinitionError(
-                f"{operation}: {t.name} has {t.ndim} dimensions, so no dimension {axis!r}."
-            )
-    dims = [axis % t.ndim for axis in listed]
+    dims = [dim_of(t, axis, operation) for axis in listed]
     if len(set(dims)) < len(dims):
         raise DefinitionError(f"{operation}: the dimensions {listed} of {t.name} repeat.")
     return dims
@@ -187,7 +192,7 @@ def view(t: Tensor, shape: Sequence[int | Expr]) -> Tensor:
 
 def slice(t: Tensor, axis: int, start: Bound = None, stop: Bound = None, step: int = 1) -> Tensor:
     """t[start:stop:step] along one dimension."""
-    dim, (node,) = dims_of(t, axis, "slice")[0], nodes_of([t], "slice")
+    dim, (node,) = dim_of(t, axis, "slice"), nodes_of([t], "slice")
     return tensor_of(slice_of(node, dim, unwrapped(start), unwrapped(stop), step))
 
 
@@ -213,8 +218,7 @@ def _parts(operation: str, tensors: Sequence[Tensor]) -> list[Node]:
 def cat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """One after the other along a dimension."""
     parts = _parts("cat", tensors)
-    (dim,) = dims_of(tensors[0], [axis], "cat")
-    return tensor_of(concatenation(parts, dim, "cat"))
+    return tensor_of(concatenation(parts, dim_of(tensors[0], axis, "cat"), "cat"))
 
 
 @_shorthand
@@ -240,7 +244,7 @@ def window(t: Tensor, axis: int, start: Tensor, length: Tensor, extent: int | Ex
     Both are int32 tensors of t's rank, with extent 1 along that dimension. They may vary along the
     others, and t broadcasts against them: that is how packed sequences become a batch.
     """
-    (dim,) = dims_of(t, axis, "window")
+    dim = dim_of(t, axis, "window")
     whole, *bounds = nodes_of([t, start, length], "window")
     if any(
         x.dtype is not torch.int32 or x.ndim != t.ndim or x.shape[dim] != 1 for x in (start, length)
@@ -266,13 +270,13 @@ def segments(t: Tensor, cuts: Tensor, axis: int = 0) -> Tensor:
 
     n cuts give [n + 1, *t.shape]. One that falls counts as the one before it.
     """
-    (dim,), (flat, _) = dims_of(t, [axis], "segments"), nodes_of([t, cuts], "segments")
+    dim, (flat, _) = dim_of(t, axis, "segments"), nodes_of([t, cuts], "segments")
     return tensor_of(segments_of(flat, _ragged(flat, cuts, dim, "segments")._replace(dim=dim + 1)))
 
 
 def segment_lengths(t: Tensor, cuts: Tensor, axis: int = 0) -> Tensor:
     """Those of segments(t, cuts, axis), in int32 and with extent 1 in all other dimensions."""
-    (dim,), (flat, _) = dims_of(t, [axis], "segments"), nodes_of([t, cuts], "segment_lengths")
+    dim, (flat, _) = dim_of(t, axis, "segments"), nodes_of([t, cuts], "segment_lengths")
     length = _ragged(flat, cuts, dim, "segment_lengths").spans.length
     return tensor_of(broadcast_of(length, [False] + [True] * t.ndim))
 
@@ -289,13 +293,13 @@ def unsegment(t: Tensor, cuts: Tensor, axis: int = 0) -> Tensor:
 
 def iota(t: Tensor, axis: int) -> Tensor:
     """The int32 index along one dimension of t, with extent 1 in all the others."""
-    (dim,) = dims_of(t, axis, "iota")
+    dim = dim_of(t, axis, "iota")
     return tensor_of(counting(t._node.graph, t._node.visible()[dim].extent, dim, t.ndim))
 
 
 def size(t: Tensor, axis: int) -> Tensor:
     """The extent of one dimension of t, as an int32 scalar."""
-    (dim,) = dims_of(t, axis, "size")
+    dim = dim_of(t, axis, "size")
     return tensor_of(extent_value(t._node.graph, t._node.visible()[dim].extent))
 
 
@@ -351,14 +355,14 @@ def _first_greatest(t: Tensor, dim: int) -> Tensor:
 @_shorthand
 def argmax(t: Tensor, axis: int, keepdim: bool = False) -> Tensor:
     """The int64 index of the first greatest value, or of the first NaN."""
-    (dim,) = dims_of(t, [axis], "argmax")
+    dim = dim_of(t, axis, "argmax")
     return _kept(_first_greatest(t, dim), t.ndim, [dim], keepdim)
 
 
 @_shorthand
 def argmin(t: Tensor, axis: int, keepdim: bool = False) -> Tensor:
     """The int64 index of the first least value, or of the first NaN."""
-    (dim,) = dims_of(t, [axis], "argmin")
+    dim = dim_of(t, axis, "argmin")
     return _kept(_first_greatest(_reversed(t), dim), t.ndim, [dim], keepdim)
 
 
@@ -438,7 +442,7 @@ def cast(t: Tensor, dtype: torch.dtype) -> Tensor:
 
 def unpack(t: Tensor, axis: int = -1) -> Tensor:
     """The numbers in a float4_e2m1fn_x2 as float8_e4m3fn: twice as many, the low bits first."""
-    dim = dims_of(t, axis, "unpack")[0]
+    dim = dim_of(t, axis, "unpack")
     return tensor_of(unpacking_of(t._node, dim))
 
 

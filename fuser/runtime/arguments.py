@@ -38,7 +38,7 @@ def checked_shapes(graph: Graph, values: Sequence[Any]) -> list[Shape]:
 
 
 def result_shapes(graph: Graph, values: Sequence[Any]) -> list[Shape]:
-    sizes = _sizes(graph, checked_shapes(graph, values))
+    sizes = symbol_values(graph, checked_shapes(graph, values))
     return [tuple(d.extent.evaluate(sizes) for d in output.visible()) for output in graph.outputs]
 
 
@@ -160,12 +160,12 @@ def _address(value: torch.Tensor) -> int | None:
     return address if address or not value.numel() else None
 
 
-def _sizes(graph: Graph, shapes: Sequence[Shape]) -> dict[str, int]:
+def symbol_values(graph: Graph, shapes: Sequence[Sequence[Any]]) -> dict[str, Any]:
     return {symbol.name: shapes[place][dim] for symbol, (place, dim) in graph.symbols.items()}
 
 
 def _check_extents(graph: Graph, shapes: Sequence[Shape]) -> None:
-    sizes = _sizes(graph, shapes)
+    sizes = symbol_values(graph, shapes)
 
     def value(extent: Expr) -> int:
         try:

@@ -12,6 +12,7 @@ from fuser.ir.graph.operations import Extent, Iota, dimensions_in_memory, is_ext
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.bounds import TAME
 from fuser.ir.index.expr import MAX_EXTENT, Var
+from fuser.runtime.arguments import symbol_values
 from fuser.scheduler.call import VECTOR_BYTES, Layout
 
 _TILE_ROWS = 256
@@ -48,7 +49,7 @@ def signature_of(graph: Graph, layouts: Sequence[Layout], exact: Collection[int]
 
 
 def _longest_sum(graph: Graph, layouts: Sequence[Layout]) -> int:
-    sizes = {symbol.name: layouts[i].shape[dim] for symbol, (i, dim) in graph.symbols.items()}
+    sizes = symbol_values(graph, [layout.shape for layout in layouts])
     return max(
         math.prod(d.extent.evaluate(sizes) for d in t.space.dimensions if d.kind is Kind.Reduction)
         for t in graph.live.order

@@ -33,7 +33,7 @@ from fuser.ir.algebra.gradients.scattering import add_in_fixed_point
 from fuser.ir.graph.operations import is_scalar
 from fuser.ir.graph.records import Graph, Node
 from fuser.language.handles import Fusion, fusion_of, graph_of
-from fuser.runtime.arguments import checked_shapes
+from fuser.runtime.arguments import checked_shapes, symbol_values
 from fuser.runtime.dispatch import autocast_inputs
 from fuser.runtime.lowering import remember
 from fuser.scheduler.keeping import joint_to_cut, values_to_keep
@@ -156,7 +156,7 @@ class Training:
         if program is None:
             raise InputError("No output depends on an argument that requires a gradient.")
         graph, flat = passes.joint.graph, unpadded(passes.joint)
-        sizes = {s.name: shapes_of(inputs)[n][dim] for s, (n, dim) in graph.symbols.items()}
+        sizes = symbol_values(graph, shapes_of(inputs))
         device = next(x.device for x in inputs if isinstance(x, torch.Tensor))
 
         def empty(tensor: Node, dtype: torch.dtype) -> torch.Tensor:

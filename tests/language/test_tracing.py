@@ -118,6 +118,7 @@ REFUSALS = {
     "x.split([1, 2])": "sum of the pieces of in0: the extents 3 and 4 differ",
     "x.double()": "float64 is not a supported type",
     "x + torch.randn(6)": "no random numbers",
+    "F.mse_loss(x, x, False)": "its `reduction`, not size_average or reduce",
     "F.dropout(x)": "dropout in training",
     "x.half() @ x.bfloat16().T": "must have one type or both be FP8, but cast is torch.float16",
     "F.layer_norm(x, [4])": "normalized_shape: the extents 6 and 4 differ",

@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.library import register_fake
 
 from fuser.errors import DefinitionError, InputError, ScheduleError
 from fuser.frontend.backend import aten
 from fuser.frontend.backend.factors import Untranslatable, Varying
 from fuser.frontend.backend.values import Builder, Value
 from fuser.frontend.batches import Shape, View
+from fuser.frontend.operators import define_operator
 from fuser.runtime.program import Program, compile, run_directly
 from fuser.runtime.training import as_tuple
 
@@ -144,15 +146,9 @@ def numbered(segment: Segment) -> tuple[int, Segment]:
     return number, _segments.setdefault(number, segment)
 
 
-_library = torch.library.Library("fuser", "FRAGMENT")
-_library.define("segment(int number, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
-_library.impl(
-    "segment",
-    lambda number, tensors, sizes: _segments[number].run(tensors, sizes),
-    "CompositeExplicitAutograd",
-)
-torch.library.register_fake(
-    "fuser::segment",
-    lambda number, tensors, sizes: _segments[number].run_in_torch(tensors, sizes),
-    lib=_library,
-)
+@define_operator("segment", "(int number, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
+def _operator(number: int, *arguments: Any) -> list[torch.Tensor]:
+    return _segments[number].run(*arguments)
+
+
+register_fake(_operator, lambda number, *arguments: _segments[number].run_in_torch(*arguments))

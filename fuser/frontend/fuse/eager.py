@@ -75,9 +75,7 @@ def _fits(shape: Sequence[int], pattern: Pattern) -> bool:
 class _Family:
     """What is known of one form."""
 
-    entries: tuple[
-        Entry, ...
-    ] = ()  # the oldest first, so that a call that is repeated runs as it did
+    entries: tuple[Entry, ...] = ()  # the oldest first, so a repeated call runs as it did
     extents: dict[tuple[int, int], int | None] = field(default_factory=dict)
 
     def pattern_of(self, tensor: torch.Tensor, place: int) -> Pattern:

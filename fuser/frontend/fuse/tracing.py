@@ -25,6 +25,7 @@ from fuser.language.handles import Fusion, Tensor, graph_of, node_of
 from fuser.language.sizes import Size
 from fuser.language.torchlike import as_torch
 from fuser.language.translations import Tracing, refuse_outside_tensor
+from fuser.runtime.arguments import symbol_values
 from fuser.runtime.plans import Plan
 from fuser.runtime.program import compile, text_of
 
@@ -218,7 +219,7 @@ class _Attempt:
     def _check_extents(self) -> None:
         """An extent that came out as 1 would have broadcast, had it been fixed."""
         graph = self.graph
-        sizes = {symbol.name: self.shapes[i][dim] for symbol, (i, dim) in graph.symbols.items()}
+        sizes = symbol_values(graph, self.shapes)
         equated = [(symbol.expr, extent) for symbol, extent in graph.bindings.items()]
         equated += [(a, b) for a, b, _ in graph.constraints]
         for a, b in equated:

@@ -21,12 +21,12 @@ from fuser.ir.index.expr import ONE, Expr, ceil_divide, less
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
 from fuser.language.operators import nodes_of
+from fuser.language.ops import dim_of
 from fuser.language.overwriting import note_view
 from fuser.language.sizes import Size, extent_of
 from fuser.language.torchlike.shapes import known, reshape, squeeze, unsqueeze
 from fuser.language.torchlike.table import (
     checked_extent,
-    dim_of,
     extents_of,
     listed,
     translate_all,

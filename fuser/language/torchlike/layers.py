@@ -123,11 +123,6 @@ def _total(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Ten
     return reductions.sum(losses) / reductions.sum(weights)
 
 
-def _refuse_old_options(*options: object) -> None:
-    if any(option is not None for option in options):
-        raise DefinitionError("Give a loss its `reduction`, not size_average or reduce.")
-
-
 class _Classes:
     """A target for each row of scores, whose classes lie along dimension 1, or 0 of a vector."""
 
@@ -156,12 +151,10 @@ def _nll_loss(
     x: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
-    size_average: None = None,
+    *,
     ignore_index: int = -100,
-    reduce: None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    _refuse_old_options(size_average, reduce)
     classes = _Classes(x, target, weight, ignore_index)
     return classes.total(-classes.picked(x) * classes.weight, reduction)
 
@@ -171,13 +164,11 @@ def _cross_entropy(
     x: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
-    size_average: None = None,
+    *,
     ignore_index: int = -100,
-    reduce: None = None,
     reduction: str = "mean",
     label_smoothing: Any = 0.0,
 ) -> Tensor:
-    _refuse_old_options(size_average, reduce)
     dim = min(x.ndim - 1, 1)
     smooths = isinstance(label_smoothing, Tensor) or label_smoothing != 0
     weights = None if weight is None else reshape(weight, [-1] + [1] * (x.ndim - dim - 1))
@@ -197,14 +188,8 @@ def _cross_entropy(
 
 def _distance(error: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
     def loss(
-        x: Tensor,
-        target: Tensor,
-        size_average: None = None,
-        reduce: None = None,
-        reduction: str = "mean",
-        weight: Tensor | None = None,
+        x: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None
     ) -> Tensor:
-        _refuse_old_options(size_average, reduce)
         return _total(_affine(error(x - target), weight), reduction, weight)
 
     return loss
@@ -218,12 +203,10 @@ def _binary_cross_entropy(
     x: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
-    size_average: None = None,
-    reduce: None = None,
+    *,
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
-    _refuse_old_options(size_average, reduce)
     surprise = -x.log_sigmoid()
     if pos_weight is not None:
         surprise = surprise * ((pos_weight - 1) * target + 1)
@@ -232,14 +215,8 @@ def _binary_cross_entropy(
 
 @translates("kl_div")
 def _kl_div(
-    x: Tensor,
-    target: Tensor,
-    size_average: None = None,
-    reduce: None = None,
-    reduction: str = "mean",
-    log_target: bool = False,
+    x: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False
 ) -> Tensor:
-    _refuse_old_options(size_average, reduce)
     if log_target:
         terms = ops.exp(target) * (target - x)
     else:

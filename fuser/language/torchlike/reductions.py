@@ -15,9 +15,10 @@ from fuser.ir.graph.sources import extent_value
 from fuser.ir.index.expr import product_of
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
+from fuser.language.ops import dim_of
 from fuser.language.torchlike.pointwise import real, truth
 from fuser.language.torchlike.shapes import squeeze, unsqueeze
-from fuser.language.torchlike.table import converted, dim_of, extents_of, translate_all, translates
+from fuser.language.torchlike.table import converted, extents_of, translate_all, translates
 
 Dims = int | Sequence[int] | None
 

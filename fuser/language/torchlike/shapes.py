@@ -13,11 +13,11 @@ from fuser.ir.graph.gathering import expansion_of, repetition_of
 from fuser.ir.index.expr import ONE, Expr, product_of
 from fuser.language import ops
 from fuser.language.handles import Tensor, node_of, tensor_of
+from fuser.language.ops import dim_of
 from fuser.language.overwriting import note_view
 from fuser.language.sizes import Size
 from fuser.language.torchlike.table import (
     checked_extent,
-    dim_of,
     extents_of,
     listed,
     translate_all,

@@ -43,16 +43,8 @@ _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "input": "x"}
 _SYNONYMS |= {"axis0": "dim0", "axis1": "dim1", "batch1": "mat1", "batch2": "mat2"}
 _PYTHON_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 # What autocast does on each kind of device: all round a product's operands, and these are float32.
-_LOSSES = frozenset(
-    {
-        "cross_entropy",
-        "nll_loss",
-        "mse_loss",
-        "l1_loss",
-        "kl_div",
-        "binary_cross_entropy_with_logits",
-    }
-)
+_LOSSES = {"cross_entropy", "nll_loss", "binary_cross_entropy_with_logits"}
+_LOSSES |= {"mse_loss", "l1_loss", "kl_div"}
 _FLOAT32_UNDER_AUTOCAST = {
     "cpu": _LOSSES,
     "cuda": _LOSSES
@@ -74,6 +66,10 @@ class Entry:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if keywords.pop("out", None) is not None:
             raise DefinitionError(f"{users_line()}: {self.name} cannot write to `out` in a fusion.")
+        if {keywords.pop("size_average", None), keywords.pop("reduce", None)} != {None}:
+            raise DefinitionError(
+                f"{users_line()}: Give a loss its `reduction`, not size_average or reduce."
+            )
         is_in_place = keywords.get("inplace")
         keywords = {_SYNONYMS.get(k, k): x for k, x in keywords.items() if k not in _IGNORED}
         given = tree_leaves((arguments, keywords))
@@ -176,16 +172,6 @@ def extents_of(x: Tensor) -> list[Expr]:
     if not isinstance(x, Tensor):
         raise TypeError(f"it needs a tensor, not {type(x).__name__}")
     return [dimension.extent for dimension in node_of(x).visible()]
-
-
-def dim_of(x: Tensor, dim: int, operation: str, added: int = 0) -> int:
-    """Counted from the front, among x's dimensions and `added` more."""
-    rank = len(extents_of(x)) + added
-    if type(dim) is not int or not -rank <= dim < rank:
-        raise DefinitionError(
-            f"{operation}: {x.name} has {x.ndim} dimensions, so no dimension {dim!r}."
-        )
-    return dim % rank
 
 
 def listed(values: tuple[Any, ...], keyword: Any = None) -> list[Any]:
