@@ -104,16 +104,16 @@ def refuse_outside_tensor(tensor: torch.Tensor) -> NoReturn:
     )
 
 
-def is_library(namespace: dict[str, Any]) -> bool:
-    """Whether these globals are of a module that is not the user's."""
-    return str(namespace.get("__name__")).partition(".")[0] in _LIBRARIES
+def is_library(module: str | None) -> bool:
+    """Whether the module of this name is not the user's."""
+    return str(module).partition(".")[0] in _LIBRARIES
 
 
 def users_line() -> str:
     """The innermost caller outside the libraries."""
     frame = inspect.currentframe()
     while frame is not None:
-        if not is_library(frame.f_globals):
+        if not is_library(frame.f_globals.get("__name__")):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return "In torch"

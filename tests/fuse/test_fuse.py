@@ -228,6 +228,54 @@ def test_captured_numbers_and_functions_are_never_stale(monkeypatch):
     torch.testing.assert_close(fused(x), layer(x))
 
 
+@dataclasses.dataclass(slots=True)
+class Gain:
+    value: int = 2
+
+    def __call__(self, x):
+        return x * self.value
+
+
+def gain_of(holder):
+    return holder.value
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_attribute_is_watched_whichever_function_reads_it(is_compiled):
+    handed, called, returned, default, queued = gains = [Gain() for _ in range(5)]
+    queue, shared = collections.deque([queued]), type("Shared", (), {"value": 2})
+    stack = torch.nn.Sequential(torch.nn.Hardtanh(0, 99))
+    find = functools.cache(lambda: returned)
+
+    def layer(x, kind, gain=default):
+        scale = gain_of(handed) + find().value + gain.value + queue[0].value + kind.value
+        return stack(called(x) + 60) * scale
+
+    fused, x = fuser.fuse(layer), ones(4)
+    if is_compiled:
+        fused = torch.compile(lambda x, f=fused: f(x, shared), backend="eager", fullgraph=True)
+    else:
+        fused = functools.partial(fused, kind=shared)
+    assert_exact(fused(x), layer(x, shared))
+    for holder, name in [*((each, "value") for each in (*gains, shared)), (stack[0], "max_val")]:
+        setattr(holder, name, 3)
+        assert_exact(fused(x), layer(x, shared))
+
+
+def test_an_attribute_of_an_argument_s_class_is_watched():
+    kind, x = type("Shared", (), {"value": 2}), ones(4)
+    fused = fuser.fuse(lambda x, owner: x * owner.__class__.value)
+    for kind.value in (2, 3):
+        assert_exact(fused(x, kind()), x * kind.value)
+
+
+def test_the_elements_of_a_captured_array_are_watched():
+    table = numpy.ones(2)
+    fused, x = fuser.fuse(lambda x: x + table[0]), ones(4)
+    for table[0] in (1, 2):
+        assert_exact(fused(x), x + table[0])
+
+
 def test_the_function_s_own_counter_causes_no_trace():
     count = 0
 

@@ -84,6 +84,13 @@ def form_of(value: Any, values: list[Any], shape_of: ShapeOf) -> Form:
     return "object", type(value)
 
 
+def constants_of(form: Form) -> list[Any]:
+    if form[0] == "constant":
+        return [form[1]]
+    parts = {"sequence": form[2:], "dict": form[2:], "method": form[1:], "partial": form[1:]}
+    return [constant for part in parts.get(form[0], ()) for constant in constants_of(part)]
+
+
 def rebuilt(form: Form, leaf: Callable[[Form], Any]) -> Any:
     """A value of this form. `leaf` is asked, in order, for each thing that the form leaves out."""
     kind = form[0]

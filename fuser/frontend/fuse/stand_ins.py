@@ -152,7 +152,7 @@ def object_like(kind: type, read: Callable[[str], Any]) -> Any:
     """Passes for an object of this class, such as a module, and gets each attribute from `read`."""
 
     def attribute(self: Any, name: str) -> Any:
-        return kind if name == "__class__" else read(name)
+        return read(name)
 
     def forwarded(name: str) -> Callable[..., Any]:
         return lambda self, *arguments, **keywords: read(name)(*arguments, **keywords)

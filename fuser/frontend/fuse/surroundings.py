@@ -1,7 +1,8 @@
 """What a function reads besides its arguments: globals, closures, and those of what it calls.
 
 A trace has their values built in, so it serves only while they stay as they were. They are found
-by the names in the code. Each is read by a small function, so that Dynamo guards it too.
+by the names in the code, which are all tried on every object. Each is read by a small function,
+so that Dynamo guards it too.
 """
 
 from __future__ import annotations
@@ -12,17 +13,23 @@ import logging
 import numbers
 import sys
 import types
+from collections import UserDict, deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy
 import torch
+from torch import nn
 
 from fuser.frontend.fuse.forms import CONSTANTS, guarded, settled
 from fuser.language.translations import is_library
 
 _DEEPEST = 12  # attributes, items and calls in a row
+_SEQUENCES = (tuple, list, deque)
+_MAPPINGS = (dict, UserDict, types.MappingProxyType)
+_SPECIAL_METHODS = ("__call__", "__getattr__", "__getitem__", "__iter__", "__len__")
 
-Names = tuple[str, ...]  # of the attributes that some code reads
 Read = Callable[[], Any]
 Watch = tuple[Read, Any]  # with the summary of what it gave
 
@@ -42,9 +49,9 @@ def _summary(value: Any) -> Any:
         return (guarded(value),)
     if isinstance(value, torch.Tensor):  # whose values a trace may not use
         return value.dtype, value.device, value.shape
-    if isinstance(value, (tuple, list)):
+    if isinstance(value, _SEQUENCES):
         return len(value)
-    if isinstance(value, (dict, set, frozenset)):
+    if isinstance(value, (*_MAPPINGS, set, frozenset)):
         return list(value)
     if isinstance(value, numbers.Number):
         return repr(value)
@@ -57,11 +64,21 @@ class _Found(NamedTuple):
     holder: int | None  # the place of what it was found in
 
 
+@dataclass
+class _Object:
+    value: Any
+    read: Read
+    place: int
+    depth: int
+    unread: set[str]  # of its attributes
+
+
 class Surroundings:
     def __init__(self) -> None:
         self._found: list[_Found] = []
         self._functions: set[types.FunctionType] = set()
-        self._objects: dict[tuple[int, Names], tuple[object, Read]] = {}  # by their ids
+        self._objects: dict[int, _Object] = {}  # by their ids
+        self._names: set[str] = set()  # of attributes; any function may be handed any object
 
     def watches(self) -> tuple[Watch, ...]:
         """After the trace. What it changed is the function's own state, such as a counter."""
@@ -71,57 +88,103 @@ class Surroundings:
                 kept[place] = read, summary
         return tuple(kept.values())
 
-    def add(self, function: Any, holder: int | None = None) -> None:
-        """Before the function runs."""
-        if not isinstance(function, types.FunctionType) or function in self._functions:
-            return
-        if is_library(function.__globals__):
+    def add(self, constant: Any) -> None:
+        """A function, a class or a module, before the trace uses it."""
+        if isinstance(constant, types.FunctionType):
+            self._enter(constant, None)
+        elif _is_users_namespace(constant) and id(constant) not in self._objects:
+            self._follow(_closure_of(constant), None)
+        while pending := [x for x in self._objects.values() if x.unread & self._names]:
+            for each in pending:
+                self._follow_attributes(each, self._names)
+
+    def _enter(self, function: types.FunctionType, holder: int | None) -> None:
+        if function in self._functions or is_library(function.__globals__.get("__name__")):
             return
         self._functions.add(function)
-        names = _attribute_names(function.__code__)
+        self._names |= _attribute_names(function)
         for read in _outer_variables(function):
-            self._follow(read, names, holder)
+            self._follow(read, holder)
 
-    def _follow(self, read: Read, names: Names, holder: int | None, depth: int = 0) -> None:
+    def _follow(self, read: Read, holder: int | None, depth: int = 0) -> None:
         try:
             value = read()
         except Exception:  # a variable that is not assigned yet, or a property that fails
             return
-        is_a_library = isinstance(value, types.ModuleType) and is_library(vars(value))
+        is_a_library = isinstance(value, types.ModuleType) and not _is_users_namespace(value)
         if is_a_library or isinstance(value, logging.Logger):  # which Dynamo could not look at
             return
-        if isinstance(value, types.MethodType):
-            names = _attribute_names(getattr(value.__func__, "__code__", None))
-        elif (id(value), names) in self._objects:  # whose parts are watched by the first way to it
-            _, first = self._objects[id(value), names]
-            self._found.append(_Found(_is_same(read, first), _summary(True), holder))
+        if isinstance(value, functools._lru_cache_wrapper):  # nor at this
+            return self._follow(_attribute(read, "__wrapped__"), holder, depth)
+        if first := self._objects.get(id(value)):  # whose parts are watched by the first way to it
+            is_constant = isinstance(value, CONSTANTS)
+            self._watch(read if is_constant else _is_same(read, first.read), holder)
             return
-        elif hasattr(value, "__dict__") and not isinstance(
-            value, types.FunctionType | torch.Tensor
-        ):
-            self._objects[id(value), names] = value, read
-        place = len(self._found)
-        self._found.append(_Found(read, _summary(value), holder))
-        self.add(value, place)
-        if depth < _DEEPEST:
-            for part in _parts(read, value, names):
-                self._follow(part, names, place, depth + 1)
+        place = self._watch(read, holder)
+        if isinstance(value, types.FunctionType):
+            self._enter(value, place)
+        if depth == _DEEPEST:
+            return
+        if attributes := _attributes(value):
+            self._objects[id(value)] = each = _Object(value, read, place, depth, attributes)
+            self._follow_attributes(each, _implied_attributes(value))
+        for part in _parts(read, value):
+            self._follow(part, place, depth + 1)
+        if isinstance(value, types.MethodType) and (owner := self._objects.get(id(value.__self__))):
+            self._follow_attributes(owner, _attribute_names(value.__func__))  # even a library's
+
+    def _follow_attributes(self, owner: _Object, names: set[str]) -> None:
+        wanted = sorted(owner.unread & names)
+        owner.unread -= names
+        for name in wanted:
+            self._follow(_attribute(owner.read, name), owner.place, owner.depth + 1)
+
+    def _watch(self, read: Read, holder: int | None) -> int:
+        self._found.append(_Found(read, _summary(read()), holder))
+        return len(self._found) - 1
 
 
-def _parts(read: Read, value: Any, names: Names) -> list[Read]:
-    """The items of a value, or those of its attributes that could be read."""
-    if isinstance(value, tuple | list | dict):
-        keys = value if isinstance(value, dict) else range(len(value))
-        return [_item(read, key) for key in keys]
+def _is_users_namespace(value: Any) -> bool:
+    if isinstance(value, types.ModuleType):
+        return not is_library(value.__name__)
+    return isinstance(value, type) and not is_library(value.__module__)
+
+
+def _attributes(value: Any) -> set[str]:
+    """Those that could change, and that a trace may use."""
+    if isinstance(value, types.FunctionType):
+        return set(vars(value))
+    if isinstance(value, type):
+        return {x for x in dir(value) if x[:2] != "__"} if _is_users_namespace(value) else set()
+    has_state = hasattr(value, "__dict__") or bool(getattr(type(value), "__slots__", ()))
+    is_opaque = isinstance(value, torch.Tensor | types.MethodType)
+    return set(dir(value)) if has_state and not is_opaque else set()
+
+
+def _implied_attributes(value: Any) -> set[str]:
+    """Those that a call, an index or a loop reads, although no code names them."""
+    if isinstance(value, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+        return {"forward", "_modules"}
+    if isinstance(value, nn.Module):
+        return {"forward"}
+    methods = {name: getattr(type(value), name, None) for name in _SPECIAL_METHODS}
+    written = {name: x for name, x in methods.items() if isinstance(x, types.FunctionType)}
+    return {"__wrapped__", *(name for name, x in written.items() if not is_library(x.__module__))}
+
+
+def _parts(read: Read, value: Any) -> list[Read]:
+    if isinstance(value, _SEQUENCES):
+        return [_item(read, place) for place in range(len(value))]
+    if isinstance(value, _MAPPINGS):
+        return [_item(read, key) for key in value]
     if isinstance(value, types.MethodType):
         return [_attribute(read, "__func__"), _attribute(read, "__self__")]
     if isinstance(value, functools.partial):
         return [_attribute(read, name) for name in ("func", "args", "keywords")]
-    if isinstance(value, torch.Tensor) or not hasattr(value, "__dict__"):
-        return []
-    called = ["forward"] if isinstance(value, torch.nn.Module) else ["__wrapped__"]
-    present = set(dir(value))
-    return [_attribute(read, name) for name in (*names, *called) if name in present]
+    if isinstance(value, numpy.ndarray):
+        contents = value.tobytes()
+        return [lambda: read().tobytes() == contents]
+    return []
 
 
 def _is_same(read: Read, other: Read) -> Read:
@@ -148,8 +211,9 @@ def _names(code: types.CodeType, *operations: str) -> tuple[str, ...]:
     return tuple(sorted({each.argval for each in _instructions(code) if each.opname in operations}))
 
 
-def _attribute_names(code: types.CodeType | None) -> Names:
-    return _names(code, "LOAD_ATTR", "LOAD_METHOD") if code else ()
+def _attribute_names(function: Any) -> set[str]:
+    code = getattr(function, "__code__", None)
+    return set(_names(code, "LOAD_ATTR", "LOAD_METHOD") if code else ())
 
 
 def _outer_variables(function: types.FunctionType) -> Iterator[Read]:
@@ -158,6 +222,9 @@ def _outer_variables(function: types.FunctionType) -> Iterator[Read]:
         yield types.FunctionType(_GLOBAL.replace(co_names=(name,)), function.__globals__)
     for cell in function.__closure__ or ():
         yield types.FunctionType(_CELL, globals(), closure=(cell,))
+    for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+        if not isinstance(default, numbers.Number | str | None):
+            yield _closure_of(default)
 
 
 def _closure_of(variable: object) -> Read:

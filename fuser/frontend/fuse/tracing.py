@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from fuser.errors import DefinitionError
 from fuser.frontend.batches import Pattern
-from fuser.frontend.fuse.forms import Form, Missing, Step, rebuilt
+from fuser.frontend.fuse.forms import Form, Missing, Step, constants_of, rebuilt
 from fuser.frontend.fuse.stand_ins import Ask, Extent, Float, Steps, object_like, place_of
 from fuser.frontend.fuse.surroundings import Surroundings, Watch
 from fuser.ir.graph.extents import describe_extent
@@ -144,7 +144,7 @@ class _Attempt:
                     return self._object(next(places), name, kind)
             return self._float(next(places), name)
 
-        for constant in tree_leaves(form):  # among which may be functions
+        for constant in constants_of(form):
             self.surroundings.add(constant)
         stand_in = rebuilt(form, leaf)
         self.contents.append((name, stand_in, _contents(stand_in)))
@@ -185,6 +185,9 @@ class _Attempt:
             raise DefinitionError(f"{name} holds a Fusion's tensors. Pass each as an argument.")
 
         def read(attribute: str) -> Any:
+            if attribute == "__class__":
+                self.surroundings.add(kind)
+                return kind
             label = attribute if name == "self" else f"{name}_{attribute}"
             found = self.steps.read(
                 place, attribute, lambda form, places: self._stand_in(form, label, places)
