@@ -725,6 +725,12 @@ INLINE float taken_here(float x) {
   return x;
 }
 
+// NVRTC would put the work on guarded loads behind the last of them, and keep them all until then.
+INLINE float computed_here(float x) {
+  asm volatile("" : "+f"(x));
+  return x;
+}
+
 // ptxas interleaves all the work between two branches, until it spills. This one is never taken.
 INLINE void keep_apart() {
   asm volatile("{ .reg .pred p; .reg .u32 n; again: mov.u32 n, %nctaid.x; setp.eq.u32 p, n, 0; "

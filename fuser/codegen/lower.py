@@ -15,6 +15,7 @@ from fuser.codegen.interface import Lowered, Signature
 from fuser.codegen.kernel_ir import MAIN, Body
 from fuser.codegen.names import Names
 from fuser.codegen.passes import roles, tensor_memory
+from fuser.codegen.passes.crowding import restrain_sweeps
 from fuser.codegen.passes.flags import pack_flags
 from fuser.codegen.passes.forgetting import forget_addresses
 from fuser.codegen.passes.last_step import shorten_last_steps
@@ -76,6 +77,7 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     main = take_turns(helpers.pop(MAIN), nests)
     main = shorten_last_steps(main)
     main = tensor_memory.finish_main(main, elements, rings, bool(helpers))
+    main = restrain_sweeps(main, nests)
     main = forget_addresses(main, nests)
     work = estimate_work(nests, main, helpers.values())
 

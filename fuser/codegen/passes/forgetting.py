@@ -6,23 +6,15 @@ and descriptor, and then spills them. So each loop gets a copy of an index that 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from fuser.codegen.analysis.nests import Nests
-from fuser.codegen.kernel_ir import (
-    Apply,
-    Body,
-    Buffer,
-    Declare,
-    For,
-    Index,
-    Let,
-    Queue,
-    Statement,
-    While,
-)
-from fuser.codegen.traversal import calls, map_statements, reads, substitute, walk, writes
+from fuser.codegen.kernel_ir import Apply, Body, Call, For, Index, Let, Queue, Statement, While
+from fuser.codegen.passes.crowding import has_many_conditions, sums_of, tile_registers
+from fuser.codegen.traversal import map_statements, reads, substitute, walk
 from fuser.ir.graph.enums import MemoryType, ParallelType
+from fuser.ir.index.expr import Expr, Var
 
 _MANY_SUMS = 4
 _ROOMY = 184  # registers of tiles
@@ -30,9 +22,21 @@ _NAMES = {ParallelType.TIDx: "lane", ParallelType.TIDy: "member", ParallelType.T
 
 
 def forget_addresses(body: Body, nests: Nests) -> Body:
-    """For each step if the sums are many, and for each tile if its steps are crowded."""
-    sums = len(_sums(body))
+    """For each step if the sums are many, and for each tile if its steps are crowded.
+
+    A step with many conditions forgets only its descriptors, which cost least to make again.
+    """
+    sums = len(sums_of(body))
     tiles = nests.persistent and nests.persistent.variable
+
+    def forgetting(
+        loop: For | While, kind: ParallelType, rename: Callable[[Body, dict[Var, Expr]], Body]
+    ) -> For | While:
+        for old in nests.variables_of(kind):
+            new = nests.arguments.names.variable(_NAMES[kind], old.limit, old.depth)
+            value = Apply(f"opaque<{old.limit}>({{}})", (Index(old.expr),))
+            loop = replace(loop, body=(Let(new, value), *rename(loop.body, {old: new.expr})))
+        return loop
 
     def anew(loop: Statement) -> Statement:
         if not (isinstance(loop, While) or (isinstance(loop, For) and not loop.unroll)):
@@ -41,28 +45,26 @@ def forget_addresses(body: Body, nests: Nests) -> Body:
             is_needed = sums > 1
         else:
             is_needed = loop.variable == tiles and any(map(_is_crowded, walk(loop.body)))
-        if sums < _MANY_SUMS and not is_needed:
-            return loop
-        for kind, name in _NAMES.items():
-            for old in nests.variables_of(kind):
-                new = nests.arguments.names.variable(name, old.limit, old.depth)
-                value = Apply(f"opaque<{old.limit}>({{}})", (Index(old.expr),))
-                inner = substitute(loop.body, {old: new.expr})
-                loop = replace(loop, body=(Let(new, value), *inner))
+        if sums >= _MANY_SUMS or is_needed:
+            for kind in _NAMES:
+                loop = forgetting(loop, kind, substitute)
+        elif isinstance(loop, For) and has_many_conditions(loop, nests):
+            loop = forgetting(loop, ParallelType.TIDz, _in_wgmmas)
         return loop
 
     return map_statements(body, anew)
 
 
-def _sums(body: Body) -> list[Buffer]:
-    return writes(tuple(call for call in calls(body) if call.queue is Queue.Wgmma))
+def _in_wgmmas(body: Body, values: dict[Var, Expr]) -> Body:
+    def renamed(statement: Statement) -> Statement:
+        is_wgmma = isinstance(statement, Call) and statement.queue is Queue.Wgmma
+        return substitute(statement, values) if is_wgmma else statement
+
+    return map_statements(body, renamed)
 
 
 def _is_crowded(loop: object) -> bool:
     """Whether steps of several products hold many registers, or need them for global loads."""
-    if not isinstance(loop, For) or loop.unroll or len(sums := _sums(loop.body)) < 2:
+    if not isinstance(loop, For) or loop.unroll or len(sums_of(loop.body)) < 2:
         return False
-    brief = {part.buffer for part in walk(loop) if isinstance(part, Declare)}
-    carried = {x for x in writes(loop) if x.memory is MemoryType.Local} - brief
-    loads = any(x.memory is MemoryType.Global for x in reads(loop))
-    return loads or sum(x.bytes // 4 for x in carried.union(sums)) > _ROOMY
+    return any(x.memory is MemoryType.Global for x in reads(loop)) or tile_registers(loop) > _ROOMY

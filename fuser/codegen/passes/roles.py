@@ -122,6 +122,11 @@ def _check_widest_product(main: Body, threads: int) -> None:
         )
 
 
+def main_registers(nests: Nests) -> int:
+    """Those of each main thread, beside one warpgroup of the usual helpers."""
+    return _share_registers(nests.threads * nests.teams, _WARPGROUP, _HELPER_REGISTERS)[0]
+
+
 def _share_registers(threads: int, helping: int, least: int) -> tuple[int, int]:
     """Those of each main thread, and of each thread in the helpers' warpgroup."""
 

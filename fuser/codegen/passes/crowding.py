@@ -1,0 +1,184 @@
+"""Holding the compilers back, in steps whose tiles leave few registers.
+
+A *sweep* is an unrolled loop over a tile's fragments. Left alone, the compilers start on all its
+fragments at once, and each element's guarded load or condition waits in a register:
+
+    for i < 8:                  load(0)
+        load(i)                 for i < 8:
+        work(i)         ->          keep_apart(), unless i is 0
+                                    load(i + 1); work(i)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fuser.codegen.analysis.nests import Nests
+from fuser.codegen.kernel_ir import (
+    Apply,
+    Body,
+    Buffer,
+    Call,
+    Declare,
+    For,
+    If,
+    Index,
+    Load,
+    Queue,
+    Select,
+    Statement,
+    Store,
+    guard,
+)
+from fuser.codegen.passes.roles import main_registers
+from fuser.codegen.passes.tidying import tidy
+from fuser.codegen.traversal import (
+    calls,
+    declared,
+    map_children,
+    map_statements,
+    reads,
+    substitute,
+    walk,
+    writes,
+)
+from fuser.ir.graph.enums import MemoryType
+from fuser.ir.index.expr import ZERO, less
+
+_BESIDE_TILES = 24  # registers for addresses, counts and rows' values
+_CHOICES_OF_A_CONDITION = 2  # as a rule
+_CHOICES_OF_A_FRAGMENT = 16  # with more, its own work hides the latencies
+
+
+def sums_of(body: Body) -> list[Buffer]:
+    return writes(tuple(call for call in calls(body) if call.queue is Queue.Wgmma))
+
+
+def tile_registers(loop: For) -> int:
+    """Those of the sums, and of all that one step leaves for the next."""
+    brief = {part.buffer for part in walk(loop) if isinstance(part, Declare)}
+    carried = {x for x in writes(loop) if x.memory is MemoryType.Local} - brief
+    return sum(x.bytes // 4 for x in carried.union(sums_of(loop.body)))
+
+
+def has_many_conditions(step: For, nests: Nests) -> bool:
+    """Whether those on a step's elements outnumber the spare registers."""
+    conditions = _count(step.body, _is_choice) // _CHOICES_OF_A_CONDITION
+    return _is_step(step) and conditions > max(_spare_registers(step, nests), 0)
+
+
+def restrain_sweeps(body: Body, nests: Nests) -> Body:
+    """A sweep's variable also finds its copy in a first step that stands before the loop."""
+    loading, choosing = set(), set()
+    for step in filter(_is_step, walk(body)):
+        sweeps, room = list(_sweeps(step.body)), _spare_registers(step, nests) - _BESIDE_TILES
+        loading |= {x.variable for x in sweeps if _guarded_loads(x) > max(room, 0)}
+        if has_many_conditions(step, nests):
+            long = (x for x in sweeps if _count(x.body, _is_choice) > _CHOICES_OF_A_FRAGMENT)
+            choosing |= {x.variable for x in long}
+
+    def restrained(sweep: Statement) -> Body | Statement:
+        if not isinstance(sweep, For) or sweep.variable not in loading | choosing or calls(sweep):
+            return sweep
+        if sweep.variable in choosing and (parted := _parted(sweep)):
+            return parted
+        return _in_order(sweep) if _guarded_loads(sweep) else sweep
+
+    return map_statements(body, restrained) if loading or choosing else body
+
+
+def _is_step(loop: object) -> bool:
+    """Whether it is an innermost loop of wgmmas."""
+    if not isinstance(loop, For) or loop.unroll or not sums_of(loop.body):
+        return False
+    return all(inner.unroll for inner in walk(loop.body) if isinstance(inner, For))
+
+
+def _spare_registers(step: For, nests: Nests) -> int:
+    return main_registers(nests) - tile_registers(step)
+
+
+def _sweeps(body: Body) -> Iterator[For]:
+    for statement in body:
+        if isinstance(statement, If):
+            yield from _sweeps(statement.body + statement.otherwise)
+        elif isinstance(statement, For) and not calls(statement):
+            yield statement
+
+
+def _count(body: Body, is_wanted: Callable[[object], bool]) -> int:
+    """How many such values a thread computes, in the longer arm of each branch."""
+    count = 0
+    for statement in body:
+        match statement:
+            case For(stop=stop, body=inner, unroll=True):
+                count += stop.constant * _count(inner, is_wanted)
+            case If(_, then, otherwise):
+                count += max(_count(then, is_wanted), _count(otherwise, is_wanted))
+            case Store(value=value):
+                count += sum(map(is_wanted, walk(value)))
+    return count
+
+
+def _is_choice(value: object) -> bool:
+    """Whether it selects by data, and not by its place in the tile."""
+    return isinstance(value, Select) and not (value.is_rare or isinstance(value.condition, Index))
+
+
+def _guarded_loads(sweep: For) -> int:
+    """Not those that only a rare branch needed."""
+
+    def is_guarded_load(value: object) -> bool:
+        return isinstance(value, Select) and isinstance(value.then, Load) and _is_loaded(value.then)
+
+    return _count(tidy((sweep,)), is_guarded_load) if _is_loaded(sweep) else 0
+
+
+def _is_loaded(node: object) -> bool:
+    return any(buffer.memory is MemoryType.Global for buffer in reads(node))
+
+
+def _in_order(sweep: For) -> For:
+    """Each result is finished before the guarded loads of the next, which ptxas may still move."""
+    brief = {part.buffer for part in walk(sweep) if isinstance(part, Declare)}
+
+    def finished(store: Statement) -> Statement:
+        if not isinstance(store, Store) or store.buffer in brief or store.width > 1:
+            return store
+        if store.buffer.memory is not MemoryType.Local or store.buffer.dtype is not torch.float32:
+            return store
+        return replace(store, value=Apply("computed_here({})", (store.value,), torch.float32))
+
+    return replace(sweep, body=map_statements(sweep.body, finished))
+
+
+def _parted(sweep: For) -> Body:
+    """One fragment at a time, or nothing if each would then wait for global memory."""
+    fragment, loads = sweep.variable, tuple(filter(_is_loaded, sweep.body))
+    caches, rest = writes(loads), tuple(s for s in sweep.body if not _is_loaded(s))
+    only_loads = all(x.memory is MemoryType.Global and x not in writes(sweep) for x in reads(loads))
+    if not (only_loads and set(caches) <= set(declared(rest)) - set(writes(rest))):
+        return ()
+    whole = {cache: replace(cache, size=cache.size * sweep.stop.constant) for cache in caches}
+
+    def for_all_fragments(node: Any) -> Any:
+        match node := map_children(node, for_all_fragments):
+            case Declare(cache) if cache in whole:
+                return ()
+            case Load(cache, offset) | Store(cache, offset) if cache in whole:
+                offset += fragment.expr * cache.size
+                return replace(node, buffer=whole[cache], offset=offset)
+        return node
+
+    loads, following = for_all_fragments(loads), fragment.expr + 1
+    body = (
+        *guard(less(0, fragment.expr), Call("keep_apart")),
+        *guard(less(following, sweep.stop), *substitute(loads, {fragment: following})),
+        *for_all_fragments(rest),
+    )
+    first = substitute(loads, {fragment: ZERO})
+    return (*map(Declare, whole.values()), *first, replace(sweep, body=body))
