@@ -17,6 +17,11 @@ class Multiply(Call):
 
 
 @dataclass(frozen=True)
+class MultiplyExactly(Multiply):
+    """Three MMAs, of the TF32 pieces that it first makes of its float32 factors."""
+
+
+@dataclass(frozen=True)
 class AddAt(Call):
     """An atomic addition to global memory, which whole warps reach together."""
 

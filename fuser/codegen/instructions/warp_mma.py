@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fuser.arch.mma import Operand, sums_type
-from fuser.codegen.call_kinds import Multiply
+from fuser.codegen.call_kinds import Multiply, MultiplyExactly
 from fuser.codegen.instructions.assembly import REGISTER_LETTERS, definition
 from fuser.codegen.instructions.mma_tile import Tile, offsets_of
 from fuser.codegen.kernel_ir import C_TYPES, Apply, Body, Load, Value, guard
@@ -29,14 +29,14 @@ def mma_statement(tile: Tile) -> tuple[Body, bool]:
             sums = [Load(place.buffer, place.offset) for place in places]
             kind = C_TYPES[sums_type(tile.formats[0])]
             text = _definition(name, ptx, kind, len(sums), len(a), len(b))
-            function, factors = name, [*a, *b]
+            multiply, function, factors = Multiply, name, [*a, *b]
             if mma.is_exact:
-                function = f"multiply_exactly<{name}>"
+                multiply, function = MultiplyExactly, f"multiply_exactly<{name}>"
             elif mma.element_bytes == 4:
                 factors = [*map(_as_tf32, factors)]
             written = (places[0].buffer,)
             calls.append(
-                Multiply(function, (*sums, *factors), writes=written, definition=text, cost=8)
+                multiply(function, (*sums, *factors), writes=written, definition=text, cost=8)
             )
     return guard(tile.runs, *calls), False
 

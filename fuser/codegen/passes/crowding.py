@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from fuser.codegen.analysis.nests import Nests
+from fuser.codegen.call_kinds import MultiplyExactly
 from fuser.codegen.kernel_ir import (
     Apply,
     Body,
@@ -43,6 +44,7 @@ from fuser.codegen.traversal import (
     map_statements,
     reads,
     substitute,
+    variables,
     walk,
     writes,
 )
@@ -50,8 +52,9 @@ from fuser.ir.graph.enums import MemoryType
 from fuser.ir.index.expr import ZERO, less
 
 _BESIDE_TILES = 24  # registers for addresses, counts and rows' values
-_CHOICES_OF_A_CONDITION = 2  # as a rule
-_CHOICES_OF_A_FRAGMENT = 16  # with more, its own work hides the latencies
+_CHOICES_OF_A_REGISTER = 2  # in a step, for each spare one
+_CHOICES_OF_A_FRAGMENT = 16  # a sweep with fewer is not worth its branches
+_LARGE_FACTOR = 32  # registers
 
 
 def sums_of(body: Body) -> list[Buffer]:
@@ -66,9 +69,11 @@ def tile_registers(loop: For) -> int:
 
 
 def has_many_conditions(step: For, nests: Nests) -> bool:
-    """Whether those on a step's elements outnumber the spare registers."""
-    conditions = _count(step.body, _is_choice) // _CHOICES_OF_A_CONDITION
-    return _is_step(step) and conditions > max(_spare_registers(step, nests), 0)
+    """A lone product bears more, as its sums give up their registers along the sweep."""
+    if not _is_step(step):
+        return False
+    bearable = _CHOICES_OF_A_REGISTER + (1 if len(sums_of(step.body)) == 1 else 0)
+    return _count(step.body, _is_choice) > bearable * max(_spare_registers(step, nests), 0)
 
 
 def restrain_sweeps(body: Body, nests: Nests) -> Body:
@@ -89,6 +94,30 @@ def restrain_sweeps(body: Body, nests: Nests) -> Body:
         return _in_order(sweep) if _guarded_loads(sweep) else sweep
 
     return map_statements(body, restrained) if loading or choosing else body
+
+
+def part_exact_products(body: Body) -> Body:
+    """ptxas would make the pieces of all of a large factor in registers before it used any."""
+
+    def parted(loop: Statement) -> Statement:
+        if not (isinstance(loop, For) and loop.unroll):
+            return loop
+        products = tuple(call for call in calls(loop) if isinstance(call, MultiplyExactly))
+        along = {x.buffer for x in walk(products) if _is_read_along(x, loop)}
+        is_over_depth = along.isdisjoint(writes(products))
+        if is_over_depth and any(x.size >= _LARGE_FACTOR for x in along - set(writes(loop))):
+            return replace(loop, body=(*_between_trips(loop), *loop.body))
+        return loop
+
+    return map_statements(body, parted)
+
+
+def _is_read_along(value: object, loop: For) -> bool:
+    return isinstance(value, Load) and loop.variable in variables(value)
+
+
+def _between_trips(loop: For) -> Body:
+    return guard(less(0, loop.variable.expr), Call("keep_apart"))
 
 
 def _is_step(loop: object) -> bool:
@@ -176,7 +205,7 @@ def _parted(sweep: For) -> Body:
 
     loads, following = for_all_fragments(loads), fragment.expr + 1
     body = (
-        *guard(less(0, fragment.expr), Call("keep_apart")),
+        *_between_trips(sweep),
         *guard(less(following, sweep.stop), *substitute(loads, {fragment: following})),
         *for_all_fragments(rest),
     )
