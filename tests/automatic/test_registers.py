@@ -159,3 +159,84 @@ def test_tiles_without_negative_indices_read_a_table_without_tests():
     scores = q.double() @ k.double().mT / 32**0.5 + table[places[:, None] - places]
     torch.testing.assert_close(result.double(), scores.softmax(-1) @ v.double(), rtol=0, atol=2**-7)
     assert re.search(r"=\s+\(&score_mod_0\[", launched[0].cuda)
+
+
+def test_the_gradients_of_a_loss_with_many_conditions_do_not_spill():
+    @fuser.fuse
+    def loss(x, w, targets):
+        logits = (x @ w.mT).float()
+        return (torch.nn.functional.softplus(logits) - logits * targets.detach()).sum(-1)
+
+    assert spills_of(loss, (65536, 256), (1203, 256), (65536, 1203)) == 0
+
+
+def in_tiles_of_a_large_call(fusion, large, small):
+    """The result and the kernel, at sizes that suit the emulator."""
+    plan = fuser.compile(fusion, arch="sm_90a").plan(*large)
+    with fuser.record() as launched:
+        result = fuser.compile(fusion, plan=plan)(*small)
+    return result, launched[0]
+
+
+def test_a_parted_sweep_loads_each_fragment_ahead():
+    def slope(where, y, t):
+        return where(
+            y > 2,
+            t,
+            where(y > 1, y * t, where(y > 0, y, where(y > -1, -t, where(y > -2, y + t, y - t)))),
+        )
+
+    fusion = fuser.Fusion()
+    x, w = (fusion.input([None, 256], HALF) for _ in "xw")
+    fusion.output(half(slope(ops.where, ops.linear(x, w), fusion.input([None, None], HALF))) @ w)
+    large = [meta(*shape, dtype=HALF) for shape in ((65536, 256), (1203, 256), (65536, 1203))]
+    device = support.device_for("sm_90a")
+    x, w, t = (
+        torch.randint(-1, 2, shape).to(device, HALF)
+        for shape in ((130, 256), (139, 256), (130, 139))
+    )
+    result, kernel = in_tiles_of_a_large_call(fusion, large, (x, w, t))
+    exact = slope(torch.where, x.double() @ w.double().T, t.double()) @ w.double()
+    support.assert_exact(result, exact)
+    assert "keep_apart();" in kernel.cuda and re.search(r"_cache\[32\];", kernel.cuda)
+
+
+def test_attention_with_a_bias_in_odd_rows_does_not_spill():
+    attend = fuser.fuse(lambda q, k, v, bias: (q @ k.mT / 8 + bias).softmax(-1) @ v)
+    assert spills_of(attend, *[(8, 16, 1001, 64)] * 3, (16, 1001, 1001), trains=False) == 0
+
+
+def test_guarded_loads_that_are_used_in_order_give_the_same_values():
+    fusion = fuser.Fusion()
+    q, k, v = (fusion.input([None, None, 64], HALF) for _ in "qkv")
+    scores = q @ ops.permute(k, [0, 2, 1]) / 8 + fusion.input([None, None], HALF)
+    fusion.output(half(ops.softmax(scores, -1)) @ v)
+    large = [*[meta(128, 1001, 64, dtype=HALF)] * 3, meta(1001, 1001, dtype=HALF)]
+    device = support.device_for("sm_90a")
+    q, k, v = (support.random(1, 139, 64, dtype=HALF, device=device) for _ in "qkv")
+    bias = support.random(139, 139, dtype=HALF, device=device)
+    result, kernel = in_tiles_of_a_large_call(fusion, large, (q, k, v, bias))
+    exact = (q.double() @ k.double().mT / 8 + bias).softmax(-1) @ v.double()
+    torch.testing.assert_close(result.double(), exact, rtol=0, atol=2**-7)
+    assert "computed_here" in kernel.cuda
+
+
+def test_float32_attention_does_not_spill():
+    q = meta(4, 16, 2048, 64, dtype=FLOAT)
+    with fuser.building_for("H100") as kernels:
+        fuser.attention(q, q, q)
+    assert [kernel.spill_bytes for kernel in kernels] == [0]
+
+
+def test_a_parted_exact_product_is_as_accurate():
+    fusion = fuser.Fusion()
+    q, k, v = (fusion.input([None, None, 64], FLOAT) for _ in "qkv")
+    fusion.output(ops.softmax(q @ ops.permute(k, [0, 2, 1]) / 8, -1) @ v)
+    q, k, v = (
+        support.random(1, 70, 64, dtype=FLOAT, device=support.device_for("sm_90a")) for _ in "qkv"
+    )
+    large = [meta(128, 1500, 64, dtype=FLOAT)] * 3
+    result, kernel = in_tiles_of_a_large_call(fusion, large, (q, k, v))
+    exact = (q.double() @ k.double().mT / 8).softmax(-1) @ v.double()
+    torch.testing.assert_close(result.double(), exact, rtol=0, atol=2**-19)
+    assert "keep_apart();" in kernel.cuda
