@@ -203,7 +203,7 @@ def test_a_parted_sweep_loads_each_fragment_ahead():
 
 def test_attention_with_a_bias_in_odd_rows_does_not_spill():
     attend = fuser.fuse(lambda q, k, v, bias: (q @ k.mT / 8 + bias).softmax(-1) @ v)
-    assert spills_of(attend, *[(8, 16, 1001, 64)] * 3, (16, 1001, 1001), trains=False) == 0
+    assert spills_of(attend, *[(8, 16, 1001, 64)] * 3, (16, 1001, 1001)) == 0
 
 
 def test_guarded_loads_that_are_used_in_order_give_the_same_values():

@@ -109,7 +109,8 @@ def part_exact_products(body: Body) -> Body:
             return replace(loop, body=(*_between_trips(loop), *loop.body))
         return loop
 
-    return map_statements(body, parted)
+    is_exact = any(isinstance(call, MultiplyExactly) for call in calls(body))
+    return map_statements(body, parted) if is_exact else body
 
 
 def _is_read_along(value: object, loop: For) -> bool:
