@@ -10,7 +10,7 @@ import torch
 
 from fuser.arch.targets import Target
 from fuser.ir.graph.axes import Kind
-from fuser.ir.graph.operations import Slice, View, dimensions_in_memory
+from fuser.ir.graph.operations import Gather, Slice, View, dimensions_in_memory
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.segments import is_joined, usual_extents
 from fuser.ir.index.expr import Expr, Var
@@ -105,6 +105,15 @@ class Call:
         if is_joined(tensor) or not padding_of(tensor):
             return self.elements(tensor)
         return math.prod(map(self.usual_sizes(tensor).__getitem__, tensor.visible_dims()))
+
+    def elements_read(self, tensor: Node) -> int:
+        """At most. Of a table or a pool, gathers and slices read no more than they give."""
+        readers, whole = tensor.consumers, self.elements(tensor)
+        if tensor.is_input:
+            whole = distinct_elements(self.inputs[tensor.graph.inputs.index(tensor)])
+        if tensor.is_output or not all(isinstance(x.operation, Gather | Slice) for x in readers):
+            return whole
+        return min(whole, sum(map(self.elements_read, readers)))
 
     def adjacent_dim(self, tensor: Node) -> int | None:
         """The dimension with the least stride, of an argument or of an alias of one."""

@@ -19,7 +19,7 @@ from fuser.ir.graph.operations import Alias, Pointwise, View, function_of
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reshaping import slice_of
 
-_MOST_TERMS = 4
+MOST_TERMS = 4
 _OF_TWO = {"sum": "add", "max": "maximum"}
 
 
@@ -37,8 +37,8 @@ def pool_term_by_term(graph: Graph) -> None:
                 sides[tensor] = set().union(*groups)
             elif rearranges(tensor) or isinstance(operation, Pointwise):
                 sides[tensor] = along
-            elif _is_short(tensor) and tensor.reduced_dims() <= along:
-                _unroll(tensor)
+            elif is_short(tensor) and tensor.reduced_dims() <= along:
+                unroll(tensor)
 
 
 def _lengths(tensor: Node) -> dict[int, int]:
@@ -46,12 +46,15 @@ def _lengths(tensor: Node) -> dict[int, int]:
     return {d: tensor.space.dimensions[d].extent.value or 0 for d in sorted(tensor.reduced_dims())}
 
 
-def _is_short(tensor: Node) -> bool:
-    is_plain = function_of(tensor) in _OF_TWO and tensor.producers[0].dtype.is_floating_point
-    return is_plain and 1 < math.prod(_lengths(tensor).values()) <= _MOST_TERMS
+def is_plain(tensor: Node) -> bool:
+    return function_of(tensor) in _OF_TWO and tensor.producers[0].dtype.is_floating_point
 
 
-def _unroll(tensor: Node) -> None:
+def is_short(tensor: Node) -> bool:
+    return is_plain(tensor) and 1 < math.prod(_lengths(tensor).values()) <= MOST_TERMS
+
+
+def unroll(tensor: Node) -> None:
     rank, kept = len(tensor.space.dimensions), tensor.visible_dims()
     terms = [arranged(tensor.operation.uses[0], range(rank))]
     for dim, length in _lengths(tensor).items():

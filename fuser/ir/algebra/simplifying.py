@@ -10,11 +10,13 @@ from fuser.ir.algebra.caps import coarsen_soft_caps
 from fuser.ir.algebra.joining import join_last
 from fuser.ir.algebra.maxima import reuse_maxima
 from fuser.ir.algebra.merging import Numbering, merge_equals
+from fuser.ir.algebra.pairs import reduce_over_pairs, unroll_coordinates
 from fuser.ir.algebra.pieces import work_on_pieces
 from fuser.ir.algebra.pooling import pool_term_by_term
+from fuser.ir.algebra.powers import cheapen_powers
 from fuser.ir.algebra.reindexing.casts import round_before_views
 from fuser.ir.algebra.reindexing.diagonals import gather_diagonals_first
-from fuser.ir.algebra.reindexing.gathers import lift_gathers
+from fuser.ir.algebra.reindexing.gathers import gather_from_forks, lift_gathers
 from fuser.ir.algebra.reindexing.indices import drop_expansions, simplify_indices
 from fuser.ir.algebra.reindexing.mirrors import multiply_for_each_order
 from fuser.ir.algebra.reindexing.nesting import join_gathers
@@ -35,7 +37,12 @@ from fuser.ir.algebra.reindexing.views import (
     sink_views_of_norms,
 )
 from fuser.ir.algebra.scales import move_scales
-from fuser.ir.algebra.summing import find_products, reduce_columns_first, reuse_sums
+from fuser.ir.algebra.summing import (
+    find_products,
+    join_short_sums,
+    reduce_columns_first,
+    reuse_sums,
+)
 from fuser.ir.algebra.unpacking import read_fields_together
 from fuser.ir.graph.records import Graph, Node
 
@@ -45,11 +52,13 @@ Rewrite = Callable[[Graph], dict[Node, Node] | None]
 
 def _rewrites(passing: Passing) -> list[Rewrite]:
     return [
+        cheapen_powers,
         merge_equals,
         join_last,
         work_on_pieces,
         read_fields_together,
         reuse_maxima,
+        unroll_coordinates,
         simplify_indices,
         settle_shifts,
         keep_prefixes,
@@ -62,8 +71,10 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
         simplify_indices,  # of which some were behind views
         settle_shifts,
         find_products,
+        reduce_over_pairs,
         move_scales,
         gather_diagonals_first,
+        gather_from_forks,
         lift_gathers,
         # What could not move is a cut, and so a good place for the rest to move to.
         partial(lift_views, passing=passing, keeps_cuts=True),
@@ -76,6 +87,7 @@ def _rewrites(passing: Passing) -> list[Rewrite]:
         add_units_last,
         drop_units_first,
         add_units_last,  # to what now has none
+        join_short_sums,
         reuse_sums,
         reduce_columns_first,
         move_scales,  # of which some were behind views

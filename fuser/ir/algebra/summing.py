@@ -9,7 +9,7 @@ import torch
 
 from fuser.ir.algebra.rearranging import aligned, cast_operand, composed, looked_through, rearranges
 from fuser.ir.algebra.reindexing.sources import is_product, sides_of
-from fuser.ir.graph.axes import Dimension, Kind, Space
+from fuser.ir.graph.axes import Dim, Dimension, Kind, Space
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.editing import become
 from fuser.ir.graph.operations import Alias, Pointwise, Reduce, function_of
@@ -61,6 +61,29 @@ def is_rounded(tensor: Node) -> bool:
     return tensor.dtype.itemsize == 1 or (tensor.dtype in HALF_TYPES and is_cast)
 
 
+def join_short_sums(graph: Graph) -> None:
+    """A sum of sums that are too short to be worth storing becomes one, of all their terms."""
+    for total in [t for t in graph.live.order if function_of(t) == "sum"]:
+        source = total.producers[0]
+        while rearranges(source) and len(source.consumers) == 1:
+            source = source.producers[0]
+        is_own = function_of(source) == "sum" and len(source.consumers) == 1
+        if not is_own or source.is_output or source.dtype is not total.dtype or _is_long(source):
+            continue
+        use, dimensions = looked_through(total.operation.uses[0]), total.space.dimensions
+        reduced = sorted(source.reduced_dims())
+        places = dict(zip(source.visible_dims(), use.dims, strict=True))
+        places |= {dim: place for place, dim in enumerate(reduced, len(dimensions))}
+        dimensions += tuple(source.space.dimensions[dim] for dim in reduced)
+        terms = composed(source.operation.uses[0], [places[dim] for dim in sorted(places)])
+        _become(total, Reduce((aligned(terms, len(dimensions)),), "sum"), dimensions)
+
+
+def _is_long(total: Node) -> bool:
+    count = product_of(total.space.dimensions[dim].extent for dim in total.reduced_dims())
+    return (count.value or _FEWEST) >= _FEWEST
+
+
 def reuse_sums(graph: Graph) -> None:
     """A sum goes on from one of the same terms along fewer dimensions, if that is far smaller."""
     groups: dict[Hashable, list[Node]] = {}
@@ -77,8 +100,7 @@ def reuse_sums(graph: Graph) -> None:
 
 
 def _is_part_of(part: Node, total: Node) -> bool:
-    count = product_of(part.space.dimensions[dim].extent for dim in part.reduced_dims())
-    return part.reduced_dims() < total.reduced_dims() and (count.value or _FEWEST) >= _FEWEST
+    return part.reduced_dims() < total.reduced_dims() and _is_long(part)
 
 
 def reduce_columns_first(graph: Graph) -> None:
@@ -95,10 +117,10 @@ def reduce_columns_first(graph: Graph) -> None:
             if rearranges(tensor) or isinstance(tensor.operation, Pointwise):
                 sides[tensor] = rows, columns
             elif rows & tensor.reduced_dims() and columns & tensor.reduced_dims():
-                _reduce_first(tensor, columns & tensor.reduced_dims())
+                reduce_first(tensor, columns & tensor.reduced_dims())
 
 
-def _reduce_first(tensor: Node, dims: set[int]) -> None:
+def reduce_first(tensor: Node, dims: set[int]) -> None:
     dimensions, later = tensor.space.dimensions, tensor.reduced_dims() - dims
     kinds = (Kind.Broadcast if d.extent.value == 1 else Kind.Iteration for d in dimensions)
     first = [
@@ -113,5 +135,5 @@ def _reduce_first(tensor: Node, dims: set[int]) -> None:
 
 def _become(tensor: Node, operation: Reduce, dimensions: tuple[Dimension, ...]) -> None:
     tensor.space = Space(dimensions)
-    tensor.set_axes(tensor.axes[: len(dimensions)])
+    tensor.set_axes(map(Dim, range(len(dimensions))))
     tensor.graph.redefine(tensor, operation)

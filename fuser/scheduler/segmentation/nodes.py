@@ -15,7 +15,15 @@ from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.sameness import varying_dims
 from fuser.ir.graph.segments import is_joined
 from fuser.scheduler.call import Call
-from fuser.scheduler.kinds import is_alias, is_index, is_product, is_reduction, reindexes, root_of
+from fuser.scheduler.kinds import (
+    is_alias,
+    is_index,
+    is_product,
+    is_reduction,
+    rank_of,
+    reindexes,
+    root_of,
+)
 from fuser.scheduler.segmentation.segments import Value, needs_unrounded
 from fuser.scheduler.threaded.frames import MAX_TENSORS, addresses_of
 
@@ -64,8 +72,7 @@ class Nodes:
             computed = [x for x in computed if x is not roots[0]]  # a table lies in memory anyway
         if not is_reduction(tensor) and all(root in self.cones for root in computed):
             cone = {tensor}.union(*(self.cones[root] for root in computed))
-            is_cheap = not any(t.dtype.is_floating_point and t.ndim for t in cone)
-            if len(cone) <= (MOST_MEMBERS if is_cheap else MOST_RECOMPUTED):
+            if len(cone) <= MOST_RECOMPUTED or len(cone) <= _most_repeated(tensor, cone):
                 self.cones[tensor] = cone
         if tensor in self.block_scales and tensor not in self.cones:  # its table is in memory
             self.cones[tensor] = {tensor}.union(
@@ -174,6 +181,15 @@ class Nodes:
     def cut(self, members: Iterable[Node], outputs: Iterable[Value], is_tiled: bool) -> Cut:
         in_order = sorted(outputs, key=lambda x: (self.place[x.tensor], x.is_unrounded))
         return Cut(tuple(self.contents(members)), tuple(in_order), is_tiled)
+
+
+def _most_repeated(tensor: Node, cone: set[Node]) -> int:
+    """More of arithmetic on indices, and of work on pairs, whose result would dwarf its inputs."""
+    if not any(t.dtype.is_floating_point and t.ndim for t in cone):
+        return MOST_MEMBERS
+    read = (x for t in cone for x in t.producers if root_of(x) not in cone)
+    is_of_pairs = rank_of(tensor) > max(map(rank_of, read), default=0)
+    return 3 * MOST_RECOMPUTED if is_of_pairs else MOST_RECOMPUTED
 
 
 def sides_of(product: Node, call: Call) -> list[int]:

@@ -6,14 +6,15 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from fuser.arch.costs import costs_of
 from fuser.ir.graph.axes import Kind
-from fuser.ir.graph.operations import Gather, Slice, is_scatter
+from fuser.ir.graph.operations import is_scatter
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import Expr, Var
-from fuser.scheduler.call import VECTOR_BYTES, Call, distinct_elements, distinct_shape
+from fuser.scheduler.call import VECTOR_BYTES, Call, distinct_shape
 from fuser.scheduler.cost import Work, instructions_of
 from fuser.scheduler.kinds import is_product, root_of
 from fuser.scheduler.threaded.frames import MAX_TENSORS, Frame
@@ -39,7 +40,9 @@ _LENT_COUNTS = 256  # of arrivals; more are cleared by a launch of their own
 _WALKED_REGISTERS = 80  # the most for a thread's share of the rows and of their columns' sums
 _FEW_ROWS = 3  # held, beside which a thread has room to work on two vectors of each
 _LEAST_WALK, _AMPLE_WALK, _STAGES = 4, 16, 3
+_PAIRS = 32  # elements of a frame for each in memory, from which the loads are shared out
 _ADDRESSING = 12  # instructions to find, guard and load one vector
+_LOAD_APART = 48  # that could run while the cache serves a warp whose lanes load from many lines
 _RESIDENT_THREADS = 1536  # on one processor
 _staged: WeakKeyDictionary[Graph, tuple[Frame, list[Node]] | None] = WeakKeyDictionary()
 
@@ -71,15 +74,25 @@ class _Problem:
         self.walked = math.prod(self.sizes[dim] for dim in frame.walked)
         self.held = max(frame.rows_held, 1)
         self.in_rows = [t for t in frame.computed if frame.spans(t).issuperset(self.reduced)]
-        self.read, self.written = self._memory_bytes()
+        self.read = sum(call.elements_read(t) * t.dtype.itemsize for t in self.graph.inputs)
+        self.written = sum(call.elements(t) * t.dtype.itemsize for t in self.graph.outputs)
+
+    @cached_property
+    def is_of_pairs(self) -> bool:
+        """Whether it reduces far more than it moves, as a sum over all pairs of points does."""
+        frame, sizes = self.frame, self.sizes
+        moved = (math.prod(sizes[dim] for dim in frame.spans(copy)) for copy in self.copies)
+        is_plain = bool(self.reduced) and frame.passes == 1 and not frame.in_pieces
+        return is_plain and self.rows * self.row >= _PAIRS * max(moved, default=1)
 
     def recipes(self) -> Iterator[Threaded]:
-        if not (traffic := self._traffic()):  # nothing is loaded or stored along any dimension
+        if not (dims := sorted(self.frame.spans(self.frame.reference))):
             yield Threaded(None, 1, 1)
             return
-        (fastest, most), *others = traffic.most_common()
+        longest = max(reversed(dims), key=self.sizes.__getitem__)
+        (fastest, most), *others = self._traffic().most_common() or [(longest, 0)]
         second, size = others[0] if others else (fastest, 0)
-        is_transposed = 8 * size >= most and min(self.sizes[fastest], self.sizes[second]) >= 64
+        is_transposed = 0 < most <= 8 * size and min(self.sizes[fastest], self.sizes[second]) >= 64
         if self.frame.in_pieces:
             yield from (
                 self._walking(fastest) if fastest in self.reduced and not is_transposed else ()
@@ -93,6 +106,9 @@ class _Problem:
             yield from self._along_rows(fastest)
         else:
             yield from self._across_rows(fastest)
+        for dim in dims if self.is_of_pairs else ():  # who shares a load matters more than strides
+            if self.sizes[dim] >= _WARP:
+                yield from self._along_rows(dim) if dim in self.reduced else self._across_rows(dim)
 
     def as_wanted(self, recipes: list[Threaded]) -> list[Threaded]:
         """Only a row that is read once can be split."""
@@ -244,7 +260,7 @@ class _Problem:
         would each touch many sectors. So a thread then takes narrower ones, a warp's width apart.
         """
         along = [copy for copy in self.copies if fastest in self.frame.spans(copy)]
-        narrowest = min(copy.dtype.itemsize for copy in along)
+        narrowest = min((copy.dtype.itemsize for copy in along), default=4)
         extent = self.frame.dimensions[fastest].extent
         full = min(VECTOR_BYTES // narrowest, 8, _power_of_two(extent.value or 8))
         dividing = math.gcd(self.call.size(self.graph, extent), full)
@@ -280,12 +296,16 @@ class _Problem:
         """For each dimension of the frame, the bytes that move with their neighbours along it."""
         frame, traffic = self.frame, Counter[int]()
         for copy in self.copies:
-            dim = self.call.adjacent_dim(copy if copy.is_output else copy.producers[0])
-            places = [frame.places[copy][each] for each in copy.visible_dims()]
-            if dim is not None and (place := places[dim]) in frame.spans(copy):
+            if (dim := self._adjacent(copy)) is not None:
                 elements = math.prod(max(self.sizes[each], 2) for each in frame.spans(copy))
-                traffic[place or 0] += copy.dtype.itemsize * elements
+                traffic[dim] += copy.dtype.itemsize * elements
         return traffic
+
+    def _adjacent(self, copy: Node) -> int | None:
+        """The frame's dimension along which its elements lie closest, unless it has only one."""
+        dim = self.call.adjacent_dim(copy if copy.is_output else copy.producers[0])
+        place = None if dim is None else self.frame.places[copy][copy.visible_dims()[dim]]
+        return place if place in self.frame.spans(copy) else None
 
     # ---- The work ----
 
@@ -305,13 +325,7 @@ class _Problem:
             blocks = self.rows // self.walked * recipe.pieces
             stored_pieces = blocks * self.row * len(frame.in_pieces) * 4
         passes = frame.passes if recipe.bounds is None else 1
-        loads = [copy for copy in self.copies if not copy.is_output]
         loaded = self._loaded_bytes(recipe)
-        widening = 2 * len(loads) if any(map(is_product, frame.reductions)) else len(loads)
-        together = max(
-            recipe.vector * recipe.spread, min(recipe.unroll, _MOST_UNROLLED)
-        )  # that share an address
-        addressing = _ADDRESSING * max(len(loads), len(frame.reductions)) / together
         of_a_block = elements / max(blocks, 1)
         sums, is_split = rows_of_a_block * len(frame.reductions), recipe.reduced_blocks > 1
         resident = min((_ROW_THREADS if recipe.pieces else _RESIDENT_THREADS) // threads, 32)
@@ -319,7 +333,7 @@ class _Problem:
         fits = self.read * running <= costs_of(self.call.target).l2_bytes  # it serves some passes
         moved = self.read * ((1 + passes) / 2 if fits else passes) + self.written
         in_flight = threads * self._in_flight(recipe)
-        instructions = self._instructions(recipe) + (widening + addressing) * passes
+        instructions = self._instructions(recipe) + self._loading(recipe) * passes
         if self.reduced and recipe.fastest not in self.reduced:
             at_work = threads * -(-blocks // self.call.processors)
             slowness = math.sqrt(max(_BUSY_THREADS / max(at_work, 1), 1))
@@ -342,6 +356,23 @@ class _Problem:
         shared = instructions_of(tensor for tensor in self.in_rows if tensor not in own)
         return instructions_of(own) + shared / recipe.vector
 
+    def _loading(self, recipe: Threaded) -> float:
+        """The instructions for each element that find, load and widen its operands."""
+        frame, loads = self.frame, [copy for copy in self.copies if not copy.is_output]
+        together = max(recipe.vector * recipe.spread, min(recipe.unroll, _MOST_UNROLLED))
+        widening = 2 if any(map(is_product, frame.reductions)) else 1
+        if not self.is_of_pairs:
+            addresses = max(len(loads), len(frame.reductions))
+            return widening * len(loads) + _ADDRESSING * addresses / together
+
+        def of_load(copy: Node) -> float:
+            if recipe.fastest not in frame.spans(copy):
+                return (_ADDRESSING / together + widening) / recipe.vector
+            is_adjacent = self._adjacent(copy) == recipe.fastest and self._stride(copy, 0) == 1
+            return widening + (_ADDRESSING / together if is_adjacent else _LOAD_APART)
+
+        return sum(of_load(x) for x in loads if not frame.spans(x).isdisjoint(self.reduced))
+
     def _waste(self, recipe: Threaded) -> float:
         """By how much short runs of each row slow the memory down."""
         if recipe.fastest is None or not self.reduced or recipe.fastest in self.reduced:
@@ -352,17 +383,6 @@ class _Problem:
             return 1
         run *= min((copy.dtype.itemsize for copy in self._streamed(recipe)), default=_LINE_BYTES)
         return 1 + _LOST_BYTES * max(1 / run - 1 / _LINE_BYTES, 0)
-
-    def _memory_bytes(self) -> tuple[int, int]:
-        """Read and written. Of a table, a gather reads no more than it gives."""
-        layouts, live = dict(zip(self.graph.inputs, self.call.inputs, strict=True)), self.graph.live
-        read = 0
-        for tensor, layout in layouts.items():
-            elements, readers = distinct_elements(layout), live.readers.get(tensor, [])
-            if all(isinstance(reader.operation, Gather | Slice) for reader in readers):
-                elements = min(elements, sum(map(self.call.elements, readers)))
-            read += elements * tensor.dtype.itemsize
-        return read, sum(self.call.elements(t) * t.dtype.itemsize for t in self.graph.outputs)
 
 
 def _power_of_two(size: int) -> int:

@@ -12,7 +12,7 @@ from fuser.ir.graph.enums import LoadStoreOp, ParallelType
 from fuser.ir.graph.operations import Gather, function_of
 from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import is_real
-from fuser.scheduler.call import Call, distinct_elements
+from fuser.scheduler.call import Call
 from fuser.scheduler.cost import RowStart, Work, instructions_of
 from fuser.scheduler.kinds import is_alias, is_product, is_source, reindexes
 from fuser.scheduler.tiled import formats
@@ -104,20 +104,9 @@ class Counter:
             x.unit_dim is None and _is_picked(x.root, problem.call) for x in structure.operands
         ]
         self.is_masked = structure.is_masked
-        self.read = sum(
-            min(distinct_elements(x), self._gathered(t)) * t.dtype.itemsize
-            for t, x in problem.layouts.items()
-            if t in graph.live
-        )
+        self.read = sum(problem.call.elements_read(t) * t.dtype.itemsize for t in graph.inputs)
         results = [t for t in graph.outputs if t.producers[0] not in structure.pieces]
         self.written = sum(self.problem.call.elements(t) * t.dtype.itemsize for t in results)
-
-    def _gathered(self, source: Node) -> float:
-        """At most so many of its elements are read, if only gathers read it, as they do a pool."""
-        readers = source.consumers
-        if not readers or not all(isinstance(x.operation, Gather) for x in readers):
-            return math.inf if source.is_input else self.problem.call.elements(source)
-        return sum(map(self._gathered, readers))
 
     def _prologue(self, operand: Operand) -> float:
         """Instructions for each element. Bytes and fields of bits are decoded two at a time."""

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from fuser.ir.algebra.gradients.inverting import Move, in_digits, move_of
 from fuser.ir.algebra.gradients.responses import real_dims
 from fuser.ir.algebra.gradients.scattering import scattered
 from fuser.ir.algebra.rearranging import arranged, composed, looked_through
 from fuser.ir.algebra.reindexing.diagonals import diagonal_of, is_of_difference, on_diagonals
 from fuser.ir.algebra.reindexing.positions import extents_of
+from fuser.ir.algebra.reindexing.reading import number_for
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.gathering import expansion_of, gathered
@@ -28,13 +30,22 @@ from fuser.ir.graph.operations import (
     function_of,
 )
 from fuser.ir.graph.order import Order
-from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.records import Node, Use
 from fuser.ir.graph.reductions import reduction
 from fuser.ir.graph.reshaping import broadcast_of, part_of, view_of
 from fuser.ir.graph.sameness import varying_dims
 from fuser.ir.graph.segments import joined, padded_dims, ragged_of, segments_of
-from fuser.ir.graph.sources import constant, counting, extent_value
-from fuser.ir.index.expr import MAX_EXTENT, ONE, ZERO, Expr, expr, product_of, proves_less, variable
+from fuser.ir.graph.sources import constant, counting
+from fuser.ir.index.expr import (
+    MAX_EXTENT,
+    ONE,
+    ZERO,
+    Expr,
+    expr,
+    product_of,
+    proves_less,
+    variable,
+)
 
 _DEEPEST = 16  # operations of an index that is read as a formula
 _PLAIN = {"add", "sub", "mul", "neg", "cast", "where", "lt", "le", "gt", "ge", "maximum", "minimum"}
@@ -77,10 +88,6 @@ def is_of_scores(gradient: Node) -> bool:
     return False
 
 
-def _operand(graph: Graph, extent: Expr) -> Node | int:
-    return extent_value(graph, extent) if extent.value is None else extent.value
-
-
 def _of_view(view: Node, gradient: Node) -> Node:
     source = view.producers[0]
     if not real_dims(gradient):
@@ -94,7 +101,7 @@ def _of_slice(part: Node, gradient: Node) -> Node:
     dim, step = operation.dim, operation.step
     whole, start = (
         extents_of(part.producers[0])[dim],
-        _operand(graph, graph.resolve(operation.start)),
+        number_for(graph, graph.resolve(operation.start)),
     )
     if extents_of(part)[dim] == ONE:  # it broadcasts, and so need not be stored first
         is_taken = pointwise("eq", counting(graph, whole, dim, part.ndim), start)
@@ -142,19 +149,21 @@ def of_gather(gather: Node, gradient: Node, frame: Sequence[Expr] | None = None)
 
 
 def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, Use]) -> Node:
-    """Into a table that these index. Where one only counts along a dimension, a gather will do."""
+    """Into a table that these index. Where one only moves along a dimension, a gather will do."""
     graph, own, dims = gradient.graph, extents_of(table.tensor), list(table.dims)
-    offsets, others = dict[int, Expr](), dict[int, Use]()
+    moves, others = dict[int, Move](), dict[int, Use]()
     for place, index in indices.items():
         position, (dim, *more) = _as_formula(index, extents), varying_dims(index) or [-1]
-        offset = position - _counter(dim, extents) if dim >= 0 else position
-        if dim >= 0 and not more and dim not in dims and offset.variables <= graph.symbols.keys():
-            dims[place], offsets[place] = dim, offset
+        move = None
+        if dim >= 0 and not more and dim not in dims:
+            move = move_of(position, _counter(dim, extents), extents[dim], own[place], graph)
+        if move:
+            dims[place], moves[place] = dim, move
         else:
             is_first = position == ZERO  # as in an expansion
             others[place] = constant(graph, 0, torch.int32).as_operand() if is_first else index
     varying = set[int]().union(*map(varying_dims, others.values()))
-    kept = {dim for place, dim in enumerate(dims) if place in offsets or own[place] != ONE}
+    kept = {dim for place, dim in enumerate(dims) if place in moves or own[place] != ONE}
     free, rank = sorted(varying - kept), gradient.ndim
     is_few = 0 < (product_of(extents[dim] for dim in free).value or 0) <= _MOST_COMPARED
     is_of_pairs = not is_few and free[-2:] == [rank - 2, rank - 1]
@@ -168,8 +177,14 @@ def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, U
         sums = arranged(Use(sums, (*rest, rank - 1)), range(rank))
         moved = {place: on_diagonals(x, rank - 2, rank - 1, extents) for place, x in others.items()}
         return _added(sums, extents_of(sums), table, indices | moved)
+    unread = set(range(rank)) - kept - varying
+    may_view = not (is_few or (is_of_pairs and is_of_scores(gradient)))
+    if may_view and (digits := in_digits(others, own, extents, kept)):
+        gradient = filled(summed(gradient, extents, unread), extents, varying)
+        extents = [ONE if dim in unread else extent for dim, extent in enumerate(extents)]
+        return _added(*digits.viewed(gradient, extents, table, indices))
     if not is_of_pairs:  # for which a sum over the batch would store all the scores
-        gradient = summed(gradient, extents, set(range(rank)) - kept - varying)
+        gradient = summed(gradient, extents, unread)
     if not is_few:
         positions = [
             arranged(indices[place], range(rank))
@@ -178,13 +193,13 @@ def _added(gradient: Node, extents: list[Expr], table: Use, indices: dict[int, U
             for place, dim in enumerate(table.dims)
         ]
         return scattered(filled(gradient, extents, None if is_of_pairs else ()), positions, own)
-    sizes = [extents[dims[p] or 0] if p in offsets else extent for p, extent in enumerate(own)]
+    sizes = [extents[dims[p] or 0] if p in moves else extent for p, extent in enumerate(own)]
     result = _by_comparing(gradient, dims, others, own, free)
-    for place, offset in offsets.items():
-        if offset == ZERO and proves_less(own[place], sizes[place]):  # a slice can move up
+    for place, move in moves.items():
+        if move == Move(ZERO) and proves_less(own[place], sizes[place]):  # a slice can move up
             result = part_of(filled(result, sizes, [place]), place, ZERO, own[place])
             continue
-        source = pointwise("sub", counting(graph, own[place]), _operand(graph, offset))
+        source = move.undone(graph, own[place])
         result = gathered(filled(result, sizes, [place]), {place: source}, place)
     return result
 

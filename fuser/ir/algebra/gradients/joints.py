@@ -14,12 +14,13 @@ from fuser.ir.algebra.gradients.responses import real_dims
 from fuser.ir.algebra.gradients.reverse import Walk
 from fuser.ir.algebra.gradients.stacking import sliced_products, stack_slices
 from fuser.ir.algebra.gradients.terms import tensor
+from fuser.ir.algebra.powers import cheapen_powers
 from fuser.ir.algebra.reindexing.nesting import join_gathers
 from fuser.ir.algebra.reindexing.positions import extents_of
 from fuser.ir.algebra.reindexing.views import Passing, sink_views_of_norms
 from fuser.ir.algebra.rounding import make_repeatable
 from fuser.ir.algebra.scales import move_scales
-from fuser.ir.algebra.simplifying import simplified
+from fuser.ir.algebra.simplifying import Rewrite, simplified
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.dtypes import HALF_TYPES
 from fuser.ir.graph.editing import hand_over
@@ -142,7 +143,8 @@ def _prepared(graph: Graph) -> Graph:
             graph.redefine(each, Pointwise(each.operation.operands, "detach"))
     passing = Passing.Rows if sliced_products(graph) else Passing.Slices
     # A sunk view may gather the gains, whose gradients would then be added atomically.
-    graph = simplified(graph, passing, without=[move_scales, sink_views_of_norms, join_gathers])
+    later: list[Rewrite] = [cheapen_powers, move_scales, sink_views_of_norms, join_gathers]
+    graph = simplified(graph, passing, without=later)
     stack_slices(graph)
     for wide in [x for x in graph.live.order if _widens_a_rounding(x)]:  # which then is not stored
         readers = [x for x in wide.consumers if function_of(x) not in ("", "product")]

@@ -2,7 +2,10 @@
 
     logits[i, target[i]]   becomes   where(in range, sum_k x[i, k] * w[target[i], k], 0)
 
-so that the logits need not be stored for it.
+so that the logits need not be stored for it. One that cannot get so far may still reach a tensor
+that others read too, so that one tensor is stored for them all:
+
+    y + shifted(y * a) + shifted(y * b)   becomes   y + shifted(y) * a + shifted(y) * b
 """
 
 from __future__ import annotations
@@ -11,11 +14,12 @@ from fuser.ir.algebra.reindexing.indices import unexpanded
 from fuser.ir.algebra.reindexing.lifting import lift
 from fuser.ir.algebra.reindexing.positions import extents_of
 from fuser.ir.algebra.reindexing.sources import Sources
-from fuser.ir.graph.operations import Gather
+from fuser.ir.graph.operations import Gather, Pointwise
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import ONE, product_of
 
 _FAR_FEWER = 64  # tensor cores compute about so many elements in the time of one gathered one
+_MOST_FOR_ALL_SHIFTS = 48  # operations that cost less than storing a float32 and reading it again
 
 
 def lift_gathers(graph: Graph, keeps_cuts: bool = False) -> dict[Node, Node]:
@@ -23,12 +27,40 @@ def lift_gathers(graph: Graph, keeps_cuts: bool = False) -> dict[Node, Node]:
 
     def pays(gather: Node) -> bool:
         table = gather.producers[0]
-        if table in sources.cheap or unexpanded(gather.as_operand()).tensor is not gather:
+        if unexpanded(gather.as_operand()).tensor is not gather:
             return table not in sources.in_place
+        if table in sources.cheap:
+            shifts = sum(_is_shift(reader) for reader in table.consumers)
+            repeated = shifts * sources.work_of(table) if _is_shift(gather) else 0
+            return table not in sources.in_place and repeated <= _MOST_FOR_ALL_SHIFTS
         return table in sources.after_product and _takes_few(gather)
 
     movers = [t for t in graph.live.order if type(t.operation) is Gather and pays(t)]
     return lift(graph, movers, sources)
+
+
+def gather_from_forks(graph: Graph) -> dict[Node, Node]:
+    sources = Sources(graph)
+    gathers = (tensor for tensor in graph.live.order if type(tensor.operation) is Gather)
+    forks = {gather: fork for gather in gathers if (fork := _fork_above(gather, sources))}
+    return lift(graph, forks, sources, ends=forks.values())
+
+
+def _fork_above(gather: Node, sources: Sources) -> Node | None:
+    """The tensor with several readers that its table is made from, with smaller ones alone."""
+    tensor = table = gather.producers[0]
+    while len(tensor.consumers) == 1 and not tensor.is_output:
+        whole = [x for x in tensor.producers if x.shape == table.shape]
+        if len(whole) != 1 or not isinstance(tensor.operation, Pointwise):
+            return None
+        (tensor,) = whole
+    is_computed = tensor not in sources.in_place and tensor.dtype.is_floating_point
+    return tensor if is_computed and tensor is not table and _is_shift(gather) else None
+
+
+def _is_shift(tensor: Node) -> bool:
+    """Whether it is a gather that takes as many elements as there are."""
+    return type(tensor.operation) is Gather and tensor.shape == tensor.producers[0].shape
 
 
 def _takes_few(gather: Node) -> bool:

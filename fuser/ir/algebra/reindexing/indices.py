@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -14,7 +15,7 @@ from fuser.ir.graph.operations import Extent, Gather, Iota, Pointwise
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reshaping import broadcast_of, view_of
 from fuser.ir.graph.sameness import varying_dims
-from fuser.ir.index.expr import Expr, expr
+from fuser.ir.index.expr import ONE, Expr, expr, product_of
 
 
 def simplify_indices(graph: Graph) -> None:
@@ -57,20 +58,38 @@ def _counted_dimension(index: Use, extent: Expr) -> int | None:
     return None
 
 
+class IndexDigit(NamedTuple):
+    """An index that is iota // weight % length, where the iota makes whole rounds of the table."""
+
+    dim: int  # the user's, along which the iota counts
+    weight: Expr
+    rounds: Expr
+
+
+def as_digit(index: Use, length: Expr) -> IndexDigit | None:
+    index, wraps, weight = _uncast(index), False, ONE
+    match index.tensor.operation:
+        case Pointwise((Use() as whole, int(number)), "remainder") if number == length.value:
+            index, wraps = _uncast(composed(whole, index.dims)), number > 0
+    match index.tensor.operation:
+        case Pointwise((Use() as whole, int(number)), "floor_divide") if number > 1:
+            index, weight = composed(whole, index.dims), expr(number)
+        case Pointwise((Use() as whole, Use(Node(operation=Extent(_, count)))), "floor_divide"):
+            index, weight = composed(whole, index.dims), index.tensor.graph.resolve(count)
+    span, extents = length * weight, extents_of(_uncast(index).tensor)
+    rounds = product_of(extents) // span if wraps and span.value else ONE
+    dim = _counted_dimension(index, span * rounds)
+    return None if dim is None else IndexDigit(dim, weight, rounds)
+
+
 def _repeated(table: Use, index: Use) -> Use | None:
     """The table with each element n times in a row, if the index is iota // n."""
-    index, place, extents = _uncast(index), table.dims.index(None), extents_of(table.tensor)
-    match index.tensor.operation:
-        case Pointwise((Use() as counter, int(number)), "floor_divide") if number > 1:
-            count = expr(number)
-        case Pointwise((Use() as counter, Use(Node(operation=Extent(_, count)))), "floor_divide"):
-            count = table.tensor.graph.resolve(count)
-        case _:
-            return None
-    extents[place] *= count
-    dim = _counted_dimension(composed(counter, index.dims), extents[place])
-    if dim is None or dim in table.dims:
+    place, extents = table.dims.index(None), extents_of(table.tensor)
+    digit = as_digit(index, extents[place])
+    if not digit or digit.weight == ONE or digit.rounds != ONE or digit.dim in table.dims:
         return None
+    dim, count = digit.dim, digit.weight
+    extents[place] *= count
     spaced = broadcast_of(table.tensor, [n == place + 1 for n in range(len(extents) + 1)])
     view = view_of(repetition_of(spaced, place + 1, count), extents)
     return Use(view, tuple(dim if old is None else old for old in table.dims))

@@ -48,6 +48,7 @@ from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.axes import Kind, dimension_of
 from fuser.ir.graph.operations import Alias, Gather, Pointwise, Reduce, View, function_of
 from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.sameness import varying_dims
 from fuser.ir.index.expr import ONE
 
 _MOST_READS = 16  # of one tensor
@@ -188,7 +189,14 @@ class _Sweep:
         tensor = part.tensor
         is_gather = isinstance(tensor.operation, Gather) and tensor in self.sources.in_place
         is_end = tensor in self.sources.given or tensor in self.ends
-        return (is_gather and not self._would_grow(part)) or is_end or not tensor.producers
+        is_joined = is_gather and not (self._would_grow(part) or self._looks_up_again(part))
+        return is_joined or is_end or not tensor.producers
+
+    def _looks_up_again(self, part: Part) -> bool:
+        """Whether it picks along a dimension that loaded indices made. No one gather does both."""
+        indices = part.tensor.operation.uses[1:]
+        loaded = (index for index in indices if not self.sources.is_of_positions(index.tensor))
+        return has((part.read[dim] for index in loaded for dim in varying_dims(index)), Picked)
 
     def _would_grow(self, part: Part) -> bool:
         """Whether a view joins a gathered dimension to another, so that the table would repeat.

@@ -54,6 +54,13 @@ class Sources:
         elif not self.after_product.isdisjoint(producers):
             self.after_product.add(tensor)
 
+    def is_of_positions(self, index: Node) -> bool:
+        """Whether it is a little arithmetic on them, which can be done for any others instead."""
+        return index in self._indices and index in self.cheap
+
+    def work_of(self, cheap: Node) -> int:
+        return len(self.cheap[cheap] - self._indices)
+
 
 def is_product(tensor: Node) -> bool:
     return function_of(tensor) == "product"
