@@ -31,6 +31,7 @@ def a_step(draw):
         lambda x: x * x.sum(dim, keepdim=True),
         lambda x: (x[..., None] * x[..., None, :]).flatten(2)[..., : 2 * x.shape[2]],
         lambda x: x.mT,
+        lambda x: (x.mT * 2).reshape(x.shape),
     ])  # fmt: skip
 
 
@@ -51,6 +52,7 @@ def test_chains_of_them_are_right_in_both_passes(seed):
     forward, backward = (
         simplified(graph_of(each)) for each in fuser.grad(fusion, x.requires_grad_())
     )
+    assert not any(map(is_scatter, backward.live.order))
     exact = chain(wide := x.detach().double().requires_grad_())
     given = torch.randn(exact.shape)
     with torch.no_grad():

@@ -26,7 +26,7 @@ from fuser.ir.index.expr import Atom, Expr
 _FORMAT = 2  # raise it when a record keeps its fields but changes its meaning
 _PLAIN = (int, str, type(None), float)
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
-_DERIVED = ("graph", "is_draft", "_live", "_readers", "_respaced")  # attributes that are not saved
+_UNSAVED = ("graph", "is_draft", "learnt", "_live", "_readers", "_respaced")
 
 Term = Expr | Atom | Axis
 
@@ -95,7 +95,7 @@ def _in_order(member: Any) -> str:
 
 
 def _check_names(found: Any, expected: Any) -> None:
-    if different := (set(found) ^ set(expected)).difference(_DERIVED):
+    if different := (set(found) ^ set(expected)).difference(_UNSAVED):
         raise ValueError(f"the fields {sorted(different)} differ")
 
 
@@ -106,7 +106,7 @@ class _Writer:
         self.terms: list[Any] = []  # each after its parts
 
     def attributes(self, owner: Graph | Node) -> dict[str, Any]:
-        return {name: self.write(x) for name, x in vars(owner).items() if name not in _DERIVED}
+        return {name: self.write(x) for name, x in vars(owner).items() if name not in _UNSAVED}
 
     def write(self, value: Any) -> Any:
         if isinstance(value, _PLAIN):

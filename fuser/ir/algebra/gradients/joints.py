@@ -51,7 +51,7 @@ class Joint:
 
 def differentiated(graph: Graph, wanted: Collection[int]) -> Joint:
     """With respect to the inputs at these places. The graph itself is left as it is."""
-    graph = _prepared(graph)
+    graph = _prepared(graph, wanted)
     walk = Walk(graph, wanted)
     seeds, gradients = walk.run()
     for each in [*walk.forward.repeated, *_shifted_exponents(graph, gradients.values())]:
@@ -135,7 +135,7 @@ def unscheduled(graph: Graph) -> Graph:
     return written
 
 
-def _prepared(graph: Graph) -> Graph:
+def _prepared(graph: Graph, wanted: Collection[int]) -> Graph:
     """A simplified copy. Each output is rounded by a cast, and so can stand in for that value."""
     graph = graph.copy()
     for each in list(graph.live.order):
@@ -144,7 +144,9 @@ def _prepared(graph: Graph) -> Graph:
     passing = Passing.Rows if sliced_products(graph) else Passing.Slices
     # A sunk view may gather the gains, whose gradients would then be added atomically.
     later: list[Rewrite] = [cheapen_powers, move_scales, sink_views_of_norms, join_gathers]
+    graph.learnt = frozenset(wanted)
     graph = simplified(graph, passing, without=later)
+    graph.learnt = frozenset()
     stack_slices(graph)
     for wide in [x for x in graph.live.order if _widens_a_rounding(x)]:  # which then is not stored
         readers = [x for x in wide.consumers if function_of(x) not in ("", "product")]

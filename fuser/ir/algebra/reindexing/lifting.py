@@ -36,6 +36,7 @@ from fuser.ir.algebra.reindexing.positions import (
     has,
     is_alias_of,
     is_regular,
+    is_regular_read,
     normalised,
     operand_positions,
     reader_extents,
@@ -157,7 +158,7 @@ class _Sweep:
         return possible if is_all and fits_in_one(possible) else []
 
     def _can_pass(self, part: Part) -> bool:
-        is_open = part not in self.held and not self._would_grow(part)
+        is_open = not (part in self.held or self._would_grow(part) or self._would_scatter(part))
         return is_open and self.needs_of(part) is not None
 
     def holds_back(self) -> bool:
@@ -190,7 +191,19 @@ class _Sweep:
         is_gather = isinstance(tensor.operation, Gather) and tensor in self.sources.in_place
         is_end = tensor in self.sources.given or tensor in self.ends
         is_joined = is_gather and not (self._would_grow(part) or self._looks_up_again(part))
-        return is_joined or is_end or not tensor.producers
+        return (is_joined or is_end or not tensor.producers) and not self._would_scatter(part)
+
+    def _would_scatter(self, part: Part) -> bool:
+        """Whether it takes a new kind of index, whose gradient could only be added atomically."""
+        tensor, read = part
+        if tensor not in self.sources.learnt or not tensor.dtype.is_floating_point:
+            return False
+        is_gather = isinstance(tensor.operation, Gather)
+        if is_gather and not has(read, Picked):
+            made = set[int]().union(*map(varying_dims, tensor.operation.uses[1:]))
+            return any(read[dim].parts for dim in made)
+        is_end = is_gather or tensor in self.sources.given or tensor in self.ends
+        return is_end and not is_regular_read(read)
 
     def _looks_up_again(self, part: Part) -> bool:
         """Whether it picks along a dimension that loaded indices made. No one gather does both."""

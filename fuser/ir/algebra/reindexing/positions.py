@@ -262,6 +262,13 @@ def is_alias_of(read: Sequence[Position]) -> bool:
     return is_plain and len(reader_extents(varying)) == len(varying)
 
 
+def is_regular_read(read: Sequence[Position]) -> bool:
+    """Whether, past slices and views, each position is one index or a digit of the reader's own."""
+    while step := peeled(read):
+        read = replaced(read, *step)
+    return all(isinstance(term.parts[0], Along) for term in read if isinstance(term, Digit))
+
+
 def fits_in_one(reads: Iterable[Read]) -> bool:
     """Whether they take no more elements together than the tensor has.
 

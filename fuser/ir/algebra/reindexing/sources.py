@@ -22,6 +22,7 @@ class Sources:
         self.after_product: set[Node] = set()  # products, and what is pointwise in one
         self.unpacked: set[Node] = set()  # what is made of integer or 8-bit inputs, with no sum
         self._indices: set[Node] = set()  # integers that no input goes into
+        self.learnt = graph.live.reached_from(graph.inputs[place] for place in graph.learnt)
         for tensor in graph.live.order:
             is_view = isinstance(tensor.operation, View | Slice)
             if keeps_cuts and is_view and tensor.producers[0] not in self.cheap:
