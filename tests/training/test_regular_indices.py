@@ -96,9 +96,26 @@ def causal_convolution(x, w):
     return functional.silu(sum(padded[:, n : n + length] * w[n] for n in range(4)))
 
 
-@pytest.mark.parametrize(("function", "copies"), [(causal_convolution, 1), (LAYERS["flipped"], 0)])
-def test_the_shifts_of_a_gradient_share_what_is_stored(function, copies):
-    x = support.meta(8, 4096, 1024).requires_grad_()
-    w = support.meta(*[4][:copies], 1024).requires_grad_()
+def stencil(x, w):
+    padded, (height, width, _) = functional.pad(x, (0, 0, 1, 1, 1, 1)), x.shape
+    taps = (padded[n // 3 :, n % 3 :][:height, :width] * w[n] for n in range(9))
+    return functional.gelu(sum(taps))
+
+
+def test_a_stencil_s_gradients():
+    inputs = [support.random(*x, dtype=torch.float32).requires_grad_() for x in [(5, 6, 8), (9, 8)]]
+    seed = support.random(5, 6, 8, dtype=torch.float32)
+    found, right = (
+        torch.autograd.grad(f(*inputs), inputs, seed) for f in (fuser.fuse(stencil), stencil)
+    )
+    torch.testing.assert_close(found, right, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "taps", "copies"),
+    [(causal_convolution, [4], 1), (stencil, [9], 1), (LAYERS["flipped"], [], 0)],
+)
+def test_the_shifts_of_a_gradient_share_what_is_stored(function, taps, copies):
+    x, w = (support.meta(*shape, 1024).requires_grad_() for shape in ([128, 256], taps))
     plan = fuser.fuse(function, arch="sm_90a").backward_plan(x, w)
     assert plan.scratch_bytes < (copies + 0.1) * 4 * x.numel()

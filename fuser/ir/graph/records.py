@@ -201,9 +201,7 @@ class Graph:
         self.calls: list[Call] = []  # of the primitives applied
         self.unscheduled: Graph | None = None  # as it was before the first of them
         self.is_draft = False  # the compiler's own copy, which never needs that
-        self.learnt: frozenset[int] = (
-            frozenset()
-        )  # the inputs whose gradients will be taken
+        self.learnt: frozenset[int] = frozenset()  # the inputs whose gradients will be taken
         self._numbers: dict[str, int] = {}  # the last that each label was given to make it free
         self._live: Order[Node] | None = None
         self._readers: dict[Node, list[Node]] = {}  # all that ever read each tensor

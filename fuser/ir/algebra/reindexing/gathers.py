@@ -13,7 +13,7 @@ from __future__ import annotations
 from fuser.ir.algebra.reindexing.indices import unexpanded
 from fuser.ir.algebra.reindexing.lifting import lift
 from fuser.ir.algebra.reindexing.positions import extents_of
-from fuser.ir.algebra.reindexing.sources import Sources
+from fuser.ir.algebra.reindexing.sources import Sources, is_shift, shifts_of
 from fuser.ir.graph.operations import Gather, Pointwise
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import ONE, product_of
@@ -30,8 +30,7 @@ def lift_gathers(graph: Graph, keeps_cuts: bool = False) -> dict[Node, Node]:
         if unexpanded(gather.as_operand()).tensor is not gather:
             return table not in sources.in_place
         if table in sources.cheap:
-            shifts = sum(_is_shift(reader) for reader in table.consumers)
-            repeated = shifts * sources.work_of(table) if _is_shift(gather) else 0
+            repeated = shifts_of(table) * sources.work_of(table) if is_shift(gather) else 0
             return table not in sources.in_place and repeated <= _MOST_FOR_ALL_SHIFTS
         return table in sources.after_product and _takes_few(gather)
 
@@ -43,7 +42,7 @@ def gather_from_forks(graph: Graph) -> dict[Node, Node]:
     sources = Sources(graph)
     gathers = (tensor for tensor in graph.live.order if type(tensor.operation) is Gather)
     forks = {gather: fork for gather in gathers if (fork := _fork_above(gather, sources))}
-    return lift(graph, forks, sources, ends=forks.values())
+    return lift(graph, forks, Sources(graph, cuts=forks.values())) if forks else {}
 
 
 def _fork_above(gather: Node, sources: Sources) -> Node | None:
@@ -55,12 +54,7 @@ def _fork_above(gather: Node, sources: Sources) -> Node | None:
             return None
         (tensor,) = whole
     is_computed = tensor not in sources.in_place and tensor.dtype.is_floating_point
-    return tensor if is_computed and tensor is not table and _is_shift(gather) else None
-
-
-def _is_shift(tensor: Node) -> bool:
-    """Whether it is a gather that takes as many elements as there are."""
-    return type(tensor.operation) is Gather and tensor.shape == tensor.producers[0].shape
+    return tensor if is_computed and tensor is not table and is_shift(gather) else None
 
 
 def _takes_few(gather: Node) -> bool:

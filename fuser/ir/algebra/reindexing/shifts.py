@@ -18,7 +18,7 @@ from fuser.ir.graph.operations import Gather, Iota, Pointwise, Reduce, Slice, fu
 from fuser.ir.graph.records import Graph, Node, Number, Use
 from fuser.ir.graph.reshaping import part_of
 from fuser.ir.graph.sameness import varying_dims
-from fuser.ir.index.expr import MAX_EXTENT, ONE, expr
+from fuser.ir.index.expr import MAX_EXTENT, ONE, ZERO, expr
 
 _TESTS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
 _SIGNS = {"add": 1, "sub": -1}
@@ -62,10 +62,17 @@ def settle_shifts(graph: Graph) -> None:
                 _choose(tensor, choices[not truth_of(test)])
             case Gather((Use() as table, Use() as index)) if count := count_in(index):
                 _slice(tensor, table, count)
+            case Slice() as part if _takes_all(tensor, part):
+                graph.redefine(tensor, alias_for(tensor.producers[0].as_operand()))
             case Slice():
                 _slice_the_choice(tensor)
             case Reduce((Use() as terms,), "sum"):
                 _pick(tensor, terms)
+
+
+def _takes_all(part: Node, operation: Slice) -> bool:
+    is_as_long = part.visible() == part.producers[0].visible()
+    return is_as_long and (operation.start, operation.step) == (ZERO, 1)
 
 
 def _choose(where: Node, chosen: object) -> None:

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from fuser.ir.graph.operations import Alias, Gather, Reduce, Slice, View, function_of, is_scatter
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.graph.sameness import varying_dims
 
 _MOST_REPEATED = 24  # pointwise operations on inputs that cost less than a trip through memory
+_HALOS = range(-8, 9)
 _MOST_WITH_INDICES = 96  # and with the arithmetic on indices alone, most of which folds away
 
 
 class Sources:
-    """With `keeps_cuts`, the views and slices of all that is not cheap count as inputs."""
+    """With `keeps_cuts`, the views and slices of all that is not cheap count as inputs.
 
-    def __init__(self, graph: Graph, keeps_cuts: bool = False) -> None:
+    So does such a tensor itself, if several shifts read it.
+    """
+
+    def __init__(self, graph: Graph, keeps_cuts: bool = False, cuts: Iterable[Node] = ()) -> None:
         self.given: set[Node] = set()  # in memory: the inputs, and views and slices of them
         self.in_place: set[Node] = set()  # those, and gathers of them
-        self.cuts: set[Node] = set()  # those that count as inputs
+        self.cuts = set(cuts)  # those that count as inputs
         # Few pointwise operations make these from what is given, and from sums and maxima.
         self.cheap: dict[Node, frozenset[Node]] = {}
         self.after_product: set[Node] = set()  # products, and what is pointwise in one
@@ -28,6 +34,9 @@ class Sources:
             if keeps_cuts and is_view and tensor.producers[0] not in self.cheap:
                 self.cuts.add(tensor)
             self._add(tensor)
+            if keeps_cuts and tensor not in self.cheap and shifts_of(tensor) > 1:
+                self.cuts.add(tensor)
+                self._add(tensor)
 
     def _add(self, tensor: Node) -> None:
         operation, producers = tensor.operation, tensor.producers
@@ -65,6 +74,18 @@ class Sources:
 
 def is_product(tensor: Node) -> bool:
     return function_of(tensor) == "product"
+
+
+def is_shift(tensor: Node) -> bool:
+    """Whether it is a gather of about as many elements as there are, as a stencil's are."""
+    if type(tensor.operation) is not Gather or tensor.ndim != tensor.producers[0].ndim:
+        return False
+    pairs = zip(tensor.visible(), tensor.producers[0].visible(), strict=True)
+    return all((new.extent - old.extent).value in _HALOS for new, old in pairs)
+
+
+def shifts_of(table: Node) -> int:
+    return sum(is_shift(x) and x.producers[0] is table for x in table.consumers)
 
 
 def sides_of(product: Node) -> tuple[set[int], set[int]]:
