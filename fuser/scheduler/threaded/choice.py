@@ -83,6 +83,7 @@ class _Problem:
         frame, sizes = self.frame, self.sizes
         moved = (math.prod(sizes[dim] for dim in frame.spans(copy)) for copy in self.copies)
         is_plain = bool(self.reduced) and frame.passes == 1 and not frame.in_pieces
+        is_plain &= not any(map(is_product, frame.reductions))  # to which the prices are fitted
         return is_plain and self.rows * self.row >= _PAIRS * max(moved, default=1)
 
     def recipes(self) -> Iterator[Threaded]:
@@ -360,16 +361,16 @@ class _Problem:
         """The instructions for each element that find, load and widen its operands."""
         frame, loads = self.frame, [copy for copy in self.copies if not copy.is_output]
         together = max(recipe.vector * recipe.spread, min(recipe.unroll, _MOST_UNROLLED))
-        widening = 2 if any(map(is_product, frame.reductions)) else 1
         if not self.is_of_pairs:
+            widening = 2 if any(map(is_product, frame.reductions)) else 1
             addresses = max(len(loads), len(frame.reductions))
             return widening * len(loads) + _ADDRESSING * addresses / together
 
         def of_load(copy: Node) -> float:
             if recipe.fastest not in frame.spans(copy):
-                return (_ADDRESSING / together + widening) / recipe.vector
+                return (_ADDRESSING / together + 1) / recipe.vector
             is_adjacent = self._adjacent(copy) == recipe.fastest and self._stride(copy, 0) == 1
-            return widening + (_ADDRESSING / together if is_adjacent else _LOAD_APART)
+            return 1 + (_ADDRESSING / together if is_adjacent else _LOAD_APART)
 
         return sum(of_load(x) for x in loads if not frame.spans(x).isdisjoint(self.reduced))
 
