@@ -135,6 +135,21 @@ def test_a_rehearsal_saves_nothing_in_the_caller_s_checkpoint():
     assert compiled.took("attention, with its backward") == 1 and x.grad.any()
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x > 0) | True,
+        lambda x: torch.where(x > 0, 2.0, 2.0) @ x.float().T,
+        lambda x: x.to(torch.uint8) < x.shape[0] + 250,
+    ],
+    ids=["a stored constant", "a constant factor", "a size beside bytes"],
+)
+def test_constants_and_sizes_mean_what_they_do_in_eager(function):
+    x = support.integers(7, 16, dtype=torch.float32).abs()
+    compiled = Compiled(function, dynamic=True, options=EMULATED)
+    support.assert_exact(compiled(x), compiled.function(x))
+
+
 # ---- What fuser would refuse ----
 
 

@@ -74,6 +74,8 @@ def translate(builder: Builder, target: Any, args: Any, kwargs: Any, dtype: torc
     operands = [builder.scalar(x) if isinstance(x, Varying) else x for x in arguments.values()]
     if folded := _folded(builder, target, dict(zip(arguments, operands, strict=True)), dtype):
         return folded
+    if not dtype.is_floating_point:
+        operands = _wrapped_beside_bytes(builder, operands)
     if dtype is torch.int64 and name in ("add", "sub", "neg", "convert_element_type"):
         terms = operands[: 2 if name in ("add", "sub") else 1]
         reaches = [x.reach if isinstance(x, Value) else int(abs(x) <= SHORT) for x in terms]
@@ -96,6 +98,17 @@ def _pointwise(target: Any) -> Callable[..., Any] | None:
     is_pointwise = name in _PRIMS or (name in ENTRIES and torch.Tag.pointwise in target.tags)
     entry = ENTRIES.get(name) if is_pointwise else None
     return entry if entry and entry.is_pointwise and not entry.has_own_type else None
+
+
+def _wrapped_beside_bytes(builder: Builder, operands: list[Any]) -> list[Any]:
+    """A size takes the type of an 8-bit tensor. In the fusion it has dimensions, and would not."""
+    values = [x for x in operands if isinstance(x, Value) and x.dtype is not torch.bool]
+    types = {x.dtype for x in values if x.dims}
+    if types not in ({torch.int8}, {torch.uint8}):
+        return operands
+    sizes = [x for x in values if not (x.dims or x.is_constant or x.dtype.is_floating_point)]
+    (dtype,) = types
+    return [builder.pointwise(lambda n: n, dtype, x) if x in sizes else x for x in operands]
 
 
 def _folded(

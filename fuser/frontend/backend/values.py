@@ -97,10 +97,7 @@ class Builder:
         return self.add(Value((), dtype, lambda: self._given[place], reach=_reach_of(number)))
 
     def constant(self, shape: Sequence[int], number: Number, dtype: torch.dtype) -> Value:
-        def refuse() -> Tensor:
-            raise Untranslatable("a constant stands where a tensor is needed")
-
-        return self.add(Value(tuple(map(dim_of, shape)), dtype, refuse, (number, number)))
+        return self.add(Value(tuple(map(dim_of, shape)), dtype, _no_tensor, (number, number)))
 
     def iota(self, dim: Dim) -> Value:
         def build() -> Tensor:
@@ -267,6 +264,10 @@ class Builder:
         return self.fusion
 
 
+def _no_tensor() -> Tensor:
+    raise Untranslatable("a constant stands where a tensor is needed")
+
+
 def _reach_of(number: int) -> int:
     return 1 if abs(number) <= SHORT else 0
 
@@ -332,7 +333,7 @@ def as_operand(x: Any, dims: tuple[Dim, ...]) -> Any:
 
 
 def _rounded(x: Value) -> Tensor:
-    tensor = x.tensor() if x.is_constant else as_operand(x, x.dims)
+    tensor = _no_tensor() if x.is_constant else as_operand(x, x.dims)
     return tensor if tensor.dtype is x.dtype else ops.cast(tensor, x.dtype)
 
 
