@@ -56,6 +56,51 @@ def test_a_linear_layer_trains_with_its_loss():
     assert compiled.took("cross_entropy, with its backward") == 1
 
 
+def bias_by_out(x, bias):
+    torch.add(x[0, 0].detach(), 1, out=bias)
+
+
+def bias_through_an_alias(x, bias):
+    bias.type_as(x).add_(x[0, 0].detach())
+
+
+@pytest.mark.parametrize("fill", [bias_by_out, bias_through_an_alias])
+def test_a_tensor_that_was_filled_in_place_is_no_formula(fill):
+    def biased(x):
+        fill(x, bias := torch.zeros(16, 16, dtype=x.dtype, device=x.device))
+        return (x @ x.mT / 16 + bias).softmax(-1) @ x
+
+    compiled = Compiled(biased, options={"emulate": True})
+    check(compiled, support.random(1, 1, 16, 16).requires_grad_())
+    assert compiled.took("attention, with its backward") == 1
+
+
+@pytest.mark.parametrize("is_inside", [True, False], ids=["by the function", "by its caller"])
+def test_the_result_of_written_out_attention_may_be_changed_in_place(is_inside):
+    def attend(x):
+        out = (x @ x.mT / 16).softmax(-1) @ x
+        return out.mul_(4) + 1 if is_inside else out.flatten(2)
+
+    compiled = Compiled(attend, with_inductor=not is_inside, options={"emulate": True})
+    x = support.random(1, 1, 16, 16).requires_grad_()
+    cases = (compiled, [x]), (attend, [x]), (attend, widened([x]))
+    results = (with_gradients(lambda x, f=f: f(x).mul_(2), inputs) for f, inputs in cases)
+    assert_as_close_as_eager(*results)
+    assert compiled.took("attention, with its backward") == 1
+
+
+def test_the_result_of_sdpa_has_the_strides_on_which_a_view_relies():
+    def merged_heads(x):
+        heads = x.transpose(1, 2)
+        out = functional.scaled_dot_product_attention(heads, heads, heads)
+        return out.transpose(1, 2).view(1, 16, -1)
+
+    compiled = Compiled(merged_heads, options={"emulate": True})
+    x = support.random(1, 16, 2, 16).requires_grad_()
+    torch.testing.assert_close(compiled(x), merged_heads(x), atol=5e-3, rtol=5e-3)
+    assert compiled.took("attention, with its backward") == 1
+
+
 @pytest.mark.parametrize(
     "dropping",
     [
@@ -107,6 +152,12 @@ def changes_the_keys_meanwhile(q, k, v):
     return p @ (v + k)
 
 
+def changes_the_keys_by_an_operator(q, k, v):
+    p = (q @ (k := k.detach().clone()).mT).softmax(-1)
+    torch.ops.aten.mul_.Scalar(k, 2)
+    return p @ v
+
+
 def adds_the_scores_to_a_bias(q, k, v):
     first_head = (bias := q[..., :1] * k[..., :1].mT)[:, 0]
     bias += q @ k.mT
@@ -114,7 +165,13 @@ def adds_the_scores_to_a_bias(q, k, v):
 
 
 @pytest.mark.parametrize(
-    "function", [returns_probabilities, changes_the_keys_meanwhile, adds_the_scores_to_a_bias]
+    "function",
+    [
+        returns_probabilities,
+        changes_the_keys_meanwhile,
+        changes_the_keys_by_an_operator,
+        adds_the_scores_to_a_bias,
+    ],
 )
 def test_what_cannot_become_one_call_is_not_offered(function):
     assert not choices_for(function, *[large(1, 8, 1024, 64)] * 3)
@@ -128,3 +185,10 @@ def test_a_span_that_changes_another_tensor_is_left():
 
     seen = torch.empty(1, 8, 1024, 1024, dtype=torch.bfloat16)
     assert "took" not in choices_for(attend_and_note, *[large(1, 8, 1024, 64)] * 3, seen)
+
+
+def test_a_span_that_calls_what_needs_true_tensors_is_left():
+    def attend(q, k, v):
+        return (s := q @ k.mT).data.softmax(-1) * s @ v
+
+    assert choices_for(attend, *[large(1, 8, 1024, 64)] * 3) == ["left"]

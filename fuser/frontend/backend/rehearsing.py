@@ -26,6 +26,8 @@ def order_of(fake: torch.Tensor) -> tuple[int, ...]:
 
 
 def stored_in(order: tuple[int, ...], x: torch.Tensor) -> torch.Tensor:
+    if order == tuple(range(x.ndim)):  # through a view, torch would miss a change in place
+        return x.contiguous()
     return x.permute(order).contiguous().permute([*map(order.index, range(x.ndim))])
 
 

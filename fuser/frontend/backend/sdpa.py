@@ -21,7 +21,13 @@ from fuser.frontend.attention import attention
 from fuser.frontend.attention.shapes import FACTORS
 from fuser.frontend.backend.factors import Untranslatable
 from fuser.frontend.backend.options import Options
-from fuser.frontend.backend.rehearsing import check_plain, rehearsing, without_data
+from fuser.frontend.backend.rehearsing import (
+    check_plain,
+    order_of,
+    rehearsing,
+    stored_in,
+    without_data,
+)
 from fuser.frontend.backend.selection import refusal
 from fuser.frontend.dispatch import as_autocast
 
@@ -54,7 +60,7 @@ def _rewrite(node: fx.Node, options: Options) -> None:
     except Untranslatable as reason:
         options.report(f"left {described} and its backward: {reason}")
     else:
-        node.target = _in_fuser(described, options)
+        node.target = _in_fuser(described, order_of(result), options)
 
 
 def _in_torch(attn_mask: torch.Tensor | None = None, **others: Any) -> torch.Tensor:
@@ -66,7 +72,9 @@ def _in_torch(attn_mask: torch.Tensor | None = None, **others: Any) -> torch.Ten
     return functional.scaled_dot_product_attention(attn_mask=attn_mask, **others)
 
 
-def _in_fuser(described: str, options: Options) -> Callable[..., torch.Tensor]:
+def _in_fuser(
+    described: str, order: tuple[int, ...], options: Options
+) -> Callable[..., torch.Tensor]:
     """Only while the graph is traced again are autocast and sdpa_kernel as the call has them."""
     report_once = functools.cache(options.report)
 
@@ -75,7 +83,7 @@ def _in_fuser(described: str, options: Options) -> Callable[..., torch.Tensor]:
             report_once(f"left {described} and its backward: only SDPBackend.MATH is enabled")
             return _in_torch(attn_mask, **others)
         report_once(f"took {described} as attention, with its backward")
-        return attention(attn_mask=as_autocast(attn_mask), **others)
+        return stored_in(order, attention(attn_mask=as_autocast(attn_mask), **others))
 
     return attend
 

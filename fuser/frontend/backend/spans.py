@@ -12,15 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from fuser.errors import DefinitionError, FuserError
 from fuser.frontend.attention.definition import is_kept
 from fuser.frontend.backend.factors import Untranslatable
 from fuser.language import ops
+from fuser.language.translations import OPERATORS
 
 _BATCHED = ("matmul", "bmm", "baddbmm", "einsum")
 PRODUCTS = (*_BATCHED, "linear", "mm", "addmm")
 _LOSSES = ("cross_entropy", "nll_loss")
 _FACTORIES = ("arange", "ones", "zeros", "full", "eye")
-_IN_PLACE = {f"i{name}" for name in ("add", "sub", "mul", "truediv", "and", "or", "xor", "pow")}
+_IN_PLACE = {f"i{name}" for name in OPERATORS}
 _MOST_NODES = 100
 
 
@@ -40,19 +42,33 @@ def _has_effects(node: fx.Node) -> bool:
     return is_marked or bool(node.kwargs.get("inplace") or node.kwargs.get("out"))
 
 
+def is_changed(node: fx.Node) -> bool:
+    """Whether the graph writes to this tensor anywhere, by any operation and through any view."""
+    value = example(node)
+    return isinstance(value, torch.Tensor) and not value.is_inference() and value._version > 0
+
+
+def is_returned(node: fx.Node) -> bool:
+    """Whether the caller gets this tensor or a view of it."""
+    storage = example(node).untyped_storage()
+    results = map(example, tensors_in(node.graph.output_node()))
+    return any(x.layout is torch.strided and x.untyped_storage() is storage for x in results)
+
+
 def tensors_in(node: fx.Node) -> list[fx.Node]:
     return [x for x in node.all_input_nodes if isinstance(example(x), torch.Tensor)]
 
 
 def formulas_of(graph: fx.Graph) -> set[fx.Node]:
-    """The tensors that are made from sizes alone, as a causal mask is. None, if one is changed."""
+    """The tensors that are made from sizes alone, as a causal mask is, and never changed."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
         tensors = tensors_in(node)
-        if tensors and tensors[0] in found and _has_effects(node):
+        if tensors and tensors[0] in found and _has_effects(node):  # as through .data
             return set()
         is_made = found.issuperset(tensors) if tensors else name_of(node) in _FACTORIES
-        if is_made and isinstance(example(node), torch.Tensor) and not _chance_to_drop(node):
+        is_steady = not (is_changed(node) or _chance_to_drop(node))
+        if is_made and is_steady and isinstance(example(node), torch.Tensor):
             found.add(node)
     return found
 
@@ -78,6 +94,8 @@ class Span(NamedTuple):
                 return None
             if any(x in nodes for x in node.all_input_nodes):
                 nodes.append(node)
+            elif _may_change_an_operand(node, nodes):
+                return None
             node = node.next
         if any(user not in nodes for node in nodes[:-1] for user in node.users):
             return None
@@ -119,6 +137,12 @@ class Span(NamedTuple):
         return function, tensors
 
 
+def _may_change_an_operand(node: fx.Node, readers: Sequence[fx.Node]) -> bool:
+    """Not every such operation says so by its name."""
+    operands = (x for reader in readers for x in tensors_in(reader) if x not in readers)
+    return any(map(is_changed, tensors_in(node))) and any(map(is_changed, operands))
+
+
 def _step_of(node: fx.Node) -> Callable[[dict[fx.Node, Any]], Any]:
     """What the node computes from the values of others, even once the graph has lost it."""
     target, given, chance = node.target, (node.args, node.kwargs), _chance_to_drop(node)
@@ -131,9 +155,14 @@ def _step_of(node: fx.Node) -> Callable[[dict[fx.Node, Any]], Any]:
         args, kwargs = fx.map_arg(given, (values | as_autocast).__getitem__)
         if chance:
             return _dropped(args[0] if args else kwargs["input"], chance, seed=values[node])
-        if isinstance(target, str):
-            return getattr(args[0], target)(*args[1:], **kwargs)
-        return target(*args, **kwargs)
+        try:
+            if isinstance(target, str):
+                return getattr(args[0], target)(*args[1:], **kwargs)
+            return target(*args, **kwargs)
+        except FuserError:
+            raise
+        except Exception as error:  # a graph may call any function, which may need true tensors
+            raise DefinitionError(f"{name_of(node)} cannot be part of a fusion.") from error
 
     return step
 

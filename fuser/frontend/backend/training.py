@@ -26,7 +26,16 @@ from fuser.frontend.backend.rehearsing import (
     without_data,
 )
 from fuser.frontend.backend.selection import refusal
-from fuser.frontend.backend.spans import PRODUCTS, Span, example, formulas_of, name_of, tensors_in
+from fuser.frontend.backend.spans import (
+    PRODUCTS,
+    Span,
+    example,
+    formulas_of,
+    is_changed,
+    is_returned,
+    name_of,
+    tensors_in,
+)
 from fuser.frontend.fuse import fuse
 from fuser.language import ops
 from fuser.language.handles import Fusion
@@ -79,9 +88,13 @@ def _take(span: Span, formulas: set[fx.Node], options: Options) -> None:
         for launch in launches:
             run_directly(*launch)
     order = order_of(result)
+    # Its backward pass reads the result, which that of a product does not. So whoever may change
+    # it gets a copy.
+    is_copied = is_changed(last) or (span.what == "attention" and is_returned(last))
 
     def in_fuser(*tensors: torch.Tensor) -> torch.Tensor:
-        return stored_in(order, seeded(*tensors))
+        out = stored_in(order, seeded(*tensors))
+        return out.neg().neg() if is_copied else out  # Inductor would remove a clone
 
     last.op, last.target, last.args, last.kwargs = "call_function", in_fuser, tuple(operands), {}
     for node in reversed(span.nodes[:-1]):
