@@ -175,6 +175,34 @@ def test_a_mod_computes_on_rows_of_captured_tensors(name):
         assert torch.equal(torch.compile(attend, fullgraph=True, backend="eager")(q), out)
 
 
+def test_a_mod_may_change_its_values_in_place():
+    def in_place(s, b, h, i, j):
+        distance = i - j
+        distance //= 4
+        s += distance
+        return s - (i - j) / 8
+
+    def attend(q, mod=in_place):
+        return fuser.attention(q, q, q, score_mod=mod, arch=QUICK)
+
+    q = small()[0]
+    expected = attend(q, lambda s, b, h, i, j: s + (i - j) // 4 - (i - j) / 8)
+    assert torch.equal(attend(q), expected)
+    assert torch.equal(torch.compile(attend, fullgraph=True, backend="eager")(q), expected)
+
+
+@pytest.mark.parametrize("read", [lambda s: s, lambda s: s * 2])
+def test_a_value_that_a_mod_has_changed_cannot_be_read_under_another_name(read):
+    def mod(s, b, h, i, j):
+        alias = s
+        read(alias)
+        s += j
+        return read(alias)
+
+    with pytest.raises(fuser.DefinitionError, match="changes score in place"):
+        fuser.attention(*small(), score_mod=mod)
+
+
 def test_constants_are_told_apart_by_their_bits():
     def traced(number):
         return trace("score_mod", lambda s, b, h, i, j: s * number, {"query": torch.empty(0)})[0]

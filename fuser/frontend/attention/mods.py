@@ -9,11 +9,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fuser.errors import DefinitionError, InputError
-from fuser.frontend.attention.traces import PARAMETERS, Trace
+from fuser.frontend.attention.traces import IN_PLACE, PARAMETERS, Trace
 from fuser.frontend.attention.tracing import Tracer, Value, as_indices, tracer_of
 from fuser.language.torchlike.reductions import Extremes
-from fuser.language.translations import as_entry
+from fuser.language.translations import OPERATORS, as_entry
 from fuser.runtime.training import requires_gradient
+
+# Dynamo shows `x += y` as x.add_(y), and only some of its like under their own names.
+_CHANGES = {f"{OPERATORS[name[3:-2]]}_": name for name in IN_PLACE} | {x: x for x in IN_PLACE}
 
 
 def trace(
@@ -128,6 +131,8 @@ class _OnTensors(TorchFunctionMode):
             like = _shadow(operands[0])[tuple([_index(x) for x in as_indices(operands[1])])]
             return self.dressed(value, like.shape, like.dtype)
         like = function(*_shadow(operands), **{key: _shadow(x) for key, x in keywords.items()})
+        if name in _CHANGES and isinstance(values[0], Value) and not keywords:
+            return self.dressed(tracer.change(_CHANGES[name], *values), like.shape, like.dtype)
         if isinstance(like, torch.Tensor):
             return self.dressed(tracer.apply(name, *values, **named), like.shape, like.dtype)
         if name in ("shape", "size") or not isinstance(like, tuple):

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import json
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,12 +22,15 @@ from fuser.frontend.batches import Shape
 from fuser.ir.graph.extents import equate
 from fuser.ir.index.expr import ONE, expr
 from fuser.language.handles import Fusion, Tensor, graph_of, node_of
+from fuser.language.overwriting import check_not_overwritten
 from fuser.language.torchlike import ENTRIES, as_torch
 from fuser.language.torchlike.indexing import from_the_front, indexed
 from fuser.language.torchlike.table import extents_of
+from fuser.language.translations import OPERATORS
 
 _INDICES = dict.fromkeys("bhij", torch.int32)
 PARAMETERS = {"score_mod": {"score": torch.float32, **_INDICES}, "mask_mod": _INDICES}
+IN_PLACE = {f"__i{name}__" for name in OPERATORS}.intersection(dir(Tensor))
 
 Tables = tuple[tuple[torch.dtype, int], ...]  # the type and the rank of each captured tensor
 
@@ -47,6 +51,12 @@ def _fix_extent(table: Tensor, dim: int, extent: int) -> None:
     equate(node_of(table).graph, extents_of(table)[dim], expr(extent), f"A row of {table.name}")
 
 
+def _current(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        check_not_overwritten(node_of(x))
+    return x
+
+
 def _looked_up(table: Tensor, *indices: Tensor | None) -> Tensor:
     """None, which `_fix_extent` gives, stands for a whole dimension."""
     given = {dim: x for dim, x in enumerate(indices) if x is not None}
@@ -61,6 +71,7 @@ _CONSTANTS: dict[str, Callable[[str], Any]] = {
     "#word": {"True": True, "False": False, "None": None, "...": ...}.get,
 }
 _STRUCTURES: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in IN_PLACE},
     "#tuple": lambda *entries: entries,
     "#list": lambda *entries: list(entries),
     "#slice": slice,
@@ -106,7 +117,7 @@ class Trace(NamedTuple):
                     values.append(_CONSTANTS[step.function](step.text))
                 else:
                     values.append(self._applied(step, [values[x] for x in step.operands], fusion))
-        return values[self.result]
+        return _current(values[self.result])
 
     def _applied(self, step: Step, operands: list[Any], fusion: Fusion) -> Any:
         count = len(operands) - len(step.keywords)
@@ -115,9 +126,9 @@ class Trace(NamedTuple):
         if getattr(function, "is_factory", False):  # as in torch.tensor(j)
             function = functools.partial(function, graph_of(fusion))
         try:
-            return function(*operands[:count], **keywords)
+            return function(*map(_current, operands[:count]), **keywords)
         except DefinitionError as error:
-            name = "indexing" if step.function in _STRUCTURES else step.function
+            name = "indexing" if step.function in _STRUCTURES.keys() - IN_PLACE else step.function
             raise DefinitionError(f"In {self.name}, {name}: {error}") from error
 
     def _lookups(self) -> list[tuple[int, list[int | None]]]:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from fuser.errors import DefinitionError
-from fuser.frontend.attention.traces import PARAMETERS, Step, Trace, example_of
+from fuser.frontend.attention.traces import IN_PLACE, PARAMETERS, Step, Trace, example_of
 from fuser.language.torchlike import ENTRIES
 from fuser.language.translations import OPERATORS, PROPERTIES, as_entry, translation_of
 
@@ -27,6 +27,7 @@ class Tracer:
         self.steps: dict[Step, int] = {}  # equal steps are one
         self.tensors: list[torch.Tensor] = []
         self.lacks_gradients = False  # at some step
+        self.changes = 0  # made in place. No step after one is taken for a step before it.
 
     def up_to(self, result: int) -> Trace:
         return Trace(self.name, tuple(self.steps), result)
@@ -43,6 +44,8 @@ class Tracer:
         if len(self.steps) >= MAX_STEPS:
             self.refuse(f"has more than {MAX_STEPS} operations. Look values up in a tensor.")
         self.lacks_gradients = self.lacks_gradients or not torch.is_grad_enabled()
+        if self.changes and step.operands:
+            step = step._replace(text=f"{self.changes}")
         return self.steps.setdefault(step, len(self.steps))
 
     def leaf(self, kind: str, text: str) -> int:
@@ -94,6 +97,12 @@ class Tracer:
         places = tuple([self.place_of(x) for x in given])
         place = self.add(Step(function, places, tuple([self.plain(name) for name in keywords])))
         return Value(self, place, is_pointwise and all([_is_scalar(x) for x in given]))
+
+    def change(self, operator: str, x: Value, other: object) -> Value:
+        """`x += other` and its like."""
+        place = self.joined(operator, (x, other))
+        self.changes += 1
+        return Value(self, place, x.is_scalar and _is_scalar(other))
 
     def parts(self, value: Value, count: int) -> list[Value]:
         places = [(value.place, self.place_of(number)) for number in range(count)]
@@ -252,6 +261,8 @@ def tracer_of(x: object) -> Tracer | None:
 def _define_operator(name: str, function: str) -> None:
     setattr(Value, f"__{name}__", lambda x, *other: x.tracer.apply(function, x, *other))
     setattr(Value, f"__r{name}__", lambda x, other: x.tracer.apply(function, other, x))
+    if (in_place := f"__i{name}__") in IN_PLACE:
+        setattr(Value, in_place, lambda x, other: x.tracer.change(in_place, x, other))
 
 
 for _name, _function in OPERATORS.items():
