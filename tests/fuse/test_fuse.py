@@ -337,6 +337,23 @@ def test_changing_an_argument_s_items_is_refused(kept, change):
         fuser.fuse(lambda x, cache: (change(cache, x), x * 2)[1])(meta(4), kept)
 
 
+class Gains(dict):
+    pass
+
+
+@pytest.mark.parametrize("use", [bool, len, lambda d: d.get("gain"), lambda d: d == {}])
+def test_the_built_in_methods_of_an_object_are_refused(use):
+    with pytest.raises(DefinitionError, match="attributes of a Gains, but not"):
+        fuser.fuse(lambda x, gains: x * 2 if use(gains) else x)(meta(4), Gains())
+
+
+def test_objects_are_compared_only_where_the_answer_is_known():
+    x, module = meta(4), torch.nn.ReLU()
+    assert fuser.fuse(lambda x, a: (-x, a == a, a != "relu"))(x, module)[1:] == (True, True)
+    with pytest.raises(DefinitionError, match="attributes of a ReLU, but not compare it"):
+        fuser.fuse(lambda x, a, b: (-x, a == b))(x, module, module)
+
+
 def test_threads_share_one_trace():
     (fused, traces), inputs = counted(lambda x, gain: x * gain), ones(8, 4, 8)
     with ThreadPoolExecutor(8) as pool:

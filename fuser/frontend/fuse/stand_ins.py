@@ -142,6 +142,7 @@ def place_of(number: Deferred) -> int:
 # ---- Objects ----
 
 _HOOKED = ("forward", "forward_pre", "backward", "backward_pre")
+_OF_CONTAINERS = ("__bool__", "__len__", "__iter__", "__contains__", "__getitem__")
 _NOT_FORWARDED = frozenset(
     {"__init__", "__new__", "__del__", "__init_subclass__", "__dir__", "__get__"}
     | {"__getattr__", "__getattribute__", "__setattr__", "__delattr__"}
@@ -152,7 +153,22 @@ def object_like(kind: type, read: Callable[[str], Any]) -> Any:
     """Passes for an object of this class, such as a module, and gets each attribute from `read`."""
 
     def attribute(self: Any, name: str) -> Any:
-        return read(name)
+        found = read(name)
+        if type(found) is types.BuiltinMethodType and isinstance(found.__self__, kind):
+            refuse_builtin()
+        return found
+
+    def refuse_builtin(*arguments: Any) -> NoReturn:
+        raise DefinitionError(
+            f"A fused function can read the attributes of a {kind.__name__}, but not compare it or "
+            "use its built-in methods. Do that outside, or pass a plain dict, list or tuple."
+        )
+
+    def is_equal(self: Any, other: Any) -> bool:
+        may_be_equal = isinstance(other, kind) or kind.__eq__ is not object.__eq__
+        if may_be_equal and other is not self and other is not None:
+            refuse_builtin()
+        return other is self
 
     def forwarded(name: str) -> Callable[..., Any]:
         return lambda self, *arguments, **keywords: read(name)(*arguments, **keywords)
@@ -171,7 +187,9 @@ def object_like(kind: type, read: Callable[[str], Any]) -> Any:
             )
         return self.forward(*arguments, **keywords)
 
-    members = {name: forwarded(name) for name in dir(kind) if _is_special_method(kind, name)}
+    members: dict[str, Any] = {"__eq__": is_equal, "__hash__": object.__hash__}
+    members |= {name: refuse_builtin for name in _OF_CONTAINERS if name in dir(kind)}
+    members |= {name: forwarded(name) for name in dir(kind) if _is_special_method(kind, name)}
     members |= {"__getattribute__": attribute, "__setattr__": refuse_change}
     members |= {"__delattr__": refuse_change}
     if issubclass(kind, torch.nn.Module):
