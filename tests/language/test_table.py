@@ -238,3 +238,10 @@ def test_no_entry_is_left_out(monkeypatch):
     no_values = {"empty", "empty_like", "new_empty", "cuda", "is_cuda"}
     refused = {"rand", "randn", "randint", "randperm", "double"}
     assert set(ENTRIES) - called - no_values - refused == {"fma", "__assign__"}  # tested apart
+
+
+def test_sinh_and_cosh_are_finite_as_far_as_float32_reaches():
+    x = torch.tensor([1e-20, 1e-3, 89.3, -89.3, 90, -90])
+    results = fuser.fuse(lambda x: (x.sinh(), x.cosh()))(x.to(support.device_for()))
+    for result, exact in zip(results, (x.double().sinh(), x.double().cosh()), strict=True):
+        torch.testing.assert_close(result.cpu(), exact.float(), atol=0, rtol=2e-5)

@@ -116,6 +116,7 @@ REFUSALS = {
     "x[1.5]": "indexed by integers, slices, None, ... and tensors, not 1.5",
     "x.expand(5, 6)": "Dimension 0 in expand of in0: the extents 4 and 5 differ",
     "x.split([1, 2])": "sum of the pieces of in0: the extents 3 and 4 differ",
+    "x.type()": "gives no name of a type here. Read dtype.",
     "x.double()": "float64 is not a supported type",
     "x + torch.randn(6)": "no random numbers",
     "F.mse_loss(x, x, False)": "its `reduction`, not size_average or reduce",

@@ -132,7 +132,16 @@ def _sign(x: Tensor) -> Tensor:
 
 @translates("sinh")
 def _sinh(x: Tensor) -> Tensor:
-    return (ops.expm1(x) - ops.expm1(-real(x))) * 0.5
+    """From half of x, as exp(x) overflows before the result does."""
+    half = real(x) * 0.5
+    return (ops.expm1(half) - ops.expm1(-half)) * 0.5 * (ops.exp(half) + ops.exp(-half))
+
+
+@translates("cosh")
+def _cosh(x: Tensor) -> Tensor:
+    half = real(x) * 0.5
+    difference = ops.expm1(half) - ops.expm1(-half)
+    return difference * 0.5 * difference + 1
 
 
 @translates("logaddexp")
@@ -202,7 +211,6 @@ translate_all(
         "frac": lambda x: x - _trunc(x),
         "log10": lambda x: ops.log2(x) * math.log10(2),
         "tan": lambda x: ops.sin(x) / ops.cos(x),
-        "cosh": lambda x: (ops.exp(x) + ops.exp(-real(x))) * 0.5,
         "fma": lambda x, other, addend: x * other + addend,
         "addcmul": lambda x, tensor1, tensor2, value=1: x + scaled(tensor1 * tensor2, value),
         "addcdiv": lambda x, tensor1, tensor2, value=1: x + scaled(tensor1 / tensor2, value),
@@ -319,7 +327,7 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return converted(x, dtype)
 
 
-@translates("to", "type", "type_as", has_own_type=True)
+@translates("to", "type_as", has_own_type=True)
 def _to(x: Tensor, *targets: Any, dtype: Any = None, other: Any = None) -> Tensor:
     """To a type, or to another tensor's. A device means nothing here."""
     for target in (*targets, dtype, other):
@@ -328,6 +336,13 @@ def _to(x: Tensor, *targets: Any, dtype: Any = None, other: Any = None) -> Tenso
         if isinstance(target, type) or (isinstance(target, str) and target.endswith("Tensor")):
             raise DefinitionError(f"Name a type as in torch.float16, not as {target!r}.")
     return x
+
+
+@translates("type", has_own_type=True)
+def _type(x: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor:
+    if dtype is None:
+        raise DefinitionError("type() gives no name of a type here. Read dtype.")
+    return _to(x, dtype)
 
 
 _CASTS = {
