@@ -37,7 +37,7 @@ def directory() -> Path:
 def limit() -> int:
     """In bytes."""
     text = os.environ.get("FUSER_CACHE_MB") or str(_USUAL_MEGABYTES)
-    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
+    if not re.fullmatch(r"[0-9]{1,20}(\.[0-9]+)?", text):
         raise InputError(f"FUSER_CACHE_MB must be a number of megabytes, not {text!r}.")
     return int(float(text) * 2**20)
 

@@ -7,6 +7,7 @@ import os
 import textwrap
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from operator import add
 from pathlib import Path
@@ -76,13 +77,14 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As JSON. An earlier file stays whole until the new one is."""
-        target = _as_path(path).resolve()
-        draft = target.with_name(f".{uuid.uuid4().hex}")
+        target = Path(os.path.realpath(_as_path(path)))
+        draft = target.parent / f".{uuid.uuid4().hex}"
         try:
             draft.write_text(to_text(self._record))
             draft.replace(target)
         except OSError as error:
-            draft.unlink(missing_ok=True)
+            with suppress(OSError):
+                draft.unlink()
             raise InputError(f"Cannot save the plan as {path}: {error.strerror}.") from error
 
     @staticmethod

@@ -75,6 +75,13 @@ def test_what_is_no_plan_or_no_path_is_refused():
         fuser.Plan.load(0)
 
 
+def test_a_path_that_cannot_be_written_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    for path in (tmp_path, tmp_path / "file" / "plan.json", tmp_path / ("long" * 99) / "plan.json"):
+        with pytest.raises(fuser.InputError, match="Cannot save the plan"):
+            fuser.matmul.plan(*LARGE).save(path)
+
+
 def test_other_fields_stay_and_none_frees_one():
     plan = fuser.compile(matmul(), arch="sm_90a").plan(*LARGE)
     fewer = plan.with_kernel(0, stages=2)
