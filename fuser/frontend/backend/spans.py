@@ -52,7 +52,7 @@ def is_returned(node: fx.Node) -> bool:
     """Whether the caller gets this tensor or a view of it."""
     storage = example(node).untyped_storage()
     results = map(example, tensors_in(node.graph.output_node()))
-    return any(x.layout is torch.strided and x.untyped_storage() is storage for x in results)
+    return any(torch._C._has_storage(x) and x.untyped_storage() is storage for x in results)
 
 
 def tensors_in(node: fx.Node) -> list[fx.Node]:
