@@ -26,6 +26,7 @@ from fuser.scheduler.tiled.formats import is_in_pairs
 
 LARGE_PRODUCT = 2**27  # multiply-adds; past this, a copy of an operand pays for its launch
 _LEAST_REUSE = 64  # if each of its elements is used this often
+_REUSE_IF_INTERLEAVED = 16  # or this often, if a tile would take one element from each sector
 _AMPLE_REUSE = 2048  # then it costs less than the third by which threads' loads slow a product
 _LINE_BYTES = 128
 
@@ -88,7 +89,8 @@ def misaligned(graph: Graph, call: Call) -> dict[int, Rows]:
             if is_turned and is_aligned and can_spare:
                 spared = True  # one operand may pass through registers, which turns it for nothing
                 continue
-            is_worth_it = work >= _LEAST_REUSE * math.prod(shape)
+            reuse = _REUSE_IF_INTERLEAVED if is_interleaved else _LEAST_REUSE
+            is_worth_it = work >= reuse * math.prod(shape)
             if is_worth_it and is_turned:
                 found[place] = Rows(_with_last(_with_last(order, sides), sides[:1]))
             elif is_worth_it and is_interleaved:
