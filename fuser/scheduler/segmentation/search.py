@@ -19,7 +19,7 @@ from fuser.scheduler.segmentation.regrouping import Price, regrouped
 from fuser.scheduler.segmentation.segments import Value
 from fuser.scheduler.threaded.frames import MAX_TENSORS
 
-_BEAM = 2  # paths that go on from each latest value; this keeps the search linear in the graph
+_BEAM = 4  # paths that go on from each latest value; this keeps the search linear in the graph
 _TIE_US = 0.05  # for each operation, so that nothing is computed twice for no gain
 _RELUCTANCE = 10  # so many times does reading oversized scores count
 _LEEWAY = 0.3  # of the best offer's time, by which another may look worse and still be tried
