@@ -175,6 +175,8 @@ class Offers:
         grown = [members]
         if any(map(self._is_thin, self.nodes.sources(members))):
             grown.append(self._with_siblings(takes_products=True))
+        if self.nodes.nearest_products(list(members)) and not self._lasts():
+            grown.append(self._grown([self.root], takes_products=False))  # the rest may follow them
         if stops := self._row_values(self.nodes.upstream([self.root], self._is_no_product)):
             grown.append(self._grown([self.root], takes_products=False, stops=stops))
         for members in grown:
