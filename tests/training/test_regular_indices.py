@@ -119,3 +119,17 @@ def test_the_shifts_of_a_gradient_share_what_is_stored(function, taps, copies):
     x, w = (support.meta(*shape, 1024).requires_grad_() for shape in ([128, 256], taps))
     plan = fuser.fuse(function, arch="sm_90a").backward_plan(x, w)
     assert plan.scratch_bytes < (copies + 0.1) * 4 * x.numel()
+
+
+def log_probabilities(x, w, targets):
+    return functional.linear(x, w).float().log_softmax(-1).gather(1, targets[:, None])
+
+
+def test_a_pick_from_each_row_of_a_softmax_joins_the_row_s_gradient():
+    x, w = (support.random(rows, 32).mul_(0.3).requires_grad_() for rows in (40, 24))
+    targets, seed = torch.randint(24, [40], device=x.device), support.random(40, 1).float()
+    with fuser.record() as launched:
+        found = torch.autograd.grad(fuser.fuse(log_probabilities)(x, w, targets), [x, w], seed)
+    right = torch.autograd.grad(log_probabilities(x.float(), w.float(), targets), [x, w], seed)
+    torch.testing.assert_close(found, right, rtol=2e-3, atol=2e-3)
+    assert not any("red.global" in kernel.ptx or "atom." in kernel.ptx for kernel in launched)

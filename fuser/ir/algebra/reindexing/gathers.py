@@ -13,7 +13,7 @@ from __future__ import annotations
 from fuser.ir.algebra.reindexing.indices import unexpanded
 from fuser.ir.algebra.reindexing.lifting import lift
 from fuser.ir.algebra.reindexing.positions import extents_of
-from fuser.ir.algebra.reindexing.sources import Sources, is_shift, shifts_of
+from fuser.ir.algebra.reindexing.sources import Sources, is_product, is_shift, shifts_of
 from fuser.ir.graph.operations import Gather, Pointwise
 from fuser.ir.graph.records import Graph, Node
 from fuser.ir.index.expr import ONE, product_of
@@ -32,6 +32,8 @@ def lift_gathers(graph: Graph, keeps_cuts: bool = False) -> dict[Node, Node]:
         if table in sources.cheap:
             repeated = shifts_of(table) * sources.work_of(table) if is_shift(gather) else 0
             return table not in sources.in_place and repeated <= _MOST_FOR_ALL_SHIFTS
+        if table in sources.learnt and _is_reduced_too(table, sources):
+            return False  # its gradient joins the row's, where the weight's would need a scatter
         return table in sources.after_product and _takes_few(gather)
 
     movers = [t for t in graph.live.order if type(t.operation) is Gather and pays(t)]
@@ -55,6 +57,20 @@ def _fork_above(gather: Node, sources: Sources) -> Node | None:
         (tensor,) = whole
     is_computed = tensor not in sources.in_place and tensor.dtype.is_floating_point
     return tensor if is_computed and tensor is not table and is_shift(gather) else None
+
+
+def _is_reduced_too(table: Node, sources: Sources) -> bool:
+    """Whether a sum or a maximum reads all of the product that it follows from."""
+    pending, seen = [table], {table}
+    while pending:
+        tensor = pending.pop()
+        if any(reader.reduces for reader in tensor.consumers):
+            return True
+        neighbours = [*tensor.consumers, *([] if is_product(tensor) else tensor.producers)]
+        whole = {x for x in neighbours if x in sources.after_product and x.shape == table.shape}
+        pending += whole - seen
+        seen |= whole
+    return False
 
 
 def _takes_few(gather: Node) -> bool:
