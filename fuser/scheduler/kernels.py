@@ -25,6 +25,7 @@ _FEWEST_STEPS = 2  # of a part
 _AT_MOST_BUSY = 0.75
 _LITTLE_SCRATCH = 8 << 20  # a call that fills the GPU as it is takes no more for a split
 _FITTED = 1.01  # a usual tile wins a near tie, as it may be compiled already
+_MOST_SUMS = 128 * 256  # that a block has registers for
 _NOTICEABLE_US = 0.5
 _MARGIN = 1.02  # by which a split or stream-K must win, as it takes memory
 
@@ -102,6 +103,8 @@ def _priced(
         best = min(best, whole)
         yield Choice(graph, call, whole, recipe, work, 1, counter.runs(recipe, 1))
         is_splittable = can_split and not (recipe.is_stream_k or recipe.is_fitted)
+        sums = len(counter.structure.firsts) * recipe.rows * recipe.columns
+        is_splittable &= not recipe.chains or sums <= _MOST_SUMS  # the parts keep products apart
         for parts in _splits(counter, recipe) if is_splittable else ():
             scratch = counter.merged_bytes(parts)
             to_gain = best - whole * _busy_share(work.tiles, processors)

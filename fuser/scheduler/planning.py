@@ -50,7 +50,7 @@ from fuser.scheduler.tiled.structure import names_to_split
 from fuser.scheduler.widening import without_padding_copies
 
 _MOST_REFUSALS = 2  # of one fusion's tiled recipes, before all of them are given up
-_MOST_SEARCHES = 3  # that a refusal may end; the next lowers each kernel as it prices it
+_MOST_SEARCHES = 16  # that a refusal may end; the next lowers each kernel as it prices it
 _REMEMBERED_CLASSES = 256
 
 Lower = Callable[[Step], object]  # raises if the lowering refuses the step
@@ -101,7 +101,7 @@ class Planner:
         return min(forms, key=us) if len(forms) > 1 else forms[0]
 
     def _outline(self, graph: Graph, call: Call) -> Outline | None:
-        return Attempt(self, lambda step: None, []).outliner(graph, call).quickest()
+        return Attempt(self, lambda step: None).outliner(graph, call).quickest()
 
     def _priced(self, graph: Graph, call: Call, dims: tuple[int, int] | None) -> list[Choice]:
         choices = tiled_choices(graph, call, dims)
@@ -118,19 +118,19 @@ class Planner:
         return chunker.smaller(plan, call, lambda _, graph, own: plan_of(graph, own))
 
     def in_one_go(self, graph: Graph, call: Call, lower: Lower) -> Plan:
-        refused: list[Refusal] = []
+        attempt = Attempt(self, lower)
         while True:
             try:
-                if plan := Attempt(self, lower, refused).plan(graph, call):
+                if plan := attempt.plan(graph, call):
                     return overwriting(without_padding_copies(plan, lower))
             except Refusal as refusal:
-                refused.append(refusal)
+                attempt.close(refusal)
             else:
-                raise refused[0].error
+                raise attempt.refused[0].error
 
     def in_one_piece(self, call: Call, lower: Lower) -> Iterator[Plan]:
         """A plan for each way in which the fusion is one kernel, or a split one, quickest first."""
-        attempt, graph = Attempt(self, lower, []), self.form_for(call)
+        attempt, graph = Attempt(self, lower), self.form_for(call)
         for choice in attempt.ways(graph, call, True) or attempt.ways(graph, call, False):
             with suppress(Refusal):
                 yield attempt.plan_of(graph, call, choice)
@@ -142,9 +142,15 @@ class Refusal(Exception):
 
 
 class Attempt:
-    def __init__(self, planner: Planner, lower: Lower, refused: list[Refusal]) -> None:
-        self.planner, self.lower, self.refused = planner, lower, refused
+    def __init__(self, planner: Planner, lower: Lower) -> None:
+        self.planner, self.lower, self.refused = planner, lower, list[Refusal]()
         self.choices: dict[Hashable, Choice | None] = {}
+
+    def close(self, refusal: Refusal) -> None:
+        """The next search prices again only what this rules out."""
+        self.refused.append(refusal)
+        known = self.choices.items() if len(self.refused) < _MOST_SEARCHES else ()
+        self.choices = {key: x for key, x in known if x is None or self._is_open(x)}
 
     def plan(self, graph: Graph, call: Call) -> Plan | None:
         outliner = self.outliner(graph, call)

@@ -45,7 +45,7 @@ def other_cuts(planner: Planner, call: Call, own: Plan, lower: Lower) -> Iterato
     """The best of each form, and the best without each of its kernels."""
     is_chunked = own.pins[0].phase is not None  # to save memory, which no race would show
     for form in () if is_chunked else planner.forms_for(call):
-        attempt = Attempt(planner, lower, [])
+        attempt = Attempt(planner, lower)
         for outline in attempt.outliner(form, call).rivals():
             if outline.us <= _WORTH_RACING * own.us:
                 with suppress(Refusal):
