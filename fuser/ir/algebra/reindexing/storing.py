@@ -48,6 +48,19 @@ def add_units_last(graph: Graph) -> dict[Node, Node]:
     return models
 
 
+def keep_leading_units(graph: Graph) -> None:
+    """A batch of 1 that an alias drops and adds again passes through it, so that loops can."""
+    for alias in filter(rearranges, graph.live.order):
+        (use,) = alias.operation.uses
+        dims = list(use.dims)
+        for dim, extents in enumerate(zip(use.tensor.shape, alias.shape, strict=False)):
+            if extents != (1, 1):
+                break
+            dims[dim] = dim if dims[dim] is None and dim not in dims else dims[dim]
+        if tuple(dims) != use.dims:
+            graph.redefine(alias, alias_for(Use(use.tensor, tuple(dims))))
+
+
 def drop_units_first(graph: Graph) -> dict[Node, Node]:
     """If a product's result loses a dimension of extent 1 on its way, it never has one."""
     live, models = graph.live, {}
