@@ -9,7 +9,6 @@ from functools import cache
 
 import torch
 
-from fuser.ir.algebra.reindexing.storing import keep_leading_units
 from fuser.ir.algebra.rounding import round_before_shifts
 from fuser.ir.graph.arguments import add_input, add_output
 from fuser.ir.graph.operations import Copy, Slice, View
@@ -52,7 +51,6 @@ def _with_computed_outputs(graph: Graph) -> Graph:
     """A copy for cutting. Where an output only reshapes a result, that result takes its place."""
     graph, stored = graph.copy(), dict[Node, None]()
     round_before_shifts(graph)  # a kernel cannot see that what it subtracts is a maximum
-    keep_leading_units(graph)
     outputs = set(graph.outputs)
     for output in graph.outputs:
         source = output

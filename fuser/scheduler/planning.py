@@ -17,6 +17,7 @@ from fuser.errors import DefinitionError, InputError, ScheduleError
 from fuser.ir.algebra.anchoring import anchored
 from fuser.ir.algebra.partials import Partials, partials_down_rows, partials_of
 from fuser.ir.algebra.precision import forms_in_formats
+from fuser.ir.algebra.reindexing.storing import with_leading_units
 from fuser.ir.algebra.simplifying import forms_of
 from fuser.ir.graph.naming import main_operations
 from fuser.ir.graph.records import Graph, Node
@@ -63,7 +64,7 @@ class Planner:
         self.written = graph
         self.parts = cache(Parts)
         self.in_formats = cache(forms_in_formats)
-        self.anchored = cache(anchored)
+        self.for_tiles = cache(lambda segment: anchored(with_leading_units(segment)))
         self.chunker = cache(chunking.Chunker)
         self.folding = cache(Folding)
         self.summed_batches = cache(SummedBatches)
@@ -213,7 +214,7 @@ class Attempt:
         if (restacking := self.planner.restacking(graph)) and restacking.pays(call):
             copying, stacking = restacking.copying_us(call), self.ways(restacking.graph, call, True)
             return [replace(x, us=x.us + copying, restacking=restacking) for x in stacking]
-        graph = self.planner.anchored(graph)
+        graph = self.planner.for_tiles(graph)
         choices = self._tiled(graph, call)
         if (found := self.planner.folding(graph).fold(call.inputs)) is None:
             return choices

@@ -62,6 +62,13 @@ def _gated(o, x, gate, up):
 
 
 meta = support.meta
+
+
+def _two_prologues(o, x, a, b):
+    scores = o.linear(o.cast(a * b, HALF), x) + o.linear(o.cast(a * a, HALF), x)
+    return o.matmul(o.cast(o.relu(scores), HALF), x)
+
+
 ONCE_REFUSED = {
     "a broadcast result": (
         lambda o, a, b: o.cast(o.broadcast(a @ b, [False, True, False]), BRAIN),
@@ -95,6 +102,10 @@ ONCE_REFUSED = {
         lambda o, x, scale, w: o.cast(x * scale, HALF) @ w,
         [meta(128, 4096), meta(1, 1), meta(4096, 4096)],
     ),
+    "two prologues of one source": (
+        _two_prologues,
+        [meta(128, 64), meta(512, 64), meta(512, 64)],
+    ),
     "two products of one vector": (_gated, [meta(128), meta(50257, 128), meta(50257, 128)]),
 }
 
@@ -105,6 +116,17 @@ def test_the_planner_proposes_nothing_that_the_lowering_refuses(name, refusals):
     for arch, is_symbolic in [("sm_90a", False), ("sm_80", True), ("sm_100a", False)]:
         assert fuser.compile(define(function, inputs, is_symbolic), arch=arch).plan(*inputs).kernels
         assert not refusals, (arch, is_symbolic)
+
+
+def test_two_prologues_of_one_source_are_one_kernel():
+    inputs = (support.integers(rows, 64, limit=1) for rows in (100, 150, 150))
+    assert len(check(_two_prologues, *inputs, symbolic=False, exact=True)) == 1
+
+
+def test_the_gradient_of_a_batch_of_one_is_planned_without_refusals(refusals):
+    layer = fuser.fuse(lambda x, w: torch.einsum("bchw,oc->bohw", x, w).relu(), arch="sm_90a")
+    layer.backward_plan(meta(1, 256, 56, 56).requires_grad_(), meta(256, 256))
+    assert not refusals
 
 
 def test_many_refusals_cost_few_searches(monkeypatch):
@@ -119,6 +141,7 @@ def test_many_refusals_cost_few_searches(monkeypatch):
         return lower(graph, *others)
 
     searches = mock.Mock(wraps=outlines.cheapest_cuts)
+    monkeypatch.setattr(planning, "_MOST_SEARCHES", 3)
     monkeypatch.setattr(outlines, "cheapest_cuts", searches)
     monkeypatch.setattr("fuser.runtime.lowering.lower", lower_only_short_kernels)
     assert len(check(chain, support.integers(40, dtype=torch.float32, limit=1), exact=True)) > 1

@@ -222,7 +222,7 @@ class Structure(Labelling):
             for other, first in enumerate(self.operands)
             if first.root is later.root
             and first.labels == tuple(DEPTH if x == WIDTH else x for x in later.labels)
-            and first is not later
+            and WIDTH in later.labels
         }
 
     # ---- Labelling ----

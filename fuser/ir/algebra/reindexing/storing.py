@@ -48,17 +48,26 @@ def add_units_last(graph: Graph) -> dict[Node, Node]:
     return models
 
 
-def keep_leading_units(graph: Graph) -> None:
-    """A batch of 1 that an alias drops and adds again passes through it, so that loops can."""
-    for alias in filter(rearranges, graph.live.order):
-        (use,) = alias.operation.uses
-        dims = list(use.dims)
-        for dim, extents in enumerate(zip(use.tensor.shape, alias.shape, strict=False)):
-            if extents != (1, 1):
-                break
-            dims[dim] = dim if dims[dim] is None and dim not in dims else dims[dim]
-        if tuple(dims) != use.dims:
-            graph.redefine(alias, alias_for(Use(use.tensor, tuple(dims))))
+def with_leading_units(graph: Graph) -> Graph:
+    """The same graph, or a copy whose aliases pass a batch of 1 on, so that its loops can pass."""
+    aliases = filter(rearranges, graph.live.order)
+    changes = {x.name: dims for x in aliases if (dims := _passed_on(x)) != x.operation.uses[0].dims}
+    graph = graph.copy() if changes else graph
+    for name, dims in changes.items():
+        alias = graph.by_name[name]
+        graph.redefine(alias, alias_for(Use(alias.producers[0], dims)))
+    return graph
+
+
+def _passed_on(alias: Node) -> tuple[int | None, ...]:
+    (use,) = alias.operation.uses
+    dims = list(use.dims)
+    for dim, extents in enumerate(zip(use.tensor.shape, alias.shape, strict=False)):
+        if extents != (1, 1):
+            break
+        if dims[dim] is None and dim not in dims:
+            dims[dim] = dim
+    return tuple(dims)
 
 
 def drop_units_first(graph: Graph) -> dict[Node, Node]:
