@@ -68,7 +68,7 @@ def other_configs(planner: Planner, call: Call, pins: Sequence[Pin], place: int)
 
 class _Pinned(Attempt):
     def __init__(self, planner: Planner, lower: Lower) -> None:
-        super().__init__(planner, lower, [])
+        super().__init__(planner, lower)
         self.unpinned: list[Choice] = []  # of the latest kernel whose config was left free
 
     def following(self, graph: Graph, call: Call, pins: Sequence[Pin]) -> Plan | None:
