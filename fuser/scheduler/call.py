@@ -111,7 +111,8 @@ class Call:
         readers, whole = tensor.consumers, self.elements(tensor)
         if tensor.is_input:
             whole = distinct_elements(self.inputs[tensor.graph.inputs.index(tensor)])
-        if tensor.is_output or not all(isinstance(x.operation, Gather | Slice) for x in readers):
+        is_table = all(isinstance(x.operation, Gather | Slice) for x in readers)
+        if tensor.is_output or not is_table or any(x.producers[0] is not tensor for x in readers):
             return whole
         return min(whole, sum(map(self.elements_read, readers)))
 

@@ -103,6 +103,9 @@ def test_unpacked_weights_reach_no_memory(unpack, holder, bits, arch, rows):
     layer = fuser.fuse(lambda x, q, s: F.linear(x, unpack(q, s)), arch=arch)
     (kernel,) = layer.plan(x, q, s).kernels
     assert kernel.config.stages > 2  # so they arrive as they are stored
+    plain = fuser.fuse(lambda x, q, s: F.linear(x, eight_bits(q, s)), arch=arch)
+    (whole,) = plain.plan(x, meta(14336, 4096, dtype=torch.int8), s).kernels
+    assert kernel.estimated_us < 2 * whole.estimated_us
 
 
 def test_a_tile_that_only_fits_with_the_weights_as_rows_can_be_kept():

@@ -36,16 +36,7 @@ from fuser.ir.graph.reshaping import broadcast_of, part_of, view_of
 from fuser.ir.graph.sameness import varying_dims
 from fuser.ir.graph.segments import joined, padded_dims, ragged_of, segments_of
 from fuser.ir.graph.sources import constant, counting
-from fuser.ir.index.expr import (
-    MAX_EXTENT,
-    ONE,
-    ZERO,
-    Expr,
-    expr,
-    product_of,
-    proves_less,
-    variable,
-)
+from fuser.ir.index.expr import MAX_EXTENT, ONE, ZERO, Expr, expr, product_of, proves_less, variable
 
 _DEEPEST = 16  # operations of an index that is read as a formula
 _PLAIN = {"add", "sub", "mul", "neg", "cast", "where", "lt", "le", "gt", "ge", "maximum", "minimum"}

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from fuser.ir.algebra.rearranging import aligned, arranged, composed, rearranges
 from fuser.ir.algebra.reindexing.lifting import lift
-from fuser.ir.algebra.reindexing.sources import Sources
+from fuser.ir.algebra.reindexing.sources import Sources, only_factors
 from fuser.ir.graph.arithmetic import common_dimensions, pointwise
 from fuser.ir.graph.axes import BROADCAST
 from fuser.ir.graph.operations import Gather
@@ -19,11 +19,12 @@ from fuser.ir.graph.sameness import varying_dims
 
 
 def join_gathers(graph: Graph) -> None:
-    gathers = [tensor for tensor in graph.live.order if type(tensor.operation) is Gather]
-    sources, lookups = Sources(graph) if gathers else None, list[Node]()
-    for tensor in gathers:
-        if sources and (joined := _joined(tensor, sources, lookups)):
-            graph.redefine(tensor, joined)
+    sources, lookups = Sources(graph), list[Node]()
+    # The boxes of packed weights and their scales are found from one plain index at a time.
+    packed = graph.live.leading_to(sources.unpacked & only_factors(graph))
+    for gather in [tensor for tensor in graph.live.order if type(tensor.operation) is Gather]:
+        if joined := _joined(gather, sources, gather in packed, lookups):
+            graph.redefine(gather, joined)
     if lookups:
         lift(graph, lookups, Sources(graph))
 
@@ -44,7 +45,7 @@ def _gather_of(table: Use, indices: dict[int, Use], rank: int) -> Gather:
     return Gather((whole, *(aligned(indices[d], rank) for d in dims if d in indices)), "gather")
 
 
-def _joined(outer: Node, sources: Sources, lookups: list[Node]) -> Gather | None:
+def _joined(outer: Node, sources: Sources, is_packed: bool, lookups: list[Node]) -> Gather | None:
     """The gathers that it makes from the inner one's indices are added to the `lookups`."""
     rank = outer.ndim
     use, indices = _with_indices(outer, rank)
@@ -56,7 +57,7 @@ def _joined(outer: Node, sources: Sources, lookups: list[Node]) -> Gather | None
     further = range(rank + len(indices), rank + len(indices) + len(own))
     moved = {dim: composed(x, use.dims) for dim, x in zip(further, own.values(), strict=True)}
     again = {dim: x for dim, x in moved.items() if not varying_dims(x).isdisjoint(indices)}
-    if not all(sources.is_of_positions(index.tensor) for index in again.values()):
+    if again and (is_packed or not all(sources.is_of_positions(x.tensor) for x in again.values())):
         return None
     table, served = composed(table, [*use.dims, *further]), set[int]()
     for dim, index in again.items():
