@@ -16,9 +16,9 @@ from fuser.ir.graph.arithmetic import common_dimensions, pointwise
 from fuser.ir.graph.dtypes import FLOAT4_PAIR, promote_types
 from fuser.ir.graph.extents import equate
 from fuser.ir.graph.operations import Gather
-from fuser.ir.graph.records import Graph, Node, Use
+from fuser.ir.graph.records import Node, Use
 from fuser.ir.graph.reshaping import broadcast_of
-from fuser.ir.graph.sources import counting, extent_value
+from fuser.ir.graph.sources import counting, number_for
 from fuser.ir.index.expr import ONE, ZERO, Expr, expr
 
 
@@ -46,7 +46,7 @@ def repetition_of(t: Node, dim: int, count: Expr) -> Node:
     position = counting(graph, length * count)
     if length == ONE:
         return gathered(t, {dim: pointwise("mul", position, 0)}, dim)
-    return gathered(t, {dim: pointwise("floor_divide", position, _operand(graph, count))}, dim)
+    return gathered(t, {dim: pointwise("floor_divide", position, number_for(graph, count))}, dim)
 
 
 def unpacking_of(pairs: Node, dim: int) -> Node:
@@ -74,10 +74,6 @@ def expansion_of(t: Node, shape: Sequence[Expr]) -> Node:
         return t
 
 
-def _operand(graph: Graph, extent: Expr) -> Node | int:
-    return extent_value(graph, extent) if extent.value is None else extent.value
-
-
 def concatenation(parts: Sequence[Node], dim: int, operation: str) -> Node:
     """Of tensors of one rank, in their common type."""
     graph, first = parts[0].graph, parts[0]
@@ -96,12 +92,12 @@ def concatenation(parts: Sequence[Node], dim: int, operation: str) -> Node:
     def moved(part: Node, start: Expr, length: Expr) -> Node:
         if length == ONE:  # it broadcasts
             return part
-        index = position if start == ZERO else pointwise("sub", position, _operand(graph, start))
+        index = position if start == ZERO else pointwise("sub", position, number_for(graph, start))
         return gathered(part, {dim: index}, dim)
 
     *earlier, result = map(moved, parts, starts, lengths)
     for part, end in reversed(list(zip(earlier, starts[1:], strict=True))):
         result = pointwise(
-            "where", pointwise("lt", column, _operand(graph, end)), part, result, dtype=dtype
+            "where", pointwise("lt", column, number_for(graph, end)), part, result, dtype=dtype
         )
     return result

@@ -33,3 +33,7 @@ def counting(graph: Graph, extent: Expr, dim: int = 0, rank: int = 1) -> Node:
 def extent_value(graph: Graph, extent: Expr) -> Node:
     """An int32 of no dimensions."""
     return graph.add(Extent((), extent), [], torch.int32, "size")
+
+
+def number_for(graph: Graph, extent: Expr) -> Node | int:
+    return extent_value(graph, extent) if extent.value is None else extent.value

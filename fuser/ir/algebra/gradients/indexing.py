@@ -13,7 +13,6 @@ from fuser.ir.algebra.gradients.scattering import scattered
 from fuser.ir.algebra.rearranging import arranged, composed, looked_through
 from fuser.ir.algebra.reindexing.diagonals import diagonal_of, is_of_difference, on_diagonals
 from fuser.ir.algebra.reindexing.positions import extents_of
-from fuser.ir.algebra.reindexing.reading import number_for
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.functions import FUNCTIONS
 from fuser.ir.graph.gathering import expansion_of, gathered
@@ -35,7 +34,7 @@ from fuser.ir.graph.reductions import reduction
 from fuser.ir.graph.reshaping import broadcast_of, part_of, view_of
 from fuser.ir.graph.sameness import varying_dims
 from fuser.ir.graph.segments import joined, padded_dims, ragged_of, segments_of
-from fuser.ir.graph.sources import constant, counting
+from fuser.ir.graph.sources import constant, counting, number_for
 from fuser.ir.index.expr import MAX_EXTENT, ONE, ZERO, Expr, expr, product_of, proves_less, variable
 
 _DEEPEST = 16  # operations of an index that is read as a formula

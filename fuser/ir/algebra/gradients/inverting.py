@@ -13,11 +13,10 @@ from typing import NamedTuple
 from fuser.ir.algebra.rearranging import composed
 from fuser.ir.algebra.reindexing.indices import as_digit
 from fuser.ir.algebra.reindexing.positions import extents_of
-from fuser.ir.algebra.reindexing.reading import number_for
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.records import MAX_RANK, Graph, Node, Use
 from fuser.ir.graph.reshaping import view_of
-from fuser.ir.graph.sources import counting
+from fuser.ir.graph.sources import counting, number_for
 from fuser.ir.index.data import Chosen, chosen
 from fuser.ir.index.expr import ONE, Expr, less
 

@@ -43,13 +43,14 @@ from fuser.ir.algebra.reindexing.positions import (
     terms_in,
     whole,
 )
-from fuser.ir.algebra.reindexing.reading import can_be_read, number_for, read_from
+from fuser.ir.algebra.reindexing.reading import can_be_read, read_from
 from fuser.ir.algebra.reindexing.sources import Sources, is_product, sides_of
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.axes import Kind, dimension_of
 from fuser.ir.graph.operations import Alias, Gather, Pointwise, Reduce, View, function_of
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.sameness import varying_dims
+from fuser.ir.graph.sources import number_for
 from fuser.ir.index.expr import ONE
 
 _MOST_READS = 16  # of one tensor

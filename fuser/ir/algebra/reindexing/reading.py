@@ -28,7 +28,7 @@ from fuser.ir.graph.axes import dimension_of
 from fuser.ir.graph.operations import Gather, Iota, View
 from fuser.ir.graph.records import Graph, Node, Use
 from fuser.ir.graph.reshaping import part_of
-from fuser.ir.graph.sources import counting, extent_value
+from fuser.ir.graph.sources import counting, extent_value, number_for
 from fuser.ir.index.expr import MAX_EXTENT, ONE, ZERO, Expr, product_of
 
 
@@ -87,10 +87,6 @@ def _viewed(tensor: Node, dims: Sequence[int], extents: Sequence[Expr]) -> Node:
     )
     operation = View((Use(tensor, (None,) * tensor.ndim),), "view", groups)
     return tensor.graph.add(operation, map(dimension_of, new), tensor.dtype, f"{tensor.name}_view")
-
-
-def number_for(graph: Graph, extent: Expr) -> Node | int:
-    return extent_value(graph, extent) if extent.value is None else extent.value
 
 
 class Indices:
