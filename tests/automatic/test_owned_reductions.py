@@ -104,6 +104,13 @@ def test_a_batch_of_products_smaller_than_a_tile(in_pieces, case):
     check(case, "sm_90a", (3, 21, 16), (3, 37, 16), is_static=True)
 
 
+def test_the_results_of_rows_and_of_columns_may_be_added(in_pieces):
+    def symmetric(ops, y):
+        return ops.max(y, 0) + ops.max(y, 1), ops.sum(y, 1)
+
+    check(symmetric, "sm_90a", (136, 16), (136, 16), is_static=True)
+
+
 def test_a_sum_that_waits_for_the_other_axis_has_no_pieces():
     def weighted_by_row_maxima(ops, y):
         weights = ops.softmax(y, 0) * ops.max(y, 1, keepdim=True)

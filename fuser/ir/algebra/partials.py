@@ -168,8 +168,9 @@ def _waits_for(tensor: Node, sums: list[Node]) -> set[Node]:
 def _product_dims(
     graph: Graph, products: list[Node], sums: list[Node]
 ) -> dict[Node, dict[int, int]] | None:
-    followers = graph.live.reached_from(products)
-    axes = Axes(tensor for tensor in graph.live.order if tensor in followers)
+    """What follows the sums does not count: it may add those of rows to those of columns."""
+    between = graph.live.reached_from(products) & graph.live.leading_to([*products, *sums])
+    axes = Axes(tensor for tensor in graph.live.order if tensor in between)
     places = {axes.of[products[0]][dim]: dim for dim in products[0].visible_dims()}
     found = {}
     for tensor in sums:
