@@ -297,7 +297,9 @@ class Offers:
         given = dict.fromkeys(filter(is_product, sources))
         count, products = len(given), nodes.bits(given)
         earlier = {source for source in sources if not nodes.above[source] & products}
-        for node in reversed(members) if given else ():
+        # Beside a reduction, the root is stored here even if the products' kernel could do that.
+        own = self.root if any(map(is_reduction, members)) else None
+        for node in (x for x in reversed(members) if given and x is not own):
             reads = nodes.reads[node]
             is_after = any(source in given and source.shape == node.shape for source in reads)
             is_ready = all(s in given or s in nodes.cones or s in earlier for s in reads)
