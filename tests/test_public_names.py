@@ -56,9 +56,10 @@ PUBLIC = {
     "Tensor": """
         accumulate apply_mma_swizzle axes axis bound cache_after cache_before circular_buffer
         compute_at configure_mma consumers copy_with double_buffer dtype duplicate
-        evict_first fusion hoist_scale hold_scales inline_at is_input is_output merge name named
-        ndim overlap producers propagate reorder reverse rfactor roll run_after set_memory_type
-        set_storage shape specialize split start_from swizzle take_scales take_turns visit""",
+        evict_first fusion hoist_scale hold_scales inline_at is_input is_output keep_pace merge
+        name named ndim overlap producers propagate reorder reverse rfactor roll run_after
+        set_memory_type set_storage shape specialize split start_from swizzle take_scales
+        take_turns visit""",
     "LoopAxis": "extent is_broadcast is_reduction number parallel_type parallelize tensor",
     "Program": "backward_plan kernels plan launches",
     "Plan": "kernels saved_bytes scratch_bytes load save with_kernel",

@@ -486,6 +486,26 @@ INLINE bool others_have_arrived(int* arrivals, int blocks) {
   return before == blocks - 1;
 }
 
+// `laps` counts those that all blocks have begun, and its top bit tells them to wait no longer.
+// It is read two steps early, so that a loader which is not ahead never waits for the answer.
+template <int STEPS> INLINE void keep_pace(int* laps, int& seen, int step, int blocks) {
+  if (u32(step + 2) % STEPS == 0) seen = load_fresh(laps);
+  if (u32(step) % STEPS) return;
+  const u32 due = u32(step) / STEPS * blocks;
+#pragma unroll 1
+  for (int tries = 0; u32(seen) < due && tries < 64; ++tries) seen = load_fresh(laps);
+  if (elect_one()) u32(seen) < due ? atomicOr(laps, 1 << 31) : atomicAdd(laps, 1);
+  __syncwarp();
+}
+
+INLINE void end_pace(int* laps, int blocks) {
+  if (elect_one()) {
+    atomicOr(laps, 1 << 31);
+    if (arrives_last_of(laps + 1, blocks)) *laps = 0;
+  }
+  __syncwarp();
+}
+
 // A block's first tile is its own number, and the later ones come from the counter.
 INLINE int draw_tile(int* counter, int round, int block, int blocks) {
   if (round > 0 && threadIdx.x % 32 == 0) block = blocks + atomicAdd(counter, 1);
@@ -689,6 +709,18 @@ template <int BLOCKS> INLINE void barrier_release_in_cluster(u32 barrier) {
                  "  mbarrier.arrive.shared::cluster.b64 _, [there]; }"
                  ::"r"(barrier), "r"(lane) : "memory");
   __syncwarp();
+}
+
+// A store to the same place in another block, whose bytes then count on that block's barrier.
+template <class T> INLINE void send_to_block(int rank, u32 at, T value, u32 barrier) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(at) : "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(barrier) : "r"(rank));
+  if constexpr (sizeof(T) == 4)
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                 ::"r"(at), "r"((u32&)value), "r"(barrier) : "memory");
+  else
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+                 ::"r"(at), "l"((u64&)value), "r"(barrier) : "memory");
 }
 
 // An address in the cluster has its block's rank from bit 24.

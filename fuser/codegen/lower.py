@@ -22,6 +22,7 @@ from fuser.codegen.passes.last_step import shorten_last_steps
 from fuser.codegen.passes.long_rows import shorten_long_rows
 from fuser.codegen.passes.near_zero import branch_on_sizes
 from fuser.codegen.passes.overlapping import overlap
+from fuser.codegen.passes.pacing import keep_pace
 from fuser.codegen.passes.pairing import round_in_pairs
 from fuser.codegen.passes.pools import hand_on_pools
 from fuser.codegen.passes.prefetching import prefetch
@@ -62,10 +63,13 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     elements = Elements(residence, nests, target)
     skip_hidden_tiles(elements)
 
-    body = build_statements(elements, idle)
+    body, exchanges = build_statements(elements, idle)
     body = branch_on_sizes(body, names)
     body = round_in_pairs(body, names)
     rings = Rings(nests)
+    for exchange in exchanges:
+        rings.counters.append(exchange.counter)
+        rings.setup += exchange.setup
     body = rings.insert(body)
     body = tensor_memory.hand_over(body, elements, rings)
 
@@ -74,6 +78,7 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     segments = Segments(elements)
     bodies = draw_tiles(bodies, rings, segments)
     bodies = share_steps(bodies, elements)
+    bodies = keep_pace(bodies, elements, rings)
     bodies[MAIN] = roles.deal_tiles(bodies[MAIN], rings)
     helpers = {role: _lower_role(body, nests, len(bodies) > 1) for role, body in bodies.items()}
     main = take_turns(helpers.pop(MAIN), nests)

@@ -16,6 +16,7 @@ from fuser.codegen.analysis.residence import is_tma
 from fuser.codegen.analysis.storage import in_range
 from fuser.codegen.instructions import reductions, tcgen05, tensor_copies, warp_mma, wgmma
 from fuser.codegen.instructions.accumulation import addition, find_chains
+from fuser.codegen.instructions.cluster_reductions import Exchange, exchange_of, stays_in_cluster
 from fuser.codegen.instructions.copies import copy_statement
 from fuser.codegen.instructions.grid_reductions import Arrival, find_arrivals
 from fuser.codegen.instructions.listing import list_tiles
@@ -76,8 +77,9 @@ class _Item:
     after: list[_Item] = field(default_factory=list)
 
 
-def build_statements(elements: Elements, idle: set[Node]) -> Body:
-    return _Builder(elements, idle).build()
+def build_statements(elements: Elements, idle: set[Node]) -> tuple[Body, list[Exchange]]:
+    builder = _Builder(elements, idle)
+    return builder.build(), builder.exchanges
 
 
 class _Builder:
@@ -90,6 +92,7 @@ class _Builder:
         self.arrivals = find_arrivals(elements)
         self.chains = find_chains(elements, idle)
         self.arrived: dict[Arrival, _Item] = {}
+        self.exchanges: list[Exchange] = []
         self.terms: dict[Node, _Item] = {}  # where each reduction takes in its terms
 
     def build(self) -> Body:
@@ -237,7 +240,10 @@ class _Builder:
             self.terms[tensor] = self._add(tensor, nest.loops, body, *self._operands(tensor))
         if combine := reductions.across_threads(elements, tensor):
             self._add(tensor, scope, combine)
-        if arrival := self.arrivals.get(tensor):
+        if stays_in_cluster(elements, tensor):
+            self.exchanges.append(exchange_of(elements, tensor))
+            self._add(tensor, scope, self.exchanges[-1].body)
+        elif arrival := self.arrivals.get(tensor):
             publish, gather = arrival.exchange(tensor)
             published = self._add(tensor, scope, publish)
             if arrival not in self.arrived:

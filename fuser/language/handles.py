@@ -450,6 +450,10 @@ class Tensor(Operators):
         """Let what this TMA load reads leave the L2 cache first, as nothing will read it again."""
         primitives.evict_first(self._node)
 
+    def keep_pace(self, steps: int = 8) -> None:
+        """Keep all blocks within about so many steps of this TMA load, to share the L2 cache."""
+        primitives.keep_pace(self._node, steps)
+
     def run_after(self, earlier: Tensor) -> None:
         """Put this tensor's statement behind another's, in the loops that they share."""
         primitives.run_after(self._node, _unwrapped(earlier))

@@ -165,8 +165,8 @@ class _Packed:
             resident = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(
                 function, lowered.threads, lowered.shared_bytes
             )
-            blocks = _checked(resident, f"place {lowered.name}")
-            launch.fit(blocks * gpu.processor_count)
+            room = _checked(resident, f"place {lowered.name}") * gpu.processor_count
+            launch.fit(room, _most_clusters(function, launch))
         self.gpu, self.primary, self.launch = gpu, int(gpu.primary_context), launch
         self.in_any_context = driver.CUfunction(int(loaded))
         self.configuration, self.stream = _configuration(launch), 0
@@ -239,6 +239,14 @@ class _Packed:
             if workspace.zeroed:
                 _checked(driver.cuMemsetD32Async(cell.value, 0, words, stream), "clear memory")
         return held
+
+
+def _most_clusters(function: Any, launch: Launch) -> int | None:
+    """Each lies within a group of processors, whose sizes differ from card to card."""
+    if launch.lowered.cluster <= 2:
+        return None
+    at_once = driver.cuOccupancyMaxActiveClusters(function, _configuration(launch))
+    return int(_checked(at_once, f"place {launch.lowered.name}"))
 
 
 def _configuration(launch: Launch) -> Any:

@@ -53,10 +53,11 @@ class Launch:
                 "Inline them further in: each thread keeps its own copy of what is not inlined."
             )
 
-    def fit(self, room: int) -> None:
+    def fit(self, room: int, clusters: int | None = None) -> None:
         """Give a persistent kernel the fewest blocks that need no more waves than `room` do."""
         (blocks, y, z), cluster = self.grid, self.lowered.cluster
-        tiles, most = blocks // cluster, max(usable(room, cluster) // (cluster * y * z), 1)
+        at_once = clusters or usable(room, cluster) // cluster
+        tiles, most = blocks // cluster, max(at_once // (y * z), 1)
         waves = -(-tiles // most)
         enough = min(most, tiles) if self.lowered.draws_tiles else -(-tiles // waves)
         self.grid = (most if self.lowered.shares_tiles else enough) * cluster, y, z

@@ -18,7 +18,7 @@ class Config:
     stages: int | None = None
     split: int | None = None  # the parts of its reduction
     groups: int | None = None  # of threads that multiply: warpgroups, or else warps
-    cluster: int | None = None  # blocks that share their loads
+    cluster: int | None = None  # blocks that share their loads or their rows
     vector: int | None = None  # the elements that a thread moves at once
     stream_k: bool | None = None  # all blocks share the steps of the last wave's tiles
 

@@ -20,6 +20,8 @@ from fuser.ir.graph.records import Node
 
 _SPECIAL = 8  # a special function takes as long as this many other instructions
 _LEAST_SHARED_BYTES = 2 / 128  # for each multiply-add
+# Groups that explain how many clusters of 3, 4, 5 and 8 blocks the driver runs at once on an H200.
+_GROUPS, _OF_PROCESSORS = (18, 18, 16, 16, 16, 16, 16, 8), 132
 
 
 class RowStart(IntEnum):
@@ -81,7 +83,8 @@ class Work:
 
 def usable(processors: int, cluster: int) -> int:
     """A cluster lies within one group of processors, and large ones leave some of each idle."""
-    return max((processors if cluster <= 2 else processors * 10 // 11) // cluster, 1) * cluster
+    in_clusters = sum(size - size % cluster for size in _GROUPS) * processors // _OF_PROCESSORS
+    return max((processors if cluster <= 2 else in_clusters) // cluster, 1) * cluster
 
 
 def time(work: Work, costs: Costs, processors: int) -> float:

@@ -101,6 +101,8 @@ def _priced(
         handicap = costs.launch / 2000 if is_narrow else 0
         whole = time(work, costs, processors) * (_MARGIN if recipe.is_stream_k else 1) + handicap
         whole *= _FITTED if recipe.is_fitted else 1
+        # Where blocks can walk the columns instead, they are about as fast and need no cluster.
+        whole *= _MARGIN if recipe.row_blocks and not counter.structure.needs_whole_rows else 1
         best = min(best, whole)
         yield Choice(graph, call, whole, recipe, work, 1, counter.runs(recipe, 1))
         is_splittable = can_split and not (recipe.is_stream_k or recipe.is_fitted)

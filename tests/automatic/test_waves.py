@@ -142,3 +142,28 @@ def test_a_deep_product_trades_patches_for_a_stage(
 def test_few_results_of_a_long_sum_are_split_into_large_tiles():
     parts, _ = linear().plan(*meta(512, 312, 12768)).kernels
     assert parts.config.split >= 4 and parts.config.tile[1] >= 64
+
+
+@pytest.mark.parametrize(
+    ("size", "loads"), [((8192, 128256, 4096), 1), ((4096, 4096, 4096), 0), ((16, 2**20, 8192), 0)]
+)
+def test_only_blocks_that_share_operands_for_long_keep_pace(size, loads):
+    (kernel,) = linear().kernels(*meta(*size))
+    assert kernel.schedule.count("keep_pace") == loads and kernel.spill_bytes == 0
+
+
+def test_blocks_that_keep_pace_are_exact_in_every_call(monkeypatch):
+    monkeypatch.setattr(ordering, "_drifts_apart", lambda *_: True)
+    monkeypatch.setattr(ordering, "_LAP", 4)
+    program, (x, w) = linear(bias=True), (support.integers(rows, 520) for rows in (328, 264))
+    for bias in support.integers(2, 264):
+        with fuser.record() as launched:
+            support.assert_exact(program(x, w, bias), x.float() @ w.float().T + bias)
+        assert "keep_pace<4>" in launched[0].cuda
+
+
+def test_only_a_load_by_tma_can_keep_pace():
+    fusion = fuser.Fusion()
+    fusion.output(y := ops.relu(fusion.input([None], torch.float16)))
+    with pytest.raises(fuser.ScheduleError, match="needs a load by TMA"):
+        y.keep_pace()

@@ -15,6 +15,7 @@ from networkx.utils import UnionFind
 from fuser.codegen.analysis.elements import Elements
 from fuser.codegen.analysis.nests import Loop, Nests
 from fuser.codegen.analysis.storage import thread_number
+from fuser.codegen.instructions.cluster_reductions import stays_in_cluster
 from fuser.codegen.instructions.reductions import (
     accumulator_of,
     across_threads,
@@ -132,6 +133,7 @@ def find_arrivals(elements: Elements) -> dict[Node, Arrival]:
     """The arrival of each reduction across blocks, and of each output that depends on one."""
     nests, meeting = elements.nests, UnionFind()
     sums = [t for t in elements.residence.order if t in nests.of and _reduced_blocks(nests, t)]
+    sums = [tensor for tensor in sums if not stays_in_cluster(elements, tensor)]
     for tensor in sums:
         _check_readers_follow(nests, tensor, _reduced_blocks(nests, tensor))
         readers = tensor.graph.live.descendants(tensor)

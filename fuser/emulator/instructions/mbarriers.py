@@ -7,7 +7,7 @@ import numpy as np
 
 from fuser.emulator.decoding import Operation, Run, decodes
 from fuser.emulator.faults import Fault
-from fuser.emulator.formats import Array
+from fuser.emulator.formats import Array, join
 from fuser.emulator.instructions.conversion import take_space
 from fuser.emulator.machine import Machine, Unit
 from fuser.emulator.memory import WINDOW_SHIFT, WINDOWS
@@ -170,6 +170,29 @@ def _arrive_after_copies(op: Operation) -> Run:
             clock = np.zeros_like(barrier.gathering)
             clock[FINISHED, ordering.agents(Kind.CP_ASYNC, warps)] = ordering.tick()
             machine.unit(Mbarriers).signal(barrier, clock, counted * len(chosen))
+
+    return run
+
+
+@decodes("st.async")
+def _store_and_signal(op: Operation) -> Run:
+    """Only a wait for the barrier shows the store, which follows all that its warp has done."""
+    op.take("weak"), op.need("shared::cluster"), op.need("mbarrier::complete_tx::bytes")
+    target, signal = op.address(op.operands[0]), op.address(op.operands[2])
+    readers = op.each_picked(op.operands[1], op.need_type())
+
+    def run(machine: Machine) -> None:
+        threads, ordering, shared = machine.active.threads, machine.ordering, machine.shared
+        values = join([read(machine) for read in readers])
+        places = machine.shared_places(threads, target(machine), values.itemsize)
+        signals = machine.shared_places(threads, signal(machine), 8)
+        if (apart := places // shared.stride != signals // shared.stride).any():
+            message = "Barrier misuse: st.async and its mbarrier lie in different blocks"
+            raise Fault(message, int(threads[apart][0]))
+        shared.store(places, values, machine.accessor(Kind.THREAD, threads))
+        for barrier, chosen, warps in _by_barrier(machine, signals):
+            clock = ordering.release(warps).max(axis=0)
+            machine.unit(Mbarriers).signal(barrier, clock, bytes_=-values.itemsize * len(chosen))
 
     return run
 

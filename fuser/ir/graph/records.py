@@ -100,6 +100,7 @@ class Node:
     pool: str = ""  # tiles of one pool take the same stages, one after the other
     role: str = ""
     evicts_first: bool = False  # what it loads is the first to leave the L2 cache
+    pace: int = 0  # so many of its loads make a lap, in which all blocks keep together
     lags: bool = False
     runs_after: tuple[str, ...] = ()  # the names of tensors that it need not wait for, but does
     takes_turns: bool = False

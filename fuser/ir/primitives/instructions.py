@@ -36,6 +36,14 @@ def evict_first(tensor: Node) -> None:
 
 
 @primitive()
+def keep_pace(tensor: Node, steps: int = 8) -> None:
+    check_count(steps, "The steps of a lap")
+    if instruction_of(tensor) is not LoadStoreOp.Tma or tensor.is_output:
+        raise ScheduleError(f"keep_pace needs a load by TMA, and {tensor.name} is none.")
+    tensor.pace = steps
+
+
+@primitive()
 def specialize(tensor: Node, role: str) -> None:
     if not isinstance(role, str) or not role:
         raise ScheduleError(f"A role is a non-empty string, not {role!r}.")

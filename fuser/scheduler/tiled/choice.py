@@ -45,6 +45,7 @@ from fuser.scheduler.tiled.structure import (
     roll_maxima,
 )
 from fuser.scheduler.tiled.waves import has_few_waves
+from fuser.scheduler.tiled.whole_rows import can_hold_rows, shapes_of_whole_rows
 from fuser.scheduler.tiled.wide import wide_recipes
 from fuser.scheduler.tiled.work import Counter
 
@@ -68,13 +69,15 @@ def orientations_of(
     """
     found: list[Orientation] = []
     by_warps: list[Orientation] = []
+    held: list[Orientation] = []
     refusals: list[ScheduleError] = []
     for dims in [only] if only else _rows_and_columns(graph, call):
         sides = (ROW,) if has_fragment_prologues(call.target, first_products(graph)) else ()
         if structure := _structure(graph, dims, call, sides):
             problem = Problem(structure, call)
             by_warps += _decoded_by_warps(graph, problem)
-            if by_warps and call.wanted.tile:
+            held += _holding_rows(graph, problem)
+            if (held and structure.needs_whole_rows) or (by_warps and call.wanted.tile):
                 break
             try:
                 recipes = as_wanted(problem, _recipes(problem))
@@ -88,10 +91,10 @@ def orientations_of(
                 if len(found) == 2 or not _may_gain_by_swapping(problem):
                     found += _swapped_to_fit(graph, problem) if len(found) == 1 and not only else ()
                     break
-    if refusals and not (found or by_warps):
+    if refusals and not (found or by_warps or held):
         raise refusals[0]
     in_the_background = [x for x in found if all(load.instruction for load in x.recipes[0].loads)]
-    return [*(in_the_background or found), *by_warps]
+    return [*(in_the_background or found), *by_warps, *held]
 
 
 def _decoded_by_warps(graph: Graph, usual: Problem) -> Iterator[Orientation]:
@@ -107,6 +110,25 @@ def _decoded_by_warps(graph: Graph, usual: Problem) -> Iterator[Orientation]:
         recipes = [x for x in _recipes(problem) if has_tile(x, wanted.tile, wanted.groups)]
         if recipes:
             yield Orientation(as_wanted(problem, recipes), Counter(problem))
+
+
+def _holding_rows(graph: Graph, usual: Problem) -> Iterator[Orientation]:
+    """Rows that are short enough may lie in the registers of a cluster, and be reduced there."""
+    streaming, wanted = usual.structure, usual.call.wanted
+    if not (streaming.streams and can_hold_rows(usual)):
+        return
+    sides = streaming.in_registers
+    if structure := _structure(graph, streaming.dims, usual.call, sides, holds_rows=True):
+        problem = Problem(structure, usual.call)
+        recipes = [
+            ordered(problem, replace(recipe, bounded=(COLUMN,)))
+            for recipe in _with_stages(problem, shapes_of_whole_rows(problem), {})
+            if has_tile(recipe, wanted.tile, wanted.groups)
+            and wanted.cluster in (None, recipe.cluster_size)
+        ]
+        if recipes:
+            staged = [with_staged_patches(problem, x) for x in as_wanted(problem, recipes)]
+            yield Orientation(staged, Counter(problem))
 
 
 def _by_stream_k(recipes: list[Tiled], counter: Counter) -> Iterator[Tiled]:
@@ -145,13 +167,16 @@ def _swapped_to_fit(graph: Graph, usual: Problem) -> Iterator[Orientation]:
             yield Orientation(recipes, Counter(problem))
 
 
-def _structure(graph: Graph, dims: tuple[int, int], call: Call, sides: Sides) -> Structure | None:
+def _structure(
+    graph: Graph, dims: tuple[int, int], call: Call, sides: Sides, holds_rows: bool = False
+) -> Structure | None:
     known = _structures.setdefault(graph, {})
-    key = *dims, sides, raw_inputs(graph, call)
+    key = *dims, sides, raw_inputs(graph, call), holds_rows
     if key not in known:
         known[key], twin = None, graph.draft()
         with contextlib.suppress(DoesNotFit):
-            roll_maxima(twin, 64, 0)
+            if not holds_rows:
+                roll_maxima(twin, 64, 0)
             accumulate_sums(twin, dims, 64)
             known[key] = Structure(twin, *key)
     return known[key]

@@ -54,7 +54,7 @@ def _has_free_stages(problem: Problem, recipe: Tiled) -> bool:
     if problem.sizes[DEPTH] <= recipe.depth or recipe.staged or not _can_stage(problem, recipe):
         return False
     has_one_ring = recipe.loads[0].stages == recipe.loads[1].stages > 1
-    has_patches = any(recipe.stores_by_tma) and not recipe.plain_patch
+    has_patches = (any(recipe.stores_by_tma) or recipe.row_blocks > 0) and not recipe.plain_patch
     return has_one_ring and has_patches and not (problem.structure.partials or recipe.packing)
 
 

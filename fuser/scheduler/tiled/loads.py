@@ -185,7 +185,7 @@ def stage(tiling: Tiling, caches: list[Node], staged: Staged) -> None:
         outer, sizes = outer + 1, sizes | {COLUMN: staged.columns}
     tile = primitives.cache_after(source, LoadStoreOp.Tma, caches, f"{source.name}_tile")
     primitives.set_memory_type(tile, MemoryType.Shared)
-    primitives.propagate(cache, outer, [tile])
+    primitives.propagate(cache, outer, [tile], parallel=True)
     _store_as_box(tile, tiling.labels[cache], box, sizes)
     for axis in tile.axes[-len(box) :]:
         primitives.parallelize(tile, axis, ParallelType.Bulk)
@@ -241,6 +241,8 @@ def _fill_tile(tiling: Tiling, route: Route) -> None:
         primitives.parallelize(tile, axis, ParallelType.Bulk)
     if load.evicts_first:
         primitives.evict_first(tile)
+    if load.pace:
+        primitives.keep_pace(tile, load.pace)
     if tiling.recipe.specializes:
         is_apart = free == WIDTH and not tiling.recipe.gathers
         primitives.specialize(tile, "second loader" if is_apart else "loader")

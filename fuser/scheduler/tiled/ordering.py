@@ -19,11 +19,17 @@ _BAND_ROWS = 2048
 _BYTES_IN_A_START = 2560  # that memory moves in the time between two blocks' starts
 _LONG_SEGMENT = 4  # times the mean length; the long ones are most of the work
 _LARGE_OPERAND = 8 << 20  # bytes; a smaller one may as well stay, for a later kernel
+_DRIFT = 1536  # steps of one block, from which it pays to keep pace
+_LAP = 8  # steps
+_FEWEST_SHARERS = 4  # tiles along each side
 _LONGEST_STREAM = 240 << 20  # bytes; evicting first saves some microseconds, but reads 5% slower
 
 
 def ordered(problem: Problem, recipe: Tiled) -> Tiled:
     recipe = _in_order(problem, recipe)
+    if _drifts_apart(problem, recipe):
+        first, *others = recipe.loads
+        recipe = replace(recipe, loads=(replace(first, pace=_LAP), *others))
     if problem.input_bytes > _LONGEST_STREAM:
         return recipe
     loads = (
@@ -33,6 +39,17 @@ def ordered(problem: Problem, recipe: Tiled) -> Tiled:
         for operand, load in zip(problem.structure.operands, recipe.loads, strict=True)
     )
     return replace(recipe, loads=tuple(loads))
+
+
+def _drifts_apart(problem: Problem, recipe: Tiled) -> bool:
+    """Whether its blocks share operands that the cache cannot keep, over many equal steps."""
+    structure, sizes = problem.structure, problem.sizes
+    is_fed = recipe.specializes and not (recipe.gathers or problem.ragged or structure.streams)
+    if not is_fed or problem.input_bytes <= 2 * _L2_BYTES:
+        return False
+    down, across, steps = (ceil_div(sizes[x], recipe.spans[x]) for x in (ROW, COLUMN, DEPTH))
+    are_shared = min(down, across) >= _FEWEST_SHARERS and not recipe.row_blocks
+    return are_shared and problem.batch * down * across * steps >= _DRIFT * problem.call.processors
 
 
 def _in_order(problem: Problem, recipe: Tiled) -> Tiled:
@@ -69,6 +86,8 @@ def _is_quicker_than_a_start(problem: Problem, recipe: Tiled) -> bool:
 def _band(problem: Problem, recipe: Tiled) -> int:
     """Where the columns are the fewer and stay in the cache, a tile's neighbours share its rows."""
     rows, columns, depth = (problem.sizes[label] for label in (ROW, COLUMN, DEPTH))
+    if recipe.row_blocks:
+        return 1
     if columns < rows and (2 * columns * depth <= _L2_BYTES or _is_one_wave(problem, recipe)):
         return 1
     return max(_BAND_ROWS // recipe.rows // recipe.together(ROW), 1)

@@ -27,10 +27,14 @@ from fuser.scheduler.tiled.tiling import Tiling
 _ROWS_OF_A_WARP = 16
 
 
-def cache_side_inputs(tiling: Tiling) -> dict[Staged, list[Node]]:
-    """Load what is read along the columns in pairs. Gives the caches of each staged source."""
+def cache_side_inputs(tiling: Tiling) -> dict[tuple[Staged, Node | None], list[Node]]:
+    """Load what is read along the columns in pairs.
+
+    Gives the caches of each staged source, and if it arrives patch by patch, of each sweep.
+    """
     structure, rows = tiling.structure, tiling.sides_of(ROW)
-    staged: dict[Staged, list[Node]] = {}
+    staged: dict[tuple[Staged, Node | None], list[Node]] = {}
+    sweeps = Sweeps(structure) if structure.holds_rows else None
     members = {*structure.followers, *structure.sides}
     has_room = room_for_column = _has_room_for_scales(tiling)
     by_name = {each.name: each for each in tiling.recipe.staged}
@@ -60,7 +64,9 @@ def cache_side_inputs(tiling: Tiling) -> dict[Staged, list[Node]]:
                     tiling.positions[cache], room_for_column = 1, False
                     primitives.run_after(cache, structure.firsts[-1])  # whose registers it takes
                 if is_staged:
-                    staged.setdefault(by_name[use.tensor.name], []).append(cache)
+                    source = by_name[use.tensor.name]
+                    sweep = sweeps.of(tensor) if sweeps and source.pool else None
+                    staged.setdefault((source, sweep), []).append(cache)
     return staged
 
 

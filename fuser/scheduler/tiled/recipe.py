@@ -27,6 +27,7 @@ class Load:
     is_turned: bool = False  # threads transpose it on its way there
     is_gathered: bool = False  # row by row, which loader warps can do with cp.async
     evicts_first: bool = False
+    pace: int = 0  # the steps within which all blocks stay of each other
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Tiled:
     takes_turns: bool = False
     teams: int = 1
     cluster: tuple[str, ...] = ()  # each label doubles the blocks that work together along it
+    row_blocks: int = 0  # or else so many of them hold whole rows
     fragment_stages: int = 1  # with two, a warp loads its next fragments under these MMAs
     rows_in_registers: bool = False  # an operand that stays is read from shared memory once
     prologue_in_registers: tuple[str, ...] = ()  # along these sides
@@ -114,11 +116,11 @@ class Tiled:
 
     def together(self, label: str) -> int:
         """The blocks of a cluster along one axis."""
-        return 1 << self.cluster.count(label)
+        return (label == COLUMN and self.row_blocks) or 1 << self.cluster.count(label)
 
     @property
     def cluster_size(self) -> int:
-        return 1 << len(self.cluster)
+        return self.row_blocks or 1 << len(self.cluster)
 
     @property
     def walked(self) -> str:

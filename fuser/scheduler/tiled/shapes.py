@@ -34,6 +34,7 @@ class Shape:
     cluster: tuple[str, ...] = ()
     addition: Addition | None = None
     is_fitted: bool = False
+    row_blocks: int = 0
 
 
 def shapes_for(problem: Problem, fixed: dict[str, int]) -> Iterator[list[Shape]]:
@@ -306,7 +307,7 @@ def has_room_for_pieces(problem: Problem, shape: Shape) -> bool:
     is_stored = len(structure.graph.outputs) > len(structure.pieces) and not is_fold_of_rows
     if structure.passes_twice and (is_stored or problem.column_bytes or problem.tile_bytes):
         count += 1  # the whole tile stays in registers, beside what is loaded or stored for it
-    if not count:
+    if not count or structure.holds_rows:
         return True
     if shape.mma.sums_in_tensor_memory:
         return (count + len(structure.firsts)) * shape.columns <= _MOST_WITH_PIECES

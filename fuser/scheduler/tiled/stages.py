@@ -152,13 +152,16 @@ def in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tiled
     plain_patch = _plain_patch(problem, shape) if stores == (True,) else 0
     # A team's epilogue can afford to wait, and several outputs take turns.
     has_one_patch = shape.teams > 1 or (sum(stores) > 1 and (not streams or shape.addition))
-    has_one_patch = has_one_patch or not by_warpgroups
+    has_one_patch = has_one_patch or not by_warpgroups or shape.row_blocks > 1
     patch_stages = 1 if has_one_patch or plain_patch > 64 else 2
     if by_warpgroups and shape.teams == 1 and is_bare(problem):
         plain_patch, patch_stages = _lean_patches(problem, shape, plain_patch, patch_stages)
     patch = (2 * plain_patch or swizzle_for(tile[structure.across])) * 16 * warps * shape.teams
     room = problem.target.shared_bytes - _RESERVED_BYTES - sum(stores) * patch * patch_stages
     room -= len(by_warps) * patch if has_tma else 0
+    if shape.row_blocks > 1:  # each reduction has two stages of every block's sums, and barriers
+        sums = 8 * shape.rows * shape.row_blocks + 16 * warps
+        room -= sums * shape.teams * len(structure.column_sums)
     if shape.mma.has_quad_pairs:  # a second product's factor passes through shared memory
         room -= 2 * shape.rows * shape.columns * len(structure.seconds)
     if shape.addition:  # so does an added product's, and its result
@@ -239,6 +242,7 @@ def in_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> Tiled
         patch_stages=patch_stages,
         plain_patch=plain_patch,
         cluster=shape.cluster,
+        row_blocks=shape.row_blocks,
         is_fitted=shape.is_fitted,
         addition=shape.addition,
         spare_registers=spare_registers(problem, shape, fixed),

@@ -20,14 +20,18 @@ from fuser.scheduler.tiled.tiling import Tiling
 
 
 def apply(recipe: Tiled, graph: Graph) -> None:
-    roll_maxima(graph, recipe.columns, recipe.slack)
+    if not (holds_rows := recipe.row_blocks > 0):
+        roll_maxima(graph, recipe.columns, recipe.slack)
     accumulate_sums(graph, recipe.dims, recipe.rows)
-    structure = Structure(graph, *recipe.dims, recipe.prologue_in_registers, recipe.raw_inputs)
+    structure = Structure(
+        graph, *recipe.dims, recipe.prologue_in_registers, recipe.raw_inputs, holds_rows
+    )
     labels = structure.labels
     tiling = (LaneTiling if recipe.mma.sums_in_tensor_memory else Tiling)(recipe, structure)
     for label in recipe.bounded:
         for product in (p for p in structure.products if label in labels[p]):
-            primitives.bound(product, labels[product].index(label), tiling.sizes[label])
+            most = tiling.sizes[label] * recipe.together(label)
+            primitives.bound(product, labels[product].index(label), most)
 
     for product, start in chain_of(structure) if recipe.chains else ():
         primitives.start_from(product, start)
@@ -59,7 +63,7 @@ def apply(recipe: Tiled, graph: Graph) -> None:
     tiling.finish(factors)
     for each in sums:
         each.finish(routes)
-    for source, caches in staged.items():
+    for (source, _), caches in staged.items():
         loads.stage(tiling, caches, source)
     if recipe.addition:
         caches = [first for first, *_ in staged.values()]

@@ -8,7 +8,8 @@ its rows, and a second product over them brings a new dimension, WIDTH.
     relu(A B) C:    A [ROW, DEPTH]    B [DEPTH, COLUMN]    C [COLUMN, WIDTH]
 
 Blocks own the axes in `owned`, and the others are walked or whole. A later product that sums an
-owned axis, as relu(A B)' D does, is *added* to global memory in each step.
+owned axis, as relu(A B)' D does, is *added* to global memory in each step. Where no product
+follows, the blocks of a cluster may instead *hold* whole rows, and exchange their sums.
 """
 
 from __future__ import annotations
@@ -95,10 +96,16 @@ class Structure(Labelling):
     """
 
     def __init__(
-        self, graph: Graph, row: int, column: int, in_registers: Sides = (), raw: RawInputs = ()
+        self,
+        graph: Graph,
+        row: int,
+        column: int,
+        in_registers: Sides = (),
+        raw: RawInputs = (),
+        holds_rows: bool = False,
     ) -> None:
         super().__init__(graph)
-        self.dims, self.raw_inputs = (row, column), raw
+        self.dims, self.raw_inputs, self.holds_rows = (row, column), raw, holds_rows
         followers = self._followers()
         require(not any(map(reindexes, followers)) and followers.issuperset(graph.outputs))
         require(not beyond_one_kernel(graph))
@@ -155,7 +162,7 @@ class Structure(Labelling):
     @property
     def passes_twice(self) -> bool:
         """Whether a reduction of a tile waits for another, as a sum for its maximum."""
-        return any(len(tensor.consumers) > 1 for tensor in self.partials)
+        return self.holds_rows or any(len(tensor.consumers) > 1 for tensor in self.partials)
 
     @property
     def is_masked(self) -> bool:
@@ -190,7 +197,7 @@ class Structure(Labelling):
         if self.streams:
             stores_columns = any(self.has(output, COLUMN) for output in self.graph.outputs)
             return bool(self.column_sums) and not (self.needs_whole_rows or stores_columns)
-        return not self.pieces and len(self.extents_of(DEPTH)) == 1
+        return not (self.pieces or self.holds_rows) and len(self.extents_of(DEPTH)) == 1
 
     def extents_of(self, label: str) -> set[Expr]:
         """In all the products that have the axis."""
@@ -283,11 +290,11 @@ class Structure(Labelling):
                 continue
             summed = {label for d, label in enumerate(labels) if d not in tensor.visible_dims()}
             require(tensor.step or summed in ({COLUMN}, {WIDTH}))
-            self.streams = True
+            self.streams = not self.holds_rows
             if summed == {COLUMN}:
                 self.column_sums.append(tensor)
                 self.needs_whole_rows |= any(self.has(t, COLUMN) for t in live.descendants(tensor))
-        tiled = {*self.owned, *self.batch}
+        tiled = {*self.batch, *((ROW,) if self.holds_rows else self.owned)}
         real = {label for label in tiled if self.has(self.firsts[0], label)}
         for tensor in self.followers - live.reached_from(self.partials) - self.of_sums:
             require({label for label in tiled if self.has(tensor, label)} == real)

@@ -37,6 +37,11 @@ def _is_needed_whole(tensor: Node) -> bool:
     return bool(_is_factor(tensor) or tensor.step or is_tested_each_step or is_scattered or is_last)
 
 
+def _is_small(structure: Structure, tensor: Node) -> bool:
+    has_both = structure.has(tensor, ROW) and structure.has(tensor, COLUMN)
+    return not has_both or tensor in structure.column_sums
+
+
 class Sweeps:
     def __init__(self, structure: Structure) -> None:
         self.structure, self.live = structure, structure.graph.live
@@ -66,6 +71,22 @@ class Sweeps:
 
     def are_one(self, first: Node, second: Node) -> bool:
         return bool(self._same[first] == self._same[second])
+
+    def of(self, tensor: Node) -> Node:
+        """One tensor that stands for its sweep."""
+        same: Node = self._same[tensor]
+        return same
+
+    @cached_property
+    def most_tiles(self) -> int:
+        """That are kept at once between two sweeps. Each runs where its last tensor stands."""
+        ends = {self.of(tensor): place for place, tensor in enumerate(self.live.order)}
+        spans = [
+            (ends[self.of(x)], max(ends[sweep] for sweep in self._of(x.consumers)))
+            for x in self.whole
+            if x.consumers and x in self._work and not _is_small(self.structure, x)
+        ]
+        return max((sum(a <= now < b for a, b in spans) for now, _ in spans), default=1)
 
     def _of(self, tensors: Iterable[Node]) -> set[Node]:
         return {self._same[tensor] for tensor in tensors}

@@ -87,22 +87,23 @@ class Tiling:
             parts[ROW] = parts[ROW][0], primitives.merge(tensor, 0)
         outer = {label: outer for label, (outer, _) in parts.items()}
         ranks: list[Axis] = []
-        for label in (x for x in self.structure.owned if x in recipe.cluster):
+        for label in (x for x in self.structure.owned if recipe.together(x) > 1):
             outer[label], rank = primitives.split(tensor, outer[label], recipe.together(label))
             ranks.append(rank)
         if len(ranks) > 1:
             put_in_order(tensor, ranks[::-1] if recipe.mma.blocks > 1 else ranks)  # pairs by rows
             ranks = [primitives.merge(tensor, 0)]
-        tiles = [outer.pop(label) for label in self.structure.owned]
+        owned = (ROW,) if recipe.row_blocks else self.structure.owned
+        tiles = [outer.pop(label) for label in owned]
         loops = [*ranks, *(outer[label] for label in (COLUMN, WIDTH, DEPTH) if label in outer)]
         put_in_order(tensor, [*batch, *tiles, *loops, *(inner for _, inner in parts.values())])
         if recipe.last_rows_first:
             primitives.reverse(tensor, len(batch))
-        if COLUMN in recipe.owned:
+        if COLUMN in owned:
             primitives.merge(tensor, len(batch), recipe.band)
         first = 1 if self.structure.segments else 0  # each segment has its own number of tiles
         for number in range(first, len(batch)):
-            is_banded = COLUMN not in recipe.owned and number == len(batch) - 1
+            is_banded = COLUMN not in owned and number == len(batch) - 1
             primitives.merge(tensor, first, recipe.band if is_banded else 1)
         if first:
             primitives.merge(tensor, 0)
@@ -220,7 +221,7 @@ class Tiling:
             warp, columns = primitives.split(tensor, columns, share)
             slab, rows = primitives.split(tensor, rows, 16)
             leading = [group, warp, slab]
-        if in_patches and self.recipe.stages_patches:
+        if self.recipe.stages_patches:
             stage, columns = primitives.split(tensor, columns, self.recipe.staged[0].columns)
             leading.insert(0, stage)
         if in_patches:

@@ -20,7 +20,7 @@ from fuser.scheduler.tiled.boxes import stored_as
 from fuser.scheduler.tiled.masks import overreach
 from fuser.scheduler.tiled.ordering import SHARING_PARTS
 from fuser.scheduler.tiled.problem import Problem, ceil_div
-from fuser.scheduler.tiled.recipe import Tiled
+from fuser.scheduler.tiled.recipe import Staged, Tiled
 from fuser.scheduler.tiled.shapes import FEW, is_bare
 from fuser.scheduler.tiled.stream_k import share_steps
 from fuser.scheduler.tiled.structure import COLUMN, DEPTH, ROW, WIDTH, Operand
@@ -45,6 +45,7 @@ _ALONE = 2  # how much longer one warpgroup takes over its instructions
 _EXACT = 7  # three products, each of which waits for the one before
 _PARTING = 6  # instructions
 _RUNS, _RUNS_ALONE = 1.08, 1.6  # only another warpgroup's MMAs hide the adding of a run's sums
+_EXCHANGE = 100_000  # a block could run so many while its sums go round a cluster
 _SHUFFLE = 5  # as long as so many instructions, with the operation that follows it
 
 
@@ -190,6 +191,8 @@ class Counter:
         if parts == 1:
             waited = 0 if self._ring_bytes(recipe) else self.side_bytes[across]
             stored = self._output_bytes(recipe, across) + waited
+            if recipe.row_blocks:  # whose tile leaves no registers to load ahead into
+                stored += _LOADED_SCORE * self._unstaged_bytes(recipe)
         results = recipe.rows * tile[across]
         tiles = self.tiles(recipe) * parts
         resident = self._resident(recipe)
@@ -229,9 +232,7 @@ class Counter:
     def _count_scores(self, work: Work, recipe: Tiled, running: int) -> None:
         """What each step does between its products, with so many blocks on a processor."""
         problem, structure, area = self.problem, self.structure, recipe.rows * recipe.columns
-        reads = (problem.stageable[each] for each in recipe.staged)
-        arriving = sum(x.source.dtype.itemsize for x in reads if ROW in x.dims)
-        by_threads: float = _LOADED_SCORE * max(self.side_bytes[COLUMN] - arriving, 0)
+        by_threads: float = _LOADED_SCORE * self._unstaged_bytes(recipe)
         moved: float = self.side_bytes[COLUMN]
         is_cached = 2 * self.written < costs_of(problem.target).l2_bytes
         if is_cached or self.steps(recipe) == 1:  # one step stores as an epilogue does
@@ -259,6 +260,12 @@ class Counter:
         work.shared_bytes += problem.staged_bytes(recipe.staged, recipe.tile) + added
         work.loaded_bytes += added + area * moved
         work.waited_bytes += area * by_threads
+
+    def _unstaged_bytes(self, recipe: Tiled) -> int:
+        """That threads load for themselves, for each element of the first product."""
+        reads = (self.problem.stageable[Staged(x.name, x.box)] for x in recipe.staged)
+        arriving = sum(x.source.dtype.itemsize for x in reads if ROW in x.dims)
+        return max(self.side_bytes[COLUMN] - arriving, 0)
 
     def _stored_in_steps(self) -> float:
         """For each score. Threads store their fragments, and parts of sectors take far longer."""
@@ -295,6 +302,8 @@ class Counter:
         work.merged_bytes += work.tiles * stored
         work.stored_bytes += stored
         work.epilogue_instructions += _SHUFFLE * shuffles
+        if recipe.row_blocks > 1:
+            work.epilogue_instructions += _EXCHANGE * len(self.structure.column_sums)
 
     def _count_operands(self, work: Work, recipe: Tiled) -> None:
         """The products of one step, and what it takes to feed them."""
