@@ -701,9 +701,7 @@ fuser_attention(int q_size0, int q_size1, int k_size1, const __grid_constant__ T
           ++k_tile_filled;
         }
       }
-    }
-    // Role: second_loader.
-    if (warp == 9) {
+    } else if (warp == 9) {  // Role: second_loader.
       while (true) {
         barrier_wait(tile_numbers_full_at + (tile_numbers_taken & 1) * 8,
             (tile_numbers_taken >> 1) & 1);

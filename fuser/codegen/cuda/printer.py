@@ -40,7 +40,7 @@ from fuser.codegen.kernel_ir import (
     While,
     condition,
 )
-from fuser.codegen.traversal import integers_in, own_parts
+from fuser.codegen.traversal import integers_in, own_parts, variables
 from fuser.ir.graph.enums import MemoryType
 from fuser.ir.index.conditions import negation
 from fuser.ir.index.data import INT32
@@ -189,15 +189,21 @@ class Printer:
                 head_line = f"if ({bare(self.value(test))})"
                 if not otherwise:
                     return _compound(head_line, body, self.block(body))
-                return [
-                    f"{head_line} {{",
-                    *self.block(body),
-                    "} else {",
-                    *self.block(otherwise),
-                    "}",
-                ]
+                return [f"{head_line} {{", *self.block(body), *self._otherwise(statement)]
         assert statement is _BREAK, statement
         return ["break;"]
+
+    def _otherwise(self, branch: If) -> list[str]:
+        """Further tests of the same variables stand in one chain."""
+        tested = variables(branch.condition)
+        match branch.otherwise:
+            case (If(Index() as test) as further,) if variables(test) == tested:
+                remark = f"  // {further.remark}" if further.remark else ""
+                head = f"}} else if ({bare(self.value(test))}) {{{remark}"
+                return [head, *self.block(further.body), *self._otherwise(further)]
+            case ():
+                return ["}"]
+        return ["} else {", *self.block(branch.otherwise), "}"]
 
     def _assignment(self, store: Store) -> str:
         target, value = self.element(store.buffer, store.offset, store.width), store.value

@@ -84,14 +84,18 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
         return main, threads
     first = threads // 32
     warps = {role: warps_of(role, elements.nests) for role in helpers}
-    branches: Body = ()
+    jobs: list[If] = []
     total = threads
     for role in sorted(helpers, key=lambda role: -warps[role]):  # so that each starts at TIDy 0
         is_mine = condition(equal(WARP // warps[role], total // 32 // warps[role]))
         groups = elements.nests.variables_of(ParallelType.TIDz)
         body = substitute(helpers[role], dict.fromkeys(groups, WARP % warps[role]))
-        branches += (If(is_mine, body, remark=f"Role: {identifier(role)}."),)
+        jobs.append(If(is_mine, body, remark=f"Role: {identifier(role)}."))
         total += 32 * warps[role]
+    # If one role could run on into the next, ptxas would keep the next one's values all through it.
+    branches: Body = ()
+    for job in reversed(jobs):
+        branches = (replace(job, otherwise=branches),)
     helping = -(-(total - threads) // _WARPGROUP) * _WARPGROUP
     if elements.target.has_setmaxnreg and threads in (256, 384, 512) and helping <= 2 * _WARPGROUP:
         total, copies = threads + helping, any(copies_rows(x, elements.nests) for x in helpers)
