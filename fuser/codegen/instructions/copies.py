@@ -241,9 +241,13 @@ def _matrix_copy(
         transposes = op is LoadStoreOp.LdMatrixTranspose
 
     def row_start(matrix: Expr, row: Expr) -> Expr:
-        if transposes:
-            return offset(row // 2, 2 * matrix + row % 2)
-        return offset(4 * row, packed * matrix)
+        if not transposes:
+            return offset(4 * row, packed * matrix)
+        # In two steps 2 t + h stays one number, so NVRTC shares its swizzle with the other loads.
+        (pair,), (half,) = t.variables, h.variables
+        return (
+            offset(t, 2 * matrix + h).substitute({half: row - 2 * t}).substitute({pair: row // 2})
+        )
 
     row, column = (2 * t + h, g) if transposes else (g, packed * t + h)
     start = row_start(j, row)
