@@ -142,7 +142,11 @@ def _addition(
         else:
             tests.append(Apply("(u64({}) < u64({}))", (position, Index(extent)), torch.bool))
             offset.append(Apply("(u64({}) * {})", (position, Index(stride)), torch.int64))
-    offset.append(Index(known, torch.int64 if elements.arguments.is_wide else torch.int32))
+    # Behind a 64-bit term the number joins the address. Else each element's sum keeps a register.
+    parts = (
+        (known - known.constant, expr(known.constant)) if offset and known.constant else (known,)
+    )
+    offset += [Index(x, torch.int64 if elements.arguments.is_wide else torch.int32) for x in parts]
     arguments = (
         Apply(" & ".join("{}" for _ in tests), tuple(tests), torch.bool),
         Address(table.buffer, ZERO),
