@@ -14,8 +14,7 @@ from fuser.codegen.instructions.wgmma import renew_register_operands
 from fuser.codegen.interface import Lowered, Signature
 from fuser.codegen.kernel_ir import MAIN, Body
 from fuser.codegen.names import Names
-from fuser.codegen.passes import roles, tensor_memory
-from fuser.codegen.passes.crowding import part_exact_products, part_wide_loads, restrain_sweeps
+from fuser.codegen.passes import crowding, roles, tensor_memory
 from fuser.codegen.passes.flags import pack_flags
 from fuser.codegen.passes.forgetting import forget_addresses
 from fuser.codegen.passes.last_step import shorten_last_steps
@@ -79,13 +78,14 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     main = take_turns(helpers.pop(MAIN), nests)
     main = shorten_last_steps(main)
     main = tensor_memory.finish_main(main, elements, rings, bool(helpers))
-    main = restrain_sweeps(main, nests)
-    main = part_wide_loads(main, nests)
-    main = part_exact_products(main)
+    main = crowding.restrain_sweeps(main, nests)
+    main = crowding.part_fetches(main, nests)
+    main = crowding.part_wide_loads(main, nests)
+    main = crowding.part_exact_products(main)
     main = forget_addresses(main, nests)
     work = estimate_work(nests, main, helpers.values())
 
-    body, threads = roles.side_by_side(main, helpers, elements)
+    body, threads = roles.side_by_side(main, helpers, elements, crowding.is_roomy(main))
     body = set_up(body, elements, rings)
     body = tidy(body)
     body = shorten_long_rows(body, elements)

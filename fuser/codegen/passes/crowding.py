@@ -40,6 +40,7 @@ from fuser.codegen.passes.tidying import tidy
 from fuser.codegen.traversal import (
     calls,
     declared,
+    integers_in,
     map_children,
     map_statements,
     reads,
@@ -49,12 +50,17 @@ from fuser.codegen.traversal import (
     writes,
 )
 from fuser.ir.graph.enums import MemoryType, ParallelType
-from fuser.ir.index.conditions import equal
-from fuser.ir.index.expr import ZERO, less
+from fuser.ir.graph.functions import FUNCTIONS
+from fuser.ir.index.conditions import all_of, equal
+from fuser.ir.index.data import Fetch
+from fuser.ir.index.expr import ZERO, Expr, less
 
 _BESIDE_TILES = 24  # registers for addresses, counts and rows' values
 _CHOICES_OF_A_REGISTER = 2  # in a step, for each spare one
 _CHOICES_OF_A_FRAGMENT = 16  # a sweep with fewer is not worth its branches
+_FOR_A_FETCH = 2  # registers, as each has an address of its own
+_FETCHES_AT_ONCE = 16  # with fewer, a sweep would wait for memory more often
+_MOST_FOR_SHARING = 192  # registers of tiles, beside which a helper may have more
 _LARGE_FACTOR = 32  # registers
 
 
@@ -69,12 +75,18 @@ def tile_registers(loop: For) -> int:
     return sum(x.bytes // 4 for x in carried.union(sums_of(loop.body)))
 
 
+def is_roomy(body: Body) -> bool:
+    """Whether every step leaves registers to spare. One of three products or more leaves none."""
+    steps = filter(_is_step, walk(body))
+    return all(len(sums_of(x.body)) <= 2 and tile_registers(x) <= _MOST_FOR_SHARING for x in steps)
+
+
 def has_many_conditions(step: For, nests: Nests) -> bool:
     """A lone product bears more, as its sums give up their registers along the sweep."""
     if not _is_step(step):
         return False
     bearable = _CHOICES_OF_A_REGISTER + (1 if len(sums_of(step.body)) == 1 else 0)
-    return _count(step.body, _is_choice) > bearable * max(_spare_registers(step, nests), 0)
+    return _count(step.body, _choices) > bearable * max(_spare_registers(step, nests), 0)
 
 
 def restrain_sweeps(body: Body, nests: Nests) -> Body:
@@ -84,7 +96,7 @@ def restrain_sweeps(body: Body, nests: Nests) -> Body:
         sweeps, room = list(_sweeps(step.body)), _spare_registers(step, nests) - _BESIDE_TILES
         loading |= {x.variable for x in sweeps if _guarded_loads(x) > max(room, 0)}
         if has_many_conditions(step, nests):
-            long = (x for x in sweeps if _count(x.body, _is_choice) > _CHOICES_OF_A_FRAGMENT)
+            long = (x for x in sweeps if _count(x.body, _choices) > _CHOICES_OF_A_FRAGMENT)
             choosing |= {x.variable for x in long}
 
     def restrained(sweep: Statement) -> Body | Statement:
@@ -95,6 +107,28 @@ def restrain_sweeps(body: Body, nests: Nests) -> Body:
         return _in_order(sweep) if _guarded_loads(sweep) else sweep
 
     return map_statements(body, restrained) if loading or choosing else body
+
+
+def part_fetches(body: Body, nests: Nests) -> Body:
+    """Part the sweeps that read more of a mask or a table than there are registers for."""
+    crowded = {
+        sweep.variable
+        for step in filter(_is_step, walk(body))
+        for sweep in _sweeps(step.body)
+        if len(_fetches(sweep)) * _FOR_A_FETCH > _spare_registers(step, nests)
+    }
+
+    def parted(sweep: Statement) -> Statement:
+        if not isinstance(sweep, For) or sweep.variable not in crowded or calls(sweep):
+            return sweep
+        if (count := len(_fetches(sweep))) <= _FETCHES_AT_ONCE:
+            return sweep
+        trip = sweep.variable.expr
+        together = max(sweep.stop.constant * _FETCHES_AT_ONCE // count, 1)
+        is_between = all_of([less(0, trip), equal(trip % together, ZERO)])
+        return replace(sweep, body=(*guard(is_between, Call("keep_apart")), *sweep.body))
+
+    return map_statements(body, parted) if crowded else body
 
 
 def part_wide_loads(body: Body, nests: Nests) -> Body:
@@ -141,6 +175,16 @@ def _between_trips(loop: For) -> Body:
     return guard(less(0, loop.variable.expr), Call("keep_apart"))
 
 
+def _fetches(sweep: For) -> set[Expr]:
+    """The different places from which its trips read integers or booleans."""
+    atoms = (atom for whole in integers_in(sweep) for atom in whole.atoms())
+    places = {x.offset for x in atoms if isinstance(x, Fetch) and sweep.variable in x.variables}
+    for loop in (x for x in walk(sweep) if isinstance(x, For) and x.unroll):
+        trips = [{loop.variable: ZERO + trip} for trip in range(loop.stop.constant)]
+        places = {place.substitute(trip) for place in places for trip in trips}
+    return places
+
+
 def _is_step(loop: object) -> bool:
     """Whether it is an innermost loop of wgmmas."""
     if not isinstance(loop, For) or loop.unroll or not sums_of(loop.body):
@@ -160,22 +204,24 @@ def _sweeps(body: Body) -> Iterator[For]:
             yield statement
 
 
-def _count(body: Body, is_wanted: Callable[[object], bool]) -> int:
+def _count(body: Body, number_in: Callable[[object], int]) -> int:
     """How many such values a thread computes, in the longer arm of each branch."""
     count = 0
     for statement in body:
         match statement:
             case For(stop=stop, body=inner, unroll=True):
-                count += stop.constant * _count(inner, is_wanted)
+                count += stop.constant * _count(inner, number_in)
             case If(_, then, otherwise):
-                count += max(_count(then, is_wanted), _count(otherwise, is_wanted))
+                count += max(_count(then, number_in), _count(otherwise, number_in))
             case Store(value=value):
-                count += sum(map(is_wanted, walk(value)))
+                count += sum(map(number_in, walk(value)))
     return count
 
 
-def _is_choice(value: object) -> bool:
-    """Whether it selects by data, and not by its place in the tile."""
+def _choices(value: object) -> int:
+    """How often it selects by data, and not by its place in the tile."""
+    if isinstance(value, Apply) and value.function in FUNCTIONS:
+        return FUNCTIONS[value.function].choices
     return isinstance(value, Select) and not (value.is_rare or isinstance(value.condition, Index))
 
 

@@ -25,6 +25,7 @@ from fuser.codegen.kernel_ir import (
     Index,
     Queue,
     Statement,
+    While,
     Work,
     condition,
 )
@@ -39,7 +40,7 @@ from fuser.ir.index.expr import ZERO, Expr, Var, less
 
 _WARPGROUP = 128
 _HELPER_REGISTERS = 24
-_WALKER_REGISTERS = 40  # it finds its own way through segments, where no sums are in registers
+_WALKER_REGISTERS = 40  # it finds its own way through segments
 _COPIER_REGISTERS = 56  # it keeps the addresses of its rows
 _USUAL_ROWS, _FOR_FURTHER_ROWS = 12, 16
 _MOST_REGISTERS = 240
@@ -76,8 +77,13 @@ def separate(body: Body) -> dict[str, Body]:
     return bodies
 
 
-def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tuple[Body, int]:
-    """The roles as branches, and the number of threads. Helpers give up their registers."""
+def side_by_side(
+    main: Body, helpers: dict[str, Body], elements: Elements, is_roomy: bool
+) -> tuple[Body, int]:
+    """The roles as branches, and the number of threads. Helpers give up their registers.
+
+    `is_roomy` says that two main warpgroups could do with a few less than the most.
+    """
     threads = elements.nests.threads * elements.nests.teams
     if not helpers:
         _check_widest_product(main, threads)
@@ -99,7 +105,7 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
     helping = -(-(total - threads) // _WARPGROUP) * _WARPGROUP
     if elements.target.has_setmaxnreg and threads in (256, 384, 512) and helping <= 2 * _WARPGROUP:
         total, copies = threads + helping, any(copies_rows(x, elements.nests) for x in helpers)
-        walks = elements.nests.tile_space and elements.target.has_tensor_memory
+        walks = _walks_far(main, elements, is_roomy and threads == 2 * _WARPGROUP)
         least = _COPIER_REGISTERS if copies else _WALKER_REGISTERS if walks else _HELPER_REGISTERS
         least += _FOR_FURTHER_ROWS * (copies and _fetches(branches) > _USUAL_ROWS)
         many, few = _share_registers(threads, helping, least)
@@ -110,6 +116,16 @@ def side_by_side(main: Body, helpers: dict[str, Body], elements: Elements) -> tu
     _check_widest_product(main, total)
     remark = "These warps compute, and each of the others has a role."
     return (If(condition(less(WARP, first)), main, branches, remark=remark),), total
+
+
+def _walks_far(main: Body, elements: Elements, is_roomy: bool) -> bool:
+    """Whether a helper looks up segments with registers that the main threads can spare.
+
+    One that draws from a queue needs the most, as it works out each tile's numbers for all roles.
+    """
+    draws = any(isinstance(statement, While) for statement in main)
+    can_spare = elements.target.has_tensor_memory or (draws and is_roomy)
+    return elements.nests.tile_space is not None and can_spare
 
 
 def _fetches(body: Body) -> int:

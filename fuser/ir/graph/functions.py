@@ -66,6 +66,7 @@ class Function:
     derivatives: tuple[Derivative, ...] = ()  # one for each operand; torch's at kinks and ties
     instructions: int = 1  # about how many ordinary ones a float32 element costs
     special_instructions: int = 0  # and how many of the special function unit (MUFU)
+    choices: int = 0  # how many of its coefficients depend on the operand, so take registers
 
     def spelling(self, types: Types) -> str:
         on_integers = self.c_on_integers or self.c
@@ -332,7 +333,7 @@ FUNCTIONS: dict[str, Function] = {
     "tanh": _TANH,
     # The lowering takes it for `tanh` where rounding to 16 bits hides its error.
     "coarse_tanh": replace(_TANH, c="coarse_tanh({})", instructions=0, special_instructions=1),
-    "erf": _ERF,
+    "erf": replace(_ERF, choices=8),
     "coarse_erf": replace(_ERF, c="coarse_erf({})", instructions=12),  # likewise
     "sin": _wave("sine({})", 0, lambda f, g, y, x: g * f("cos", x)),
     "cos": _wave("cosine({})", 1, lambda f, g, y, x: -g * f("sin", x)),
