@@ -189,7 +189,7 @@ def _is_step(loop: object) -> bool:
     """Whether it is an innermost loop of wgmmas."""
     if not isinstance(loop, For) or loop.unroll or not sums_of(loop.body):
         return False
-    return all(inner.unroll for inner in walk(loop.body) if isinstance(inner, For))
+    return all(x.unroll or not sums_of(x.body) for x in walk(loop.body) if isinstance(x, For))
 
 
 def _spare_registers(step: For, nests: Nests) -> int:
@@ -200,8 +200,12 @@ def _sweeps(body: Body) -> Iterator[For]:
     for statement in body:
         if isinstance(statement, If):
             yield from _sweeps(statement.body + statement.otherwise)
-        elif isinstance(statement, For) and not calls(statement):
+        elif isinstance(statement, For) and not calls(statement) and _is_unrolled(statement):
             yield statement
+
+
+def _is_unrolled(nest: For) -> bool:
+    return all(loop.unroll for loop in walk(nest) if isinstance(loop, For))
 
 
 def _count(body: Body, number_in: Callable[[object], int]) -> int:
