@@ -11,6 +11,7 @@ from support import meta
 import fuser
 from fuser import ops
 from fuser.benchmark import rows
+from fuser.benchmark.setting import Setting
 
 HALF, FLOAT = torch.bfloat16, torch.float32
 M, N = 8192, 4096
@@ -147,6 +148,42 @@ def test_a_loader_of_two_sets_of_gathered_rows_does_not_spill():
     assert not any(kernel.spill_bytes for kernel in kernels)
 
 
+@pytest.mark.parametrize("name", ["convnext-mlp", "edge-messages"])
+def test_the_gradients_of_a_layer_do_not_spill(name):
+    """One has an exact erf between its products, and the other scatters two whole tiles."""
+    with fuser.building_for("H100") as kernels:
+        rows.ROWS[f"trained/{name}"](Setting("meta")).ours["fuser"]()
+    assert kernels and not any(kernel.spill_bytes for kernel in kernels)
+
+
+@pytest.mark.parametrize("size", [128, 256])
+def test_a_loader_that_looks_up_packed_sequences_does_not_spill(size):
+    cuts = meta(17, dtype=torch.int32)
+    attend = partial(fuser.attention, cu_seqlens_q=cuts, cu_seqlens_k=cuts, is_causal=True)
+    assert spills_of(attend, *[(32768, 16, size)] * 3, trains=False) == 0
+
+
+@pytest.mark.parametrize("key_heads", [16, 4])
+def test_the_gradients_of_attention_under_a_dense_mask_do_not_spill(key_heads):
+    """With shared heads there are three helper roles."""
+    mask = meta(2, 1, 4096, 4096, dtype=torch.bool)
+    attend = partial(fuser.attention, attn_mask=mask, enable_gqa=True)
+    assert spills_of(attend, (2, 16, 4096, 128), *[(2, key_heads, 4096, 128)] * 2) == 0
+
+
+def test_attention_under_a_dense_mask_in_odd_rows_does_not_spill():
+    attend = partial(fuser.attention, attn_mask=meta(4, 1, 1001, 1001, dtype=torch.bool))
+    assert spills_of(attend, *[(4, 16, 1001, 128)] * 3, trains=False) == 0
+
+
+@pytest.mark.parametrize("gpu", ["A100", "H100"])
+def test_causal_attention_by_warps_does_not_spill(gpu):
+    q = meta(4, 16, 4096, 128, dtype=HALF)
+    with fuser.building_for(gpu) as kernels:
+        fuser.attention(q, q, q, is_causal=True, arch="sm_80")
+    assert [kernel.spill_bytes for kernel in kernels] == [0]
+
+
 def test_tiles_without_negative_indices_read_a_table_without_tests():
     """The first tiles of keys have no negative index for the last queries, and the others some."""
     q, k, v = (
@@ -219,6 +256,20 @@ def test_guarded_loads_that_are_used_in_order_give_the_same_values():
     exact = (q.double() @ k.double().mT / 8 + bias).softmax(-1) @ v.double()
     torch.testing.assert_close(result.double(), exact, rtol=0, atol=2**-7)
     assert "computed_here" in kernel.cuda
+
+
+def test_a_mask_that_is_read_in_parts_gives_the_same_values(monkeypatch):
+    monkeypatch.setattr("fuser.scheduler.mask_survey._saving", lambda work, call: torch.inf)
+    large = [*[meta(4, 16, 1001, 128, dtype=HALF)] * 3, meta(4, 1, 1001, 1001, dtype=torch.bool)]
+    plan = fuser.attention.plan(*large, arch="sm_90a")
+    device = support.device_for("sm_90a")
+    q, k, v = (support.random(2, 2, 139, 128, dtype=HALF, device=device) for _ in "qkv")
+    mask = support.random(2, 1, 139, 139, dtype=HALF, device=device) > 0
+    with fuser.record() as launched:
+        result = fuser.attention(q, k, v, mask, arch="sm_90a", plan=plan)
+    scores = (q.double() @ k.double().mT / 128**0.5).where(mask, -torch.inf)
+    torch.testing.assert_close(result.double(), scores.softmax(-1) @ v.double(), rtol=0, atol=2**-7)
+    assert re.search(r"keep_apart\(\);[^}]*load_if", launched[-1].cuda)
 
 
 def test_float32_attention_does_not_spill():
