@@ -86,6 +86,7 @@ def lower(graph: Graph, signature: Signature, target: Target) -> Lowered:
     main = crowding.restrain_sweeps(main, nests)
     main = crowding.part_fetches(main, nests)
     main = crowding.part_wide_loads(main, nests)
+    main = crowding.part_patches(main)
     main = crowding.part_exact_products(main)
     main = forget_addresses(main, nests)
     work = estimate_work(nests, main, helpers.values())

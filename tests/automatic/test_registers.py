@@ -163,6 +163,12 @@ def test_a_loader_that_looks_up_packed_sequences_does_not_spill(size):
     assert spills_of(attend, *[(32768, 16, size)] * 3, trains=False) == 0
 
 
+def test_the_gradients_of_packed_sequences_with_small_heads_do_not_spill():
+    cuts = meta(17, dtype=torch.int32)
+    attend = partial(fuser.attention, cu_seqlens_q=cuts, cu_seqlens_k=cuts, is_causal=True)
+    assert spills_of(attend, *[(32768, 16, 64)] * 3) == 0
+
+
 @pytest.mark.parametrize("key_heads", [16, 4])
 def test_the_gradients_of_attention_under_a_dense_mask_do_not_spill(key_heads):
     """With shared heads there are three helper roles."""

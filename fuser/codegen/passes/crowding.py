@@ -61,7 +61,7 @@ _CHOICES_OF_A_FRAGMENT = 16  # a sweep with fewer is not worth its branches
 _FOR_A_FETCH = 2  # registers, as each has an address of its own
 _FETCHES_AT_ONCE = 16  # with fewer, a sweep would wait for memory more often
 _MOST_FOR_SHARING = 192  # registers of tiles, beside which a helper may have more
-_LARGE_FACTOR = 32  # registers
+_LARGE_FACTOR, _LARGE_TILE = 32, 128  # registers
 
 
 def sums_of(body: Body) -> list[Buffer]:
@@ -148,6 +148,22 @@ def part_wide_loads(body: Body, nests: Nests) -> Body:
         return body
     spare = main_registers(nests) - sum(x.bytes // 4 for x in sums_of(body))
     return map_statements(body, parted)
+
+
+def part_patches(body: Body) -> Body:
+    """ptxas would start on all patches of a large tile that was made of the sums, and spill."""
+
+    def parted(loop: Statement) -> Statement:
+        if not (isinstance(loop, For) and loop.unroll):
+            return loop
+        stores = any(isinstance(x, Call) and x.queue is Queue.TmaStore for x in walk(loop))
+        kept = (x for x in reads(loop) if x.memory is MemoryType.Local and x not in sums)
+        if not (stores and any(x.bytes // 4 >= _LARGE_TILE for x in kept)):
+            return loop
+        return replace(loop, body=(*_between_trips(loop), *loop.body))
+
+    sums = sums_of(body)
+    return map_statements(body, parted) if sums else body
 
 
 def part_exact_products(body: Body) -> Body:

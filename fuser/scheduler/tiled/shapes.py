@@ -445,6 +445,8 @@ def registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
         live += len(factors) * shape.columns // 4  # the last step's, while their products run
     if problem.tile_bytes and not structure.seconds:
         live += shape.columns // 4  # a source of sums along the row, which several may read
+    if COLUMN in problem.ragged and problem.column_bytes and len(structure.firsts) > 1:
+        live += shape.columns // 4  # segments are not aligned, so threads load such values
     if problem.has_fragments and not problem.is_for_warps:
         live += shape.depth // 4
     if shape.mma.is_exact:
