@@ -131,7 +131,9 @@ def partial_choices(graph: Graph, partials: Partials, call: Call) -> Iterator[Ch
     further = (len(merges) - 1) * least_time(0, 0, costs_of(call.target), call.processors)
     others = zip(graph.inputs, partials.merging.inputs, strict=False)
     reduced = partials.merging.live.leading_to(x for x in partials.merging.live.order if x.reduces)
-    if read := sum(call.elements_read(x) * x.dtype.itemsize for x, twin in others if twin in reduced):
+    if read := sum(
+        call.elements_read(x) * x.dtype.itemsize for x, twin in others if twin in reduced
+    ):
         further += least_time(0, read, costs_of(call.target), call.processors)  # beside the parts
     first = partials.first()
     if padding := sum(call.elements(x) - call.usual_elements(x) for x in first.outputs):

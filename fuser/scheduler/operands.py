@@ -35,7 +35,7 @@ LARGE_PRODUCT = 2**27  # multiply-adds; past this, a copy of an operand pays for
 _LEAST_REUSE = 64  # if each of its elements is used this often
 _REUSE_IF_INTERLEAVED = 16  # or this often, if a tile would take one element from each sector
 _AMPLE_REUSE = 2048  # then it costs less than the third by which threads' loads slow a product
-_LINE_BYTES = 128
+_LINE_BYTES, _SECTOR_BYTES = 128, 32
 
 
 class Rows(NamedTuple):
@@ -170,10 +170,12 @@ def _with_last(order: Sequence[int], sides: list[int]) -> tuple[int, ...]:
 
 
 def padded(layout: Layout, rows: Rows, dtype: torch.dtype) -> tuple[int, Layout]:
-    """The elements and the layout of a copy whose rows start cache lines."""
-    shape, line = _copied_shape(layout), _LINE_BYTES // dtype.itemsize
+    """The elements and the layout of a copy whose rows start cache lines, or share them evenly."""
+    shape = _copied_shape(layout)
     sizes = [shape[dim] for dim in rows.order]
     outer, row = sizes[: -rows.joined], sizes[-rows.joined :]
+    enough = 1 << (math.prod(row) * dtype.itemsize - 1).bit_length()
+    line = min(max(enough, _SECTOR_BYTES), _LINE_BYTES) // dtype.itemsize
     sizes = [*outer, -(-math.prod(row) // line) * line]
     dense = dict(zip(rows.order, [*dense_strides(sizes)[:-1], *dense_strides(row)], strict=True))
     strides = [dense[dim] if size > 1 else 0 for dim, size in enumerate(shape)]
