@@ -26,7 +26,7 @@ def is_watched() -> bool:
     return is_dynamo_compiling() or dispatch_modes() > 0 or is_jit_tracing()
 
 
-def call_operator(definition: str, inputs: Sequence[Any]) -> Any:
+def call_operator(definition: str, inputs: Sequence[Any], unread: Sequence[Any] = ()) -> Any:
     """A call as one node that tracers can hold. Dynamo reads this function; see `operators`."""
     kinds, tensors, integers, reals = "", [], [], []
     for place, x in enumerate(inputs):
@@ -44,7 +44,7 @@ def call_operator(definition: str, inputs: Sequence[Any]) -> Any:
                 f"Argument {place} must be a torch.Tensor or a Python number, not "
                 f"{type(x).__name__}."
             )
-    results = torch.ops.fuser.program(tensors, integers, reals, kinds, definition)
+    results = torch.ops.fuser.program([*tensors, *unread], integers, reals, kinds, definition)
     return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -1,7 +1,8 @@
 """A program as a torch.library operator, which torch.compile, torch.export and make_fx can hold.
 
 An operator takes tensors, numbers and text. So the arguments travel in one list for each kind, and
-the program as the text of its definition, which lets a saved graph run in any process.
+the program as the text of its definition, which lets a saved graph run in any process. Tensors
+after those that `kinds` counts are not read: they only make a compiled graph keep them.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import torch
 
 from fuser.runtime.arguments import result_shapes
 from fuser.runtime.dispatch import INTEGER, REAL, TENSOR, autocast_inputs
+from fuser.runtime.escapes import note_kept
 from fuser.runtime.program import definition_of, load_program, run_directly, training_of
 from fuser.runtime.training import as_tuple, requires_gradient
 
@@ -55,15 +57,19 @@ def _with_casts(tensors: Sequence[torch.Tensor], *rest: Any) -> list[torch.Tenso
     *numbers_and_kinds, definition = rest
     graph = definition_of(program_for(definition)).graph
     inputs = autocast_inputs(graph, in_order(tensors, *numbers_and_kinds))
+    cast = [x for x in inputs if isinstance(x, torch.Tensor)]
     with torch._C._DisableAutocast():
-        return torch.ops.fuser.program([x for x in inputs if isinstance(x, torch.Tensor)], *rest)
+        return torch.ops.fuser.program([*cast, *tensors[len(cast) :]], *rest)
 
 
 def _with_autograd(*arguments: Any) -> list[torch.Tensor]:
     """A call that needs gradients becomes one of its forward program, and later of its backward."""
     *lists, definition = arguments
     if requires_gradient(lists[0]):
-        return list(as_tuple(training_of(program_for(definition))(in_order(*lists))))
+        training, inputs = training_of(program_for(definition)), in_order(*lists)
+        outputs = as_tuple(training(inputs))
+        note_kept(lambda: training.passes(inputs).kept_of(inputs, outputs))
+        return list(outputs)
     with torch._C._AutoDispatchBelowAutograd():
         return torch.ops.fuser.program(*arguments)
 

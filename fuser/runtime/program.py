@@ -130,6 +130,9 @@ class Program:
             inputs, () if out is None else destinations.as_outs(self._graph, out, inputs)
         )
 
+    def _as_operator(self, inputs: Sequence[Any], unread: Sequence[torch.Tensor]) -> Any:
+        return call_operator(self._text, inputs, unread)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return load_program, (self._text,)
 

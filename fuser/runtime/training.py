@@ -34,7 +34,7 @@ from fuser.ir.graph.operations import is_scalar
 from fuser.ir.graph.records import Graph, Node
 from fuser.language.handles import Fusion, fusion_of, graph_of
 from fuser.runtime.arguments import checked_shapes, symbol_values
-from fuser.runtime.dispatch import autocast_inputs
+from fuser.runtime.dispatch import autocast_inputs, dispatch_modes
 from fuser.runtime.lowering import remember
 from fuser.scheduler.keeping import joint_to_cut, values_to_keep
 
@@ -114,6 +114,10 @@ class Passes:
         graph, seeds = self.joint.graph, self.joint.seeds
         count = len(graph.inputs) - len(seeds) + len(graph.outputs) + len(self.saved)
         return [place for place in self.backward()[0].places if place < count]
+
+    def kept_of(self, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> list[Any]:
+        row = (*inputs, *[None] * len(self.saved), *outputs)
+        return [row[place] for place in self.kept]
 
 
 class Training:
@@ -244,6 +248,10 @@ class _Differentiable(torch.autograd.Function):
             arguments = backward_arguments(backward, row, context.shapes)
             if torch.is_grad_enabled():  # as under create_graph
                 results = _Last.apply(program, anchor, *arguments)
+            elif dispatch_modes():
+                # A view that Inductor keeps misses changes in place, so make it keep the base.
+                bases = [x._base for x in tensors if x is not None and type(x._base) is type(x)]
+                results = program._as_operator(arguments, bases)
             else:
                 results = program(*arguments)
             found.update(zip(backward.gradients, as_tuple(results), strict=True))

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from fuser.frontend.backend import training
 from fuser.frontend.backend.options import checked_options
+from fuser.runtime.escapes import Escapes
 
 
 def attend(q, k, v):
@@ -124,7 +125,8 @@ def choices_for(function, *inputs):
 
     def decide(module, examples):
         with mock.patch.multiple(training, refusal=lambda *_: None, run_directly=lambda *_: None):
-            training.rewrite_spans(module.graph, checked_options(None, {"report": report.append}))
+            options = checked_options(None, {"report": report.append})
+            training.rewrite_spans(module.graph, Escapes(module), options)
         return lambda *inputs: [None] * 2
 
     torch._dynamo.reset()

@@ -23,6 +23,7 @@ from fuser.frontend.backend.options import Options, checked_options
 from fuser.frontend.backend.sdpa import rewrite_sdpa
 from fuser.frontend.backend.selection import take_segments
 from fuser.frontend.backend.training import rewrite_spans
+from fuser.runtime.escapes import Escapes, parts_of
 
 Rewrite = Callable[[fx.Graph], None]
 
@@ -36,9 +37,10 @@ def compile_graph(
     """What torch.compile calls. docs/torch-compile.md lists the options."""
     checked = checked_options(mode, options)
     inputs = dict(zip(module.graph.find_nodes(op="placeholder"), examples, strict=False))
-    for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
-        rewrite_spans(part.graph, checked)
-        rewrite_sdpa(part.graph, checked)
+    escapes = Escapes(module)
+    for part in parts_of(module):
+        rewrite_spans(part.graph, escapes, checked)
+        rewrite_sdpa(part.graph, escapes, checked)
         rewrite_flex(part.graph, inputs, checked)
         part.recompile()
     names = argument_names(module)

@@ -30,6 +30,7 @@ from fuser.frontend.backend.rehearsing import (
 )
 from fuser.frontend.backend.selection import refusal
 from fuser.frontend.dispatch import as_autocast
+from fuser.runtime.escapes import Escapes, copied, tensors_in
 
 _SPELLINGS = (
     functional.scaled_dot_product_attention,
@@ -39,13 +40,13 @@ _SPELLINGS = (
 _POSITIONAL = (*FACTORS, "attn_mask", "dropout_p", "is_causal")
 
 
-def rewrite_sdpa(graph: fx.Graph, options: Options) -> None:
+def rewrite_sdpa(graph: fx.Graph, escapes: Escapes, options: Options) -> None:
     for node in graph.nodes:
         if node.op == "call_function" and node.target in _SPELLINGS and not options.objection:
-            _rewrite(node, options)
+            _rewrite(node, escapes, options)
 
 
-def _rewrite(node: fx.Node, options: Options) -> None:
+def _rewrite(node: fx.Node, escapes: Escapes, options: Options) -> None:
     given = dict(zip(_POSITIONAL, node.args, strict=False)) | node.kwargs
     call: Any = fx.map_arg(given, lambda operand: operand.meta["example_value"])
     result = node.meta["example_value"]
@@ -60,7 +61,8 @@ def _rewrite(node: fx.Node, options: Options) -> None:
     except Untranslatable as reason:
         options.report(f"left {described} and its backward: {reason}")
     else:
-        node.target = _in_fuser(described, order_of(result), options)
+        node.target = _in_fuser(described, result, escapes, options)
+        escapes.copy_operands(node, tensors_in(node))
 
 
 def _in_torch(attn_mask: torch.Tensor | None = None, **others: Any) -> torch.Tensor:
@@ -73,17 +75,18 @@ def _in_torch(attn_mask: torch.Tensor | None = None, **others: Any) -> torch.Ten
 
 
 def _in_fuser(
-    described: str, order: tuple[int, ...], options: Options
+    described: str, result: torch.Tensor, escapes: Escapes, options: Options
 ) -> Callable[..., torch.Tensor]:
     """Only while the graph is traced again are autocast and sdpa_kernel as the call has them."""
-    report_once = functools.cache(options.report)
+    report_once, order = functools.cache(options.report), order_of(result)
 
     def attend(attn_mask: torch.Tensor | None = None, **others: Any) -> torch.Tensor:
         if not _may_be_fused():
             report_once(f"left {described} and its backward: only SDPBackend.MATH is enabled")
             return _in_torch(attn_mask, **others)
         report_once(f"took {described} as attention, with its backward")
-        return stored_in(order, attention(attn_mask=as_autocast(attn_mask), **others))
+        out = stored_in(order, attention(attn_mask=as_autocast(attn_mask), **others))
+        return copied(out) if escapes.hides(result, out._is_view()) else out
 
     return attend
 

@@ -17,6 +17,7 @@ from fuser.frontend.attention.definition import is_kept
 from fuser.frontend.backend.factors import Untranslatable
 from fuser.language import ops
 from fuser.language.translations import OPERATORS
+from fuser.runtime.escapes import example, tensors_in
 
 _BATCHED = ("matmul", "bmm", "baddbmm", "einsum")
 PRODUCTS = (*_BATCHED, "linear", "mm", "addmm")
@@ -31,10 +32,6 @@ def name_of(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target)) if is_call else ""
 
 
-def example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
-
-
 def _has_effects(node: fx.Node) -> bool:
     """Whether it changes a tensor, or a mode such as autocast."""
     name = name_of(node) if node.target not in (operator.and_, operator.or_) else ""
@@ -46,17 +43,6 @@ def is_changed(node: fx.Node) -> bool:
     """Whether the graph writes to this tensor anywhere, by any operation and through any view."""
     value = example(node)
     return isinstance(value, torch.Tensor) and not value.is_inference() and value._version > 0
-
-
-def is_returned(node: fx.Node) -> bool:
-    """Whether the caller gets this tensor or a view of it."""
-    storage = example(node).untyped_storage()
-    results = map(example, tensors_in(node.graph.output_node()))
-    return any(torch._C._has_storage(x) and x.untyped_storage() is storage for x in results)
-
-
-def tensors_in(node: fx.Node) -> list[fx.Node]:
-    return [x for x in node.all_input_nodes if isinstance(example(x), torch.Tensor)]
 
 
 def formulas_of(graph: fx.Graph) -> set[fx.Node]:

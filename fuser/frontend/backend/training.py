@@ -26,19 +26,11 @@ from fuser.frontend.backend.rehearsing import (
     without_data,
 )
 from fuser.frontend.backend.selection import refusal
-from fuser.frontend.backend.spans import (
-    PRODUCTS,
-    Span,
-    example,
-    formulas_of,
-    is_changed,
-    is_returned,
-    name_of,
-    tensors_in,
-)
+from fuser.frontend.backend.spans import PRODUCTS, Span, formulas_of, is_changed, name_of
 from fuser.frontend.fuse import fuse
 from fuser.language import ops
 from fuser.language.handles import Fusion
+from fuser.runtime.escapes import Escapes, copied, example, tensors_in
 from fuser.runtime.operators import in_order, program_for
 from fuser.runtime.program import Program, compile, run_directly
 
@@ -46,7 +38,7 @@ _PASSES = 4  # of Inductor's own kernels over the large tensor, forward and back
 _WORTH_OF_MEMORY = 1.1  # so much longer may fuser take, as it keeps no large tensor
 
 
-def rewrite_spans(graph: fx.Graph, options: Options) -> None:
+def rewrite_spans(graph: fx.Graph, escapes: Escapes, options: Options) -> None:
     formulas = formulas_of(graph)
     for first in (node for node in list(graph.nodes) if name_of(node) in PRODUCTS):
         inner = example(first)
@@ -55,16 +47,16 @@ def rewrite_spans(graph: fx.Graph, options: Options) -> None:
             described = f"{first.name} {list(inner.shape)}"
             try:
                 try:
-                    _take(span, formulas, options)
+                    _take(span, formulas, escapes, options)
                 except DefinitionError:  # perhaps of a mask, which Inductor can store
-                    _take(span, set(), options)
+                    _take(span, set(), escapes, options)
             except (Untranslatable, FuserError) as reason:
                 options.report(f"left {described} and its backward: {reason}")
             else:
                 options.report(f"took {described} as {span.what}, with its backward")
 
 
-def _take(span: Span, formulas: set[fx.Node], options: Options) -> None:
+def _take(span: Span, formulas: set[fx.Node], escapes: Escapes, options: Options) -> None:
     """Raises unless it runs, and wins, at the sizes that the graph was traced with."""
     function, operands = span.as_function(formulas)
     fused, examples, last = fuse(function), list(map(example, operands)), span.nodes[-1]
@@ -90,13 +82,14 @@ def _take(span: Span, formulas: set[fx.Node], options: Options) -> None:
     order = order_of(result)
     # Its backward pass reads the result, which that of a product does not. So whoever may change
     # it gets a copy.
-    is_copied = is_changed(last) or (span.what == "attention" and is_returned(last))
+    is_copied = is_changed(last) or (span.what == "attention" and escapes.results_with(result))
 
     def in_fuser(*tensors: torch.Tensor) -> torch.Tensor:
         out = stored_in(order, seeded(*tensors))
-        return out.neg().neg() if is_copied else out  # Inductor would remove a clone
+        return copied(out) if is_copied else out
 
     last.op, last.target, last.args, last.kwargs = "call_function", in_fuser, tuple(operands), {}
+    escapes.copy_operands(last, operands)
     for node in reversed(span.nodes[:-1]):
         node.graph.erase_node(node)
 
