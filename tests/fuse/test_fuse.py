@@ -355,7 +355,7 @@ def test_objects_are_compared_only_where_the_answer_is_known():
     x, module = meta(4), torch.nn.ReLU()
     assert fuser.fuse(lambda x, a: (-x, a == a, a != "relu"))(x, module)[1:] == (True, True)
     with pytest.raises(DefinitionError, match="attributes of a ReLU, but not compare it"):
-        fuser.fuse(lambda x, a, b: (-x, a == b))(x, module, module)
+        fuser.fuse(lambda x, a, b: (-x, a == b))(x, module, torch.nn.ReLU())
 
 
 def test_threads_share_one_trace():

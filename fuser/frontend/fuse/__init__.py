@@ -1,7 +1,7 @@
 """fuser.fuse: a function on torch tensors, run as a fusion that it writes for each form of call.
 
 forms         what a trace may know of a call, and the steps by which it learns more
-tracing       runs the function on `stand_ins`, and notes its `surroundings`
+tracing       runs the function on `stand_ins`, with their `classes`, and notes its `surroundings`
 eager         keeps the traces, and finds the one that serves a call
 graphs        the way of a call that torch is tracing, whose sizes may be symbols
 """

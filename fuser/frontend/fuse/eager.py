@@ -13,7 +13,7 @@ from torch._C import _is_any_autocast_enabled
 from fuser.frontend.batches import Pattern
 from fuser.frontend.fuse.forms import Form, ShapeOf, Step, form_of, perform, rank_of
 from fuser.frontend.fuse.graphs import key_for
-from fuser.frontend.fuse.surroundings import Watch, are_unchanged
+from fuser.frontend.fuse.surroundings import Outsider, Watch, are_unchanged, refuse_outsiders
 from fuser.frontend.fuse.tracing import Source, trace
 from fuser.runtime.lowering import remember
 from fuser.runtime.operators import program_for
@@ -34,6 +34,7 @@ class Entry:
     inputs: tuple[int, ...]
     result: Form
     watches: tuple[Watch, ...]
+    outsiders: tuple[Outsider, ...] | None
     steps: Script
     checks: Script
     patterns: dict[int, Pattern]
@@ -102,10 +103,12 @@ class Traces:
             forms += [("keywords",), form_of(keywords, values, rank_of)]
         autocast = _is_any_autocast_enabled() and _autocast()
         key = torch.get_default_dtype(), torch.is_grad_enabled(), autocast, *forms
-        if found := self._known(key, values):
-            return found
-        with self._lock:
-            return self._known(key, values) or self._add(key, (arguments, keywords))
+        if not (found := self._known(key, values)):
+            with self._lock:
+                found = self._known(key, values) or self._add(key, (arguments, keywords))
+        if outsiders := found[0].outsiders:
+            refuse_outsiders(outsiders, found[1])
+        return found
 
     def _known(self, key: Hashable, values: list[Any]) -> tuple[Entry, list[Any]] | None:
         family = self._families.get(key)
@@ -130,7 +133,8 @@ class Traces:
         given.clear()  # or the stand-ins would hold the tensors until the collector runs
         steps, checks = _script(made.steps, values, rank_of), _script(made.checks, values, rank_of)
         program = program_for(made.definition)
-        entry = Entry(program, made.inputs, made.result, made.watches, steps, checks, made.patterns)
+        outside = made.watches, made.outsiders
+        entry = Entry(program, made.inputs, made.result, *outside, steps, checks, made.patterns)
         family.entries = (*family.entries[1 - _REMEMBERED_TRACES :], entry)
         return entry, values
 

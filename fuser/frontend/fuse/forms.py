@@ -23,6 +23,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 
 from fuser.errors import InputError
@@ -35,6 +37,7 @@ ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _OPERATORS = {name: getattr(operator, name) for name in (*ARITHMETIC, *COMPARISONS)}
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_OF_TRACERS = (FakeTensor, FunctionalTensor)
 CONSTANTS = (
     *(str, bytes, type(None), type(...), range, torch.dtype, torch.device, enum.Enum, type),
     *(types.FunctionType, types.BuiltinFunctionType, types.ModuleType),
@@ -48,14 +51,13 @@ class Missing:
 def form_of(value: Any, values: list[Any], shape_of: ShapeOf) -> Form:
     """Adds to `values` what the form leaves out."""
     if isinstance(value, torch.Tensor):
-        values.append(value)
-        return "tensor", value.dtype, value.device, shape_of(value, len(values) - 1)
+        same = _add_once(value, values)
+        return same or ("tensor", value.dtype, value.device, shape_of(value, len(values) - 1))
     if isinstance(value, (float, torch.SymFloat)):
         values.append(float(value))
         return ("float",)
     if isinstance(value, torch.nn.Module):  # as any object, but sooner
-        values.append(value)
-        return "object", type(value)
+        return _add_once(value, values) or ("object", type(value))
     if isinstance(value, types.MethodType):
         function = form_of(value.__func__, values, shape_of)
         return "method", function, form_of(value.__self__, values, shape_of)
@@ -80,8 +82,16 @@ def form_of(value: Any, values: list[Any], shape_of: ShapeOf) -> Form:
             f"A fused function cannot take {type(value).__name__}. Pass tensors, numbers and "
             "strings, or tuples, lists, dicts and modules of them."
         )
+    return _add_once(value, values) or ("object", type(value))
+
+
+def _add_once(value: Any, values: list[Any]) -> Form | None:
+    """A function may ask `a is b`, so what comes again has the form of a reference."""
+    for place, each in enumerate(values):
+        if each is value:
+            return "same", place
     values.append(value)
-    return "object", type(value)
+    return None
 
 
 def constants_of(form: Form) -> list[Any]:
@@ -117,6 +127,8 @@ def perform(step: Step, values: list[Any], shape_of: ShapeOf) -> Any:
     kind = step[0]
     if kind == "read":
         return form_of(getattr(values[step[1]], step[2], Missing), values, shape_of)
+    if kind == "class":
+        return _class_of(values[step[1]])
     if kind == "take":
         return repr(settled(values[step[1]]))  # as text, NaN equals itself and -0.0 is not 0.0
     if kind == "constant":
@@ -126,6 +138,13 @@ def perform(step: Step, values: list[Any], shape_of: ShapeOf) -> Any:
     else:
         values.append(_OPERATORS[kind](values[step[1]], values[step[2]]))
     return None
+
+
+def _class_of(tensor: torch.Tensor) -> type:
+    """For a tracer's, that of the tensor behind it."""
+    if type(tensor) in _OF_TRACERS:
+        return torch.nn.Parameter if isinstance(tensor, torch.nn.Parameter) else torch.Tensor
+    return type(tensor)
 
 
 def settled(number: Any) -> Any:
@@ -163,6 +182,27 @@ def _guard_attribute(context: Any) -> None:
     if is_a_class and dynamo.variables.ConstantVariable.is_literal(getattr(owner.value, name)):
         source = dynamo.source.AttrSource(owner.source, name)
         dynamo.guards.install_guard(source.make_guard(dynamo.guards.GuardBuilder.CONSTANT_MATCH))
+
+
+def guard_apart(values: list[Any]) -> None:
+    """Dynamo sees to it that one object stays one, but not that two stay two."""
+    if is_dynamo_compiling():
+        torch._dynamo.comptime.comptime(_guard_apart)
+
+
+def _guard_apart(context: Any) -> None:
+    values = context.get_local("values")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    dynamo = torch._dynamo
+    objects = (x for x in values.items if isinstance(x, dynamo.variables.UserDefinedObjectVariable))
+    sources = list({id(x.value): x.source for x in objects if x.source}.values())
+
+    def apart(builder: Any, guard: Any) -> None:
+        ids = ", ".join(f"id({builder.arg_ref(source.name)})" for source in sources)
+        code = [f"len({{{ids}}}) == {len(sources)}"]
+        builder.add_python_lambda_leaf_guard_to_root(code, code)
+
+    if len(sources) > 1:
+        dynamo.guards.install_guard(sources[0].make_guard(apart))
 
 
 def rank_of(tensor: torch.Tensor, place: int) -> int:

@@ -18,8 +18,16 @@ from torch.compiler import is_dynamo_compiling
 
 from fuser.errors import DefinitionError
 from fuser.frontend.dispatch import run_by_dynamo
-from fuser.frontend.fuse.forms import Form, Step, form_of, perform, results_of, static_shape_of
-from fuser.frontend.fuse.surroundings import are_unchanged_for_dynamo
+from fuser.frontend.fuse.forms import (
+    Form,
+    Step,
+    form_of,
+    guard_apart,
+    perform,
+    results_of,
+    static_shape_of,
+)
+from fuser.frontend.fuse.surroundings import are_unchanged_for_dynamo, refuse_outsiders
 from fuser.frontend.fuse.tracing import Source, trace
 from fuser.runtime.dispatch import call_operator, dispatch_modes, is_jit_tracing
 
@@ -61,12 +69,15 @@ def call_in_graph(key: str, arguments: tuple[Any, ...], keywords: dict[str, Any]
             break
         answers += (answer,)
     definition, inputs, rest = finished
-    result, watches = getattr(_kept, rest) if is_dynamo_compiling() else rest
+    result, watches, outsiders = getattr(_kept, rest) if is_dynamo_compiling() else rest
     if not are_unchanged_for_dynamo(watches):  # by looking, Dynamo guards them
         raise DefinitionError(
             "torch.compile cannot follow all that a fused function reads from outside. Pass such "
             "values as arguments."
         )
+    if outsiders is not None:
+        refuse_outsiders(outsiders, values)
+        guard_apart([*values, *[read() for _, read in outsiders]])
     outputs = call_operator(definition, [values[place] for place in inputs])
     return results_of(result, outputs, values)
 
@@ -90,7 +101,7 @@ def _reply(key: str, call: Form, answers: tuple[Any, ...], for_dynamo: bool) -> 
         made = trace(_sources[key], call, ask)
     except _Unanswered as question:
         return question.args, None
-    rest: Any = made.result, made.watches
+    rest: Any = made.result, made.watches, made.outsiders
     if for_dynamo:
         setattr(_kept, name := f"trace_{next(_serials)}", rest)
         rest = name

@@ -30,9 +30,9 @@ class Steps:
 
     def places_for(self, form: Form) -> Iterator[int]:
         """Those of the values that come with this form."""
-        places: list[int] = []
-        rebuilt(form, lambda _: places.append(next(self._places)))
-        return iter(places)
+        leaves: list[Form] = []
+        rebuilt(form, leaves.append)
+        return iter([next(self._places) for leaf in leaves if leaf[0] != "same"])
 
     def compute(self, *step: Any) -> int:
         """The place of the step's value."""
@@ -40,6 +40,9 @@ class Steps:
 
     def take(self, place: int) -> str:
         return self._once(("take", place), lambda: self.ask(self.taken))
+
+    def class_of(self, place: int) -> type:
+        return self._once(("class", place), lambda: self.ask(self.taken))
 
     def read(self, place: int, name: str, stand_in: Callable[[Form, Iterator[int]], Any]) -> Any:
         def outcome() -> Any:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 import logging
 import numbers
 import sys
@@ -23,6 +24,8 @@ import numpy
 import torch
 from torch import nn
 
+from fuser.errors import DefinitionError
+from fuser.frontend.fuse.classes import SHADOWS, Namespace
 from fuser.frontend.fuse.forms import CONSTANTS, guarded, guarded_attribute, settled
 from fuser.language.translations import is_library
 
@@ -33,6 +36,7 @@ _SPECIAL_METHODS = ("__call__", "__getattr__", "__getitem__", "__iter__", "__len
 
 Read = Callable[[], Any]
 Watch = tuple[Read, Any]  # with the summary of what it gave
+Outsider = tuple[int, Read]  # the place of a value, and what might be the same object
 
 
 def are_unchanged(watches: tuple[Watch, ...]) -> bool:
@@ -44,12 +48,22 @@ def are_unchanged(watches: tuple[Watch, ...]) -> bool:
 
 
 def are_unchanged_for_dynamo(watches: tuple[Watch, ...]) -> bool:
-    """In torch 2.11, it would compare two classes by the `__eq__` of their instances."""
+    """It cannot compare `sum` by ==, and in torch 2.11 a class would use its instances' __eq__."""
     return all(_are_alike(_summary(read()), expected) for read, expected in watches)
 
 
+def refuse_outsiders(outsiders: tuple[Outsider, ...], values: list[Any]) -> None:
+    for place, read in outsiders:
+        if values[place] is read():
+            raise DefinitionError(
+                f"A fused function uses `is`, and a {type(values[place]).__name__} that it was "
+                "given is also one that it reads from outside. It would take them for two. Pass "
+                "both as arguments."
+            )
+
+
 def _are_alike(found: Any, expected: Any) -> bool:
-    if isinstance(found, type) or isinstance(expected, type):
+    if found is expected or isinstance(found, type) or isinstance(expected, type):
         return found is expected
     if isinstance(found, (tuple, list)) and isinstance(expected, (tuple, list)):
         return len(found) == len(expected) and all(map(_are_alike, found, expected))
@@ -88,7 +102,9 @@ class _Object:
 
 
 class Surroundings:
-    def __init__(self) -> None:
+    def __init__(self, shadow: Callable[[Namespace], None]) -> None:
+        """`shadow` is given the globals of each function that asks for a class."""
+        self._shadow = shadow
         self._found: list[_Found] = []
         self._functions: set[types.FunctionType] = set()
         self._objects: dict[int, _Object] = {}  # by their ids
@@ -101,6 +117,12 @@ class Surroundings:
             if (holder is None or holder in kept) and _summary(read()) == summary:
                 kept[place] = read, summary
         return tuple(kept.values())
+
+    def tests_identity(self) -> bool:
+        """Whether any function has an `is` with something other than a constant, such as None."""
+        codes = (function.__code__ for function in self._functions)
+        pairs = (pair for code in codes for pair in itertools.pairwise(_instructions(code)))
+        return any(a.opname != "LOAD_CONST" and b.opname == "IS_OP" for a, b in pairs)
 
     def add(self, constant: Any) -> None:
         """A function, a class or a module, before the trace uses it."""
@@ -117,6 +139,8 @@ class Surroundings:
             return
         self._functions.add(function)
         self._names |= _attribute_names(function)
+        if SHADOWS.keys() & _names(function.__code__, "LOAD_GLOBAL"):
+            self._shadow(function.__globals__)
         for read in _outer_variables(function):
             self._follow(read, holder)
 
@@ -234,7 +258,8 @@ def _attribute_names(function: Any) -> set[str]:
 def _outer_variables(function: types.FunctionType) -> Iterator[Read]:
     """For each, a function that shares the variable and returns it."""
     for name in _names(function.__code__, "LOAD_GLOBAL"):
-        yield types.FunctionType(_GLOBAL.replace(co_names=(name,)), function.__globals__)
+        if name not in SHADOWS or function.__globals__[name] is not SHADOWS[name]:
+            yield types.FunctionType(_GLOBAL.replace(co_names=(name,)), function.__globals__)
     for cell in function.__closure__ or ():
         yield types.FunctionType(_CELL, globals(), closure=(cell,))
     for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):

@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_flatten
 
 from fuser.errors import DefinitionError
 from fuser.frontend.batches import Pattern
+from fuser.frontend.fuse.classes import classes_by
 from fuser.frontend.fuse.forms import Form, Missing, Step, constants_of, rebuilt
 from fuser.frontend.fuse.stand_ins import Ask, Extent, Float, Steps, object_like, place_of
-from fuser.frontend.fuse.surroundings import Surroundings, Watch
+from fuser.frontend.fuse.surroundings import Outsider, Surroundings, Watch
 from fuser.ir.graph.extents import describe_extent
 from fuser.ir.graph.records import Node
 from fuser.language.detaching import without_functions
@@ -30,6 +31,7 @@ from fuser.runtime.plans import Plan
 from fuser.runtime.program import compile, text_of
 
 _is_under_way: ContextVar[bool] = ContextVar("is_under_way", default=False)
+_CLASSES: dict[type, type] = {Tensor: torch.Tensor, Float: float, Size: int}
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Trace(NamedTuple):
     patterns: dict[int, Pattern]  # of the tensors, by their place
     result: Form  # whose leaves are ("output",) in order, or ("value", place) for a float
     watches: tuple[Watch, ...]
+    outsiders: tuple[Outsider, ...] | None  # None unless the function tests identities
 
 
 def is_tracing(*arguments: Any) -> bool:
@@ -79,7 +82,7 @@ def trace(source: Source, call: Form, ask: Ask) -> Trace:
 
 class _Attempt:
     def __init__(self, source: Source, ask: Ask, fixed_dims: int, fixes_floats: bool) -> None:
-        self.source, self.steps, self.surroundings = source, Steps(ask), Surroundings()
+        self.source, self.steps = source, Steps(ask)
         name = source.function.__name__
         self.fusion = Fusion(name if name[0].isalpha() else None)  # not <lambda>
         self.graph = graph_of(self.fusion)
@@ -91,10 +94,15 @@ class _Attempt:
         self.float_names: dict[int, str] = {}
         self.scalars: dict[int, Node] = {}
         self.contents: list[tuple[str, Any, Any]] = []  # of each argument and attribute, as given
+        self.stand_ins: dict[int, Any] = {}  # for tensors and objects, by their place
         self.tracing: Tracing
+        self.surroundings: Surroundings
 
     def run(self, call: Form) -> Trace:
-        result = self._write_fusion(call)
+        with classes_by(self._class_of) as shadow:
+            shadow(torch.is_tensor.__globals__)
+            self.surroundings = Surroundings(shadow)
+            result = self._write_fusion(call)
         for name, stand_in, contents in self.contents:
             if _contents(stand_in) != contents:
                 raise DefinitionError(
@@ -111,7 +119,25 @@ class _Attempt:
         source = self.source
         program = compile(self.fusion, arch=source.arch, autotune=source.autotune, plan=source.plan)
         inputs, watches = tuple(self.inputs), self.surroundings.watches()
-        return Trace(text_of(program), steps, checks, inputs, self.patterns, result, watches)
+        outsiders = self._outsiders(watches) if self.surroundings.tests_identity() else None
+        text = text_of(program)
+        return Trace(text, steps, checks, inputs, self.patterns, result, watches, outsiders)
+
+    def _outsiders(self, watches: tuple[Watch, ...]) -> tuple[Outsider, ...]:
+        """A stand-in is never the global that its value may be."""
+        return tuple(
+            (place, read)
+            for read, _ in watches
+            for place, x in self.stand_ins.items()
+            if isinstance(read(), torch.Tensor if place in self.patterns else x.__class__)
+        )
+
+    def _class_of(self, value: Any) -> type:
+        """That which eager torch would have here."""
+        for place, stand_in in self.stand_ins.items():
+            if stand_in is value:
+                return self.steps.class_of(place) if place in self.patterns else value.__class__
+        return _CLASSES.get(type(value), type(value))
 
     def _write_fusion(self, call: Form) -> Form:
         function = self.source.function
@@ -139,10 +165,16 @@ class _Attempt:
         def leaf(each: Form) -> Any:
             match each:
                 case "tensor", dtype, device, pattern:
-                    return self._tensor(next(places), name, dtype, device, pattern)
+                    place = next(places)
+                    self.stand_ins[place] = self._tensor(place, name, dtype, device, pattern)
                 case "object", kind:
-                    return self._object(next(places), name, kind)
-            return self._float(next(places), name)
+                    place = next(places)
+                    self.stand_ins[place] = self._object(place, name, kind)
+                case "same", place:
+                    pass
+                case _:
+                    return self._float(next(places), name)
+            return self.stand_ins[place]
 
         for constant in constants_of(form):
             self.surroundings.add(constant)
