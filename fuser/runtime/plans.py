@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from operator import add
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 from fuser.codegen.interface import Workspace
 from fuser.errors import InputError, ScheduleError
@@ -19,7 +19,7 @@ from fuser.pictures.plans import plan_picture
 from fuser.runtime.building import Built, Pins
 from fuser.runtime.launch import Launch
 from fuser.runtime.plan_files import PlannedKernel, Record, from_text, to_text
-from fuser.scheduler.config import Config, changed
+from fuser.scheduler.config import Config, changed, plain_int
 from fuser.scheduler.kinds import is_alias
 from fuser.scheduler.plan import Buffer, Step
 from fuser.scheduler.reusing import bytes_in_use
@@ -47,12 +47,12 @@ class Plan:
         ]
         self.kernels, self.scratch_bytes = record.kernels, record.scratch_bytes
 
-    def with_kernel(self, index: int, /, **fields: Any) -> Plan:
+    def with_kernel(self, index: SupportsIndex, /, **fields: Any) -> Plan:
         """A plan with these fields of one kernel changed. Its others stay, where they still can."""
         count, pins = len(self.kernels), list(self._record.pins)
-        if type(index) is not int or not -count <= index < count:
+        if (place := plain_int(index)) is None or not -count <= place < count:
             raise ScheduleError(f"The plan has kernels 0 to {count - 1}, and no kernel {index!r}.")
-        kernel, pin = self.kernels[index], pins[index]
+        kernel, pin = self.kernels[place], pins[place]
         config = changed(kernel.config, fields)
         if config == kernel.config:
             return self
@@ -64,11 +64,11 @@ class Plan:
             raise ScheduleError(f"{kernel.name} {why}, so its config cannot be changed.")
         if self._replan is None:  # compiling it will tell
             kernels = list(self.kernels)
-            kernels[index] = replace(kernel, config=config)
-            pins[index] = replace(pin, config=changed(pin.config, fields))
+            kernels[place] = replace(kernel, config=config)
+            pins[place] = replace(pin, config=changed(pin.config, fields))
             return Plan(replace(self._record, kernels=tuple(kernels), pins=tuple(pins)))
         for config in _loosened(changed(pin.config, fields), fields):
-            pins[index] = replace(pin, config=config)
+            pins[place] = replace(pin, config=config)
             try:
                 return self._replan(tuple(filter(None, pins)))
             except ScheduleError as error:

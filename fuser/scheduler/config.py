@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass, fields, replace
 from typing import Any
+
+import torch
 
 from fuser.errors import ScheduleError
 
@@ -28,7 +31,7 @@ class Config:
                 if type(value) is not bool:
                     raise ScheduleError(f"stream_k must be True, False or None, not {value!r}.")
             elif name != "tile":
-                _check_count(name, value)
+                object.__setattr__(self, name, _check_count(name, value))
             elif isinstance(value, tuple | list) and len(value) == 3:
                 object.__setattr__(self, name, tuple(_check_count(name, x) for x in value))
             else:
@@ -45,10 +48,21 @@ class Config:
 FREE = Config()
 
 
+def plain_int(value: Any) -> int | None:
+    """That of any integer, such as numpy's. None for anything else, and for a truth value."""
+    if isinstance(value, bool) or getattr(value, "dtype", None) is torch.bool:
+        return None
+    try:
+        return int(operator.index(value))
+    except TypeError:
+        return None
+
+
 def _check_count(name: str, value: Any) -> int:
-    if type(value) is not int or not 1 <= value <= _MOST[name]:
+    count = plain_int(value)
+    if count is None or not 1 <= count <= _MOST[name]:
         raise ScheduleError(f"{name} takes integers from 1 to {_MOST[name]}, not {value!r}.")
-    return value
+    return count
 
 
 def changed(config: Config, values: dict[str, Any]) -> Config:

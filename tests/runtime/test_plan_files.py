@@ -5,6 +5,7 @@ import pickle
 from functools import partial
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from programs import by_hand, matmul
@@ -110,6 +111,10 @@ IMPOSSIBLE = [
     ({"cluster": 3}, "1, 2, 4 or 8 blocks"),
     ({"vector": 4}, "uses tensor cores, so vector does not apply"),
     ({"stages": 0}, "stages takes integers from 1"),
+    ({"stages": True}, "stages takes integers from 1"),
+    ({"stages": numpy.True_}, "stages takes integers from 1"),
+    ({"stages": torch.tensor(True)}, "stages takes integers from 1"),
+    ({"stages": 2.0}, "stages takes integers from 1"),
     ({"stagse": 2}, "no field stagse"),
 ]
 
@@ -118,6 +123,15 @@ IMPOSSIBLE = [
 def test_an_impossible_config_names_its_limit(fields, words):
     with pytest.raises(fuser.ScheduleError, match=words):
         fuser.compile(matmul(), arch="sm_90a").plan(*LARGE).with_kernel(0, **fields)
+
+
+def test_any_integer_is_saved_as_a_plain_one(tmp_path):
+    plan = fuser.compile(matmul(), arch="sm_90a").plan(*LARGE)
+    tile = tuple(numpy.array([128, 128, 64]))
+    plan.with_kernel(numpy.int8(0), tile=tile, stages=torch.tensor(2)).save(tmp_path / "any")
+    plan.with_kernel(0, tile=(128, 128, 64), stages=2).save(tmp_path / "plain")
+    assert (tmp_path / "any").read_text() == (tmp_path / "plain").read_text()
+    assert type(Config(split=numpy.int64(3)).split) is int
 
 
 def test_kernels_that_cannot_be_changed():
