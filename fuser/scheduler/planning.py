@@ -127,7 +127,13 @@ class Planner:
             except Refusal as refusal:
                 attempt.close(refusal)
             else:
-                raise attempt.refused[0].error
+                if attempt.refused:
+                    raise attempt.refused[0].error
+                name = graph.name or "_".join(main_operations(graph))
+                raise ScheduleError(
+                    f"The planner finds no kernels that compute {name} on {call.target.name}. "
+                    "Compute a part of it in a fusion of its own, or schedule it by hand."
+                )
 
     def in_one_piece(self, call: Call, lower: Lower) -> Iterator[Plan]:
         """A plan for each way in which the fusion is one kernel, or a split one, quickest first."""

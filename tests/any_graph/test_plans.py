@@ -208,3 +208,9 @@ def test_what_no_epilogue_can_take_is_one_kernel(after):
 
     plan = plan_of(layer, meta(64, 64, 512), meta(30000, 512), meta(30000, 512))
     assert sum(not x.config.tile and x.estimated_us > 50 for x in plan.kernels) <= 1
+
+
+def test_a_fusion_without_any_kernel_is_refused_in_words(monkeypatch):
+    monkeypatch.setattr("fuser.scheduler.planning.Attempt.ways", lambda *_: [])
+    with pytest.raises(fuser.ScheduleError, match="finds no kernels that compute exp on sm_90a"):
+        plan_of(ops.exp, meta(4, 8))
