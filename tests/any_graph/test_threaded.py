@@ -270,3 +270,23 @@ def test_elements_that_lie_a_little_apart_go_to_neighbouring_lanes():
     x, fused = meta(8192, 2048), fuser.fuse(lambda a, b: a * b, arch="sm_90a")
     assert fused.plan(x[:, ::2], x[:, 1::2]).kernels[0].config.vector == 1
     assert fused.plan(x[:, :1024], x[:, 1024:]).kernels[0].config.vector == 8
+
+
+def two_views_of_a_column(o, x, y, column):
+    shared = column + 1
+    return o.view(x * shared, [6, 3]) + y * o.view(shared, [6, 1])
+
+
+WITH_UNITS = {
+    "kept": (lambda o, x: o.view(o.sum(x, 1), [4]) * 2, [(1, 17, 4)]),
+    "only_kept": (lambda o, x, y: (x * 2, o.sum(o.view(x * y, [16, 1]), 0)), [(16,), (16,)]),
+    "standing_for_others": (two_views_of_a_column, [(6, 1, 3), (6, 3), (6, 1, 1)]),
+}
+
+
+@pytest.mark.parametrize("name", WITH_UNITS)
+def test_dimensions_of_length_1_cost_no_second_kernel(name, monkeypatch):
+    monkeypatch.setattr("fuser.scheduler.planning.Refusal.__init__", pytest.fail)
+    function, shapes = WITH_UNITS[name]
+    inputs = [integers(*shape, dtype=f32) for shape in shapes]
+    assert len(check(function, *inputs, symbolic=False, exact=True)) == 1

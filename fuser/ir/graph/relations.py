@@ -94,13 +94,22 @@ def shared_loops(consumer: Node, use: Use, position: int | None = None) -> list[
     theirs = [(i, axis) for i, axis in enumerate(upward(consumer.axes, consumer, use)) if axis]
     found: list[int | None] = []
     for axis in prefix:
-        if theirs and theirs[0][1] == axis:
+        if theirs and _are_alike(theirs[0][1], axis, producer.space):
             found.append(theirs.pop(0)[0])
         elif producer.space.is_broadcast(axis) and downward([axis], consumer, use) == [None]:
             found.append(None)
         else:
             return None
     return found
+
+
+def _are_alike(a: Axis, b: Axis, space: Space) -> bool:
+    """But for the broadcasts that are merged into them, which pick no element."""
+    if a == b or space.is_broadcast(a):
+        return a == b
+    real = ((Dim(dim), Dim(dim)) for dim, is_real in enumerate(space.are_real) if is_real)
+    first, second = _translate([a, b], real, space, down=False)
+    return first == second
 
 
 def depth(shared: Sequence[int | None] | None) -> int:

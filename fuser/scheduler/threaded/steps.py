@@ -173,14 +173,17 @@ class Threaded:
         dims = sorted(range(len(frame.dimensions)), key=self._nearness)
         segments, along = _segments(frame)
         dims = sorted((dim for dim in dims if dim != segments), key=lambda dim: dim != along)
+        kept = [dim for dim in dims if dim not in reduced and dim not in frame.walked]
+        # Other tensors may lack a dimension of length 1, so it has no part in the shared loops.
+        units = [dim for dim in kept if dim in frame.dims(Kind.Broadcast)]
         groups = {
-            "kept blocks": [dim for dim in dims if dim not in reduced and dim not in frame.walked],
+            "kept blocks": [dim for dim in kept if dim not in units],
             "walk": frame.walked,
             "steps": [dim for dim in dims if dim in reduced],
         }
         named: list[Hashable] = [loop for loop in loops if isinstance(loop, str)]
         named += [] if segments is None else [segments]
-        reorder([*groups["kept blocks"], *groups["walk"], *groups["steps"], *named])
+        reorder([*groups["kept blocks"], *groups["walk"], *groups["steps"], *named, *units])
         for place, (name, group) in enumerate(item for item in groups.items() if item[1]):
             for _ in group[1:]:
                 primitives.merge(tensor, place)
@@ -218,7 +221,7 @@ class Threaded:
             "unrolled": ParallelType.Unroll,
             "spread": ParallelType.Unroll,
         }
-        reorder([loop for loop in [*kinds, "vector"] if loop in loops])
+        reorder([loop for loop in [*kinds, "vector", *units] if loop in loops])
         if "kept blocks" in loops and segments is None and not self.pieces:
             primitives.reverse(tensor, 0)  # what the kernel before stored last is still cached
         for name, kind in kinds.items():
