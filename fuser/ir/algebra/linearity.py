@@ -9,6 +9,7 @@ from functools import cache
 import torch
 
 from fuser.ir.graph.dtypes import FLOAT8_TYPES
+from fuser.ir.graph.extents import is_like_a_length
 from fuser.ir.graph.operations import Alias, Extent, function_of
 from fuser.ir.graph.order import Order
 from fuser.ir.graph.records import Node, Number, Use
@@ -72,7 +73,7 @@ def is_positive(x: Use | Number) -> bool:
     def of_tensor(tensor: Node) -> bool:
         operands, function = tensor.operation.operands, function_of(tensor)
         if isinstance(tensor.operation, Extent):  # an empty tensor has nothing to scale
-            return True
+            return is_like_a_length(tensor.operation.extent)
         if not tensor.dtype.is_floating_point:  # integers wrap
             return False
         if function == "pow":

@@ -17,6 +17,11 @@ def describe_extent(graph: Graph, extent: Expr) -> str:
     return extent.text(name_of)
 
 
+def is_like_a_length(number: Expr) -> bool:
+    """Whether it is positive unless a tensor is empty, as n * m is, and n - m and n % 4 are not."""
+    return number.substitute({symbol: symbol.expr + 1 for symbol in number.variables}).low > 0
+
+
 def equate(graph: Graph, a: Expr, b: Expr, context: str) -> None:
     """Require two extents to be equal: now if they are numbers, else at the call."""
     a, b = graph.resolve(a), graph.resolve(b)

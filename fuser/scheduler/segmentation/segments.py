@@ -16,6 +16,7 @@ import torch
 from fuser.ir.graph.arguments import add_extent, add_input, add_output
 from fuser.ir.graph.arithmetic import pointwise
 from fuser.ir.graph.dtypes import HALF_TYPES
+from fuser.ir.graph.extents import is_like_a_length
 from fuser.ir.graph.naming import main_operations
 from fuser.ir.graph.operations import (
     Alias,
@@ -143,8 +144,9 @@ class _Copier:
                 self.include_spans(value.tensor)
             self.order[value] = None
 
-    def extent(self, extent: Expr) -> Expr:
-        if self.relates_extents:
+    def extent(self, extent: Expr, is_a_length: bool = True) -> Expr:
+        """Only a length may become a symbol, as that is taken to be positive."""
+        if self.relates_extents or not (is_a_length or extent in self.symbols):
             known = sorted(extent.variables, key=lambda symbol: symbol.name)
             return extent.substitute({old: self.symbol(old.expr) for old in known})
         if not extent.terms:
@@ -217,7 +219,7 @@ class _Copier:
             operation = replace(operation, start=self.extent(operation.start))
         if isinstance(operation, Extent):
             known = tensor.graph.resolve(operation.extent)
-            operation = replace(operation, extent=self.extent(known))
+            operation = replace(operation, extent=self.extent(known, is_like_a_length(known)))
         dimensions = [replace(d, extent=self.extent(d.extent)) for d in tensor.space.dimensions]
         dtype = operation.uses[0].tensor.dtype if hasattr(operation, "label") else tensor.dtype
         if isinstance(operation, Collected) and operation.uses[0].tensor.is_input:  # the table
