@@ -19,6 +19,7 @@ from fuser.benchmark import (
     growth,
     layer,
     layers,
+    norms,
     products,
     ragged,
     serving,
@@ -50,6 +51,7 @@ GROUPS = {
     "layers": "Layers written with ops",
     "fields": "Layers from other fields",
     "unseen": "Layers from yet other fields",
+    "norm": "Norms and softmaxes of a product's rows",
     "spelling": "Attention written with ops",
     "attention": "Attention, full and causal",
     "variant": "Attention variants",
@@ -152,6 +154,7 @@ ROWS: dict[str, Row] = {
         for group, module in _AGAINST_TORCH.items()
         for name, each in module.LAYERS.items()
     },
+    **{f"norm/{name}": each.contest for name, each in norms.LAYERS.items()},
     **{
         f"spelling/{name}": partial(spellings.contest, layer=each, is_causal="causal" in name)
         for name, each in spellings.LAYERS.items()
