@@ -106,3 +106,44 @@ def test_an_argument_that_is_also_a_global_is_refused_only_beside_is():
         fused(x, DEFAULT)
     with pytest.raises(Exception, match="a Holder that it was given is also one"):  # Dynamo's
         check(function, True, (x, Holder()), (x, DEFAULT))
+
+
+SIZES = [1, 2]
+
+
+def test_containers_that_may_be_one_are_refused_beside_is():
+    def function(x, a, b):
+        return x + (a is b) + 10 * (a is SIZES)
+
+    x, shape = ones(4), (3, 4)
+    check(function, False, (x, [3], [4]), (x, [x], [ones(4)]), (x, shape, shape), (x, {}, []))
+    for twins in ([[x, 0.5]] * 2, [{"a": 1}] * 2, [(x,)] * 2, [SIZES, None]):
+        with pytest.raises(fuser.DefinitionError, match="cannot tell whether"):
+            fuser.fuse(function)(x, *twins)
+
+
+def test_is_leaves_modules_with_equal_shapes_alone():
+    def function(x, y, first, second):
+        return first(x) * 0 + second(y) * 0 + (x is y)
+
+    x, norms = ones(4), [nn.LayerNorm(4, device=support.device_for()) for _ in range(2)]
+    with torch.no_grad():
+        check(function, False, (x, x, *norms), (x, ones(4), *norms))
+
+
+def test_class_patterns_match_numbers_and_are_refused_for_tensors():
+    def of_numbers(x, scale):
+        match scale, x.shape[0]:
+            case float(), int():
+                return x * scale
+        return x
+
+    def of_tensors(x, other):
+        match other:
+            case torch.Tensor():
+                return x + other
+        return x
+
+    check(of_numbers, False, *[(ones(n), scale) for n in (4, 5, 6) for scale in (2.0, None)])
+    with pytest.raises(fuser.DefinitionError, match=r"case Tensor\(\)"):
+        fuser.fuse(of_tensors)(ones(4), ones(4))

@@ -124,6 +124,15 @@ class Surroundings:
         pairs = (pair for code in codes for pair in itertools.pairwise(_instructions(code)))
         return any(a.opname != "LOAD_CONST" and b.opname == "IS_OP" for a, b in pairs)
 
+    def matched_classes(self) -> Iterator[tuple[str, Any]]:
+        """The last name in each class pattern, with the global that it names, if any."""
+        for function in self._functions:
+            steps = [x for x in _instructions(function.__code__) if x.opname != "EXTENDED_ARG"]
+            for load, step in zip(steps, steps[2:], strict=False):
+                if step.opname == "MATCH_CLASS":
+                    known = function.__globals__ if load.opname == "LOAD_GLOBAL" else {}
+                    yield load.argval, known.get(load.argval)
+
     def add(self, constant: Any) -> None:
         """A function, a class or a module, before the trace uses it."""
         if isinstance(constant, types.FunctionType):

@@ -17,6 +17,7 @@ from fuser.errors import DefinitionError
 from fuser.frontend.batches import Pattern
 from fuser.frontend.fuse.classes import classes_by
 from fuser.frontend.fuse.forms import Form, Missing, Step, constants_of, rebuilt
+from fuser.frontend.fuse.identities import check_patterns, refuse_twins
 from fuser.frontend.fuse.stand_ins import Ask, Extent, Float, Steps, object_like, place_of
 from fuser.frontend.fuse.surroundings import Outsider, Surroundings, Watch
 from fuser.ir.graph.extents import describe_extent
@@ -95,6 +96,7 @@ class _Attempt:
         self.scalars: dict[int, Node] = {}
         self.contents: list[tuple[str, Any, Any]] = []  # of each argument and attribute, as given
         self.stand_ins: dict[int, Any] = {}  # for tensors and objects, by their place
+        self.constant_tuples: dict[Form, Any] = {}
         self.tracing: Tracing
         self.surroundings: Surroundings
 
@@ -103,6 +105,8 @@ class _Attempt:
             shadow(torch.is_tensor.__globals__)
             self.surroundings = Surroundings(shadow)
             result = self._write_fusion(call)
+        has_open_numbers = self.has_open_floats or self.has_open_extents
+        check_patterns(self.surroundings.matched_classes(), has_open_numbers)
         for name, stand_in, contents in self.contents:
             if _contents(stand_in) != contents:
                 raise DefinitionError(
@@ -119,7 +123,12 @@ class _Attempt:
         source = self.source
         program = compile(self.fusion, arch=source.arch, autotune=source.autotune, plan=source.plan)
         inputs, watches = tuple(self.inputs), self.surroundings.watches()
-        outsiders = self._outsiders(watches) if self.surroundings.tests_identity() else None
+        outsiders = None
+        if self.surroundings.tests_identity():
+            # A module's empty tables of hooks are all alike, and only torch reads them.
+            given = ((name, x) for name, x, _ in self.contents if not name.endswith("_hooks"))
+            refuse_twins(given, (read() for read, _ in watches))
+            outsiders = self._outsiders(watches)
         text = text_of(program)
         return Trace(text, steps, checks, inputs, self.patterns, result, watches, outsiders)
 
@@ -179,6 +188,8 @@ class _Attempt:
         for constant in constants_of(form):
             self.surroundings.add(constant)
         stand_in = rebuilt(form, leaf)
+        if form[:2] == ("sequence", tuple) and all(x[0] == "constant" for x in form[2:]):
+            stand_in = self.constant_tuples.setdefault(form, stand_in)  # as Python may
         self.contents.append((name, stand_in, _contents(stand_in)))
         return stand_in
 
