@@ -82,3 +82,9 @@ def test_a_change_to_an_input_whose_view_is_kept_is_an_error():
     compiled = Compiled(lambda x: [fuser.matmul(x, x[0, 0])], with_inductor=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         gradient(compiled, lambda x, results: [x])
+
+
+def test_so_is_one_to_an_input_whose_clone_inductor_drops():
+    compiled = Compiled(lambda x: [attend(x.clone().mT)], with_inductor=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient(compiled, lambda x, results: [x])
