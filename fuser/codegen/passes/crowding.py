@@ -162,7 +162,8 @@ def part_patches(body: Body) -> Body:
             return loop
         return replace(loop, body=(*_between_trips(loop), *loop.body))
 
-    sums = sums_of(body)
+    # What a step adds to, as it does with the sums of runs, is no tile that was made of them.
+    sums = {*sums_of(body), *writes(tuple(filter(_is_step, walk(body))))}
     return map_statements(body, parted) if sums else body
 
 
