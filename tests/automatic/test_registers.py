@@ -148,9 +148,9 @@ def test_a_loader_of_two_sets_of_gathered_rows_does_not_spill():
     assert not any(kernel.spill_bytes for kernel in kernels)
 
 
-@pytest.mark.parametrize("name", ["convnext-mlp", "edge-messages"])
+@pytest.mark.parametrize("name", ["convnext-mlp", "edge-messages", "interest-pooling"])
 def test_the_gradients_of_a_layer_do_not_spill(name):
-    """One has an exact erf between its products, and the other scatters two whole tiles."""
+    """They have an exact erf between products, two scattered tiles, and two prologues."""
     with fuser.building_for("H100") as kernels:
         rows.ROWS[f"trained/{name}"](Setting("meta")).ours["fuser"]()
     assert kernels and not any(kernel.spill_bytes for kernel in kernels)

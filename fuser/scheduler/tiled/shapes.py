@@ -448,7 +448,8 @@ def registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
     if COLUMN in problem.ragged and problem.column_bytes and len(structure.firsts) > 1:
         live += shape.columns // 4  # segments are not aligned, so threads load such values
     if problem.has_fragments and not problem.is_for_warps:
-        live += shape.depth // 4
+        prologues = {id(x.in_registers) for x in structure.operands if x.in_registers}
+        live += max(len(prologues), 1) * shape.depth // 4
     if shape.mma.is_exact:
         live += 24  # the pieces of fragments
     if problem.has_runs(shape.mma) and DEPTH not in fixed:
