@@ -91,6 +91,14 @@ def test_a_shallow_product_and_its_norm_are_one_kernel_that_spills_nothing(layer
     assert kernel.spill_bytes == 0 and program.plan(*inputs).scratch_bytes == 0
 
 
+@pytest.mark.parametrize("columns", [384, 768, 1280])
+def test_symbolic_columns_leave_no_block_idle(columns):
+    shapes = shapes_of([32768], columns, 256)
+    program = program_of(softmax, [[None] * len(shape) for shape in shapes])
+    (kernel,) = program.plan(*(support.meta(*shape) for shape in shapes)).kernels
+    assert kernel.config.tile[1] * (kernel.config.cluster - 1) < columns
+
+
 def test_past_a_cluster_only_the_rounded_product_is_stored_beside_both_results():
     def norm_then_input(space, x, w, r, g):
         z = space.cast(space.linear(x, w), torch.float16) + r

@@ -118,7 +118,8 @@ class Problem:
         if size > most or not all(e.value or isinstance(e.atom, Var) for e in extents):
             return None
         if any(extent.value is None for extent in extents):
-            return max(64, 1 << (size - 1).bit_length())
+            doubled = max(64, 1 << (size - 1).bit_length())
+            return min(doubled, ceil_div(size, WIDEST // 2) * WIDEST // 2)
         return 16 if size <= 16 else ceil_div(size, 32) * 32
 
     def widths(self) -> list[int]:
@@ -371,6 +372,8 @@ class Problem:
             return False
         last = structure.labels[output][-1]
         beside = 0 if structure.passes_twice else len(structure.pieces)  # a light epilogue's
+        if structure.holds_rows:
+            beside = sum(not structure.has(x, COLUMN) for x in structure.graph.outputs)
         is_only_tile = len(structure.graph.outputs) - beside == 1
         takes_wide = is_only_tile and not (structure.streams or self.target.has_tensor_memory)
         is_narrow = output.dtype in (HALF_TYPES if last == ROW else NARROW_TYPES)
