@@ -30,6 +30,7 @@ from fuser.scheduler.kinds import (
     root_of,
 )
 from fuser.scheduler.tiled.formats import is_in_pairs
+from fuser.scheduler.tiled.shapes import FEW
 
 LARGE_PRODUCT = 2**27  # multiply-adds; past this, a copy of an operand pays for its launch
 _LEAST_REUSE = 64  # if each of its elements is used this often
@@ -96,6 +97,7 @@ def misaligned(graph: Graph, call: Call) -> dict[int, Rows]:
             if is_turned and is_aligned and can_spare:
                 spared = True  # one operand may pass through registers, which turns it for nothing
                 continue
+            is_turned |= _has_narrow_matrices(product, use, layout, sides) and not is_expanded
             reuse = _REUSE_IF_INTERLEAVED if is_interleaved else _LEAST_REUSE
             is_worth_it = work >= reuse * math.prod(shape)
             if is_worth_it and is_turned:
@@ -112,6 +114,15 @@ def _must_be_k_major(product: Node) -> bool:
     if is_in_pairs(product):  # its loader turns the tiles
         return False
     return product.producers[0].dtype.itemsize == 1 or product.operation.takes_tf32
+
+
+def _has_narrow_matrices(product: Node, use: Use, layout: Layout, sides: list[int]) -> bool:
+    """Whether many matrices of few columns meet one weight. Turned, several can fill a tile."""
+    own, order = _parts(product, use)[1], _memory_order(layout)
+    if len(sides) != 2 or order[-1] != sides[1] or _folded_run(layout, order, own) > 1:
+        return False
+    columns = layout.shape[sides[1]]
+    return columns <= FEW and math.prod(layout.shape[dim] for dim in own) >= columns * FEW
 
 
 def _parts(product: Node, use: Use) -> list[list[int]]:

@@ -84,3 +84,29 @@ def test_four_queries_take_about_as_long_as_one(batch, key_heads, group):
     one, four = (sum(x.estimated_us for x in program.plan(*arguments(n)).kernels) for n in (1, 4))
     assert four < 1.2 * one
     assert not any(kernel.spill_bytes for kernel in program.kernels(*arguments(4)))
+
+
+def mixing():
+    """One weight times many narrow matrices, with a value for each row and for each column."""
+    fusion = fuser.Fusion()
+    shapes = [None] * 3, [None] * 2, [None, 1], [None, 1, None]
+    x, w, of_rows, of_columns = (fusion.input(shape, torch.float16) for shape in shapes)
+    fusion.output(ops.cast(ops.relu(w @ x + of_rows) + of_columns, torch.float16))
+    return fusion
+
+
+@pytest.mark.parametrize(("arch", "columns"), [("sm_90a", 21), ("sm_90a", 8), ("sm_100a", 12)])
+def test_narrow_matrices_that_meet_one_weight_share_a_tile(packed, arch, columns, monkeypatch):
+    monkeypatch.setattr("fuser.scheduler.operands.LARGE_PRODUCT", 0)
+    shapes = (35, 72, columns), (67, 72), (67, 1), (35, 1, columns)
+    x, w, a, b = inputs = [support.integers(*s, device=support.device_for(arch)) for s in shapes]
+    large = (2000, 512, columns), (256, 512), (256, 1), (2000, 1, columns)
+    plan = fuser.compile(mixing(), arch=arch).plan(*(support.meta(*s) for s in large))
+    program = fuser.compile(mixing(), arch=arch, plan=plan)
+    assert program.plan(*inputs).kernels[-1].config.tile
+    support.assert_exact(program(*inputs), (w.float() @ x.float() + a).relu() + b)
+
+
+def test_the_weight_is_not_loaded_again_for_each_narrow_matrix():
+    inputs = [support.meta(*s) for s in ((2000, 512, 14), (256, 512), (256, 1), (2000, 1, 14))]
+    assert fuser.compile(mixing(), arch="sm_90a").plan(*inputs).kernels[-1].config.tile[1] > 32

@@ -93,7 +93,12 @@ class _Problem:
         longest = max(reversed(dims), key=self.sizes.__getitem__)
         (fastest, most), *others = self._traffic().most_common() or [(longest, 0)]
         second, size = others[0] if others else (fastest, 0)
-        is_transposed = 0 < most <= 8 * size and min(self.sizes[fastest], self.sizes[second]) >= 64
+        shorter, longer = sorted((self.sizes[fastest], self.sizes[second]))
+        is_transposed = 0 < most <= 8 * size and shorter >= 64
+        if 0 < most == size and _FAR_APART <= shorter < 64 <= longer and not self.reduced:
+            # Narrow matrices are turned, and only their long side has room for vectors.
+            fastest, second = sorted((fastest, second), key=lambda dim: -self.sizes[dim])
+            is_transposed = True
         if self.frame.in_pieces:
             yield from (
                 self._walking(fastest) if fastest in self.reduced and not is_transposed else ()

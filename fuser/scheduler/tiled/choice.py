@@ -138,7 +138,7 @@ def _by_stream_k(recipes: list[Tiled], counter: Counter) -> Iterator[Tiled]:
 
 
 def _may_gain_by_swapping(problem: Problem) -> bool:
-    """Only the columns can be few or cheap to sum, and only the rows' prologue has fragments."""
+    """Only the columns can be few or cheap to sum, and only the rows can be packed or decoded."""
     structure = problem.structure
     has_few_rows = problem.sizes[ROW] <= FEW < problem.sizes[COLUMN]
     pairs = zip(structure.operands, problem.loads(has_tma=True), strict=True)
@@ -151,6 +151,7 @@ def _may_gain_by_swapping(problem: Problem) -> bool:
     reduced = [structure.reduced_by(tensor) for tensor in structure.partials]
     sums_down = bool(reduced) and all(labels == {ROW} for labels in reduced)
     may_gain = has_few_rows or gains_fragments or sums_down or problem.is_transposed
+    may_gain |= problem.sizes[COLUMN] <= FEW and packing.has_batch_of_columns(problem)
     return may_gain and not structure.streams
 
 

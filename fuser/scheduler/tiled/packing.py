@@ -7,6 +7,7 @@ two axes need not be one in memory, and masks and biases may tell them apart.
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import compress
 
 from fuser.ir.graph.operations import Dealt, Segment
 from fuser.scheduler.kinds import only_rearranges
@@ -25,6 +26,14 @@ def packable_axis(problem: Problem) -> str | None:
         or (structure.same_tiles() and len(structure.firsts) > 1)
     )
     return max(found, key=problem.sizes.__getitem__) if found and is_plain else None
+
+
+def has_batch_of_columns(problem: Problem) -> bool:
+    """Whether some axis of the batch could be packed, if rows and columns changed places."""
+    structure = problem.structure
+    rows = (operand for operand in structure.operands if operand.sides[0] == ROW)
+    of_rows = {label for x in rows for label in compress(x.labels, x.root.space.are_real)}
+    return any(problem.sizes.get(x, 1) > 1 and x not in of_rows for x in structure.batch)
 
 
 def _is_of_rows(problem: Problem, label: str) -> bool:
