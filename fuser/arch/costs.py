@@ -77,6 +77,7 @@ class Costs:
     one_group: float = 1.17
     three_groups: float = 0.863
     four_groups: float = 0.921
+    one_team: float = 2.6  # and a team's epilogue, whose warps have a scheduler each
 
     queue_tail: float = 0.58  # waves that the last tiles of a queue add
 
@@ -116,6 +117,7 @@ H100_BARE = Costs(
     two_slabs=1.15,
     crowded_loads=1.37,
     idle_pace=0.708,
+    one_team=1.0,
     step_sharpness=7.19,
     launch_sharpness=3.66,
 )

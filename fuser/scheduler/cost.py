@@ -16,7 +16,7 @@ from fuser.arch.costs import Costs
 from fuser.ir.algebra.rounding import tolerating_coarse_tanh
 from fuser.ir.graph.functions import COARSE, FUNCTIONS
 from fuser.ir.graph.operations import Pointwise, Reduce
-from fuser.ir.graph.records import Node
+from fuser.ir.graph.records import Node, Use
 
 _SPECIAL = 8  # a special function takes as long as this many other instructions
 _LEAST_SHARED_BYTES = 2 / 128  # for each multiply-add
@@ -118,6 +118,7 @@ def _computing(work: Work, costs: Costs, waves: float, busy: float) -> float:
         epilogue += (costs.rolling_tile if work.hidden_instructions else costs.tile) / work.resident
     if work.teams > 1:  # each epilogue runs under the next team's products
         issuing = work.epilogue_instructions * costs.instruction
+        epilogue += (costs.one_team - 1) * issuing
         total = waves * max(_slowest(products, issuing), (products + epilogue) / 2) + epilogue
     else:
         total = (waves - 1 + work.last_wave) * products + waves * epilogue
@@ -189,8 +190,8 @@ def _slowest(*times: float, sharpness: float = 4) -> float:
     return sum(each**sharpness for each in times) ** (1 / sharpness)
 
 
-def instructions_of(tensors: Iterable[Node]) -> float:
-    """For one element of each, counting a special function as several."""
+def instructions_of(tensors: Iterable[Node], special: int = _SPECIAL) -> float:
+    """For one element of each, counting a special function as so many."""
     count = 0
     for tensor in tensors:
         operation = tensor.operation
@@ -198,8 +199,10 @@ def instructions_of(tensors: Iterable[Node]) -> float:
             count += 1
         elif isinstance(operation, Pointwise):
             function = operation.function
-            if function in COARSE and tensor in tolerating_coarse_tanh(tensor.graph.live.order):
+            if function == "div" and not isinstance(operation.operands[1], Use):
+                function = "mul"  # by the reciprocal, which ptxas works out
+            elif function in COARSE and tensor in tolerating_coarse_tanh(tensor.graph.live.order):
                 function = COARSE[function]
             row = FUNCTIONS[function]
-            count += row.instructions + _SPECIAL * row.special_instructions
+            count += row.instructions + special * row.special_instructions
     return count

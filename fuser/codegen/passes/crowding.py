@@ -58,6 +58,7 @@ from fuser.ir.index.expr import ZERO, Expr, less
 _BESIDE_TILES = 24  # registers for addresses, counts and rows' values
 _CHOICES_OF_A_REGISTER = 2  # in a step, for each spare one
 _CHOICES_OF_A_FRAGMENT = 16  # a sweep with fewer is not worth its branches
+_SPECIALS = 16  # of a fragment; ptxas starts a longer chain of them for the whole tile at once
 _FOR_A_FETCH = 2  # registers, as each has an address of its own
 _FETCHES_AT_ONCE = 16  # with fewer, a sweep would wait for memory more often
 _MOST_FOR_SHARING = 192  # registers of tiles, beside which a helper may have more
@@ -95,6 +96,8 @@ def restrain_sweeps(body: Body, nests: Nests) -> Body:
     for step in filter(_is_step, walk(body)):
         sweeps, room = list(_sweeps(step.body)), _spare_registers(step, nests) - _BESIDE_TILES
         loading |= {x.variable for x in sweeps if _guarded_loads(x) > max(room, 0)}
+        if len(sums_of(step.body)) > 1:
+            choosing |= {x.variable for x in sweeps if _count(x.body, _specials) > _SPECIALS}
         if has_many_conditions(step, nests):
             long = (x for x in sweeps if _count(x.body, _choices) > _CHOICES_OF_A_FRAGMENT)
             choosing |= {x.variable for x in long}
@@ -244,6 +247,11 @@ def _choices(value: object) -> int:
     if isinstance(value, Apply) and value.function in FUNCTIONS:
         return FUNCTIONS[value.function].choices
     return isinstance(value, Select) and not (value.is_rare or isinstance(value.condition, Index))
+
+
+def _specials(value: object) -> int:
+    row = FUNCTIONS.get(value.function) if isinstance(value, Apply) else None
+    return row.special_instructions if row else 0
 
 
 def _guarded_loads(sweep: For) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -17,7 +18,7 @@ from fuser.ir.graph.records import Node
 from fuser.ir.graph.sameness import is_real
 from fuser.ir.index.expr import Var
 from fuser.scheduler.call import Call, Layout, distinct_elements
-from fuser.scheduler.cost import RowStart
+from fuser.scheduler.cost import RowStart, instructions_of
 from fuser.scheduler.kinds import is_source, rank_of
 from fuser.scheduler.tiled import formats
 from fuser.scheduler.tiled.boxes import stored_as
@@ -139,6 +140,16 @@ class Problem:
     def epilogue(self) -> int:
         """About how many operations follow the products, for each element."""
         return sum(function_of(t) not in ("", "product", "cast") for t in self.structure.followers)
+
+    @cached_property
+    def specials(self) -> float:
+        """The most special functions that one sweep applies to each score."""
+        structure, counts = self.structure, defaultdict[Node, float](float)
+        for tensor in structure.followers:
+            if structure.has(tensor, ROW) and structure.has(tensor, COLUMN):
+                special = instructions_of([tensor], 1) - instructions_of([tensor], 0)
+                counts[self.sweeps.of(tensor)] += special
+        return max(counts.values(), default=0)
 
     @cached_property
     def sweeps(self) -> Sweeps:

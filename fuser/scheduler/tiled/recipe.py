@@ -6,6 +6,7 @@ An axis is *owned* if its tiles go to different blocks, *whole* if one tile hold
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -113,6 +114,11 @@ class Tiled:
         if not (packing := self.packing):
             return self.tile
         return self.tile | {ROW: self.rows // packing.count, packing.label: packing.count}
+
+    @property
+    def warps(self) -> int:
+        """That work on one tile."""
+        return math.prod(self.groups) * (1 if self.mma.issuer is Issuer.Warp else 4)
 
     def together(self, label: str) -> int:
         """The blocks of a cluster along one axis."""

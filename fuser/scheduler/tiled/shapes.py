@@ -338,8 +338,10 @@ _HEIGHTS = {
     Issuer.Warp: [_Height(128, 4, 180), _Height(64, 4, 180), _Height(32, 2, 180)],
 }
 
+_ALL_REGISTERS = 255  # of a thread
 _FOR_A_COPIER = 16  # registers that each thread gives up, if the loader copies through its own
 _MOST_LIVE_IN_A_SWEEP = 6  # tensors
+_MOST_SPECIALS = 2  # in a sweep, that take no registers of their own
 _RANDOM = ("draw", "uniform")
 _MOST_EXACT_IN_A_STEP = 2**17  # multiply-adds of a warp, which take about 60 KB of code
 
@@ -361,15 +363,14 @@ def _streaming(problem: Problem, mma: Mma, fixed: dict[str, int]) -> Iterator[Sh
     elif problem.has_only_warps:  # for when shared memory holds only one block
         offered = [*heights, _Height(128, 8, 180)]
     for height in offered:
-        is_last_resort = height is heights[-1] and COLUMN in fixed  # which may spill
+        is_last_resort = height is heights[-1] and COLUMN in fixed
         for columns in [fixed[COLUMN]] if COLUMN in fixed else _widths(problem, mma, height, fixed):
             shape = Shape(mma, height.rows, columns, depth, (height.groups, 1))
             is_as_fast = height.rows <= 128 or (
                 COLUMN not in fixed and columns >= 64 * (5 - height.groups)
             )
-            if is_last_resort or (
-                is_as_fast and registers(problem, shape, fixed) <= height.registers
-            ):
+            most = _ALL_REGISTERS if is_last_resort else height.registers
+            if is_as_fast and registers(problem, shape, fixed) <= most:
                 yield shape
                 if _has_two_halves(problem, mma, fixed):
                     yield replace(shape, cluster=(WIDTH,))
@@ -459,6 +460,8 @@ def registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
     is_tight = by_warpgroups and shape.groups[0] > 2  # with few registers beside those for tiles
     if is_tight and any(function_of(x) in _RANDOM for x in structure.sides):
         live += shape.columns // 8  # ptxas starts on the draws while the scores are live
+    if is_tight and structure.seconds and problem.specials > _MOST_SPECIALS:
+        live += shape.columns // 4  # and on the first links of a long chain
     slabs = shape.rows // shape.groups[0] // (64 if by_warpgroups else 16)
     return live * slabs
 
@@ -475,7 +478,7 @@ def _beside_scores(problem: Problem, columns: int) -> int:
 def spare_registers(problem: Problem, shape: Shape, fixed: dict[str, int]) -> int:
     """Those of a thread that no tile needs."""
     if shape.mma.issuer is not Issuer.Warpgroup:
-        return 255
+        return _ALL_REGISTERS
     groups = shape.groups[0]
     most = next(x.registers for x in _HEIGHTS[Issuer.Warpgroup] if x.groups == groups)
     if not problem.structure.streams:

@@ -46,6 +46,8 @@ _EXACT = 7  # three products, each of which waits for the one before
 _PARTING = 6  # instructions
 _RUNS, _RUNS_ALONE = 1.08, 1.6  # only another warpgroup's MMAs hide the adding of a run's sums
 _EXCHANGE = 100_000  # a block could run so many while its sums go round a cluster
+_DRAINING = 500_000  # or while warpgroups that share their rows end a tile and begin the next
+_CACHED_CODE, _UNCACHED = 8192, 3  # instructions; a loop of more takes so much longer
 _SHUFFLE = 5  # as long as so many instructions, with the operation that follows it
 
 
@@ -89,6 +91,7 @@ class Counter:
             for label in (COLUMN, WIDTH)
         }
         self.instructions = {label: instructions_of(tensors) for label, tensors in across.items()}
+        self.code = {label: instructions_of(tensors, 1) for label, tensors in across.items()}
         # A thread has two rows, so what only the columns have is worked out for half its elements.
         of_columns = (t for t in work if structure.has(t, COLUMN) and not structure.has(t, ROW))
         self.instructions[COLUMN] += instructions_of(of_columns) / 2 if structure.streams else 0
@@ -208,7 +211,7 @@ class Counter:
             steps=steps,
             unevenness=longest / steps,
             stored_bytes=results * stored,
-            epilogue_instructions=results * self.instructions[across] if parts == 1 else 0,
+            epilogue_instructions=self._instructions(recipe, across) if parts == 1 else 0,
             loaded_rows=problem.loaded_rows,
             stored_rows=self._stored_rows(across),
             patch_share=self._patch_share(recipe),
@@ -229,17 +232,22 @@ class Counter:
             self._count_pieces(work, recipe)
         return work
 
+    def _instructions(self, recipe: Tiled, label: str) -> float:
+        """Of one tile. They are unrolled, so the code grows with each thread's share."""
+        elements = recipe.rows * recipe.tile[label]
+        overflows = elements // (32 * recipe.warps) * self.code[label] > _CACHED_CODE
+        return elements * self.instructions[label] * (_UNCACHED if overflows else 1)
+
     def _count_scores(self, work: Work, recipe: Tiled, running: int) -> None:
         """What each step does between its products, with so many blocks on a processor."""
         problem, structure, area = self.problem, self.structure, recipe.rows * recipe.columns
         by_threads: float = _LOADED_SCORE * self._unstaged_bytes(recipe)
         moved: float = self.side_bytes[COLUMN]
-        is_cached = 2 * self.written < costs_of(problem.target).l2_bytes
-        if is_cached or self.steps(recipe) == 1:  # one step stores as an epilogue does
+        if self.steps(recipe) == 1:  # which stores as an epilogue does
             moved += self._output_bytes(recipe, COLUMN)
         else:
             by_threads += self._stored_in_steps()
-        between = area * self.instructions[COLUMN]
+        between = self._instructions(recipe, COLUMN)
         added = 4 * len(structure.added) * recipe.columns * recipe.width
         if problem.is_for_warps or recipe.mma.is_exact:  # few warps cannot keep a processor busy
             idle = max(BUSY_WARPS / (running * recipe.groups[0]), 1)
@@ -257,6 +265,7 @@ class Counter:
         # Warpgroups with the same rows have narrow instructions, which wait for reading those.
         if recipe.groups[1] > 1:
             work.row_bytes += 2 * recipe.rows * recipe.depth * recipe.groups[1]
+            work.epilogue_instructions += _DRAINING
         work.shared_bytes += problem.staged_bytes(recipe.staged, recipe.tile) + added
         work.loaded_bytes += added + area * moved
         work.waited_bytes += area * by_threads
@@ -292,7 +301,7 @@ class Counter:
         """Whether its neighbours in memory are in other tiles, or in other threads' packed rows."""
         last = self.structure.labels[output][-1]
         if recipe.packing and last in (ROW, recipe.packing.label):
-            return output.dtype.itemsize < 4
+            return output.dtype.itemsize < 4 or self.problem.sizes[str(last)] % 8 > 0
         return last in self.structure.batch and self.problem.sizes.get(str(last), 1) > 1
 
     def _count_pieces(self, work: Work, recipe: Tiled) -> None:
@@ -392,11 +401,10 @@ class Counter:
     def _resident(self, recipe: Tiled) -> int:
         if recipe.specializes:
             return 1
-        warps = math.prod(recipe.groups) * (1 if recipe.mma.issuer is Issuer.Warp else 4)
         sums = recipe.rows * (recipe.columns * len(self.structure.firsts) + recipe.width)
         shared = sum(size * stages for size, stages in self._stage_bytes(recipe))
         by_memory = (self.problem.target.shared_bytes + SYSTEM_BYTES) // (shared + SYSTEM_BYTES)
-        by_registers = _REGISTERS // (sums + 64 * 32 * warps)
+        by_registers = _REGISTERS // (sums + 64 * 32 * recipe.warps)
         return max(1, min(_MOST_RESIDENT, by_memory, by_registers))
 
     def _memory_bytes(self, recipe: Tiled, parts: int) -> float:
