@@ -1,7 +1,5 @@
 """Long pointwise work around products: where it runs, and that it keeps to its registers."""
 
-import torch
-
 import fuser
 from fuser.benchmark.written import takes, weight
 from fuser.runtime.program import training_of
@@ -52,13 +50,3 @@ def test_whole_rows_of_two_products_are_not_forced_into_registers():
         return ops.cast(shares, x.dtype) @ x / ops.sum(shares, -1, keepdim=True)
 
     assert not any(x.spill_bytes for x in backward_kernels(soft_centres, m=65536, n=256, k=128))
-
-
-def test_the_gradients_of_a_gate_and_its_values_share_their_products():
-    @takes("mk", weight("nk"), "n", weight("nk"), "n")
-    def gated(ops, x, w, b, v, c):
-        return ops.gelu(ops.linear(x, w, b)) * ops.linear(x, v, c)
-
-    program, inputs = compiled(gated, m=32768, n=2560, k=320)
-    plan = program.backward_plan(*(x.requires_grad_() for x in inputs))
-    assert plan.scratch_bytes < 1.25 * 2 * 32768 * 2560 * torch.bfloat16.itemsize

@@ -7,7 +7,6 @@ later, and only of those that could win.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from itertools import islice
 from typing import NamedTuple
 
 from fuser.ir.algebra.rearranging import alias_for
@@ -102,16 +101,6 @@ class Offers:
                 min(sides_of(product, self.call)) <= WIDEST_SHARED for product in lasts
             ):
                 yield [*lasts, *firsts]
-        yield from islice(self._with_a_siblings_products(self._lasts()), 1)
-
-    def _with_a_siblings_products(self, own: list[Node]) -> Iterator[list[Node]]:
-        """Another needed value may follow these and more, as a gate's gradient does."""
-        bits = self.nodes.bits(own)
-        for node in (x for x in self.needed if self.nodes.above[x] & bits and not is_product(x)):
-            theirs = self.nodes.nearest_products([node])
-            are_alike = all(product.shape == own[0].shape for product in theirs)
-            if set(own) < set(theirs) and are_alike and len(theirs) <= _MOST_SIBLINGS:
-                yield theirs
 
     def _follows(self, node: Node, products: list[Node]) -> bool:
         is_after = self.nodes.above[node] & self.nodes.bits(products)
