@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (shown, check, bench):
         command.add_argument("--arch", choices=TARGETS, help="default: the GPU's, else sm_90a")
     for command in (check, bench):
-        command.add_argument("--timeout", type=seconds, default=120, help="seconds for each row")
+        command.add_argument("--timeout", type=seconds, default=300, help="seconds for each row")
     bench.add_argument(
         "rows",
         nargs="*",
